@@ -1,0 +1,31 @@
+/* The NBD front end: serves a volume on a Unix socket. All calls are made on the home loop. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "client/volume.h"
+
+struct nbd_socket_settings {
+	const char *path;
+	mode_t mode;
+	gid_t group; /* (gid_t)-1 leaves it */
+};
+
+struct nbd_listener;
+
+/* Whether a socket could be created there: a quick refusal, before connecting to the server. */
+int nbd_socket_check(const char *path, struct error *error);
+
+/* With NULL settings there is no socket, and connections come from nbd_listener_adopt() alone. */
+int nbd_listener_start(struct loop *home, struct volume *volume,
+		       const struct nbd_socket_settings *settings, struct nbd_listener **listener,
+		       struct error *error);
+
+/* Takes over a socket that is past the handshake, with simple replies: the kernel's. */
+void nbd_listener_adopt(struct nbd_listener *listener, int fd);
+
+/*
+ * Removes the socket, finishes and answers the requests in flight, closes every connection, frees
+ * the listener, and posts `stopped` to the home loop. A peer that does not read is not waited for.
+ */
+void nbd_listener_stop(struct nbd_listener *listener, struct task *stopped);

@@ -1,0 +1,33 @@
+/* AES-256-GCM over an ordered stream of messages. The nonce is the count, so none can be replayed.
+ */
+#pragma once
+
+#include "common/base/error.h"
+
+enum {
+	CIPHER_TAG_BYTES = 16
+};
+
+struct cipher_key {
+	uint8_t key[32];
+	uint8_t salt[12];
+};
+
+struct cipher_keys {
+	struct cipher_key send, receive;
+};
+
+struct cipher;
+
+int cipher_create(const struct cipher_keys *keys, struct cipher **cipher, struct error *error);
+void cipher_destroy(struct cipher *cipher);
+
+/*
+ * Writes size + CIPHER_TAG_BYTES at `sealed`, which may be `plain`. Fails with -EKEYEXPIRED at the
+ * key's limit: reconnect.
+ */
+int cipher_seal(struct cipher *cipher, const void *plain, size_t size, void *sealed,
+		struct error *error);
+
+/* In place, taking the tag off *size. Fails with -EBADMSG, after which the stream is useless. */
+int cipher_open(struct cipher *cipher, void *message, size_t *size, struct error *error);

@@ -1,0 +1,42 @@
+/* Mutual authentication: TLS 1.3 with an external pre-shared key, carried by the caller. */
+#pragma once
+
+#include "common/auth/cipher.h"
+#include "common/auth/keyring.h"
+
+enum {
+	HANDSHAKE_FLIGHT_BYTES = 2048
+};
+
+enum handshake_role {
+	HANDSHAKE_CLIENT,
+	HANDSHAKE_SERVER,
+};
+
+struct handshake_flight {
+	uint8_t bytes[HANDSHAKE_FLIGHT_BYTES];
+	size_t size;
+};
+
+struct handshake;
+
+int handshake_create(const struct keyring *keyring, enum handshake_role role,
+		     struct handshake **handshake, struct error *error);
+/* Takes NULL. */
+void handshake_destroy(struct handshake *handshake);
+
+/*
+ * Takes the peer's flight (none, for the client's first step) and gives ours, to be sent if it is
+ * not empty, even on failure. A failure is -EACCES, and names our key file and its fingerprint.
+ */
+int handshake_step(struct handshake *handshake, const void *input, size_t input_size,
+		   struct handshake_flight *output, struct error *error);
+bool handshake_is_done(const struct handshake *handshake);
+
+/* The rest is for a handshake that is done. */
+
+const char *handshake_identity(const struct handshake *handshake);
+/* Keys from the TLS exporter, different for each stream; one side's `send` is the other's
+ * `receive`. */
+int handshake_derive(struct handshake *handshake, uint32_t stream, struct cipher_keys *keys,
+		     struct error *error);

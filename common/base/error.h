@@ -1,0 +1,17 @@
+/*
+ * The error convention: a function returns 0 or a negative errno. If a person may have to act, it
+ * also fills a `struct error` with one sentence: the cause, a semicolon, and the next step.
+ * Whoever ends the matter logs it, once.
+ */
+#pragma once
+
+#include "common/base/util.h"
+
+struct error {
+	char text[768];
+};
+
+/* Both return `code`. The arguments may include error->text itself. */
+int error_set(struct error *error, int code, const char *format, ...) PRINTF_LIKE(3);
+/* Puts "CONTEXT: " in front of the sentence. */
+int error_prefix(struct error *error, int code, const char *format, ...) PRINTF_LIKE(3);

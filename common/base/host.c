@@ -1,0 +1,136 @@
+#include "common/base/host.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/capability.h>
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+#include <sched.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "common/base/random.h"
+
+struct id id_random(void)
+{
+	struct id id;
+
+	random_fill(&id, sizeof(id));
+	return id;
+}
+
+struct id id_of_text(const char *facts)
+{
+	uint8_t digest[SHA256_DIGEST_LENGTH];
+	struct id id;
+
+	SHA256((const uint8_t *)facts, strlen(facts), digest);
+	memcpy(id.bytes, digest, sizeof(id.bytes));
+	return id;
+}
+
+bool id_equal(const struct id *a, const struct id *b)
+{
+	return CRYPTO_memcmp(a, b, sizeof(*a)) == 0;
+}
+
+bool id_is_set(const struct id *id)
+{
+	return !id_equal(id, &(struct id){0});
+}
+
+struct id_text id_text(const struct id *id)
+{
+	struct id_text result;
+
+	for (size_t i = 0; i < sizeof(id->bytes); i++)
+		text_format(result.text + 2 * i, 3, "%02x", id->bytes[i]);
+	return result;
+}
+
+bool id_parse(const char *text, struct id *id)
+{
+	size_t size;
+
+	return OPENSSL_hexstr2buf_ex(id->bytes, sizeof(id->bytes), &size, text, '\0') == 1 &&
+	       size == sizeof(id->bytes);
+}
+
+int host_boot_id(struct id *id, struct error *error)
+{
+	static const char path[] = "/proc/sys/kernel/random/boot_id";
+	char text[64];
+	int err = host_read_text(path, text, sizeof(text));
+
+	if (err < 0)
+		return error_set(error, err, "cannot read %s: %s; mount /proc", path,
+				 strerror(-err));
+	*id = id_of_text(text);
+	return 0;
+}
+
+unsigned host_cpu_count(void)
+{
+	cpu_set_t cpus;
+
+	if (sched_getaffinity(0, sizeof(cpus), &cpus) != 0)
+		return (unsigned)sysconf(_SC_NPROCESSORS_ONLN);
+	return (unsigned)CPU_COUNT(&cpus);
+}
+
+static bool may_lock_any_amount(void)
+{
+	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {0};
+
+	return syscall(SYS_capget, &header, sets) == 0 && (sets[0].effective & BIT(CAP_IPC_LOCK));
+}
+
+uint64_t host_memlock_limit(void)
+{
+	struct rlimit limit = {0};
+
+	getrlimit(RLIMIT_MEMLOCK, &limit);
+	limit.rlim_cur = limit.rlim_max;
+	setrlimit(RLIMIT_MEMLOCK, &limit);
+	return limit.rlim_max == RLIM_INFINITY || may_lock_any_amount() ? UINT64_MAX
+									: limit.rlim_max;
+}
+
+int host_read_text(const char *path, char *text, size_t size)
+{
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0)
+		return -errno;
+
+	ssize_t length = read(fd, text, size - 1);
+	int err = length < 0 ? -errno : 0;
+
+	close(fd);
+	if (length > 0 && text[length - 1] == '\n')
+		length--;
+	text[length > 0 ? length : 0] = '\0';
+	return err;
+}
+
+int host_make_folder(const char *path, struct error *error)
+{
+	char part[PATH_MAX];
+
+	text_copy(part, sizeof(part), path);
+	for (char *slash = strchr(part, '/'); slash != NULL; slash = strchr(slash + 1, '/')) {
+		*slash = '\0';
+		if (slash[1] != '\0')
+			mkdir(part, 0755); /* a failure shows below */
+		*slash = '/';
+	}
+	if (mkdir(part, 0700) != 0 && errno != EEXIST)
+		return error_set(error, -errno,
+				 "cannot create the folder %s: %s; create it, or choose another",
+				 path, strerror(errno));
+	return 0;
+}

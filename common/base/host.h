@@ -1,0 +1,40 @@
+/* Facts about this machine and this process. */
+#pragma once
+
+#include "common/base/error.h"
+
+/* Names an export, a boot, a lease or a session. All zeroes means none. */
+struct id {
+	uint8_t bytes[16];
+};
+
+struct id_text {
+	char text[2 * sizeof(struct id) + 1];
+};
+
+struct id id_random(void);
+/* A hash: the same facts give the same id. */
+struct id id_of_text(const char *facts);
+/* Takes the same time whatever the bytes, since some ids are secrets. */
+bool id_equal(const struct id *a, const struct id *b);
+bool id_is_set(const struct id *id);
+struct id_text id_text(const struct id *id);
+bool id_parse(const char *text, struct id *id);
+
+/* Changes when the kernel restarts, and with it the page cache. */
+int host_boot_id(struct id *id, struct error *error);
+
+unsigned host_cpu_count(void);
+
+/* Raises the soft limit to the hard one. Gives the bytes that may be pinned, or UINT64_MAX. */
+uint64_t host_memlock_limit(void);
+
+/* The next step for every message about that limit. */
+#define MEMLOCK_ADVICE                                                                             \
+	"raise it with 'ulimit -l', LimitMEMLOCK= in the unit, or /etc/security/limits.conf"
+
+/* Reads a small file of /proc or /sys, without the final newline. */
+int host_read_text(const char *path, char *text, size_t size);
+
+/* Like mkdir -p, with the last folder private. */
+int host_make_folder(const char *path, struct error *error);

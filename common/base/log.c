@@ -1,0 +1,106 @@
+#include "common/base/log.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <syslog.h>
+
+enum {
+	LINE_BYTES = 2048,
+	QUOTA_LINES = 20,
+	QUOTA_SECONDS = 10,
+};
+
+static enum log_level threshold;
+static bool uses_syslog;
+
+void log_set_threshold(enum log_level level)
+{
+	threshold = level;
+}
+
+void log_use_syslog(void)
+{
+	openlog(program_invocation_short_name, LOG_PID | LOG_NDELAY, LOG_DAEMON);
+	uses_syslog = true;
+}
+
+/* The length of the printable UTF-8 character at `text`, or 0. */
+static size_t printable_length(const unsigned char *text)
+{
+	static const uint32_t lowest[] = {[2] = 0xa0, [3] = 0x800, [4] = 0x10000};
+
+	if (text[0] < 0x80)
+		return text[0] >= ' ' && text[0] != 0x7f;
+	if (text[0] < 0xc0 || text[0] >= 0xf8)
+		return 0;
+
+	size_t length = 2 + (text[0] >= 0xe0) + (text[0] >= 0xf0);
+	uint32_t code = text[0] & (0x7fU >> length);
+
+	for (size_t i = 1; i < length; i++) {
+		if ((text[i] & 0xc0) != 0x80)
+			return 0;
+		code = code << 6 | (text[i] & 0x3f);
+	}
+	bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
+
+	return code >= lowest[length] && code <= 0x10ffff && !is_surrogate ? length : 0;
+}
+
+void text_escape(char *to, size_t size, const char *from)
+{
+	const unsigned char *next = (const unsigned char *)from;
+	size_t used = 0;
+
+	while (*next != '\0') {
+		size_t length = printable_length(next);
+		size_t needed = length > 0 ? length : strlen("\\xNN");
+
+		if (used + needed >= size)
+			break;
+		if (length > 0)
+			memcpy(to + used, next, length);
+		else
+			text_format(to + used, size - used, "\\x%02x", *next);
+		used += needed;
+		next += max_u64(length, 1);
+	}
+	to[used] = '\0';
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+	static const char *const labels[] = {"", "warning: ", "error: "};
+	static const int priorities[] = {LOG_INFO, LOG_WARNING, LOG_ERR};
+	char raw[LINE_BYTES], line[LINE_BYTES];
+	va_list arguments;
+
+	if (level < threshold)
+		return;
+	va_start(arguments, format);
+	vsnprintf(raw, sizeof(raw), format, arguments);
+	va_end(arguments);
+	text_escape(line, sizeof(line), raw);
+	if (uses_syslog)
+		syslog(priorities[level], "%s%s", labels[level], line);
+	else
+		fprintf(stderr, "%s: %s%s\n", program_invocation_short_name, labels[level], line);
+}
+
+bool log_limit_admits(struct log_limit *limit)
+{
+	uint64_t now = clock_now();
+
+	if (now >= atomic_load(&limit->period_start) + QUOTA_SECONDS * SECOND) {
+		atomic_store(&limit->period_start, now);
+		atomic_store(&limit->line_count, 0);
+	}
+
+	unsigned earlier_count = atomic_fetch_add(&limit->line_count, 1);
+
+	if (earlier_count == QUOTA_LINES)
+		log_info("a message keeps repeating, and is left out for up to %d s",
+			 QUOTA_SECONDS);
+	return earlier_count < QUOTA_LINES;
+}

@@ -1,0 +1,41 @@
+/* One line an event, from any thread. Lines are escaped, so they may hold a peer's text. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "common/base/util.h"
+
+enum log_level {
+	LOG_LEVEL_INFO,
+	LOG_LEVEL_WARNING,
+	LOG_LEVEL_ERROR,
+	LOG_LEVEL_SILENT,
+};
+
+/* Call these before there are threads. The default is every line, to stderr. */
+void log_set_threshold(enum log_level level);
+void log_use_syslog(void);
+
+void log_line(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
+
+#define log_info(...) log_line(LOG_LEVEL_INFO, __VA_ARGS__)
+#define log_warning(...) log_line(LOG_LEVEL_WARNING, __VA_ARGS__)
+#define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)
+
+struct log_limit {
+	_Atomic uint64_t period_start;
+	atomic_uint line_count;
+};
+
+bool log_limit_admits(struct log_limit *limit);
+
+/* For lines that a peer or a failing disk can cause at will: each call site has a quota. */
+#define log_limited(level, ...)                                                                    \
+	do {                                                                                       \
+		static struct log_limit limit_;                                                    \
+		if (log_limit_admits(&limit_))                                                     \
+			log_line(level, __VA_ARGS__);                                              \
+	} while (0)
+
+/* Copies text, writing control characters and bytes that are not UTF-8 as \xNN. */
+void text_escape(char *to, size_t size, const char *from);

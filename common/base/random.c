@@ -1,0 +1,15 @@
+#include "common/base/random.h"
+
+#include <openssl/rand.h>
+#include <stdlib.h>
+
+#include "common/base/log.h"
+
+void random_fill(void *bytes, size_t size)
+{
+	if (RAND_bytes(bytes, (int)size) != 1) {
+		log_error(
+			"OpenSSL has no random numbers; check its configuration and getrandom(2)");
+		abort();
+	}
+}

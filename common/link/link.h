@@ -1,0 +1,253 @@
+/*
+ * The link interface: one reliable, ordered connection with registered memory.
+ *
+ * A link has two sides. Its *owner*, on the home loop, connects or accepts it and destroys it.
+ * Its *user*, on any one loop, starts it, moves data and stops it. No callback runs from within
+ * one of these calls. After a failure, sending is harmless and does nothing.
+ */
+#pragma once
+
+#include "common/link/address.h"
+#include "common/loop/loop.h"
+
+enum {
+	LINK_GREETING_BYTES = 32, /* what a connection request carries */
+	LINK_REJECTION_BYTES = 128,
+	LINK_MESSAGE_OVERHEAD = 16, /* the link's own header, at most */
+	LINK_SPARE_RECEIVES = 2,    /* for returning credits */
+	LINK_ROOM_MIN = 4,
+};
+
+struct link;
+struct link_listener;
+/* A trust boundary: the peer of a link reaches the regions of that link's domain, and no others. */
+struct link_domain;
+
+/* Both ends must use the same message_bytes and message_count. */
+struct link_shape {
+	uint32_t message_bytes;  /* a buffer's size, with LINK_MESSAGE_OVERHEAD */
+	uint32_t message_count;  /* messages in flight each way; even, at least 2 */
+	uint32_t transfer_count; /* wished for; a card may grant fewer */
+};
+
+/* What an RDMA link of this shape pins for its messages, at most. */
+static inline uint64_t link_shape_pinned_bytes(const struct link_shape *shape)
+{
+	uint64_t buffer_count = 2 * (shape->message_count + LINK_SPARE_RECEIVES);
+
+	return round_up(buffer_count * shape->message_bytes, 4096);
+}
+
+/* What a region is for. Access flags follow from this alone. */
+enum link_use {
+	LINK_USE_SOURCE = BIT(0),      /* we write to the peer from it */
+	LINK_USE_DESTINATION = BIT(1), /* we read from the peer into it */
+	LINK_USE_PEER_READS = BIT(2),
+	LINK_USE_PEER_WRITES = BIT(3),
+};
+
+/* The peer addresses a region by its key and an offset from its start. */
+struct link_region {
+	void *base; /* page-aligned */
+	uint64_t size;
+	uint32_t key;
+};
+
+struct link_transfer {
+	const struct link_region *region; /* ours, holding `data` */
+	void *data;
+	uint32_t length; /* not 0 */
+	uint32_t peer_key;
+	uint64_t peer_offset;
+	bool notify; /* call transferred() when it has completed */
+};
+
+struct link_owner {
+	/* For a link from connect(). */
+	void (*connected)(void *context);
+	/* At most once: the connection could not be made, or the peer or device has ended it. */
+	void (*failed)(void *context, int code, const struct error *error);
+};
+
+struct link_user {
+	/*
+	 * The message is 8-byte aligned, out of the peer's reach, and the user's to read or change
+	 * until it returns. The peer's earlier writes are in place.
+	 */
+	void (*received)(void *context, void *message, size_t size);
+	/* Once for each transfer with `notify`, in order. All earlier transfers have completed too.
+	 */
+	void (*transferred)(void *context);
+	/* Room or a message buffer may have come free. */
+	void (*writable)(void *context);
+	/* At most once, and last. The owner may or may not hear of the same failure. */
+	void (*broken)(void *context, int code, const struct error *error);
+};
+
+struct link_setup {
+	struct link_shape shape;
+	/* NULL makes a new domain, which is this link's: destroy its other links and regions first.
+	 */
+	struct link_domain *domain;
+	const struct link_owner *owner;
+	void *context;
+	bool should_poll; /* spin for completions */
+};
+
+struct link_route {
+	struct sockaddr_storage peer;
+	struct sockaddr_storage source; /* AF_UNSPEC for any */
+	int tos;                        /* -1 for the default */
+};
+
+/* Valid once the link is connected or requested. */
+struct link_facts {
+	enum link_kind kind;
+	struct sockaddr_storage peer;
+	char device[64]; /* empty for TCP */
+	uint32_t mtu;    /* 0 if unknown */
+};
+
+struct link_ops {
+	int (*accept)(struct link *link, const struct link_setup *setup, struct error *error);
+	void (*reject)(struct link *link, const char *reason);
+	void (*destroy)(struct link *link);
+	void (*start)(struct link *link, struct loop *loop, const struct link_user *user,
+		      void *context);
+	void (*stop)(struct link *link);
+	unsigned (*room)(struct link *link);
+	void *(*open_message)(struct link *link);
+	void (*send_message)(struct link *link, size_t size);
+	void (*write)(struct link *link, const struct link_transfer *transfer);
+	void (*read)(struct link *link, const struct link_transfer *transfer);
+	void (*flush)(struct link *link);
+};
+
+struct link {
+	const struct link_ops *ops;
+	struct link_domain *domain; /* once connected or accepted */
+	size_t message_capacity;    /* likewise */
+	struct link_facts facts;
+};
+
+struct link_domain {
+	/* Both may block, and may be called from a helper thread. */
+	int (*add_region)(struct link_domain *domain, void *base, uint64_t size, unsigned uses,
+			  struct link_region **region, struct error *error);
+	/* Only once no link that has used the region is running. */
+	void (*remove_region)(struct link_domain *domain, struct link_region *region);
+};
+
+/* The callee owns the link: it accepts or rejects it before returning, and destroys it. */
+typedef void link_request_fn(void *context, struct link *link,
+			     const uint8_t greeting[LINK_GREETING_BYTES]);
+
+/* Listens again by itself after a device or an address has gone and come back. */
+struct link_listener {
+	void (*destroy)(struct link_listener *listener);
+	struct sockaddr_storage bound; /* with the real port */
+};
+
+/* A kind of link. Called on the home loop. */
+struct transport {
+	bool pins_memory; /* regions and message buffers count against the memlock limit */
+	/* Blocks, so call it from a job. An empty host gives the wildcard address. */
+	int (*resolve)(const struct address *address, struct sockaddr_storage *socket,
+		       struct error *error);
+	/* The caller sets the deadline: an unanswered attempt may take minutes to fail. */
+	int (*connect)(struct loop *home, const struct link_route *route,
+		       const uint8_t greeting[LINK_GREETING_BYTES], const struct link_setup *setup,
+		       struct link **link, struct error *error);
+	/* -EADDRNOTAVAIL and -ENODEV mean that the address or device may yet appear. */
+	int (*listen)(struct loop *home, const struct sockaddr_storage *socket,
+		      link_request_fn *requested, void *context, struct link_listener **listener,
+		      struct error *error);
+	/* Blocks. Whether memory like this could be registered now, tried on any one device. */
+	int (*try_region)(void *base, uint64_t size, unsigned uses, struct error *error);
+};
+
+extern const struct transport rdma_transport, tcp_transport;
+
+/* The owner's side. */
+
+/* A failed accept tells the peer why. */
+static inline int link_accept(struct link *link, const struct link_setup *setup,
+			      struct error *error)
+{
+	return link->ops->accept(link, setup, error);
+}
+
+/* The peer's owner gets -ECONNABORTED and the first LINK_REJECTION_BYTES of the reason. */
+static inline void link_reject(struct link *link, const char *reason)
+{
+	link->ops->reject(link, reason);
+}
+
+/*
+ * For a link that is not running; allowed within the owner's callbacks. On return neither the peer
+ * nor the card can touch our memory through it.
+ */
+static inline void link_destroy(struct link *link)
+{
+	if (link != NULL)
+		link->ops->destroy(link);
+}
+
+/* The user's side. */
+
+/* Once, after connected() or link_accept(). What arrived earlier is delivered. */
+static inline void link_start(struct link *link, struct loop *loop, const struct link_user *user,
+			      void *context)
+{
+	link->ops->start(link, loop, user, context);
+}
+
+/* No user callback follows. Not allowed within one: defer it. */
+static inline void link_stop(struct link *link)
+{
+	link->ops->stop(link);
+}
+
+/*
+ * How many transfers may be queued now; messages take none of this room. An idle link has at least
+ * LINK_ROOM_MIN, and one with less calls writable() when it has more.
+ */
+static inline unsigned link_room(struct link *link)
+{
+	return link->ops->room(link);
+}
+
+/*
+ * The 8-byte aligned buffer of the next message, message_capacity long; the same one until it is
+ * sent. NULL means wait for writable().
+ */
+static inline void *link_open_message(struct link *link)
+{
+	return link->ops->open_message(link);
+}
+
+/* Queues the open message (size not 0), behind all transfers queued so far. */
+static inline void link_send_message(struct link *link, size_t size)
+{
+	link->ops->send_message(link, size);
+}
+
+/*
+ * Completion of a write proves only that `data` is free, as does the peer's answer to a later
+ * message. A later read's completion proves that the write is in place.
+ */
+static inline void link_write(struct link *link, const struct link_transfer *transfer)
+{
+	link->ops->write(link, transfer);
+}
+
+static inline void link_read(struct link *link, const struct link_transfer *transfer)
+{
+	link->ops->read(link, transfer);
+}
+
+/* Sends all that is queued, in one batch. */
+static inline void link_flush(struct link *link)
+{
+	link->ops->flush(link);
+}

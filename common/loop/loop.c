@@ -1,0 +1,197 @@
+#include "common/loop/driver.h"
+
+#include <string.h>
+
+#include "common/base/log.h"
+
+void loop_init(struct loop *loop, const struct loop_driver *driver)
+{
+	loop->driver = driver;
+	loop->now = driver->now(loop);
+	list_init(&loop->deferred);
+	list_init(&loop->yielded);
+	list_init(&loop->timers);
+	list_init(&loop->posted);
+	pthread_mutex_init(&loop->posted_lock, NULL);
+}
+
+int loop_create(struct loop **loop, struct error *error)
+{
+	static atomic_bool has_warned;
+	int err = uring_loop_create(loop);
+
+	if (err == 0)
+		return 0;
+	if (!atomic_exchange(&has_warned, true))
+		log_warning(
+			"io_uring is not available (%s), so epoll and threads are used, which is "
+			"slower; check kernel.io_uring_disabled and the seccomp profile",
+			strerror(-err));
+	err = epoll_loop_create(loop);
+	if (err < 0)
+		return error_set(error, err, "cannot create an event loop: %s; check 'ulimit -n'",
+				 strerror(-err));
+	return 0;
+}
+
+void loop_destroy(struct loop *loop)
+{
+	if (loop == NULL)
+		return;
+	/* The last poster may still be inside loop_post(). */
+	pthread_mutex_lock(&loop->posted_lock);
+	pthread_mutex_unlock(&loop->posted_lock);
+	pthread_mutex_destroy(&loop->posted_lock);
+	loop->driver->destroy(loop);
+}
+
+uint64_t loop_now(const struct loop *loop)
+{
+	return loop->now;
+}
+
+void loop_defer(struct loop *loop, struct task *task)
+{
+	if (!list_is_linked(&task->node))
+		list_append(&loop->deferred, &task->node);
+}
+
+void loop_yield(struct loop *loop, struct task *task)
+{
+	if (!list_is_linked(&task->node))
+		list_append(&loop->yielded, &task->node);
+}
+
+void task_cancel(struct task *task)
+{
+	list_remove(&task->node);
+}
+
+void loop_post(struct loop *loop, struct task *task)
+{
+	pthread_mutex_lock(&loop->posted_lock);
+	if (!list_is_linked(&task->node))
+		list_append(&loop->posted, &task->node);
+	if (!atomic_exchange(&loop->has_posted, true))
+		loop->driver->wake(loop);
+	pthread_mutex_unlock(&loop->posted_lock);
+}
+
+static struct task *take_posted(struct loop *loop)
+{
+	if (!atomic_load(&loop->has_posted))
+		return NULL;
+	pthread_mutex_lock(&loop->posted_lock);
+	struct task *task = list_pop(&loop->posted, struct task, node);
+
+	if (task == NULL)
+		atomic_store(&loop->has_posted, false);
+	pthread_mutex_unlock(&loop->posted_lock);
+	return task;
+}
+
+void timer_start(struct timer *timer, struct loop *loop, uint64_t delay)
+{
+	timer_stop(timer);
+	timer->deadline = time_add(loop->now, max_u64(delay, 1));
+
+	struct list *place = loop->timers.prev;
+
+	while (place != &loop->timers &&
+	       container_of(place, struct timer, node)->deadline > timer->deadline)
+		place = place->prev;
+	list_insert_after(place, &timer->node);
+}
+
+void timer_stop(struct timer *timer)
+{
+	list_remove(&timer->node);
+}
+
+bool timer_is_running(const struct timer *timer)
+{
+	return list_is_linked(&timer->node);
+}
+
+static struct timer *take_expired(struct loop *loop)
+{
+	struct timer *timer = list_first(&loop->timers, struct timer, node);
+
+	if (timer == NULL || timer->deadline > loop->now)
+		return NULL;
+	timer_stop(timer);
+	return timer;
+}
+
+void watch_start(struct watch *watch, struct loop *loop, int fd, unsigned events)
+{
+	watch_stop(watch);
+	watch->loop = loop;
+	watch->fd = fd;
+	watch->events = events;
+	loop->driver->watch(loop, watch);
+}
+
+void watch_stop(struct watch *watch)
+{
+	if (watch->loop != NULL)
+		watch->loop->driver->unwatch(watch->loop, watch);
+	watch->loop = NULL;
+}
+
+void loop_offload(struct loop *loop, struct job *job)
+{
+	job->loop = loop;
+	loop->driver->offload(job);
+}
+
+static void job_report(struct task *task)
+{
+	struct job *job = container_of(task, struct job, task);
+
+	job->done(job);
+}
+
+void job_finish(struct job *job)
+{
+	job->task.run = job_report;
+	loop_post(job->loop, &job->task);
+}
+
+uint64_t loop_next_deadline(struct loop *loop)
+{
+	const struct timer *timer = list_first(&loop->timers, struct timer, node);
+
+	if (!list_is_empty(&loop->deferred) || !list_is_empty(&loop->yielded) ||
+	    atomic_load(&loop->has_posted))
+		return 0;
+	return timer != NULL ? timer->deadline : FOREVER;
+}
+
+void loop_turn(struct loop *loop)
+{
+	loop->driver->wait(loop, loop_next_deadline(loop));
+	loop->now = loop->driver->now(loop);
+	list_splice(&loop->deferred, &loop->yielded);
+
+	loop->driver->dispatch(loop);
+	for (struct task *task; (task = take_posted(loop)) != NULL;)
+		task->run(task);
+	for (struct timer *timer; (timer = take_expired(loop)) != NULL;)
+		timer->expired(timer);
+	for (struct task *task; (task = list_pop(&loop->deferred, struct task, node)) != NULL;)
+		task->run(task);
+}
+
+void loop_run(struct loop *loop)
+{
+	while (!atomic_load(&loop->should_stop))
+		loop_turn(loop);
+	atomic_store(&loop->should_stop, false);
+}
+
+void loop_stop(struct loop *loop)
+{
+	atomic_store(&loop->should_stop, true);
+	loop->driver->wake(loop);
+}

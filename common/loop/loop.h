@@ -1,0 +1,87 @@
+/*
+ * One thread's event loop. A turn sleeps until something is ready, runs every handler, then runs
+ * the deferred tasks, which is where batches are sent. Only loop_post() and loop_stop() may be
+ * called from another thread. Callers own all the structs, and keep them alive while in use.
+ */
+#pragma once
+
+#include <poll.h>
+
+#include "common/base/error.h"
+#include "common/base/list.h"
+
+struct loop;
+struct io_uring_sqe;
+
+/* Uses io_uring, or epoll and threads where that is forbidden, with a notice. */
+int loop_create(struct loop **loop, struct error *error);
+void loop_destroy(struct loop *loop);
+
+/* Turns until loop_stop(); may then be run again. Always from the same thread. */
+void loop_run(struct loop *loop);
+void loop_stop(struct loop *loop);
+
+/* The time at which this turn began. */
+uint64_t loop_now(const struct loop *loop);
+
+/* Queueing a task that is queued already does nothing. A task is either posted or deferred. */
+struct task {
+	void (*run)(struct task *task);
+	struct list node;
+};
+
+/* Runs the task later in this turn, before the loop sleeps. */
+void loop_defer(struct loop *loop, struct task *task);
+/* Runs it in the next turn, without sleeping: for polling, and for giving others their share. */
+void loop_yield(struct loop *loop, struct task *task);
+/* Withdraws a deferred or yielded task. */
+void task_cancel(struct task *task);
+
+/* From any thread. Tasks posted to one loop run in the order of posting. */
+void loop_post(struct loop *loop, struct task *task);
+
+struct timer {
+	void (*expired)(struct timer *timer);
+	struct list node;
+	uint64_t deadline;
+};
+
+/* Expires once. Restarts a running timer. */
+void timer_start(struct timer *timer, struct loop *loop, uint64_t delay);
+void timer_stop(struct timer *timer);
+bool timer_is_running(const struct timer *timer);
+
+/*
+ * Readiness of a non-blocking descriptor, as POLL* bits. It is edge-triggered: after the state at
+ * the start, only changes are reported, so read or write until the kernel has no more.
+ */
+struct watch {
+	void (*ready)(struct watch *watch, unsigned events);
+	struct loop *loop; /* NULL while stopped */
+	int fd;
+	unsigned events;
+	uint32_t slot;
+};
+
+/* Restarts a running watch. Stop it before closing the descriptor; nothing is reported after. */
+void watch_start(struct watch *watch, struct loop *loop, int fd, unsigned events);
+void watch_stop(struct watch *watch);
+
+/* Blocking work: `work` runs on a helper thread, then `done` on the loop. No cancelling. */
+struct job {
+	void (*work)(struct job *job);
+	void (*done)(struct job *job);
+	struct loop *loop;
+	struct task task;
+};
+
+void loop_offload(struct loop *loop, struct job *job);
+
+/* An io_uring request. */
+struct completion {
+	void (*done)(struct completion *completion, int result);
+};
+
+bool loop_has_uring(const struct loop *loop);
+/* A cleared entry to fill in, all but its user_data. It is submitted at the end of the turn. */
+struct io_uring_sqe *loop_sqe(struct loop *loop, struct completion *completion);

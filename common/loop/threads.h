@@ -1,0 +1,20 @@
+/* Worker threads, each running one loop. */
+#pragma once
+
+#include <pthread.h>
+
+#include "common/loop/loop.h"
+
+enum {
+	WORKERS_MAX = 64
+};
+
+struct workers {
+	unsigned count;
+	struct loop *loops[WORKERS_MAX];
+	pthread_t threads[WORKERS_MAX];
+};
+
+int workers_start(struct workers *workers, unsigned count, struct error *error);
+/* Everything on their loops must have been stopped. */
+void workers_stop(struct workers *workers);
