@@ -39,3 +39,14 @@ struct address_text {
 struct address_text address_text(const struct address *address);
 /* The numeric address of an IPv4 or IPv6 socket. */
 struct address address_of_socket(enum link_kind kind, const struct sockaddr_storage *socket);
+
+/*
+ * Blocks. An empty host gives the IPv6 wildcard, to be bound dual-stack, or the IPv4 one where the
+ * kernel has no IPv6. A name gives its first IPv4 address if it has one, so that a listener and a
+ * connector agree. Fails with -EADDRNOTAVAIL if the name or the interface is not known.
+ */
+int address_resolve(const struct address *address, struct sockaddr_storage *socket,
+		    struct error *error);
+
+/* The length that bind() and connect() want. */
+socklen_t socket_address_size(const struct sockaddr_storage *socket);
