@@ -1,0 +1,95 @@
+"""The fixtures of the end-to-end tests. See docs/testing.md."""
+
+import os
+
+import pytest
+
+from harness.guest_node import Lab
+from harness.node import NativeNode, Trial
+from labkit import Native
+
+GUEST_FIXTURES = {"guest", "old_guest", "pair"}
+TEST_TIMEOUT = int(os.environ.get("RDMA_NBD_TEST_TIMEOUT", 600))
+TRIAL = pytest.StashKey()
+PASSED = pytest.StashKey()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if GUEST_FIXTURES & set(item.fixturenames):
+            item.add_marker("lab")
+    if "soak" not in config.option.markexpr:
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item):
+    if item.get_closest_marker("soak") or TRIAL not in item.stash:
+        yield
+        return
+    with item.stash[TRIAL].watchdog(TEST_TIMEOUT):
+        yield
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = (yield).get_result()
+    if call.when == "call":
+        item.stash[PASSED] = call.excinfo is None
+    if report.failed and TRIAL in item.stash:
+        report.sections.append(("commands and logs", item.stash[TRIAL].transcript()))
+
+
+@pytest.fixture(scope="session")
+def host():
+    with Native() as machine:
+        yield machine
+
+
+@pytest.fixture(scope="session")
+def lab():
+    with Lab() as guests:
+        yield guests
+
+
+@pytest.fixture
+def trial(request, host, lab):
+    trial = request.node.stash[TRIAL] = Trial()
+    yield trial
+    trial.finish(request.node.stash.get(PASSED, False))
+
+
+@pytest.fixture
+def native(host, trial):
+    """The host: TCP on loopback, and by default the sanitized programs."""
+    return NativeNode(host, trial)
+
+
+@pytest.fixture
+def guest(lab, trial):
+    """A two-CPU guest on Linux 6.12, with RDMA."""
+    return lab.single("6.12", trial)
+
+
+@pytest.fixture
+def old_guest(lab, trial):
+    """The same on Linux 6.1."""
+    return lab.single("6.1", trial)
+
+
+@pytest.fixture
+def pair(lab, trial):
+    """Two one-CPU guests joined by two cables."""
+    return lab.pair(trial)
+
+
+@pytest.fixture(params=["native", pytest.param("guest", marks=pytest.mark.lab)])
+def node(request):
+    """Runs a test twice: natively over TCP, and in the lab over RDMA."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["staged", "one-sided"])
+def data_path(request):
+    return request.param

@@ -1,0 +1,33 @@
+"""The lab's cables and power switch do what the tests of failures rely on."""
+
+import pytest
+
+from harness import MachineDied, wait_for
+
+
+def reaches(node, address):
+    return node.run(["busybox", "ping", "-c1", "-W1", "-s8000", address], check=False).status == 0
+
+
+def test_a_pulled_cable_carries_nothing_while_the_other_works(pair):
+    first, second = pair.server.addresses
+    wait_for(lambda: reaches(pair.client, first), "the first cable")
+    pair.cables[0].pull()
+    assert not reaches(pair.client, first)
+    wait_for(lambda: reaches(pair.client, second), "the second cable")
+    pair.cables[0].plug()
+    wait_for(lambda: reaches(pair.client, first), "the first cable again")
+
+
+def test_a_power_off_loses_only_what_was_not_synced(pair):
+    node = pair.server
+    process = node.spawn(["sleep", "600"])
+    node.write(node.path("synced"), "kept")
+    node.os("sync")
+    node.write(node.path("synced"), "lost", offset=0)
+    node.power_off()
+    with pytest.raises(MachineDied):
+        process.wait()
+    node.boot()
+    assert node.read_text(node.path("synced")) == "kept"
+    wait_for(lambda: reaches(pair.client, node.address), "the cable")
