@@ -29,13 +29,16 @@ PROGRAMS := $(patsubst %/main.c,$(BUILD)/bin/rdma-nbd-%,$(wildcard server/main.c
 ARCHIVES := $(BUILD)/libserver.a $(BUILD)/libclient.a $(BUILD)/libcommon.a
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/test_*.c))
 
-.PHONY: all unit clean
+.PHONY: all libraries unit demo check test lint clean
 .SECONDARY:
 .SECONDEXPANSION:
 
 all: $(ARCHIVES) $(PROGRAMS)
 
-$(BUILD)/obj/%.o: %.c
+libraries:
+	@PKG_CONFIG='$(PKG_CONFIG)' tools/setup --require $(LIBRARIES)
+
+$(BUILD)/obj/%.o: %.c | libraries
 	@mkdir -p $(@D)
 	$(CC) $(ALL_CPPFLAGS) $(ALL_CFLAGS) -MMD -MP -c -o $@ $<
 
@@ -53,6 +56,39 @@ $(BUILD)/tests/unit/%: $(BUILD)/obj/tests/unit/%.o $(ARCHIVES)
 
 unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do $$test; done
+
+# These install packages first, so they build in a make of their own, which sees the new libraries.
+SUBMAKE_FLAGS = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+PYTEST := /usr/bin/python3 -m pytest tests/e2e -q
+
+# ON_HOST=1 uses this host's own RDMA device in place of the lab, at ADDRESS if that is given.
+demo:
+	@tools/setup $(if $(ON_HOST),host-demo,demo)
+	@echo "Building."
+	@$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all
+	@$(if $(ON_HOST),$(if $(filter 0,$(shell id -u)),,sudo) tools/demo --host $(ADDRESS),tools/demo)
+
+# TESTS holds further arguments for pytest.
+check:
+	@tools/setup check
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit
+	$(PYTEST) -m 'not lab' $(TESTS)
+
+test:
+	@tools/setup test
+	@$(MAKE) --no-print-directory check TESTS=
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all
+	$(PYTEST) -m lab $(TESTS)
+
+# FILES holds the files or folders to lint; the default is all.
+lint:
+	@tools/setup lint
+	@$(MAKE) --no-print-directory run-linters
+
+.PHONY: run-linters
+run-linters: export COMPILE_FLAGS := $(subst ',,$(ALL_CPPFLAGS)) $(ALL_CFLAGS)
+run-linters:
+	@tools/lint $(FILES)
 
 clean:
 	rm -rf build

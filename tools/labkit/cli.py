@@ -102,7 +102,7 @@ def run(options: argparse.Namespace) -> int:
                 print(guest.console, file=sys.stderr)
         if options.disk:
             guest.run(["sync"])
-        return status if status >= 0 else 128 - status
+    return status if status >= 0 else 128 - status
 
 
 def main() -> int:
