@@ -34,6 +34,10 @@ int access_add_rule(struct access_rules *rules, const char *text, struct error *
 int access_check_rules(const struct access_rules *rules, const struct keyring *keyring,
 		       struct error *error);
 
-/* No rules admit everybody. `identity` is empty without authentication. */
+/*
+ * No rules admit everybody. If there are rules for identities one must match, and likewise for
+ * networks, where the narrowest decides; the lower of the two grades holds. `identity` is empty
+ * without authentication.
+ */
 enum access_grade access_grade(const struct access_rules *rules, const char *identity,
 			       const struct sockaddr_storage *peer);

@@ -5,7 +5,8 @@
 #include "common/base/error.h"
 
 enum {
-	CIPHER_TAG_BYTES = 16
+	CIPHER_BLOCK_BYTES = 16,
+	CIPHER_TAG_BYTES = 16,
 };
 
 struct cipher_key {
@@ -28,6 +29,14 @@ void cipher_destroy(struct cipher *cipher);
  */
 int cipher_seal(struct cipher *cipher, const void *plain, size_t size, void *sealed,
 		struct error *error);
+
+/*
+ * The same for a message gathered from pieces. Each piece is encrypted to `sealed` at once, and a
+ * failure is reported at the end. Pieces are fastest in multiples of CIPHER_BLOCK_BYTES.
+ */
+void cipher_seal_begin(struct cipher *cipher);
+void cipher_seal_piece(struct cipher *cipher, const void *plain, size_t size, void *sealed);
+int cipher_seal_end(struct cipher *cipher, uint8_t tag[CIPHER_TAG_BYTES], struct error *error);
 
 /* In place, taking the tag off *size. Fails with -EBADMSG, after which the stream is useless. */
 int cipher_open(struct cipher *cipher, void *message, size_t *size, struct error *error);

@@ -4,16 +4,41 @@
 #include "common/base/error.h"
 
 enum {
-	IDENTITY_BYTES = 129 /* with the terminator */
+	IDENTITY_BYTES = 129, /* with the terminator */
+	KEY_BYTES_MIN = 16,
+	KEY_BYTES_MAX = 256,
+	KEYRING_KEYS_MAX = 1024,
+	KEY_FILE_BYTES_MAX = 256 * 1024,
+};
+
+struct key {
+	char identity[IDENTITY_BYTES];
+	char fingerprint[17]; /* a hash of the secret, safe to show */
+	uint8_t secret[KEY_BYTES_MAX];
+	size_t secret_size;
 };
 
 struct keyring;
 
 /* A NULL path means the default file, which `may_create` creates if missing, with a notice. */
 int keyring_load(const char *path, bool may_create, struct keyring **keyring, struct error *error);
+/* Reads the contents of the file at `path`. An error never quotes them. */
+int keyring_parse(const char *path, const char *text, size_t size, struct keyring **keyring,
+		  struct error *error);
+/* A further reference, for any thread, that keyring_destroy() gives up. */
+struct keyring *keyring_share(const struct keyring *keyring);
 /* Handshakes that are under way keep what they need. Takes NULL. */
 void keyring_destroy(struct keyring *keyring);
 
 /* Absolute. */
 const char *keyring_path(const struct keyring *keyring);
 bool keyring_has_identity(const struct keyring *keyring, const char *identity);
+/* NULL if there is none. */
+const struct key *keyring_find(const struct keyring *keyring, const char *identity, size_t size);
+const struct key *keyring_first(const struct keyring *keyring);
+
+/* Whether a key file can hold this identity. */
+int identity_check(const char *identity, size_t size, struct error *error);
+
+/* Makes a private file with one new key, whole or not at all. Fails with -EEXIST if it is there. */
+int key_file_create(const char *path, const char *identity, struct error *error);

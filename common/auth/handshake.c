@@ -1,0 +1,290 @@
+#include "common/auth/handshake.h"
+
+#include <endian.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/random.h"
+
+/* These are part of the protocol: see docs/protocol-security.md. */
+#define CIPHER_SUITE "TLS_AES_128_GCM_SHA256"
+#define CIPHER_SUITE_CODE ((const unsigned char *)"\x13\x01")
+#define GROUPS "X25519:P-256"
+#define EXPORTER_LABEL "EXPERIMENTAL-rdma-nbd-stream-v1"
+
+enum {
+	/* Two are enough, or three with a HelloRetryRequest. */
+	STEPS_MAX = 4
+};
+
+enum handshake_state {
+	HANDSHAKE_RUNNING,
+	HANDSHAKE_DONE,
+	HANDSHAKE_FAILED,
+};
+
+struct handshake {
+	enum handshake_role role;
+	enum handshake_state state;
+	struct keyring *keyring;
+	SSL *tls;
+	unsigned step_count;
+	const struct key *key;        /* the server's is NULL until a client names one it has */
+	char claimed[IDENTITY_BYTES]; /* what the client named */
+	bool has_answered;
+};
+
+static SSL_CTX *shared_context;
+static pthread_once_t shared_context_once = PTHREAD_ONCE_INIT;
+
+static SSL_SESSION *session_of_secret(SSL *tls, const uint8_t *secret, size_t size)
+{
+	const SSL_CIPHER *suite = SSL_CIPHER_find(tls, CIPHER_SUITE_CODE);
+	SSL_SESSION *session = SSL_SESSION_new();
+
+	if (session != NULL && suite != NULL &&
+	    SSL_SESSION_set1_master_key(session, secret, size) == 1 &&
+	    SSL_SESSION_set_cipher(session, suite) == 1 &&
+	    SSL_SESSION_set_protocol_version(session, TLS1_3_VERSION) == 1)
+		return session;
+	SSL_SESSION_free(session);
+	return NULL;
+}
+
+static int offer_key(SSL *tls, const EVP_MD *digest, const unsigned char **identity, size_t *size,
+		     SSL_SESSION **session)
+{
+	const struct handshake *handshake = SSL_get_app_data(tls);
+	const struct key *key = handshake->key;
+
+	*identity = (const unsigned char *)key->identity;
+	*size = strlen(key->identity);
+	*session = session_of_secret(tls, key->secret, key->secret_size);
+	return *session != NULL;
+}
+
+/* An unknown identity gets a random key, so that a stranger cannot tell which identities exist. */
+static int find_key(SSL *tls, const unsigned char *identity, size_t size, SSL_SESSION **session)
+{
+	struct handshake *handshake = SSL_get_app_data(tls);
+	const struct key *key = keyring_find(handshake->keyring, (const char *)identity, size);
+	uint8_t decoy[32];
+
+	random_fill(decoy, sizeof(decoy));
+	text_format(handshake->claimed, sizeof(handshake->claimed), "%.*s", (int)size, identity);
+	handshake->key = key;
+	*session = key != NULL ? session_of_secret(tls, key->secret, key->secret_size)
+			       : session_of_secret(tls, decoy, sizeof(decoy));
+	return *session != NULL;
+}
+
+/* Sets all that matters, since openssl.cnf may have changed any default. */
+static void shared_context_create(void)
+{
+	SSL_CTX *context = SSL_CTX_new(TLS_method());
+
+	if (context == NULL || SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
+	    SSL_CTX_set_max_proto_version(context, TLS1_3_VERSION) != 1 ||
+	    SSL_CTX_set_ciphersuites(context, CIPHER_SUITE) != 1 ||
+	    SSL_CTX_set1_groups_list(context, GROUPS) != 1 ||
+	    SSL_CTX_set_num_tickets(context, 0) != 1 ||
+	    SSL_CTX_set_max_early_data(context, 0) != 1) {
+		SSL_CTX_free(context);
+		return;
+	}
+	SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
+	SSL_CTX_set_options(context, SSL_OP_NO_TICKET);
+	SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
+	SSL_CTX_set_verify(context, SSL_VERIFY_NONE, NULL);
+	SSL_CTX_set_psk_use_session_callback(context, offer_key);
+	SSL_CTX_set_psk_find_session_callback(context, find_key);
+	shared_context = context;
+}
+
+static const char *library_reason(void)
+{
+	const char *reason = ERR_reason_error_string(ERR_peek_error());
+
+	return reason != NULL ? reason : "not the expected messages";
+}
+
+static int library_failed(struct error *error)
+{
+	error_set(error, -EIO, "OpenSSL cannot run TLS 1.3 (%s); check openssl.cnf",
+		  library_reason());
+	ERR_clear_error();
+	return -EIO;
+}
+
+static SSL *tls_create(void)
+{
+	pthread_once(&shared_context_once, shared_context_create);
+
+	SSL *tls = shared_context != NULL ? SSL_new(shared_context) : NULL;
+
+	if (tls == NULL)
+		return NULL;
+	SSL_set_bio(tls, BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
+	if (SSL_get_rbio(tls) != NULL && SSL_get_wbio(tls) != NULL)
+		return tls;
+	SSL_free(tls);
+	return NULL;
+}
+
+int handshake_create(const struct keyring *keyring, enum handshake_role role,
+		     struct handshake **handshake, struct error *error)
+{
+	SSL *tls = tls_create();
+
+	if (tls == NULL)
+		return library_failed(error);
+
+	struct handshake *created = allocate(sizeof(*created));
+
+	created->role = role;
+	created->keyring = keyring_share(keyring);
+	created->tls = tls;
+	SSL_set_app_data(tls, created);
+	if (role == HANDSHAKE_CLIENT) {
+		created->key = keyring_first(keyring);
+		/* No certificate is trusted, so none can stand in for the key. */
+		SSL_set_verify(tls, SSL_VERIFY_PEER, NULL);
+		SSL_set_connect_state(tls);
+	} else {
+		SSL_set_accept_state(tls);
+	}
+	*handshake = created;
+	return 0;
+}
+
+void handshake_destroy(struct handshake *handshake)
+{
+	if (handshake == NULL)
+		return;
+	SSL_free(handshake->tls);
+	keyring_destroy(handshake->keyring);
+	free(handshake);
+}
+
+static void explain_for_client(const char *file, struct error *error)
+{
+	if (ERR_GET_REASON(ERR_peek_error()) >= SSL_AD_REASON_OFFSET)
+		error_set(error, -EACCES,
+			  "the server does not accept the key in %s; copy the server's key file "
+			  "here, or add this key to it",
+			  file);
+	else
+		error_set(error, -EACCES,
+			  "the server did not prove that it holds the key in %s (%s); check the "
+			  "address and the network",
+			  file, library_reason());
+}
+
+static void explain_for_server(const struct handshake *handshake, const char *file,
+			       struct error *error)
+{
+	if (handshake->key == NULL && handshake->claimed[0] != '\0')
+		error_set(error, -EACCES,
+			  "the client's identity '%s' is not in %s; add the client's key to that "
+			  "file, or copy the file to the client",
+			  handshake->claimed, file);
+	else if (ERR_GET_REASON(ERR_peek_error()) == SSL_R_BINDER_DOES_NOT_VERIFY)
+		error_set(error, -EACCES,
+			  "the client's key differs from the one in %s; copy that key to the "
+			  "client",
+			  file);
+	else
+		error_set(error, -EACCES,
+			  "the client did not prove that it holds a key in %s, as its handshake "
+			  "was %s (%s); if it is one of yours, check the network",
+			  file, handshake->has_answered ? "replayed or damaged" : "malformed",
+			  library_reason());
+}
+
+static int handshake_fail(struct handshake *handshake, struct error *error)
+{
+	const struct key *key =
+		handshake->key != NULL ? handshake->key : keyring_first(handshake->keyring);
+	char file[sizeof(error->text) / 2];
+
+	text_format(file, sizeof(file), "key file %s (identity '%s', fingerprint %s)",
+		    keyring_path(handshake->keyring), key->identity, key->fingerprint);
+	if (handshake->role == HANDSHAKE_CLIENT)
+		explain_for_client(file, error);
+	else
+		explain_for_server(handshake, file, error);
+	ERR_clear_error();
+	handshake->state = HANDSHAKE_FAILED;
+	return -EACCES;
+}
+
+static enum handshake_state handshake_advance(struct handshake *handshake, const void *input,
+					      size_t size)
+{
+	SSL *tls = handshake->tls;
+
+	if (handshake->state != HANDSHAKE_RUNNING || ++handshake->step_count > STEPS_MAX ||
+	    size > HANDSHAKE_FLIGHT_BYTES)
+		return HANDSHAKE_FAILED;
+	if (size > 0 && BIO_write(SSL_get_rbio(tls), input, (int)size) != (int)size)
+		return HANDSHAKE_FAILED;
+
+	int result = SSL_do_handshake(tls);
+
+	/* OpenSSL calls a session "reused" if the pre-shared key was used. */
+	if (result == 1)
+		return SSL_session_reused(tls) && handshake->key != NULL ? HANDSHAKE_DONE
+									 : HANDSHAKE_FAILED;
+	/* A flight that calls for no answer is incomplete, and both sides would wait for ever. */
+	if (SSL_get_error(tls, result) != SSL_ERROR_WANT_READ ||
+	    BIO_ctrl_pending(SSL_get_wbio(tls)) == 0)
+		return HANDSHAKE_FAILED;
+	return HANDSHAKE_RUNNING;
+}
+
+int handshake_step(struct handshake *handshake, const void *input, size_t input_size,
+		   struct handshake_flight *output, struct error *error)
+{
+	ERR_clear_error();
+	handshake->state = handshake_advance(handshake, input, input_size);
+
+	int size = BIO_read(SSL_get_wbio(handshake->tls), output->bytes, sizeof(output->bytes));
+
+	output->size = size > 0 ? (size_t)size : 0;
+	if (handshake->state == HANDSHAKE_FAILED)
+		return handshake_fail(handshake, error);
+	handshake->has_answered = true;
+	return 0;
+}
+
+bool handshake_is_done(const struct handshake *handshake)
+{
+	return handshake->state == HANDSHAKE_DONE;
+}
+
+const char *handshake_identity(const struct handshake *handshake)
+{
+	assert(handshake_is_done(handshake));
+	return handshake->key->identity;
+}
+
+int handshake_derive(struct handshake *handshake, uint32_t stream, struct cipher_keys *keys,
+		     struct error *error)
+{
+	uint32_t context = htole32(stream);
+	struct cipher_key by_sender[2];
+
+	static_assert(sizeof(by_sender) == 88 && HANDSHAKE_CLIENT == 0, "as the protocol says");
+	assert(handshake_is_done(handshake));
+	if (SSL_export_keying_material(handshake->tls, (unsigned char *)by_sender,
+				       sizeof(by_sender), EXPORTER_LABEL, strlen(EXPORTER_LABEL),
+				       (const unsigned char *)&context, sizeof(context), 1) != 1)
+		return library_failed(error);
+	keys->send = by_sender[handshake->role];
+	keys->receive = by_sender[1 - handshake->role];
+	explicit_bzero(by_sender, sizeof(by_sender));
+	return 0;
+}
