@@ -71,7 +71,7 @@ static void a_replay_ends_the_stream(void **state)
 static void every_flipped_bit_and_every_cut_is_caught(void **state)
 {
 	for (size_t i = 0; i < 9 * sizeof(struct message); i++) {
-		void *cipher;
+		void *cipher = NULL;
 
 		assert_int_equal(set_up(&cipher), 0);
 
