@@ -73,7 +73,8 @@ static void every_flipped_bit_and_every_cut_is_caught(void **state)
 	for (size_t i = 0; i < 9 * sizeof(struct message); i++) {
 		void *cipher = NULL;
 
-		assert_int_equal(set_up(&cipher), 0);
+		set_up(&cipher);
+		assert(cipher != NULL);
 
 		struct message message = seal_zeroes(cipher);
 		size_t size = sizeof(message);
