@@ -1,0 +1,159 @@
+/* One RDMA link. connection.c is its owner's side; sending.c and receiving.c are its user's. */
+#pragma once
+
+#include "common/link/rdma/domain.h"
+#include "common/link/rdma/queues.h"
+#include "common/link/rdma/wire.h"
+
+enum connection_state {
+	CONNECTION_RESOLVING,  /* connector: waits for the peer's address, then for a route */
+	CONNECTION_CONNECTING, /* connector: waits for the answer */
+	CONNECTION_REQUESTED,  /* acceptor: waits for link_accept() or link_reject() */
+	CONNECTION_OPEN,
+	CONNECTION_ENDED, /* waits for link_destroy() */
+};
+
+enum traffic_state {
+	TRAFFIC_STOPPED,
+	TRAFFIC_RUNNING,
+	TRAFFIC_BREAKING, /* the user has yet to hear */
+	TRAFFIC_BROKEN,
+};
+
+/* Set in the wr_id of a receive, beside its buffer's index. That of a send is its sequence number.
+ */
+#define RECEIVE_ID_FLAG ((uint64_t)1 << 63)
+
+/* A place in the send queue, held until this request or a later one has completed. */
+struct send_slot {
+	struct ibv_send_wr request;
+	struct ibv_sge span;
+	bool should_notify;
+};
+
+struct slot_counts {
+	uint32_t messages; /* with bare headers */
+	uint32_t transfers;
+};
+
+struct sender {
+	struct send_slot *slots; /* a ring, indexed by sequence number */
+	uint64_t slot_mask;
+	uint64_t retired, posted, queued; /* sequence numbers, in this order */
+	struct slot_counts held;
+	struct slot_counts unsignalled; /* since the last signalled request */
+	uint64_t unsignalled_bytes;
+	struct send_slot *last_to_notify;  /* among those not posted yet */
+	struct rdma_header *queued_header; /* the first among those, which will carry the credits */
+	uint32_t credits, spares;          /* the peer's receives that we may fill */
+	uint32_t next_message, next_bare_header;
+	bool must_speak_first, must_listen_first; /* on iWARP the connector sends first */
+};
+
+struct receive_slot {
+	struct ibv_recv_wr request;
+	struct ibv_sge span;
+};
+
+struct receiver {
+	struct receive_slot *slots;
+	struct ibv_recv_wr *emptied;        /* a chain, to be posted again */
+	uint32_t owed_credits, owed_spares; /* to return once that chain is posted */
+	bool is_armed;
+	unsigned unacknowledged_events;
+};
+
+struct failure {
+	int code;
+	struct error error;
+};
+
+struct connection {
+	struct link link;
+	struct link_shape shape;
+	bool should_poll;
+	struct queues queues;
+	/* The receive buffers, then the send buffers, then the bare headers. */
+	struct link_region *buffers;
+	size_t buffer_stride;
+
+	/* The owner's, on the home loop. */
+	enum connection_state state;
+	struct loop *home;
+	const struct link_owner *owner;
+	void *owner_context;
+	struct rdma_cm_id *id;
+	struct cm_handler cm_handler;
+	struct device_user device_user;
+	struct rdma_domain *own_domain;
+	struct link_route route;
+	struct rdma_request request;
+	uint8_t initiator_depth, responder_resources; /* the most that the peer can match */
+	struct failure end;
+	struct task report_end;
+
+	/* The user's, on its loop. */
+	enum traffic_state traffic;
+	struct loop *loop;
+	const struct link_user *user;
+	void *user_context;
+	struct sender sender;
+	struct receiver receiver;
+	struct watch watch;
+	struct task settle;
+	struct failure breakage;
+};
+
+static inline struct connection *connection_of(struct link *link)
+{
+	return container_of(link, struct connection, link);
+}
+
+static inline uint32_t connection_receive_count(const struct connection *connection)
+{
+	return connection->shape.message_count + LINK_SPARE_RECEIVES;
+}
+
+static inline void *connection_buffer(const struct connection *connection, size_t index)
+{
+	return (char *)connection->buffers->base + index * connection->buffer_stride;
+}
+
+/* connection.c */
+
+int connection_connect(struct loop *home, const struct link_route *route,
+		       const uint8_t greeting[LINK_GREETING_BYTES], const struct link_setup *setup,
+		       struct link **link, struct error *error);
+/* Takes the event's id. Rejects the request, or else passes it to `requested`. */
+void connection_offer(struct loop *home, const struct cm_event *event, link_request_fn *requested,
+		      void *context);
+
+/* receiving.c */
+
+/* Posts all receives. */
+int receiver_init(struct connection *connection, struct error *error);
+/* Posts the emptied receives again. Breaks the link if it cannot. */
+bool receiver_refill(struct connection *connection);
+void traffic_start(struct link *link, struct loop *loop, const struct link_user *user,
+		   void *context);
+void traffic_stop(struct link *link);
+/* Ends all traffic. The user hears of it later in this turn. */
+void traffic_break(struct connection *connection, int code, const struct error *error);
+
+/* sending.c */
+
+void sender_init(struct connection *connection);
+unsigned sender_room(struct link *link);
+void *sender_open_message(struct link *link);
+void sender_send_message(struct link *link, size_t size);
+void sender_write(struct link *link, const struct link_transfer *transfer);
+void sender_read(struct link *link, const struct link_transfer *transfer);
+void sender_flush(struct link *link);
+/* Sends a bare header, if the peer needs one. */
+void sender_return_credits(struct connection *connection);
+/* False if the peer returns more than it was given. */
+bool sender_take_credits(struct connection *connection, const struct rdma_header *header);
+/* Frees the slots up to this one, which has completed, and tells the user. */
+void sender_retire(struct connection *connection, uint64_t sequence);
+void sender_describe(const struct connection *connection, uint64_t sequence, char *text,
+		     size_t size);

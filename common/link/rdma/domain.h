@@ -1,0 +1,44 @@
+/* Protection domains and registered memory. */
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "common/link/link.h"
+
+/* A use beside those of enum link_use. */
+enum {
+	RDMA_USE_MESSAGES = BIT(8)
+};
+
+struct rdma_domain {
+	struct link_domain base;
+	struct ibv_pd *pd;
+};
+
+/* Addresses in a region count from 0, for the card here as for the peer. */
+struct rdma_region {
+	struct link_region base;
+	struct ibv_mr *mr;
+};
+
+int domain_create(struct ibv_context *verbs, struct rdma_domain **domain, struct error *error);
+void domain_destroy(struct rdma_domain *domain);
+
+unsigned region_access_flags(unsigned uses, enum ibv_transport_type transport);
+
+/* Registers the memory on one device, and lets it go. */
+int region_try_on(struct ibv_context *verbs, void *base, uint64_t size, unsigned uses,
+		  struct error *error);
+/* The same, on the first device that opens. */
+int region_try(void *base, uint64_t size, unsigned uses, struct error *error);
+
+/* The one scatter/gather entry of a work request. */
+static inline struct ibv_sge region_span(const struct link_region *region, const void *data,
+					 uint32_t length)
+{
+	uint64_t offset = (uintptr_t)data - (uintptr_t)region->base;
+
+	assert(length > 0 && range_fits(offset, length, region->size));
+	return (struct ibv_sge){offset, length,
+				container_of(region, struct rdma_region, base)->mr->lkey};
+}

@@ -1,0 +1,32 @@
+/* RDMA's numbers as sentences. Each function fills `error` and returns the code to go with it. */
+#pragma once
+
+#include "common/link/link.h"
+#include "common/link/rdma/hub.h"
+
+/* The code of the call that has just failed. Some providers fail without setting errno. */
+static inline int verbs_errno(void)
+{
+	return errno > 0 ? -errno : -EIO;
+}
+
+/* `action` follows "cannot". */
+int explain_call(int err, const char *action, struct error *error);
+
+/* Finds what this host lacks: a device, a module, a device node or a provider. 0 if nothing. */
+int explain_missing_support(struct error *error);
+/* The same, after the libraries have failed to start with `err`. */
+int explain_unusable_host(int err, struct error *error);
+
+int explain_bind(int err, const struct sockaddr_storage *address, struct error *error);
+int explain_resolution(int err, const struct link_route *route, struct error *error);
+int explain_cm_event(const struct cm_event *event, const struct link_facts *facts,
+		     struct error *error);
+int explain_async_event(enum ibv_event_type type, const struct link_facts *facts,
+			struct error *error);
+/* Uses only the fields that are valid on error. `request` says what had been posted. */
+int explain_completion(const struct ibv_wc *completion, const char *request,
+		       const struct link_facts *facts, struct error *error);
+
+/* Logs the failure, if any, of a verb that destroys something. */
+void report_release(int result, const char *object);

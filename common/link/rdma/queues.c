@@ -1,0 +1,189 @@
+#include "common/link/rdma/queues.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/host.h"
+#include "common/base/log.h"
+#include "common/link/rdma/explain.h"
+#include "common/link/rdma/libraries.h"
+
+enum {
+	/* Some cards refuse a tiny queue. */
+	DEPTH_MIN = 16,
+	/* Far more than the messages in flight, so that few of them need a completion. */
+	MESSAGE_SLOTS = 64,
+};
+
+/* No query gives the inline limit. These suit ConnectX, Broadcom and Intel, then any card. */
+static const uint32_t inline_steps[] = {188, 96, 48, 0};
+
+struct attempt {
+	struct rdma_cm_id *id;
+	struct ibv_pd *pd;
+	struct ibv_qp_init_attr attributes;
+	uint32_t receive_count;
+};
+
+static int create_completion_queue(struct queues *queues, struct device_user *user,
+				   uint32_t entry_count, struct error *error)
+{
+	struct rdma_device *device = user->device;
+	unsigned vector_count = (unsigned)max_u64(1, (unsigned)device->verbs->num_comp_vectors);
+
+	errno = 0;
+	queues->channel = ibv_create_comp_channel(device->verbs);
+	if (queues->channel == NULL)
+		return explain_call(verbs_errno(), "create a completion channel", error);
+	fcntl(queues->channel->fd, F_SETFL, O_NONBLOCK);
+	queues->cq = ibv_create_cq(device->verbs, (int)entry_count, user, queues->channel,
+				   (int)(device->next_vector++ % vector_count));
+	if (queues->cq == NULL)
+		return explain_call(verbs_errno(), "create a completion queue", error);
+	return 0;
+}
+
+static int try_queue_pair(struct queues *queues, struct attempt *attempt, uint32_t depth,
+			  uint32_t inline_bytes)
+{
+	struct ibv_qp_init_attr attributes;
+
+	attempt->attributes.cap = (struct ibv_qp_cap){
+		.max_send_wr = depth,
+		.max_recv_wr = (uint32_t)max_u64(attempt->receive_count, DEPTH_MIN),
+		.max_send_sge = 1,
+		.max_recv_sge = 1,
+		.max_inline_data = inline_bytes,
+	};
+	attributes = attempt->attributes;
+	errno = 0;
+	if (attempt->id == NULL)
+		queues->qp = ibv_create_qp(attempt->pd, &attributes);
+	else if (rdma_create_qp(attempt->id, attempt->pd, &attributes) == 0)
+		queues->qp = attempt->id->qp;
+	if (queues->qp == NULL)
+		return verbs_errno();
+	attempt->attributes.cap = attributes.cap;
+	return 0;
+}
+
+/* Depth and inline size share one budget on many cards. Inline is the one to give up first. */
+static int step_down(struct queues *queues, struct attempt *attempt, uint32_t depth)
+{
+	for (;; depth = (uint32_t)max_u64(depth / 2, DEPTH_MIN)) {
+		int err = 0;
+
+		for (size_t i = 0; i < ARRAY_LENGTH(inline_steps); i++) {
+			err = try_queue_pair(queues, attempt, depth, inline_steps[i]);
+			if (err == 0)
+				return 0;
+		}
+		if (depth <= DEPTH_MIN)
+			return err;
+	}
+}
+
+static int explain_refusal(int err, const struct rdma_device *device, const struct ibv_qp_cap *cap,
+			   struct error *error)
+{
+	struct verbs_libraries libraries = verbs_libraries();
+	const char *advice = "look in 'dmesg' for the driver's reason or a firmware syndrome";
+
+	if (libraries.is_mixed)
+		advice = MIXED_LIBRARIES_ADVICE;
+	else if (err == -ENOMEM && host_memlock_limit() != UINT64_MAX)
+		advice = "queues count against the memlock limit, so " MEMLOCK_ADVICE;
+	return error_set(error, err,
+			 "%s (firmware %s) refuses even the smallest RC queue pair (%u sends, %u "
+			 "receives, 1 SGE, no inline data): %s (%s); %s",
+			 device->verbs->device->name, device->limits.fw_ver, cap->max_send_wr,
+			 cap->max_recv_wr, strerror(-err), libraries.text, advice);
+}
+
+static void note_step_down(struct rdma_device *device, uint32_t depth, uint32_t wished_depth,
+			   uint32_t inline_bytes)
+{
+	if (device->has_noted_step_down ||
+	    (depth == wished_depth && inline_bytes == inline_steps[0]))
+		return;
+	/* A shallow queue matters more than inline data, and may show only on a later link. */
+	device->has_noted_step_down = depth < wished_depth || wished_depth > 2 * MESSAGE_SLOTS;
+	log_limited(LOG_LEVEL_INFO,
+		    "%s grants a send queue of %u with %u inline bytes, not %u with %u; running on "
+		    "what it grants",
+		    device->verbs->device->name, depth, inline_bytes, wished_depth,
+		    inline_steps[0]);
+}
+
+int queues_create(struct queues *queues, struct device_user *user, struct rdma_cm_id *id,
+		  struct ibv_pd *pd, const struct link_shape *shape, struct error *error)
+{
+	struct rdma_device *device = user->device;
+	uint32_t receive_count = shape->message_count + LINK_SPARE_RECEIVES;
+	uint32_t wished = MESSAGE_SLOTS + (uint32_t)max_u64(shape->transfer_count, DEPTH_MIN / 2);
+	uint32_t depth = (uint32_t)min_u64(wished, (unsigned)device->limits.max_qp_wr);
+
+	/* After an error every slot completes, signalled or not, and all must fit. */
+	depth = (uint32_t)min_u64(depth, (unsigned)device->limits.max_cqe - receive_count);
+	int err = create_completion_queue(queues, user, depth + receive_count, error);
+
+	if (err < 0)
+		return err;
+
+	struct attempt attempt = {
+		.id = id,
+		.pd = pd,
+		.attributes = {.qp_context = user,
+			       .send_cq = queues->cq,
+			       .recv_cq = queues->cq,
+			       .qp_type = IBV_QPT_RC},
+		.receive_count = receive_count,
+	};
+	const struct ibv_qp_cap *cap = &attempt.attributes.cap;
+
+	err = step_down(queues, &attempt, depth);
+	if (err < 0)
+		return explain_refusal(err, device, cap, error);
+
+	depth = (uint32_t)min_u64(depth, cap->max_send_wr);
+	if (depth < DEPTH_MIN || cap->max_recv_wr < receive_count ||
+	    (unsigned)queues->cq->cqe < depth + receive_count)
+		return error_set(error, -ENOSPC,
+				 "%s grants only %u sends, %u receives and %d completions, too few "
+				 "to work with; update its driver and firmware",
+				 device->verbs->device->name, depth, cap->max_recv_wr,
+				 queues->cq->cqe);
+	queues->granted.message_slots =
+		depth == wished ? MESSAGE_SLOTS : (uint32_t)min_u64(MESSAGE_SLOTS, depth / 2);
+	queues->granted.transfer_slots = depth - queues->granted.message_slots;
+	queues->granted.inline_bytes = (uint32_t)min_u64(cap->max_inline_data, inline_steps[0]);
+	note_step_down(device, depth, wished, queues->granted.inline_bytes);
+	return 0;
+}
+
+/* A queue pair that lived on could let an old write land on newer data. */
+static void destroy_queue_pair(struct ibv_qp *qp)
+{
+	struct ibv_qp_attr halt = {.qp_state = IBV_QPS_ERR};
+	bool is_halted = ibv_modify_qp(qp, &halt, IBV_QP_STATE) == 0;
+	int result = ibv_destroy_qp(qp);
+
+	report_release(result, "a queue pair");
+	if (result != 0 && result != EIO && !is_halted) {
+		log_error("the RDMA device will not stop a queue pair, so this program must end to "
+			  "keep the data safe; see 'dmesg'");
+		abort();
+	}
+}
+
+void queues_destroy(struct queues *queues)
+{
+	if (queues->qp != NULL)
+		destroy_queue_pair(queues->qp);
+	if (queues->cq != NULL)
+		report_release(ibv_destroy_cq(queues->cq), "a completion queue");
+	if (queues->channel != NULL)
+		report_release(ibv_destroy_comp_channel(queues->channel), "a completion channel");
+	*queues = (struct queues){0};
+}

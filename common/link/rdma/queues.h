@@ -1,0 +1,28 @@
+/* A queue pair with its completion queue, as large as the card allows. */
+#pragma once
+
+#include "common/link/link.h"
+#include "common/link/rdma/hub.h"
+
+/* The send queue is split, so that transfers cannot crowd out messages. */
+struct queue_sizes {
+	uint32_t message_slots;
+	uint32_t transfer_slots;
+	uint32_t inline_bytes;
+};
+
+struct queues {
+	struct ibv_comp_channel *channel;
+	struct ibv_cq *cq;
+	struct ibv_qp *qp;
+	struct queue_sizes granted;
+};
+
+/*
+ * `id` is NULL for a trial that will never connect. Call queues_destroy() after a failure too.
+ * Asynchronous events go to `user`, whose device is the one used.
+ */
+int queues_create(struct queues *queues, struct device_user *user, struct rdma_cm_id *id,
+		  struct ibv_pd *pd, const struct link_shape *shape, struct error *error);
+/* On return the card has let go of all memory that these queues could reach. */
+void queues_destroy(struct queues *queues);

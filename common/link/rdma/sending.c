@@ -1,0 +1,276 @@
+/*
+ * The send queue. Requests gather in a chain that one call posts. Few ask for a completion, and
+ * since a card frees slots only at a completion, we count them ourselves.
+ */
+#include <endian.h>
+#include <stdlib.h>
+
+#include "common/link/rdma/connection.h"
+#include "common/link/rdma/explain.h"
+
+enum {
+	/* Within a long chain, the user hears of progress about this often. */
+	NOTIFY_INTERVAL_BYTES = 64 * 1024
+};
+
+void sender_init(struct connection *connection)
+{
+	const struct queue_sizes *granted = &connection->queues.granted;
+	struct sender *sender = &connection->sender;
+	size_t ring_size = 1;
+
+	while (ring_size < granted->message_slots + granted->transfer_slots)
+		ring_size *= 2;
+	sender->slots = allocate(ring_size * sizeof(*sender->slots));
+	sender->slot_mask = ring_size - 1;
+	sender->credits = connection->shape.message_count;
+	sender->spares = LINK_SPARE_RECEIVES;
+}
+
+static struct send_slot *slot_at(const struct sender *sender, uint64_t sequence)
+{
+	return &sender->slots[sequence & sender->slot_mask];
+}
+
+static void signal_newest(struct sender *sender)
+{
+	slot_at(sender, sender->queued - 1)->request.send_flags |= IBV_SEND_SIGNALED;
+	sender->unsignalled = (struct slot_counts){0};
+	sender->unsignalled_bytes = 0;
+	sender->last_to_notify = NULL;
+}
+
+static struct send_slot *queue_request(struct connection *connection, enum ibv_wr_opcode opcode,
+				       const struct link_region *region, void *data,
+				       uint32_t length)
+{
+	struct sender *sender = &connection->sender;
+	struct send_slot *slot = slot_at(sender, sender->queued);
+
+	slot->span = region_span(region, data, length);
+	slot->should_notify = false;
+	slot->request = (struct ibv_send_wr){
+		.wr_id = sender->queued,
+		.sg_list = &slot->span,
+		.num_sge = 1,
+		.opcode = opcode,
+	};
+	if (opcode != IBV_WR_RDMA_READ && length <= connection->queues.granted.inline_bytes) {
+		slot->request.send_flags = IBV_SEND_INLINE;
+		slot->span.addr = (uintptr_t)data; /* the CPU copies it, not the card */
+	}
+	if (sender->queued > sender->posted)
+		slot_at(sender, sender->queued - 1)->request.next = &slot->request;
+	sender->queued++;
+	return slot;
+}
+
+static uint32_t slots_for_messages(const struct connection *connection)
+{
+	return connection->queues.granted.message_slots - LINK_SPARE_RECEIVES;
+}
+
+static void queue_send(struct connection *connection, struct rdma_header *header, size_t size)
+{
+	struct sender *sender = &connection->sender;
+
+	*header = (struct rdma_header){0};
+	queue_request(connection, IBV_WR_SEND, connection->buffers, header,
+		      (uint32_t)(sizeof(*header) + size));
+	if (sender->queued_header == NULL)
+		sender->queued_header = header;
+	sender->must_speak_first = false;
+	sender->held.messages++;
+	if (++sender->unsignalled.messages >= slots_for_messages(connection) / 2)
+		signal_newest(sender);
+}
+
+/* A credit proves that the oldest message has arrived, so its buffer needs no completion. */
+static struct rdma_header *next_message_buffer(const struct connection *connection)
+{
+	return connection_buffer(connection, connection_receive_count(connection) +
+						     connection->sender.next_message);
+}
+
+void *sender_open_message(struct link *link)
+{
+	struct connection *connection = connection_of(link);
+	const struct sender *sender = &connection->sender;
+
+	if (sender->credits == 0 || sender->held.messages >= slots_for_messages(connection))
+		return NULL;
+	return next_message_buffer(connection) + 1;
+}
+
+void sender_send_message(struct link *link, size_t size)
+{
+	struct connection *connection = connection_of(link);
+	struct sender *sender = &connection->sender;
+
+	assert(size > 0 && size <= link->message_capacity);
+	if (connection->traffic != TRAFFIC_RUNNING)
+		return;
+	assert(sender->credits > 0);
+	assert(sender->held.messages < connection->queues.granted.message_slots);
+	queue_send(connection, next_message_buffer(connection), size);
+	sender->credits--;
+	sender->next_message = (sender->next_message + 1) % connection->shape.message_count;
+}
+
+unsigned sender_room(struct link *link)
+{
+	struct connection *connection = connection_of(link);
+
+	return connection->queues.granted.transfer_slots - connection->sender.held.transfers;
+}
+
+static void queue_transfer(struct connection *connection, enum ibv_wr_opcode opcode,
+			   const struct link_transfer *transfer)
+{
+	struct sender *sender = &connection->sender;
+
+	if (connection->traffic != TRAFFIC_RUNNING)
+		return;
+	assert(sender_room(&connection->link) > 0);
+
+	struct send_slot *slot = queue_request(connection, opcode, transfer->region, transfer->data,
+					       transfer->length);
+
+	slot->request.wr.rdma.remote_addr = transfer->peer_offset;
+	slot->request.wr.rdma.rkey = transfer->peer_key;
+	slot->should_notify = transfer->notify;
+	if (transfer->notify)
+		sender->last_to_notify = slot;
+	sender->held.transfers++;
+	sender->unsignalled.transfers++;
+	sender->unsignalled_bytes += transfer->length;
+	if (sender->unsignalled.transfers >= connection->queues.granted.transfer_slots / 2 ||
+	    (transfer->notify && sender->unsignalled_bytes >= NOTIFY_INTERVAL_BYTES))
+		signal_newest(sender);
+}
+
+void sender_write(struct link *link, const struct link_transfer *transfer)
+{
+	queue_transfer(connection_of(link), IBV_WR_RDMA_WRITE, transfer);
+}
+
+void sender_read(struct link *link, const struct link_transfer *transfer)
+{
+	queue_transfer(connection_of(link), IBV_WR_RDMA_READ, transfer);
+}
+
+static void signal_last_to_notify(struct sender *sender)
+{
+	if (sender->last_to_notify == slot_at(sender, sender->queued - 1))
+		signal_newest(sender);
+	else if (sender->last_to_notify != NULL)
+		sender->last_to_notify->request.send_flags |= IBV_SEND_SIGNALED;
+	sender->last_to_notify = NULL;
+}
+
+static void stamp_credits(struct connection *connection)
+{
+	struct rdma_header *header = connection->sender.queued_header;
+	struct receiver *receiver = &connection->receiver;
+
+	if (header == NULL)
+		return;
+	header->credits = htole16((uint16_t)receiver->owed_credits);
+	header->spares = htole16((uint16_t)receiver->owed_spares);
+	receiver->owed_credits = receiver->owed_spares = 0;
+	connection->sender.queued_header = NULL;
+}
+
+void sender_flush(struct link *link)
+{
+	struct connection *connection = connection_of(link);
+	struct sender *sender = &connection->sender;
+	struct ibv_send_wr *refused;
+	struct error error;
+
+	if (connection->traffic != TRAFFIC_RUNNING || sender->posted == sender->queued ||
+	    sender->must_listen_first)
+		return;
+	/* Receives go first: the peer may use a credit the moment that it has it. */
+	if (!receiver_refill(connection))
+		return;
+	stamp_credits(connection);
+	signal_last_to_notify(sender);
+
+	int err = ibv_post_send(connection->queues.qp, &slot_at(sender, sender->posted)->request,
+				&refused);
+
+	sender->posted = sender->queued;
+	if (err != 0)
+		traffic_break(connection,
+			      explain_call(-abs(err), "post to the RDMA device", &error), &error);
+}
+
+static void queue_bare_header(struct connection *connection)
+{
+	struct sender *sender = &connection->sender;
+	struct rdma_header *headers = connection_buffer(
+		connection, connection_receive_count(connection) + connection->shape.message_count);
+
+	/* The last slot stays for a message that the user may have open. */
+	if (sender->spares == 0 ||
+	    sender->held.messages + 1 >= connection->queues.granted.message_slots)
+		return;
+	queue_send(connection, &headers[sender->next_bare_header], 0);
+	sender->spares--;
+	sender->next_bare_header = (sender->next_bare_header + 1) % LINK_SPARE_RECEIVES;
+}
+
+void sender_return_credits(struct connection *connection)
+{
+	struct sender *sender = &connection->sender;
+	/* One credit can always wait for the answer to its message. */
+	uint64_t threshold = max_u64(2, connection->shape.message_count / 2);
+
+	if (connection->receiver.owed_credits < threshold && !sender->must_speak_first)
+		return;
+	if (sender->queued_header == NULL)
+		queue_bare_header(connection);
+	sender_flush(&connection->link);
+}
+
+bool sender_take_credits(struct connection *connection, const struct rdma_header *header)
+{
+	struct sender *sender = &connection->sender;
+
+	sender->credits += le16toh(header->credits);
+	sender->spares += le16toh(header->spares);
+	return sender->credits <= connection->shape.message_count &&
+	       sender->spares <= LINK_SPARE_RECEIVES;
+}
+
+void sender_retire(struct connection *connection, uint64_t sequence)
+{
+	struct sender *sender = &connection->sender;
+
+	assert(sequence < sender->posted);
+	while (sender->retired <= sequence && connection->traffic == TRAFFIC_RUNNING) {
+		const struct send_slot *slot = slot_at(sender, sender->retired++);
+
+		if (slot->request.opcode == IBV_WR_SEND)
+			sender->held.messages--;
+		else
+			sender->held.transfers--;
+		if (slot->should_notify)
+			connection->user->transferred(connection->user_context);
+	}
+}
+
+void sender_describe(const struct connection *connection, uint64_t sequence, char *text,
+		     size_t size)
+{
+	const struct send_slot *slot = slot_at(&connection->sender, sequence);
+	const struct ibv_send_wr *request = &slot->request;
+
+	if (request->opcode == IBV_WR_SEND)
+		text_format(text, size, "a SEND of %u bytes", slot->span.length);
+	else
+		text_format(text, size, "an RDMA %s of %u bytes at offset %llu",
+			    request->opcode == IBV_WR_RDMA_READ ? "READ" : "WRITE",
+			    slot->span.length, (unsigned long long)request->wr.rdma.remote_addr);
+}
