@@ -1,0 +1,146 @@
+/* For the store's tests: scratch files, and a store with one disk that is driven op by op. */
+#pragma once
+
+#include <fcntl.h>
+#include <limits.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/loop/driver.h"
+#include "server/store/store.h"
+
+#include <cmocka.h>
+
+#define DISK_FOLDER "/var/tmp"
+#define TMPFS_FOLDER "/dev/shm"
+#define PENDING 1
+
+struct scratch_file {
+	char path[PATH_MAX];
+	int fd;
+};
+
+/* A sparse file. */
+static inline void scratch_create(struct scratch_file *file, const char *folder, uint64_t size)
+{
+	text_format(file->path, sizeof(file->path), "%s/rdma-nbd-test-XXXXXX", folder);
+	file->fd = mkstemp(file->path);
+	assert_true(file->fd >= 0);
+	assert_int_equal(ftruncate(file->fd, (off_t)size), 0);
+}
+
+static inline void scratch_remove(struct scratch_file *file)
+{
+	unlink(file->path);
+	fd_close(&file->fd);
+}
+
+static inline struct stat status_of(const char *path)
+{
+	struct stat status;
+
+	assert_int_equal(stat(path, &status), 0);
+	return status;
+}
+
+static inline struct store_settings settings_for(const char *source)
+{
+	return (struct store_settings){
+		.source = source, .cache = STORE_CACHE_DEFAULT, .pinnable_bytes = UINT64_MAX};
+}
+
+static inline struct store *open_store(struct store_settings settings)
+{
+	struct store *store = NULL;
+	struct error error;
+
+	if (store_open(&settings, &store, &error) < 0)
+		fail_msg("%s", error.text);
+	return store;
+}
+
+static inline bool is_filled_with(const uint8_t *bytes, size_t length, uint8_t value)
+{
+	return length == 0 || (bytes[0] == value && memcmp(bytes, bytes + 1, length - 1) == 0);
+}
+
+struct rig {
+	struct store *store;
+	struct loop *loop;
+	struct disk *disk;
+	uint8_t *data; /* 1 MiB */
+};
+
+struct call {
+	struct disk_op op;
+	int result;
+};
+
+static inline struct rig rig_open(struct store_settings settings)
+{
+	struct rig rig = {.store = open_store(settings), .data = pages_map(MIB)};
+	struct error error;
+
+	assert_int_equal(loop_create(&rig.loop, &error), 0);
+	rig.disk = rig.store->ops->open_disk(rig.store, rig.loop);
+	return rig;
+}
+
+static inline void rig_close(struct rig *rig)
+{
+	rig->store->ops->close_disk(rig->disk);
+	rig->store->ops->close(rig->store);
+	loop_destroy(rig->loop);
+	pages_unmap(rig->data, MIB);
+}
+
+static inline void call_done(struct disk_op *op, int result)
+{
+	container_of(op, struct call, op)->result = result;
+}
+
+static inline void call_start(struct rig *rig, struct call *call, struct disk_op op)
+{
+	*call = (struct call){.op = op, .result = PENDING};
+	call->op.done = call_done;
+	call->op.data = op.data != NULL ? op.data : rig->data;
+	call->op.extent_count = DISK_EXTENTS_MAX;
+	disk_submit(rig->disk, &call->op);
+	assert_int_equal(call->result, PENDING);
+}
+
+static inline int call_wait(struct rig *rig, struct call *call)
+{
+	while (call->result == PENDING)
+		loop_turn(rig->loop);
+	return call->result;
+}
+
+static inline int rig_do(struct rig *rig, enum disk_command command, unsigned flags,
+			 uint64_t offset, uint32_t length)
+{
+	struct call call;
+
+	call_start(rig, &call,
+		   (struct disk_op){
+			   .command = command, .flags = flags, .offset = offset, .length = length});
+	return call_wait(rig, &call);
+}
+
+static inline void rig_fill(struct rig *rig, uint64_t offset, uint32_t length, uint8_t value)
+{
+	memset(rig->data, value, length);
+	assert_int_equal(rig_do(rig, DISK_WRITE, 0, offset, length), 0);
+}
+
+static inline void rig_expect(struct rig *rig, uint64_t offset, uint32_t length, uint8_t value)
+{
+	memset(rig->data, ~value, length);
+	assert_int_equal(rig_do(rig, DISK_READ, 0, offset, length), 0);
+	assert_true(is_filled_with(rig->data, length, value));
+}
