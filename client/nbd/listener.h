@@ -18,7 +18,7 @@ int nbd_socket_check(const char *path, struct error *error);
 
 /* With NULL settings there is no socket, and connections come from nbd_listener_adopt() alone. */
 int nbd_listener_start(struct loop *home, struct volume *volume,
-		       const struct nbd_socket_settings *settings, struct nbd_listener **listener,
+		       const struct nbd_socket_settings *settings, struct nbd_listener **started,
 		       struct error *error);
 
 /* Takes over a socket that is past the handshake, with simple replies: the kernel's. */

@@ -1,0 +1,49 @@
+/* Requests and replies of the transmission phase, on plain bytes: nothing here does I/O. */
+#pragma once
+
+#include "client/nbd/protocol.h"
+#include "client/volume.h"
+
+struct nbd_command {
+	__be64 cookie;
+	uint64_t offset;
+	uint32_t length;
+	uint16_t type;
+	uint16_t flags;
+};
+
+/* What precedes a reply's data. */
+struct nbd_reply_header {
+	union {
+		struct nbd_wire_simple_reply simple;
+		struct nbd_wire_chunk chunk;
+		uint8_t bytes[sizeof(struct nbd_wire_chunk)];
+	} __attribute__((packed));
+	uint8_t size;
+};
+
+/* Takes the bytes of a struct nbd_wire_request. False means that the framing is lost. */
+bool nbd_command_decode(const void *bytes, struct nbd_command *command);
+
+/* The error that refuses the command, or NBD_OK. Not for NBD_DISC. */
+enum nbd_error nbd_command_check(const struct nbd_command *command, const struct volume *volume,
+				 const struct nbd_terms *terms);
+
+/* For a command that passed the check: describes `length` bytes of it, from `position` on. */
+void nbd_command_to_op(const struct nbd_command *command, uint32_t position, uint32_t length,
+		       struct disk_op *op);
+bool nbd_command_modifies(const struct nbd_command *command);
+enum nbd_error nbd_error_of_result(const struct nbd_command *command, int result);
+
+/* A whole reply that carries no data. */
+struct nbd_reply_header nbd_reply_status(const struct nbd_command *command,
+					 const struct nbd_terms *terms, enum nbd_error error);
+
+/* Announces `length` bytes of a read, from `position` on. A simple reply announces them all. */
+struct nbd_reply_header nbd_reply_data(const struct nbd_command *command,
+				       const struct nbd_terms *terms, uint32_t position,
+				       uint32_t length);
+
+/* Announces the extents, and rewrites them in place as they go on the wire. */
+struct nbd_reply_header nbd_reply_extents(const struct nbd_command *command,
+					  struct disk_extent *extents, uint32_t count);

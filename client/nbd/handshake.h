@@ -1,0 +1,42 @@
+/* The fixed newstyle handshake, on plain bytes: it does no I/O. */
+#pragma once
+
+#include "client/nbd/protocol.h"
+#include "client/volume.h"
+
+enum nbd_handshake_state {
+	NBD_HANDSHAKE_AWAITS_FLAGS,
+	NBD_HANDSHAKE_AWAITS_OPTION,
+	NBD_HANDSHAKE_AWAITS_OPTION_DATA,
+	NBD_HANDSHAKE_AGREED, /* requests follow the reply */
+	NBD_HANDSHAKE_ENDED,  /* close after the reply */
+};
+
+struct nbd_handshake {
+	enum nbd_handshake_state state;
+	const struct volume *volume;
+	bool is_full; /* set by the caller: there is no room for another connection */
+	struct nbd_terms terms;
+	const char *complaint; /* why it ended, unless the peer asked for that */
+
+	/* To be sent before more is fed. The caller then sets reply_bytes to 0. */
+	uint8_t reply[1024];
+	size_t reply_bytes;
+
+	bool omits_zeroes;
+	uint32_t option;
+	size_t message_bytes, received_bytes;
+	uint8_t message[4 * NBD_STRING_BYTES_MAX]; /* the excess of a longer one is dropped */
+};
+
+/* Leaves the greeting in `reply`. */
+void nbd_handshake_start(struct nbd_handshake *handshake, const struct volume *volume);
+
+/* How many bytes complete the next message; 0 once the handshake is over. */
+size_t nbd_handshake_wanted(const struct nbd_handshake *handshake);
+
+/* Takes from 1 byte to as many as are wanted. */
+void nbd_handshake_feed(struct nbd_handshake *handshake, const void *bytes, size_t size);
+
+/* The transmission flags that describe the volume. */
+uint16_t nbd_export_flags(const struct volume *volume, const struct nbd_terms *terms);

@@ -1,0 +1,106 @@
+#include "client/nbd/pool.h"
+
+#include <stdlib.h>
+
+#include "client/nbd/protocol.h"
+
+#define RECLAIM_INTERVAL (250 * MILLISECOND)
+#define PIECE_BYTES_MIN (64 * KIB)
+#define PIECE_BYTES_MAX (2 * MIB)
+#define KERNEL_REQUEST_BYTES (1280 * KIB)
+
+static void on_reclaim_timer(struct timer *timer)
+{
+	struct nbd_pool *pool = container_of(timer, struct nbd_pool, reclaim_timer);
+
+	if (list_is_empty(&pool->claims))
+		return;
+	timer_start(timer, pool->queue->loop, RECLAIM_INTERVAL);
+	pool->reclaim(pool);
+}
+
+void nbd_pool_init(struct nbd_pool *pool, const struct volume_queue *queue,
+		   void (*reclaim)(struct nbd_pool *pool))
+{
+	assert(queue->pool_bytes >= VOLUME_POOL_BYTES_MIN);
+	*pool = (struct nbd_pool){
+		.queue = queue,
+		.reclaim = reclaim,
+		.reclaim_timer.expired = on_reclaim_timer,
+	};
+	arena_init(&pool->arena, queue->pool_bytes);
+	pool->pieces = allocate(pool->arena.page_count * sizeof(*pool->pieces));
+	list_init(&pool->claims);
+}
+
+void nbd_pool_destroy(struct nbd_pool *pool)
+{
+	timer_stop(&pool->reclaim_timer);
+	arena_destroy(&pool->arena);
+	free(pool->pieces);
+}
+
+static void wake_first(struct nbd_pool *pool)
+{
+	struct nbd_claim *first = list_first(&pool->claims, struct nbd_claim, node);
+
+	if (first != NULL)
+		loop_defer(pool->queue->loop, first->retry);
+}
+
+void nbd_pool_withdraw(struct nbd_pool *pool, struct nbd_claim *claim)
+{
+	if (!list_is_linked(&claim->node))
+		return;
+	list_remove(&claim->node);
+	wake_first(pool);
+}
+
+struct nbd_piece *nbd_pool_take(struct nbd_pool *pool, struct nbd_claim *claim, uint32_t size)
+{
+	struct nbd_claim *first = list_first(&pool->claims, struct nbd_claim, node);
+	size_t offset;
+
+	if ((first != NULL && first != claim) || !arena_take(&pool->arena, size, &offset)) {
+		if (!list_is_linked(&claim->node))
+			list_append(&pool->claims, &claim->node);
+		if (!timer_is_running(&pool->reclaim_timer))
+			timer_start(&pool->reclaim_timer, pool->queue->loop, RECLAIM_INTERVAL);
+		return NULL;
+	}
+	nbd_pool_withdraw(pool, claim);
+
+	struct nbd_piece *piece = &pool->pieces[offset / ARENA_PAGE_BYTES];
+
+	piece->op.data = pool->queue->pool + offset;
+	piece->size = (uint32_t)round_up(size, ARENA_PAGE_BYTES);
+	return piece;
+}
+
+void nbd_pool_give_back(struct nbd_pool *pool, struct nbd_piece *piece)
+{
+	arena_give_back(&pool->arena, (size_t)(piece - pool->pieces) * ARENA_PAGE_BYTES,
+			piece->size);
+	wake_first(pool);
+}
+
+uint32_t nbd_pool_piece_bytes(const struct nbd_pool *pool)
+{
+	uint64_t part = min_u64(pool->queue->pool_bytes / 4, nbd_pool_read_share(pool));
+
+	return (uint32_t)max_u64(round_down(min_u64(part, PIECE_BYTES_MAX), PIECE_BYTES_MIN),
+				 PIECE_BYTES_MIN);
+}
+
+uint32_t nbd_pool_gather_bytes(const struct nbd_pool *pool)
+{
+	uint64_t whole = pool->arena.page_count * ARENA_PAGE_BYTES;
+	uint64_t wanted = max_u64(whole / 4, KERNEL_REQUEST_BYTES);
+
+	return (uint32_t)min_u64(min_u64(wanted, whole), NBD_PAYLOAD_BYTES_MAX);
+}
+
+size_t nbd_pool_read_share(const struct nbd_pool *pool)
+{
+	return pool->queue->pool_bytes / 4 * 3 / pool->user_count;
+}

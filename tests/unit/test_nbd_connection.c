@@ -1,0 +1,312 @@
+/* NBD connections over a disk that completes operations only when the test says so. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "client/nbd/listener.h"
+#include "client/nbd/protocol.h"
+#include "client/nbd/roster.h"
+#include "common/base/log.h"
+
+enum {
+	QUEUE_COUNT = 2,
+	SETTLING_TURNS = 16,
+};
+
+static struct rig {
+	struct loop *loop;
+	struct disk disk;
+	struct list ops;
+	struct volume volume;
+	struct nbd_listener *listener;
+	struct task stopped;
+	bool has_stopped;
+} rig;
+
+static void hold_op(struct disk *disk, struct disk_op *op)
+{
+	list_append(&rig.ops, &op->node);
+}
+
+static void end_turn(struct task *task)
+{
+	loop_stop(rig.loop);
+}
+
+/* Nothing here waits for time or another thread, so a few turns do all there is to do. */
+static void settle(void)
+{
+	struct task task = {.run = end_turn};
+
+	for (int turn = 0; turn < SETTLING_TURNS; turn++) {
+		loop_yield(rig.loop, &task);
+		loop_run(rig.loop);
+	}
+}
+
+static unsigned op_count(void)
+{
+	unsigned count = 0;
+
+	settle();
+	list_for_each(op, &rig.ops, struct disk_op, node)
+		count++;
+	return count;
+}
+
+/* Completes the oldest operation, and gives what it was. */
+static struct disk_op complete(int result)
+{
+	settle();
+	struct disk_op *op = list_pop(&rig.ops, struct disk_op, node);
+
+	if (op == NULL)
+		abort();
+
+	struct disk_op copy = *op;
+
+	op->done(op, result);
+	settle();
+	return copy;
+}
+
+static int connect_peer(void)
+{
+	int fds[2];
+
+	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
+	nbd_listener_adopt(rig.listener, fds[1]);
+	settle();
+	return fds[0];
+}
+
+static void send_request(int fd, uint16_t type, uint16_t flags, uint64_t offset, uint32_t length)
+{
+	static const uint8_t payload[4096];
+	struct nbd_wire_request request = {
+		.magic = htobe32(NBD_REQUEST_MAGIC),
+		.flags = htobe16(flags),
+		.type = htobe16(type),
+		.offset = htobe64(offset),
+		.length = htobe32(length),
+	};
+
+	assert_int_equal(write(fd, &request, sizeof(request)), sizeof(request));
+	if (type == NBD_WRITE)
+		assert_int_equal(write(fd, payload, length), length);
+}
+
+static uint32_t receive_error(int fd)
+{
+	struct nbd_wire_simple_reply reply = {0};
+
+	assert_int_equal(read(fd, &reply, sizeof(reply)), sizeof(reply));
+	assert_int_equal(be32toh(reply.magic), NBD_SIMPLE_REPLY_MAGIC);
+	return be32toh(reply.error);
+}
+
+/* Reads and drops all that comes. True if the stream then ended. */
+static bool drain(int fd)
+{
+	static uint8_t bytes[1024 * 1024];
+	ssize_t count;
+
+	do {
+		settle();
+		count = read(fd, bytes, sizeof(bytes));
+	} while (count > 0);
+	return count == 0;
+}
+
+static void on_stopped(struct task *task)
+{
+	rig.has_stopped = true;
+}
+
+static void stop(void)
+{
+	nbd_listener_stop(rig.listener, &rig.stopped);
+	rig.listener = NULL;
+	settle();
+}
+
+static int set_up(void **state)
+{
+	struct error error;
+
+	rig = (struct rig){.disk.submit = hold_op, .stopped.run = on_stopped};
+	list_init(&rig.ops);
+	assert_int_equal(loop_create(&rig.loop, &error), 0);
+	rig.volume.size = GIB;
+	rig.volume.queue_count = QUEUE_COUNT;
+	for (int i = 0; i < QUEUE_COUNT; i++)
+		rig.volume.queues[i] =
+			(struct volume_queue){rig.loop, &rig.disk, pages_map(8 * MIB), 8 * MIB};
+	return nbd_listener_start(rig.loop, &rig.volume, NULL, &rig.listener, &error);
+}
+
+static int tear_down(void **state)
+{
+	if (rig.listener != NULL)
+		stop();
+	assert_true(rig.has_stopped);
+	for (int i = 0; i < QUEUE_COUNT; i++)
+		pages_unmap(rig.volume.queues[i].pool, 8 * MIB);
+	loop_destroy(rig.loop);
+	return 0;
+}
+
+static void a_resent_write_waits_for_the_original(void **state)
+{
+	int first = connect_peer(), second = connect_peer();
+
+	send_request(first, NBD_WRITE, 0, 0, 512);
+	assert_int_equal(op_count(), 1);
+	close(first);
+	send_request(second, NBD_READ, 0, 0, 512);
+	send_request(second, NBD_WRITE, 0, 0, 512);
+	assert_int_equal(op_count(), 2);
+	assert_int_equal(complete(0).command, DISK_WRITE);
+	assert_int_equal(complete(0).command, DISK_READ);
+	assert_int_equal(complete(0).command, DISK_WRITE);
+	close(second);
+}
+
+static void an_unread_original_never_lands(void **state)
+{
+	int first = connect_peer(), second = connect_peer();
+
+	send_request(first, NBD_WRITE, 0, 0, 512);
+	shutdown(first, SHUT_RDWR);
+	send_request(second, NBD_WRITE_ZEROES, 0, 0, 512);
+	assert_int_equal(complete(0).command, DISK_ZERO);
+	assert_int_equal(op_count(), 0);
+	assert_int_equal(receive_error(second), NBD_OK);
+	close(first);
+	close(second);
+}
+
+static void stuck_reads_and_half_closed_peers_hold_nobody_up(void **state)
+{
+	int gone = connect_peer(), leaving = connect_peer(), staying = connect_peer();
+
+	send_request(gone, NBD_READ, 0, 0, 512);
+	assert_int_equal(op_count(), 1);
+	close(gone);
+	send_request(leaving, NBD_WRITE, 0, 0, 512);
+	shutdown(leaving, SHUT_WR);
+	send_request(staying, NBD_TRIM, 0, 0, 512);
+	assert_int_equal(op_count(), 3);
+	while (op_count() > 0)
+		complete(0);
+	assert_int_equal(receive_error(leaving), NBD_OK);
+	assert_true(drain(leaving));
+	close(leaving);
+	close(staying);
+}
+
+static void a_hung_up_connection_frees_its_place(void **state)
+{
+	for (int i = 0; i < 2 * NBD_CONNECTIONS_MAX; i++) {
+		int fd = connect_peer();
+
+		send_request(fd, NBD_READ, 0, 0, MIB);
+		send_request(fd, NBD_WRITE, 0, 0, 512);
+		assert_int_equal(op_count(), 2);
+		close(fd);
+		complete(0);
+		complete(-EIO);
+	}
+}
+
+static void flags_reach_the_disk_and_errors_the_peer(void **state)
+{
+	static const struct {
+		uint16_t type, flags;
+		unsigned disk_flags;
+		int result;
+		enum nbd_error error;
+	} cases[] = {
+		{NBD_WRITE, NBD_FUA, DISK_FUA, -EDQUOT, NBD_ENOSPC},
+		{NBD_WRITE, 0, 0, -ENOMEM, NBD_EIO},
+		{NBD_TRIM, NBD_FUA, DISK_FUA, -EROFS, NBD_EPERM},
+		{NBD_WRITE_ZEROES, NBD_NO_HOLE, DISK_NO_HOLE, -ENOTSUP, NBD_EIO},
+		{NBD_WRITE_ZEROES, NBD_FAST_ZERO, DISK_FAST_ZERO, -ENOTSUP, NBD_ENOTSUP},
+		{NBD_READ, NBD_FUA, 0, -ESHUTDOWN, NBD_EIO},
+	};
+	int fd = connect_peer();
+
+	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
+		send_request(fd, cases[i].type, cases[i].flags, 0, 512);
+		assert_int_equal(complete(cases[i].result).flags, cases[i].disk_flags);
+		assert_int_equal(receive_error(fd), cases[i].error);
+	}
+	close(fd);
+}
+
+static void the_kernels_largest_read_can_fail_alone(void **state)
+{
+	int fd = connect_peer();
+
+	send_request(fd, NBD_READ, 0, 0, 1280 * KIB);
+	assert_int_equal(complete(-EIO).length, 1280 * KIB);
+	assert_int_equal(receive_error(fd), NBD_EIO);
+	assert_false(drain(fd));
+	close(fd);
+}
+
+static void a_read_that_fails_midway_ends_the_connection(void **state)
+{
+	int fd = connect_peer();
+
+	send_request(fd, NBD_READ, 0, 0, 32 * MIB);
+	complete(0);
+	assert_int_equal(receive_error(fd), NBD_OK);
+	assert_false(drain(fd));
+	complete(-EIO);
+	assert_true(drain(fd));
+	close(fd);
+}
+
+static void a_stop_answers_all_that_was_sent(void **state)
+{
+	int fd = connect_peer();
+
+	send_request(fd, NBD_WRITE, 0, 0, 512);
+	assert_int_equal(op_count(), 1);
+	send_request(fd, NBD_FLUSH, 0, 0, 0);
+	stop();
+	complete(0);
+	assert_false(rig.has_stopped);
+	complete(0);
+	assert_int_equal(receive_error(fd), NBD_OK);
+	assert_int_equal(receive_error(fd), NBD_OK);
+	assert_true(drain(fd));
+	close(fd);
+}
+
+#define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		RIGGED(a_resent_write_waits_for_the_original),
+		RIGGED(an_unread_original_never_lands),
+		RIGGED(stuck_reads_and_half_closed_peers_hold_nobody_up),
+		RIGGED(a_hung_up_connection_frees_its_place),
+		RIGGED(flags_reach_the_disk_and_errors_the_peer),
+		RIGGED(the_kernels_largest_read_can_fail_alone),
+		RIGGED(a_read_that_fails_midway_ends_the_connection),
+		RIGGED(a_stop_answers_all_that_was_sent),
+	};
+
+	log_set_threshold(LOG_LEVEL_SILENT);
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
