@@ -223,9 +223,9 @@ static int look_up(const char *host, struct sockaddr_storage *socket, struct err
 
 	const struct addrinfo *chosen = found;
 
-	while (chosen != NULL && chosen->ai_family != AF_INET)
+	while (chosen->ai_family != AF_INET && chosen->ai_next != NULL)
 		chosen = chosen->ai_next;
-	if (chosen == NULL)
+	if (chosen->ai_family != AF_INET)
 		chosen = found;
 	memcpy(socket, chosen->ai_addr, chosen->ai_addrlen);
 	freeaddrinfo(found);

@@ -108,10 +108,11 @@ static inline void end_drop_regions(struct end *end)
 
 static inline void end_close(struct end *end)
 {
-	if (end->link != NULL)
+	if (end->link != NULL) {
 		link_stop(end->link);
-	end_drop_regions(end);
-	link_destroy(end->link);
+		end_drop_regions(end);
+		link_destroy(end->link);
+	}
 	*end = (struct end){0};
 }
 

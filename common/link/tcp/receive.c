@@ -230,7 +230,7 @@ int tcp_parser_advance(struct tcp_link *tcp, size_t size)
 static ssize_t read_once(struct tcp_link *tcp)
 {
 	struct tcp_receiver *receiver = &tcp->receiver;
-	struct iovec space[2];
+	struct iovec space[2] = {0};
 	int err = tcp_parser_space(tcp, space);
 
 	if (err < 0)
