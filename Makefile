@@ -72,7 +72,7 @@ demo:
 # TESTS holds further arguments for pytest.
 check:
 	@tools/setup check
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay
 	$(PYTEST) -m 'not lab' $(TESTS)
 
 test:
@@ -90,6 +90,8 @@ lint:
 run-linters: export COMPILE_FLAGS := $(subst ',,$(ALL_CPPFLAGS)) $(ALL_CFLAGS)
 run-linters:
 	@tools/lint $(FILES)
+
+include tests/fuzz/fuzz.mk
 
 clean:
 	rm -rf build

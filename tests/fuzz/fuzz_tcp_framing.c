@@ -1,0 +1,93 @@
+/*
+ * The frames of a TCP link. Input: the size of each piece sent, then the stream. Only the region
+ * that is open to the peer's writes, and the target of our read, may change.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/link/tcp/tcp.h"
+#include "tests/fuzz/fuzz.h"
+
+enum {
+	REGION_BYTES = 4096,
+	READ_BYTES = 64,
+};
+
+static const unsigned region_uses[] = {
+	LINK_USE_PEER_WRITES, LINK_USE_PEER_WRITES | LINK_USE_PEER_READS,
+	LINK_USE_PEER_READS,  LINK_USE_SOURCE,
+	LINK_USE_DESTINATION,
+};
+
+static void echo(void *context, void *message, size_t size)
+{
+	struct link *link = context;
+	void *reply = link_open_message(link);
+
+	assert(size > 0 && size <= link->message_capacity);
+	if (reply == NULL)
+		return;
+	memcpy(reply, message, size);
+	link_send_message(link, size);
+	link_flush(link);
+}
+
+static void ignore(void *context)
+{
+}
+
+static void ignore_failure(void *context, int code, const struct error *error)
+{
+	assert(code < 0 && error->text[0] != '\0');
+}
+
+static void expect_untouched(const struct link_region *region, unsigned uses)
+{
+	static const uint8_t zeroes[REGION_BYTES];
+	size_t start = uses & LINK_USE_DESTINATION ? READ_BYTES : 0;
+
+	assert((uses & LINK_USE_PEER_WRITES) ||
+	       memcmp((uint8_t *)region->base + start, zeroes, REGION_BYTES - start) == 0);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	static const struct link_user user = {echo, ignore, ignore, ignore_failure};
+	const struct link_setup setup = {.shape = {512, 4, 8}};
+	struct link_region *regions[ARRAY_LENGTH(region_uses)];
+	struct input input = {data, size};
+	size_t piece_bytes = 1 + 7 * (size_t)input_byte(&input);
+	struct error error;
+	int fds[2];
+
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds) < 0)
+		abort();
+
+	struct link *link = &tcp_link_create(fds[0], &(struct sockaddr_storage){0})->link;
+
+	if (link_accept(link, &setup, &error) < 0)
+		abort();
+	for (size_t i = 0; i < ARRAY_LENGTH(regions); i++)
+		if (link->domain->add_region(link->domain, allocate(REGION_BYTES), REGION_BYTES,
+					     region_uses[i], &regions[i], &error) < 0)
+			abort();
+
+	const struct link_region *destination = regions[ARRAY_LENGTH(regions) - 1];
+
+	link_start(link, fuzz_loop(), &user, link);
+	link_read(link, &(struct link_transfer){destination, destination->base, READ_BYTES,
+						.notify = true});
+	link_flush(link);
+	fuzz_pour(fds[1], input, piece_bytes);
+	close(fds[1]);
+	fuzz_loop_settle();
+	link_stop(link);
+	for (size_t i = 0; i < ARRAY_LENGTH(regions); i++) {
+		expect_untouched(regions[i], region_uses[i]);
+		free(regions[i]->base);
+		link->domain->remove_region(link->domain, regions[i]);
+	}
+	link_destroy(link);
+	return 0;
+}

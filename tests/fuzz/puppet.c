@@ -1,0 +1,145 @@
+#include "tests/fuzz/puppet.h"
+
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int add_region(struct link_domain *domain, void *base, uint64_t size, unsigned uses,
+		      struct link_region **region, struct error *error)
+{
+	*region = allocate(sizeof(**region));
+	**region = (struct link_region){base, size, 1};
+	return 0;
+}
+
+static void remove_region(struct link_domain *domain, struct link_region *region)
+{
+	free(region);
+}
+
+static struct puppet *puppet_of(struct link *link)
+{
+	return container_of(link, struct puppet, link);
+}
+
+static int puppet_accept(struct link *link, const struct link_setup *setup, struct error *error)
+{
+	static struct link_domain domain = {add_region, remove_region};
+	struct puppet *puppet = puppet_of(link);
+
+	link->domain = &domain;
+	link->message_capacity = setup->shape.message_bytes - LINK_MESSAGE_OVERHEAD;
+	puppet->setup = *setup;
+	puppet->sent = allocate(link->message_capacity);
+	puppet->state = PUPPET_CONNECTED;
+	return 0;
+}
+
+static void puppet_reject(struct link *link, const char *reason)
+{
+	assert(reason[0] != '\0');
+}
+
+static void puppet_destroy(struct link *link)
+{
+	struct puppet *puppet = puppet_of(link);
+
+	assert(puppet->state != PUPPET_RUNNING && puppet->state != PUPPET_DESTROYED);
+	free(puppet->sent);
+	puppet->state = PUPPET_DESTROYED;
+}
+
+static void puppet_start(struct link *link, struct loop *loop, const struct link_user *user,
+			 void *context)
+{
+	struct puppet *puppet = puppet_of(link);
+
+	assert(puppet->state == PUPPET_CONNECTED);
+	puppet->user = user;
+	puppet->user_context = context;
+	puppet->state = PUPPET_RUNNING;
+}
+
+static void puppet_stop(struct link *link)
+{
+	puppet_of(link)->state = PUPPET_STOPPED;
+}
+
+static unsigned puppet_room(struct link *link)
+{
+	return LINK_ROOM_MIN;
+}
+
+static void *puppet_open_message(struct link *link)
+{
+	return puppet_of(link)->sent;
+}
+
+static void puppet_send_message(struct link *link, size_t size)
+{
+	assert(size > 0 && size <= link->message_capacity);
+	puppet_of(link)->sent_bytes = size;
+}
+
+static void puppet_transfer(struct link *link, const struct link_transfer *transfer)
+{
+	uint64_t offset = (uintptr_t)transfer->data - (uintptr_t)transfer->region->base;
+
+	assert(transfer->length > 0 &&
+	       range_fits(offset, transfer->length, transfer->region->size));
+	if (transfer->notify)
+		puppet_of(link)->notice_count++;
+}
+
+static void puppet_flush(struct link *link)
+{
+}
+
+void puppet_init(struct puppet *puppet)
+{
+	static const struct link_ops ops = {
+		.accept = puppet_accept,
+		.reject = puppet_reject,
+		.destroy = puppet_destroy,
+		.start = puppet_start,
+		.stop = puppet_stop,
+		.room = puppet_room,
+		.open_message = puppet_open_message,
+		.send_message = puppet_send_message,
+		.write = puppet_transfer,
+		.read = puppet_transfer,
+		.flush = puppet_flush,
+	};
+
+	*puppet = (struct puppet){
+		.link = {.ops = &ops, .facts = {.kind = LINK_TCP, .peer.ss_family = AF_INET}}};
+}
+
+void puppet_deliver(struct puppet *puppet, struct input message)
+{
+	if (puppet->state != PUPPET_RUNNING || message.size == 0 ||
+	    message.size > puppet->link.message_capacity)
+		return;
+
+	void *copy = memcpy(allocate(message.size), message.data, message.size);
+
+	puppet->user->received(puppet->user_context, copy, message.size);
+	free(copy);
+	fuzz_loop_settle();
+	while (puppet->state == PUPPET_RUNNING && puppet->notice_count > 0) {
+		puppet->notice_count--;
+		puppet->user->transferred(puppet->user_context);
+		fuzz_loop_settle();
+	}
+}
+
+void puppet_hang_up(struct puppet *puppet)
+{
+	static const struct error error = {"the peer hung up"};
+
+	if (puppet->state == PUPPET_RUNNING)
+		puppet->user->broken(puppet->user_context, -ECONNRESET, &error);
+	else if (puppet->state == PUPPET_CONNECTED)
+		puppet->setup.owner->failed(puppet->setup.context, -ECONNRESET, &error);
+	fuzz_loop_settle();
+}
