@@ -30,7 +30,7 @@ struct loop {
 
 	pthread_mutex_t posted_lock;
 	struct list posted;
-	atomic_bool has_posted; /* spares a quiet turn the lock */
+	atomic_uint posted_count; /* spares a quiet turn the lock */
 };
 
 void loop_init(struct loop *loop, const struct loop_driver *driver);

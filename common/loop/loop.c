@@ -38,7 +38,7 @@ void loop_destroy(struct loop *loop)
 {
 	if (loop == NULL)
 		return;
-	/* The last poster may still be inside loop_post(). */
+	/* Another thread may still be inside loop_post() or loop_stop(). */
 	pthread_mutex_lock(&loop->posted_lock);
 	pthread_mutex_unlock(&loop->posted_lock);
 	pthread_mutex_destroy(&loop->posted_lock);
@@ -70,24 +70,25 @@ void task_cancel(struct task *task)
 void loop_post(struct loop *loop, struct task *task)
 {
 	pthread_mutex_lock(&loop->posted_lock);
-	if (!list_is_linked(&task->node))
+	if (!list_is_linked(&task->node)) {
 		list_append(&loop->posted, &task->node);
-	if (!atomic_exchange(&loop->has_posted, true))
-		loop->driver->wake(loop);
+		if (atomic_fetch_add(&loop->posted_count, 1) == 0)
+			loop->driver->wake(loop);
+	}
 	pthread_mutex_unlock(&loop->posted_lock);
 }
 
-static struct task *take_posted(struct loop *loop)
+/* What is posted meanwhile waits for the next turn, or a busy poster could hold this one open. */
+static void run_posted(struct loop *loop)
 {
-	if (!atomic_load(&loop->has_posted))
-		return NULL;
-	pthread_mutex_lock(&loop->posted_lock);
-	struct task *task = list_pop(&loop->posted, struct task, node);
+	for (unsigned left = atomic_load(&loop->posted_count); left > 0; left--) {
+		pthread_mutex_lock(&loop->posted_lock);
+		struct task *task = list_pop(&loop->posted, struct task, node);
 
-	if (task == NULL)
-		atomic_store(&loop->has_posted, false);
-	pthread_mutex_unlock(&loop->posted_lock);
-	return task;
+		atomic_fetch_sub(&loop->posted_count, 1);
+		pthread_mutex_unlock(&loop->posted_lock);
+		task->run(task);
+	}
 }
 
 void timer_start(struct timer *timer, struct loop *loop, uint64_t delay)
@@ -163,7 +164,7 @@ uint64_t loop_next_deadline(struct loop *loop)
 	const struct timer *timer = list_first(&loop->timers, struct timer, node);
 
 	if (!list_is_empty(&loop->deferred) || !list_is_empty(&loop->yielded) ||
-	    atomic_load(&loop->has_posted))
+	    atomic_load(&loop->posted_count) > 0)
 		return 0;
 	return timer != NULL ? timer->deadline : FOREVER;
 }
@@ -175,8 +176,7 @@ void loop_turn(struct loop *loop)
 	list_splice(&loop->deferred, &loop->yielded);
 
 	loop->driver->dispatch(loop);
-	for (struct task *task; (task = take_posted(loop)) != NULL;)
-		task->run(task);
+	run_posted(loop);
 	for (struct timer *timer; (timer = take_expired(loop)) != NULL;)
 		timer->expired(timer);
 	for (struct task *task; (task = list_pop(&loop->deferred, struct task, node)) != NULL;)
@@ -192,6 +192,8 @@ void loop_run(struct loop *loop)
 
 void loop_stop(struct loop *loop)
 {
+	pthread_mutex_lock(&loop->posted_lock);
 	atomic_store(&loop->should_stop, true);
 	loop->driver->wake(loop);
+	pthread_mutex_unlock(&loop->posted_lock);
 }
