@@ -1,0 +1,266 @@
+/* What a store's disk promises beyond the right bytes: syncs, damage, holes and errors. */
+#include <semaphore.h>
+#include <sys/resource.h>
+
+#include "tests/unit/store_rig.h"
+
+static struct scratch_file file;
+static struct rig rig;
+
+/* Stands in for the C library's, so that a test can count, hold and fail the store's syncs. */
+static struct {
+	atomic_int count;
+	atomic_int next_error;
+	atomic_bool is_held;
+	sem_t has_begun, may_end;
+} syncs;
+
+int fdatasync(int fildes)
+{
+	syncs.count++;
+	if (syncs.is_held) {
+		sem_post(&syncs.has_begun);
+		sem_wait(&syncs.may_end);
+	}
+	errno = atomic_exchange(&syncs.next_error, 0);
+	return errno != 0 ? -1 : 0;
+}
+
+static void open_file(const char *folder, uint64_t size, enum store_cache cache)
+{
+	struct store_settings settings = settings_for(file.path);
+
+	scratch_create(&file, folder, size);
+	settings.cache = cache;
+	rig = rig_open(settings);
+}
+
+static int tear_down(void **state)
+{
+	rig_close(&rig);
+	scratch_remove(&file);
+	syncs.count = 0;
+	syncs.is_held = false;
+	return 0;
+}
+
+/* Turns the loop, and shows that a sync under way holds up no read. */
+static void turn(void)
+{
+	assert_int_equal(rig_do(&rig, DISK_READ, 0, 0, 512), 0);
+}
+
+static void await_sync(void)
+{
+	while (sem_trywait(&syncs.has_begun) != 0)
+		turn();
+}
+
+static void late_flushes_share_a_sync_of_their_own(void **state)
+{
+	struct call first, late[8];
+
+	open_file(DISK_FOLDER, MIB, STORE_CACHE_DEFAULT);
+	syncs.is_held = true;
+	call_start(&rig, &first, (struct disk_op){.command = DISK_FLUSH});
+	await_sync();
+	rig_fill(&rig, 0, 4096, 1);
+	for (size_t i = 0; i < ARRAY_LENGTH(late); i++)
+		call_start(&rig, &late[i], (struct disk_op){.command = DISK_FLUSH});
+	turn();
+	assert_int_equal(syncs.count, 1);
+	sem_post(&syncs.may_end);
+	assert_int_equal(call_wait(&rig, &first), 0);
+
+	await_sync();
+	for (size_t i = 0; i < ARRAY_LENGTH(late); i++)
+		assert_int_equal(late[i].result, PENDING);
+	sem_post(&syncs.may_end);
+	for (size_t i = 0; i < ARRAY_LENGTH(late); i++)
+		assert_int_equal(call_wait(&rig, &late[i]), 0);
+	assert_int_equal(syncs.count, 2);
+}
+
+static void fua_syncs_after_each_kind_of_change(void **state)
+{
+	open_file(DISK_FOLDER, MIB, STORE_CACHE_DEFAULT);
+	assert_int_equal(rig_do(&rig, DISK_WRITE, 0, 0, 8192), 0);
+	assert_int_equal(syncs.count, 0);
+	assert_int_equal(rig_do(&rig, DISK_WRITE, DISK_FUA, 0, 8192), 0);
+	assert_int_equal(rig_do(&rig, DISK_ZERO, DISK_FUA, 0, 8192), 0);
+	assert_int_equal(rig_do(&rig, DISK_TRIM, DISK_FUA, 0, 8192), 0);
+	assert_int_equal(syncs.count, 3);
+}
+
+static void a_failed_sync_is_for_good(void **state)
+{
+	open_file(DISK_FOLDER, MIB, STORE_CACHE_DEFAULT);
+	syncs.next_error = EIO;
+	assert_int_equal(rig_do(&rig, DISK_WRITE, DISK_FUA, 0, 512), -EIO);
+	assert_int_equal(rig.store->damage, STORE_SYNC_FAILED);
+	assert_int_equal(rig_do(&rig, DISK_FLUSH, 0, 0, 0), -EIO);
+	assert_int_equal(rig_do(&rig, DISK_READ, 0, 0, 512), -EIO);
+	assert_int_equal(rig.store->ops->sync(rig.store), -EIO);
+}
+
+static void every_command_notices_a_shrink(void **state)
+{
+	const struct {
+		const char *folder;
+		enum store_cache cache;
+	} kinds[] = {{DISK_FOLDER, STORE_CACHE_WRITEBACK},
+		     {DISK_FOLDER, STORE_CACHE_NONE},
+		     {TMPFS_FOLDER, STORE_CACHE_WRITEBACK}};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(kinds) * DISK_COMMAND_COUNT; i++) {
+		if (i > 0)
+			tear_down(state);
+		open_file(kinds[i / DISK_COMMAND_COUNT].folder, MIB,
+			  kinds[i / DISK_COMMAND_COUNT].cache);
+		assert_int_equal(ftruncate(file.fd, MIB - 100), 0);
+		assert_int_equal(rig_do(&rig, i % DISK_COMMAND_COUNT, 0, MIB - 4096, 4096), -EIO);
+		assert_int_equal(rig.store->damage, STORE_SHRUNK);
+		assert_int_equal(status_of(file.path).st_size, MIB - 100);
+		assert_int_equal(ftruncate(file.fd, MIB), 0);
+		assert_int_equal(rig_do(&rig, DISK_READ, 0, MIB - 4096, 4096), -EIO);
+	}
+}
+
+static void a_write_that_is_cut_short_fails_and_reads_go_on(void **state)
+{
+	struct rlimit limit;
+
+	open_file(*state, MIB, STORE_CACHE_DEFAULT);
+	rig_fill(&rig, 0, 4096, 5);
+	getrlimit(RLIMIT_FSIZE, &limit);
+	setrlimit(RLIMIT_FSIZE, &(struct rlimit){8192, limit.rlim_max});
+
+	int result = rig_do(&rig, DISK_WRITE, 0, 4096, 8192);
+
+	setrlimit(RLIMIT_FSIZE, &limit);
+	assert_int_equal(result, -EFBIG);
+	rig_expect(&rig, 0, 4096, 5);
+	assert_int_equal(rig_do(&rig, DISK_FLUSH, 0, 0, 0), 0);
+}
+
+static void a_read_only_store_changes_nothing(void **state)
+{
+	struct store_settings settings = settings_for("memory:1M");
+
+	settings.is_read_only = true;
+	rig = rig_open(settings);
+	assert_int_equal(rig_do(&rig, DISK_WRITE, 0, 0, 4096), -EPERM);
+	assert_int_equal(rig_do(&rig, DISK_TRIM, 0, 0, 4096), -EPERM);
+	assert_int_equal(rig_do(&rig, DISK_ZERO, 0, 0, 4096), -EPERM);
+	assert_int_equal(rig_do(&rig, DISK_FLUSH, 0, 0, 0), 0);
+}
+
+/* In either order, nothing of the block's earlier contents may be left. */
+static void a_small_write_does_not_undo_a_whole_one(void **state)
+{
+	static const enum disk_command rivals[] = {DISK_WRITE, DISK_ZERO, DISK_TRIM};
+	struct call small, whole;
+
+	open_file(DISK_FOLDER, MIB, STORE_CACHE_NONE);
+	for (size_t i = 0; i < 300; i++) {
+		rig_fill(&rig, 0, 4096, 9);
+		memset(rig.data, 0, 4096);
+		call_start(&rig, &small,
+			   (struct disk_op){.command = DISK_WRITE, .offset = 100, .length = 3});
+		call_start(&rig, &whole,
+			   (struct disk_op){.command = rivals[i % 3], .length = 4096});
+		assert_int_equal(call_wait(&rig, &small), 0);
+		assert_int_equal(call_wait(&rig, &whole), 0);
+		rig_expect(&rig, 0, 4096, 0);
+	}
+}
+
+static uint64_t allocated_bytes(void)
+{
+	return (uint64_t)status_of(file.path).st_blocks * 512;
+}
+
+static void holes_stay_holes_and_fresh_data_is_data(void **state)
+{
+	const uint64_t far = 3 * KIB * GIB;
+
+	open_file(*state, far + 4 * GIB, STORE_CACHE_DEFAULT);
+	rig_expect(&rig, far, MIB, 0);
+	assert_int_equal(allocated_bytes(), 0);
+	rig_fill(&rig, far + 2 * MIB, MIB, 1);
+	rig_fill(&rig, far + 3 * MIB, MIB, 1);
+
+	const struct disk_extent expected[] = {
+		{2 * MIB, DISK_EXTENT_HOLE | DISK_EXTENT_ZERO},
+		{2 * MIB, 0},
+		{UINT32_MAX - 4 * MIB, DISK_EXTENT_HOLE | DISK_EXTENT_ZERO},
+	};
+
+	assert_int_equal(rig_do(&rig, DISK_EXTENTS, 0, far, UINT32_MAX), 0);
+	assert_memory_equal(rig.data, expected, sizeof(expected));
+
+	assert_int_equal(rig_do(&rig, DISK_ZERO, DISK_NO_HOLE, far + 2 * MIB, 2 * MIB), 0);
+	assert_true(allocated_bytes() >= 2 * MIB);
+	assert_int_equal(rig_do(&rig, DISK_TRIM, 0, far + 2 * MIB, MIB), 0);
+	assert_int_equal(rig_do(&rig, DISK_ZERO, DISK_FAST_ZERO, far + 3 * MIB, 3 * GIB), 0);
+	assert_true(allocated_bytes() < MIB);
+}
+
+static void no_page_leaves_a_source_that_may_be_pinned(void **state)
+{
+	struct store_settings settings = settings_for(file.path);
+
+	scratch_create(&file, TMPFS_FOLDER, MIB);
+	settings.data_path = DATA_PATH_ONE_SIDED;
+	rig = rig_open(settings);
+	rig_fill(&rig, 0, MIB, 3);
+	assert_int_equal(rig_do(&rig, DISK_TRIM, 0, 0, MIB), 0);
+	assert_int_equal(rig_do(&rig, DISK_ZERO, DISK_FAST_ZERO, 0, MIB), -ENOTSUP);
+	rig_expect(&rig, 0, MIB, 3);
+	assert_int_equal(rig_do(&rig, DISK_ZERO, 0, 0, MIB), 0);
+	assert_true(allocated_bytes() >= MIB);
+	assert_true(is_filled_with(rig.store->window.base, MIB, 0));
+}
+
+static void a_staged_tmpfs_file_is_not_our_resident_memory(void **state)
+{
+	char status[8192];
+
+	open_file(TMPFS_FOLDER, 16 * MIB, STORE_CACHE_DEFAULT);
+	for (uint64_t offset = 0; offset < 16 * MIB; offset += MIB) {
+		rig_fill(&rig, offset, MIB, 1);
+		rig_expect(&rig, offset, MIB, 1);
+	}
+	assert_int_equal(host_read_text("/proc/self/status", status, sizeof(status)), 0);
+	assert_in_range(strtoul(strstr(status, "RssShmem:") + strlen("RssShmem:"), NULL, 10), 0,
+			1024);
+}
+
+#define TEST(name) cmocka_unit_test_teardown(name, tear_down)
+#define TEST_IN(folder, name)                                                                      \
+	{                                                                                          \
+#name " in " folder, name, NULL, tear_down, (void *)(folder)                       \
+	}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		TEST(late_flushes_share_a_sync_of_their_own),
+		TEST(fua_syncs_after_each_kind_of_change),
+		TEST(a_failed_sync_is_for_good),
+		TEST(every_command_notices_a_shrink),
+		TEST_IN(DISK_FOLDER, a_write_that_is_cut_short_fails_and_reads_go_on),
+		TEST_IN(TMPFS_FOLDER, a_write_that_is_cut_short_fails_and_reads_go_on),
+		TEST(a_read_only_store_changes_nothing),
+		TEST(a_small_write_does_not_undo_a_whole_one),
+		TEST_IN(DISK_FOLDER, holes_stay_holes_and_fresh_data_is_data),
+		TEST_IN(TMPFS_FOLDER, holes_stay_holes_and_fresh_data_is_data),
+		TEST(no_page_leaves_a_source_that_may_be_pinned),
+		TEST(a_staged_tmpfs_file_is_not_our_resident_memory),
+	};
+
+	sem_init(&syncs.has_begun, 0, 0);
+	sem_init(&syncs.may_end, 0, 0);
+	log_set_threshold(LOG_LEVEL_SILENT);
+	return cmocka_run_group_tests_name("store I/O", tests, NULL, NULL);
+}

@@ -1,0 +1,287 @@
+/* Opening a store: bad sources, creation, locks, identity, the window and growth. */
+#include <sys/wait.h>
+
+#include "tests/unit/store_rig.h"
+
+static struct scratch_file file, in_memory;
+
+static int set_up(void **state)
+{
+	scratch_create(&file, DISK_FOLDER, MIB);
+	scratch_create(&in_memory, TMPFS_FOLDER, MIB);
+	return 0;
+}
+
+static int tear_down(void **state)
+{
+	scratch_remove(&file);
+	scratch_remove(&in_memory);
+	return 0;
+}
+
+static bool is_refused(struct store_settings settings, int code, const char *words)
+{
+	struct error error = {""};
+	struct store *store;
+	int err = store_open(&settings, &store, &error);
+
+	if (err == code && strstr(error.text, words) != NULL && strstr(error.text, "; ") != NULL)
+		return true;
+	print_error("got %d: %s\n", err, error.text);
+	return false;
+}
+
+static struct id id_of_source(struct store_settings settings)
+{
+	struct store *store = open_store(settings);
+	struct id id = store->id;
+
+	store->ops->close(store);
+	return id;
+}
+
+static bool has_id(struct store_settings settings, struct id id)
+{
+	struct id found = id_of_source(settings);
+
+	return id_equal(&found, &id);
+}
+
+static void replace(struct scratch_file *scratch)
+{
+	scratch_remove(scratch);
+	scratch->fd = open(scratch->path, O_RDWR | O_CREAT | O_EXCL, 0600);
+	assert_int_equal(ftruncate(scratch->fd, MIB), 0);
+}
+
+static void bad_sources_get_a_cause_and_a_next_step(void **state)
+{
+	struct store_settings contradictory = settings_for(file.path);
+
+	contradictory.data_path = DATA_PATH_ONE_SIDED;
+	contradictory.cache = STORE_CACHE_NONE;
+	assert_true(is_refused(contradictory, -EINVAL, "--cache none"));
+	assert_true(is_refused(settings_for(DISK_FOLDER), -EINVAL, "a folder"));
+	assert_true(is_refused(settings_for("/dev/null"), -EINVAL, "a character device"));
+	assert_true(is_refused(settings_for("/dev/null/x"), -ENOTDIR, "check the path"));
+	assert_true(is_refused(settings_for("memory:10GG"), -EINVAL, "not a size"));
+	assert_true(is_refused(settings_for("memory:0"), -EINVAL, "empty"));
+	assert_true(is_refused(settings_for("memory:4000T"), -ENOMEM, "is available"));
+	unlink(file.path);
+	assert_true(is_refused(settings_for(file.path), -ENOENT, "--size"));
+	assert_int_equal(mkfifo(file.path, 0600), 0);
+	assert_true(is_refused(settings_for(file.path), -EINVAL, "a FIFO"));
+}
+
+static void a_file_that_may_only_be_read_needs_the_flag(void **state)
+{
+	struct store_settings settings = settings_for(file.path);
+	int status = -1;
+
+	assert_int_equal(chmod(file.path, 0444), 0);
+
+	pid_t child = fork();
+
+	if (child == 0) {
+		bool is_plain_user = geteuid() != 0 || setuid(65534) == 0;
+		bool is_right = is_refused(settings, -EACCES, "give --read-only");
+		struct store *store;
+		struct error error;
+
+		settings.is_read_only = true;
+		_exit(!is_plain_user || !is_right || store_open(&settings, &store, &error) != 0);
+	}
+	waitpid(child, &status, 0);
+	assert_int_equal(status, 0);
+}
+
+static void size_creates_a_missing_file_and_touches_no_other(void **state)
+{
+	struct store_settings settings = settings_for(file.path);
+
+	settings.size = 12345;
+	id_of_source(settings);
+	assert_int_equal(status_of(file.path).st_size, MIB);
+
+	unlink(file.path);
+	settings.is_read_only = true;
+	assert_true(is_refused(settings, -ENOENT, "--read-only"));
+	settings.is_read_only = false;
+	id_of_source(settings);
+	assert_int_equal(status_of(file.path).st_size, 12345);
+	assert_int_equal(status_of(file.path).st_mode & 0777, 0600);
+}
+
+static void a_failed_open_leaves_no_new_file(void **state)
+{
+	struct store_settings settings = settings_for(in_memory.path);
+
+	unlink(in_memory.path);
+	settings.size = MIB;
+	settings.data_path = DATA_PATH_ONE_SIDED;
+	settings.pinnable_bytes = 0;
+	assert_true(is_refused(settings, -ENOMEM, "memlock"));
+	assert_int_equal(access(in_memory.path, F_OK), -1);
+}
+
+static void readers_share_and_a_writer_is_alone(void **state)
+{
+	struct store_settings writing = settings_for(file.path), reading = writing;
+	struct store *store = open_store(writing);
+
+	reading.is_read_only = true;
+	assert_true(is_refused(writing, -EBUSY, "in use"));
+	assert_true(is_refused(reading, -EBUSY, "in use"));
+	store->ops->close(store);
+
+	store = open_store(reading);
+	assert_true(has_id(reading, store->id));
+	assert_true(is_refused(writing, -EBUSY, "in use"));
+	store->ops->close(store);
+
+	/* How qemu announces that it writes. */
+	struct flock lock = {.l_type = F_RDLCK, .l_start = 101, .l_len = 1};
+
+	assert_int_equal(fcntl(file.fd, F_OFD_SETLK, &lock), 0);
+	assert_true(is_refused(writing, -EBUSY, "in use"));
+	assert_true(is_refused(reading, -EBUSY, "in use"));
+}
+
+static void identity_follows_the_file_not_its_name(void **state)
+{
+	struct store_settings settings = settings_for(file.path), named = settings;
+	struct id id = id_of_source(settings);
+
+	named.id = "chosen";
+
+	struct id named_id = id_of_source(named);
+
+	assert_int_equal(pwrite(file.fd, "x", 1, 2 * MIB), 1);
+	assert_true(has_id(settings, id));
+	replace(&file);
+	assert_false(has_id(settings, id));
+	assert_true(has_id(named, named_id));
+	named.id = "another";
+	assert_false(has_id(named, named_id));
+}
+
+static void lost_contents_change_even_a_chosen_identity(void **state)
+{
+	struct store_settings settings = settings_for(in_memory.path);
+
+	settings.id = "chosen";
+
+	struct id id = id_of_source(settings);
+
+	assert_true(has_id(settings, id));
+	replace(&in_memory);
+	assert_false(has_id(settings, id));
+	settings.source = "memory:4K";
+	assert_false(has_id(settings, id_of_source(settings)));
+}
+
+static void expect_staged(struct store_settings settings, const char *why)
+{
+	struct store *store = open_store(settings);
+
+	assert_null(store->window.base);
+	assert_non_null(strstr(store->window.why_staged, why));
+	store->ops->close(store);
+}
+
+static void auto_pins_only_what_is_in_memory_already(void **state)
+{
+	struct store_settings settings = settings_for(in_memory.path);
+
+	expect_staged(settings_for(file.path), "it");
+	expect_staged(settings, "sparse");
+	assert_int_equal(status_of(in_memory.path).st_blocks, 0);
+	assert_int_equal(fallocate(in_memory.fd, 0, 0, MIB), 0);
+	settings.pinnable_bytes = MIB - 1;
+	expect_staged(settings, "memlock");
+
+	settings.pinnable_bytes = MIB;
+	for (int is_read_only = 0; is_read_only <= 1; is_read_only++) {
+		settings.is_read_only = is_read_only;
+
+		struct store *store = open_store(settings);
+
+		assert_non_null(store->window.base);
+		assert_int_equal(store->window.is_writable, !is_read_only);
+		assert_true(store->is_volatile);
+		store->ops->close(store);
+	}
+	assert_int_equal(ftruncate(in_memory.fd, 0), 0);
+	expect_staged(settings, "empty");
+}
+
+static void a_window_stays_in_place_as_it_grows(void **state)
+{
+	const char *const sources[] = {in_memory.path, "memory:1000"};
+	struct error error;
+
+	for (size_t i = 0; i < ARRAY_LENGTH(sources); i++) {
+		struct store_settings settings = settings_for(sources[i]);
+
+		settings.data_path = DATA_PATH_ONE_SIDED;
+
+		struct rig rig = rig_open(settings);
+		uint8_t *window = rig.store->window.base;
+
+		window[999] = 7;
+		assert_int_equal(rig.store->ops->grow(rig.store, 3 * MIB + 1, &error), 0);
+		assert_int_equal(rig.store->ops->grow(rig.store, 3 * MIB, &error), -EINVAL);
+		assert_int_equal(rig.store->ops->grow(rig.store, KIB * GIB, &error), -ENOMEM);
+		assert_int_equal(rig.store->size, 3 * MIB + 1);
+		assert_ptr_equal(rig.store->window.base, window);
+		window[3 * MIB] = 8;
+		rig_expect(&rig, 999, 1, 7);
+		rig_expect(&rig, 3 * MIB, 1, 8);
+		rig_close(&rig);
+	}
+	assert_true((uint64_t)status_of(in_memory.path).st_blocks * 512 > 3 * MIB);
+}
+
+static void an_empty_file_grows_from_within_and_without(void **state)
+{
+	struct error error;
+
+	assert_int_equal(ftruncate(file.fd, 0), 0);
+
+	struct rig rig = rig_open(settings_for(file.path));
+
+	assert_int_equal(rig.store->size, 0);
+	assert_int_equal(rig_do(&rig, DISK_FLUSH, 0, 0, 0), 0);
+	assert_int_equal(rig.store->ops->grow(rig.store, 5000, &error), 0);
+	assert_int_equal(status_of(file.path).st_size, 5000);
+	assert_int_equal(ftruncate(file.fd, 9000), 0);
+	rig.store->ops->check_size(rig.store);
+	assert_int_equal(rig.store->size, 9000);
+
+	/* Asking for less than the file has by now must not cut it. */
+	assert_int_equal(ftruncate(file.fd, 20000), 0);
+	assert_int_equal(rig.store->ops->grow(rig.store, 10000, &error), 0);
+	assert_int_equal(status_of(file.path).st_size, 20000);
+	rig_close(&rig);
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		TEST(bad_sources_get_a_cause_and_a_next_step),
+		TEST(a_file_that_may_only_be_read_needs_the_flag),
+		TEST(size_creates_a_missing_file_and_touches_no_other),
+		TEST(a_failed_open_leaves_no_new_file),
+		TEST(readers_share_and_a_writer_is_alone),
+		TEST(identity_follows_the_file_not_its_name),
+		TEST(lost_contents_change_even_a_chosen_identity),
+		TEST(auto_pins_only_what_is_in_memory_already),
+		TEST(a_window_stays_in_place_as_it_grows),
+		TEST(an_empty_file_grows_from_within_and_without),
+	};
+
+	log_set_threshold(LOG_LEVEL_SILENT);
+	return cmocka_run_group_tests_name("store open", tests, NULL, NULL);
+}
