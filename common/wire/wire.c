@@ -1,0 +1,120 @@
+#include "common/wire/wire.h"
+
+#define FROZEN_SIZE(type, size) static_assert(sizeof(type) == (size), "this is a released format")
+FROZEN_SIZE(struct wire_greeting, LINK_GREETING_BYTES);
+FROZEN_SIZE(struct wire_hello, 16);
+FROZEN_SIZE(struct wire_refusal, 784);
+FROZEN_SIZE(struct wire_number, 16);
+FROZEN_SIZE(struct wire_name, 264);
+FROZEN_SIZE(struct wire_export, 296);
+FROZEN_SIZE(struct wire_open, 232);
+FROZEN_SIZE(struct wire_opened, 992);
+FROZEN_SIZE(struct wire_request, 32);
+FROZEN_SIZE(struct wire_reply, 16);
+FROZEN_SIZE(struct wire_extent, 8);
+
+const struct link_shape wire_control_shape = {.message_bytes = 10 * KIB, .message_count = 4};
+const struct link_shape wire_lane_shape = {64 * KIB, 8, 256};
+const struct link_shape wire_lane_shape_min = {16 * KIB, 4, 256};
+
+static const struct {
+	size_t size;
+	bool ends_in_text;
+} layouts[WIRE_TYPE_COUNT] = {
+	[WIRE_HELLO] = {sizeof(struct wire_hello), false},
+	[WIRE_REFUSAL] = {sizeof(struct wire_refusal), true},
+	[WIRE_TLS] = {sizeof(struct wire_header), false},
+	[WIRE_ECHO] = {sizeof(struct wire_header), false},
+	[WIRE_PING] = {sizeof(struct wire_number), false},
+	[WIRE_PONG] = {sizeof(struct wire_number), false},
+	[WIRE_LIST] = {sizeof(struct wire_name), true},
+	[WIRE_LOOKUP] = {sizeof(struct wire_name), true},
+	[WIRE_EXPORT] = {sizeof(struct wire_export), true},
+	[WIRE_OPEN] = {sizeof(struct wire_open), true},
+	[WIRE_OPENED] = {sizeof(struct wire_opened), true},
+	[WIRE_FENCE] = {sizeof(struct wire_number), false},
+	[WIRE_FENCED] = {sizeof(struct wire_number), false},
+	[WIRE_CLOSE] = {sizeof(struct wire_header), false},
+	[WIRE_CLOSED] = {sizeof(struct wire_header), false},
+};
+
+int wire_violation(struct error *error, const char *what)
+{
+	return error_set(error, -EPROTO,
+			 "the peer broke the protocol with %s; check that it is rdma-nbd, and if so "
+			 "report this",
+			 what);
+}
+
+int wire_check_control(void *message, size_t size, struct error *error)
+{
+	const struct wire_header *header = message;
+	uint32_t type = size >= sizeof(*header) ? from_le32(header->type) : 0;
+
+	if (type == 0 || type >= WIRE_TYPE_COUNT)
+		return wire_violation(error, "a message of an unknown type");
+	if (size < layouts[type].size)
+		return wire_violation(error, "a message that is too short");
+	if (layouts[type].ends_in_text)
+		((char *)message)[layouts[type].size - 1] = '\0';
+	return 0;
+}
+
+static const int reason_codes[] = {
+	[WIRE_REASON_UNAVAILABLE] = -EAGAIN,
+	[WIRE_REASON_DENIED] = -EACCES,
+	[WIRE_REASON_LOST] = -ESTALE,
+	[WIRE_REASON_STOPPED] = -ESHUTDOWN,
+};
+
+enum wire_reason wire_reason_of(int code)
+{
+	for (unsigned reason = 1; reason < ARRAY_LENGTH(reason_codes); reason++)
+		if (reason_codes[reason] == code)
+			return reason;
+	return code == -EPROTO ? WIRE_REASON_DENIED : WIRE_REASON_UNAVAILABLE;
+}
+
+int wire_reason_code(uint32_t reason)
+{
+	return reason > 0 && reason < ARRAY_LENGTH(reason_codes) ? reason_codes[reason] : -EAGAIN;
+}
+
+static const int status_codes[] = {
+	[WIRE_OK] = 0,
+	[WIRE_IO_ERROR] = -EIO,
+	[WIRE_INVALID] = -EINVAL,
+	[WIRE_NO_SPACE] = -ENOSPC,
+	[WIRE_READ_ONLY] = -EPERM,
+	[WIRE_UNSUPPORTED] = -ENOTSUP,
+};
+
+enum wire_status wire_status_of(int code)
+{
+	for (unsigned status = 0; status < ARRAY_LENGTH(status_codes); status++)
+		if (status_codes[status] == code)
+			return status;
+	return code == -EDQUOT || code == -EFBIG ? WIRE_NO_SPACE : WIRE_IO_ERROR;
+}
+
+int wire_status_code(uint32_t status)
+{
+	return status < ARRAY_LENGTH(status_codes) ? status_codes[status] : -EIO;
+}
+
+uint64_t wire_ms_of(uint64_t duration)
+{
+	return duration == FOREVER ? UINT64_MAX : duration / MILLISECOND;
+}
+
+uint64_t wire_ms_duration(uint64_t ms)
+{
+	return ms >= FOREVER / MILLISECOND ? FOREVER : ms * MILLISECOND;
+}
+
+const char *wire_data_path_name(bool reads_are_one_sided, bool all_is_one_sided)
+{
+	if (!reads_are_one_sided)
+		return "staged";
+	return all_is_one_sided ? "one-sided" : "one-sided reads";
+}

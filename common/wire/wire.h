@@ -1,0 +1,261 @@
+/* The wire format. docs/protocol.md describes the exchanges under the same names. */
+#pragma once
+
+#include <endian.h>
+
+#include "common/base/host.h"
+#include "common/link/link.h"
+
+/* Little-endian integers, as structs so that none can be used unconverted. */
+typedef struct {
+	uint16_t raw;
+} le16;
+typedef struct {
+	uint32_t raw;
+} le32;
+typedef struct {
+	uint64_t raw;
+} le64;
+
+#define to_le16(value) ((le16){htole16(value)})
+#define to_le32(value) ((le32){htole32(value)})
+#define to_le64(value) ((le64){htole64(value)})
+#define from_le16(field) le16toh((field).raw)
+#define from_le32(field) le32toh((field).raw)
+#define from_le64(field) le64toh((field).raw)
+
+enum {
+	WIRE_MAGIC = 0x626e6472, /* "rdnb" */
+	WIRE_VERSION = 1,
+	WIRE_FEATURES = 0, /* the optional features that this release knows */
+
+	WIRE_PATHS_MAX = 8,
+	WIRE_QUEUES_MAX = 16,
+	WIRE_DEPTH_MAX = 1024,
+	WIRE_PIECE_BYTES = 256 * 1024, /* the longest read or write, and the least staging area */
+	WIRE_INLINE_BYTES = 8192,      /* the longest payload within a message */
+	WIRE_ECHO_BYTES = 9984,	       /* fills a packet at any MTU in use */
+	WIRE_HOLDER_BYTES = 128,
+};
+
+extern const struct link_shape wire_control_shape;
+/* What this release asks for, and the least that works, for a lane. */
+extern const struct link_shape wire_lane_shape, wire_lane_shape_min;
+
+struct wire_greeting {
+	le32 magic;
+	uint8_t reserved[12];
+	struct id token; /* none for a control link; else from WIRE_OPENED, and good once */
+};
+
+/* Control messages. A receiver ignores bytes beyond those it knows. */
+
+enum wire_type {
+	WIRE_HELLO = 1,
+	WIRE_REFUSAL = 2,
+	WIRE_TLS = 3,
+	WIRE_ECHO = 4,
+	WIRE_PING = 5,
+	WIRE_PONG = 6,
+	WIRE_LIST = 7,
+	WIRE_LOOKUP = 8,
+	WIRE_EXPORT = 9,
+	WIRE_OPEN = 10,
+	WIRE_OPENED = 11,
+	WIRE_FENCE = 12,
+	WIRE_FENCED = 13,
+	WIRE_CLOSE = 14,
+	WIRE_CLOSED = 15,
+	WIRE_TYPE_COUNT
+};
+
+/* Alone, this is CLOSE and CLOSED; followed by any bytes, TLS and ECHO. */
+struct wire_header {
+	le32 type;
+	le32 flags;
+};
+
+enum { WIRE_HELLO_AUTHENTICATE = BIT(0) };
+
+/* The same in every version, as is the refusal, so that a mismatch can be explained. */
+struct wire_hello {
+	struct wire_header header;
+	le32 lowest_version;
+	le32 highest_version;
+};
+
+enum wire_reason {
+	WIRE_REASON_UNAVAILABLE = 1, /* may pass by itself */
+	WIRE_REASON_DENIED = 2,	     /* needs somebody to change a setting */
+	WIRE_REASON_LOST = 3,	     /* this session can never go on */
+	WIRE_REASON_STOPPED = 4,     /* the export is closing, with every answered write synced */
+};
+
+/* The server's last word. */
+struct wire_refusal {
+	struct wire_header header;
+	le32 reason;
+	le32 reserved;
+	char text[768];
+};
+
+/* PING, PONG, FENCE and FENCED: a lease in ms, the export's size, and a generation. */
+struct wire_number {
+	struct wire_header header;
+	le64 value;
+};
+
+/* LIST asks for the first export after this name; LOOKUP for this one. */
+struct wire_name {
+	struct wire_header header;
+	char name[EXPORT_NAME_BYTES];
+};
+
+enum {
+	WIRE_EXPORT_READ_ONLY = BIT(0), /* for this caller */
+	WIRE_EXPORT_ROTATIONAL = BIT(1),
+	WIRE_EXPORT_VOLATILE = BIT(2),
+	WIRE_EXPORT_ONE_SIDED_READS = BIT(3),
+	WIRE_EXPORT_ONE_SIDED_WRITES = BIT(4),
+};
+
+struct wire_export {
+	struct wire_header header;
+	struct id id;
+	le64 size;
+	le32 block_bytes;
+	le32 reserved;
+	char name[EXPORT_NAME_BYTES]; /* empty at the end of a list */
+};
+
+enum {
+	WIRE_OPEN_WRITE = BIT(0),
+	WIRE_OPEN_TAKEOVER = BIT(1),
+	WIRE_OPEN_ENCRYPT = BIT(2),
+	WIRE_OPEN_PLAIN = BIT(3),	 /* with neither, the server's setting holds */
+	WIRE_OPEN_ALL_QUEUES = BIT(4), /* fewer will not do */
+};
+
+/* Opens the export of the last LOOKUP. */
+struct wire_open {
+	struct wire_header header;
+	le64 features;
+	struct id session;
+	le64 generation; /* counts the session's OPENs, from 1 */
+	struct id lease_token;
+	le64 run;   /* counts the starts of clients with this token */
+	le64 epoch; /* 0, or the one to resume */
+	le64 lease_ms;
+	le32 path;
+	le32 queue_count;
+	le32 queue_depth;
+	le32 message_bytes;
+	le32 message_count;
+	le32 reserved;
+	char holder[WIRE_HOLDER_BYTES];
+};
+
+enum {
+	WIRE_OPENED_ENCRYPTED = BIT(0),
+	WIRE_OPENED_WINDOW_READS = BIT(1),
+	WIRE_OPENED_WINDOW_WRITES = BIT(2),
+};
+
+struct wire_lane {
+	struct id token;
+	le32 staging_key;
+	le32 reserved;
+};
+
+struct wire_opened {
+	struct wire_header header;
+	le64 features;
+	struct id instance; /* changes when the server opens the export again */
+	struct id cache;    /* changes when unflushed writes may have been lost */
+	le64 epoch;
+	le64 size;
+	le64 window_bytes;
+	le32 window_key;
+	le32 staging_bytes;
+	le32 queue_count;
+	le32 queue_depth;
+	le32 message_bytes;
+	le32 message_count;
+	struct wire_lane lanes[WIRE_QUEUES_MAX];
+	char notice[512]; /* why this is less than the export usually gives; or empty */
+};
+
+/* A lane's messages are runs of these records, each with any inline payload, padded to 8 bytes. */
+
+enum { WIRE_REQUEST_INLINE = BIT(7) }; /* the lower flags are enum disk_flag */
+
+struct wire_request {
+	uint8_t command; /* enum disk_command */
+	uint8_t flags;
+	le16 tag; /* below the queue depth, and not in use */
+	le32 length;
+	le64 offset;
+	le32 staging_offset;
+	le32 pool_key; /* with pool_offset: where a read's data goes, unless inline */
+	le32 pool_offset;
+	le32 extent_count;
+};
+
+enum wire_status {
+	WIRE_OK = 0,
+	WIRE_IO_ERROR = 1,
+	WIRE_INVALID = 2,
+	WIRE_NO_SPACE = 3,
+	WIRE_READ_ONLY = 4,
+	WIRE_UNSUPPORTED = 5,
+	WIRE_SYNC_FAILED = 6, /* these two end the session */
+	WIRE_SHRUNK = 7,
+};
+
+struct wire_reply {
+	le16 tag;
+	le16 status;
+	le32 inline_bytes;
+	le32 disk_us;
+	le32 reserved;
+};
+
+struct wire_extent {
+	le32 length;
+	le32 flags;
+};
+
+static inline struct wire_header wire_header(enum wire_type type, uint32_t flags)
+{
+	return (struct wire_header){to_le32(type), to_le32(flags)};
+}
+
+static inline bool wire_has_flag(const struct wire_header *header, uint32_t flag)
+{
+	return (from_le32(header->flags) & flag) != 0;
+}
+
+static inline size_t wire_padded(size_t size)
+{
+	return round_up(size, 8);
+}
+
+/* Checks a control message's type and size, and terminates its text. */
+int wire_check_control(void *message, size_t size, struct error *error);
+
+/* Gives -EPROTO, with a sentence that blames the peer for having sent `what`. */
+int wire_violation(struct error *error, const char *what);
+
+/* Unavailable is -EAGAIN, denied -EACCES, lost -ESTALE and stopped -ESHUTDOWN. */
+enum wire_reason wire_reason_of(int code);
+int wire_reason_code(uint32_t reason);
+
+enum wire_status wire_status_of(int code);
+int wire_status_code(uint32_t status);
+
+/* FOREVER is the largest number in both units. */
+uint64_t wire_ms_of(uint64_t duration);
+uint64_t wire_ms_duration(uint64_t ms);
+
+/* "staged", "one-sided reads" or "one-sided". */
+const char *wire_data_path_name(bool reads_are_one_sided, bool all_is_one_sided);

@@ -1,0 +1,407 @@
+#include "server/export/export.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+#include "server/server.h"
+#include "server/session/peer.h"
+
+#define PATROL_INTERVAL SECOND
+#define SLOW_REQUEST_TIME (10 * SECOND)
+
+static void export_free(struct export *export)
+{
+	free(export->stats);
+	free(export);
+}
+
+static void close_store(struct export *export)
+{
+	if (export->record != NULL)
+		export->record->close(export->record, false);
+	export->store->ops->close(export->store);
+}
+
+static void run_job(struct export *export, struct export_job *job, void (*work)(struct job *),
+		    void (*done)(struct job *))
+{
+	assert(!job->is_running);
+	job->is_running = true;
+	job->job.work = work;
+	job->job.done = done;
+	loop_offload(export->server->world.home, &job->job);
+}
+
+/* The history. */
+
+static void save_work(struct job *job)
+{
+	struct export *export = container_of(job, struct export, save.job);
+
+	export->save.result = fields_save(export->record, export->saving_fields, &export->save.error);
+}
+
+static void save_done(struct job *job);
+
+static void start_save(struct export *export)
+{
+	export->saving_version = export->version;
+	export->saving_fields = history_fields(&export->history);
+	run_job(export, &export->save, save_work, save_done);
+}
+
+static void save_done(struct job *job)
+{
+	struct export *export = container_of(job, struct export, save.job);
+
+	export->save.is_running = false;
+	if (export->save.result == 0) {
+		export->saved_version = export->saving_version;
+	} else {
+		log_limited(LOG_LEVEL_ERROR, "%s: %s", export->name, export->save.error.text);
+		list_for_each(peer, &export->peers, struct peer, export_node)
+			if (peer->state == PEER_ADMITTED && peer->is_writer)
+				peer_dismiss(peer, -EAGAIN, &export->save.error);
+	}
+	if (export->version != export->saving_version)
+		start_save(export);
+	export_review(export);
+}
+
+void export_save_history(struct export *export)
+{
+	if (export->record == NULL)
+		return;
+	export->version++;
+	if (!export->save.is_running)
+		start_save(export);
+}
+
+/* The store's health. */
+
+static int explain_damage(const struct export *export, struct error *error)
+{
+	bool has_shrunk = atomic_load(&export->store->damage) == STORE_SHRUNK;
+
+	return error_set(error, -ESTALE,
+			 "%s, so acknowledged writes may be gone; check the server's disk, then "
+			 "restart the server or add the export again",
+			 has_shrunk ? "the export has shrunk" : "a sync of the export failed");
+}
+
+static void void_leases(struct history *history)
+{
+	history->writers.count = 0;
+	history->writers.damaged_epoch = history->writers.epoch;
+}
+
+static void notice_damage(struct export *export)
+{
+	struct error error;
+
+	if (export->is_damage_known || atomic_load(&export->store->damage) == STORE_INTACT)
+		return;
+	export->is_damage_known = true;
+	void_leases(&export->history);
+	export_save_history(export);
+
+	int code = explain_damage(export, &error);
+
+	log_error("%s: %s", export->name, error.text);
+	list_for_each(peer, &export->peers, struct peer, export_node)
+		peer_dismiss(peer, code, &error);
+}
+
+static void notice_growth(struct export *export)
+{
+	uint64_t size = atomic_load(&export->store->size);
+
+	if (size == export->known_size)
+		return;
+	export->known_size = size;
+	log_info("%s: grown to %s%s", export->name, size_text(size).text,
+		 export->store->window.base != NULL
+			 ? "; a connected client reaches the new part by the staged path"
+			 : "");
+}
+
+static void notice_slowness(struct export *export)
+{
+	uint64_t now = loop_now(export->server->world.home);
+	bool is_slow = false;
+
+	list_for_each(peer, &export->peers, struct peer, export_node)
+		is_slow |= time_add(peer_oldest_request(peer), SLOW_REQUEST_TIME) <= now;
+	if (is_slow && !export->is_slow)
+		log_warning("%s: the disk is slow: a request has waited for %s, and its client "
+			    "waits on; check the backing device",
+			    export->name, duration_text(SLOW_REQUEST_TIME).text);
+	if (!is_slow && export->is_slow)
+		log_info("%s: the disk answers again", export->name);
+	export->is_slow = is_slow;
+}
+
+/* Both leave any failure in store->damage. */
+static void upkeep_work(struct job *job)
+{
+	struct export *export = container_of(job, struct export, upkeep.job);
+
+	export->store->ops->check_size(export->store);
+	if (export->is_syncing)
+		export->store->ops->sync(export->store);
+}
+
+static void upkeep_done(struct job *job)
+{
+	struct export *export = container_of(job, struct export, upkeep.job);
+
+	export->upkeep.is_running = false;
+	export->is_syncing = false;
+	export_review(export);
+}
+
+static void start_upkeep(struct export *export)
+{
+	if (export->upkeep.is_running)
+		return;
+	export->is_syncing = export->wants_sync;
+	export->wants_sync = false;
+	run_job(export, &export->upkeep, upkeep_work, upkeep_done);
+}
+
+void export_sync_soon(struct export *export)
+{
+	export->wants_sync = !export->store->is_read_only;
+	export_review(export);
+}
+
+static void on_patrol(struct timer *timer)
+{
+	struct export *export = container_of(timer, struct export, patrol);
+
+	notice_slowness(export);
+	start_upkeep(export);
+	if (!list_is_empty(&export->peers))
+		timer_start(timer, export->server->world.home, PATROL_INTERVAL);
+}
+
+/* Retiring. */
+
+static void close_work(struct job *job)
+{
+	struct export *export = container_of(job, struct export, upkeep.job);
+	struct store *store = export->store;
+	struct export_job *outcome = &export->upkeep;
+
+	if (!store->is_read_only)
+		store->ops->sync(store);
+	export->history.is_clean = atomic_load(&store->damage) == STORE_INTACT;
+	if (!export->history.is_clean)
+		void_leases(&export->history);
+	if (export->record != NULL)
+		outcome->result = fields_save(export->record, history_fields(&export->history),
+					      &outcome->error);
+	if (!export->history.is_clean)
+		outcome->result = explain_damage(export, &outcome->error);
+	close_store(export);
+}
+
+static void close_done(struct job *job)
+{
+	struct export *export = container_of(job, struct export, upkeep.job);
+	struct export_job *outcome = &export->upkeep;
+
+	if (outcome->result < 0)
+		error_prefix(&outcome->error, outcome->result, "%s", export->name);
+	list_remove(&export->node);
+	task_cancel(&export->review);
+	server_review(export->server);
+	export->retired(export->retired_context, outcome->result, &outcome->error);
+	export_free(export);
+}
+
+static bool has_busy_peer(struct export *export)
+{
+	list_for_each(peer, &export->peers, struct peer, export_node)
+		if (!peer_is_quiet(peer))
+			return true;
+	return false;
+}
+
+static void announce_stop(struct export *export)
+{
+	struct error error;
+	int code = error_set(&error, -ESHUTDOWN,
+			     "the server has synced and closed the export; start it again");
+
+	list_for_each(peer, &export->peers, struct peer, export_node)
+		peer_dismiss(peer, code, &error);
+}
+
+static void advance_retirement(struct export *export)
+{
+	if (export->state == EXPORT_FINISHING && !has_busy_peer(export)) {
+		export->state = EXPORT_SYNCING;
+		export_sync_soon(export);
+	}
+	if (export->wants_sync || export->upkeep.is_running)
+		return;
+	if (export->state == EXPORT_SYNCING) {
+		export->state = EXPORT_PARTING;
+		announce_stop(export);
+	}
+	if (export->state == EXPORT_PARTING && list_is_empty(&export->peers) &&
+	    !export->save.is_running) {
+		export->state = EXPORT_CLOSING;
+		timer_stop(&export->patrol);
+		run_job(export, &export->upkeep, close_work, close_done);
+	}
+}
+
+void export_retire(struct export *export,
+		   void (*retired)(void *context, int result, const struct error *error),
+		   void *context)
+{
+	assert(export->state == EXPORT_SERVING);
+	export->state = EXPORT_FINISHING;
+	export->retired = retired;
+	export->retired_context = context;
+	list_for_each(peer, &export->peers, struct peer, export_node)
+		peer_finish(peer);
+	export_review(export);
+}
+
+/* Serving. */
+
+static void review(struct task *task)
+{
+	struct export *export = container_of(task, struct export, review);
+
+	if (export->state == EXPORT_CLOSING)
+		return;
+	notice_damage(export);
+	notice_growth(export);
+	list_for_each(peer, &export->peers, struct peer, export_node)
+		session_review(peer);
+	if (export->wants_sync)
+		start_upkeep(export);
+	if (!list_is_empty(&export->peers) && !timer_is_running(&export->patrol))
+		timer_start(&export->patrol, export->server->world.home, PATROL_INTERVAL);
+	advance_retirement(export);
+}
+
+void export_review(struct export *export)
+{
+	loop_defer(export->server->world.home, &export->review);
+}
+
+static int explain_eviction(struct error *error)
+{
+	return error_set(error, -ESTALE,
+			 "the server's operator has evicted this client; unmount and attach afresh");
+}
+
+bool export_evict(struct export *export, const struct id *session)
+{
+	struct lease_table *writers = &export->history.writers;
+	struct error error;
+	int code = explain_eviction(&error);
+	bool is_found = false;
+
+	if (export->state != EXPORT_SERVING)
+		return false;
+	for (unsigned i = writers->count; i-- > 0;) {
+		if (id_equal(&writers->leases[i].claim.session, session)) {
+			lease_remove(writers, &writers->leases[i]);
+			export_save_history(export);
+			is_found = true;
+		}
+	}
+	list_for_each(peer, &export->peers, struct peer, export_node) {
+		if (id_equal(&peer->claim.session, session)) {
+			peer_dismiss(peer, code, &error);
+			is_found = true;
+		}
+	}
+	if (is_found)
+		export->evicted[export->eviction_count++ % EXPORT_EVICTIONS_KEPT] = *session;
+	return is_found;
+}
+
+int export_check_serving(const struct export *export, const struct id *session, struct error *error)
+{
+	if (export->state != EXPORT_SERVING)
+		return error_set(error, -EAGAIN, "the server is closing the export; try again later");
+	if (atomic_load(&export->store->damage) != STORE_INTACT)
+		return explain_damage(export, error);
+	for (unsigned i = 0; i < min_u64(export->eviction_count, EXPORT_EVICTIONS_KEPT); i++)
+		if (id_equal(&export->evicted[i], session))
+			return explain_eviction(error);
+	return 0;
+}
+
+static int open_history(struct export *export, struct error *error)
+{
+	const struct server_world *world = &export->server->world;
+	char name[64];
+
+	text_format(name, sizeof(name), "export-%s", id_text(&export->store->id).text);
+
+	int err = world->keeper->open(world->keeper, name, true, &export->record, error);
+
+	if (err == -EBUSY)
+		return error_set(error, -EEXIST,
+				 "another running export has the same identity; give each its own "
+				 "--id");
+	if (err == 0)
+		err = history_load(&export->history, export->record, &world->boot, error);
+	if (err == 0)
+		err = fields_save(export->record, history_fields(&export->history), error);
+	return err;
+}
+
+int export_open(struct server *server, const struct export_settings *settings, struct store *store,
+		struct export **opened, struct error *error)
+{
+	struct export *export = allocate(sizeof(*export));
+	const char *source = settings->store.source;
+	bool dies_with_us = source != NULL && strncmp(source, "memory:", strlen("memory:")) == 0;
+
+	export->server = server;
+	export->store = store;
+	export->instance = id_random();
+	export->data_path = settings->store.data_path;
+	export->writers = settings->writers;
+	export->access = settings->access;
+	export->known_size = atomic_load(&store->size);
+	export->stats = allocate(server->world.worker_count * sizeof(*export->stats));
+	export->review.run = review;
+	export->patrol.expired = on_patrol;
+	text_copy(export->name, sizeof(export->name), settings->name);
+	list_init(&export->peers);
+
+	int err = store->is_read_only || dies_with_us ? 0 : open_history(export, error);
+
+	if (err < 0) {
+		close_store(export);
+		export_free(export);
+		return error_prefix(error, err, "%s", settings->name);
+	}
+	*opened = export;
+	return 0;
+}
+
+void export_start(struct export *export)
+{
+	struct lease_table *writers = &export->history.writers;
+
+	for (unsigned i = 0; i < writers->count; i++)
+		writers->leases[i].absent_since = loop_now(export->server->world.home);
+	if (writers->epoch > 0 && writers->damaged_epoch == writers->epoch)
+		log_warning("%s: a sync failed or the export shrank under its last writer; check the "
+			    "file system on it before you rely on it",
+			    export->name);
+	list_append(&export->server->exports, &export->node);
+}

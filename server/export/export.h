@@ -1,0 +1,93 @@
+/* An export: a named store, with its rules and its history. It lives on the home loop. */
+#pragma once
+
+#include "common/stats.h"
+#include "server/access.h"
+#include "server/export/history.h"
+#include "server/store/store.h"
+
+struct server;
+
+struct export_settings {
+	const char *name;
+	struct store_settings store;
+	unsigned writers;
+	struct access_rules access;
+};
+
+enum export_state {
+	EXPORT_SERVING,
+	EXPORT_FINISHING, /* waits for its peers' requests in flight */
+	EXPORT_SYNCING,	  /* waits for the sync that it will tell them of */
+	EXPORT_PARTING,	  /* waits for them to leave */
+	EXPORT_CLOSING,	  /* waits for the last sync and the clean mark */
+};
+
+/* One piece of blocking work at a time. */
+struct export_job {
+	struct job job;
+	bool is_running;
+	int result;
+	struct error error;
+};
+
+enum { EXPORT_EVICTIONS_KEPT = 64 };
+
+struct export {
+	struct server *server;
+	struct list node;
+	char name[EXPORT_NAME_BYTES];
+	struct id instance;
+	struct store *store;
+	enum data_path data_path; /* as asked for */
+	unsigned writers;
+	struct access_rules access;
+	enum export_state state;
+	struct list peers;
+	struct io_stats *stats; /* one for each worker */
+
+	/* Sessions that may not come back; the oldest is overwritten. */
+	struct id evicted[EXPORT_EVICTIONS_KEPT];
+	unsigned eviction_count;
+
+	struct history history;
+	struct record *record; /* NULL where no write outlives the server */
+	/* These count changes to the history: made, being saved, and durable. */
+	uint64_t version, saving_version, saved_version;
+	json_object *saving_fields;
+	struct export_job save;
+
+	struct timer patrol;
+	struct export_job upkeep; /* size checks and syncs */
+	bool wants_sync, is_syncing;
+	uint64_t known_size;
+	bool is_damage_known;
+	bool is_slow;
+
+	struct task review;
+	void (*retired)(void *context, int result, const struct error *error);
+	void *retired_context;
+};
+
+/* Blocks. Takes the store, even on failure, and makes its history durable before any write. */
+int export_open(struct server *server, const struct export_settings *settings, struct store *store,
+		struct export **export, struct error *error);
+/* Puts an opened export into service. */
+void export_start(struct export *export);
+
+/* Finishes what is in flight, syncs, dismisses the clients and frees the export. */
+void export_retire(struct export *export,
+		   void (*retired)(void *context, int result, const struct error *error),
+		   void *context);
+
+/* Soon, moves on whatever waits for a peer, the history or the store. */
+void export_review(struct export *export);
+void export_save_history(struct export *export);
+void export_sync_soon(struct export *export);
+
+/* Ends a session for good, and frees its lease. False if there is no such session. */
+bool export_evict(struct export *export, const struct id *session);
+
+/* Whether this session may be served now; the error is fit to send to it. */
+int export_check_serving(const struct export *export, const struct id *session,
+			 struct error *error);

@@ -1,0 +1,88 @@
+#include "server/export/history.h"
+
+static json_object *lease_fields(const struct lease_claim *claim)
+{
+	json_object *fields = json_object_new_object();
+
+	fields_put_id(fields, "token", &claim->token);
+	fields_put_number(fields, "run", claim->run);
+	fields_put_id(fields, "session", &claim->session);
+	fields_put_number(fields, "epoch", claim->epoch);
+	fields_put_number(fields, "duration_ns", claim->duration);
+	fields_put_text(fields, "holder", claim->holder);
+	return fields;
+}
+
+static bool read_lease(json_object *fields, struct lease *lease)
+{
+	struct lease_claim *claim = &lease->claim;
+
+	lease->is_used = true;
+	return fields_get_id(fields, "token", &claim->token) &&
+	       fields_get_number(fields, "run", &claim->run) &&
+	       fields_get_id(fields, "session", &claim->session) &&
+	       fields_get_number(fields, "epoch", &claim->epoch) &&
+	       fields_get_number(fields, "duration_ns", &claim->duration) &&
+	       fields_get_text(fields, "holder", claim->holder, sizeof(claim->holder));
+}
+
+json_object *history_fields(const struct history *history)
+{
+	json_object *fields = fields_create();
+	json_object *leases = json_object_new_array();
+
+	fields_put_id(fields, "boot", &history->boot);
+	fields_put_number(fields, "clean", history->is_clean);
+	fields_put_id(fields, "cache", &history->cache);
+	fields_put_number(fields, "epoch", history->writers.epoch);
+	fields_put_number(fields, "damaged_epoch", history->writers.damaged_epoch);
+	for (unsigned i = 0; i < history->writers.count; i++)
+		json_object_array_add(leases, lease_fields(&history->writers.leases[i].claim));
+	json_object_object_add(fields, "leases", leases);
+	return fields;
+}
+
+static bool read_writers(json_object *fields, struct lease_table *writers)
+{
+	json_object *leases = json_object_object_get(fields, "leases");
+
+	if (!json_object_is_type(leases, json_type_array) ||
+	    json_object_array_length(leases) > WRITERS_MAX)
+		return false;
+	writers->count = (unsigned)json_object_array_length(leases);
+	for (unsigned i = 0; i < writers->count; i++)
+		if (!read_lease(json_object_array_get_idx(leases, i), &writers->leases[i]))
+			return false;
+	return fields_get_number(fields, "epoch", &writers->epoch) &&
+	       fields_get_number(fields, "damaged_epoch", &writers->damaged_epoch);
+}
+
+static bool read_history(json_object *fields, struct history *history)
+{
+	uint64_t clean;
+
+	if (!fields_get_number(fields, "clean", &clean))
+		return false;
+	history->is_clean = clean == 1;
+	return fields_get_id(fields, "boot", &history->boot) &&
+	       fields_get_id(fields, "cache", &history->cache) &&
+	       read_writers(fields, &history->writers);
+}
+
+int history_load(struct history *history, const struct record *record, const struct id *boot,
+		 struct error *error)
+{
+	json_object *fields;
+	int err = fields_load(record, &fields, error);
+
+	if (err == 0 && fields != NULL && !read_history(fields, history))
+		err = fields_damaged(record, error);
+	json_object_put(fields);
+	if (err < 0)
+		return err;
+	if (!history->is_clean && !id_equal(&history->boot, boot))
+		history->cache = id_random();
+	history->boot = *boot;
+	history->is_clean = false;
+	return 0;
+}

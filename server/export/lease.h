@@ -1,0 +1,53 @@
+/* Who may write to an export. Plain data and rules: no I/O, and no clock of its own. */
+#pragma once
+
+#include "common/wire/wire.h"
+
+enum { WRITERS_MAX = 64 };
+
+/* A writer's word on who it is. */
+struct lease_claim {
+	struct id token; /* the same for each start of a client on its host */
+	uint64_t run;	 /* counts those starts */
+	struct id session;
+	uint64_t epoch; /* 0 for a fresh start */
+	uint64_t duration;
+	char holder[WIRE_HOLDER_BYTES + 64]; /* for people */
+};
+
+/*
+ * A lease stays, even once it has run out, until it is released or another writer takes its place.
+ * So a writer that finds its lease knows that nobody else has had the export.
+ */
+struct lease {
+	struct lease_claim claim; /* with the epoch that it was given */
+	uint64_t absent_since;	  /* FOREVER while the holder is connected */
+	bool is_used;		  /* one that never carried I/O runs out at once */
+};
+
+struct lease_table {
+	struct lease leases[WRITERS_MAX]; /* oldest first */
+	unsigned count;
+	uint64_t epoch;		/* the last one given */
+	uint64_t damaged_epoch; /* writers up to this one may have lost writes */
+};
+
+struct lease_terms {
+	unsigned writers;
+	bool is_takeover;
+	uint64_t now;
+};
+
+/*
+ * Grants or confirms a lease, and sets claim->epoch. Fails, changing nothing, with -EAGAIN if others
+ * hold the export, and with -ESTALE if the claim resumes a lease that is gone.
+ */
+int lease_grant(struct lease_table *table, struct lease_claim *claim,
+		const struct lease_terms *terms, struct error *error);
+
+/* The lease of a granted claim, or NULL if it has since been lost. */
+struct lease *lease_find(struct lease_table *table, const struct lease_claim *claim);
+void lease_remove(struct lease_table *table, struct lease *lease);
+
+/* FOREVER while the holder is connected. */
+uint64_t lease_time_left(const struct lease *lease, uint64_t now);

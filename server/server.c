@@ -1,0 +1,146 @@
+#include "server/server.h"
+
+#include <string.h>
+
+#include "common/base/log.h"
+#include "server/session/peer.h"
+
+static int check_visitor_limit(struct server *server, struct error *error)
+{
+	unsigned count = 0;
+
+	list_for_each(peer, &server->peers, struct peer, server_node)
+		count += peer->export == NULL;
+	if (count < SERVER_VISITORS_MAX)
+		return 0;
+	return error_set(error, -EAGAIN,
+			 "the server is at its limit of %d unfinished handshakes; try again shortly",
+			 SERVER_VISITORS_MAX);
+}
+
+static int join_lane(struct server *server, struct link *link, const struct id *token,
+		     struct error *error)
+{
+	list_for_each(peer, &server->peers, struct peer, server_node)
+		if (grant_join(peer, link, token))
+			return 0;
+	return error_set(error, -EACCES, "the join token is unknown or used; connect afresh");
+}
+
+/* On success, somebody else has taken the link. */
+static int route_request(struct server_listener *listener, struct link *link,
+			 const struct wire_greeting *greeting, struct error *error)
+{
+	struct server *server = listener->server;
+
+	if (from_le32(greeting->magic) != WIRE_MAGIC)
+		return error_set(error, -EPROTO, "this port speaks rdma-nbd; use rdma-nbd-client");
+	if (server->stopped != NULL)
+		return error_set(error, -EAGAIN, "the server is stopping; try again later");
+	if (id_is_set(&greeting->token))
+		return join_lane(server, link, &greeting->token, error);
+
+	int err = check_visitor_limit(server, error);
+
+	return err < 0 ? err : peer_create(server, listener->transport, link, error);
+}
+
+static void on_request(void *context, struct link *link, const uint8_t bytes[LINK_GREETING_BYTES])
+{
+	struct wire_greeting greeting;
+	struct error error;
+
+	memcpy(&greeting, bytes, sizeof(greeting));
+	if (route_request(context, link, &greeting, &error) == 0)
+		return;
+
+	struct address address = address_of_socket(link->facts.kind, &link->facts.peer);
+
+	log_limited(LOG_LEVEL_WARNING, "refused %s: %s", address.host, error.text);
+	link_reject(link, error.text);
+	link_destroy(link);
+}
+
+int server_listen(struct server *server, const struct transport *transport,
+		  const struct sockaddr_storage *socket, struct error *error)
+{
+	assert(server->listener_count < SERVER_LISTENERS_MAX);
+
+	struct server_listener *slot = &server->listeners[server->listener_count];
+
+	*slot = (struct server_listener){.server = server, .transport = transport};
+
+	int err = transport->listen(server->world.home, socket, on_request, slot, &slot->listener,
+				    error);
+
+	if (err == 0)
+		server->listener_count++;
+	return err;
+}
+
+struct export *server_find_export(struct server *server, const char *name)
+{
+	list_for_each(export, &server->exports, struct export, node)
+		if (strcmp(export->name, name) == 0)
+			return export;
+	return NULL;
+}
+
+static void review(struct task *task)
+{
+	struct server *server = container_of(task, struct server, review);
+
+	if (!list_is_empty(&server->exports) || !list_is_empty(&server->peers))
+		return;
+	while (server->listener_count > 0) {
+		struct link_listener *listener = server->listeners[--server->listener_count].listener;
+
+		listener->destroy(listener);
+	}
+	loop_defer(server->world.home, server->stopped);
+}
+
+void server_review(struct server *server)
+{
+	if (server->stopped != NULL)
+		loop_defer(server->world.home, &server->review);
+}
+
+static void on_retired(void *context, int result, const struct error *error)
+{
+	struct server *server = context;
+
+	if (result < 0) {
+		log_error("%s", error->text);
+		server->stop_result = result;
+	}
+}
+
+void server_stop(struct server *server, struct task *stopped)
+{
+	struct error error;
+	int code = error_set(&error, -EAGAIN, "the server is stopping; try again later");
+
+	assert(server->stopped == NULL);
+	server->stopped = stopped;
+	list_for_each(peer, &server->peers, struct peer, server_node)
+		if (peer->export == NULL)
+			peer_dismiss(peer, code, &error);
+	list_for_each(export, &server->exports, struct export, node)
+		if (export->state == EXPORT_SERVING)
+			export_retire(export, on_retired, server);
+	server_review(server);
+}
+
+void server_init(struct server *server, const struct server_world *world,
+		 const struct server_settings *settings)
+{
+	*server = (struct server){
+		.world = *world,
+		.settings = *settings,
+		.budget.limits = settings->limits,
+		.review.run = review,
+	};
+	list_init(&server->exports);
+	list_init(&server->peers);
+}

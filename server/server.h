@@ -1,0 +1,67 @@
+/* The server: listeners, exports and peers. It starts no threads; all calls are on the home loop. */
+#pragma once
+
+#include "common/cli/options.h"
+#include "server/export/export.h"
+#include "server/session/budget.h"
+
+enum {
+	SERVER_LISTENERS_MAX = 16,
+	/* Control links that have not opened an export, authenticated or not. */
+	SERVER_VISITORS_MAX = 128,
+	SERVER_CLIENTS_DEFAULT = 256,
+};
+
+/* What the server runs on: the real thing, or a simulation. */
+struct server_world {
+	struct loop *home;
+	struct loop *const *workers;
+	unsigned worker_count;
+	const struct keeper *keeper;
+	struct id boot;
+};
+
+struct server_settings {
+	const struct keyring *keyring; /* NULL for --no-auth */
+	enum toggle encrypt;
+	unsigned max_clients;
+	bool should_poll;
+	struct budget_limits limits;
+};
+
+struct server_listener {
+	struct server *server;
+	const struct transport *transport;
+	struct link_listener *listener;
+};
+
+struct server {
+	struct server_world world;
+	struct server_settings settings;
+	struct budget budget;
+	struct server_listener listeners[SERVER_LISTENERS_MAX];
+	unsigned listener_count;
+	struct list exports;
+	struct list peers;
+	unsigned next_worker;
+
+	struct task review;
+	struct task *stopped; /* set once stopping */
+	int stop_result;      /* negative if an export could not be closed cleanly */
+};
+
+/* It needs no clean-up once it has stopped. */
+void server_init(struct server *server, const struct server_world *world,
+		 const struct server_settings *settings);
+
+int server_listen(struct server *server, const struct transport *transport,
+		  const struct sockaddr_storage *socket, struct error *error);
+
+/* Includes one that is being retired. */
+struct export *server_find_export(struct server *server, const char *name);
+
+/* Retires every export, closes every link, and then defers `stopped`. */
+void server_stop(struct server *server, struct task *stopped);
+
+/* For a peer or an export that has gone. */
+void server_review(struct server *server);

@@ -1,0 +1,122 @@
+#include "server/session/budget.h"
+
+#include "common/base/quantity.h"
+
+static uint64_t pinnable_left(const struct budget_account *account)
+{
+	const struct budget *budget = account->budget;
+
+	return account->pins_memory ? budget->limits.memlock_bytes - budget->total.pinned_bytes
+				    : UINT64_MAX;
+}
+
+static uint64_t buffers_left(const struct budget *budget)
+{
+	return budget->limits.buffer_bytes - budget->total.buffer_bytes;
+}
+
+static int take_pinned(struct budget_account *account, uint64_t bytes, struct error *error)
+{
+	struct budget *budget = account->budget;
+
+	if (bytes > pinnable_left(account))
+		return error_set(error, -EAGAIN,
+				 "the server needs %s more, past its memlock limit of %s; " MEMLOCK_ADVICE,
+				 size_text(bytes).text, size_text(budget->limits.memlock_bytes).text);
+	if (account->pins_memory) {
+		account->charge.pinned_bytes += bytes;
+		budget->total.pinned_bytes += bytes;
+	}
+	return 0;
+}
+
+int budget_take_buffers(struct budget_account *account, uint64_t bytes, struct error *error)
+{
+	struct budget *budget = account->budget;
+
+	if (bytes > buffers_left(budget))
+		return error_set(error, -EAGAIN,
+				 "the server needs %s more for buffers, past its limit of %s; raise "
+				 "its --max-buffers",
+				 size_text(bytes).text, size_text(budget->limits.buffer_bytes).text);
+
+	int err = take_pinned(account, bytes, error);
+
+	if (err == 0) {
+		account->charge.buffer_bytes += bytes;
+		budget->total.buffer_bytes += bytes;
+	}
+	return err;
+}
+
+int budget_take_window(struct budget_account *account, uint64_t bytes, struct error *error)
+{
+	struct budget *budget = account->budget;
+
+	if (!account->pins_memory)
+		return 0;
+	bytes = round_up(bytes, 4096);
+	if (bytes > budget->limits.window_bytes - budget->total.window_bytes)
+		return error_set(error, -EAGAIN,
+				 "pinning the export once more would pass the server's limit of %s; "
+				 "serve this many clients with --data-path staged",
+				 size_text(budget->limits.window_bytes).text);
+
+	int err = take_pinned(account, bytes, error);
+
+	if (err == 0) {
+		account->charge.window_bytes += bytes;
+		budget->total.window_bytes += bytes;
+	}
+	return err;
+}
+
+static uint64_t plan_bytes(const struct lane_plan *plan)
+{
+	return plan->count * (plan->staging_bytes + link_shape_pinned_bytes(&plan->shape));
+}
+
+/* Gives up first what costs the least speed. */
+static bool shrink_plan(struct lane_plan *plan, unsigned least_count)
+{
+	bool may_lose_lane = plan->count > least_count;
+
+	if (plan->staging_bytes <= MIB && may_lose_lane)
+		plan->count--;
+	else if (plan->staging_bytes <= MIB && link_shape_pinned_bytes(&plan->shape) >
+						       link_shape_pinned_bytes(&wire_lane_shape_min))
+		plan->shape = wire_lane_shape_min;
+	else if (plan->staging_bytes > WIRE_PIECE_BYTES)
+		plan->staging_bytes /= 2;
+	else
+		return false;
+	return true;
+}
+
+int budget_take_lanes(struct budget_account *account, struct lane_plan *plan, unsigned least_count,
+		      struct error *error)
+{
+	uint64_t share = min_u64(pinnable_left(account), buffers_left(account->budget)) / 2;
+
+	while (plan_bytes(plan) > share && shrink_plan(plan, least_count))
+		continue;
+	return budget_take_buffers(account, plan_bytes(plan), error);
+}
+
+void budget_return_window(struct budget_account *account)
+{
+	uint64_t bytes = account->charge.window_bytes;
+
+	account->budget->total.window_bytes -= bytes;
+	account->budget->total.pinned_bytes -= bytes;
+	account->charge.pinned_bytes -= bytes;
+	account->charge.window_bytes = 0;
+}
+
+void budget_return_all(struct budget_account *account)
+{
+	budget_return_window(account);
+	account->budget->total.pinned_bytes -= account->charge.pinned_bytes;
+	account->budget->total.buffer_bytes -= account->charge.buffer_bytes;
+	account->charge = (struct budget_charge){0};
+}

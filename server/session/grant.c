@@ -1,0 +1,357 @@
+/* Gives an admitted peer its memory and its lanes, and takes them back. */
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+#include "server/session/peer.h"
+
+/* An explicit setting on either side beats the default, which is to encrypt on TCP. */
+static int agree_on_encryption(struct peer *peer, const struct wire_open *open, struct error *error)
+{
+	const struct server_settings *settings = &peer->server->settings;
+	bool client_says_on = wire_has_flag(&open->header, WIRE_OPEN_ENCRYPT);
+	bool is_on = client_says_on || settings->encrypt == TOGGLE_ON;
+	bool is_off = wire_has_flag(&open->header, WIRE_OPEN_PLAIN) ||
+		      settings->encrypt == TOGGLE_OFF || settings->keyring == NULL;
+
+	if (is_on && is_off)
+		return error_set(error, -EACCES,
+				 "the %s requires encryption and the other side has it off; give both "
+				 "the same --encrypt",
+				 client_says_on ? "client" : "server");
+	peer->grant.is_encrypted = is_on || (!is_off && peer->channel.link->facts.kind == LINK_TCP);
+	return 0;
+}
+
+int grant_negotiate(struct peer *peer, const struct wire_open *open, struct error *error)
+{
+	struct grant *grant = &peer->grant;
+	uint32_t lane_count = from_le32(open->queue_count);
+	uint32_t depth = from_le32(open->queue_depth);
+	uint32_t message_bytes = from_le32(open->message_bytes);
+	uint32_t message_count = from_le32(open->message_count);
+
+	if (lane_count == 0 || lane_count > WIRE_QUEUES_MAX || depth == 0 ||
+	    message_bytes < wire_lane_shape_min.message_bytes ||
+	    message_count < wire_lane_shape_min.message_count)
+		return wire_violation(error, "an OPEN for queues that could not work");
+	grant->depth = (unsigned)min_u64(depth, WIRE_DEPTH_MAX);
+	grant->plan = (struct lane_plan){lane_count, wire_lane_shape, STAGING_BYTES_DEFAULT};
+	grant->plan.shape.message_bytes =
+		(uint32_t)min_u64(round_down(message_bytes, KIB), wire_lane_shape.message_bytes);
+	grant->plan.shape.message_count =
+		(uint32_t)min_u64(round_down(message_count, 2), wire_lane_shape.message_count);
+	peer->needs_all_lanes = wire_has_flag(&open->header, WIRE_OPEN_ALL_QUEUES);
+	return agree_on_encryption(peer, open, error);
+}
+
+static void add_notice(struct grant *grant, const char *text)
+{
+	text_append(grant->notice.text, sizeof(grant->notice.text), "%s%s",
+		    grant->notice.text[0] != '\0' ? ". Also, " : "", text);
+}
+
+/* With `auto` the peer goes on staged, and is told why. */
+static int do_without_window(struct peer *peer, int code, struct error *error)
+{
+	peer->grant.window_bytes = 0;
+	if (peer->export->data_path == DATA_PATH_ONE_SIDED)
+		return error_prefix(error, code, "the export has --data-path one-sided");
+	error_prefix(error, code, "the data path is staged");
+	add_notice(&peer->grant, error->text);
+	return 0;
+}
+
+static int plan_window(struct peer *peer, struct error *error)
+{
+	const struct store *store = peer->export->store;
+	struct grant *grant = &peer->grant;
+	int err;
+
+	if (store->window.base == NULL)
+		return 0;
+	grant->window_bytes = atomic_load(&store->size);
+	grant->may_write_window = peer->is_writer && store->window.is_writable;
+	if (grant->is_encrypted)
+		err = error_set(error, -EACCES,
+				"encryption rules out the one-sided path; --encrypt=off allows it");
+	else
+		err = budget_take_window(&peer->account, grant->window_bytes, error);
+	return err < 0 ? do_without_window(peer, err, error) : 0;
+}
+
+static int plan_lanes(struct peer *peer, struct error *error)
+{
+	struct lane_plan *plan = &peer->grant.plan;
+	int err = budget_take_lanes(&peer->account, plan, peer->needs_all_lanes ? plan->count : 1,
+				    error);
+
+	if (err == 0 && plan->staging_bytes < STAGING_BYTES_DEFAULT) {
+		text_format(error->text, sizeof(error->text),
+			    "the server grants smaller buffers, %u x %s; raise its memlock limit or "
+			    "--max-buffers for full speed",
+			    plan->count, size_text(plan->staging_bytes).text);
+		add_notice(&peer->grant, error->text);
+	}
+	return err;
+}
+
+/* Registration, on a helper thread. Fresh pages, so that no other session's data is in them. */
+
+static int register_staging(struct peer *peer, struct lane_slot *slot, struct error *error)
+{
+	struct link_domain *domain = peer->channel.link->domain;
+	uint32_t bytes = peer->grant.plan.staging_bytes;
+	unsigned uses = LINK_USE_SOURCE | (peer->is_writer ? LINK_USE_PEER_WRITES : 0);
+
+	slot->staging = pages_map(bytes);
+	if (slot->staging == NULL)
+		return error_set(error, -ENOMEM, "the server is out of memory; free some there");
+	if (peer->grant.is_encrypted)
+		return 0;
+	return domain->add_region(domain, slot->staging, bytes, uses, &slot->staging_region, error);
+}
+
+static int register_window(struct peer *peer, struct error *error)
+{
+	struct link_domain *domain = peer->channel.link->domain;
+	struct grant *grant = &peer->grant;
+	unsigned uses = LINK_USE_PEER_READS | (grant->may_write_window ? LINK_USE_PEER_WRITES : 0);
+	int err = domain->add_region(domain, peer->export->store->window.base, grant->window_bytes,
+				     uses, &grant->window_region, error);
+
+	return err < 0 ? do_without_window(peer, err, error) : 0;
+}
+
+static void register_work(struct job *job)
+{
+	struct peer *peer = container_of(job, struct peer, grant.job);
+	struct grant *grant = &peer->grant;
+	int err = 0;
+
+	for (unsigned i = 0; i < grant->plan.count && err == 0; i++)
+		err = register_staging(peer, &grant->slots[i], &grant->job_error);
+	if (err == 0 && grant->window_bytes > 0)
+		err = register_window(peer, &grant->job_error);
+	grant->job_result = err;
+}
+
+static uint32_t key_of(const struct link_region *region)
+{
+	return region != NULL ? region->key : 0;
+}
+
+static void send_opened(struct peer *peer)
+{
+	struct grant *grant = &peer->grant;
+	bool has_window = grant->window_region != NULL;
+	uint32_t flags = (grant->is_encrypted ? WIRE_OPENED_ENCRYPTED : 0) |
+			 (has_window ? WIRE_OPENED_WINDOW_READS : 0) |
+			 (has_window && grant->may_write_window ? WIRE_OPENED_WINDOW_WRITES : 0);
+	struct wire_opened opened = {
+		.header = wire_header(WIRE_OPENED, flags),
+		.features = to_le64(WIRE_FEATURES),
+		.instance = peer->export->instance,
+		.cache = peer->export->history.cache,
+		.epoch = to_le64(peer->is_writer ? peer->claim.epoch : 0),
+		.size = to_le64(atomic_load(&peer->export->store->size)),
+		.window_bytes = to_le64(grant->window_bytes),
+		.window_key = to_le32(key_of(grant->window_region)),
+		.staging_bytes = to_le32(grant->plan.staging_bytes),
+		.queue_count = to_le32(grant->plan.count),
+		.queue_depth = to_le32(grant->depth),
+		.message_bytes = to_le32(grant->plan.shape.message_bytes),
+		.message_count = to_le32(grant->plan.shape.message_count),
+	};
+
+	for (unsigned i = 0; i < grant->plan.count; i++) {
+		opened.lanes[i].token = grant->slots[i].token = id_random();
+		opened.lanes[i].staging_key = to_le32(key_of(grant->slots[i].staging_region));
+	}
+	text_copy(opened.notice, sizeof(opened.notice), grant->notice.text);
+	channel_send(&peer->channel, &opened, sizeof(opened));
+}
+
+static void register_done(struct job *job)
+{
+	struct peer *peer = container_of(job, struct peer, grant.job);
+
+	peer->grant.is_job_running = false;
+	if (peer->grant.window_region == NULL)
+		budget_return_window(&peer->account);
+	if (peer->state != PEER_REGISTERING) {
+		peer_advance(peer);
+	} else if (peer->grant.job_result < 0) {
+		peer_dismiss(peer, peer->grant.job_result, &peer->grant.job_error);
+	} else {
+		peer_enter(peer, PEER_OPEN);
+		send_opened(peer);
+	}
+}
+
+static void run_job(struct peer *peer, void (*work)(struct job *), void (*done)(struct job *))
+{
+	peer->grant.is_job_running = true;
+	peer->grant.job.work = work;
+	peer->grant.job.done = done;
+	loop_offload(peer->server->world.home, &peer->grant.job);
+}
+
+void grant_issue(struct peer *peer)
+{
+	struct error error;
+	int err = plan_window(peer, &error);
+
+	if (err == 0)
+		err = plan_lanes(peer, &error);
+	if (err < 0) {
+		peer_dismiss(peer, err, &error);
+		return;
+	}
+	peer_enter(peer, PEER_REGISTERING);
+	run_job(peer, register_work, register_done);
+}
+
+/* Lanes. */
+
+static void on_lane_changed(void *context)
+{
+	struct peer *peer = context;
+
+	export_review(peer->export);
+}
+
+static void on_lane_stopped(void *context, struct server_lane *lane)
+{
+	struct peer *peer = context;
+	struct lane_slot *slot = peer->grant.slots;
+
+	while (slot->lane != lane)
+		slot++;
+	link_destroy(slot->link);
+	slot->link = NULL;
+	slot->lane = NULL;
+	peer_advance(peer);
+}
+
+static void start_lane(struct peer *peer, struct lane_slot *slot)
+{
+	static const struct server_lane_events events = {peer_lose, on_lane_changed, on_lane_stopped};
+	struct server *server = peer->server;
+	unsigned worker = server->next_worker++ % server->world.worker_count;
+
+	slot->lane = server_lane_start(&(struct server_lane_setup){
+		.home = server->world.home,
+		.worker = server->world.workers[worker],
+		.link = slot->link,
+		.store = peer->export->store,
+		.staging = slot->staging,
+		.staging_bytes = peer->grant.plan.staging_bytes,
+		.staging_region = slot->staging_region,
+		.depth = peer->grant.depth,
+		.may_write = peer->is_writer,
+		.stats = &peer->export->stats[worker],
+		.events = &events,
+		.context = peer,
+	});
+}
+
+static void on_all_joined(struct peer *peer)
+{
+	const struct grant *grant = &peer->grant;
+	bool has_window = grant->window_region != NULL;
+	struct lease *lease =
+		peer->is_writer ? lease_find(&peer->export->history.writers, &peer->claim) : NULL;
+
+	timer_stop(&peer->deadline);
+	if (lease != NULL)
+		lease->is_used = true;
+	log_limited(LOG_LEVEL_INFO, "%s: %s has connected: %s, %s%s%s%s", peer->export->name,
+		    peer_name(peer), peer->is_writer ? "read-write" : "read-only",
+		    wire_data_path_name(has_window, has_window && (grant->may_write_window ||
+								   !peer->is_writer)),
+		    grant->is_encrypted ? ", encrypted" : "",
+		    grant->notice.text[0] != '\0' ? "; " : "", grant->notice.text);
+}
+
+static int accept_lane(struct peer *peer, unsigned index, struct error *error)
+{
+	static const struct link_owner owner = {.failed = peer_lose};
+	struct grant *grant = &peer->grant;
+	struct lane_slot *slot = &grant->slots[index];
+	struct link_setup setup = {
+		.shape = grant->plan.shape,
+		.domain = peer->channel.link->domain,
+		.owner = &owner,
+		.context = peer,
+		.should_poll = peer->server->settings.should_poll,
+	};
+	int err = link_accept(slot->link, &setup, error);
+
+	if (err == 0 && grant->is_encrypted)
+		err = channel_seal_lane(&peer->channel, index, &slot->link, slot->staging,
+					grant->plan.staging_bytes, error);
+	return err;
+}
+
+static void join_slot(struct peer *peer, unsigned index, struct link *link)
+{
+	struct lane_slot *slot = &peer->grant.slots[index];
+	struct error error;
+
+	slot->token = (struct id){0};
+	slot->link = link;
+
+	int err = accept_lane(peer, index, &error);
+
+	if (err < 0) {
+		link_destroy(slot->link);
+		slot->link = NULL;
+		peer_dismiss(peer, err, &error);
+		return;
+	}
+	start_lane(peer, slot);
+	if (++peer->grant.joined_count == peer->grant.plan.count)
+		on_all_joined(peer);
+}
+
+bool grant_join(struct peer *peer, struct link *link, const struct id *token)
+{
+	if (peer->state != PEER_OPEN || link->facts.kind != peer->channel.link->facts.kind)
+		return false;
+	for (unsigned i = 0; i < peer->grant.plan.count; i++) {
+		if (id_equal(&peer->grant.slots[i].token, token)) {
+			join_slot(peer, i, link);
+			return true;
+		}
+	}
+	return false;
+}
+
+/* Release, on a helper thread: unpinning a large export takes a while. */
+
+static void release_work(struct job *job)
+{
+	struct peer *peer = container_of(job, struct peer, grant.job);
+	struct link_domain *domain = peer->channel.link->domain;
+	struct grant *grant = &peer->grant;
+
+	if (grant->window_region != NULL)
+		domain->remove_region(domain, grant->window_region);
+	for (unsigned i = 0; i < grant->plan.count; i++) {
+		if (grant->slots[i].staging_region != NULL)
+			domain->remove_region(domain, grant->slots[i].staging_region);
+		pages_unmap(grant->slots[i].staging, grant->plan.staging_bytes);
+	}
+}
+
+static void release_done(struct job *job)
+{
+	struct peer *peer = container_of(job, struct peer, grant.job);
+
+	peer->grant.is_job_running = false;
+	peer_advance(peer);
+}
+
+void grant_release(struct peer *peer)
+{
+	run_job(peer, release_work, release_done);
+}

@@ -1,0 +1,162 @@
+/* What a peer may do before it opens an export: agree on a version, authenticate, and look around. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "server/session/peer.h"
+
+static int check_hello(const struct wire_hello *hello, bool has_keys, struct error *error)
+{
+	uint32_t lowest = from_le32(hello->lowest_version);
+	uint32_t highest = from_le32(hello->highest_version);
+	bool offers_key = wire_has_flag(&hello->header, WIRE_HELLO_AUTHENTICATE);
+
+	if (lowest > WIRE_VERSION || highest < WIRE_VERSION)
+		return error_set(error, -EACCES,
+				 "the client speaks protocol version %" PRIu32 " and the server "
+				 "version %d; upgrade the older one",
+				 lowest > WIRE_VERSION ? lowest : highest, WIRE_VERSION);
+	if (has_keys && !offers_key)
+		return error_set(error, -EACCES,
+				 "the server requires a key and the client runs with --no-auth; copy "
+				 "the server's key file to the client, and drop --no-auth");
+	if (!has_keys && offers_key)
+		return error_set(error, -EACCES,
+				 "the server runs with --no-auth and the client requires a key; give "
+				 "both a key, or both --no-auth");
+	return 0;
+}
+
+int visit_hello(struct peer *peer, const void *message, size_t size, struct error *error)
+{
+	const struct keyring *keyring = peer->server->settings.keyring;
+	struct wire_hello answer = {
+		.header = wire_header(WIRE_HELLO, keyring != NULL ? WIRE_HELLO_AUTHENTICATE : 0),
+		.lowest_version = to_le32(WIRE_VERSION),
+		.highest_version = to_le32(WIRE_VERSION),
+	};
+	int err = check_hello(message, keyring != NULL, error);
+
+	if (err == 0 && keyring != NULL)
+		err = handshake_create(keyring, HANDSHAKE_SERVER, &peer->channel.handshake, error);
+	if (err < 0)
+		return err;
+	channel_send(&peer->channel, &answer, sizeof(answer));
+	peer_enter(peer, keyring != NULL ? PEER_AUTHENTICATING : PEER_VISITING);
+	return 0;
+}
+
+int visit_tls(struct peer *peer, const void *message, size_t size, struct error *error)
+{
+	const struct handshake *handshake = peer->channel.handshake;
+	int err = channel_authenticate(&peer->channel, message, size, error);
+
+	if (err == 0 && handshake_is_done(handshake)) {
+		text_copy(peer->identity, sizeof(peer->identity), handshake_identity(handshake));
+		peer_enter(peer, PEER_VISITING);
+	}
+	return err;
+}
+
+enum access_grade visit_grade(const struct peer *peer, const struct export *export)
+{
+	enum access_grade grade =
+		access_grade(&export->access, peer->identity, &peer->channel.link->facts.peer);
+
+	return grade == ACCESS_WRITE && export->store->is_read_only ? ACCESS_READ : grade;
+}
+
+/* The first export after `name`, in byte order, that this peer may open. */
+static struct export *next_visible(const struct peer *peer, const char *name)
+{
+	struct export *next = NULL;
+
+	list_for_each(export, &peer->server->exports, struct export, node)
+		if (export->state == EXPORT_SERVING && strcmp(export->name, name) > 0 &&
+		    (next == NULL || strcmp(export->name, next->name) < 0) &&
+		    visit_grade(peer, export) != ACCESS_NONE)
+			next = export;
+	return next;
+}
+
+static uint32_t export_flags(const struct peer *peer, const struct export *export)
+{
+	const struct store *store = export->store;
+	bool may_write = visit_grade(peer, export) == ACCESS_WRITE;
+	bool has_window = store->window.base != NULL;
+
+	return (may_write ? 0 : WIRE_EXPORT_READ_ONLY) |
+	       (store->is_rotational ? WIRE_EXPORT_ROTATIONAL : 0) |
+	       (store->is_volatile ? WIRE_EXPORT_VOLATILE : 0) |
+	       (has_window ? WIRE_EXPORT_ONE_SIDED_READS : 0) |
+	       (has_window && may_write && store->window.is_writable ? WIRE_EXPORT_ONE_SIDED_WRITES
+								     : 0);
+}
+
+/* NULL ends a list. */
+static void describe(struct peer *peer, const struct export *export)
+{
+	struct wire_export answer = {.header = wire_header(WIRE_EXPORT, 0)};
+
+	if (export != NULL) {
+		answer.header.flags = to_le32(export_flags(peer, export));
+		answer.id = export->store->id;
+		answer.size = to_le64(atomic_load(&export->store->size));
+		answer.block_bytes = to_le32(export->store->block_bytes);
+		text_copy(answer.name, sizeof(answer.name), export->name);
+	}
+	channel_send(&peer->channel, &answer, sizeof(answer));
+}
+
+int visit_list(struct peer *peer, const void *message, size_t size, struct error *error)
+{
+	const struct wire_name *after = message;
+
+	describe(peer, next_visible(peer, after->name));
+	return 0;
+}
+
+/* Says the same of an export that is denied as of one that is missing. */
+static int refuse_lookup(const struct peer *peer, const char *name, struct error *error)
+{
+	char names[384] = "";
+
+	for (const struct export *export = next_visible(peer, ""); export != NULL;
+	     export = next_visible(peer, export->name))
+		text_append(names, sizeof(names), "%s%s", names[0] != '\0' ? ", " : "", export->name);
+	if (names[0] == '\0')
+		return error_set(error, -EAGAIN,
+				 "the server has no export that this client may open; check its "
+				 "exports and --allow rules");
+	if (name[0] == '\0')
+		return error_set(error, -EACCES,
+				 "the server has several exports; name one as ADDRESS/EXPORT: %s",
+				 names);
+	return error_set(error, -EAGAIN,
+			 "the server has no export '%s' that this client may open; check its --allow "
+			 "rules, or choose from: %s",
+			 name, names);
+}
+
+static struct export *find_visible(const struct peer *peer, const char *name)
+{
+	struct export *export =
+		name[0] != '\0' ? server_find_export(peer->server, name) : next_visible(peer, "");
+
+	if (export == NULL || export->state != EXPORT_SERVING ||
+	    visit_grade(peer, export) == ACCESS_NONE)
+		return NULL;
+	return name[0] != '\0' || next_visible(peer, export->name) == NULL ? export : NULL;
+}
+
+int visit_lookup(struct peer *peer, const void *message, size_t size, struct error *error)
+{
+	const struct wire_name *lookup = message;
+	const struct export *export = find_visible(peer, lookup->name);
+
+	if (export == NULL)
+		return refuse_lookup(peer, lookup->name, error);
+	text_copy(peer->chosen_name, sizeof(peer->chosen_name), export->name);
+	peer->chosen_instance = export->instance;
+	describe(peer, export);
+	return 0;
+}
