@@ -1,0 +1,31 @@
+/* A path is one target. It holds one connection at a time, and dials again when that has gone. */
+#pragma once
+
+#include "client/remote/connection.h"
+
+struct path {
+	struct remote *remote;
+	unsigned index;
+	struct connection *connection; /* NULL between tries */
+	struct timer retry;
+	uint64_t dialled;
+	unsigned failure_count; /* since it was last up for a while */
+	uint64_t connect_time;	/* of the last try that connected */
+	bool has_been_up;
+	uint64_t since; /* it last came up or went down */
+	int last_code;	/* 0 until it has failed */
+	struct error last_error;
+	struct error notice; /* the server's, as last logged */
+};
+
+void path_start(struct path *path, struct remote *remote, unsigned index);
+/* Dials no more. It has ended once `connection` is NULL. */
+void path_stop(struct path *path);
+bool path_is_up(const struct path *path);
+struct address_text path_name(const struct path *path);
+
+/* For its connection. */
+
+void path_came_up(struct path *path);
+void path_failed(struct path *path, bool was_up, int code, const struct error *error);
+void path_closed(struct path *path);

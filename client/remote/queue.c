@@ -1,0 +1,245 @@
+#include "client/remote/queue.h"
+
+#include <stdlib.h>
+
+#include "client/remote/lane.h"
+
+/* Kept in an operation's scratch space. */
+struct progress {
+	struct list active_node;
+	uint64_t submitted;
+	uint32_t cut_bytes;
+	uint32_t piece_count; /* unfinished */
+	int result;
+};
+
+static_assert(sizeof(struct progress) <= sizeof(((struct disk_op *)0)->scratch), "it must fit");
+
+static struct progress *progress_of(struct disk_op *op)
+{
+	return (struct progress *)op->scratch;
+}
+
+void queue_schedule(struct queue *queue)
+{
+	loop_defer(queue->loop, &queue->pump);
+}
+
+static void submit(struct disk *disk, struct disk_op *op)
+{
+	struct queue *queue = container_of(disk, struct queue, disk);
+
+	*progress_of(op) = (struct progress){.submitted = loop_now(queue->loop)};
+	op->node = (struct list){0};
+	list_append(&queue->uncut, &op->node);
+	list_append(&queue->active, &progress_of(op)->active_node);
+	queue_schedule(queue);
+}
+
+static void note_durability(struct ledger *ledger, const struct piece *piece)
+{
+	if (disk_command_modifies(piece->op->command) && !(piece->op->flags & DISK_FUA))
+		atomic_fetch_add(&ledger->written, 1);
+	if (piece->op->command != DISK_FLUSH)
+		return;
+
+	uint64_t flushed = atomic_load(&ledger->flushed);
+
+	while (flushed < piece->flush_mark &&
+	       !atomic_compare_exchange_weak(&ledger->flushed, &flushed, piece->flush_mark))
+		continue;
+}
+
+static void finish_op(struct queue *queue, struct disk_op *op)
+{
+	struct progress *progress = progress_of(op);
+
+	list_remove(&progress->active_node);
+	io_stats_count(&queue->stats, op, progress->result);
+	histogram_add(&queue->stats.total_time, loop_now(queue->loop) - progress->submitted);
+	op->done(op, progress->result);
+}
+
+static void finish_piece(struct queue *queue, struct piece *piece, int result)
+{
+	struct disk_op *op = piece->op;
+	struct progress *progress = progress_of(op);
+
+	if (result == 0)
+		note_durability(queue->ledger, piece);
+	else if (progress->result == 0)
+		progress->result = result;
+	list_remove(&piece->node);
+	*piece = (struct piece){.state = PIECE_FREE};
+	list_insert_after(&queue->free_pieces, &piece->node);
+	if (--progress->piece_count == 0 && !list_is_linked(&op->node))
+		finish_op(queue, op);
+}
+
+void queue_complete(struct queue *queue, struct piece *piece, int result, uint64_t disk_time)
+{
+	uint64_t round_trip = loop_now(queue->loop) - piece->sent;
+
+	if (piece->state == PIECE_DIRECT)
+		counter_add(&queue->stats.one_sided_count, 1);
+	else
+		histogram_add(&queue->stats.disk_time, disk_time);
+	histogram_add(&queue->stats.network_time, round_trip - min_u64(round_trip, disk_time));
+	finish_piece(queue, piece, result);
+	queue_schedule(queue);
+}
+
+void queue_replay(struct queue *queue, struct list *pieces)
+{
+	list_for_each(piece, pieces, struct piece, node) {
+		piece->state = PIECE_UNSENT;
+		piece->lane = NULL;
+		counter_add(&queue->stats.replay_count, !queue->has_failed);
+	}
+	list_splice(&queue->unsent, pieces);
+	queue_schedule(queue);
+}
+
+static void cut_piece(struct queue *queue)
+{
+	struct disk_op *op = list_first(&queue->uncut, struct disk_op, node);
+	struct piece *piece = op != NULL ? list_pop(&queue->free_pieces, struct piece, node) : NULL;
+
+	if (piece == NULL)
+		return;
+
+	struct progress *progress = progress_of(op);
+	bool has_payload = op->command == DISK_READ || op->command == DISK_WRITE;
+	uint32_t left = op->command == DISK_FLUSH ? 0 : op->length - progress->cut_bytes;
+
+	piece->state = PIECE_UNSENT;
+	piece->op = op;
+	piece->start = progress->cut_bytes;
+	piece->length = has_payload ? (uint32_t)min_u64(left, WIRE_PIECE_BYTES) : left;
+	list_append(&queue->unsent, &piece->node);
+	progress->cut_bytes += piece->length;
+	progress->piece_count++;
+	if (piece->length == left)
+		list_remove(&op->node);
+}
+
+static struct piece *next_unsent(struct queue *queue)
+{
+	if (list_is_empty(&queue->unsent))
+		cut_piece(queue);
+	return list_first(&queue->unsent, struct piece, node);
+}
+
+/* Among the paths not in `blocked`. Equally busy ones take turns. */
+static struct lane *choose_lane(struct queue *queue, unsigned blocked)
+{
+	unsigned first = queue->policy == PATH_FAILOVER ? 0 : queue->next_path;
+	struct lane *best = NULL;
+
+	for (unsigned i = 0; i < WIRE_PATHS_MAX; i++) {
+		unsigned path = (first + i) % WIRE_PATHS_MAX;
+		struct lane *lane = queue->lanes[path];
+
+		if (lane == NULL)
+			continue;
+		if (queue->policy == PATH_FAILOVER)
+			return blocked & BIT(path) ? NULL : lane;
+		if (!(blocked & BIT(path)) && (best == NULL || lane->piece_count < best->piece_count))
+			best = lane;
+	}
+	return best;
+}
+
+static void send_pieces(struct queue *queue)
+{
+	unsigned blocked = 0;
+	struct piece *piece;
+	struct lane *lane;
+
+	while ((piece = next_unsent(queue)) != NULL && (lane = choose_lane(queue, blocked)) != NULL) {
+		if (piece->op->command == DISK_FLUSH)
+			piece->flush_mark = atomic_load(&queue->ledger->written);
+		if (!lane_send(lane, piece))
+			blocked |= BIT(lane->setup.path);
+		queue->next_path = lane->setup.path + 1;
+	}
+	for (unsigned path = 0; path < WIRE_PATHS_MAX; path++)
+		if (queue->lanes[path] != NULL)
+			lane_flush(queue->lanes[path]);
+}
+
+static void pump(struct task *task)
+{
+	struct queue *queue = container_of(task, struct queue, pump);
+
+	if (queue->has_failed) {
+		for (struct piece *piece; (piece = next_unsent(queue)) != NULL;)
+			finish_piece(queue, piece, -EIO);
+	} else {
+		send_pieces(queue);
+	}
+
+	const struct progress *oldest = list_first(&queue->active, struct progress, active_node);
+
+	counter_set(&queue->oldest_request, oldest != NULL ? oldest->submitted : FOREVER);
+}
+
+static void on_fail(struct task *task)
+{
+	struct queue *queue = container_of(task, struct queue, fail);
+
+	queue->has_failed = true;
+	queue_schedule(queue);
+}
+
+static void on_stop(struct task *task)
+{
+	struct queue *queue = container_of(task, struct queue, stop);
+
+	assert(list_is_empty(&queue->active));
+	task_cancel(&queue->pump);
+	loop_post(queue->home, queue->stopped);
+}
+
+void queue_fail(struct queue *queue)
+{
+	loop_post(queue->loop, &queue->fail);
+}
+
+void queue_stop(struct queue *queue, struct task *stopped)
+{
+	queue->stopped = stopped;
+	loop_post(queue->loop, &queue->stop);
+}
+
+int queue_init(struct queue *queue, struct loop *home, struct loop *worker, size_t pool_bytes,
+	       unsigned depth, struct error *error)
+{
+	queue->pool = pages_map(pool_bytes + QUEUE_SCRATCH_BYTES);
+	if (queue->pool == NULL)
+		return error_set(error, -ENOMEM,
+				 "there is no memory for buffers; free some, or use fewer --queues");
+	queue->disk.submit = submit;
+	queue->home = home;
+	queue->loop = worker;
+	queue->pool_bytes = pool_bytes;
+	queue->depth = depth;
+	queue->pieces = allocate(depth * sizeof(*queue->pieces));
+	queue->pump.run = pump;
+	queue->fail.run = on_fail;
+	queue->stop.run = on_stop;
+	queue->oldest_request = FOREVER;
+	list_init(&queue->free_pieces);
+	list_init(&queue->unsent);
+	list_init(&queue->uncut);
+	list_init(&queue->active);
+	for (unsigned tag = 0; tag < depth; tag++)
+		list_append(&queue->free_pieces, &queue->pieces[tag].node);
+	return 0;
+}
+
+void queue_destroy(struct queue *queue)
+{
+	pages_unmap(queue->pool, queue->pool_bytes + QUEUE_SCRATCH_BYTES);
+	free(queue->pieces);
+}
