@@ -1,6 +1,8 @@
 #include "common/stats.h"
 
-enum { STEPS = 1 << HISTOGRAM_STEP_BITS };
+enum {
+	STEPS = 1 << HISTOGRAM_STEP_BITS
+};
 
 void histogram_add(struct histogram *histogram, uint64_t duration)
 {

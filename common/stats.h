@@ -21,7 +21,7 @@ struct io_stats {
 	counter byte_counts[DISK_COMMAND_COUNT];
 	counter error_count;
 	counter one_sided_count; /* pieces that the server's CPU never saw */
-	counter replay_count;	 /* pieces sent again */
+	counter replay_count;    /* pieces sent again */
 	struct histogram total_time, disk_time, network_time;
 };
 

@@ -13,9 +13,10 @@ static int check_visitor_limit(struct server *server, struct error *error)
 		count += peer->export == NULL;
 	if (count < SERVER_VISITORS_MAX)
 		return 0;
-	return error_set(error, -EAGAIN,
-			 "the server is at its limit of %d unfinished handshakes; try again shortly",
-			 SERVER_VISITORS_MAX);
+	return error_set(
+		error, -EAGAIN,
+		"the server is at its limit of %d unfinished handshakes; try again shortly",
+		SERVER_VISITORS_MAX);
 }
 
 static int join_lane(struct server *server, struct link *link, const struct id *token,
@@ -93,7 +94,8 @@ static void review(struct task *task)
 	if (!list_is_empty(&server->exports) || !list_is_empty(&server->peers))
 		return;
 	while (server->listener_count > 0) {
-		struct link_listener *listener = server->listeners[--server->listener_count].listener;
+		struct link_listener *listener =
+			server->listeners[--server->listener_count].listener;
 
 		listener->destroy(listener);
 	}

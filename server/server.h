@@ -1,4 +1,5 @@
-/* The server: listeners, exports and peers. It starts no threads; all calls are on the home loop. */
+/* The server: listeners, exports and peers. It starts no threads; all calls are on the home loop.
+ */
 #pragma once
 
 #include "common/cli/options.h"

@@ -116,7 +116,8 @@ static void on_dialogue_failed(void *context, int code, const struct error *erro
 {
 	struct connection *connection = context;
 
-	/* It has had an OPENED that we adopted, and no other instance is adopted while it is open. */
+	/* It has had an OPENED that we adopted, and no other instance is adopted while it is open.
+	 */
 	if (code == -ESHUTDOWN && connection->state == CONNECTION_UP)
 		connection->remote->continuity.is_synced_by_stop = true;
 	close_for(connection, code, error);

@@ -15,10 +15,11 @@ int continuity_check_export(const struct continuity *continuity, const struct id
 {
 	if (!id_is_set(&continuity->export) || id_equal(&continuity->export, export))
 		return 0;
-	return error_set(error, -ESTALE,
-			 "this is a different export: another file under the same name, or memory "
-			 "that a restart has emptied; check the server and the targets, then attach "
-			 "afresh");
+	return error_set(
+		error, -ESTALE,
+		"this is a different export: another file under the same name, or memory "
+		"that a restart has emptied; check the server and the targets, then attach "
+		"afresh");
 }
 
 int continuity_adopt(struct continuity *continuity, const struct wire_opened *opened,

@@ -30,7 +30,8 @@ void dialogue_fail(void *context, int code, const struct error *error)
 	struct dialogue *dialogue = context;
 
 	/* These two codes are a server's verdict, which a link's own errno must not pass for. */
-	channel_fail(&dialogue->channel, code == -ESTALE || code == -ESHUTDOWN ? -EIO : code, error);
+	channel_fail(&dialogue->channel, code == -ESTALE || code == -ESHUTDOWN ? -EIO : code,
+		     error);
 }
 
 static void enter(struct dialogue *dialogue, enum dialogue_state state, uint64_t timeout)
@@ -103,7 +104,8 @@ static void on_timer(struct timer *timer)
 		err = error_set(
 			&error, -ETIMEDOUT,
 			"no answer within %s; check that the server runs there, and the network",
-			duration_text(is_connecting ? dialogue->connect_timeout : STEP_TIMEOUT).text);
+			duration_text(is_connecting ? dialogue->connect_timeout : STEP_TIMEOUT)
+				.text);
 	if (err < 0)
 		dialogue_fail(dialogue, err, &error);
 }
@@ -197,10 +199,11 @@ static void blame_mtu(const struct dialogue *dialogue, int code, struct error *e
 
 	if (mtu > 0)
 		text_format(ours, sizeof(ours), " (the link uses %" PRIu32 ")", mtu);
-	error_set(error, code,
-		  "small messages get through but a full packet did not; check that the MTU%s is the "
-		  "same on both hosts and no smaller between them. The link says: %s",
-		  ours, error->text);
+	error_set(
+		error, code,
+		"small messages get through but a full packet did not; check that the MTU%s is the "
+		"same on both hosts and no smaller between them. The link says: %s",
+		ours, error->text);
 }
 
 static void on_failed(struct channel *channel, int code, const struct error *cause)
@@ -238,7 +241,8 @@ static int connect_link(struct dialogue *dialogue, struct error *error)
 	static const struct link_owner owner = {on_connected, dialogue_fail};
 	const struct destination *destination = dialogue->destination;
 	struct wire_greeting greeting = {.magic = to_le32(WIRE_MAGIC)};
-	struct link_setup setup = {.shape = wire_control_shape, .owner = &owner, .context = dialogue};
+	struct link_setup setup = {
+		.shape = wire_control_shape, .owner = &owner, .context = dialogue};
 
 	enter(dialogue, DIALOGUE_CONNECTING, dialogue->connect_timeout);
 	return destination->transport->connect(dialogue->channel.home, &destination->route,
@@ -269,7 +273,8 @@ static void lookup_work(struct job *job)
 {
 	struct lookup *lookup = container_of(job, struct lookup, job);
 
-	lookup->result = lookup->transport->resolve(&lookup->address, &lookup->socket, &lookup->error);
+	lookup->result =
+		lookup->transport->resolve(&lookup->address, &lookup->socket, &lookup->error);
 }
 
 static void lookup_done(struct job *job)

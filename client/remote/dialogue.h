@@ -27,7 +27,7 @@ struct dialogue_events {
 struct heartbeat {
 	uint64_t interval;
 	uint64_t patience; /* for an answer */
-	uint64_t lease;	   /* what each ping asks for */
+	uint64_t lease;    /* what each ping asks for */
 };
 
 #define HEARTBEAT_DEFAULT ((struct heartbeat){SECOND, 3 * SECOND, 0})

@@ -140,7 +140,8 @@ static struct wire_request encode_request(const struct lane *lane, const struct 
 	};
 
 	if (disk_command_modifies(op->command))
-		request.flags |= (uint8_t)(op->command == DISK_ZERO ? op->flags : op->flags & DISK_FUA);
+		request.flags |=
+			(uint8_t)(op->command == DISK_ZERO ? op->flags : op->flags & DISK_FUA);
 	if (op->command == DISK_EXTENTS)
 		request.extent_count = to_le32(op->extent_count);
 	if (op->command == DISK_READ && !is_inline(piece)) {
@@ -244,7 +245,8 @@ static bool take_payload(struct lane *lane, struct piece *piece, int result, con
 		op->extent_count = count > 0 ? count : op->extent_count;
 		return count > 0;
 	}
-	if (bytes != (result == 0 && op->command == DISK_READ && is_inline(piece) ? piece->length : 0))
+	if (bytes !=
+	    (result == 0 && op->command == DISK_READ && is_inline(piece) ? piece->length : 0))
 		return false;
 	if (bytes > 0)
 		memcpy(piece_data(piece), payload, bytes);

@@ -45,7 +45,7 @@ struct lane {
 	size_t batch_bytes;
 
 	struct task attach, detach, release; /* posted to the worker */
-	struct task broken, detached;	     /* posted home */
+	struct task broken, detached;        /* posted home */
 	int failure;
 	struct error error;
 };

@@ -5,7 +5,9 @@
 
 #define JOIN_TIMEOUT (15 * SECOND)
 
-enum { STAGING_BYTES_MAX = 1 << 30 };
+enum {
+	STAGING_BYTES_MAX = 1 << 30
+};
 
 static void describe_volume(struct remote *remote, const struct wire_export *export)
 {
@@ -106,8 +108,9 @@ static int seal_links(struct connection *connection, struct error *error)
 	for (unsigned i = 0; i < connection->slot_count && err == 0; i++) {
 		const struct queue *queue = &connection->remote->queues[i];
 
-		err = channel_seal_lane(&connection->dialogue.channel, i, &connection->slots[i].link,
-					queue->pool, queue->pool_bytes, error);
+		err = channel_seal_lane(&connection->dialogue.channel, i,
+					&connection->slots[i].link, queue->pool, queue->pool_bytes,
+					error);
 	}
 	return err;
 }
@@ -184,9 +187,9 @@ static void register_work(struct job *job)
 	     i++) {
 		const struct queue *queue = &connection->remote->queues[i];
 
-		err = domain->add_region(domain, queue->pool, queue->pool_bytes + QUEUE_SCRATCH_BYTES,
-					 uses, &connection->slots[i].pool_region,
-					 &connection->job_error);
+		err = domain->add_region(domain, queue->pool,
+					 queue->pool_bytes + QUEUE_SCRATCH_BYTES, uses,
+					 &connection->slots[i].pool_region, &connection->job_error);
 	}
 	connection->job_result = err;
 }
@@ -251,10 +254,11 @@ static int check_instance(const struct connection *connection, const struct id *
 		const struct path *other = &remote->paths[i];
 
 		if (other->connection != NULL && other->connection->slot_count > 0)
-			return error_set(error, -EAGAIN,
-					 "this is not the server process that %s leads to; all targets "
-					 "must be addresses of one server",
-					 path_name(other).text);
+			return error_set(
+				error, -EAGAIN,
+				"this is not the server process that %s leads to; all targets "
+				"must be addresses of one server",
+				path_name(other).text);
 	}
 	return 0;
 }

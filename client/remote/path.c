@@ -12,7 +12,9 @@
 /* A path that fails sooner than this keeps backing off. */
 #define STEADY_TIME (2 * SECOND)
 
-enum { PATIENT_TRY_EVERY = 16 };
+enum {
+	PATIENT_TRY_EVERY = 16
+};
 
 bool path_is_up(const struct path *path)
 {
@@ -100,7 +102,8 @@ void path_failed(struct path *path, bool was_up, int code, const struct error *c
 	if (!remote_may_connect(remote))
 		return;
 	error_prefix(&error, code, "%s", path_name(path).text);
-	path->failure_count = was_up && now - path->since >= STEADY_TIME ? 0 : path->failure_count + 1;
+	path->failure_count =
+		was_up && now - path->since >= STEADY_TIME ? 0 : path->failure_count + 1;
 	path->since = was_up ? now : path->since;
 	path->last_code = code;
 	/* A target that has never worked may be a mistake, and one that works has the last word. */

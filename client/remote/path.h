@@ -10,10 +10,10 @@ struct path {
 	struct timer retry;
 	uint64_t dialled;
 	unsigned failure_count; /* since it was last up for a while */
-	uint64_t connect_time;	/* of the last try that connected */
+	uint64_t connect_time;  /* of the last try that connected */
 	bool has_been_up;
 	uint64_t since; /* it last came up or went down */
-	int last_code;	/* 0 until it has failed */
+	int last_code;  /* 0 until it has failed */
 	struct error last_error;
 	struct error notice; /* the server's, as last logged */
 };

@@ -144,7 +144,8 @@ static struct lane *choose_lane(struct queue *queue, unsigned blocked)
 			continue;
 		if (queue->policy == PATH_FAILOVER)
 			return blocked & BIT(path) ? NULL : lane;
-		if (!(blocked & BIT(path)) && (best == NULL || lane->piece_count < best->piece_count))
+		if (!(blocked & BIT(path)) &&
+		    (best == NULL || lane->piece_count < best->piece_count))
 			best = lane;
 	}
 	return best;
@@ -156,7 +157,8 @@ static void send_pieces(struct queue *queue)
 	struct piece *piece;
 	struct lane *lane;
 
-	while ((piece = next_unsent(queue)) != NULL && (lane = choose_lane(queue, blocked)) != NULL) {
+	while ((piece = next_unsent(queue)) != NULL &&
+	       (lane = choose_lane(queue, blocked)) != NULL) {
 		if (piece->op->command == DISK_FLUSH)
 			piece->flush_mark = atomic_load(&queue->ledger->written);
 		if (!lane_send(lane, piece))
@@ -217,8 +219,9 @@ int queue_init(struct queue *queue, struct loop *home, struct loop *worker, size
 {
 	queue->pool = pages_map(pool_bytes + QUEUE_SCRATCH_BYTES);
 	if (queue->pool == NULL)
-		return error_set(error, -ENOMEM,
-				 "there is no memory for buffers; free some, or use fewer --queues");
+		return error_set(
+			error, -ENOMEM,
+			"there is no memory for buffers; free some, or use fewer --queues");
 	queue->disk.submit = submit;
 	queue->home = home;
 	queue->loop = worker;

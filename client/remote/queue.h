@@ -65,7 +65,9 @@ struct queue {
 	counter oldest_request; /* when it was submitted, or FOREVER */
 };
 
-enum { QUEUE_SCRATCH_BYTES = 4096 };
+enum {
+	QUEUE_SCRATCH_BYTES = 4096
+};
 
 /* For the home loop. */
 

@@ -51,7 +51,8 @@ void remote_note_size(struct remote *remote, uint64_t size)
 	atomic_store(&remote->volume.size, size);
 	if (remote->state == REMOTE_STARTING)
 		return;
-	log_limited(LOG_LEVEL_INFO, "%s has grown to %s", remote->volume.name, size_text(size).text);
+	log_limited(LOG_LEVEL_INFO, "%s has grown to %s", remote->volume.name,
+		    size_text(size).text);
 	announce_change(remote);
 }
 
@@ -71,7 +72,8 @@ static void enter(struct remote *remote, enum remote_state state)
 	remote->since = loop_now(remote->world.home);
 	timer_stop(&remote->give_up);
 	if (state == REMOTE_RECONNECTING)
-		timer_start(&remote->give_up, remote->world.home, remote->settings.reconnect_timeout);
+		timer_start(&remote->give_up, remote->world.home,
+			    remote->settings.reconnect_timeout);
 	if (!is_start)
 		announce_change(remote);
 	else if (remote->stop_step == STOP_NOT_ASKED)
@@ -109,10 +111,11 @@ static void on_give_up(struct timer *timer)
 		remote_review(remote);
 		return;
 	}
-	error_set(&error, -ETIMEDOUT,
-		  "no path came back within the reconnect time-out of %s; unmount and attach afresh. "
-		  "The last failure was %s",
-		  duration_text(remote->settings.reconnect_timeout).text, remote->last_error.text);
+	error_set(
+		&error, -ETIMEDOUT,
+		"no path came back within the reconnect time-out of %s; unmount and attach afresh. "
+		"The last failure was %s",
+		duration_text(remote->settings.reconnect_timeout).text, remote->last_error.text);
 	remote_fail(remote, -ETIMEDOUT, &error);
 }
 
@@ -149,13 +152,15 @@ static void review_state(struct remote *remote)
 		return;
 	if (is_up && remote->state != REMOTE_LIVE) {
 		if (remote->state == REMOTE_RECONNECTING)
-			log_limited(LOG_LEVEL_INFO, "%s: reconnected after %s", remote->volume.name,
-				    duration_text(loop_now(remote->world.home) - remote->since).text);
+			log_limited(
+				LOG_LEVEL_INFO, "%s: reconnected after %s", remote->volume.name,
+				duration_text(loop_now(remote->world.home) - remote->since).text);
 		remote->reconnect_count += remote->state == REMOTE_RECONNECTING;
 		enter(remote, REMOTE_LIVE);
 	} else if (!is_up && remote->state == REMOTE_LIVE) {
 		log_limited(LOG_LEVEL_WARNING, "%s: reconnecting for up to %s, while I/O waits: %s",
-			    remote->volume.name, duration_text(remote->settings.reconnect_timeout).text,
+			    remote->volume.name,
+			    duration_text(remote->settings.reconnect_timeout).text,
 			    remote->last_error.text);
 		enter(remote, REMOTE_RECONNECTING);
 	} else if (remote->state == REMOTE_STARTING && start_is_hopeless(remote)) {
@@ -176,8 +181,9 @@ static void take_ticket_work(struct job *job)
 {
 	struct remote *remote = container_of(job, struct remote, ticket_job);
 
-	remote->ticket_result = ticket_take(&remote->ticket, remote->world.keeper, &remote->volume.id,
-					    id_is_set(&remote->settings.resume), &remote->ticket_error);
+	remote->ticket_result =
+		ticket_take(&remote->ticket, remote->world.keeper, &remote->volume.id,
+			    id_is_set(&remote->settings.resume), &remote->ticket_error);
 }
 
 static void take_ticket_done(struct job *job)
@@ -219,16 +225,19 @@ static void review_ticket(struct remote *remote)
 	const struct continuity *continuity = &remote->continuity;
 	struct ticket *ticket = &remote->ticket;
 
-	if (remote->is_ticket_busy || !remote_may_connect(remote) || !id_is_set(&remote->volume.id) ||
-	    remote->volume.is_read_only)
+	if (remote->is_ticket_busy || !remote_may_connect(remote) ||
+	    !id_is_set(&remote->volume.id) || remote->volume.is_read_only)
 		return;
 	if (!remote->has_ticket) {
-		remote->ticket_job = (struct job){.work = take_ticket_work, .done = take_ticket_done};
-	} else if (id_is_set(&continuity->instance) && (ticket->epoch != continuity->epoch ||
-							!id_equal(&ticket->cache, &continuity->cache))) {
+		remote->ticket_job =
+			(struct job){.work = take_ticket_work, .done = take_ticket_done};
+	} else if (id_is_set(&continuity->instance) &&
+		   (ticket->epoch != continuity->epoch ||
+		    !id_equal(&ticket->cache, &continuity->cache))) {
 		ticket->epoch = continuity->epoch;
 		ticket->cache = continuity->cache;
-		remote->ticket_job = (struct job){.work = save_ticket_work, .done = save_ticket_done};
+		remote->ticket_job =
+			(struct job){.work = save_ticket_work, .done = save_ticket_done};
 	} else {
 		return;
 	}
@@ -261,9 +270,10 @@ static void on_flush_done(struct task *task)
 	remote->is_flushing = false;
 	remote_review(remote);
 	if (remote->flush_result < 0 && remote->stop_step == STOP_FLUSHING)
-		remote_fail(remote,
-			    error_set(&error, -EIO, "the last flush failed; check the server's log"),
-			    &error);
+		remote_fail(
+			remote,
+			error_set(&error, -EIO, "the last flush failed; check the server's log"),
+			&error);
 }
 
 static void start_flush(struct remote *remote)
@@ -411,8 +421,8 @@ static int create_queues(struct remote *remote, struct error *error)
 			return err;
 		queue->policy = settings->policy;
 		queue->ledger = &remote->continuity.ledger;
-		remote->volume.queues[i] =
-			(struct volume_queue){queue->loop, &queue->disk, queue->pool, queue->pool_bytes};
+		remote->volume.queues[i] = (struct volume_queue){queue->loop, &queue->disk,
+								 queue->pool, queue->pool_bytes};
 	}
 	remote->volume.queue_count = settings->queue_count;
 	remote->volume.queue_depth = settings->queue_depth;

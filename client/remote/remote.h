@@ -51,9 +51,9 @@ struct remote_world {
 
 enum remote_state {
 	REMOTE_STARTING,     /* no path has been up yet */
-	REMOTE_LIVE,	     /* at least one is */
+	REMOTE_LIVE,         /* at least one is */
 	REMOTE_RECONNECTING, /* none is, and I/O waits */
-	REMOTE_FAILED,	     /* I/O fails, for good */
+	REMOTE_FAILED,       /* I/O fails, for good */
 };
 
 enum remote_stop_step { /* what a remote that is stopping waits for */

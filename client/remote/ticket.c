@@ -1,6 +1,8 @@
 #include "client/remote/ticket.h"
 
-enum { TICKETS_MAX = 64 /* for one export, on one host */ };
+enum {
+	TICKETS_MAX = 64 /* for one export, on one host */
+};
 
 static int open_record(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
 		       bool may_create, struct error *error)
@@ -19,9 +21,10 @@ static int open_record(struct ticket *ticket, const struct keeper *keeper, const
 		return error_set(error, -EBUSY,
 				 "%d clients on this host write to this export; stop one of them",
 				 TICKETS_MAX);
-	return error_set(error, -ENOENT,
-			 "the earlier client's state is missing or in use, so its session cannot be "
-			 "resumed; give the same --state-dir, or unmount and attach afresh");
+	return error_set(
+		error, -ENOENT,
+		"the earlier client's state is missing or in use, so its session cannot be "
+		"resumed; give the same --state-dir, or unmount and attach afresh");
 }
 
 static int load(struct ticket *ticket, struct error *error)
@@ -66,9 +69,10 @@ int ticket_take(struct ticket *ticket, const struct keeper *keeper, const struct
 	if (err == 0)
 		err = load(ticket, error);
 	if (err == 0 && is_resume && ticket->epoch == 0)
-		err = error_set(error, -ESTALE,
-				"the earlier client never recorded its lease, so its session cannot "
-				"be resumed; unmount and attach afresh");
+		err = error_set(
+			error, -ESTALE,
+			"the earlier client never recorded its lease, so its session cannot "
+			"be resumed; unmount and attach afresh");
 	if (err == 0) {
 		ticket->run++;
 		ticket->epoch = is_resume ? ticket->epoch : 0;

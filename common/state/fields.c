@@ -2,7 +2,9 @@
 
 #include <inttypes.h>
 
-enum { FORMAT_VERSION = 1 };
+enum {
+	FORMAT_VERSION = 1
+};
 
 json_object *fields_create(void)
 {

@@ -3,7 +3,9 @@
 
 #include "common/base/error.h"
 
-enum { RECORD_BYTES_MAX = 65536 };
+enum {
+	RECORD_BYTES_MAX = 65536
+};
 
 /* Held by one process at a time, until it closes the record or dies. */
 struct record {
@@ -16,8 +18,8 @@ struct record {
 
 struct keeper {
 	/*
-	 * Fails with -ENOENT if the record is missing and may not be created, and with -EBUSY if it is
-	 * held, after a moment's wait for a holder that is dying.
+	 * Fails with -ENOENT if the record is missing and may not be created, and with -EBUSY if it
+	 * is held, after a moment's wait for a holder that is dying.
 	 */
 	int (*open)(const struct keeper *keeper, const char *name, bool may_create,
 		    struct record **record, struct error *error);

@@ -204,7 +204,8 @@ int channel_seal_lane(struct channel *channel, unsigned lane_index, struct link 
 		      void *inbound, size_t inbound_size, struct error *error)
 {
 	struct cipher_keys keys;
-	int err = handshake_derive(channel->handshake, FIRST_LANE_STREAM + lane_index, &keys, error);
+	int err =
+		handshake_derive(channel->handshake, FIRST_LANE_STREAM + lane_index, &keys, error);
 
 	if (err == 0)
 		err = link_seal(link, &keys, inbound, inbound_size, error);

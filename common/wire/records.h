@@ -6,7 +6,9 @@
 #include "common/wire/wire.h"
 
 /* Past this much in transfers a message goes at once, so that the peer works while more travels. */
-enum { PACKER_BULK_BYTES = 128 * 1024 };
+enum {
+	PACKER_BULK_BYTES = 128 * 1024
+};
 
 struct packer {
 	struct link *link;

@@ -40,10 +40,11 @@ static const struct {
 
 int wire_violation(struct error *error, const char *what)
 {
-	return error_set(error, -EPROTO,
-			 "the peer broke the protocol with %s; check that it is rdma-nbd, and if so "
-			 "report this",
-			 what);
+	return error_set(
+		error, -EPROTO,
+		"the peer broke the protocol with %s; check that it is rdma-nbd, and if so "
+		"report this",
+		what);
 }
 
 int wire_check_control(void *message, size_t size, struct error *error)

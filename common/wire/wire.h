@@ -34,7 +34,7 @@ enum {
 	WIRE_DEPTH_MAX = 1024,
 	WIRE_PIECE_BYTES = 256 * 1024, /* the longest read or write, and the least staging area */
 	WIRE_INLINE_BYTES = 8192,      /* the longest payload within a message */
-	WIRE_ECHO_BYTES = 9984,	       /* fills a packet at any MTU in use */
+	WIRE_ECHO_BYTES = 9984,        /* fills a packet at any MTU in use */
 	WIRE_HOLDER_BYTES = 128,
 };
 
@@ -75,7 +75,9 @@ struct wire_header {
 	le32 flags;
 };
 
-enum { WIRE_HELLO_AUTHENTICATE = BIT(0) };
+enum {
+	WIRE_HELLO_AUTHENTICATE = BIT(0)
+};
 
 /* The same in every version, as is the refusal, so that a mismatch can be explained. */
 struct wire_hello {
@@ -86,8 +88,8 @@ struct wire_hello {
 
 enum wire_reason {
 	WIRE_REASON_UNAVAILABLE = 1, /* may pass by itself */
-	WIRE_REASON_DENIED = 2,	     /* needs somebody to change a setting */
-	WIRE_REASON_LOST = 3,	     /* this session can never go on */
+	WIRE_REASON_DENIED = 2,      /* needs somebody to change a setting */
+	WIRE_REASON_LOST = 3,        /* this session can never go on */
 	WIRE_REASON_STOPPED = 4,     /* the export is closing, with every answered write synced */
 };
 
@@ -132,7 +134,7 @@ enum {
 	WIRE_OPEN_WRITE = BIT(0),
 	WIRE_OPEN_TAKEOVER = BIT(1),
 	WIRE_OPEN_ENCRYPT = BIT(2),
-	WIRE_OPEN_PLAIN = BIT(3),	 /* with neither, the server's setting holds */
+	WIRE_OPEN_PLAIN = BIT(3),      /* with neither, the server's setting holds */
 	WIRE_OPEN_ALL_QUEUES = BIT(4), /* fewer will not do */
 };
 
@@ -187,7 +189,9 @@ struct wire_opened {
 
 /* A lane's messages are runs of these records, each with any inline payload, padded to 8 bytes. */
 
-enum { WIRE_REQUEST_INLINE = BIT(7) }; /* the lower flags are enum disk_flag */
+enum {
+	WIRE_REQUEST_INLINE = BIT(7)
+}; /* the lower flags are enum disk_flag */
 
 struct wire_request {
 	uint8_t command; /* enum disk_command */

@@ -40,7 +40,8 @@ static void save_work(struct job *job)
 {
 	struct export *export = container_of(job, struct export, save.job);
 
-	export->save.result = fields_save(export->record, export->saving_fields, &export->save.error);
+	export->save.result =
+		fields_save(export->record, export->saving_fields, &export->save.error);
 }
 
 static void save_done(struct job *job);
@@ -299,8 +300,9 @@ void export_review(struct export *export)
 
 static int explain_eviction(struct error *error)
 {
-	return error_set(error, -ESTALE,
-			 "the server's operator has evicted this client; unmount and attach afresh");
+	return error_set(
+		error, -ESTALE,
+		"the server's operator has evicted this client; unmount and attach afresh");
 }
 
 bool export_evict(struct export *export, const struct id *session)
@@ -333,7 +335,8 @@ bool export_evict(struct export *export, const struct id *session)
 int export_check_serving(const struct export *export, const struct id *session, struct error *error)
 {
 	if (export->state != EXPORT_SERVING)
-		return error_set(error, -EAGAIN, "the server is closing the export; try again later");
+		return error_set(error, -EAGAIN,
+				 "the server is closing the export; try again later");
 	if (atomic_load(&export->store->damage) != STORE_INTACT)
 		return explain_damage(export, error);
 	for (unsigned i = 0; i < min_u64(export->eviction_count, EXPORT_EVICTIONS_KEPT); i++)
@@ -400,8 +403,9 @@ void export_start(struct export *export)
 	for (unsigned i = 0; i < writers->count; i++)
 		writers->leases[i].absent_since = loop_now(export->server->world.home);
 	if (writers->epoch > 0 && writers->damaged_epoch == writers->epoch)
-		log_warning("%s: a sync failed or the export shrank under its last writer; check the "
-			    "file system on it before you rely on it",
-			    export->name);
+		log_warning(
+			"%s: a sync failed or the export shrank under its last writer; check the "
+			"file system on it before you rely on it",
+			export->name);
 	list_append(&export->server->exports, &export->node);
 }

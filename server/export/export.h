@@ -18,9 +18,9 @@ struct export_settings {
 enum export_state {
 	EXPORT_SERVING,
 	EXPORT_FINISHING, /* waits for its peers' requests in flight */
-	EXPORT_SYNCING,	  /* waits for the sync that it will tell them of */
-	EXPORT_PARTING,	  /* waits for them to leave */
-	EXPORT_CLOSING,	  /* waits for the last sync and the clean mark */
+	EXPORT_SYNCING,   /* waits for the sync that it will tell them of */
+	EXPORT_PARTING,   /* waits for them to leave */
+	EXPORT_CLOSING,   /* waits for the last sync and the clean mark */
 };
 
 /* One piece of blocking work at a time. */
@@ -31,9 +31,12 @@ struct export_job {
 	struct error error;
 };
 
-enum { EXPORT_EVICTIONS_KEPT = 64 };
+enum {
+	EXPORT_EVICTIONS_KEPT = 64
+};
 
-struct export {
+struct export
+{
 	struct server *server;
 	struct list node;
 	char name[EXPORT_NAME_BYTES];

@@ -5,8 +5,8 @@
 #include "server/export/lease.h"
 
 struct history {
-	struct id boot;	 /* of the host, when the export was last opened */
-	bool is_clean;	 /* it was then synced and closed */
+	struct id boot;  /* of the host, when the export was last opened */
+	bool is_clean;   /* it was then synced and closed */
 	struct id cache; /* renewed when the page cache may have died with writes in it */
 	struct lease_table writers;
 };

@@ -41,10 +41,11 @@ static int refuse_as_held(const struct lease *lease, uint64_t now, struct error 
 	uint64_t left = lease_time_left(lease, now);
 
 	if (lease->absent_since == FOREVER)
-		return error_set(error, -EAGAIN,
-				 "%s holds the writer's lease; stop that client, or use --read-only, "
-				 "--wait or --takeover",
-				 lease->claim.holder);
+		return error_set(
+			error, -EAGAIN,
+			"%s holds the writer's lease; stop that client, or use --read-only, "
+			"--wait or --takeover",
+			lease->claim.holder);
 	return error_set(error, -EAGAIN,
 			 "%s is cut off, and holds the writer's lease for %s more; use --wait, or "
 			 "--takeover if it is gone for good",
@@ -63,16 +64,17 @@ static int refuse_as_lost(const struct lease_table *table, const struct lease_cl
 				 "whether writes were lost; %s",
 				 advice);
 	if (claim->epoch <= table->damaged_epoch)
-		return error_set(error, -ESTALE,
-				 "a sync failed or the export shrank, so acknowledged writes may be "
-				 "gone; check the server's disk, then %s",
-				 advice);
+		return error_set(
+			error, -ESTALE,
+			"a sync failed or the export shrank, so acknowledged writes may be "
+			"gone; check the server's disk, then %s",
+			advice);
 	if (table->count > 0)
 		return error_set(error, -ESTALE,
 				 "the lease was lost, and another writer, %s, has the export; %s",
 				 table->leases[table->count - 1].claim.holder, advice);
-	return error_set(error, -ESTALE,
-			 "the lease was lost to another writer or by eviction; %s", advice);
+	return error_set(error, -ESTALE, "the lease was lost to another writer or by eviction; %s",
+			 advice);
 }
 
 static int resume(struct lease_table *table, struct lease *own, const struct lease_claim *claim,

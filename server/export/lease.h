@@ -3,12 +3,14 @@
 
 #include "common/wire/wire.h"
 
-enum { WRITERS_MAX = 64 };
+enum {
+	WRITERS_MAX = 64
+};
 
 /* A writer's word on who it is. */
 struct lease_claim {
 	struct id token; /* the same for each start of a client on its host */
-	uint64_t run;	 /* counts those starts */
+	uint64_t run;    /* counts those starts */
 	struct id session;
 	uint64_t epoch; /* 0 for a fresh start */
 	uint64_t duration;
@@ -21,14 +23,14 @@ struct lease_claim {
  */
 struct lease {
 	struct lease_claim claim; /* with the epoch that it was given */
-	uint64_t absent_since;	  /* FOREVER while the holder is connected */
-	bool is_used;		  /* one that never carried I/O runs out at once */
+	uint64_t absent_since;    /* FOREVER while the holder is connected */
+	bool is_used;             /* one that never carried I/O runs out at once */
 };
 
 struct lease_table {
 	struct lease leases[WRITERS_MAX]; /* oldest first */
 	unsigned count;
-	uint64_t epoch;		/* the last one given */
+	uint64_t epoch;         /* the last one given */
 	uint64_t damaged_epoch; /* writers up to this one may have lost writes */
 };
 
@@ -39,8 +41,8 @@ struct lease_terms {
 };
 
 /*
- * Grants or confirms a lease, and sets claim->epoch. Fails, changing nothing, with -EAGAIN if others
- * hold the export, and with -ESTALE if the claim resumes a lease that is gone.
+ * Grants or confirms a lease, and sets claim->epoch. Fails, changing nothing, with -EAGAIN if
+ * others hold the export, and with -ESTALE if the claim resumes a lease that is gone.
  */
 int lease_grant(struct lease_table *table, struct lease_claim *claim,
 		const struct lease_terms *terms, struct error *error);

@@ -20,9 +20,10 @@ static int take_pinned(struct budget_account *account, uint64_t bytes, struct er
 	struct budget *budget = account->budget;
 
 	if (bytes > pinnable_left(account))
-		return error_set(error, -EAGAIN,
-				 "the server needs %s more, past its memlock limit of %s; " MEMLOCK_ADVICE,
-				 size_text(bytes).text, size_text(budget->limits.memlock_bytes).text);
+		return error_set(
+			error, -EAGAIN,
+			"the server needs %s more, past its memlock limit of %s; " MEMLOCK_ADVICE,
+			size_text(bytes).text, size_text(budget->limits.memlock_bytes).text);
 	if (account->pins_memory) {
 		account->charge.pinned_bytes += bytes;
 		budget->total.pinned_bytes += bytes;
@@ -35,10 +36,11 @@ int budget_take_buffers(struct budget_account *account, uint64_t bytes, struct e
 	struct budget *budget = account->budget;
 
 	if (bytes > buffers_left(budget))
-		return error_set(error, -EAGAIN,
-				 "the server needs %s more for buffers, past its limit of %s; raise "
-				 "its --max-buffers",
-				 size_text(bytes).text, size_text(budget->limits.buffer_bytes).text);
+		return error_set(
+			error, -EAGAIN,
+			"the server needs %s more for buffers, past its limit of %s; raise "
+			"its --max-buffers",
+			size_text(bytes).text, size_text(budget->limits.buffer_bytes).text);
 
 	int err = take_pinned(account, bytes, error);
 
@@ -57,10 +59,11 @@ int budget_take_window(struct budget_account *account, uint64_t bytes, struct er
 		return 0;
 	bytes = round_up(bytes, 4096);
 	if (bytes > budget->limits.window_bytes - budget->total.window_bytes)
-		return error_set(error, -EAGAIN,
-				 "pinning the export once more would pass the server's limit of %s; "
-				 "serve this many clients with --data-path staged",
-				 size_text(budget->limits.window_bytes).text);
+		return error_set(
+			error, -EAGAIN,
+			"pinning the export once more would pass the server's limit of %s; "
+			"serve this many clients with --data-path staged",
+			size_text(budget->limits.window_bytes).text);
 
 	int err = take_pinned(account, bytes, error);
 
@@ -83,8 +86,9 @@ static bool shrink_plan(struct lane_plan *plan, unsigned least_count)
 
 	if (plan->staging_bytes <= MIB && may_lose_lane)
 		plan->count--;
-	else if (plan->staging_bytes <= MIB && link_shape_pinned_bytes(&plan->shape) >
-						       link_shape_pinned_bytes(&wire_lane_shape_min))
+	else if (plan->staging_bytes <= MIB &&
+		 link_shape_pinned_bytes(&plan->shape) >
+			 link_shape_pinned_bytes(&wire_lane_shape_min))
 		plan->shape = wire_lane_shape_min;
 	else if (plan->staging_bytes > WIRE_PIECE_BYTES)
 		plan->staging_bytes /= 2;

@@ -5,8 +5,8 @@
 
 struct budget_limits {
 	uint64_t memlock_bytes; /* all that RDMA pins */
-	uint64_t buffer_bytes;	/* messages and staging areas, on any link */
-	uint64_t window_bytes;	/* exports pinned, each counted once for every peer */
+	uint64_t buffer_bytes;  /* messages and staging areas, on any link */
+	uint64_t window_bytes;  /* exports pinned, each counted once for every peer */
 };
 
 struct budget_charge {
@@ -30,7 +30,9 @@ struct lane_plan {
 	uint32_t staging_bytes;
 };
 
-enum { STAGING_BYTES_DEFAULT = 4 << 20 };
+enum {
+	STAGING_BYTES_DEFAULT = 4 << 20
+};
 
 /* These fail with -EAGAIN, naming the need, the limit and the fix. */
 int budget_take_buffers(struct budget_account *account, uint64_t bytes, struct error *error);

@@ -13,10 +13,11 @@ static int agree_on_encryption(struct peer *peer, const struct wire_open *open, 
 		      settings->encrypt == TOGGLE_OFF || settings->keyring == NULL;
 
 	if (is_on && is_off)
-		return error_set(error, -EACCES,
-				 "the %s requires encryption and the other side has it off; give both "
-				 "the same --encrypt",
-				 client_says_on ? "client" : "server");
+		return error_set(
+			error, -EACCES,
+			"the %s requires encryption and the other side has it off; give both "
+			"the same --encrypt",
+			client_says_on ? "client" : "server");
 	peer->grant.is_encrypted = is_on || (!is_off && peer->channel.link->facts.kind == LINK_TCP);
 	return 0;
 }
@@ -85,10 +86,11 @@ static int plan_lanes(struct peer *peer, struct error *error)
 				    error);
 
 	if (err == 0 && plan->staging_bytes < STAGING_BYTES_DEFAULT) {
-		text_format(error->text, sizeof(error->text),
-			    "the server grants smaller buffers, %u x %s; raise its memlock limit or "
-			    "--max-buffers for full speed",
-			    plan->count, size_text(plan->staging_bytes).text);
+		text_format(
+			error->text, sizeof(error->text),
+			"the server grants smaller buffers, %u x %s; raise its memlock limit or "
+			"--max-buffers for full speed",
+			plan->count, size_text(plan->staging_bytes).text);
 		add_notice(&peer->grant, error->text);
 	}
 	return err;
@@ -234,7 +236,8 @@ static void on_lane_stopped(void *context, struct server_lane *lane)
 
 static void start_lane(struct peer *peer, struct lane_slot *slot)
 {
-	static const struct server_lane_events events = {peer_lose, on_lane_changed, on_lane_stopped};
+	static const struct server_lane_events events = {peer_lose, on_lane_changed,
+							 on_lane_stopped};
 	struct server *server = peer->server;
 	unsigned worker = server->next_worker++ % server->world.worker_count;
 

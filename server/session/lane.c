@@ -5,8 +5,8 @@
 #include "common/base/arena.h"
 #include "common/wire/records.h"
 
-enum request_state { /* who may touch the request's part of the staging area */
-	REQUEST_IDLE,	  /* the client */
+enum request_state {      /* who may touch the request's part of the staging area */
+	REQUEST_IDLE,     /* the client */
 	REQUEST_ON_DISK,  /* the store, until done(), even after the link has gone */
 	REQUEST_ANSWERED, /* the lane, which waits for room to reply */
 };
@@ -26,8 +26,8 @@ struct request {
 enum lane_state {
 	LANE_RUNNING,
 	LANE_FINISHING, /* ignores new requests, which the client will send again */
-	LANE_BROKEN,	/* waits to be stopped */
-	LANE_STOPPING,	/* waits for the disk */
+	LANE_BROKEN,    /* waits to be stopped */
+	LANE_STOPPING,  /* waits for the disk */
 };
 
 struct server_lane {

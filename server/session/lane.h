@@ -1,4 +1,5 @@
-/* The server's end of one queue's link: on a worker, it turns requests into disk I/O and replies. */
+/* The server's end of one queue's link: on a worker, it turns requests into disk I/O and replies.
+ */
 #pragma once
 
 #include "common/stats.h"
@@ -12,7 +13,8 @@ struct server_lane_events {
 	void (*broken)(void *context, int code, const struct error *error);
 	/* The store is damaged, or the lane has become quiet. */
 	void (*changed)(void *context);
-	/* Last. It is done with the link, the staging area and the store, and is freed on return. */
+	/* Last. It is done with the link, the staging area and the store, and is freed on return.
+	 */
 	void (*stopped)(void *context, struct server_lane *lane);
 };
 

@@ -9,10 +9,8 @@
 #define SILENCE_LIMIT (4 * SECOND)
 
 static const uint64_t state_deadlines[PEER_RELEASING + 1] = {
-	[PEER_NEW] = 5 * SECOND,
-	[PEER_AUTHENTICATING] = 5 * SECOND,
-	[PEER_VISITING] = 60 * SECOND,
-	[PEER_OPEN] = 30 * SECOND, /* for its lanes to join */
+	[PEER_NEW] = 5 * SECOND,       [PEER_AUTHENTICATING] = 5 * SECOND,
+	[PEER_VISITING] = 60 * SECOND, [PEER_OPEN] = 30 * SECOND, /* for its lanes to join */
 	[PEER_PARTING] = SECOND,
 };
 
@@ -101,7 +99,8 @@ void peer_lose(void *context, int code, const struct error *error)
 	if (peer->state < PEER_PARTING && peer->export != NULL)
 		log_limited(LOG_LEVEL_WARNING, "%s: lost %s: %s", peer->export->name,
 			    peer_name(peer), error->text);
-	else if (peer->state < PEER_VISITING || (peer->state == PEER_VISITING && code != -ECONNRESET))
+	else if (peer->state < PEER_VISITING ||
+		 (peer->state == PEER_VISITING && code != -ECONNRESET))
 		log_limited(LOG_LEVEL_WARNING, "dropped %s: %s", peer_name(peer), error->text);
 	peer_close(peer);
 }
@@ -164,7 +163,8 @@ uint64_t peer_oldest_request(const struct peer *peer)
 
 	for (unsigned i = 0; i < peer->grant.plan.count; i++)
 		if (peer->grant.slots[i].lane != NULL)
-			oldest = min_u64(oldest, server_lane_oldest_request(peer->grant.slots[i].lane));
+			oldest = min_u64(oldest,
+					 server_lane_oldest_request(peer->grant.slots[i].lane));
 	return oldest;
 }
 
@@ -255,7 +255,8 @@ int peer_create(struct server *server, const struct transport *transport, struct
 {
 	static const struct channel_events events = {on_received, on_channel_failed};
 	struct budget_account account = {&server->budget, transport->pins_memory, {0}};
-	int err = budget_take_buffers(&account, link_shape_pinned_bytes(&wire_control_shape), error);
+	int err =
+		budget_take_buffers(&account, link_shape_pinned_bytes(&wire_control_shape), error);
 
 	if (err < 0)
 		return err;

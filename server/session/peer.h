@@ -9,17 +9,17 @@
 #include "server/server.h"
 #include "server/session/lane.h"
 
-enum peer_state { /* what it waits for; a peer only ever moves down this list */
-	PEER_NEW,	     /* HELLO */
+enum peer_state {            /* what it waits for; a peer only ever moves down this list */
+	PEER_NEW,            /* HELLO */
 	PEER_AUTHENTICATING, /* the TLS handshake */
-	PEER_VISITING,	     /* LIST, LOOKUP or OPEN */
-	PEER_ADMITTED,	     /* the peers that it replaces to go, and its lease to be durable */
+	PEER_VISITING,       /* LIST, LOOKUP or OPEN */
+	PEER_ADMITTED,       /* the peers that it replaces to go, and its lease to be durable */
 	PEER_REGISTERING,    /* its memory */
-	PEER_OPEN,	     /* nothing: lanes join and serve */
-	PEER_FINISHING,	     /* its lanes to answer what they have, and the export's sync */
-	PEER_PARTING,	     /* the client to read our last word and hang up */
-	PEER_DRAINING,	     /* its lanes' disk I/O */
-	PEER_RELEASING,	     /* its memory to be deregistered */
+	PEER_OPEN,           /* nothing: lanes join and serve */
+	PEER_FINISHING,      /* its lanes to answer what they have, and the export's sync */
+	PEER_PARTING,        /* the client to read our last word and hang up */
+	PEER_DRAINING,       /* its lanes' disk I/O */
+	PEER_RELEASING,      /* its memory to be deregistered */
 };
 
 struct lane_slot {
@@ -48,7 +48,9 @@ struct grant {
 	struct error job_error;
 };
 
-enum { PEER_FENCES_MAX = 32 };
+enum {
+	PEER_FENCES_MAX = 32
+};
 
 struct peer {
 	struct server *server;

@@ -102,8 +102,9 @@ static int check_client_limit(const struct peer *peer, const struct export *expo
 
 	list_for_each(other, &peer->server->peers, struct peer, server_node) {
 		if (other->export == export &&
-		    (same_session(peer, other) || (peer->is_writer && other->is_writer &&
-						   id_equal(&peer->claim.token, &other->claim.token))))
+		    (same_session(peer, other) ||
+		     (peer->is_writer && other->is_writer &&
+		      id_equal(&peer->claim.token, &other->claim.token))))
 			return 0;
 		count += other->export != NULL && is_first_of_session(other);
 	}
@@ -181,7 +182,8 @@ int session_open(struct peer *peer, const void *message, size_t size, struct err
 	struct export *export = server_find_export(peer->server, peer->chosen_name);
 
 	if (export == NULL || !id_equal(&export->instance, &peer->chosen_instance))
-		return error_set(error, -EAGAIN, "the export has just been closed; look it up again");
+		return error_set(error, -EAGAIN,
+				 "the export has just been closed; look it up again");
 	read_open(peer, open);
 
 	int err = export_check_serving(export, &peer->claim.session, error);

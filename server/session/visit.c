@@ -1,4 +1,5 @@
-/* What a peer may do before it opens an export: agree on a version, authenticate, and look around. */
+/* What a peer may do before it opens an export: agree on a version, authenticate, and look around.
+ */
 #include <inttypes.h>
 #include <string.h>
 
@@ -16,13 +17,15 @@ static int check_hello(const struct wire_hello *hello, bool has_keys, struct err
 				 "version %d; upgrade the older one",
 				 lowest > WIRE_VERSION ? lowest : highest, WIRE_VERSION);
 	if (has_keys && !offers_key)
-		return error_set(error, -EACCES,
-				 "the server requires a key and the client runs with --no-auth; copy "
-				 "the server's key file to the client, and drop --no-auth");
+		return error_set(
+			error, -EACCES,
+			"the server requires a key and the client runs with --no-auth; copy "
+			"the server's key file to the client, and drop --no-auth");
 	if (!has_keys && offers_key)
-		return error_set(error, -EACCES,
-				 "the server runs with --no-auth and the client requires a key; give "
-				 "both a key, or both --no-auth");
+		return error_set(
+			error, -EACCES,
+			"the server runs with --no-auth and the client requires a key; give "
+			"both a key, or both --no-auth");
 	return 0;
 }
 
@@ -122,7 +125,8 @@ static int refuse_lookup(const struct peer *peer, const char *name, struct error
 
 	for (const struct export *export = next_visible(peer, ""); export != NULL;
 	     export = next_visible(peer, export->name))
-		text_append(names, sizeof(names), "%s%s", names[0] != '\0' ? ", " : "", export->name);
+		text_append(names, sizeof(names), "%s%s", names[0] != '\0' ? ", " : "",
+			    export->name);
 	if (names[0] == '\0')
 		return error_set(error, -EAGAIN,
 				 "the server has no export that this client may open; check its "
@@ -131,10 +135,11 @@ static int refuse_lookup(const struct peer *peer, const char *name, struct error
 		return error_set(error, -EACCES,
 				 "the server has several exports; name one as ADDRESS/EXPORT: %s",
 				 names);
-	return error_set(error, -EAGAIN,
-			 "the server has no export '%s' that this client may open; check its --allow "
-			 "rules, or choose from: %s",
-			 name, names);
+	return error_set(
+		error, -EAGAIN,
+		"the server has no export '%s' that this client may open; check its --allow "
+		"rules, or choose from: %s",
+		name, names);
 }
 
 static struct export *find_visible(const struct peer *peer, const char *name)
