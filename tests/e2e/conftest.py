@@ -4,9 +4,11 @@ import os
 
 import pytest
 
-from harness.guest_node import Lab
-from harness.node import NativeNode, Trial
-from labkit import Native
+pytest.register_assert_rewrite("harness")
+
+from harness.guest_node import Lab  # noqa: E402
+from harness.node import NativeNode, Trial  # noqa: E402
+from labkit import Native  # noqa: E402
 
 GUEST_FIXTURES = {"guest", "old_guest", "pair"}
 TEST_TIMEOUT = int(os.environ.get("RDMA_NBD_TEST_TIMEOUT", 600))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
+import signal
 import sys
 import termios
 import threading
@@ -38,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
                              "(default: one blank disk)")
     parser.add_argument("--share", type=Path, action="append", default=[], metavar="FOLDER",
                         help="let the guest really write to this folder")
+    parser.add_argument("--systemd", action="store_true", help="boot with systemd and udev")
     parser.add_argument("--timeout", type=float, metavar="SECONDS",
                         help="give up on the command after this long")
     parser.add_argument("--console", action="store_true",
@@ -92,7 +94,8 @@ def run(options: argparse.Namespace) -> int:
             print("lab: booting; leave the shell to end the guest", file=sys.stderr)
         guest = stack.enter_context(Guest(
             kernel=options.kernel, cpus=options.cpus, memory=options.memory,
-            disks=options.disk or [None], shares=options.share, terminal=interactive))
+            disks=options.disk or [None], shares=options.share, systemd=options.systemd,
+            terminal=interactive))
         guest.boot()
         try:
             status = (run_shell(guest, options.timeout) if interactive else
@@ -106,6 +109,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def main() -> int:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return run(parse_arguments())
     except (LabError, OSError) as error:

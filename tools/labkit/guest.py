@@ -24,7 +24,7 @@ BOOT_ATTEMPTS = 3
 BOOT_TIMEOUT = 300
 DISK_BYTES = 8 << 30
 KERNEL_OPTIONS = ("console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off maxcpus=1 "
-                  "no_timer_check cryptomgr.notests init_on_alloc=0")
+                  "no_timer_check cryptomgr.notests init_on_alloc=0 systemd.show_status=error")
 
 
 class Guest(Machine):
@@ -33,12 +33,13 @@ class Guest(Machine):
     def __init__(self, *, kernel: str = DEFAULT_VERSION, cpus: int = 2, memory: str = "4G",
                  number: int = 1, disks: Sequence[Path | None] = (None,),
                  shares: Sequence[Path] = (), modules: Sequence[str] = (),
-                 terminal: bool = False) -> None:
+                 systemd: bool = False, terminal: bool = False) -> None:
         """
         `number` is the last part of its addresses. `disks` become /dev/vda and so on, and keep
         their contents across a power-off; None stands for a blank one. `shares` are host folders
         that it may write to. `modules` are loaded at boot, which is faster than modprobe later.
-        `terminal` joins /dev/hvc0 to our stdin and stdout.
+        `systemd` makes the host's systemd its init. `terminal` joins /dev/hvc0 to our stdin and
+        stdout.
         """
         self.kernel = Kernel(kernel)
         self.number = number
@@ -49,6 +50,7 @@ class Guest(Machine):
         self._size = ["-smp", str(cpus), "-m", memory]
         self._shares = [share.resolve() for share in shares]
         self._modules = modules
+        self._init = "systemd" if systemd else "shell"
         self._terminal = terminal
         self._scratch = tempfile.TemporaryDirectory(prefix="rdma-nbd-lab-")
         self._folder = Path(self._scratch.name)
@@ -104,6 +106,7 @@ class Guest(Machine):
         self.power_off()
         (self._folder / "initramfs").write_bytes(initramfs.build(self.kernel, self._modules, {
             "name": self.name,
+            "init": self._init,
             "machine_id": hashlib.sha256(self.name.encode()).hexdigest()[:32],
             "addresses": " ".join(self.addresses),
             "checkout": str(CHECKOUT),

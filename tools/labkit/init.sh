@@ -3,6 +3,7 @@
 # A guest's first process: builds its root from the host's, sets up RDMA, and starts the agent.
 # A failure here ends the guest. /settings defines:
 #   name, machine_id      who this guest is
+#   init                  "systemd", or "shell" for no init system
 #   modules               files to load, in order
 #   module_folder         where on the host the other modules are
 #   addresses             one for each network interface
@@ -79,6 +80,34 @@ start_network() {
 	chmod 666 /new/dev/infiniband/*
 }
 
+# None of the host's own services or mounts; and an agent that lasts through a shutdown.
+prepare_systemd() {
+	rm -f /new/.dockerenv /new/etc/fstab /new/etc/crypttab
+	for folder in /new/etc/systemd/system /new/etc/init.d; do
+		mkdir -p $folder
+		mount -t tmpfs -o mode=755 tmpfs $folder
+	done
+	# The checkout may be under /tmp, which systemd would empty.
+	mkdir -p /new/etc/tmpfiles.d
+	ln -sf /dev/null /new/etc/tmpfiles.d/tmp.conf
+	cd /new/etc/systemd/system
+	ln -s /lib/systemd/system/multi-user.target default.target
+	for unit in getty.target ldconfig.service modprobe@drm.service timers.target; do
+		ln -s /dev/null $unit
+	done
+	mkdir multi-user.target.wants
+	ln -s ../lab-agent.service multi-user.target.wants/
+	cat >lab-agent.service <<-END
+		[Unit]
+		DefaultDependencies=no
+		After=basic.target
+		FailureAction=poweroff-immediate
+		[Service]
+		ExecStart=/bin/sh /run/lab/start-agent
+		TasksMax=infinity
+	END
+}
+
 # Last of all: QEMU 7.2 can crash a guest that patches its code while a second CPU runs.
 start_other_cpus() {
 	for online in /new/sys/devices/system/cpu/cpu[1-9]*/online; do
@@ -97,14 +126,18 @@ take_own_identity
 start_network
 start_other_cpus
 
-mkdir /new/run/lab
+mkdir -p /new/run/lab/home
 cp /agent.py /new/run/lab/
-# There is no udev for dmsetup to wait for.
-export HOME=/root LANG=C.UTF-8 DM_DISABLE_UDEV=1 ADDR="${addresses%% *}"
-# shellcheck disable=SC3045
+cat >/new/run/lab/start-agent <<END
+export PATH=$PATH HOME=/run/lab/home LANG=C.UTF-8 ADDR=${addresses%% *}
 ulimit -l unlimited
-echo "lab: starting the agent"
-# The shell stays as process 1, to reap daemons. Another init would start the agent as a service.
-# shellcheck disable=SC2016
-exec switch_root /new /bin/sh -c \
-	'cd "$0" && /usr/bin/python3 -IS /run/lab/agent.py <>"$(echo /dev/vport*p1)"; exit' "$directory"
+. /run/lab/settings
+cd "\$directory" && /usr/bin/python3 -IS /run/lab/agent.py <>"\$(echo /dev/vport*p1)"
+END
+cp /settings /new/run/lab/
+if [ "$init" = systemd ]; then
+	prepare_systemd
+	exec switch_root /new /lib/systemd/systemd
+fi
+# The shell stays as process 1, to reap daemons. There is no udev for dmsetup to wait for.
+DM_DISABLE_UDEV=1 exec switch_root /new /bin/sh /run/lab/start-agent

@@ -1,14 +1,14 @@
 """What end-to-end tests are written with. See docs/testing.md."""
 
-import pytest
+from labkit import CommandFailed, MachineDied, TimedOut, wait_for
 
-pytest.register_assert_rewrite("harness.load", "harness.model", "harness.node", "harness.programs")
+from .checks import assert_explains, data_extents, finish, nbd_error, start_write
+from .load import Load
+from .model import run_mix
+from .node import CHECKOUT
+from .programs import Client, Server
+from .units import GiB, KiB, MiB, TiB, pattern
 
-from labkit import CommandFailed, MachineDied, TimedOut, wait_for  # noqa: E402
-
-from .load import Load  # noqa: E402
-from .programs import Client, Server  # noqa: E402
-from .units import GiB, KiB, MiB, TiB, pattern  # noqa: E402
-
-__all__ = ["Client", "CommandFailed", "GiB", "KiB", "Load", "MachineDied", "MiB", "Server", "TiB",
-           "TimedOut", "pattern", "wait_for"]
+__all__ = ["CHECKOUT", "Client", "CommandFailed", "GiB", "KiB", "Load", "MachineDied", "MiB",
+           "Server", "TiB", "TimedOut", "assert_explains", "data_extents", "finish", "nbd_error",
+           "pattern", "run_mix", "start_write", "wait_for"]
