@@ -88,8 +88,10 @@ prepare_systemd() {
 		mount -t tmpfs -o mode=755 tmpfs $folder
 	done
 	# The checkout may be under /tmp, which systemd would empty.
-	mkdir -p /new/etc/tmpfiles.d
+	mkdir -p /new/etc/tmpfiles.d /new/etc/udev/rules.d
 	ln -sf /dev/null /new/etc/tmpfiles.d/tmp.conf
+	# Drivers for the rest of QEMU's hardware only cost time.
+	ln -sf /dev/null /new/etc/udev/rules.d/80-drivers.rules
 	cd /new/etc/systemd/system
 	ln -s /lib/systemd/system/multi-user.target default.target
 	for unit in getty.target ldconfig.service modprobe@drm.service timers.target; do
