@@ -30,7 +30,7 @@ PROGRAMS := $(patsubst %/main.c,$(BUILD)/bin/rdma-nbd-%,$(wildcard server/main.c
 ARCHIVES := $(BUILD)/libserver.a $(BUILD)/libclient.a $(BUILD)/libcommon.a
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/test_*.c))
 
-.PHONY: all libraries unit demo check test lint clean
+.PHONY: all libraries rdma-test-tools unit demo check test lint clean
 .SECONDARY:
 .SECONDEXPANSION:
 
@@ -55,6 +55,19 @@ $(BUILD)/tests/unit/%: $(BUILD)/obj/tests/unit/%.o $(ARCHIVES)
 	@mkdir -p $(@D)
 	$(link) $(shell $(PKG_CONFIG) --libs cmocka)
 
+$(BUILD)/tests/exercise_link: $(BUILD)/obj/tests/rdma/exercise_link.o $(BUILD)/libcommon.a
+	@mkdir -p $(@D)
+	$(link)
+
+build/tests/strict_card.so: $(wildcard tests/rdma/strict_card/*)
+	@mkdir -p $(@D)
+	$(CC) $(ALL_CPPFLAGS) -std=gnu11 -pthread $(WARNINGS) $(CFLAGS) -fPIC -shared -o $@ \
+		-Wl,--version-script=$(filter %.map,$^) $(filter %.c,$^)
+
+# What the tests of the RDMA link run, beside the programs.
+rdma-test-tools: build/tests/strict_card.so build/tests/exercise_link
+	$(MAKE) VARIANT=tsan build/tsan/tests/exercise_link
+
 unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do $$test; done
 
@@ -78,7 +91,7 @@ check:
 test:
 	@tools/setup test
 	@$(MAKE) --no-print-directory check TESTS=
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools
 	$(PYTEST) -m lab $(TESTS)
 
 # FILES holds the files or folders to lint; the default is all.

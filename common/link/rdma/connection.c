@@ -7,6 +7,7 @@
 #include "common/base/log.h"
 #include "common/link/rdma/explain.h"
 #include "common/link/rdma/interfaces.h"
+#include "common/link/rdma/port.h"
 
 enum {
 	RESOLVE_TIMEOUT_MS = 3000,
@@ -41,37 +42,6 @@ static void end_with(struct connection *connection, int code, const struct error
 	connection->state = CONNECTION_ENDED;
 	connection->end = (struct failure){code, *error};
 	loop_defer(connection->home, &connection->report_end);
-}
-
-static uint32_t mtu_bytes(unsigned code)
-{
-	return code >= IBV_MTU_256 && code <= IBV_MTU_4096 ? 128U << code : 0;
-}
-
-/* Firmware refuses a queue pair on a bad port with no reason given, so look first. */
-static int check_port(struct connection *connection, struct error *error)
-{
-	struct rdma_cm_id *id = connection->id;
-	struct link_facts *facts = &connection->link.facts;
-	struct ibv_port_attr port;
-	int err = ibv_query_port(id->verbs, id->port_num, &port);
-
-	if (err != 0)
-		return explain_call(-abs(err), "query the RDMA port", error);
-	if (port.state != IBV_PORT_ACTIVE && port.state != IBV_PORT_ACTIVE_DEFER)
-		return error_set(error, -ENETDOWN,
-				 "port %u of %s is not active (%s); check the cable and %s",
-				 id->port_num, facts->device, ibv_port_state_str(port.state),
-				 port.link_layer == IBV_LINK_LAYER_ETHERNET ? "'ip link'"
-									    : "the subnet manager");
-	facts->mtu = mtu_bytes(id->route.num_paths > 0 ? id->route.path_rec->mtu : port.active_mtu);
-	if (facts->mtu > mtu_bytes(port.active_mtu))
-		return error_set(
-			error, -EMSGSIZE,
-			"the client's RDMA MTU is %u, but that of %s is %u; set the same MTU "
-			"on both hosts",
-			facts->mtu, facts->device, mtu_bytes(port.active_mtu));
-	return 0;
 }
 
 static int join_domain(struct connection *connection, struct ibv_pd **pd, struct error *error)
@@ -125,7 +95,7 @@ static int equip(struct connection *connection, struct error *error)
 	int err = hub_join_device(&connection->device_user, connection->id->verbs, error);
 
 	if (err == 0)
-		err = check_port(connection, error);
+		err = port_check(connection->id, &connection->link.facts.mtu, error);
 	if (err == 0)
 		err = join_domain(connection, &pd, error);
 	if (err == 0)
@@ -308,9 +278,7 @@ static void connection_destroy(struct link *link)
 	task_cancel(&connection->report_end);
 	if (connection->state == CONNECTION_OPEN)
 		rdma_disconnect(connection->id);
-	queues_destroy(&connection->queues);
-	if (connection->id != NULL)
-		connection->id->qp = NULL;
+	queues_destroy(&connection->queues, connection->id);
 	if (connection->buffers != NULL) {
 		struct link_region pages = *connection->buffers;
 
@@ -334,8 +302,6 @@ static int resolve_address(struct connection *connection, struct error *error)
 	if (route->tos >= 0 &&
 	    rdma_set_option(connection->id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, sizeof(tos)))
 		return explain_call(verbs_errno(), "set the type of service", error);
-	if (socket_lacks_scope(&route->peer))
-		return explain_resolution(-EINVAL, route, error);
 	if (rdma_resolve_addr(connection->id, source->sa_family != AF_UNSPEC ? source : NULL,
 			      (struct sockaddr *)&route->peer, RESOLVE_TIMEOUT_MS) != 0)
 		return explain_resolution(verbs_errno(), route, error);

@@ -101,8 +101,8 @@ void domain_destroy(struct rdma_domain *domain)
 	free(domain);
 }
 
-int region_try_on(struct ibv_context *verbs, void *base, uint64_t size, unsigned uses,
-		  struct error *error)
+static int region_try_on(struct ibv_context *verbs, void *base, uint64_t size, unsigned uses,
+			 struct error *error)
 {
 	struct rdma_domain *domain = NULL;
 	struct link_region *region = NULL;

@@ -26,10 +26,7 @@ void domain_destroy(struct rdma_domain *domain);
 
 unsigned region_access_flags(unsigned uses, enum ibv_transport_type transport);
 
-/* Registers the memory on one device, and lets it go. */
-int region_try_on(struct ibv_context *verbs, void *base, uint64_t size, unsigned uses,
-		  struct error *error);
-/* The same, on the first device that opens. */
+/* Registers the memory on the first device that opens, and lets it go. */
 int region_try(void *base, uint64_t size, unsigned uses, struct error *error);
 
 /* The one scatter/gather entry of a work request. */

@@ -11,8 +11,6 @@
 #include "common/link/rdma/interfaces.h"
 #include "common/link/rdma/wire.h"
 
-#define SOFT_ROCE_ADVICE "'modprobe rdma_rxe' and 'rdma link add rxe0 type rxe netdev %s'"
-
 /* InfiniBand's reasons for a rejection. */
 enum {
 	REJECTED_NO_LISTENER = 8,
@@ -174,10 +172,6 @@ int explain_resolution(int err, const struct link_route *route, struct error *er
 				 "the source address and %s are not both IPv4 or both IPv6; change "
 				 "--source",
 				 socket_text(&route->peer).text);
-	if (socket_lacks_scope(&route->peer))
-		return error_set(error, -EINVAL,
-				 "a link-local address needs its interface; write [%s%%INTERFACE]",
-				 address_of_socket(LINK_RDMA, &route->peer).host);
 	if (has_source && (err == -ENODEV || err == -EADDRNOTAVAIL))
 		return explain_local_address(&source, error);
 	if (!has_source && !source_towards(&route->peer, &source))

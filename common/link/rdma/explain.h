@@ -4,6 +4,8 @@
 #include "common/link/link.h"
 #include "common/link/rdma/hub.h"
 
+#define SOFT_ROCE_ADVICE "'modprobe rdma_rxe' and 'rdma link add rxe0 type rxe netdev %s'"
+
 /* The code of the call that has just failed. Some providers fail without setting errno. */
 static inline int verbs_errno(void)
 {

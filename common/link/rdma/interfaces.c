@@ -41,12 +41,6 @@ bool socket_is_loopback(const struct sockaddr_storage *address)
 	return IN6_IS_ADDR_LOOPBACK(&as_ipv6(address)->sin6_addr);
 }
 
-bool socket_lacks_scope(const struct sockaddr_storage *address)
-{
-	return address->ss_family == AF_INET6 && as_ipv6(address)->sin6_scope_id == 0 &&
-	       IN6_IS_ADDR_LINKLOCAL(&as_ipv6(address)->sin6_addr);
-}
-
 static bool is_same_host(const struct sockaddr_storage *a, const struct sockaddr_storage *b)
 {
 	if (a->ss_family != b->ss_family)

@@ -19,5 +19,3 @@ bool source_towards(const struct sockaddr_storage *peer, struct sockaddr_storage
 struct sockaddr_storage socket_copy(const struct sockaddr *address);
 bool socket_is_wildcard(const struct sockaddr_storage *address);
 bool socket_is_loopback(const struct sockaddr_storage *address);
-/* A link-local address that names no interface. */
-bool socket_lacks_scope(const struct sockaddr_storage *address);

@@ -58,12 +58,9 @@ static int try_queue_pair(struct queues *queues, struct attempt *attempt, uint32
 	};
 	attributes = attempt->attributes;
 	errno = 0;
-	if (attempt->id == NULL)
-		queues->qp = ibv_create_qp(attempt->pd, &attributes);
-	else if (rdma_create_qp(attempt->id, attempt->pd, &attributes) == 0)
-		queues->qp = attempt->id->qp;
-	if (queues->qp == NULL)
+	if (rdma_create_qp(attempt->id, attempt->pd, &attributes) != 0)
 		return verbs_errno();
+	queues->qp = attempt->id->qp;
 	attempt->attributes.cap = attributes.cap;
 	return 0;
 }
@@ -177,10 +174,12 @@ static void destroy_queue_pair(struct ibv_qp *qp)
 	}
 }
 
-void queues_destroy(struct queues *queues)
+void queues_destroy(struct queues *queues, struct rdma_cm_id *id)
 {
-	if (queues->qp != NULL)
+	if (queues->qp != NULL) {
 		destroy_queue_pair(queues->qp);
+		id->qp = NULL;
+	}
 	if (queues->cq != NULL)
 		report_release(ibv_destroy_cq(queues->cq), "a completion queue");
 	if (queues->channel != NULL)

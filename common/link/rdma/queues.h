@@ -18,11 +18,8 @@ struct queues {
 	struct queue_sizes granted;
 };
 
-/*
- * `id` is NULL for a trial that will never connect. Call queues_destroy() after a failure too.
- * Asynchronous events go to `user`, whose device is the one used.
- */
+/* Call queues_destroy() after a failure too. Asynchronous events go to `user`. */
 int queues_create(struct queues *queues, struct device_user *user, struct rdma_cm_id *id,
 		  struct ibv_pd *pd, const struct link_shape *shape, struct error *error);
 /* On return the card has let go of all memory that these queues could reach. */
-void queues_destroy(struct queues *queues);
+void queues_destroy(struct queues *queues, struct rdma_cm_id *id);

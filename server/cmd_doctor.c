@@ -1,0 +1,29 @@
+#include "common/cli/options.h"
+#include "common/doctor/host_checks.h"
+#include "common/link/rdma/checkup.h"
+
+static const struct option_spec doctor_options[] = {
+	{"json", NULL, "print the findings as JSON", option_switch,
+	 offsetof(struct findings, as_json), 0, 0},
+	{0},
+};
+
+static int run_doctor(const struct command *command, int argc, char **argv)
+{
+	struct findings findings = {0};
+	const struct option_group groups[] = {{doctor_options, &findings}, {0}};
+
+	command_parse(command, argc, argv, groups, 0, 0);
+	check_memlock(&findings);
+	check_io_uring(&findings);
+	rdma_checkup(&findings);
+	return findings_finish(&findings);
+}
+
+const struct command doctor_command = {
+	.name = "doctor",
+	.operands = "",
+	.summary = "Check whether this host can use RDMA, and say how to mend it",
+	.examples = "rdma-nbd-server doctor\n",
+	.run = run_doctor,
+};

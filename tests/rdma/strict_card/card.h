@@ -1,0 +1,104 @@
+/*
+ * A library for LD_PRELOAD that makes Soft-RoCE as strict as hardware, and fails on demand. It
+ * aborts the program that breaks a rule. docs/testing.md lists the rules and the profiles.
+ */
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include "common/base/list.h"
+
+/* Chosen by name, with commas, in $STRICT_CARD. */
+enum profile {
+	PROFILE_SMALL_BUDGET,
+	PROFILE_NO_TINY_QUEUES,
+	PROFILE_NO_INLINE,
+	PROFILE_ONE_SGE,
+	PROFILE_ONE_READ,
+	PROFILE_LOWERED_DEPTH,
+	PROFILE_NO_SENDS_AFTER_ERROR,
+	PROFILE_IWARP,
+	PROFILE_REFUSES_RC,
+	PROFILE_COUNT
+};
+
+enum order {
+	ORDER_NONE,
+	ORDER_CHANGE_ADDRESS,
+	ORDER_REMOVE_DEVICE,
+	ORDER_RESTORE_DEVICE,
+};
+
+/* The file $STRICT_CARD_PANEL, shared with tests/e2e/harness/strict_card.py. */
+struct panel {
+	uint32_t order;          /* cleared once the program has had all its events */
+	uint32_t fail_countdown; /* the call that takes it to 0 fails */
+	char fail_name[32];
+	struct {
+		char name[28];
+		uint32_t count;
+	} tallies[64];
+};
+
+enum object_kind {
+	OBJECT_ID,
+	OBJECT_PD,
+	OBJECT_MR,
+	OBJECT_CHANNEL,
+	OBJECT_CQ,
+	OBJECT_QP,
+};
+
+/* Our record of one of the program's objects. */
+struct object {
+	enum object_kind kind;
+	void *real;
+	const void *parents[2]; /* which must outlive it */
+	bool is_dead;           /* its device has been removed */
+	struct list node;
+	union {
+		struct {
+			bool has_event;
+			struct rdma_cm_event event;
+		} id;
+		struct {
+			uint64_t iova;
+			unsigned access;
+		} mr;
+		struct {
+			struct ibv_qp_cap cap;
+			uint64_t *send_ids; /* a ring of max_send_wr */
+			uint64_t sends_posted, sends_freed;
+			uint32_t receive_count;
+			bool has_failed, must_listen_first;
+		} qp;
+	};
+};
+
+extern struct panel *panel;
+extern struct list objects;
+extern bool is_device_removed;
+
+bool has_profile(enum profile profile);
+void require(bool condition, const char *format, ...) PRINTF_LIKE(2);
+
+/* Holds the one lock to the end of the scope. */
+#define LOCKED() __attribute__((cleanup(card_unlock), unused)) int locked = card_lock()
+int card_lock(void);
+void card_unlock(const int *locked);
+/* Whether one of the real libraries is calling, and not the program. */
+bool is_nested(void);
+
+#define REAL(function) ((__typeof__(&(function)))real_function(#function))
+void *real_function(const char *name);
+
+/* Counts an occurrence, and tells whether it is the one to fail. Then errno is set. */
+bool should_fail(const char *name);
+
+struct object *object_add(enum object_kind kind, void *real, const void *parent, const void *other);
+struct object *object_of(const void *real);
+/* Checks the order of teardown, and returns the errno that the destroying call is to report. */
+int object_remove(const void *real, const char *call);
+
+/* Takes over the verbs that are inline calls through the context. */
+void traffic_intercept(struct ibv_context *verbs);
