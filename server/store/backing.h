@@ -147,7 +147,7 @@ int sync_now(struct store *store);
 /* disk.c */
 
 struct disk *store_disk_open(struct store *store, struct loop *loop);
-void store_disk_close(struct disk *disk);
+void store_disk_close(struct disk *interface);
 
 /* transfer.c and space.c. These block; `bounce` is a helper slot's buffer, for O_DIRECT. */
 

@@ -50,10 +50,12 @@ static void turn(void)
 	assert_int_equal(rig_do(&rig, DISK_READ, 0, 0, 512), 0);
 }
 
-static void await_sync(void)
+static void await_sync(const struct call *flush)
 {
-	while (sem_trywait(&syncs.has_begun) != 0)
+	while (sem_trywait(&syncs.has_begun) != 0) {
+		assert_int_equal(flush->result, PENDING);
 		turn();
+	}
 }
 
 static void late_flushes_share_a_sync_of_their_own(void **state)
@@ -63,7 +65,7 @@ static void late_flushes_share_a_sync_of_their_own(void **state)
 	open_file(DISK_FOLDER, MIB, STORE_CACHE_DEFAULT);
 	syncs.is_held = true;
 	call_start(&rig, &first, (struct disk_op){.command = DISK_FLUSH});
-	await_sync();
+	await_sync(&first);
 	rig_fill(&rig, 0, 4096, 1);
 	for (size_t i = 0; i < ARRAY_LENGTH(late); i++)
 		call_start(&rig, &late[i], (struct disk_op){.command = DISK_FLUSH});
@@ -72,7 +74,7 @@ static void late_flushes_share_a_sync_of_their_own(void **state)
 	sem_post(&syncs.may_end);
 	assert_int_equal(call_wait(&rig, &first), 0);
 
-	await_sync();
+	await_sync(&late[0]);
 	for (size_t i = 0; i < ARRAY_LENGTH(late); i++)
 		assert_int_equal(late[i].result, PENDING);
 	sem_post(&syncs.may_end);
