@@ -5,6 +5,9 @@
  *   a plain read or write on a disk  gate -> io_uring      -> sync, if FUA
  *   a flush                          sync
  *   anything else                    gate -> helper thread -> sync, if FUA
+ *
+ * The kernel gives a file's buffered writes to one thread, which runs them back to back. That is as
+ * fast as a batch on a helper of our own, and takes no system call for each.
  */
 #include <inttypes.h>
 #include <liburing.h>
