@@ -7,6 +7,20 @@
 /* With another path to go to, a silent one is given up sooner. */
 #define MULTIPATH_HEARTBEAT ((struct heartbeat){400 * MILLISECOND, 1200 * MILLISECOND, 0})
 
+bool connection_is_encrypted(const struct connection *connection)
+{
+	return wire_has_flag(&connection->opened.header, WIRE_OPENED_ENCRYPTED);
+}
+
+const char *connection_data_path(const struct connection *connection)
+{
+	const struct wire_header *header = &connection->opened.header;
+
+	return wire_data_path_name(wire_has_flag(header, WIRE_OPENED_WINDOW_READS),
+				   wire_has_flag(header, WIRE_OPENED_WINDOW_WRITES) ||
+					   connection->remote->volume.is_read_only);
+}
+
 /* Closing. */
 
 void connection_release(struct connection *connection)

@@ -58,6 +58,10 @@ void connection_close(struct connection *connection);
 /* Ends a closed one: its pieces are sent again, or fail if the remote has. */
 void connection_release(struct connection *connection);
 
+/* For one that has been opened. */
+bool connection_is_encrypted(const struct connection *connection);
+const char *connection_data_path(const struct connection *connection);
+
 /* opening.c: from LOOKUP to the lanes. An error fails the connection. */
 
 int opening_found(struct connection *connection, const struct wire_export *export,

@@ -96,11 +96,6 @@ void opening_send(struct connection *connection)
 
 /* Joining. */
 
-static bool is_encrypted(const struct connection *connection)
-{
-	return wire_has_flag(&connection->opened.header, WIRE_OPENED_ENCRYPTED);
-}
-
 static int seal_links(struct connection *connection, struct error *error)
 {
 	int err = 0;
@@ -124,7 +119,7 @@ static void on_joined(void *context)
 	    ++connection->joined_count < connection->slot_count)
 		return;
 
-	int err = is_encrypted(connection) ? seal_links(connection, &error) : 0;
+	int err = connection_is_encrypted(connection) ? seal_links(connection, &error) : 0;
 
 	if (err < 0)
 		connection_fail(connection, err, &error);
@@ -183,8 +178,8 @@ static void register_work(struct job *job)
 		LINK_USE_SOURCE | LINK_USE_PEER_WRITES | (has_window ? LINK_USE_DESTINATION : 0);
 	int err = 0;
 
-	for (unsigned i = 0; i < connection->slot_count && err == 0 && !is_encrypted(connection);
-	     i++) {
+	for (unsigned i = 0;
+	     i < connection->slot_count && err == 0 && !connection_is_encrypted(connection); i++) {
 		const struct queue *queue = &connection->remote->queues[i];
 
 		err = domain->add_region(domain, queue->pool,

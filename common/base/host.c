@@ -100,6 +100,13 @@ uint64_t host_memlock_limit(void)
 									: limit.rlim_max;
 }
 
+uint64_t host_pinnable_bytes(void)
+{
+	uint64_t limit = host_memlock_limit();
+
+	return limit == UINT64_MAX ? limit : limit - min_u64(limit, MEMLOCK_RESERVE_BYTES);
+}
+
 int host_read_text(const char *path, char *text, size_t size)
 {
 	int fd = open(path, O_RDONLY | O_CLOEXEC);

@@ -168,6 +168,11 @@ struct transport {
 
 extern const struct transport rdma_transport, tcp_transport;
 
+static inline const struct transport *transport_of(enum link_kind kind)
+{
+	return kind == LINK_TCP ? &tcp_transport : &rdma_transport;
+}
+
 /* The owner's side. */
 
 /* A failed accept tells the peer why. */

@@ -185,6 +185,7 @@ void loop_turn(struct loop *loop)
 
 void loop_run(struct loop *loop)
 {
+	loop->now = loop->driver->now(loop);
 	while (!atomic_load(&loop->should_stop))
 		loop_turn(loop);
 	atomic_store(&loop->should_stop, false);

@@ -55,6 +55,7 @@ struct backing {
 	unsigned long file_system; /* its magic number */
 	int fd;                    /* holds the locks */
 	int tail_fd;               /* buffered, for the partial last block of an O_DIRECT file */
+	int pulse_fd;              /* holds the lock that says that we are alive */
 	bool was_created;
 	size_t page_bytes; /* the huge page, on hugetlbfs */
 	uint8_t *bounce_buffers;
@@ -101,7 +102,9 @@ int source_reopen(int fd, int flags);
 
 /* lock.c */
 
-int source_lock(const struct backing *backing, struct error *error);
+int source_lock(struct backing *backing, struct error *error);
+/* For a source that is in use: -EINPROGRESS and a new sentence if by a killed server, or -EBUSY. */
+int source_explain_holder(int path_fd, struct error *error);
 /* The sentence for a device that could not be opened exclusively. */
 int device_explain_busy(const char *name, dev_t device, struct error *error);
 

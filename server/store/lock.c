@@ -18,6 +18,9 @@ enum lock_byte {
 	BYTE_FORBIDS_READS = 200,
 	BYTE_FORBIDS_WRITES = 201,
 	BYTE_FORBIDS_RESIZES = 203,
+	/* Our own, to tell a server that runs from one that lives on only in its writes. */
+	BYTE_SERVER_WRITES = 300,
+	BYTE_SERVER_RUNS = 301,
 };
 
 struct lock_step {
@@ -59,13 +62,44 @@ static int take_step(int fd, const struct lock_step *step)
 	return step->action == EXPECT_FREE && lock.l_type != F_UNLCK ? -EBUSY : 0;
 }
 
-int source_lock(const struct backing *backing, struct error *error)
+/* The second lock is on a descriptor that does no I/O, so it ends with the process. */
+static int mark_as_ours(struct backing *backing)
+{
+	backing->pulse_fd = source_reopen(backing->fd, O_RDONLY);
+	if (backing->pulse_fd < 0)
+		return backing->pulse_fd;
+
+	int err = take_step(backing->pulse_fd, &(struct lock_step){BYTE_SERVER_RUNS, SHARE});
+
+	return err < 0 ? err
+		       : take_step(backing->fd, &(struct lock_step){BYTE_SERVER_WRITES, SHARE});
+}
+
+int source_explain_holder(int path_fd, struct error *error)
+{
+	int fd = source_reopen(path_fd, O_RDONLY);
+	bool is_dead =
+		fd >= 0 &&
+		take_step(fd, &(struct lock_step){BYTE_SERVER_WRITES, EXPECT_FREE}) == -EBUSY &&
+		take_step(fd, &(struct lock_step){BYTE_SERVER_RUNS, EXPECT_FREE}) == 0;
+
+	fd_close(&fd);
+	if (!is_dead)
+		return -EBUSY;
+	return error_set(
+		error, -EINPROGRESS,
+		"a server that was killed still has I/O on its way to the disk; let that end");
+}
+
+int source_lock(struct backing *backing, struct error *error)
 {
 	const struct lock_step *steps = backing->store.is_read_only ? reader_steps : writer_steps;
 	int err = 0;
 
 	for (size_t i = 0; err == 0 && i < STEP_COUNT; i++)
 		err = take_step(backing->fd, &steps[i]);
+	if (err == 0)
+		err = mark_as_ours(backing);
 	if (err == -EBUSY)
 		return error_set(error, err,
 				 "it is in use, locked by another export, server or qemu; stop "

@@ -183,6 +183,8 @@ static int open_path(struct backing *backing, const struct store_settings *setti
 		err = create(backing, settings->size, error);
 	else
 		err = explain_bad_path(-errno, error);
+	if (err == -EBUSY && path_fd >= 0)
+		err = source_explain_holder(path_fd, error);
 	fd_close(&path_fd);
 	return err < 0 ? err : examine(backing, error);
 }

@@ -113,6 +113,7 @@ static void store_close(struct store *store)
 	pages_unmap(backing->bounce_buffers, (size_t)HELPER_SLOTS * BOUNCE_BYTES);
 	fd_close(&backing->tail_fd);
 	fd_close(&backing->fd);
+	fd_close(&backing->pulse_fd);
 	pthread_mutex_destroy(&backing->resize_lock);
 	pthread_mutex_destroy(&backing->gate.lock);
 	pthread_mutex_destroy(&backing->syncer.turn);
@@ -136,7 +137,7 @@ static struct backing *backing_create(const struct store_settings *settings)
 	backing->store.ops = &backing_ops;
 	backing->store.is_read_only = settings->is_read_only;
 	text_copy(backing->name, sizeof(backing->name), settings->source);
-	backing->fd = backing->tail_fd = -1;
+	backing->fd = backing->tail_fd = backing->pulse_fd = -1;
 	backing->page_bytes = (size_t)sysconf(_SC_PAGESIZE);
 	pthread_mutex_init(&backing->resize_lock, NULL);
 	pthread_mutex_init(&backing->gate.lock, NULL);

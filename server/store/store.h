@@ -79,7 +79,7 @@ struct store {
 };
 
 /*
- * Blocks. Locks the source, and fails with -EBUSY if somebody else has it, which includes a killed
- * server whose writes are still under way: the caller may try again.
+ * Blocks. Locks the source, and fails with -EBUSY if somebody else has it, or with -EINPROGRESS if
+ * a killed server's writes are still under way: the caller may try again.
  */
 int store_open(const struct store_settings *settings, struct store **store, struct error *error);

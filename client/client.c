@@ -1,0 +1,173 @@
+#include "client/client.h"
+
+#include <sys/prctl.h>
+
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+
+/* How long a stop waits for a server that is away. */
+#define STOP_PATIENCE (10 * SECOND)
+
+static void on_remote_stopped(struct task *task)
+{
+	loop_stop(container_of(task, struct client, remote_stopped)->service.home);
+}
+
+static void on_front_end_stopped(struct task *task)
+{
+	struct client *client = container_of(task, struct client, front_end_stopped);
+
+	client->is_serving = false;
+	remote_stop(client->remote, client->keeps_lease, &client->remote_stopped);
+}
+
+static void limit_patience(struct client *client)
+{
+	struct remote *remote = client->remote;
+	uint64_t now = loop_now(client->service.home);
+	uint64_t limit =
+		STOP_PATIENCE + (remote->state == REMOTE_RECONNECTING ? now - remote->since : 0);
+
+	if (!client->keeps_lease && limit < remote->settings.reconnect_timeout)
+		remote_set_reconnect_timeout(remote, limit);
+}
+
+void client_stop(struct client *client)
+{
+	if (client->is_stopping)
+		return;
+	client->is_stopping = true;
+	limit_patience(client);
+	if (client->is_serving)
+		client->front_end->stop(client, &client->front_end_stopped);
+	else
+		on_front_end_stopped(&client->front_end_stopped);
+}
+
+static void on_stop_asked(struct service *service)
+{
+	struct client *client = container_of(service, struct client, service);
+	struct error error;
+
+	if (service->stop_count > 1)
+		remote_fail(
+			client->remote,
+			error_set(
+				&error, -EINTR,
+				"told again to stop before all was flushed; check the file system"),
+			&error);
+	client_stop(client);
+}
+
+static void give_up(struct client *client, const struct error *error)
+{
+	service_fail(&client->service, error);
+	client_stop(client);
+}
+
+void client_ready(struct client *client, const char *variable, const char *value)
+{
+	struct error error;
+
+	if (!client->is_stopping && service_ready(&client->service, variable, value, &error) < 0)
+		give_up(client, &error);
+}
+
+static void log_session(const struct remote *remote)
+{
+	const struct volume *volume = &remote->volume;
+
+	for (unsigned i = 0; i < remote->settings.path_count; i++) {
+		const struct path *path = &remote->paths[i];
+
+		if (!path_is_up(path))
+			continue;
+		log_info("%s: %s, %s, from %s, %s%s, %u queue%s", volume->name,
+			 size_text(volume->size).text,
+			 volume->is_read_only ? "read-only" : "read-write", path_name(path).text,
+			 connection_data_path(path->connection),
+			 connection_is_encrypted(path->connection) ? ", encrypted" : "",
+			 volume->queue_count, volume->queue_count == 1 ? "" : "s");
+	}
+}
+
+static void on_started(void *context, int result, const struct error *cause)
+{
+	struct client *client = context;
+	struct error error = *cause;
+
+	if (result == 0) {
+		log_session(client->remote);
+		client->is_serving = true;
+		result = client->front_end->start(client, &error);
+	}
+	if (result < 0) {
+		client->is_serving = false;
+		give_up(client, &error);
+	}
+}
+
+static void on_changed(void *context)
+{
+	struct client *client = context;
+
+	if (client->is_serving && client->front_end->changed != NULL)
+		client->front_end->changed(client);
+}
+
+static int start(struct client *client, struct error *error)
+{
+	static const struct service_events service_events = {.stop = on_stop_asked};
+	static const struct remote_events remote_events = {on_started, on_changed};
+	const struct front_end *front_end = client->front_end;
+	struct remote_settings settings;
+	int err = service_open(&client->service, &client->settings.service, &service_events, error);
+
+	if (err == 0)
+		err = security_load(&client->settings.route.security, false, &client->keyring,
+				    error);
+	if (err == 0)
+		err = client_settings_plan(&client->settings, client->keyring,
+					   front_end->pool_bytes, &settings, error);
+	if (err == 0 && front_end->prepare != NULL)
+		err = front_end->prepare(client, &settings, error);
+	if (err == 0)
+		err = workers_start(&client->workers, settings.queue_count, error);
+	if (err < 0)
+		return err;
+
+	struct remote_world world = {
+		.home = client->service.home,
+		.workers = client->workers.loops,
+		.keeper = &client->service.state.keeper,
+		.events = &remote_events,
+		.context = client,
+	};
+
+	return remote_start(&settings, &world, &client->remote, error);
+}
+
+int client_run(struct client *client)
+{
+	struct service *service = &client->service;
+	struct error error;
+
+	client->front_end_stopped.run = on_front_end_stopped;
+	client->remote_stopped.run = on_remote_stopped;
+	/*
+	 * Memory reclaim may wait for write-back to our disk, so our own allocations must not wait
+	 * for reclaim's I/O. Threads inherit this. It takes the same privilege as attaching a
+	 * device.
+	 */
+	prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0);
+	if (start(client, &error) < 0) {
+		service_fail(service, &error);
+	} else {
+		loop_run(service->home);
+		if (remote_destroy(client->remote, &error) < 0 && service->exit_status == EXIT_OK)
+			service_fail(service, &error);
+	}
+	workers_stop(&client->workers);
+	keyring_destroy(client->keyring);
+	return service_close(service);
+}

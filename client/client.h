@@ -1,0 +1,50 @@
+/* A running client: the remote disk on its workers, with a front end before it. */
+#pragma once
+
+#include "client/settings.h"
+#include "common/loop/threads.h"
+
+enum {
+	CLIENT_POOL_BYTES_DEFAULT = 8 << 20
+};
+
+struct client;
+
+/* Called on the home loop. */
+struct front_end {
+	size_t pool_bytes; /* wished for each queue; a power of two */
+	/* May be NULL. Adjusts what the remote is started with. */
+	int (*prepare)(struct client *client, struct remote_settings *settings,
+		       struct error *error);
+	/* The volume can be served. Calls client_ready(), now or later. On failure, no stop()
+	 * follows. */
+	int (*start)(struct client *client, struct error *error);
+	/* May be NULL. The remote's state or size has changed. */
+	void (*changed)(struct client *client);
+	/* Finishes what is in flight, then posts or defers `stopped`. */
+	void (*stop)(struct client *client, struct task *stopped);
+};
+
+struct client {
+	/* Set by the command, which embeds this in a struct of its own. */
+	struct client_settings settings;
+	const struct front_end *front_end;
+	bool keeps_lease; /* at the end, for a successor to resume */
+
+	struct service service;
+	struct keyring *keyring;
+	struct workers workers;
+	struct remote *remote;
+	bool is_serving;
+	bool is_stopping;
+	struct task front_end_stopped, remote_stopped;
+};
+
+/* Runs until it is stopped, and gives the exit status. */
+int client_run(struct client *client);
+
+/* Writes the pid file and starts --run, with `variable` set. Stops the client if that fails. */
+void client_ready(struct client *client, const char *variable, const char *value);
+
+/* Stops the front end and then the remote. Harmless if it is stopping already. */
+void client_stop(struct client *client);

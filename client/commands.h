@@ -1,0 +1,6 @@
+#pragma once
+
+#include "common/cli/options.h"
+
+extern const struct command serve_command;
+extern const struct command list_command;

@@ -1,0 +1,12 @@
+#include "client/commands.h"
+
+int main(int argc, char **argv)
+{
+	static const struct command *const commands[] = {
+		&serve_command,
+		&list_command,
+		NULL,
+	};
+
+	return commands_run("Use a disk that rdma-nbd-server exports.", commands, argc, argv);
+}

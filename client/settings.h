@@ -1,0 +1,61 @@
+/* The options of the commands that hold a session, and how they become a remote's settings. */
+#pragma once
+
+#include "client/remote/remote.h"
+#include "common/cli/security.h"
+#include "common/cli/service.h"
+
+/* How to reach a server: for every command that does. */
+struct route_settings {
+	const char *source;
+	unsigned tos; /* TOS_DEFAULT if not given */
+	struct security_settings security;
+};
+
+enum {
+	TOS_DEFAULT = 256
+};
+
+struct client_settings {
+	struct target targets[WIRE_PATHS_MAX];
+	unsigned target_count;
+	struct route_settings route;
+	struct service_settings service;
+	bool is_read_only;
+	bool is_takeover;
+	uint64_t reconnect_timeout;
+	unsigned queue_count; /* 0 for the default */
+	unsigned queue_depth;
+	enum path_policy policy;
+	bool should_poll;
+};
+
+#define ROUTE_SETTINGS_DEFAULT ((struct route_settings){.tos = TOS_DEFAULT})
+
+extern const struct option_spec route_options[], session_options[];
+
+#define ROUTE_OPTION_GROUPS(route)                                                                 \
+	{route_options, (route)},                                                                  \
+	{                                                                                          \
+		security_options, &(route)->security                                               \
+	}
+#define CLIENT_OPTION_GROUPS(settings)                                                             \
+	{session_options, (settings)}, ROUTE_OPTION_GROUPS(&(settings)->route),                    \
+	{                                                                                          \
+		service_options, &(settings)->service                                              \
+	}
+
+void client_settings_init(struct client_settings *settings);
+
+/* Takes the targets, and checks the whole. A failure is wrong usage. */
+int client_settings_finish(struct client_settings *settings, struct operands targets,
+			   struct error *error);
+
+/* Blocks, to resolve --source. */
+int destination_init(struct destination *destination, const struct address *address,
+		     const struct route_settings *route, const struct keyring *keyring,
+		     struct error *error);
+
+/* Fits queues with pools of `pool_bytes` into the memlock limit, with a notice if they shrink. */
+int client_settings_plan(const struct client_settings *settings, const struct keyring *keyring,
+			 size_t pool_bytes, struct remote_settings *remote, struct error *error);

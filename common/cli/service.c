@@ -1,0 +1,281 @@
+#include "common/cli/service.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "common/base/host.h"
+#include "common/base/log.h"
+
+#define FIELD(name) .offset = offsetof(struct service_settings, name)
+
+const struct option_spec service_options[] = {
+	{"wait", "TIME", "keep trying at start for a missing address, server or lease",
+	 option_duration, FIELD(wait)},
+	{"run", "COMMAND", "run it once ready, and exit with its status", option_text, FIELD(run)},
+	{"pidfile", "FILE", "written once ready", option_text, FIELD(pidfile)},
+	{"control", "SOCKET", "the control socket, in place of the default one", option_text,
+	 FIELD(control)},
+	{"state-dir", "DIR", "where leases are remembered", option_text, FIELD(state_dir)},
+	{0},
+};
+
+static void set_exit_status(struct service *service, int status)
+{
+	if (service->exit_status == EXIT_OK)
+		service->exit_status = status;
+}
+
+void service_fail(struct service *service, const struct error *error)
+{
+	log_error("%s", error->text);
+	set_exit_status(service, EXIT_FAILED);
+}
+
+void service_notify(const char *state)
+{
+	const char *path = getenv("NOTIFY_SOCKET");
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+
+	if (path == NULL || strlen(path) >= sizeof(address.sun_path))
+		return;
+	text_copy(address.sun_path, sizeof(address.sun_path), path);
+	if (path[0] == '@')
+		address.sun_path[0] = '\0';
+
+	int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+	size_t size = offsetof(struct sockaddr_un, sun_path) + strlen(path);
+
+	if (fd < 0 ||
+	    sendto(fd, state, strlen(state), 0, (struct sockaddr *)&address, (socklen_t)size) < 0)
+		log_warning("cannot notify systemd at %s: %s; check the unit's NotifyAccess=", path,
+			    strerror(errno));
+	fd_close(&fd);
+}
+
+static void ask_to_stop(struct service *service)
+{
+	if (service->stop_count++ == 0)
+		service_notify("STOPPING=1");
+	service->events->stop(service);
+}
+
+static void reap_child(struct service *service)
+{
+	int status;
+
+	if (service->child <= 0 || waitpid(service->child, &status, WNOHANG) != service->child)
+		return;
+	service->child = 0;
+	set_exit_status(service, WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+	ask_to_stop(service);
+}
+
+static void on_signals(struct watch *watch, unsigned events)
+{
+	struct service *service = container_of(watch, struct service, signals);
+	struct signalfd_siginfo info;
+
+	while (read(service->signal_fd, &info, sizeof(info)) == sizeof(info)) {
+		if (info.ssi_signo == SIGCHLD)
+			reap_child(service);
+		else if (info.ssi_signo == SIGHUP && service->events->reload != NULL)
+			service->events->reload(service);
+		else if (service->child > 0)
+			kill(service->child, (int)info.ssi_signo); /* it needs us until it ends */
+		else
+			ask_to_stop(service);
+	}
+}
+
+static bool is_ignored(int signal_number)
+{
+	struct sigaction action;
+
+	return sigaction(signal_number, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+static int catch_signals(struct service *service, struct error *error)
+{
+	sigset_t caught;
+
+	sigemptyset(&caught);
+	sigaddset(&caught, SIGTERM);
+	sigaddset(&caught, SIGINT);
+	sigaddset(&caught, SIGCHLD);
+	if (service->events->reload != NULL || !is_ignored(SIGHUP)) /* nohup */
+		sigaddset(&caught, SIGHUP);
+	signal(SIGCHLD, SIG_DFL);
+	pthread_sigmask(SIG_BLOCK, &caught, NULL);
+	service->signal_fd = signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
+	if (service->signal_fd < 0)
+		return error_set(error, -errno, "cannot catch signals: %s; check 'ulimit -n'",
+				 strerror(errno));
+	service->signals.ready = on_signals;
+	watch_start(&service->signals, service->home, service->signal_fd, POLLIN);
+	return 0;
+}
+
+static void raise_descriptor_limit(void)
+{
+	struct rlimit limit;
+
+	if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+		limit.rlim_cur = limit.rlim_max;
+		setrlimit(RLIMIT_NOFILE, &limit);
+	}
+}
+
+int service_open(struct service *service, const struct service_settings *settings,
+		 const struct service_events *events, struct error *error)
+{
+	*service = (struct service){.settings = *settings, .events = events, .signal_fd = -1};
+	raise_descriptor_limit();
+
+	int err = state_folder_init(&service->state, settings->state_dir, error);
+
+	if (err == 0)
+		err = loop_create(&service->home, error);
+	return err < 0 ? err : catch_signals(service, error);
+}
+
+int service_close(struct service *service)
+{
+	if (service->has_pidfile)
+		unlink(service->settings.pidfile);
+	watch_stop(&service->signals);
+	fd_close(&service->signal_fd);
+	loop_destroy(service->home);
+	return service->exit_status;
+}
+
+/* A slip of the finger must not put a pid in the place of an image. */
+static bool may_replace_with_pidfile(const char *path)
+{
+	struct stat status;
+	char text[32];
+
+	if (lstat(path, &status) != 0)
+		return true;
+	return S_ISREG(status.st_mode) && host_read_text(path, text, sizeof(text)) == 0 &&
+	       status.st_size <= (off_t)strspn(text, "0123456789") + 1;
+}
+
+/* By a rename, so that whoever waits for the file never finds it empty. */
+static int write_pidfile(const char *path, struct error *error)
+{
+	char draft[PATH_MAX];
+
+	if (!may_replace_with_pidfile(path))
+		return error_set(error, -EEXIST,
+				 "%s exists and is not a pid file; choose another --pidfile", path);
+	text_format(draft, sizeof(draft), "%s.XXXXXX", path);
+
+	int fd = mkostemp(draft, O_CLOEXEC);
+	int err = 0;
+
+	if (fd < 0 || fchmod(fd, 0644) != 0 || dprintf(fd, "%d\n", getpid()) < 0 ||
+	    rename(draft, path) != 0)
+		err = error_set(error, -errno, "cannot write %s: %s; choose another --pidfile",
+				path, strerror(errno));
+	if (err < 0 && fd >= 0)
+		unlink(draft);
+	fd_close(&fd);
+	return err;
+}
+
+/* The variable goes in through env(1), since setenv() is not safe beside threads. */
+static int spawn_command(struct service *service, char *assignment, struct error *error)
+{
+	char env[] = "env", shell[] = "/bin/sh", option[] = "-c";
+	char *arguments[] = {env, assignment, shell, option, (char *)service->settings.run, NULL};
+	posix_spawnattr_t attributes;
+	sigset_t none, ignored;
+
+	sigemptyset(&none);
+	sigemptyset(&ignored);
+	sigaddset(&ignored, SIGPIPE);
+	sigaddset(&ignored, SIGXFSZ);
+	posix_spawnattr_init(&attributes);
+	posix_spawnattr_setsigmask(&attributes, &none);
+	posix_spawnattr_setsigdefault(&attributes, &ignored);
+	posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+
+	int err = -posix_spawn(&service->child, "/usr/bin/env", NULL, &attributes, arguments,
+			       environ);
+
+	posix_spawnattr_destroy(&attributes);
+	if (err < 0)
+		return error_set(error, err,
+				 "cannot start the --run command: %s; check 'ulimit -u'",
+				 strerror(-err));
+	return 0;
+}
+
+int service_ready(struct service *service, const char *variable, const char *value,
+		  struct error *error)
+{
+	char assignment[PATH_MAX];
+
+	if (service->settings.pidfile != NULL) {
+		int err = write_pidfile(service->settings.pidfile, error);
+
+		if (err < 0)
+			return err;
+		service->has_pidfile = true;
+	}
+	service_notify("READY=1");
+	text_format(assignment, sizeof(assignment), "%s=%s", variable, value);
+	return service->settings.run != NULL ? spawn_command(service, assignment, error) : 0;
+}
+
+struct pause {
+	struct timer timer;
+	struct loop *loop;
+};
+
+static void end_pause(struct timer *timer)
+{
+	loop_stop(container_of(timer, struct pause, timer)->loop);
+}
+
+bool service_pause(struct service *service, uint64_t duration)
+{
+	struct pause pause = {.timer.expired = end_pause, .loop = service->home};
+
+	/* The loop's clock has stood still while we were outside it. */
+	timer_start(&pause.timer, pause.loop, clock_now() - loop_now(pause.loop) + duration);
+	loop_run(pause.loop);
+	timer_stop(&pause.timer);
+	return service->stop_count == 0;
+}
+
+struct shell_word shell_word(const char *text)
+{
+	static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+				    "0123456789%+,-./:=@_";
+	struct shell_word word = {""};
+
+	if (text[0] != '\0' && text[strspn(text, plain)] == '\0') {
+		text_copy(word.text, sizeof(word.text), text);
+		return word;
+	}
+	text_append(word.text, sizeof(word.text), "'");
+	for (; *text != '\0'; text++)
+		if (*text == '\'')
+			text_append(word.text, sizeof(word.text), "'\\''");
+		else
+			text_append(word.text, sizeof(word.text), "%c", *text);
+	text_append(word.text, sizeof(word.text), "'");
+	return word;
+}

@@ -1,0 +1,66 @@
+/* What every long-running command has: the home loop, signals, a pid file and --run. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "common/cli/options.h"
+#include "common/loop/loop.h"
+#include "common/state/folder.h"
+
+struct service_settings {
+	const char *run;
+	const char *pidfile;
+	const char *control;
+	const char *state_dir;
+	uint64_t wait;
+};
+
+extern const struct option_spec service_options[];
+
+struct service;
+
+struct service_events {
+	/* For each SIGTERM or SIGINT, and the end of --run; stop_count says how many so far. */
+	void (*stop)(struct service *service);
+	/* For SIGHUP. If NULL, that stops it too. */
+	void (*reload)(struct service *service);
+};
+
+struct service {
+	struct service_settings settings;
+	const struct service_events *events;
+	struct loop *home;
+	struct state_folder state;
+	int signal_fd;
+	struct watch signals;
+	pid_t child;
+	bool has_pidfile;
+	unsigned stop_count;
+	int exit_status; /* the first that is not 0 */
+};
+
+/* Before there are threads. Close it even after a failure. */
+int service_open(struct service *service, const struct service_settings *settings,
+		 const struct service_events *events, struct error *error);
+/* Gives the exit status. */
+int service_close(struct service *service);
+
+/* Writes the pid file, tells systemd, and starts --run with `variable` set. */
+int service_ready(struct service *service, const char *variable, const char *value,
+		  struct error *error);
+
+/* Logs the error and makes the exit status 1. It is the caller who stops. */
+void service_fail(struct service *service, const struct error *error);
+
+/* Outside loop_run(): runs the loop for a while. False if a stop has been asked for. */
+bool service_pause(struct service *service, uint64_t duration);
+
+/* Sends a line such as "RELOADING=1" to systemd, if that started us. */
+void service_notify(const char *state);
+
+/* A word that a shell reads back as `text`. */
+struct shell_word {
+	char text[PATH_MAX + 64];
+};
+
+struct shell_word shell_word(const char *text);

@@ -1,0 +1,88 @@
+/* The server's first lines: what it exports, and the client command to paste. */
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+#include "common/link/rdma/reachable.h"
+#include "server/daemon.h"
+
+static struct address bound_address(const struct daemon *daemon, unsigned index)
+{
+	return address_of_socket(daemon->settings.listen.addresses[index].kind,
+				 &daemon->server.listeners[index].listener->bound);
+}
+
+/* The host's name seldom leads to its RDMA port, so that is the last resort. */
+static struct address reachable_address(const struct daemon *daemon)
+{
+	struct address address = bound_address(daemon, 0);
+	struct sockaddr_storage socket;
+
+	if (strcmp(address.host, "::") != 0 && strcmp(address.host, "0.0.0.0") != 0)
+		return address;
+	if (address.kind == LINK_RDMA && rdma_reachable_address(&socket))
+		text_copy(address.host, sizeof(address.host),
+			  address_of_socket(LINK_RDMA, &socket).host);
+	else
+		gethostname(address.host, sizeof(address.host) - 1);
+	return address;
+}
+
+void banner_target(const struct daemon *daemon, const struct export *export, char *target,
+		   size_t size)
+{
+	struct address address = reachable_address(daemon);
+
+	text_format(target, size, "%s%s%s", address_text(&address).text, export != NULL ? "/" : "",
+		    export != NULL ? export->name : "");
+}
+
+static bool always_encrypts(const struct daemon *daemon)
+{
+	const struct security_settings *security = &daemon->settings.security;
+
+	if (security->no_auth || security->encrypt != TOGGLE_DEFAULT)
+		return security->encrypt == TOGGLE_ON;
+	return !daemon_listens_on_rdma(daemon);
+}
+
+static void log_facts(const struct daemon *daemon, const struct export *export)
+{
+	const struct store *store = export->store;
+	bool has_window = store->window.base != NULL && !always_encrypts(daemon);
+	const char *why_staged = store->window.base != NULL && !has_window
+					 ? "encryption rules out the one-sided path"
+					 : store->window.why_staged;
+
+	log_info("%s: %s, %s, %s%s%s%s", export->name, size_text(store->size).text,
+		 store->is_read_only ? "read-only" : "read-write",
+		 wire_data_path_name(has_window, store->window.is_writable || store->is_read_only),
+		 store->is_direct ? ", O_DIRECT" : "", why_staged[0] != '\0' ? ", since " : "",
+		 why_staged);
+}
+
+void banner_log(const struct daemon *daemon, const struct export *export)
+{
+	const struct keyring *keyring = daemon->keyring;
+	bool is_plain = daemon->settings.security.encrypt == TOGGLE_OFF ||
+			(export->data_path == DATA_PATH_ONE_SIDED && always_encrypts(daemon));
+	char target[1024];
+
+	log_facts(daemon, export);
+	banner_target(daemon, export, target, sizeof(target));
+	log_info("use it with: rdma-nbd-client serve %s %s%s%s --socket disk.sock",
+		 shell_word(target).text, keyring != NULL ? "--key " : "--no-auth",
+		 keyring != NULL ? shell_word(keyring_path(keyring)).text : "",
+		 is_plain ? " --encrypt=off" : "");
+}
+
+void banner_log_listeners(const struct daemon *daemon)
+{
+	for (unsigned i = 0; i < daemon->server.listener_count; i++) {
+		struct address address = bound_address(daemon, i);
+
+		log_info("listening on %s%s", address_text(&address).text,
+			 address.kind == LINK_RDMA ? " (RDMA)" : "");
+	}
+}

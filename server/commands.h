@@ -1,0 +1,6 @@
+#pragma once
+
+#include "common/cli/options.h"
+
+extern const struct command export_command;
+extern const struct command keygen_command;

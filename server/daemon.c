@@ -1,0 +1,287 @@
+#include "server/daemon.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+
+#define RETRY_PAUSE (50 * MILLISECOND)
+/* For a server that has just been killed to let go of its files and its port. */
+#define HANDOVER_TIME SECOND
+
+enum {
+	WORKERS_DEFAULT_MAX = 8,
+	/* A pin costs page tables of about 0.2% of its size, so this many RAMs cost 3% of one. */
+	WINDOW_LIMIT_IN_RAMS = 16,
+};
+
+bool daemon_listens_on_rdma(const struct daemon *daemon)
+{
+	for (unsigned i = 0; i < daemon->settings.listen.count; i++)
+		if (daemon->settings.listen.addresses[i].kind == LINK_RDMA)
+			return true;
+	return false;
+}
+
+/* What the smallest client pins, apart from any window. */
+static uint64_t least_client_bytes(void)
+{
+	return link_shape_pinned_bytes(&wire_control_shape) +
+	       link_shape_pinned_bytes(&wire_lane_shape_min) + WIRE_PIECE_BYTES;
+}
+
+static int check_memlock(const struct daemon *daemon, struct error *error)
+{
+	if (!daemon_listens_on_rdma(daemon) || host_pinnable_bytes() >= least_client_bytes())
+		return 0;
+	return error_set(
+		error, -ENOMEM,
+		"RDMA needs %s of locked memory and the memlock limit is %s; " MEMLOCK_ADVICE,
+		size_text(least_client_bytes() + MEMLOCK_RESERVE_BYTES).text,
+		size_text(host_memlock_limit()).text);
+}
+
+/* An explicit one-sided path that the kernel refuses is better found now than by a client. */
+static int try_window(const struct daemon *daemon, const struct store *store, struct error *error)
+{
+	unsigned uses =
+		LINK_USE_PEER_READS | (store->window.is_writable ? LINK_USE_PEER_WRITES : 0);
+	uint64_t bytes = min_u64(store->size, 4096);
+
+	if (!daemon_listens_on_rdma(daemon) || store->window.base == NULL || bytes == 0)
+		return 0;
+
+	int err = rdma_transport.try_region(store->window.base, bytes, uses, error);
+
+	/* A missing device is the listener's to report, or to wait for. */
+	return err < 0 && err != -ENODEV ? error_prefix(error, err, "--data-path one-sided") : 0;
+}
+
+int daemon_open_export(struct daemon *daemon, const struct export_settings *settings,
+		       struct export **export, struct error *error)
+{
+	struct store_settings store_settings = settings->store;
+	uint64_t pinnable = daemon_listens_on_rdma(daemon) ? host_pinnable_bytes() : UINT64_MAX;
+	struct store *store;
+
+	store_settings.pinnable_bytes =
+		pinnable == UINT64_MAX ? pinnable
+				       : pinnable - min_u64(pinnable, least_client_bytes());
+
+	int err = access_check_rules(&settings->access, daemon->keyring, error);
+
+	if (err == 0)
+		err = store_open(&store_settings, &store, error);
+	if (err < 0)
+		return err;
+	if (store_settings.data_path == DATA_PATH_ONE_SIDED)
+		err = try_window(daemon, store, error);
+	if (err < 0) {
+		store->ops->close(store);
+		return err;
+	}
+	return export_open(&daemon->server, settings, store, export, error);
+}
+
+/* Start-up. Each step that may have to wait is a try, and gives -ECANCELED if told to stop. */
+
+struct patience {
+	uint64_t began;
+	bool has_said_why;
+};
+
+static bool wait_and_retry(struct daemon *daemon, struct patience *patience, uint64_t limit,
+			   int *err, const struct error *error)
+{
+	if (clock_now() - patience->began >= limit)
+		return false;
+	if (limit > HANDOVER_TIME && !patience->has_said_why) {
+		log_info("waiting: %s", error->text);
+		patience->has_said_why = true;
+	}
+	if (service_pause(&daemon->service, RETRY_PAUSE))
+		return true;
+	*err = -ECANCELED;
+	return false;
+}
+
+static uint64_t patience_for(const struct daemon *daemon, int code)
+{
+	uint64_t wait = daemon->settings.service.wait;
+
+	switch (code) {
+	case -EINPROGRESS:
+		return FOREVER;
+	case -EBUSY:
+	case -EADDRINUSE:
+		return max_u64(wait, HANDOVER_TIME);
+	case -EADDRNOTAVAIL:
+	case -ENODEV:
+		return wait;
+	default:
+		return 0;
+	}
+}
+
+static int add_export(struct daemon *daemon, const struct export_settings *settings,
+		      struct error *error)
+{
+	struct patience patience = {.began = clock_now()};
+	struct export *export;
+	int err;
+
+	do
+		err = daemon_open_export(daemon, settings, &export, error);
+	while (err < 0 &&
+	       wait_and_retry(daemon, &patience, patience_for(daemon, err), &err, error));
+	if (err == 0)
+		export_start(export);
+	return err;
+}
+
+static int try_listener(struct daemon *daemon, const struct address *address, struct error *error)
+{
+	const struct transport *transport = transport_of(address->kind);
+	struct sockaddr_storage socket;
+	int err = transport->resolve(address, &socket, error);
+
+	return err < 0 ? err : server_listen(&daemon->server, transport, &socket, error);
+}
+
+static int add_listener(struct daemon *daemon, const struct address *address, struct error *error)
+{
+	struct patience patience = {.began = clock_now()};
+	int err;
+
+	do
+		err = try_listener(daemon, address, error);
+	while (err < 0 &&
+	       wait_and_retry(daemon, &patience, patience_for(daemon, err), &err, error));
+	return err;
+}
+
+static int announce(struct daemon *daemon, struct error *error)
+{
+	const struct export *first = list_first(&daemon->server.exports, struct export, node);
+	char target[1024];
+
+	list_for_each(export, &daemon->server.exports, struct export, node)
+		banner_log(daemon, export);
+	banner_log_listeners(daemon);
+	if (daemon->keyring == NULL)
+		log_warning("with --no-auth, anybody who can reach this host can open its exports");
+	/* With several exports, --run gets the address alone. */
+	banner_target(daemon, first != NULL && first->node.next == first->node.prev ? first : NULL,
+		      target, sizeof(target));
+	return service_ready(&daemon->service, "target", target, error);
+}
+
+static int start_serving(struct daemon *daemon, const struct export_settings *exports,
+			 unsigned export_count, struct error *error)
+{
+	const struct listen_addresses *listen = &daemon->settings.listen;
+	int err = 0;
+
+	for (unsigned i = 0; i < export_count && err == 0; i++)
+		err = add_export(daemon, &exports[i], error);
+	for (unsigned i = 0; i < listen->count && err == 0; i++)
+		err = add_listener(daemon, &listen->addresses[i], error);
+	return err < 0 ? err : announce(daemon, error);
+}
+
+static int create_server(struct daemon *daemon, struct error *error)
+{
+	const struct daemon_settings *given = &daemon->settings;
+	uint64_t ram = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+	struct server_settings settings = {
+		.keyring = daemon->keyring,
+		.encrypt = given->security.encrypt,
+		.max_clients = given->max_clients,
+		.should_poll = given->should_poll,
+		.limits.memlock_bytes = host_pinnable_bytes(),
+		.limits.buffer_bytes = given->max_buffers > 0 ? given->max_buffers : ram / 4,
+		.limits.window_bytes = WINDOW_LIMIT_IN_RAMS * ram,
+	};
+	struct server_world world = {
+		.home = daemon->service.home,
+		.workers = daemon->workers.loops,
+		.worker_count = given->worker_count,
+		.keeper = &daemon->service.state.keeper,
+	};
+	int err = host_boot_id(&world.boot, error);
+
+	if (err == 0)
+		err = workers_start(&daemon->workers, world.worker_count, error);
+	if (err == 0)
+		server_init(&daemon->server, &world, &settings);
+	return err;
+}
+
+static void on_stopped(struct task *task)
+{
+	loop_stop(container_of(task, struct daemon, stopped)->service.home);
+}
+
+static void on_stop_asked(struct service *service)
+{
+	struct daemon *daemon = container_of(service, struct daemon, service);
+
+	if (!daemon->is_ready)
+		return;
+	if (daemon->server.stopped == NULL)
+		server_stop(&daemon->server, &daemon->stopped);
+	else
+		log_info("still waiting for the disks; SIGKILL ends that, and loses no flushed "
+			 "write");
+}
+
+static void serve(struct daemon *daemon, const struct export_settings *exports, unsigned count)
+{
+	struct error error;
+	int err = start_serving(daemon, exports, count, &error);
+
+	if (err < 0 && err != -ECANCELED)
+		service_fail(&daemon->service, &error);
+	daemon->is_ready = true;
+	if (err < 0)
+		server_stop(&daemon->server, &daemon->stopped);
+	loop_run(daemon->service.home);
+	if (daemon->server.stop_result < 0 && daemon->service.exit_status == EXIT_OK)
+		daemon->service.exit_status = EXIT_FAILED;
+}
+
+static void fill_in_defaults(struct daemon_settings *settings)
+{
+	if (settings->listen.count == 0)
+		settings->listen.addresses[settings->listen.count++] =
+			(struct address){.kind = LINK_RDMA, .port = DEFAULT_PORT};
+	if (settings->worker_count == 0)
+		settings->worker_count = (unsigned)min_u64(host_cpu_count(), WORKERS_DEFAULT_MAX);
+}
+
+int daemon_run(const struct daemon_settings *settings, const struct export_settings *exports,
+	       unsigned export_count)
+{
+	static const struct service_events events = {.stop = on_stop_asked};
+	struct daemon daemon = {.settings = *settings, .stopped.run = on_stopped};
+	struct error error;
+
+	fill_in_defaults(&daemon.settings);
+
+	int err = service_open(&daemon.service, &settings->service, &events, &error);
+
+	if (err == 0)
+		err = check_memlock(&daemon, &error);
+	if (err == 0)
+		err = security_load(&settings->security, true, &daemon.keyring, &error);
+	if (err == 0)
+		err = create_server(&daemon, &error);
+	if (err == 0)
+		serve(&daemon, exports, export_count);
+	else
+		service_fail(&daemon.service, &error);
+	workers_stop(&daemon.workers);
+	keyring_destroy(daemon.keyring);
+	return service_close(&daemon.service);
+}

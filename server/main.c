@@ -1,0 +1,12 @@
+#include "server/commands.h"
+
+int main(int argc, char **argv)
+{
+	static const struct command *const commands[] = {
+		&export_command,
+		&keygen_command,
+		NULL,
+	};
+
+	return commands_run("Export files and block devices over RDMA.", commands, argc, argv);
+}

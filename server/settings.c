@@ -1,0 +1,141 @@
+#include "server/settings.h"
+
+#include <string.h>
+
+#include "common/base/log.h"
+#include "common/loop/threads.h"
+
+enum {
+	CLIENTS_MAX = 4096
+};
+
+static int parse_listen(const struct option_spec *spec, const char *text, void *field,
+			struct error *error)
+{
+	struct listen_addresses *listen = field;
+
+	if (listen->count == SERVER_LISTENERS_MAX)
+		return error_set(
+			error, -E2BIG,
+			"there are more than %d addresses; listen on every address instead",
+			SERVER_LISTENERS_MAX);
+	return address_parse_listen(text, &listen->addresses[listen->count++], error);
+}
+
+static int parse_allow(const struct option_spec *spec, const char *text, void *field,
+		       struct error *error)
+{
+	return access_add_rule(field, text, error);
+}
+
+#define DAEMON_FIELD(name) .offset = offsetof(struct daemon_settings, name)
+#define EXPORT_FIELD(name) .offset = offsetof(struct export_settings, name)
+
+const struct option_spec daemon_options[] = {
+	{"listen", "ADDRESS", "repeatable (default: RDMA on every address)", parse_listen,
+	 DAEMON_FIELD(listen)},
+	{"workers", "N", "threads that serve I/O (default: one a CPU, at most 8)", option_number,
+	 DAEMON_FIELD(worker_count), 1, WORKERS_MAX},
+	{"max-clients", "N", "refuse clients past this many (default: 256)", option_number,
+	 DAEMON_FIELD(max_clients), 1, CLIENTS_MAX},
+	{"max-buffers", "SIZE", "memory for all clients' buffers (default: a quarter of RAM)",
+	 option_size, DAEMON_FIELD(max_buffers)},
+	{"poll", NULL, "spin for completions: lower latency for a CPU a worker", option_switch,
+	 DAEMON_FIELD(should_poll)},
+	{0},
+};
+
+const struct option_spec export_options[] = {
+	{"read-only", NULL, "refuse all writes", option_switch, EXPORT_FIELD(store.is_read_only)},
+	{"writers", "N", "clients that may write at once (default: 1)", option_number,
+	 EXPORT_FIELD(writers), 1, WRITERS_MAX},
+	{"size", "SIZE", "create the file if it is missing", option_size, EXPORT_FIELD(store.size)},
+	{"id", "TEXT", "the export's identity, in place of the source's own", option_text,
+	 EXPORT_FIELD(store.id)},
+	{"data-path", "auto|one-sided|staged", "how data travels (default: auto)", option_choice,
+	 EXPORT_FIELD(store.data_path)},
+	{"cache", "writeback|none", "none is O_DIRECT (default: for a staged block device)",
+	 option_choice, EXPORT_FIELD(store.cache)},
+	{"allow", "CIDR|IDENTITY[,ro]", "repeatable (default: every key holder)", parse_allow,
+	 EXPORT_FIELD(access)},
+	{0},
+};
+
+void export_settings_init(struct export_settings *settings)
+{
+	*settings = (struct export_settings){.writers = 1, .store.cache = STORE_CACHE_DEFAULT};
+}
+
+int export_name_check(const char *name, struct error *error)
+{
+	char escaped[EXPORT_NAME_BYTES];
+
+	text_escape(escaped, sizeof(escaped), name);
+	if (name[0] != '\0' && strcmp(escaped, name) == 0)
+		return 0;
+	return error_set(
+		error, -EINVAL,
+		"'%s' cannot name an export; give NAME=SOURCE, with a name of 1 to %d bytes "
+		"of printable UTF-8",
+		name, EXPORT_NAME_BYTES - 1);
+}
+
+static const char *default_name(char *source)
+{
+	if (strncmp(source, "memory:", strlen("memory:")) == 0)
+		return "memory";
+	for (size_t length = strlen(source); length > 1 && source[length - 1] == '/'; length--)
+		source[length - 1] = '\0';
+	return basename(source);
+}
+
+int export_settings_take_operand(struct export_settings *settings, char *operand,
+				 struct error *error)
+{
+	/* After a slash, an equals sign is part of a path. */
+	char *mark = operand + strcspn(operand, "=/");
+
+	if (*mark == '=') {
+		*mark = '\0';
+		settings->name = operand;
+		settings->store.source = mark + 1;
+	} else {
+		settings->name = default_name(operand);
+		settings->store.source = operand;
+	}
+	if (settings->store.source[0] == '\0')
+		return error_set(error, -EINVAL,
+				 "an export has no source; give a path or memory:SIZE");
+	return export_name_check(settings->name, error);
+}
+
+static int check_pair(const struct export_settings *a, const struct export_settings *b,
+		      struct error *error)
+{
+	if (strcmp(a->name, b->name) == 0)
+		return error_set(error, -EINVAL,
+				 "two exports are named '%s'; name each one, as NAME=SOURCE",
+				 a->name);
+	if (a->store.id != NULL && b->store.id != NULL && strcmp(a->store.id, b->store.id) == 0)
+		return error_set(error, -EINVAL,
+				 "'%s' and '%s' have the same --id; use it for one export only",
+				 a->name, b->name);
+	return 0;
+}
+
+int settings_check(const struct daemon_settings *daemon, const struct export_settings *exports,
+		   unsigned export_count, struct error *error)
+{
+	int err = security_check(&daemon->security, error);
+
+	for (unsigned i = 0; i < export_count && err == 0; i++) {
+		if (daemon->security.encrypt == TOGGLE_ON &&
+		    exports[i].store.data_path == DATA_PATH_ONE_SIDED)
+			return error_set(error, -EINVAL,
+					 "--encrypt rules out the one-sided path; drop it, or "
+					 "--data-path one-sided");
+		for (unsigned j = 0; j < i && err == 0; j++)
+			err = check_pair(&exports[j], &exports[i], error);
+	}
+	return err;
+}

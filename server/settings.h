@@ -1,0 +1,41 @@
+/* The server's options: those of the process, and those of an export. */
+#pragma once
+
+#include "common/cli/security.h"
+#include "common/cli/service.h"
+#include "server/server.h"
+
+struct listen_addresses {
+	struct address addresses[SERVER_LISTENERS_MAX];
+	unsigned count; /* 0 means RDMA on every address */
+};
+
+struct daemon_settings {
+	struct listen_addresses listen;
+	unsigned worker_count; /* 0 for the default */
+	unsigned max_clients;
+	uint64_t max_buffers; /* 0 for the default */
+	bool should_poll;
+	struct security_settings security;
+	struct service_settings service;
+};
+
+extern const struct option_spec daemon_options[], export_options[];
+
+#define DAEMON_SETTINGS_DEFAULT ((struct daemon_settings){.max_clients = SERVER_CLIENTS_DEFAULT})
+#define DAEMON_OPTION_GROUPS(settings)                                                             \
+	{daemon_options, (settings)}, {security_options, &(settings)->security},                   \
+	{                                                                                          \
+		service_options, &(settings)->service                                              \
+	}
+
+void export_settings_init(struct export_settings *settings);
+
+/* Reads [NAME=]SOURCE, which it cuts in two and borrows. */
+int export_settings_take_operand(struct export_settings *settings, char *operand,
+				 struct error *error);
+int export_name_check(const char *name, struct error *error);
+
+/* Finds what contradicts itself. A failure is wrong usage. */
+int settings_check(const struct daemon_settings *daemon, const struct export_settings *exports,
+		   unsigned export_count, struct error *error);
