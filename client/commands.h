@@ -4,3 +4,4 @@
 
 extern const struct command serve_command;
 extern const struct command list_command;
+extern const struct command doctor_command;

@@ -1,10 +1,11 @@
-#include "common/cli/options.h"
+/* `doctor`: checks this host. */
+#include "server/commands.h"
+
 #include "common/doctor/host_checks.h"
 #include "common/link/rdma/checkup.h"
 
 static const struct option_spec doctor_options[] = {
-	{"json", NULL, "print the findings as JSON", option_switch,
-	 offsetof(struct findings, as_json), 0, 0},
+	{"json", NULL, "print JSON", option_switch, .offset = offsetof(struct findings, as_json)},
 	{0},
 };
 

@@ -4,3 +4,4 @@
 
 extern const struct command export_command;
 extern const struct command keygen_command;
+extern const struct command doctor_command;

@@ -5,6 +5,7 @@ int main(int argc, char **argv)
 	static const struct command *const commands[] = {
 		&export_command,
 		&keygen_command,
+		&doctor_command,
 		NULL,
 	};
 

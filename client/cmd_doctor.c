@@ -1,0 +1,87 @@
+/* `doctor`: checks this host and, given an address, the way to a server. */
+#include "client/commands.h"
+#include "client/remote/inquiry.h"
+#include "client/settings.h"
+#include "common/base/quantity.h"
+#include "common/doctor/host_checks.h"
+#include "common/link/rdma/checkup.h"
+
+static const struct option_spec doctor_options[] = {
+	{"json", NULL, "print JSON", option_switch, .offset = offsetof(struct findings, as_json)},
+	{0},
+};
+
+static int exchange_echoes(struct route_settings *route, const struct address *address,
+			   struct echo_report *report, struct error *error)
+{
+	struct destination destination;
+	struct keyring *keyring;
+	struct loop *loop = NULL;
+	int err = security_load(&route->security, false, &keyring, error);
+
+	if (err == 0)
+		err = destination_init(&destination, address, route, keyring, error);
+	if (err == 0)
+		err = loop_create(&loop, error);
+	if (err == 0)
+		err = inquire_echo(loop, &destination, report, error);
+	loop_destroy(loop);
+	keyring_destroy(keyring);
+	return err;
+}
+
+static void check_server(struct findings *findings, struct route_settings *route,
+			 const struct address *address)
+{
+	struct echo_report report = {0};
+	struct error error;
+
+	if (exchange_echoes(route, address, &report, &error) < 0) {
+		finding(findings, VERDICT_FAILURE, "server", "%s", error.text);
+		return;
+	}
+	if (report.facts.kind == LINK_RDMA)
+		finding(findings, VERDICT_OK, "server", "reached %s through %s, RDMA MTU %u",
+			address_text(address).text, report.facts.device, report.facts.mtu);
+	else
+		finding(findings, VERDICT_OK, "server", "reached %s", address_text(address).text);
+	finding(findings, VERDICT_OK, "latency", "the median round trip is %.1f us",
+		(double)report.round_trip / MICROSECOND);
+	finding(findings, VERDICT_OK, "transfer",
+		"%s went each way intact, one message at a time, in %.1f ms",
+		size_text(report.bytes).text, (double)report.transfer_time / MILLISECOND);
+}
+
+static int run_doctor(const struct command *command, int argc, char **argv)
+{
+	struct route_settings route = ROUTE_SETTINGS_DEFAULT;
+	struct findings findings = {0};
+	const struct option_group groups[] = {
+		{doctor_options, &findings}, ROUTE_OPTION_GROUPS(&route), {0}};
+	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
+	struct address address = {.kind = LINK_RDMA};
+	struct error error;
+
+	if ((operands.count > 0 && address_parse(operands.values[0], &address, &error) < 0) ||
+	    security_check(&route.security, &error) < 0)
+		return command_misused(command, &error);
+
+	check_io_uring(&findings);
+	check_block_drivers(&findings);
+	if (address.kind == LINK_RDMA) {
+		check_memlock(&findings);
+		rdma_checkup(&findings);
+	}
+	if (operands.count > 0 && !findings.has_failure)
+		check_server(&findings, &route, &address);
+	return findings_finish(&findings);
+}
+
+const struct command doctor_command = {
+	.name = "doctor",
+	.operands = "[ADDRESS]",
+	.summary = "Check this host, and the way to a server, and say how to mend them",
+	.examples = "rdma-nbd-client doctor\n"
+		    "rdma-nbd-client doctor storage1 --key alice.psk\n",
+	.run = run_doctor,
+};
