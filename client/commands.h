@@ -4,4 +4,5 @@
 
 extern const struct command serve_command;
 extern const struct command list_command;
+extern const struct command bench_command;
 extern const struct command doctor_command;

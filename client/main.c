@@ -5,6 +5,7 @@ int main(int argc, char **argv)
 	static const struct command *const commands[] = {
 		&serve_command,
 		&list_command,
+		&bench_command,
 		&doctor_command,
 		NULL,
 	};
