@@ -19,7 +19,7 @@ ALL_CPPFLAGS := -I. -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -DVERSION='"$(VERSION)"
 	$(shell $(PKG_CONFIG) --cflags $(LIBRARIES) 2>/dev/null) $(CPPFLAGS)
 ALL_CFLAGS := -std=gnu11 -pthread -fno-strict-aliasing $(WARNINGS) $(HARDENING) \
 	$(SANITIZE_$(VARIANT)) $(CFLAGS)
-ALL_LDFLAGS := -pie -Wl,-z,relro,-z,now,--as-needed $(LDFLAGS)
+ALL_LDFLAGS := -pie -Wl,-z,relro,-z,now,-z,noexecstack,--as-needed $(LDFLAGS)
 ALL_LDLIBS := $(shell $(PKG_CONFIG) --libs $(LIBRARIES) 2>/dev/null) $(LDLIBS)
 
 sources = $(sort $(shell find $(1) -name '*.c' ! -name main.c))

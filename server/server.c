@@ -5,18 +5,26 @@
 #include "common/base/log.h"
 #include "server/session/peer.h"
 
-static int check_visitor_limit(struct server *server, struct error *error)
+static int check_visitor_limit(struct server *server, const struct link *link, struct error *error)
 {
-	unsigned count = 0;
+	unsigned count = 0, count_of_host = 0;
 
-	list_for_each(peer, &server->peers, struct peer, server_node)
-		count += peer->export == NULL;
-	if (count < SERVER_VISITORS_MAX)
+	list_for_each(peer, &server->peers, struct peer, server_node) {
+		if (peer->export != NULL)
+			continue;
+		count++;
+		count_of_host +=
+			socket_same_host(&peer->channel.link->facts.peer, &link->facts.peer);
+	}
+
+	bool is_host_full = count_of_host >= SERVER_VISITORS_OF_HOST_MAX;
+
+	if (count < SERVER_VISITORS_MAX && !is_host_full)
 		return 0;
 	return error_set(
 		error, -EAGAIN,
-		"the server is at its limit of %d unfinished handshakes; try again shortly",
-		SERVER_VISITORS_MAX);
+		"the server is at its limit of %u unfinished handshakes%s; try again shortly",
+		is_host_full ? count_of_host : count, is_host_full ? " from one host" : "");
 }
 
 static int join_lane(struct server *server, struct link *link, const struct id *token,
@@ -41,7 +49,7 @@ static int route_request(struct server_listener *listener, struct link *link,
 	if (id_is_set(&greeting->token))
 		return join_lane(server, link, &greeting->token, error);
 
-	int err = check_visitor_limit(server, error);
+	int err = check_visitor_limit(server, link, error);
 
 	return err < 0 ? err : peer_create(server, listener->transport, link, error);
 }

@@ -9,7 +9,8 @@
 enum {
 	SERVER_LISTENERS_MAX = 16,
 	/* Control links that have not opened an export, authenticated or not. */
-	SERVER_VISITORS_MAX = 128,
+	SERVER_VISITORS_MAX = 256,
+	SERVER_VISITORS_OF_HOST_MAX = 128, /* so that one host cannot lock out the others */
 	SERVER_CLIENTS_DEFAULT = 256,
 };
 

@@ -209,11 +209,12 @@ static void blame_mtu(const struct dialogue *dialogue, int code, struct error *e
 static void on_failed(struct channel *channel, int code, const struct error *cause)
 {
 	struct dialogue *dialogue = container_of(channel, struct dialogue, channel);
-	bool is_refusal = code == -EAGAIN || code == -EACCES;
+	bool was_answered =
+		code == -EAGAIN || code == -EACCES || code == -EBADMSG || code == -EPROTO;
 	struct error error = *cause;
 
 	timer_stop(&dialogue->timer);
-	if (dialogue->state == DIALOGUE_PROBING && !is_refusal)
+	if (dialogue->state == DIALOGUE_PROBING && !was_answered)
 		blame_mtu(dialogue, code, &error);
 	dialogue->events->failed(dialogue->context, code, &error);
 }

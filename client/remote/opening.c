@@ -1,4 +1,6 @@
 /* Takes a connection from the export's description to a link for each queue. */
+#include <string.h>
+
 #include "client/remote/remote.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
@@ -25,9 +27,13 @@ static void describe_volume(struct remote *remote, const struct wire_export *exp
 static bool is_sane_export(const struct wire_export *export)
 {
 	uint32_t block_bytes = from_le32(export->block_bytes);
+	char printable[EXPORT_NAME_BYTES];
 
+	/* The name goes on to NBD clients, status and metrics. */
+	text_escape(printable, sizeof(printable), export->name);
 	return id_is_set(&export->id) && export->name[0] != '\0' &&
-	       __builtin_popcount(block_bytes) == 1 && block_bytes <= 64 * KIB;
+	       strcmp(printable, export->name) == 0 && __builtin_popcount(block_bytes) == 1 &&
+	       block_bytes <= 64 * KIB;
 }
 
 int opening_found(struct connection *connection, const struct wire_export *export,

@@ -97,10 +97,12 @@ void path_failed(struct path *path, bool was_up, int code, const struct error *c
 {
 	struct remote *remote = path->remote;
 	uint64_t now = loop_now(remote->world.home);
-	struct error error = *cause;
+	struct error error;
 
 	if (!remote_may_connect(remote))
 		return;
+	/* It may quote the server, and is kept for more than the log. */
+	text_escape(error.text, sizeof(error.text), cause->text);
 	error_prefix(&error, code, "%s", path_name(path).text);
 	path->failure_count =
 		was_up && now - path->since >= STEADY_TIME ? 0 : path->failure_count + 1;

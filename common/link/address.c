@@ -175,6 +175,19 @@ static struct sockaddr_storage without_mapping(const struct sockaddr_storage *so
 	return plain;
 }
 
+bool socket_same_host(const struct sockaddr_storage *a, const struct sockaddr_storage *b)
+{
+	struct sockaddr_storage plain_a = without_mapping(a), plain_b = without_mapping(b);
+
+	if (plain_a.ss_family != plain_b.ss_family)
+		return false;
+	if (plain_a.ss_family == AF_INET6)
+		return IN6_ARE_ADDR_EQUAL(&((struct sockaddr_in6 *)&plain_a)->sin6_addr,
+					  &((struct sockaddr_in6 *)&plain_b)->sin6_addr);
+	return ((struct sockaddr_in *)&plain_a)->sin_addr.s_addr ==
+	       ((struct sockaddr_in *)&plain_b)->sin_addr.s_addr;
+}
+
 /* Both families keep it in the same place. */
 static in_port_t *port_of(struct sockaddr_storage *socket)
 {

@@ -50,3 +50,5 @@ int address_resolve(const struct address *address, struct sockaddr_storage *sock
 
 /* The length that bind() and connect() want. */
 socklen_t socket_address_size(const struct sockaddr_storage *socket);
+/* Whether two IPv4 or IPv6 sockets differ at most in their ports. */
+bool socket_same_host(const struct sockaddr_storage *a, const struct sockaddr_storage *b);

@@ -14,7 +14,7 @@ struct lease_claim {
 	struct id session;
 	uint64_t epoch; /* 0 for a fresh start */
 	uint64_t duration;
-	char holder[WIRE_HOLDER_BYTES + 64]; /* for people */
+	char holder[WIRE_HOLDER_BYTES + 192]; /* for people: name, address and identity */
 };
 
 /*

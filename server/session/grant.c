@@ -291,7 +291,7 @@ static int accept_lane(struct peer *peer, unsigned index, struct error *error)
 
 	if (err == 0 && grant->is_encrypted)
 		err = channel_seal_lane(&peer->channel, index, &slot->link, slot->staging,
-					grant->plan.staging_bytes, error);
+					peer->is_writer ? grant->plan.staging_bytes : 0, error);
 	return err;
 }
 

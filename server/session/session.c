@@ -2,6 +2,8 @@
  * Admits peers to an export, and keeps old writes from landing on new ones: a peer is answered only
  * once those that it replaces, or asks to have fenced, have finished all their disk I/O and gone.
  */
+#include <string.h>
+
 #include "common/base/log.h"
 #include "server/session/peer.h"
 
@@ -130,6 +132,18 @@ static int check_generation(const struct peer *peer, const struct export *export
 	return 0;
 }
 
+/* A session's id lets a peer fence and close the others, and is no secret: `status` shows it. */
+static int check_session_owner(const struct peer *peer, const struct export *export,
+			       struct error *error)
+{
+	list_for_each(other, &export->peers, struct peer, export_node)
+		if (same_session(peer, other) && (strcmp(other->identity, peer->identity) != 0 ||
+						  other->is_writer != peer->is_writer))
+			return error_set(error, -EACCES,
+					 "that session belongs to another client; start a new one");
+	return 0;
+}
+
 static int check_access(const struct peer *peer, const struct export *export, struct error *error)
 {
 	if (visit_grade(peer, export) >= (peer->is_writer ? ACCESS_WRITE : ACCESS_READ))
@@ -190,6 +204,8 @@ int session_open(struct peer *peer, const void *message, size_t size, struct err
 
 	if (err == 0)
 		err = check_access(peer, export, error);
+	if (err == 0)
+		err = check_session_owner(peer, export, error);
 	if (err == 0)
 		err = check_generation(peer, export, error);
 	if (err == 0)

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/base/log.h"
 #include "server/session/peer.h"
 
 static int check_hello(const struct wire_hello *hello, bool has_keys, struct error *error)
@@ -55,6 +56,8 @@ int visit_tls(struct peer *peer, const void *message, size_t size, struct error 
 
 	if (err == 0 && handshake_is_done(handshake)) {
 		text_copy(peer->identity, sizeof(peer->identity), handshake_identity(handshake));
+		text_append(peer->claim.holder, sizeof(peer->claim.holder), " as %s",
+			    peer->identity);
 		peer_enter(peer, PEER_VISITING);
 	}
 	return err;
@@ -142,6 +145,17 @@ static int refuse_lookup(const struct peer *peer, const char *name, struct error
 		name, names);
 }
 
+/* The operator is told what the client is not. */
+static void log_denial(const struct peer *peer, const char *name)
+{
+	const struct export *export = server_find_export(peer->server, name);
+
+	if (export != NULL && visit_grade(peer, export) == ACCESS_NONE)
+		log_limited(LOG_LEVEL_WARNING,
+			    "%s: the --allow rules deny %s; add a rule if it should have access",
+			    name, peer_name(peer));
+}
+
 static struct export *find_visible(const struct peer *peer, const char *name)
 {
 	struct export *export =
@@ -158,8 +172,10 @@ int visit_lookup(struct peer *peer, const void *message, size_t size, struct err
 	const struct wire_name *lookup = message;
 	const struct export *export = find_visible(peer, lookup->name);
 
-	if (export == NULL)
+	if (export == NULL) {
+		log_denial(peer, lookup->name);
 		return refuse_lookup(peer, lookup->name, error);
+	}
 	text_copy(peer->chosen_name, sizeof(peer->chosen_name), export->name);
 	peer->chosen_instance = export->instance;
 	describe(peer, export);
