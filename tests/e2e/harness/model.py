@@ -88,6 +88,8 @@ class Mix:
         return disk.aio_trim(end - start, start, flags=self._some_of(nbd.CMD_FLAG_FUA)), adopt
 
     def _extents(self, disk, start, end):
+        if not disk.can_meta_context(nbd.CONTEXT_BASE_ALLOCATION):
+            return self._read(disk, start, end)
         entries = []
 
         def check():
