@@ -2,6 +2,7 @@
 
 #include <sys/prctl.h>
 
+#include "client/manage/manage.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 
@@ -123,6 +124,8 @@ static int start(struct client *client, struct error *error)
 	struct remote_settings settings;
 	int err = service_open(&client->service, &client->settings.service, &service_events, error);
 
+	if (err == 0)
+		err = service_listen(&client->service, "client", client_handlers, client, error);
 	if (err == 0)
 		err = security_load(&client->settings.route.security, false, &client->keyring,
 				    error);

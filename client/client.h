@@ -21,6 +21,8 @@ struct front_end {
 	int (*start)(struct client *client, struct error *error);
 	/* May be NULL. The remote's state or size has changed. */
 	void (*changed)(struct client *client);
+	/* May be NULL. Adds fields, such as "device", to the status report. */
+	void (*describe)(struct client *client, json_object *report);
 	/* Finishes what is in flight, then posts or defers `stopped`. */
 	void (*stop)(struct client *client, struct task *stopped);
 };

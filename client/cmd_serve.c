@@ -10,6 +10,7 @@
 #include "client/nbd/listener.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
+#include "common/status/report.h"
 
 #define MODE_DEFAULT ((mode_t)-1)
 #define GROUP_DEFAULT ((gid_t)-1)
@@ -105,6 +106,11 @@ static void stop_serving(struct client *client, struct task *stopped)
 	nbd_listener_stop(container_of(client, struct serve, client)->listener, stopped);
 }
 
+static void describe(struct client *client, json_object *report)
+{
+	report_put_text(report, "socket", container_of(client, struct serve, client)->socket.path);
+}
+
 static int choose_private_socket(struct serve *serve, struct error *error)
 {
 	text_copy(serve->private_folder, sizeof(serve->private_folder), "/tmp/rdma-nbd-XXXXXX");
@@ -122,6 +128,7 @@ static int run_serve(const struct command *command, int argc, char **argv)
 	static const struct front_end front_end = {
 		.pool_bytes = CLIENT_POOL_BYTES_DEFAULT,
 		.start = start_serving,
+		.describe = describe,
 		.stop = stop_serving,
 	};
 	struct serve serve = {

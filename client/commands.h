@@ -3,6 +3,8 @@
 #include "common/cli/options.h"
 
 extern const struct command serve_command;
+extern const struct command client_status_command;
+extern const struct command client_set_command;
 extern const struct command list_command;
 extern const struct command bench_command;
 extern const struct command doctor_command;

@@ -3,10 +3,8 @@
 int main(int argc, char **argv)
 {
 	static const struct command *const commands[] = {
-		&serve_command,
-		&list_command,
-		&bench_command,
-		&doctor_command,
+		&serve_command, &client_status_command, &client_set_command,
+		&list_command,  &bench_command,         &doctor_command,
 		NULL,
 	};
 

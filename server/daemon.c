@@ -5,6 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
+#include "server/manage/manage.h"
 
 #define RETRY_PAUSE (50 * MILLISECOND)
 /* For a server that has just been killed to let go of its files and its port. */
@@ -100,6 +101,7 @@ static bool wait_and_retry(struct daemon *daemon, struct patience *patience, uin
 		log_info("waiting: %s", error->text);
 		patience->has_said_why = true;
 	}
+	daemon->obstacle = *error;
 	if (service_pause(&daemon->service, RETRY_PAUSE))
 		return true;
 	*err = -ECANCELED;
@@ -229,6 +231,8 @@ static void on_stop_asked(struct service *service)
 
 	if (!daemon->is_ready)
 		return;
+	if (service->stop_count == 1)
+		daemon->since = clock_now();
 	if (daemon->server.stopped == NULL)
 		server_stop(&daemon->server, &daemon->stopped);
 	else
@@ -244,6 +248,9 @@ static void serve(struct daemon *daemon, const struct export_settings *exports, 
 	if (err < 0 && err != -ECANCELED)
 		service_fail(&daemon->service, &error);
 	daemon->is_ready = true;
+	daemon->since = clock_now();
+	daemon->obstacle.text[0] = '\0';
+	log_forget_problem();
 	if (err < 0)
 		server_stop(&daemon->server, &daemon->stopped);
 	loop_run(daemon->service.home);
@@ -264,13 +271,16 @@ int daemon_run(const struct daemon_settings *settings, const struct export_setti
 	       unsigned export_count)
 {
 	static const struct service_events events = {.stop = on_stop_asked};
-	struct daemon daemon = {.settings = *settings, .stopped.run = on_stopped};
+	struct daemon daemon = {
+		.settings = *settings, .since = clock_now(), .stopped.run = on_stopped};
 	struct error error;
 
 	fill_in_defaults(&daemon.settings);
 
 	int err = service_open(&daemon.service, &settings->service, &events, &error);
 
+	if (err == 0)
+		err = service_listen(&daemon.service, "server", daemon_handlers, &daemon, &error);
 	if (err == 0)
 		err = check_memlock(&daemon, &error);
 	if (err == 0)

@@ -15,6 +15,8 @@ struct daemon {
 	struct workers workers;
 	struct server server;
 	bool is_ready;
+	uint64_t since;        /* it started, became ready, or began to stop */
+	struct error obstacle; /* what it waits for while starting */
 	struct task stopped;
 };
 

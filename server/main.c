@@ -3,10 +3,7 @@
 int main(int argc, char **argv)
 {
 	static const struct command *const commands[] = {
-		&export_command,
-		&keygen_command,
-		&doctor_command,
-		NULL,
+		&export_command, &server_status_command, &keygen_command, &doctor_command, NULL,
 	};
 
 	return commands_run("Export files and block devices over RDMA.", commands, argc, argv);

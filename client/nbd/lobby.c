@@ -192,7 +192,7 @@ void nbd_lobby_close(struct nbd_lobby *lobby)
 {
 	watch_stop(&lobby->watch);
 	timer_stop(&lobby->accept_timer);
-	nbd_socket_close(&lobby->socket);
+	unix_socket_close(&lobby->socket);
 	list_for_each(guest, &lobby->guests, struct guest, node)
 		guest_dismiss(guest, NULL);
 }

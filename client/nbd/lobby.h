@@ -11,7 +11,7 @@ struct nbd_lobby {
 	bool (*is_full)(struct nbd_lobby *lobby);
 	void (*admit)(struct nbd_lobby *lobby, int fd, const struct nbd_terms *terms);
 
-	struct nbd_socket socket;
+	struct unix_socket socket;
 	struct watch watch;
 	struct timer accept_timer;
 	struct list guests; /* oldest first */

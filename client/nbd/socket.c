@@ -1,122 +1,17 @@
 #include "client/nbd/socket.h"
 
 #include <fcntl.h>
-#include <libgen.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 enum {
-	SEND_BUFFER_BYTES = 2 * 1024 * 1024,
-	FOLDER_LOCK_WAIT_MS = 200,
+	SEND_BUFFER_BYTES = 2 * 1024 * 1024
 };
-
-static int address_of_path(const char *path, struct sockaddr_un *address, struct error *error)
-{
-	*address = (struct sockaddr_un){.sun_family = AF_UNIX};
-	if (path[0] == '\0' || strlen(path) >= sizeof(address->sun_path))
-		return error_set(error, -ENAMETOOLONG,
-				 "the socket path '%s' is empty or too long; give one of at most "
-				 "%zu bytes",
-				 path, sizeof(address->sun_path) - 1);
-	text_copy(address->sun_path, sizeof(address->sun_path), path);
-	return 0;
-}
-
-static int cannot_create(const char *path, int err, struct error *error)
-{
-	return error_set(error, err,
-			 "cannot create the socket %s: %s; give --socket a path in a folder that "
-			 "exists and that you may write to",
-			 path, strerror(-err));
-}
-
-static int try_connecting(const struct sockaddr_un *address)
-{
-	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-	int err = fd < 0 || connect(fd, (const struct sockaddr *)address, sizeof(*address)) < 0
-			  ? -errno
-			  : 0;
-
-	fd_close(&fd);
-	return err;
-}
-
-/* Succeeds if there is nothing at the address, or a socket that a dead program left behind. */
-static int check_vacant(const struct sockaddr_un *address, bool *is_stale, struct error *error)
-{
-	const char *path = address->sun_path;
-	struct stat status;
-
-	*is_stale = false;
-	if (lstat(path, &status) < 0)
-		return errno == ENOENT ? 0 : cannot_create(path, -errno, error);
-	if (!S_ISSOCK(status.st_mode))
-		return error_set(error, -EEXIST,
-				 "%s exists and is not a socket; give --socket another path", path);
-
-	int err = try_connecting(address);
-
-	*is_stale = err == -ECONNREFUSED;
-	if (*is_stale || err == -ENOENT)
-		return 0;
-	if (err == -EACCES)
-		return error_set(error, err,
-				 "the socket %s belongs to another user and may be in use; give "
-				 "--socket another path",
-				 path);
-	return error_set(error, -EADDRINUSE,
-			 "the socket %s is in use; stop the program that listens there, or give "
-			 "--socket another path",
-			 path);
-}
 
 int nbd_socket_check(const char *path, struct error *error)
 {
-	struct sockaddr_un address;
-	bool is_stale;
-	int err = address_of_path(path, &address, error);
-
-	if (err == 0)
-		err = check_vacant(&address, &is_stale, error);
-	if (err == 0 && faccessat(AT_FDCWD, dirname(address.sun_path), W_OK | X_OK, AT_EACCESS) < 0)
-		err = cannot_create(path, -errno, error);
-	return err;
-}
-
-/*
- * Between bind() and listen() a socket looks stale, so two of us starting at once take turns.
- * Anybody can lock a folder, which is why the wait is bounded.
- */
-static int lock_folder(struct sockaddr_un address)
-{
-	int fd = open(dirname(address.sun_path), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-
-	for (int waited = 0; fd >= 0 && waited < FOLDER_LOCK_WAIT_MS; waited++) {
-		if (flock(fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
-			break;
-		usleep(1000);
-	}
-	return fd;
-}
-
-static int bind_privately(struct nbd_socket *listening, struct error *error)
-{
-	const struct sockaddr_un *address = &listening->address;
-	struct stat status;
-
-	listening->fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-	/* The name is created with the descriptor's mode, less the umask. */
-	if (listening->fd < 0 || fchmod(listening->fd, S_IRUSR | S_IWUSR) < 0 ||
-	    bind(listening->fd, (const struct sockaddr *)address, sizeof(*address)) < 0 ||
-	    lstat(address->sun_path, &status) < 0)
-		return cannot_create(address->sun_path, -errno, error);
-	listening->device = status.st_dev;
-	listening->inode = status.st_ino;
-	if (listen(listening->fd, SOMAXCONN) < 0)
-		return cannot_create(address->sun_path, -errno, error);
-	return 0;
+	return unix_socket_check(path, "--socket", error);
 }
 
 static int grant_access(const struct nbd_socket_settings *settings, struct error *error)
@@ -136,40 +31,16 @@ static int grant_access(const struct nbd_socket_settings *settings, struct error
 	return 0;
 }
 
-int nbd_socket_open(struct nbd_socket *listening, const struct nbd_socket_settings *settings,
+int nbd_socket_open(struct unix_socket *listening, const struct nbd_socket_settings *settings,
 		    struct error *error)
 {
-	bool is_stale;
+	int err = unix_socket_open(listening, settings->path, "--socket", error);
 
-	*listening = (struct nbd_socket){.fd = -1};
-	int err = address_of_path(settings->path, &listening->address, error);
-
-	if (err < 0)
-		return err;
-
-	int folder_fd = lock_folder(listening->address);
-
-	err = check_vacant(&listening->address, &is_stale, error);
-	if (err == 0 && is_stale && unlink(settings->path) < 0)
-		err = cannot_create(settings->path, -errno, error);
-	if (err == 0)
-		err = bind_privately(listening, error);
 	if (err == 0)
 		err = grant_access(settings, error);
 	if (err < 0)
-		nbd_socket_close(listening);
-	fd_close(&folder_fd);
+		unix_socket_close(listening);
 	return err;
-}
-
-void nbd_socket_close(struct nbd_socket *listening)
-{
-	struct stat status;
-
-	if (listening->fd >= 0 && lstat(listening->address.sun_path, &status) == 0 &&
-	    status.st_dev == listening->device && status.st_ino == listening->inode)
-		unlink(listening->address.sun_path);
-	fd_close(&listening->fd);
 }
 
 void nbd_socket_enlarge(int fd)

@@ -1,5 +1,6 @@
 #include "common/base/log.h"
 
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -13,6 +14,8 @@ enum {
 
 static enum log_level threshold;
 static bool uses_syslog;
+static pthread_mutex_t problem_lock = PTHREAD_MUTEX_INITIALIZER;
+static char last_problem[LINE_BYTES];
 
 void log_set_threshold(enum log_level level)
 {
@@ -69,6 +72,25 @@ void text_escape(char *to, size_t size, const char *from)
 	to[used] = '\0';
 }
 
+static void remember_problem(const char *line)
+{
+	pthread_mutex_lock(&problem_lock);
+	text_copy(last_problem, sizeof(last_problem), line);
+	pthread_mutex_unlock(&problem_lock);
+}
+
+void log_forget_problem(void)
+{
+	remember_problem("");
+}
+
+void log_last_problem(char *text, size_t size)
+{
+	pthread_mutex_lock(&problem_lock);
+	text_copy(text, size, last_problem);
+	pthread_mutex_unlock(&problem_lock);
+}
+
 void log_line(enum log_level level, const char *format, ...)
 {
 	static const char *const labels[] = {"", "warning: ", "error: "};
@@ -82,6 +104,8 @@ void log_line(enum log_level level, const char *format, ...)
 	vsnprintf(raw, sizeof(raw), format, arguments);
 	va_end(arguments);
 	text_escape(line, sizeof(line), raw);
+	if (level >= LOG_LEVEL_WARNING)
+		remember_problem(line);
 	if (uses_syslog)
 		syslog(priorities[level], "%s%s", labels[level], line);
 	else

@@ -22,6 +22,10 @@ void log_line(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
 #define log_warning(...) log_line(LOG_LEVEL_WARNING, __VA_ARGS__)
 #define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)
 
+/* The latest warning or error, or empty text. */
+void log_last_problem(char *text, size_t size);
+void log_forget_problem(void);
+
 struct log_limit {
 	_Atomic uint64_t period_start;
 	atomic_uint line_count;

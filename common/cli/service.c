@@ -16,6 +16,7 @@
 
 #include "common/base/host.h"
 #include "common/base/log.h"
+#include "common/control/folder.h"
 
 #define FIELD(name) .offset = offsetof(struct service_settings, name)
 
@@ -149,8 +150,25 @@ int service_open(struct service *service, const struct service_settings *setting
 	return err < 0 ? err : catch_signals(service, error);
 }
 
+int service_listen(struct service *service, const char *role,
+		   const struct control_handler *handlers, void *context, struct error *error)
+{
+	const char *given = service->settings.control;
+	struct socket_path path;
+	int err = given != NULL ? 0 : control_folder_reserve(role, &path, error);
+
+	if (err == 0)
+		err = control_open(&service->control, service->home,
+				   given != NULL ? given : path.text, handlers, context, error);
+	if (err == 0 || given != NULL)
+		return err;
+	log_warning("running with no control socket, out of reach of 'status': %s", error->text);
+	return 0;
+}
+
 int service_close(struct service *service)
 {
+	control_close(&service->control);
 	if (service->has_pidfile)
 		unlink(service->settings.pidfile);
 	watch_stop(&service->signals);

@@ -1,10 +1,10 @@
-/* What every long-running command has: the home loop, signals, a pid file and --run. */
+/* What every long-running command has: a home loop, signals, a control socket and a pid file. */
 #pragma once
 
 #include <sys/types.h>
 
 #include "common/cli/options.h"
-#include "common/loop/loop.h"
+#include "common/control/control.h"
 #include "common/state/folder.h"
 
 struct service_settings {
@@ -31,6 +31,7 @@ struct service {
 	const struct service_events *events;
 	struct loop *home;
 	struct state_folder state;
+	struct control control;
 	int signal_fd;
 	struct watch signals;
 	pid_t child;
@@ -44,6 +45,10 @@ int service_open(struct service *service, const struct service_settings *setting
 		 const struct service_events *events, struct error *error);
 /* Gives the exit status. */
 int service_close(struct service *service);
+
+/* Opens the control socket of a "server" or a "client". Only a failed --control is fatal. */
+int service_listen(struct service *service, const char *role,
+		   const struct control_handler *handlers, void *context, struct error *error);
 
 /* Writes the pid file, tells systemd, and starts --run with `variable` set. */
 int service_ready(struct service *service, const char *variable, const char *value,

@@ -82,7 +82,7 @@ void export_save_history(struct export *export)
 
 /* The store's health. */
 
-static int explain_damage(const struct export *export, struct error *error)
+int export_explain_damage(const struct export *export, struct error *error)
 {
 	bool has_shrunk = atomic_load(&export->store->damage) == STORE_SHRUNK;
 
@@ -105,10 +105,11 @@ static void notice_damage(struct export *export)
 	if (export->is_damage_known || atomic_load(&export->store->damage) == STORE_INTACT)
 		return;
 	export->is_damage_known = true;
+	export->since = loop_now(export->server->world.home);
 	void_leases(&export->history);
 	export_save_history(export);
 
-	int code = explain_damage(export, &error);
+	int code = export_explain_damage(export, &error);
 
 	log_error("%s: %s", export->name, error.text);
 	list_for_each(peer, &export->peers, struct peer, export_node)
@@ -141,6 +142,8 @@ static void notice_slowness(struct export *export)
 			    export->name, duration_text(SLOW_REQUEST_TIME).text);
 	if (!is_slow && export->is_slow)
 		log_info("%s: the disk answers again", export->name);
+	if (is_slow != export->is_slow)
+		export->since = now;
 	export->is_slow = is_slow;
 }
 
@@ -205,7 +208,7 @@ static void close_work(struct job *job)
 		outcome->result = fields_save(export->record, history_fields(&export->history),
 					      &outcome->error);
 	if (!export->history.is_clean)
-		outcome->result = explain_damage(export, &outcome->error);
+		outcome->result = export_explain_damage(export, &outcome->error);
 	close_store(export);
 }
 
@@ -267,6 +270,7 @@ void export_retire(struct export *export,
 {
 	assert(export->state == EXPORT_SERVING);
 	export->state = EXPORT_FINISHING;
+	export->since = loop_now(export->server->world.home);
 	export->retired = retired;
 	export->retired_context = context;
 	list_for_each(peer, &export->peers, struct peer, export_node)
@@ -338,7 +342,7 @@ int export_check_serving(const struct export *export, const struct id *session, 
 		return error_set(error, -EAGAIN,
 				 "the server is closing the export; try again later");
 	if (atomic_load(&export->store->damage) != STORE_INTACT)
-		return explain_damage(export, error);
+		return export_explain_damage(export, error);
 	for (unsigned i = 0; i < min_u64(export->eviction_count, EXPORT_EVICTIONS_KEPT); i++)
 		if (id_equal(&export->evicted[i], session))
 			return explain_eviction(error);
@@ -369,8 +373,7 @@ int export_open(struct server *server, const struct export_settings *settings, s
 		struct export **opened, struct error *error)
 {
 	struct export *export = allocate(sizeof(*export));
-	const char *source = settings->store.source;
-	bool dies_with_us = source != NULL && strncmp(source, "memory:", strlen("memory:")) == 0;
+	const char *source = settings->store.source != NULL ? settings->store.source : "";
 
 	export->server = server;
 	export->store = store;
@@ -383,9 +386,11 @@ int export_open(struct server *server, const struct export_settings *settings, s
 	export->review.run = review;
 	export->patrol.expired = on_patrol;
 	text_copy(export->name, sizeof(export->name), settings->name);
+	text_copy(export->source, sizeof(export->source), source);
+	export->dies_with_server = strncmp(source, "memory:", strlen("memory:")) == 0;
 	list_init(&export->peers);
 
-	int err = store->is_read_only || dies_with_us ? 0 : open_history(export, error);
+	int err = store->is_read_only || export->dies_with_server ? 0 : open_history(export, error);
 
 	if (err < 0) {
 		close_store(export);
@@ -407,5 +412,6 @@ void export_start(struct export *export)
 			"%s: a sync failed or the export shrank under its last writer; check the "
 			"file system on it before you rely on it",
 			export->name);
+	export->since = loop_now(export->server->world.home);
 	list_append(&export->server->exports, &export->node);
 }

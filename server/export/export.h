@@ -1,6 +1,8 @@
 /* An export: a named store, with its rules and its history. It lives on the home loop. */
 #pragma once
 
+#include <limits.h>
+
 #include "common/stats.h"
 #include "server/access.h"
 #include "server/export/history.h"
@@ -40,12 +42,15 @@ struct export
 	struct server *server;
 	struct list node;
 	char name[EXPORT_NAME_BYTES];
+	char source[PATH_MAX];
+	bool dies_with_server; /* a memory export */
 	struct id instance;
 	struct store *store;
 	enum data_path data_path; /* as asked for */
 	unsigned writers;
 	struct access_rules access;
 	enum export_state state;
+	uint64_t since; /* it last started, failed, became slow or quick, or began to close */
 	struct list peers;
 	struct io_stats *stats; /* one for each worker */
 
@@ -90,6 +95,9 @@ void export_sync_soon(struct export *export);
 
 /* Ends a session for good, and frees its lease. False if there is no such session. */
 bool export_evict(struct export *export, const struct id *session);
+
+/* For an export whose store is damaged. Gives -ESTALE. */
+int export_explain_damage(const struct export *export, struct error *error);
 
 /* Whether this session may be served now; the error is fit to send to it. */
 int export_check_serving(const struct export *export, const struct id *session,

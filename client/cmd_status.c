@@ -1,0 +1,97 @@
+/* `status`: how running clients are doing. */
+#include <stdio.h>
+#include <string.h>
+
+#include "client/commands.h"
+#include "common/base/quantity.h"
+#include "common/status/status.h"
+
+static bool is_up(json_object *path)
+{
+	return strcmp(report_text(path, "state").text, "up") == 0;
+}
+
+static void display_timeout(json_object *report)
+{
+	uint64_t timeout = report_duration(report, "reconnect_timeout_seconds");
+	uint64_t left = report_duration(report, "reconnect_left_seconds");
+
+	if (left != FOREVER)
+		display_line("reconnect", "%s left of %s, then I/O fails", duration_text(left).text,
+			     duration_text(timeout).text);
+	else
+		display_line("reconnect", "time-out %s", duration_text(timeout).text);
+}
+
+static void display_client(const struct display *display)
+{
+	json_object *report = display->report;
+
+	printf("%s: %s\n",
+	       report_has(report, "export") ? report_text(report, "export").text : "client",
+	       display_state(display, report).text);
+	display_field("device", report, "device");
+	display_field("name", report, "name");
+	display_field("socket", report, "socket");
+	if (report_has(report, "export_id"))
+		display_line("disk", "%s, %s%s",
+			     size_text(report_number(report, "size_bytes")).text,
+			     report_flag(report, "read_only") ? "read-only" : "read-write",
+			     report_flag(report, "unflushed") ? ", with unflushed writes" : "");
+	report_for_each(path, report, "paths")
+		display_line("path", "%s %s%s%s", report_text(path.part, "address").text,
+			     display_state(display, path.part).text, is_up(path.part) ? ", " : "",
+			     is_up(path.part) ? display_link(path.part).text : "");
+	display_timeout(report);
+	display_io(display, report, display->earlier);
+	display_field("session", report, "session");
+	display_process(display);
+}
+
+static void measure_client(struct metrics *metrics, const struct labels *of_program,
+			   json_object *report)
+{
+	struct labels labels =
+		labels_with(of_program, "export", report_text(report, "export").text);
+
+	if (report_has(report, "device"))
+		labels = labels_with(&labels, "device", report_text(report, "device").text);
+	metrics_add(metrics, "size_bytes", "Size of the export.", &labels,
+		    report_real(report, "size_bytes"));
+	if (report_has(report, "reconnect_left_seconds"))
+		metrics_add(metrics, "reconnect_left_seconds", "Time until I/O fails.", &labels,
+			    report_real(report, "reconnect_left_seconds"));
+	report_for_each(path, report, "paths") {
+		char index[24];
+
+		text_format(index, sizeof(index), "%zu", path.index);
+
+		struct labels of_path = labels_with(&labels, "path", index);
+
+		of_path = labels_with(&of_path, "address", report_text(path.part, "address").text);
+		metrics_add(metrics, "path_up", "1 if the path is up.", &of_path, is_up(path.part));
+	}
+	metrics_add_io(metrics, &labels, report);
+}
+
+static int run_status(const struct command *command, int argc, char **argv)
+{
+	static const struct status_style style = {display_client, measure_client};
+	struct status_settings settings = STATUS_SETTINGS_DEFAULT("client");
+	const struct option_group groups[] = {
+		{status_options, &settings}, {caller_options, &settings.caller}, {0}};
+	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
+
+	settings.caller.selector = operands.count > 0 ? operands.values[0] : NULL;
+	return status_run(command, &settings, &style);
+}
+
+const struct command client_status_command = {
+	.name = "status",
+	.operands = "[DEVICE|SOCKET|EXPORT|PID]",
+	.summary = "Show running clients; fails unless all are healthy",
+	.examples = "rdma-nbd-client status\n"
+		    "rdma-nbd-client status /dev/nbd0 --watch\n"
+		    "rdma-nbd-client status --json\n",
+	.run = run_status,
+};

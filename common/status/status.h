@@ -1,0 +1,28 @@
+/* The `status` command, apart from what only a server or only a client has to show. */
+#pragma once
+
+#include "common/control/caller.h"
+#include "common/status/display.h"
+#include "common/status/metrics.h"
+
+struct status_settings {
+	struct caller caller;
+	bool is_json, is_prometheus, is_watching;
+	uint64_t interval;
+};
+
+extern const struct option_spec status_options[];
+
+#define STATUS_SETTINGS_DEFAULT(role_name)                                                         \
+	((struct status_settings){                                                                 \
+		.caller = {.role = (role_name), .timeout = CALLER_STATUS_TIMEOUT},                 \
+		.interval = SECOND})
+
+struct status_style {
+	void (*display)(const struct display *display);
+	void (*measure)(struct metrics *metrics, const struct labels *labels, json_object *report);
+};
+
+/* Gives the exit status: success if there is a program, and all are healthy. */
+int status_run(const struct command *command, const struct status_settings *settings,
+	       const struct status_style *style);

@@ -1,0 +1,8 @@
+/* What a running server answers on its control socket. Each handler's context is the daemon. */
+#pragma once
+
+#include "server/daemon.h"
+
+extern const struct control_handler daemon_handlers[];
+
+json_object *daemon_report(struct daemon *daemon);
