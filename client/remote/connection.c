@@ -7,6 +7,12 @@
 /* With another path to go to, a silent one is given up sooner. */
 #define MULTIPATH_HEARTBEAT ((struct heartbeat){400 * MILLISECOND, 1200 * MILLISECOND, 0})
 
+enum {
+	/* Within the server's limit, and more than a stalled disk can hold up: one for each path.
+	 */
+	FENCES_AT_ONCE = 2 * WIRE_PATHS_MAX
+};
+
 bool connection_is_encrypted(const struct connection *connection)
 {
 	return wire_has_flag(&connection->opened.header, WIRE_OPENED_ENCRYPTED);
@@ -190,9 +196,13 @@ void connection_attach_lanes(struct connection *connection)
 
 static void ask_for_fences(struct connection *connection)
 {
+	unsigned count = 0;
+
 	list_for_each(closed, &connection->remote->unfenced, struct connection, unfenced_node) {
 		uint64_t *asker = &closed->fence_askers[connection->path->index];
 
+		if (++count > FENCES_AT_ONCE)
+			break;
 		if (*asker != connection->generation)
 			channel_send_number(&connection->dialogue.channel, WIRE_FENCE,
 					    closed->generation);
@@ -205,6 +215,7 @@ static void on_fenced(struct connection *connection, uint64_t generation)
 	list_for_each(closed, &connection->remote->unfenced, struct connection, unfenced_node)
 		if (closed->generation == generation)
 			connection_release(closed);
+	remote_review(connection->remote);
 }
 
 void connection_review(struct connection *connection)
