@@ -27,6 +27,8 @@ struct loop {
 	struct list deferred;
 	struct list yielded;
 	struct list timers; /* soonest first */
+	unsigned job_count; /* offloaded, and not yet done */
+	struct list abandoned_node;
 
 	pthread_mutex_t posted_lock;
 	struct list posted;

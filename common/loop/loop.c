@@ -34,10 +34,24 @@ int loop_create(struct loop **loop, struct error *error)
 	return 0;
 }
 
+static void abandon(struct loop *loop)
+{
+	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+	static struct list abandoned = {&abandoned, &abandoned};
+
+	pthread_mutex_lock(&lock);
+	list_append(&abandoned, &loop->abandoned_node);
+	pthread_mutex_unlock(&lock);
+}
+
 void loop_destroy(struct loop *loop)
 {
 	if (loop == NULL)
 		return;
+	if (loop->job_count > 0) {
+		abandon(loop);
+		return;
+	}
 	/* Another thread may still be inside loop_post() or loop_stop(). */
 	pthread_mutex_lock(&loop->posted_lock);
 	pthread_mutex_unlock(&loop->posted_lock);
@@ -143,6 +157,7 @@ void watch_stop(struct watch *watch)
 void loop_offload(struct loop *loop, struct job *job)
 {
 	job->loop = loop;
+	loop->job_count++;
 	loop->driver->offload(job);
 }
 
@@ -150,6 +165,7 @@ static void job_report(struct task *task)
 {
 	struct job *job = container_of(task, struct job, task);
 
+	job->loop->job_count--;
 	job->done(job);
 }
 

@@ -15,6 +15,7 @@ struct io_uring_sqe;
 
 /* Uses io_uring, or epoll and threads where that is forbidden, with a notice. */
 int loop_create(struct loop **loop, struct error *error);
+/* A loop with a job still out, such as a name look-up, is left for the process's end to free. */
 void loop_destroy(struct loop *loop);
 
 /* Turns until loop_stop(); may then be run again. Always from the same thread. */

@@ -327,6 +327,20 @@ static void more_requests_than_the_ring_holds(void **state)
 	a_blocked_job_holds_up_no_other(state);
 }
 
+static void a_job_can_report_to_a_loop_that_was_destroyed(void **state)
+{
+	static struct job job = {.work = meet_the_others, .done = count_job};
+	struct loop *destroyed = loop;
+
+	pthread_barrier_init(&all_at_work, NULL, 2);
+	loop_offload(destroyed, &job);
+	loop_destroy(destroyed);
+	loop = NULL;
+	pthread_barrier_wait(&all_at_work);
+	while (atomic_load(&destroyed->posted_count) == 0)
+		sched_yield();
+}
+
 #define ON_BOTH(name)                                                                              \
 	{#name, name, set_up, tear_down, NULL},                                                    \
 	{                                                                                          \
@@ -347,6 +361,8 @@ int main(void)
 		ON_BOTH(more_watches_than_one_turn_holds),
 		ON_BOTH(posts_from_a_worker_arrive_in_order),
 		ON_BOTH(a_blocked_job_holds_up_no_other),
+		cmocka_unit_test_setup_teardown(a_job_can_report_to_a_loop_that_was_destroyed,
+						set_up, tear_down),
 		cmocka_unit_test_setup_teardown(more_requests_than_the_ring_holds, set_up,
 						tear_down),
 	};
