@@ -1,0 +1,63 @@
+"""What the tests of failures share."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from .checks import assert_explains, nbd_error
+from .node import CHECKOUT
+
+DATA_PATHS = ["staged", "one-sided"]
+
+
+def short_and_long(name, short, long):
+    """Runs a test with one value in `make test`, and with the other in `make soak`."""
+    return pytest.mark.parametrize(name, [short, pytest.param(long, marks=pytest.mark.soak)])
+
+
+def assert_fails_for_good(client, disk, *words):
+    """All I/O fails, the log says why in those words, and the client then exits with 1."""
+    for request in (disk.flush, lambda: disk.pread(512, 0), lambda: disk.pwrite(b"x" * 512, 0)):
+        with nbd_error("EIO"):
+            request()
+    client.wait_for_log("I/O fails from now on")
+    assert_explains(next(line for line in client.log.splitlines() if "from now on" in line), *words)
+    client.stop(status=1)
+
+
+def paths_up(client):
+    """For each target, whether its path is up."""
+    return [path["state"] == "up" for path in client.status()["paths"]]
+
+
+def wait_for_paths(client, *expected):
+    client.wait_for(lambda: paths_up(client) == list(expected), f"the paths to be {expected}")
+
+
+def state_files(program):
+    folder = program.options["state_dir"]
+    return [f"{folder}/{name}" for name in program.node.os("listdir", folder)]
+
+
+def fake_a_reboot(server):
+    """Makes the state of a server that is not running look like that of an earlier boot."""
+    for path in state_files(server):
+        if path.endswith(".json"):
+            state = json.loads(server.node.read_text(path))
+            state["boot"] = state["boot"][::-1]
+            server.node.write(path, json.dumps(state))
+
+
+def build_mutant(folder, *changes):
+    """Builds the programs with each (file, old, new) replaced. Returns the folder they are in."""
+    for part in "common", "server", "client", "tools", "tests/fuzz", "build/obj":
+        shutil.copytree(CHECKOUT / part, folder / part)
+    shutil.copy2(CHECKOUT / "Makefile", folder)
+    for file, old, new in changes:
+        source = (folder / file).read_text()
+        assert source.count(old) == 1, f"{file} has changed; update this mutation"
+        (folder / file).write_text(source.replace(old, new))
+    subprocess.run(["make", "--silent", "-C", folder, "VARIANT=", "all"], check=True)
+    return str(folder / "build/bin")

@@ -1,0 +1,115 @@
+"""One writer at a time, and none that has lost its export ever resumes."""
+
+import os
+import socket
+
+import pytest
+
+from harness import Client, KiB, MiB, Server, assert_explains, pattern
+from harness.outage import assert_fails_for_good, state_files
+
+FIRST, SECOND = pattern(64 * KiB, 1), pattern(64 * KiB, 2)
+
+
+@pytest.fixture
+def server(native):
+    return native.start_server(native.pinnable_image(MiB), data_path="staged")
+
+
+def name_of(client):
+    return f"{socket.gethostname()} (pid {client.pid})"
+
+
+def test_a_second_writer_is_refused_by_name_until_the_holder_leaves(native, server):
+    holder = native.start_client(server)
+    second = Client(native, server)
+    assert_explains(second.refused(), name_of(holder), "--takeover")
+    holder.connect().pwrite(FIRST, 0)
+    assert native.start_client(server, read_only=True).connect().pread(len(FIRST), 0) == FIRST
+    holder.stop()
+    second.start().connect().pwrite(SECOND, 0)
+
+
+def test_a_lease_outlives_its_holder_and_a_restart_of_the_server(native, server):
+    holder = native.start_client(server)
+    holder.kill()
+    server.kill()
+    server.start()
+    assert_explains(Client(native, server).refused(), name_of(holder), "cut off", "--takeover")
+
+
+def test_a_waiting_writer_is_admitted_once_the_lease_has_run_out(native, server):
+    holder = native.start_client(server, reconnect_timeout="300ms")
+    second = Client(native, server, wait="60s").spawn()
+    second.wait_for_log(name_of(holder))
+    holder.kill()
+    second.wait_until_ready().connect().pwrite(SECOND, 0)
+
+
+def test_a_restarted_client_gets_its_own_lease_back_at_once(native, server):
+    client = native.start_client(server, reconnect_timeout="forever")
+    client.kill()
+    client.start().connect().pwrite(FIRST, 0)
+    client.kill()
+    server.kill()
+    server.start()
+    assert client.start().connect().pread(len(FIRST), 0) == FIRST
+
+
+def test_a_running_clients_lease_is_not_given_to_another_on_its_host(native, server):
+    holder = native.start_client(server)
+    neighbour = Client(native, server, state_dir=holder.options["state_dir"])
+    assert_explains(neighbour.refused(), name_of(holder))
+    holder.connect().pwrite(FIRST, 0)
+
+
+def test_a_client_that_lost_its_state_is_a_stranger(native, server):
+    client = native.start_client(server)
+    name = name_of(client)
+    client.kill()
+    for path in state_files(client):
+        os.unlink(path)
+    assert_explains(client.refused(), name, "--takeover")
+
+
+def test_a_takeover_ends_the_holder_even_if_that_began_with_one(native, data_path):
+    image = native.pinnable_image(MiB)
+    server = native.start_server(image, data_path=data_path)
+    loser = native.start_client(server, takeover=True)
+    disk = loser.connect()
+    disk.pwrite(FIRST, 0)
+    winner = native.start_client(server, takeover=True)
+    winner.connect().pwrite(SECOND, 0)
+    assert_fails_for_good(loser, disk, "another writer", name_of(winner))
+    assert native.read(image, 0, len(SECOND)) == SECOND
+
+
+def test_a_loser_never_resumes_though_the_winner_left_and_the_server_restarted(native, data_path):
+    image = native.pinnable_image(MiB)
+    server = native.start_server(image, data_path=data_path)
+    loser = native.start_client(server)
+    disk = loser.connect()
+    loser.pause()
+    winner = native.start_client(server, takeover=True)
+    winner.connect().pwrite(SECOND, 0)
+    winner.stop()
+    server.kill()
+    server.start()
+    loser.resume()
+    assert_fails_for_good(loser, disk, "another writer")
+    assert native.read(image, 0, len(SECOND)) == SECOND
+
+
+def test_writers_admits_that_many(native):
+    server = native.start_server(native.image(MiB), writers=2)
+    first, second = native.start_client(server), native.start_client(server)
+    assert_explains(Client(native, server).refused(), "holds the writer's lease")
+    first.connect().pwrite(FIRST, 0)
+    assert second.connect().pread(len(FIRST), 0) == FIRST
+
+
+def test_the_file_lock_stops_a_second_server_and_qemu(native, server):
+    image, = server.arguments
+    assert_explains(Server(native, image).refused(), "locked")
+    qemu = native.run(["qemu-nbd", "-f", "raw", "-k", native.path("qemu"), image], check=False)
+    assert qemu.status == 1 and "lock" in qemu.stderr
