@@ -44,6 +44,7 @@ struct server {
 	struct server_listener listeners[SERVER_LISTENERS_MAX];
 	unsigned listener_count;
 	struct list exports;
+	unsigned closing_export_count; /* these have left the list */
 	struct list peers;
 	unsigned next_worker;
 
@@ -59,7 +60,7 @@ void server_init(struct server *server, const struct server_world *world,
 int server_listen(struct server *server, const struct transport *transport,
 		  const struct sockaddr_storage *socket, struct error *error);
 
-/* Includes one that is being retired. */
+/* Includes one that is being retired, until its store is being closed. */
 struct export *server_find_export(struct server *server, const char *name);
 
 /* Retires every export, closes every link, and then defers `stopped`. */

@@ -219,11 +219,21 @@ static void close_done(struct job *job)
 
 	if (outcome->result < 0)
 		error_prefix(&outcome->error, outcome->result, "%s", export->name);
-	list_remove(&export->node);
+	export->server->closing_export_count--;
 	task_cancel(&export->review);
 	server_review(export->server);
 	export->retired(export->retired_context, outcome->result, &outcome->error);
 	export_free(export);
+}
+
+/* The job frees the store and changes the history, so nobody may find the export meanwhile. */
+static void start_closing(struct export *export)
+{
+	export->state = EXPORT_CLOSING;
+	list_remove(&export->node);
+	export->server->closing_export_count++;
+	timer_stop(&export->patrol);
+	run_job(export, &export->upkeep, close_work, close_done);
 }
 
 static bool has_busy_peer(struct export *export)
@@ -258,9 +268,7 @@ static void advance_retirement(struct export *export)
 	}
 	if (export->state == EXPORT_PARTING && list_is_empty(&export->peers) &&
 	    !export->save.is_running) {
-		export->state = EXPORT_CLOSING;
-		timer_stop(&export->patrol);
-		run_job(export, &export->upkeep, close_work, close_done);
+		start_closing(export);
 	}
 }
 
