@@ -52,6 +52,16 @@ int window_check_room(const struct backing *backing, uint64_t size, struct error
 			 size_text(backing->mapping.room_bytes).text);
 }
 
+/* It is clients that order access to an export's contents, where ThreadSanitizer cannot see it. */
+#ifdef __SANITIZE_THREAD__
+void AnnotateBenignRaceSized(const char *file, int line, const void *start, size_t size,
+			     const char *description);
+#define ORDERED_BY_CLIENTS(start, size)                                                            \
+	AnnotateBenignRaceSized(__FILE__, __LINE__, start, size, "an export's contents")
+#else
+#define ORDERED_BY_CLIENTS(start, size)
+#endif
+
 int window_extend(struct backing *backing, uint64_t size, struct error *error)
 {
 	struct mapping *mapping = &backing->mapping;
@@ -72,6 +82,7 @@ int window_extend(struct backing *backing, uint64_t size, struct error *error)
 	madvise(start, length, MADV_DONTDUMP);
 	/* In a child, the mapping would keep the source's locks alive. */
 	madvise(start, length, MADV_DONTFORK);
+	ORDERED_BY_CLIENTS(start, length);
 	mapping->mapped_bytes = end;
 	return 0;
 }
