@@ -30,7 +30,7 @@ PROGRAMS := $(patsubst %/main.c,$(BUILD)/bin/rdma-nbd-%,$(wildcard server/main.c
 ARCHIVES := $(BUILD)/libserver.a $(BUILD)/libclient.a $(BUILD)/libcommon.a
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/test_*.c))
 
-.PHONY: all libraries rdma-test-tools unit demo check test lint clean
+.PHONY: all libraries rdma-test-tools unit demo check check-threads test soak lint clean
 .SECONDARY:
 .SECONDEXPANSION:
 
@@ -88,11 +88,26 @@ check:
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay
 	$(PYTEST) -m 'not lab' $(TESTS)
 
+# The native tests in which threads hand the most to each other, under ThreadSanitizer.
+THREADED_TESTS := test_reconnect or test_multipath or test_leases or a_random_mix or test_status
+check-threads:
+	@tools/setup check
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=tsan all
+	RDMA_NBD_BIN=build/tsan/bin $(PYTEST) -m 'not lab' -k '$(THREADED_TESTS)' $(TESTS)
+
 test:
 	@tools/setup test
 	@$(MAKE) --no-print-directory check TESTS=
+	@$(MAKE) --no-print-directory check-threads TESTS=
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools
 	$(PYTEST) -m lab $(TESTS)
+
+# FAULTS and SEED set the run of injected faults; the other long tests are fixed.
+soak:
+	@tools/setup test
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools
+	RDMA_NBD_SOAK_FAULTS=$(FAULTS) RDMA_NBD_SOAK_SEED=$(SEED) $(PYTEST) -m soak -vv -s $(TESTS)
 
 # FILES holds the files or folders to lint; the default is all.
 lint:

@@ -18,7 +18,8 @@ from .programs import Client, Server
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 SANITIZER_REPORT = re.compile(r"\w+Sanitizer|runtime error:")
-SANITIZER_OPTIONS = {"UBSAN_OPTIONS": "print_stacktrace=1:halt_on_error=1"}
+SANITIZER_OPTIONS = {"UBSAN_OPTIONS": "print_stacktrace=1:halt_on_error=1",
+                     "TSAN_OPTIONS": "atexit_sleep_ms=0"}
 
 
 def binaries_folder(variable, default):
