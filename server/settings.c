@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
+#include "common/base/quantity.h"
 #include "common/loop/threads.h"
 
 enum {
@@ -80,9 +81,17 @@ int export_name_check(const char *name, struct error *error)
 		name, EXPORT_NAME_BYTES - 1);
 }
 
+/* The SIZE of memory:SIZE, or NULL for a path. */
+static const char *memory_size(const char *source)
+{
+	size_t length = strlen("memory:");
+
+	return strncmp(source, "memory:", length) == 0 ? source + length : NULL;
+}
+
 static const char *default_name(char *source)
 {
-	if (strncmp(source, "memory:", strlen("memory:")) == 0)
+	if (memory_size(source) != NULL)
 		return "memory";
 	for (size_t length = strlen(source); length > 1 && source[length - 1] == '/'; length--)
 		source[length - 1] = '\0';
@@ -106,6 +115,12 @@ int export_settings_take_operand(struct export_settings *settings, char *operand
 	if (settings->store.source[0] == '\0')
 		return error_set(error, -EINVAL,
 				 "an export has no source; give a path or memory:SIZE");
+
+	const char *size = memory_size(settings->store.source);
+	uint64_t bytes;
+
+	if (size != NULL && size_parse(size, &bytes, error) < 0)
+		return error_prefix(error, -EINVAL, "%s", settings->store.source);
 	return export_name_check(settings->name, error);
 }
 
