@@ -1,0 +1,39 @@
+"""A peer that speaks another version of the protocol is told both versions."""
+
+import socket
+import struct
+
+from harness import Client, MiB, assert_explains
+
+# See docs/protocol-tcp.md and docs/protocol.md.
+PREAMBLE = b"rdma-nbd" + struct.pack(">I", 1)
+GREETING = b"rdnb".ljust(32, b"\0")
+ACCEPTANCE = PREAMBLE + struct.pack(">I128x", 1)
+HELLO_OF_VERSION_7 = struct.pack(">II12x", 1, 16) + struct.pack("<IIII", 1, 0, 7, 7)
+
+
+def test_the_server_names_both(native):
+    server = native.start_server(native.image(MiB), no_auth=True)
+    with socket.create_connection((native.address, server.port), timeout=60) as peer:
+        peer.sendall(PREAMBLE + GREETING)
+        with peer.makefile("rb") as answers:
+            assert answers.read(len(ACCEPTANCE)) == ACCEPTANCE
+            peer.sendall(HELLO_OF_VERSION_7)
+            _, length = struct.unpack(">II12x", answers.read(20))
+            refusal = answers.read(length)[16:].rstrip(b"\0").decode()
+    assert_explains(refusal, "version 7", "version 1")
+    assert native.start_client(server).connect().get_size() == MiB
+
+
+def test_the_client_names_both(native):
+    with socket.create_server((native.address, 0)) as listener:
+        listener.settimeout(60)
+        target = f"tcp://{native.address}:{listener.getsockname()[1]}"
+        client = Client(native, target, no_auth=True).spawn()
+        with listener.accept()[0] as peer:
+            assert peer.recv(44, socket.MSG_WAITALL) == PREAMBLE + GREETING
+            peer.sendall(ACCEPTANCE)
+            assert peer.recv(len(HELLO_OF_VERSION_7), socket.MSG_WAITALL)
+            peer.sendall(HELLO_OF_VERSION_7)
+            assert client.wait() == 1
+    assert_explains(client.log, "version 7", "version 1")
