@@ -1,9 +1,12 @@
 """The NBD socket's name: who may use it, and what it may replace."""
 
 import os
+import socket
 import stat
 
-from harness import Client, MiB
+import pytest
+
+from harness import Client, MiB, Server, assert_explains
 
 
 def test_the_socket_is_private_unless_asked(native):
@@ -41,3 +44,27 @@ def test_a_stop_leaves_a_successor_s_socket_alone(native):
     second = native.start_client(server, socket=first.socket)
     first.stop()
     assert second.connect().get_size() == MiB
+
+
+@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM], ids=str)
+def test_another_program_s_socket_is_not_replaced(native, kind):
+    server = native.start_server(native.image(MiB))
+    path = native.path("theirs")
+    with socket.socket(socket.AF_UNIX, kind) as theirs:
+        theirs.bind(path)
+        if kind == socket.SOCK_STREAM:
+            theirs.listen()
+        inode = os.stat(path).st_ino
+        assert_explains(Client(native, server, socket=path).refused(), path)
+        assert os.stat(path).st_ino == inode
+
+
+def test_the_socket_exists_only_while_io_can_be_served(native):
+    server = Server(native, native.image(MiB))
+    client = Client(native, server, wait="forever").spawn()
+    client.wait_for_log(str(server.port))
+    assert not os.path.exists(client.socket)
+    server.start()
+    assert client.wait_until_ready().connect().get_size() == MiB
+    client.stop()
+    assert not os.path.exists(client.socket)
