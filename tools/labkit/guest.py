@@ -33,13 +33,14 @@ class Guest(Machine):
     def __init__(self, *, kernel: str = DEFAULT_VERSION, cpus: int = 2, memory: str = "4G",
                  number: int = 1, disks: Sequence[Path | None] = (None,),
                  shares: Sequence[Path] = (), modules: Sequence[str] = (),
-                 systemd: bool = False, terminal: bool = False) -> None:
+                 systemd: bool = False, terminal: bool = False, parallel: bool = True) -> None:
         """
         `number` is the last part of its addresses. `disks` become /dev/vda and so on, and keep
         their contents across a power-off; None stands for a blank one. `shares` are host folders
         that it may write to. `modules` are loaded at boot, which is faster than modprobe later.
         `systemd` makes the host's systemd its init. `terminal` joins /dev/hvc0 to our stdin and
-        stdout.
+        stdout. Without `parallel`, emulated CPUs take turns on one host thread: a little slower on
+        an idle host, and many times faster on a busy one, where they would wait for each other.
         """
         self.kernel = Kernel(kernel)
         self.number = number
@@ -52,6 +53,7 @@ class Guest(Machine):
         self._modules = modules
         self._init = "systemd" if systemd else "shell"
         self._terminal = terminal
+        self._parallel = parallel
         self._scratch = tempfile.TemporaryDirectory(prefix="rdma-nbd-lab-")
         self._folder = Path(self._scratch.name)
         self._log = self._folder / "console"
@@ -114,7 +116,7 @@ class Guest(Machine):
             "shares": "\n".join(map(str, self._shares)),
         }))
         self.qemu = Qemu(self._arguments(), [port.socket.fileno() for port in self.ports],
-                         self._log, self._terminal)
+                         self._log, self._terminal, self._parallel)
         self.channel = Channel(self.qemu.agent_socket, self.name)
 
     def power_off(self) -> None:

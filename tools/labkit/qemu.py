@@ -28,14 +28,15 @@ def escaped(path: Path) -> str:
 
 
 class Qemu:
-    def __init__(self, arguments: list[str], fds: list[int], log: Path, terminal: bool) -> None:
+    def __init__(self, arguments: list[str], fds: list[int], log: Path, terminal: bool,
+                 parallel: bool) -> None:
         """QEMU inherits `fds`. With `terminal`, the guest's /dev/hvc0 is our stdin and stdout."""
         if platform.machine() != "x86_64":
             raise LabError("the lab runs the host's programs in an x86-64 guest; use such a host")
         self.agent_socket, agent = socket.socketpair()
         self._monitor_socket, monitor = socket.socketpair()
         accelerator = ["-accel", "kvm", "-cpu", "host"] if kvm_is_usable() else [
-            "-accel", "tcg,thread=multi", "-cpu", "Westmere"]
+            "-accel", f"tcg,thread={'multi' if parallel else 'single'}", "-cpu", "Westmere"]
         command = [
             find_program("setpriv"), "--pdeathsig", "KILL",  # no guest outlives us
             find_program("qemu-system-x86_64"), *accelerator, "-nodefaults", "-no-reboot",

@@ -200,5 +200,6 @@ class Lab(ExitStack):
 
     def _guest(self, key, **settings):
         if key not in self._guests:
-            self._guests[key] = self.enter_context(Guest(modules=MODULES, **settings))
+            self._guests[key] = self.enter_context(
+                Guest(modules=MODULES, parallel=False, **settings))
         return self._guests[key]
