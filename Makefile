@@ -109,6 +109,19 @@ soak:
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools
 	RDMA_NBD_SOAK_FAULTS=$(FAULTS) RDMA_NBD_SOAK_SEED=$(SEED) $(PYTEST) -m soak -vv -s $(TESTS)
 
+build/tools/counter.so: tools/benchkit/counter.c
+	@mkdir -p $(@D)
+	$(CC) $(ALL_CPPFLAGS) -std=gnu11 $(WARNINGS) $(CFLAGS) -fPIC -shared -o $@ $<
+
+.PHONY: bench bench-tools
+bench-tools: all build/tools/counter.so
+
+# BENCH holds arguments for tools/bench.
+bench:
+	@tools/setup bench
+	@$(MAKE) $(SUBMAKE_FLAGS) VARIANT= bench-tools
+	tools/bench $(BENCH)
+
 # FILES holds the files or folders to lint; the default is all.
 lint:
 	@tools/setup lint

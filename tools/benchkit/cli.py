@@ -1,0 +1,225 @@
+"""The command line of tools/bench."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import datetime
+import ipaddress
+import os
+import shlex
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Callable, Iterable
+
+from labkit import LabError
+from labkit.guest import CHECKOUT
+
+from . import testbeds
+from .chart import chart
+from .hosts import Testbed
+from .jobs import Job, job_names
+from .results import Result, Results, load, save
+from .runner import Plan, Runner
+from .stacks import Build, Ours, Stack
+from .suites import SUITES
+from .tables import markdown
+
+BEGIN, END = "<!-- figures: begin -->\n", "<!-- figures: end -->\n"
+
+
+def names_from(known: Iterable[str]) -> Callable[[str], list[str]]:
+    def names(text: str) -> list[str]:
+        for name in text.split(","):
+            if name not in known:
+                raise argparse.ArgumentTypeError(f"there is no '{name}'; choose from "
+                                                 f"{', '.join(known)}")
+        return list(dict.fromkeys(text.split(",")))
+    return names
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def counts(text: str) -> list[int]:
+    return sorted(set(map(count, text.split(","))))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tools/bench", description="Measures rdma-nbd beside its peers, in the lab or on two "
+        "hosts. Lists take commas. See docs/performance.md.")
+    stacks = list(dict.fromkeys(each.name for suite in SUITES.values() for each in suite.stacks))
+    add = parser.add_argument_group("what to measure").add_argument
+    add("--suites", type=names_from(SUITES), default=list(SUITES), help=", ".join(SUITES))
+    add("--stacks", type=names_from(stacks), help=", ".join(stacks))
+    add("--jobs", type=names_from(job_names()), help=", ".join(job_names()))
+    add("--rounds", type=count, default=5, help="default: 5")
+    add("--seconds", type=float, default=1.0, help="for each job (default: 1)")
+    add("--size", type=count, default=256, metavar="MIB", help="of the file (default: 256)")
+    add("--clients", type=counts, default=[1, 4, 16, 64], help="default: 1,4,16,64")
+    add("--build", action="append", default=[], metavar="LABEL=FOLDER",
+        help="a folder with our two programs; repeat it to compare builds")
+    add("--server-flags", type=shlex.split, default=[], help="as in --server-flags=--poll")
+    add("--client-flags", type=shlex.split, default=[])
+    add = parser.add_argument_group("on two hosts").add_argument
+    add("--server", metavar="HOST", help="as ssh knows it; the login must be root")
+    add("--client", metavar="HOST")
+    add("--address", type=ipaddress.ip_address, help="the server's, on the fabric")
+    add("--ssh", type=shlex.split, default=["ssh", "-T", "-o", "BatchMode=yes"], metavar="COMMAND")
+    add("--port", type=count, default=10820, help="the first of five to use (default: 10820)")
+    add("--folder", default="/var/tmp", help="for the disk suite's file (default: /var/tmp)")
+    add("--overwrite", metavar="PATH", help="a file or device that the disk suite may destroy, "
+        "in place of a new file")
+    add = parser.add_argument_group("output").add_argument
+    add("--output", type=Path, default=CHECKOUT / "build/bench", metavar="FOLDER",
+        help="for results.json, results.md and chart.svg (default: build/bench)")
+    add("--report", type=Path, nargs="+", metavar="JSON",
+        help="measure nothing, and report these results; a later file's suite wins")
+    add("--docs", type=Path, nargs="?", const=CHECKOUT / "docs/performance.md", metavar="PAGE",
+        help="write the figures into docs/performance.md, and the chart beside it")
+    return parser
+
+
+def parse() -> argparse.Namespace:
+    parser = make_parser()
+    options = parser.parse_args()
+    remote = [options.server, options.client, options.address]
+    if any(remote) and not all(remote):
+        parser.error("two hosts need all of --server, --client and --address")
+    if options.overwrite and not options.server:
+        parser.error("--overwrite is for two hosts; the lab has a disk of its own")
+    if not 0.1 <= options.seconds <= 3600:
+        parser.error("--seconds is out of range; give 0.1 to 3600")
+    folders: dict[str, str | None] = {}
+    for text in options.build:
+        label, _, folder = text.partition("=")
+        if not label or not folder or label in folders:
+            parser.error(f"cannot use --build {text}; give LABEL=FOLDER, each label once")
+        folders[label] = folder if options.server else os.path.abspath(folder)
+    folders = folders or {"": None if options.server else str(CHECKOUT / "build/bin")}
+    options.builds = [Build(label if len(folders) > 1 else "", folder, tuple(options.server_flags),
+                            tuple(options.client_flags)) for label, folder in folders.items()]
+    options.plans = {name: plan for name in SUITES
+                     if name in options.suites and (plan := plan_suite(name, options)).stacks}
+    if not options.plans:
+        parser.error("none of these --stacks is in these --suites; see docs/performance.md")
+    return options
+
+
+def plan_suite(name: str, options: argparse.Namespace) -> Plan:
+    stacks: list[Stack] = []
+    for stack in SUITES[name].stacks:
+        if options.stacks and stack.name not in options.stacks:
+            continue
+        if isinstance(stack, Ours):
+            stacks += [dataclasses.replace(stack, build=build, env={}, processes={})
+                       for build in options.builds]
+        else:
+            stacks.append(stack)
+    return Plan(stacks, list(map(Job, options.jobs or SUITES[name].jobs)),
+                1 if name == "counts" else options.rounds, options.seconds, options.size,
+                options.clients)
+
+
+def open_testbed(is_native: bool, options: argparse.Namespace, cleanup: ExitStack) -> Testbed:
+    if options.server:
+        bed = testbeds.two_hosts(cleanup, options.ssh, (options.server, options.client),
+                                 str(options.address), options.port)
+    else:
+        bed = (testbeds.this_host if is_native else testbeds.lab)(cleanup, options.port)
+    bed.share_key(options.builds[0].program("server"))
+    return bed
+
+
+def open_file(suite: str, bed: Testbed, options: argparse.Namespace, cleanup: ExitStack) -> str:
+    folder = "/dev/shm"
+    if suite == "disk" and options.overwrite:
+        if not bed.server.machine.exists(options.overwrite):
+            raise LabError(f"{options.server} has no {options.overwrite}; name one that exists, "
+                           "or give --folder for a new file")
+        return str(options.overwrite)
+    if suite == "disk":
+        folder = testbeds.mount_lab_disk(bed.server.machine) if bed.is_lab else options.folder
+    return cleanup.enter_context(bed.new_file(folder, options.size))
+
+
+def describe(suite: str, bed: Testbed, plan: Plan, options: argparse.Namespace) -> str:
+    seconds = plan.seconds * (2 if suite == "clients" else 1)
+    rounds = f"Medians of {plan.rounds} rounds" if plan.rounds > 1 else "One round"
+    flags = "".join(f" The {role} ran with {shlex.join(extra)}." for role, extra in (
+        ("server", options.server_flags), ("client", options.client_flags)) if extra)
+    return (f"{bed.description}. {rounds} of {seconds:g} s over {plan.mebibytes} MiB, "
+            f"{datetime.date.today()}.{flags}")
+
+
+def measure(options: argparse.Namespace, results: Results) -> None:
+    """The guest is gone before the native suite starts, and leaves it the CPUs."""
+    for is_native in (False, True):
+        plans = {name: plan for name, plan in options.plans.items()
+                 if (name == "native") == is_native}
+        if not plans:
+            continue
+        with ExitStack() as bed_cleanup:
+            bed = open_testbed(is_native, options, bed_cleanup)
+            for name, plan in plans.items():
+                print(f"{name}: {' '.join(job.name for job in plan.jobs)}", file=sys.stderr)
+                results[name] = Result(describe(name, bed, plan, options))
+                with ExitStack() as cleanup:
+                    runner = Runner(bed, open_file(name, bed, options, cleanup), plan,
+                                    results[name])
+                    {"counts": runner.count, "clients": runner.crowd}.get(name, runner.compare)()
+
+
+def publish(page: Path, figures: str, picture: str | None) -> None:
+    before, _, rest = page.read_text().partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise LabError(f"{page} has no place for figures; add the lines {BEGIN.strip()} and "
+                       f"{END.strip()}")
+    if picture:
+        page.with_suffix(".svg").write_text(picture)
+        figures = f"![IOPS of each stack on tmpfs]({page.stem}.svg)\n\n{figures}"
+    page.write_text(f"{before}{BEGIN}\n{figures}\n{END}{after}")
+
+
+def report(results: Results, options: argparse.Namespace) -> None:
+    figures = markdown(results)
+    picture = chart(results["tmpfs"]) if "tmpfs" in results else None
+    print(figures, end="")
+    (options.output / "results.md").write_text(figures)
+    (options.output / "chart.svg").unlink(missing_ok=True)
+    if picture:
+        (options.output / "chart.svg").write_text(picture)
+    if failures := [f"{stack} in {name}" for name in results for stack in results[name].failures]:
+        raise LabError(f"{', '.join(failures)} failed; mend that, or choose other --stacks")
+    if options.docs:
+        publish(options.docs, figures, picture)
+
+
+def main() -> int:
+    options = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results: Results = {}
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        for path in options.report or ():
+            results.update(load(path))
+        if not options.report:
+            try:
+                measure(options, results)
+            finally:
+                if results:
+                    save(results, options.output / "results.json")
+        report(results, options)
+    except (LabError, OSError) as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,9 @@
+ioengine=libaio
+direct=1
+norandommap=1
+time_based=1
+runtime=10
+disable_slat=1
+disable_clat=1
+lat_percentiles=1
+percentile_list=99

@@ -1,0 +1,167 @@
+"""Runs one suite on one testbed."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Iterator
+
+from labkit import LabError, MachineDied, Process
+
+from .counts import Meter, idle_percents
+from .fio import Step, run_fio
+from .hosts import Testbed
+from .jobs import Job
+from .perftest import run_perftest
+from .results import Result, Sample
+from .stacks import FioOptions, Ours, Perftest, Stack
+
+IDLE_SECONDS = 3
+
+
+@dataclass
+class Plan:
+    stacks: list[Stack]
+    jobs: list[Job]
+    rounds: int
+    seconds: float
+    mebibytes: int
+    client_counts: list[int]
+
+
+def build_of(stack: Stack) -> str:
+    return stack.build.label if isinstance(stack, Ours) else ""
+
+
+def label_of(stack: Stack) -> str:
+    return f"{stack.name} {build_of(stack)}".strip()
+
+
+class Runner:
+    def __init__(self, bed: Testbed, file: str, plan: Plan, result: Result) -> None:
+        self.bed, self.file, self.plan, self.result = bed, file, plan, result
+        self._failed: set[str] = set()
+        self._started = time.monotonic()
+
+    def compare(self) -> None:
+        """Each round runs every stack, and starts one stack later than the round before."""
+        stacks = self.plan.stacks
+        with ExitStack() as cleanup:
+            peers: dict[str, FioOptions] = {}
+            for number in range(self.plan.rounds):
+                turn = number % len(stacks)
+                for stack in stacks[turn:] + stacks[:turn]:
+                    if label_of(stack) not in self._failed:
+                        with self._trying(stack):
+                            self._take_turn(stack, number, peers, cleanup)
+
+    def count(self) -> None:
+        """Once, whatever the rounds: counts vary far less than speeds."""
+        with ExitStack() as cleanup:
+            meters = [Meter(self.bed, host, cleanup) for host in self.bed.hosts]
+            for stack in self.plan.stacks:
+                assert isinstance(stack, Ours)
+                with self._trying(stack):
+                    self._count(stack, {"server": meters[0], "client": meters[-1]})
+
+    def crowd(self) -> None:
+        for stack in self.plan.stacks:
+            assert isinstance(stack, Ours)
+            with self._trying(stack):
+                self._crowd(stack)
+
+    @contextmanager
+    def _trying(self, stack: Stack) -> Iterator[None]:
+        """A stack that fails is reported and left out, so that the others' figures are kept."""
+        try:
+            yield
+        except MachineDied:
+            raise
+        except (LabError, OSError) as error:
+            print(f"bench: {label_of(stack)} failed: {error}", file=sys.stderr)
+            for role, process in stack.processes.items() if isinstance(stack, Ours) else ():
+                print(f"The {role}'s log:\n{process.log}", file=sys.stderr)
+            self._failed.add(label_of(stack))
+            self.result.failures.append(label_of(stack))
+
+    def _record(self, stack: Stack, number: int, samples: list[tuple[str, dict[str, float]]],
+                clients: int = 1) -> None:
+        self.result.samples += [Sample(stack.name, build_of(stack), job, number, figures, clients)
+                                for job, figures in samples]
+        speeds = "".join(f"{figures['iops']:9.0f}" for _, figures in samples if "iops" in figures)
+        crowd = f" x {clients}" if clients > 1 else ""
+        print(f"{time.monotonic() - self._started:4.0f} s  round {number + 1}  "
+              f"{label_of(stack) + crowd:24}{speeds}", file=sys.stderr)
+
+    def _take_turn(self, stack: Stack, number: int, peers: dict[str, FioOptions],
+                   peer_cleanup: ExitStack) -> None:
+        plan = self.plan
+        if isinstance(stack, Perftest):
+            if number == 0:  # a yardstick only, and slow to start
+                self._record(stack, number, [(job.name, run_perftest(self.bed, job, plan.seconds))
+                                             for job in plan.jobs])
+            return
+        with ExitStack() as cleanup:
+            if isinstance(stack, Ours):
+                target = stack.attach(self.bed, self.file, cleanup)
+            elif stack.name in peers:
+                target = peers[stack.name]
+            else:
+                target = peers[stack.name] = stack.attach(self.bed, self.file, peer_cleanup)
+            outcomes = run_fio(self.bed, [Step(job, [target]) for job in plan.jobs],
+                               plan.mebibytes, plan.seconds)
+        self.bed.server.run("sync", self.file)  # or the next stack would pay for the write-back
+        self._record(stack, number, [(job.name, outcome.figures())
+                                     for job, outcome in zip(plan.jobs, outcomes)])
+
+    def _count(self, stack: Ours, meters: dict[str, Meter]) -> None:
+        stack.env = {role: meter.new_env() for role, meter in meters.items()}
+        samples = []
+        with ExitStack() as cleanup:
+            target = stack.attach(self.bed, self.file, cleanup)
+            idle = idle_percents({"server": (self.bed.server, stack.processes["server"]),
+                                  "client": (self.bed.client, stack.processes["client"])},
+                                 IDLE_SECONDS)
+            samples.append(("idle", {f"{role}_cpu_percent": idle[role] for role in idle}))
+            for job in self.plan.jobs:
+                before = {role: meter.read(stack.processes[role], stack.env[role])
+                          for role, meter in meters.items()}
+                outcome, = run_fio(self.bed, [Step(job, [target])], self.plan.mebibytes,
+                                   self.plan.seconds, ramp=False)
+                figures: dict[str, float] = {"requests": outcome.request_count}
+                for role, meter in meters.items():
+                    for name, total in meter.read(stack.processes[role], stack.env[role]).items():
+                        figures[f"{role}_{name}"] = total - before[role][name]
+                samples.append((job.name, figures))
+        self._record(stack, 0, samples)
+
+    def _crowd(self, stack: Ours) -> None:
+        """All clients stay connected, so that the numbers of busy ones can be interleaved."""
+        plan, most = self.plan, max(self.plan.client_counts)
+        if any(job.direction == "write" for job in plan.jobs):
+            raise LabError("the clients suite has only readers; choose other --jobs")
+        with ExitStack() as cleanup:
+            server = stack.start_server(self.bed, self.file, cleanup)
+            empty = self._private_bytes(server)
+            targets = [stack.start_client(self.bed, cleanup, "--read-only") for _ in range(most)]
+            steps = [Step(job, targets[:count]) for job in plan.jobs
+                     for count in plan.client_counts]
+            for number in range(plan.rounds):
+                outcomes = run_fio(self.bed, steps, plan.mebibytes, 2 * plan.seconds)
+                each_bytes = (self._private_bytes(server) - empty) / most
+                for step, outcome in zip(steps, outcomes):
+                    figures = {**outcome.figures(), **fairness(outcome.target_iops),
+                               "server_bytes_per_client": each_bytes}
+                    self._record(stack, number, [(step.job.name, figures)], len(step.targets))
+
+    def _private_bytes(self, server: Process) -> int:
+        status = self.bed.server.machine.read_text(f"/proc/{server.pid}/status")
+        return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) * 1024
+
+
+def fairness(shares: list[float]) -> dict[str, float]:
+    return {"jain_index": sum(shares) ** 2 / (len(shares) * sum(each ** 2 for each in shares)),
+            "slowest_share": min(shares) * len(shares) / sum(shares)}

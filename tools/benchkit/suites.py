@@ -1,0 +1,76 @@
+"""What each suite compares, and the ratios that we aim for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .stacks import Nbdkit, NvmeOf, Ours, Perftest, QemuNbd, Stack
+
+DEEP = ("randread-4k-32", "randwrite-4k-32")
+SHALLOW = ("randread-4k-1", "randwrite-4k-1")
+LARGE = ("read-1m-4", "write-1m-4")
+
+NBD_ONE_SIDED = Ours("nbd-one-sided", "rdma-nbd, nbd-client, one-sided", "nbd", "one-sided")
+NBD_STAGED = Ours("nbd-staged", "rdma-nbd, nbd-client, staged", "nbd", "staged")
+UBLK_ONE_SIDED = Ours("ublk-one-sided", "rdma-nbd, ublk, one-sided", "ublk", "one-sided")
+UBLK_STAGED = Ours("ublk-staged", "rdma-nbd, ublk, staged", "ublk", "staged")
+DEVICES = (UBLK_ONE_SIDED, UBLK_STAGED, NBD_ONE_SIDED, NBD_STAGED)
+SOCKET_STAGED = Ours("socket-staged", "rdma-nbd, staged", "socket", "staged")
+TCP_NO_AUTH = Ours("tcp-no-auth", "rdma-nbd, TCP, no key", "socket", "auto", "tcp", "none")
+TCP_KEY = Ours("tcp-key", "rdma-nbd, TCP, key", "socket", "auto", "tcp", "plain")
+# Encryption rules out the one-sided path, so its cost shows against the staged one.
+TCP_STAGED = Ours("tcp-staged", "rdma-nbd, TCP, key, staged", "socket", "staged", "tcp", "plain")
+TCP_ENCRYPTED = Ours("tcp-encrypted", "rdma-nbd, TCP, encrypted", "socket", "auto", "tcp")
+
+NVME_OF = NvmeOf("nvme-of", "Kernel NVMe-oF, RDMA")
+NBDKIT = Nbdkit("nbdkit", "nbdkit, TCP")
+NBDKIT_SOCKET = Nbdkit("nbdkit", "nbdkit, TCP", has_device=False)
+QEMU_NBD = QemuNbd("qemu-nbd", "qemu-nbd, TCP")
+PERFTEST = Perftest("perftest", "perftest, bare RDMA")
+
+
+@dataclass
+class Comparison:
+    """The IOPS of a stack over those of a baseline."""
+
+    stack: Stack
+    baseline: Stack
+    targets: dict[str, float] = field(default_factory=dict)  # by job
+
+
+@dataclass
+class Suite:
+    title: str
+    stacks: tuple[Stack, ...]
+    jobs: tuple[str, ...]
+    comparisons: tuple[Comparison, ...] = ()
+
+
+def targets(deep: float | None = None, shallow: float | None = None,
+            large: float | None = None) -> dict[str, float]:
+    return {job: ratio for jobs, ratio in ((DEEP, deep), (SHALLOW, shallow), (LARGE, large))
+            for job in jobs if ratio}
+
+
+SUITES = {
+    "tmpfs": Suite(
+        "A file on tmpfs", (*DEVICES, NVME_OF, NBDKIT, QEMU_NBD, PERFTEST), DEEP + SHALLOW + LARGE,
+        (Comparison(UBLK_ONE_SIDED, NVME_OF, targets(1.5, 1.0, 1.0)),
+         Comparison(UBLK_STAGED, NVME_OF, targets(1.2, 0.6, 1.0)),
+         Comparison(NBD_ONE_SIDED, NVME_OF, targets(1.2, 0.5, 0.9)),
+         Comparison(NBD_STAGED, NVME_OF, targets(1.0, 0.45, 0.9)),
+         *(Comparison(peer, NVME_OF) for peer in (NBDKIT, QEMU_NBD, PERFTEST)))),
+    "disk": Suite(
+        "A file on a disk", (NBD_STAGED, NVME_OF, NBDKIT, QEMU_NBD), DEEP,
+        (Comparison(NBD_STAGED, NVME_OF, targets(1.0)),
+         Comparison(NBD_STAGED, NBDKIT, targets(2.0)), Comparison(NBD_STAGED, QEMU_NBD))),
+    "clients": Suite("Many clients on one server", (SOCKET_STAGED,), DEEP[:1]),
+    "counts": Suite("Counts for each request", DEVICES, DEEP),
+    "native": Suite(
+        "The TCP link, with fio's nbd engine",
+        (TCP_NO_AUTH, TCP_KEY, TCP_STAGED, TCP_ENCRYPTED, NBDKIT_SOCKET), DEEP + LARGE,
+        (Comparison(TCP_NO_AUTH, NBDKIT_SOCKET, targets(1.5)),
+         Comparison(TCP_KEY, TCP_NO_AUTH, targets(deep=0.98, large=0.98)),
+         Comparison(TCP_ENCRYPTED, TCP_KEY, targets(deep=0.7, large=0.7)),
+         Comparison(TCP_ENCRYPTED, TCP_STAGED))),
+}
