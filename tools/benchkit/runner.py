@@ -93,8 +93,10 @@ class Runner:
                                 for job, figures in samples]
         speeds = "".join(f"{figures['iops']:9.0f}" for _, figures in samples if "iops" in figures)
         crowd = f" x {clients}" if clients > 1 else ""
-        print(f"{time.monotonic() - self._started:4.0f} s  round {number + 1}  "
-              f"{label_of(stack) + crowd:24}{speeds}", file=sys.stderr)
+        self._log(f"round {number + 1}  {label_of(stack) + crowd:24}{speeds}")
+
+    def _log(self, line: str) -> None:
+        print(f"{time.monotonic() - self._started:4.0f} s  {line}", file=sys.stderr)
 
     def _take_turn(self, stack: Stack, number: int, peers: dict[str, FioOptions],
                    peer_cleanup: ExitStack) -> None:
@@ -146,7 +148,11 @@ class Runner:
         with ExitStack() as cleanup:
             server = stack.start_server(self.bed, self.file, cleanup)
             empty = self._private_bytes(server)
-            targets = [stack.start_client(self.bed, cleanup, "--read-only") for _ in range(most)]
+            targets = []
+            for started in range(1, most + 1):
+                targets.append(stack.start_client(self.bed, cleanup, "--read-only"))
+                if started in plan.client_counts:
+                    self._log(f"{started} connected")
             steps = [Step(job, targets[:count]) for job in plan.jobs
                      for count in plan.client_counts]
             for number in range(plan.rounds):
