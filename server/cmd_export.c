@@ -26,7 +26,7 @@ static int run_export(const struct command *command, int argc, char **argv)
 		err = settings_check(&settings, exports, sources.count, &error);
 
 	int status = err < 0 ? command_misused(command, &error)
-			     : daemon_run(&settings, exports, sources.count);
+			     : daemon_run(&settings, exports, sources.count, NULL);
 
 	free(exports);
 	return status;

@@ -70,10 +70,8 @@ int daemon_open_export(struct daemon *daemon, const struct export_settings *sett
 		pinnable == UINT64_MAX ? pinnable
 				       : pinnable - min_u64(pinnable, least_client_bytes());
 
-	int err = access_check_rules(&settings->access, daemon->keyring, error);
+	int err = store_open(&store_settings, &store, error);
 
-	if (err == 0)
-		err = store_open(&store_settings, &store, error);
 	if (err < 0)
 		return err;
 	if (store_settings.data_path == DATA_PATH_ONE_SIDED)
@@ -131,8 +129,10 @@ static int add_export(struct daemon *daemon, const struct export_settings *setti
 {
 	struct patience patience = {.began = clock_now()};
 	struct export *export;
-	int err;
+	int err = access_check_rules(&settings->access, daemon->keyring, error);
 
+	if (err < 0)
+		return err;
 	do
 		err = daemon_open_export(daemon, settings, &export, error);
 	while (err < 0 &&
@@ -240,6 +240,11 @@ static void on_stop_asked(struct service *service)
 			 "write");
 }
 
+static void on_reload_asked(struct service *service)
+{
+	daemon_reload(container_of(service, struct daemon, service), NULL);
+}
+
 static void serve(struct daemon *daemon, const struct export_settings *exports, unsigned count)
 {
 	struct error error;
@@ -253,12 +258,13 @@ static void serve(struct daemon *daemon, const struct export_settings *exports, 
 	log_forget_problem();
 	if (err < 0)
 		server_stop(&daemon->server, &daemon->stopped);
+	daemon_resume_reloads(daemon);
 	loop_run(daemon->service.home);
 	if (daemon->server.stop_result < 0 && daemon->service.exit_status == EXIT_OK)
 		daemon->service.exit_status = EXIT_FAILED;
 }
 
-static void fill_in_defaults(struct daemon_settings *settings)
+void daemon_fill_in_defaults(struct daemon_settings *settings)
 {
 	if (settings->listen.count == 0)
 		settings->listen.addresses[settings->listen.count++] =
@@ -268,14 +274,19 @@ static void fill_in_defaults(struct daemon_settings *settings)
 }
 
 int daemon_run(const struct daemon_settings *settings, const struct export_settings *exports,
-	       unsigned export_count)
+	       unsigned export_count, const struct config *config)
 {
-	static const struct service_events events = {.stop = on_stop_asked};
-	struct daemon daemon = {
-		.settings = *settings, .since = clock_now(), .stopped.run = on_stopped};
+	const struct service_events events = {on_stop_asked,
+					      config != NULL ? on_reload_asked : NULL};
+	struct daemon daemon = {.settings = *settings,
+				.config = config,
+				.since = clock_now(),
+				.stopped.run = on_stopped};
 	struct error error;
 
-	fill_in_defaults(&daemon.settings);
+	daemon_fill_in_defaults(&daemon.settings);
+	list_init(&daemon.changes);
+	list_init(&daemon.reloads);
 
 	int err = service_open(&daemon.service, &settings->service, &events, &error);
 
@@ -293,5 +304,6 @@ int daemon_run(const struct daemon_settings *settings, const struct export_setti
 		service_fail(&daemon.service, &error);
 	workers_stop(&daemon.workers);
 	keyring_destroy(daemon.keyring);
+	config_destroy(daemon.reloaded_config);
 	return service_close(&daemon.service);
 }

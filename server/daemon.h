@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/loop/threads.h"
-#include "server/settings.h"
+#include "server/config.h"
 
 enum {
 	DAEMON_EXPORTS_MAX = 1024
@@ -16,15 +16,24 @@ struct daemon {
 	struct server server;
 	bool is_ready;
 	uint64_t since;        /* it started, became ready, or began to stop */
-	struct error obstacle; /* what it waits for while starting */
+	struct error obstacle; /* what it waits for at start, or why the last reload failed */
 	struct task stopped;
+
+	const struct config *config;    /* the one in force, or NULL */
+	struct config *reloaded_config; /* the same once it is ours to free */
+	struct list changes, reloads;
 };
 
-/* Runs until it is stopped, and gives the exit status. */
+/* Runs until it is stopped, and gives the exit status. `config` may be NULL. */
 int daemon_run(const struct daemon_settings *settings, const struct export_settings *exports,
-	       unsigned export_count);
+	       unsigned export_count, const struct config *config);
 
-/* Blocks, and may run on any thread. Follow it with export_start(). Fails as store_open() does. */
+void daemon_fill_in_defaults(struct daemon_settings *settings);
+
+/*
+ * Blocks, and may run on any thread. Check the access rules before it, and follow it with
+ * export_start(). Fails as store_open() does.
+ */
 int daemon_open_export(struct daemon *daemon, const struct export_settings *settings,
 		       struct export **export, struct error *error);
 

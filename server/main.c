@@ -3,7 +3,9 @@
 int main(int argc, char **argv)
 {
 	static const struct command *const commands[] = {
-		&export_command, &server_status_command, &keygen_command, &doctor_command, NULL,
+		&export_command, &run_command,    &server_status_command, &add_command,
+		&remove_command, &resize_command, &server_set_command,    &evict_command,
+		&reload_command, &keygen_command, &doctor_command,        NULL,
 	};
 
 	return commands_run("Export files and block devices over RDMA.", commands, argc, argv);

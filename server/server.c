@@ -100,7 +100,7 @@ static void review(struct task *task)
 	struct server *server = container_of(task, struct server, review);
 
 	if (!list_is_empty(&server->exports) || server->closing_export_count > 0 ||
-	    !list_is_empty(&server->peers))
+	    !list_is_empty(&server->peers) || server->hold_count > 0)
 		return;
 	while (server->listener_count > 0) {
 		struct link_listener *listener =

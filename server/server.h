@@ -48,6 +48,7 @@ struct server {
 	struct list peers;
 	unsigned next_worker;
 
+	unsigned hold_count; /* changes under way, which a stop waits for */
 	struct task review;
 	struct task *stopped; /* set once stopping */
 	int stop_result;      /* negative if an export could not be closed cleanly */

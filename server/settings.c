@@ -138,19 +138,28 @@ static int check_pair(const struct export_settings *a, const struct export_setti
 	return 0;
 }
 
+int settings_check_export(const struct daemon_settings *daemon,
+			  const struct export_settings *exports, unsigned index,
+			  struct error *error)
+{
+	int err = 0;
+
+	if (daemon->security.encrypt == TOGGLE_ON &&
+	    exports[index].store.data_path == DATA_PATH_ONE_SIDED)
+		return error_set(error, -EINVAL,
+				 "--encrypt rules out the one-sided path; drop it, or "
+				 "--data-path one-sided");
+	for (unsigned i = 0; i < index && err == 0; i++)
+		err = check_pair(&exports[i], &exports[index], error);
+	return err;
+}
+
 int settings_check(const struct daemon_settings *daemon, const struct export_settings *exports,
 		   unsigned export_count, struct error *error)
 {
 	int err = security_check(&daemon->security, error);
 
-	for (unsigned i = 0; i < export_count && err == 0; i++) {
-		if (daemon->security.encrypt == TOGGLE_ON &&
-		    exports[i].store.data_path == DATA_PATH_ONE_SIDED)
-			return error_set(error, -EINVAL,
-					 "--encrypt rules out the one-sided path; drop it, or "
-					 "--data-path one-sided");
-		for (unsigned j = 0; j < i && err == 0; j++)
-			err = check_pair(&exports[j], &exports[i], error);
-	}
+	for (unsigned i = 0; i < export_count && err == 0; i++)
+		err = settings_check_export(daemon, exports, i, error);
 	return err;
 }

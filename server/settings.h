@@ -39,3 +39,7 @@ int export_name_check(const char *name, struct error *error);
 /* Finds what contradicts itself. A failure is wrong usage. */
 int settings_check(const struct daemon_settings *daemon, const struct export_settings *exports,
 		   unsigned export_count, struct error *error);
+/* The part of that which sets one export against the server and the exports before it. */
+int settings_check_export(const struct daemon_settings *daemon,
+			  const struct export_settings *exports, unsigned index,
+			  struct error *error);

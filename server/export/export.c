@@ -267,7 +267,7 @@ static void advance_retirement(struct export *export)
 		announce_stop(export);
 	}
 	if (export->state == EXPORT_PARTING && list_is_empty(&export->peers) &&
-	    !export->save.is_running) {
+	    !export->save.is_running && export->hold_count == 0) {
 		start_closing(export);
 	}
 }
@@ -387,6 +387,8 @@ int export_open(struct server *server, const struct export_settings *settings, s
 	export->store = store;
 	export->instance = id_random();
 	export->data_path = settings->store.data_path;
+	export->cache = settings->store.cache;
+	export->given_id = id_of_text(settings->store.id != NULL ? settings->store.id : "");
 	export->writers = settings->writers;
 	export->access = settings->access;
 	export->known_size = atomic_load(&store->size);
@@ -395,7 +397,7 @@ int export_open(struct server *server, const struct export_settings *settings, s
 	export->patrol.expired = on_patrol;
 	text_copy(export->name, sizeof(export->name), settings->name);
 	text_copy(export->source, sizeof(export->source), source);
-	export->dies_with_server = strncmp(source, "memory:", strlen("memory:")) == 0;
+	export->dies_with_server = source_is_memory(source);
 	list_init(&export->peers);
 
 	int err = store->is_read_only || export->dies_with_server ? 0 : open_history(export, error);

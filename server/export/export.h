@@ -46,7 +46,9 @@ struct export
 	bool dies_with_server; /* a memory export */
 	struct id instance;
 	struct store *store;
-	enum data_path data_path; /* as asked for */
+	enum data_path data_path; /* as asked for, like the next two */
+	enum store_cache cache;
+	struct id given_id; /* a hash of --id */
 	unsigned writers;
 	struct access_rules access;
 	enum export_state state;
@@ -72,6 +74,7 @@ struct export
 	bool is_damage_known;
 	bool is_slow;
 
+	unsigned hold_count; /* outside work that needs it open; review it after each */
 	struct task review;
 	void (*retired)(void *context, int result, const struct error *error);
 	void *retired_context;
@@ -102,3 +105,12 @@ int export_explain_damage(const struct export *export, struct error *error);
 /* Whether this session may be served now; the error is fit to send to it. */
 int export_check_serving(const struct export *export, const struct id *session,
 			 struct error *error);
+
+/* users.c */
+
+/* The name of a client that is connected or holds a lease, or NULL. */
+const char *export_any_user(const struct export *export);
+/* Includes a path that is still closing. */
+bool export_has_session(const struct export *export, const struct id *session);
+/* Fails if more than that hold a lease. */
+int export_set_writers(struct export *export, unsigned limit, struct error *error);

@@ -166,6 +166,8 @@ json_object *daemon_report(struct daemon *daemon)
 	json_object *report = report_create("server");
 
 	put_state(report, daemon);
+	report_put_text(report, "config",
+			daemon->config != NULL ? daemon->config->origin->path : NULL);
 	fields_put_number(report, "buffer_bytes", server->budget.total.buffer_bytes);
 
 	json_object *listeners = report_add_list(report, "listeners");

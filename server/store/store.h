@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "common/base/host.h"
 #include "common/disk.h"
@@ -29,6 +30,11 @@ struct store_settings {
 	/* The most that a window may be, given the memlock limit; UINT64_MAX for no limit. */
 	uint64_t pinnable_bytes;
 };
+
+static inline bool source_is_memory(const char *source)
+{
+	return strncmp(source, "memory:", strlen("memory:")) == 0;
+}
 
 /* The whole store, mapped, for the one-sided path. It stays in place when the store grows. */
 struct store_window {
