@@ -120,7 +120,7 @@ static void close_for(struct connection *connection, int code, const struct erro
 	if (connection->state >= CONNECTION_DETACHING)
 		return;
 	if (connection->dialogue.connect_time > 0)
-		connection->path->connect_time = connection->dialogue.connect_time;
+		path_note_connect_time(connection->path, connection->dialogue.connect_time);
 	connection_close(connection);
 	path_failed(connection->path, was_up, code, error);
 }

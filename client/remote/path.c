@@ -26,6 +26,19 @@ struct address_text path_name(const struct path *path)
 	return address_text(&path->remote->settings.destinations[path->index].address);
 }
 
+static uint64_t short_timeout(const struct path *path)
+{
+	return min_u64(max_u64(RECONNECT_STEP_TIMEOUT, 3 * path->connect_time),
+		       CONNECT_TIMEOUT_DEFAULT);
+}
+
+/* A try that began in an outage includes the end of that, so only a long try raises the figure. */
+void path_note_connect_time(struct path *path, uint64_t time)
+{
+	if (path->connect_time == 0 || time < path->connect_time || time > short_timeout(path))
+		path->connect_time = time;
+}
+
 /*
  * A request sent to a host that is off is not sent again for seconds, so short tries find its
  * return soonest. A long one now and then lets a server that has become slow be reached at all.
@@ -34,8 +47,7 @@ static uint64_t connect_timeout(const struct path *path)
 {
 	if (!path->has_been_up || path->failure_count % PATIENT_TRY_EVERY == PATIENT_TRY_EVERY - 1)
 		return CONNECT_TIMEOUT_DEFAULT;
-	return min_u64(max_u64(RECONNECT_STEP_TIMEOUT, 3 * path->connect_time),
-		       CONNECT_TIMEOUT_DEFAULT);
+	return short_timeout(path);
 }
 
 static void dial(struct timer *timer)

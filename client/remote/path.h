@@ -10,7 +10,7 @@ struct path {
 	struct timer retry;
 	uint64_t dialled;
 	unsigned failure_count; /* since it was last up for a while */
-	uint64_t connect_time;  /* of the last try that connected */
+	uint64_t connect_time;  /* what a connect is expected to take */
 	bool has_been_up;
 	uint64_t since; /* it last came up or went down */
 	int last_code;  /* 0 until it has failed */
@@ -26,6 +26,7 @@ struct address_text path_name(const struct path *path);
 
 /* For its connection. */
 
+void path_note_connect_time(struct path *path, uint64_t time);
 void path_came_up(struct path *path);
 void path_failed(struct path *path, bool was_up, int code, const struct error *error);
 void path_closed(struct path *path);
