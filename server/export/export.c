@@ -181,14 +181,21 @@ void export_sync_soon(struct export *export)
 	export_review(export);
 }
 
+static bool is_history_unsaved(const struct export *export)
+{
+	return export->saved_version < export->version;
+}
+
 static void on_patrol(struct timer *timer)
 {
 	struct export *export = container_of(timer, struct export, patrol);
 
 	notice_slowness(export);
 	start_upkeep(export);
-	if (!list_is_empty(&export->peers))
-		timer_start(timer, export->server->world.home, PATROL_INTERVAL);
+	/* A failed save may have held the only note of lost writes. */
+	if (is_history_unsaved(export) && !export->save.is_running)
+		start_save(export);
+	export_review(export);
 }
 
 /* Retiring. */
@@ -300,7 +307,8 @@ static void review(struct task *task)
 		session_review(peer);
 	if (export->wants_sync)
 		start_upkeep(export);
-	if (!list_is_empty(&export->peers) && !timer_is_running(&export->patrol))
+	if ((!list_is_empty(&export->peers) || is_history_unsaved(export)) &&
+	    !timer_is_running(&export->patrol))
 		timer_start(&export->patrol, export->server->world.home, PATROL_INTERVAL);
 	advance_retirement(export);
 }
