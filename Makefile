@@ -85,7 +85,7 @@ demo:
 # TESTS holds further arguments for pytest.
 check:
 	@tools/setup check
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay sim sim-mutants
 	$(PYTEST) -m 'not lab' $(TESTS)
 
 # The native tests in which threads hand the most to each other, under ThreadSanitizer.
@@ -105,7 +105,7 @@ test:
 # FAULTS and SEED set the run of injected faults; the other long tests are fixed.
 soak:
 	@tools/setup test
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all sim SEEDS=$(SOAK_SEEDS)
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools
 	RDMA_NBD_SOAK_FAULTS=$(FAULTS) RDMA_NBD_SOAK_SEED=$(SEED) $(PYTEST) -m soak -vv -s $(TESTS)
 
@@ -133,6 +133,8 @@ run-linters:
 	@tools/lint $(FILES)
 
 include tests/fuzz/fuzz.mk
+
+include tests/sim/sim.mk
 
 clean:
 	rm -rf build

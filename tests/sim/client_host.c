@@ -1,0 +1,188 @@
+#include "tests/sim/client_host.h"
+
+#include <string.h>
+
+#include "tests/sim/server_host.h"
+#include "tests/sim/tally.h"
+
+/* Inside the process. */
+
+static void on_started(void *context, int result, const struct error *error)
+{
+	struct client_host *host = context;
+
+	trace(host->life->name, "%s", result == 0 ? "is ready" : error->text);
+	if (result < 0) {
+		client_host_stop(host, false);
+		return;
+	}
+	tally(TALLY_SESSIONS_RESUMED, host->life->resumed != NULL);
+	model_ready(host->life);
+	host->export_id = host->remote->volume.id;
+	if (host->state == CLIENT_STARTING) {
+		host->state = CLIENT_READY;
+		workload_begin(host);
+	}
+}
+
+static void on_changed(void *context)
+{
+	struct client_host *host = context;
+
+	tally(TALLY_RECONNECTS, host->remote->state == REMOTE_LIVE);
+	if (host->remote->state == REMOTE_FAILED && !host->life->has_failed)
+		model_failed(host->life, host->remote->last_error.text);
+}
+
+static void choose_settings(const struct client_host *host, struct remote_settings *settings)
+{
+	const struct client_plan *plan = &host->plan;
+	uint64_t buffer_bytes = round_up((uint64_t)OPERATION_BLOCKS_MAX * medium.block_bytes, 4096);
+
+	settings->path_count = plan->path_count;
+	for (unsigned i = 0; i < plan->path_count; i++) {
+		settings->destinations[i] = (struct destination){
+			.address = network_address(plan->kinds[i], i),
+			.keyring = host->keyring,
+			.transport = plan->kinds[i] == LINK_TCP ? &sim_tcp_transport
+								: &sim_rdma_transport,
+		};
+		text_copy(settings->export_names[i], EXPORT_NAME_BYTES, EXPORT_NAME);
+	}
+	text_copy(settings->holder, sizeof(settings->holder), host->life->name);
+	settings->policy = chance_one_in(3) ? PATH_FAILOVER : PATH_LEAST_BUSY;
+	settings->is_read_only = !plan->is_writer;
+	settings->is_takeover = host->life->is_takeover;
+	settings->wait = host->wait;
+	settings->reconnect_timeout = plan->timeout;
+	settings->queue_count = plan->queue_count;
+	settings->queue_depth = (unsigned)CHANCE_PICK(1, 2, 16, 16);
+	settings->pool_bytes = max_u64(VOLUME_POOL_BYTES_MIN, CALLERS_MAX * buffer_bytes);
+	settings->shape = chance_one_in(2) ? wire_lane_shape : wire_lane_shape_min;
+	if (host->life->resumed != NULL) {
+		settings->resume = host->export_id;
+		settings->resume_size = (uint64_t)medium.block_bytes * medium.block_count;
+		settings->needs_all_queues = true;
+	}
+}
+
+static void on_start(struct task *task)
+{
+	static const struct remote_events events = {on_started, on_changed};
+	struct client_host *host = container_of(task, struct client_host, start);
+	struct remote_world world = {host->process->home, host->process->workers,
+				     &host->keeper.keeper, &events, host};
+	struct remote_settings settings = {0};
+	struct error error;
+
+	host->keyring = cluster_keyring();
+	choose_settings(host, &settings);
+	require(remote_start(&settings, &world, &host->remote, &error) == 0, "%s", error.text);
+}
+
+static void on_review(struct task *task)
+{
+	struct client_host *host = container_of(task, struct client_host, review);
+
+	if (host->state == CLIENT_DRAINING && host->busy_count == 0) {
+		host->state = CLIENT_STOPPING;
+		host->life->is_leaving = !host->keeps_lease;
+		remote_stop(host->remote, host->keeps_lease, &host->stopped);
+	}
+}
+
+static void on_stopped(struct task *task)
+{
+	struct client_host *host = container_of(task, struct client_host, stopped);
+	struct error error;
+
+	if (remote_destroy(host->remote, &error) == 0 && host->life->became_ready != FOREVER)
+		model_expect_durable(host->life, "after a clean stop");
+	host->remote = NULL;
+	keyring_destroy(host->keyring);
+	world_schedule(&host->exit_timer, MICROSECOND);
+}
+
+/* Outside it. */
+
+void client_host_kill(struct client_host *host, enum ending ending)
+{
+	if (host->state == CLIENT_DOWN)
+		return;
+	trace("world", "%s %s", host->life->name, ending == ENDING_EXIT ? "exits" : "dies");
+	process_end(host->process, ending);
+	model_end_life(host->life);
+	timer_stop(&host->exit_timer);
+	host->state = CLIENT_DOWN;
+	host->process = NULL;
+	host->remote = NULL;
+	host->caller_count = host->busy_count = host->operations_left = 0;
+}
+
+static void exit_when_idle(struct timer *timer)
+{
+	struct client_host *host = container_of(timer, struct client_host, exit_timer);
+
+	if (process_is_idle(host->process))
+		client_host_kill(host, ENDING_EXIT);
+	else
+		world_schedule(timer, 10 * MILLISECOND);
+}
+
+void client_host_start(struct client_host *host, enum start_kind kind, uint64_t wait)
+{
+	bool can_resume = host->life != NULL && host->life->became_ready != FOREVER;
+	struct life life = {
+		.host = host->index,
+		.is_writer = host->plan.is_writer,
+		.is_takeover = kind == START_TAKEOVER && host->plan.is_writer,
+		.timeout = host->plan.timeout,
+		.resumed = kind == START_RESUME && can_resume ? host->life : NULL,
+	};
+
+	if (host->state != CLIENT_DOWN)
+		return;
+	text_format(life.name, sizeof(life.name), "%s%c%u", life.is_writer ? "writer" : "reader",
+		    'A' + host->index, ++host->run_count);
+	trace("world", "%s starts%s%s", life.name, life.is_takeover ? ", to take over" : "",
+	      life.resumed != NULL ? ", to resume" : "");
+	host->life = model_begin_life(&life);
+	host->state = CLIENT_STARTING;
+	host->wait = wait;
+	host->process = process_create(life.name, host->index, host->plan.queue_count);
+	host->start = (struct task){.run = on_start};
+	host->review = (struct task){.run = on_review};
+	host->stopped = (struct task){.run = on_stopped};
+	loop_post(host->process->home, &host->start);
+}
+
+void client_host_stop(struct client_host *host, bool keeps_lease)
+{
+	if (host->state != CLIENT_STARTING && host->state != CLIENT_READY)
+		return;
+	trace("world", "%s is asked to stop", host->life->name);
+	host->state = CLIENT_DRAINING;
+	host->keeps_lease = keeps_lease;
+	host->operations_left = 0;
+	loop_post(host->process->home, &host->review);
+}
+
+bool client_host_is_working(const struct client_host *host)
+{
+	return host->state == CLIENT_READY && !host->life->has_failed;
+}
+
+void client_host_begin(struct client_host *host, unsigned index, const struct client_plan *plan)
+{
+	*host = (struct client_host){
+		.index = index,
+		.plan = *plan,
+		.exit_timer.expired = exit_when_idle,
+	};
+	keeper_init(&host->keeper);
+}
+
+void client_host_end(struct client_host *host)
+{
+	keeper_wipe(&host->keeper);
+}

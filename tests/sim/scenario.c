@@ -1,0 +1,364 @@
+/* What one seed does: it builds a cluster, works it through a storm of faults, and lets it heal. */
+#include "tests/sim/scenario.h"
+
+#include "common/base/quantity.h"
+#include "tests/sim/client_host.h"
+#include "tests/sim/server_host.h"
+#include "tests/sim/tally.h"
+
+#define FAULT_TIME_MAX (16 * SECOND)
+#define RECOVERY_TIME (40 * SECOND)
+
+static struct client_host clients[HOSTS_MAX];
+static unsigned client_count;
+static uint64_t faults_end;
+
+#define FOR_EACH_CLIENT(item) FOR_EACH_IN(item, clients, client_count)
+
+/* The cluster. */
+
+static struct client_plan plan_client(bool is_writer)
+{
+	struct client_plan plan = {
+		.is_writer = is_writer,
+		.path_count = (unsigned)CHANCE_PICK(1, 1, 2, 2, CABLES_MAX),
+		.queue_count = (unsigned)CHANCE_PICK(1, 1, 2, PROCESS_WORKERS_MAX),
+		.timeout =
+			chance_one_in(4) ? chance_scale(500, 10000) * MILLISECOND : 3600 * SECOND,
+	};
+
+	for (unsigned i = 0; i < plan.path_count; i++)
+		plan.kinds[i] = chance_one_in(3) ? LINK_TCP : LINK_RDMA;
+	return plan;
+}
+
+static void build(void)
+{
+	struct server_plan server = {.buffer_bytes = GIB};
+	uint32_t block_bytes = chance_one_in(16) ? 32768 : (uint32_t)CHANCE_PICK(512, 2048, 4096);
+
+	server.window = CHANCE_PICK(WINDOW_NONE, WINDOW_NONE, WINDOW_READS, WINDOW_WRITES);
+	server.writers = chance_one_in(8) ? 2 : 1;
+	server.has_key = chance_one_in(16);
+	server.encrypt = server.has_key && chance_one_in(2) ? TOGGLE_ON : TOGGLE_DEFAULT;
+	model_begin(block_bytes, (uint32_t)chance_between(OPERATION_BLOCKS_MAX, MEDIUM_BLOCKS_MAX),
+		    server.writers);
+	network_begin(medium_note_write);
+	client_count = (unsigned)CHANCE_PICK(1, 1, 2, 2, 3);
+	for (unsigned i = 0; i < client_count; i++) {
+		struct client_plan plan = plan_client(i == 0 || !chance_one_in(3));
+
+		client_host_begin(&clients[i], i, &plan);
+	}
+	/* Just enough for the smallest grant. */
+	if (client_count == 1 && clients[0].plan.path_count == 1 && chance_one_in(2))
+		server.buffer_bytes = (1 + clients[0].plan.queue_count) * 512 * KIB;
+	trace("world", "%u blocks of %u bytes, window %d, %u writers allowed", medium.block_count,
+	      block_bytes, server.window, server.writers);
+	server_host_begin(&server);
+}
+
+/* The faults. Each is given a client and a duration, which it may ignore. */
+
+static void expect_trouble_for(uint64_t duration)
+{
+	faults_end = max_u64(faults_end, world_now() + duration);
+}
+
+static void cut_cable(struct client_host *client, uint64_t duration)
+{
+	network_cut(client->index, (unsigned)chance_below(client->plan.path_count), duration);
+}
+
+static void cut_off_client(struct client_host *client, uint64_t duration)
+{
+	for (unsigned i = 0; i < CABLES_MAX; i++)
+		network_cut(client->index, i, duration);
+}
+
+static void delay_link(struct client_host *client, uint64_t duration)
+{
+	network_delay_one(duration);
+}
+
+static void break_link(struct client_host *client, uint64_t duration)
+{
+	network_break_one(duration);
+}
+
+static void slow_disk(struct client_host *client, uint64_t duration)
+{
+	server_host_slow_disk(duration);
+}
+
+/* It is hardest to tell a client that is away. */
+static void fail_sync(struct client_host *client, uint64_t duration)
+{
+	server_host_fail_next_sync();
+	if (chance_one_in(2)) {
+		expect_trouble_for(FAULT_TIME_MAX);
+		cut_off_client(client, FAULT_TIME_MAX);
+	}
+}
+
+static void run_short(struct client_host *client, uint64_t duration)
+{
+	shortage_until = max_u64(shortage_until, world_now() + duration);
+}
+
+static void stall_server(struct client_host *client, uint64_t duration)
+{
+	server_host_stall(duration, chance_one_in(2));
+}
+
+static enum mishap choose_mishap(void)
+{
+	if (chance_one_in(12))
+		return CHANCE_PICK(MISHAP_OTHER_FILE, MISHAP_STATE_LOST);
+	return chance_one_in(4) ? MISHAP_REBOOT : MISHAP_NONE;
+}
+
+static void stop_server(struct client_host *client, uint64_t duration)
+{
+	server_host_restart(ENDING_EXIT, choose_mishap(), duration);
+}
+
+static void kill_server(struct client_host *client, uint64_t duration)
+{
+	server_host_restart(ENDING_KILL, choose_mishap(), duration);
+}
+
+static void cut_power(struct client_host *client, uint64_t duration)
+{
+	server_host_restart(ENDING_POWER_LOSS, MISHAP_NONE, duration);
+}
+
+static void reopen_export(struct client_host *client, uint64_t duration)
+{
+	server_host_reopen_export();
+}
+
+static void evict(struct client_host *client, uint64_t duration)
+{
+	server_host_evict_somebody();
+}
+
+static void stall_client(struct client_host *client, uint64_t duration)
+{
+	if (client->process != NULL)
+		(chance_one_in(2) ? process_stall_one_loop : process_stall)(client->process,
+									    duration);
+}
+
+static void stop_client(struct client_host *client, uint64_t duration)
+{
+	client_host_stop(client, chance_one_in(3));
+}
+
+static void start_client(struct client_host *client, uint64_t duration)
+{
+	enum start_kind kind =
+		chance_one_in(5) ? START_TAKEOVER : CHANCE_PICK(START_FRESH, START_RESUME);
+
+	client_host_start(client, kind, chance_one_in(2) ? duration : 0);
+	workload_add(client, 4);
+}
+
+static void restart_client(struct client_host *client, uint64_t duration)
+{
+	client_host_kill(client, chance_one_in(3) ? ENDING_POWER_LOSS : ENDING_KILL);
+	if (!chance_one_in(4))
+		start_client(client, duration);
+}
+
+static const struct fault {
+	const char *name;
+	void (*inject)(struct client_host *client, uint64_t duration);
+	unsigned weight;
+} faults[] = {
+	{"cut a cable", cut_cable, 6},
+	{"cut off a client", cut_off_client, 3},
+	{"delay a link", delay_link, 6},
+	{"break a link", break_link, 10},
+	{"slow the disk", slow_disk, 6},
+	{"fail a sync", fail_sync, 2},
+	{"run short", run_short, 3},
+	{"stall the server", stall_server, 4},
+	{"stop the server", stop_server, 3},
+	{"kill the server", kill_server, 3},
+	{"cut the power", cut_power, 3},
+	{"reopen the export", reopen_export, 1},
+	{"evict a client", evict, 1},
+	{"stall a client", stall_client, 4},
+	{"stop a client", stop_client, 2},
+	{"start a client", start_client, 5},
+	{"restart a client", restart_client, 4},
+};
+
+static void inject_fault(uint64_t allowed)
+{
+	struct client_host *client = &clients[chance_below(client_count)];
+	uint64_t shortest = chance_one_in(2) ? MILLISECOND : SECOND;
+	uint64_t duration = chance_scale(shortest, FAULT_TIME_MAX);
+	const struct fault *chosen = NULL;
+	unsigned total = 0;
+
+	for (size_t i = 0; i < ARRAY_LENGTH(faults); i++) {
+		if (!(allowed & BIT(i)))
+			continue;
+		total += faults[i].weight;
+		if (chance_below(total) < faults[i].weight)
+			chosen = &faults[i];
+	}
+	if (chosen == NULL)
+		return;
+	trace("world", "fault: %s (%c, %s)", chosen->name, 'A' + client->index,
+	      duration_text(duration).text);
+	tally(TALLY_FAULTS, 1);
+	expect_trouble_for(duration);
+	chosen->inject(client, duration);
+}
+
+static void wait_out_faults(void)
+{
+	world_run_for(faults_end - min_u64(faults_end, world_now()));
+}
+
+/* As their users would: most clients that have failed or ended are started again. */
+static void tend_clients(void)
+{
+	FOR_EACH_CLIENT(client) {
+		if (client->state == CLIENT_READY && client->life->has_failed && !chance_one_in(4))
+			client_host_kill(client, ENDING_KILL);
+		if (client->state == CLIENT_DOWN && (client == clients || chance_one_in(3)))
+			start_client(client, client == clients ? 30 * SECOND : SECOND);
+		workload_add(client, (unsigned)chance_between(4, 20));
+	}
+}
+
+static void pause_storm(void)
+{
+	if (chance_one_in(3))
+		return;
+	if (chance_one_in(2))
+		wait_out_faults();
+	world_run_for(chance_scale(chance_one_in(2) ? MILLISECOND : 500 * MILLISECOND, 4 * SECOND));
+}
+
+/* Faults come while there is work in flight, and often while the last ones are being mended. */
+static void storm(void)
+{
+	/* Leaving some of them out lets the others meet more often. */
+	uint64_t allowed = chance_below(BIT(ARRAY_LENGTH(faults)));
+
+	if (chance_one_in(2))
+		allowed &= chance_below(BIT(ARRAY_LENGTH(faults)));
+	faults_end = world_now();
+	client_host_start(&clients[0], START_FRESH, 30 * SECOND);
+	world_run_events(chance_between(1, 1000), 100 * MILLISECOND);
+	for (uint64_t round = chance_between(2, 7); round > 0; round--) {
+		tend_clients();
+		for (uint64_t count = chance_between(1, 3); count > 0; count--) {
+			world_run_events(chance_between(1, chance_one_in(3) ? 300 : 40),
+					 5 * SECOND);
+			inject_fault(allowed);
+		}
+		pause_storm();
+	}
+}
+
+/* Liveness. */
+
+static void await(bool (*condition)(void), const char *what)
+{
+	require(world_run_until(condition, RECOVERY_TIME), "liveness: %s", what);
+}
+
+static bool clients_are_settled(void)
+{
+	FOR_EACH_CLIENT(client)
+		if (client->state != CLIENT_DOWN &&
+		    (client->state != CLIENT_READY ||
+		     client->busy_count + client->operations_left > 0))
+			return false;
+	return true;
+}
+
+static bool paths_are_up(void)
+{
+	FOR_EACH_CLIENT(client)
+		if (client_host_is_working(client) &&
+		    remote_paths_up(client->remote) < client->plan.path_count)
+			return false;
+	return true;
+}
+
+static bool clients_are_down(void)
+{
+	FOR_EACH_CLIENT(client)
+		if (client->state != CLIENT_DOWN)
+			return false;
+	return true;
+}
+
+static void work_and_settle(void)
+{
+	FOR_EACH_CLIENT(client)
+		workload_add(client, 6);
+	await(clients_are_settled, "an operation, a start or a stop does not end");
+}
+
+static void heal(void)
+{
+	wait_out_faults();
+	trace("world", "the faults are over");
+	server_host_repair();
+	await(server_host_is_healthy, "the server does not come back");
+	work_and_settle();
+	await(paths_are_up, "a path does not rejoin");
+}
+
+static void check_idle_flush(void)
+{
+	world_run_for(6 * SECOND);
+	FOR_EACH_CLIENT(client)
+		if (client_host_is_working(client))
+			model_expect_durable(client->life, "after an idle while");
+}
+
+/* A writer that was working gets its own lease back at once; else it can always take over. */
+static void check_restart(struct client_host *client)
+{
+	bool has_lease = client_host_is_working(client);
+	bool has_saved_ticket = shortage_until == 0;
+	enum start_kind kind = has_saved_ticket && chance_one_in(2) ? START_RESUME : START_FRESH;
+
+	client_host_kill(client, ENDING_POWER_LOSS);
+	client_host_start(client, has_lease ? kind : START_TAKEOVER, 0);
+	work_and_settle();
+	require(client_host_is_working(client), "promise 5: %s is not let in", client->life->name);
+}
+
+uint64_t scenario_run(uint64_t seed, bool is_traced)
+{
+	world_begin(seed, is_traced);
+	build();
+	storm();
+	heal();
+	if (chance_one_in(2)) {
+		check_idle_flush();
+		check_restart(&clients[0]);
+	}
+	FOR_EACH_CLIENT(client)
+		client_host_stop(client, false);
+	await(clients_are_down, "a client does not stop");
+	server_host_retire();
+	await(server_host_is_down, "the server does not stop");
+
+	FOR_EACH_CLIENT(client)
+		client_host_end(client);
+	server_host_end();
+	network_end();
+	world_end();
+	return world_fingerprint();
+}

@@ -1,0 +1,313 @@
+#include "tests/sim/server_host.h"
+
+#include "server/session/peer.h"
+#include "tests/sim/model.h"
+#include "tests/sim/tally.h"
+#include "tests/sim/world/network.h"
+
+/* Time enough for a server that is running to record a failed sync. */
+#define RECORDING_TIME (2 * SECOND)
+
+static struct {
+	struct server_plan plan;
+	struct sim_keeper keeper;
+	struct store_faults faults;
+	struct id boot, export_id;
+	bool is_retired;
+	bool was_closed_cleanly;
+	bool is_damaged;
+	uint64_t troubled_until; /* the latest failed sync or stall */
+
+	struct process *process; /* NULL while it is down */
+	struct server server;
+	struct keyring *keyring;
+	bool is_serving; /* it has started, and has not been asked to stop */
+	enum mishap mishap;
+	uint64_t downtime;
+	struct task start, stop, stopped, reopen, evict;
+	struct timer boot_timer, exit_timer, operator_timer;
+} host;
+
+/* Inside the process. */
+
+struct keyring *cluster_keyring(void)
+{
+	static const char text[] = "sim:000102030405060708090a0b0c0d0e0f\n";
+	struct keyring *keyring = NULL;
+	struct error error;
+
+	if (host.plan.has_key)
+		require(keyring_parse("key", text, sizeof(text) - 1, &keyring, &error) == 0, "%s",
+			error.text);
+	return keyring;
+}
+
+static void add_export(void)
+{
+	struct export_settings settings = {.name = EXPORT_NAME, .writers = host.plan.writers};
+	struct store *store;
+	struct export *export;
+	struct error error;
+
+	host.was_closed_cleanly = false;
+	for (;;) {
+		store = sim_store_open(&host.export_id, host.plan.window, &host.faults);
+		if (export_open(&host.server, &settings, store, &export, &error) == 0)
+			break;
+		require(world_now() < shortage_until, "%s", error.text);
+	}
+	export_start(export);
+}
+
+static void on_start(struct task *task)
+{
+	struct process *process = host.process;
+	struct server_world world = {process->home, process->workers, process->worker_count,
+				     &host.keeper.keeper, host.boot};
+	struct server_settings settings = {
+		.keyring = host.keyring = cluster_keyring(),
+		.encrypt = host.plan.encrypt,
+		.max_clients = SERVER_CLIENTS_DEFAULT,
+		.limits = {UINT64_MAX, host.plan.buffer_bytes, UINT64_MAX},
+	};
+	struct sockaddr_storage any = {.ss_family = AF_INET};
+	struct error error;
+
+	server_init(&host.server, &world, &settings);
+	add_export();
+	server_listen(&host.server, &sim_rdma_transport, &any, &error);
+	server_listen(&host.server, &sim_tcp_transport, &any, &error);
+}
+
+static void on_stop(struct task *task)
+{
+	server_stop(&host.server, &host.stopped);
+}
+
+static void on_stopped(struct task *task)
+{
+	const struct budget_charge *total = &host.server.budget.total;
+
+	require(total->pinned_bytes == 0 && total->buffer_bytes == 0 && total->window_bytes == 0,
+		"leak: the server stops with part of its budget taken");
+	require(host.server.stop_result == 0 || host.is_damaged || shortage_until > 0,
+		"the server's stop fails");
+	host.was_closed_cleanly = host.server.stop_result == 0;
+	keyring_destroy(host.keyring);
+	world_schedule(&host.exit_timer, MICROSECOND);
+}
+
+/*
+ * The kernel has marked the pages clean, and drops them sooner or later. The next server can know
+ * that only from a note, so they stay if this one had no chance to make it.
+ */
+static void drop_failed_pages(uint64_t hindered_until)
+{
+	if (host.is_damaged)
+		model_excuse_all();
+	if (host.is_damaged &&
+	    world_now() > max_u64(hindered_until, shortage_until) + RECORDING_TIME)
+		model_lose_cache();
+	host.is_damaged = false;
+}
+
+static void on_export_removed(void *context, int result, const struct error *error)
+{
+	drop_failed_pages(0);
+	if (host.server.stopped == NULL)
+		add_export();
+}
+
+static struct export *serving_export(void)
+{
+	struct export *export = server_find_export(&host.server, EXPORT_NAME);
+
+	return export != NULL && export->state == EXPORT_SERVING ? export : NULL;
+}
+
+static void on_reopen(struct task *task)
+{
+	if (serving_export() != NULL)
+		export_retire(serving_export(), on_export_removed, NULL);
+}
+
+static void on_evict(struct task *task)
+{
+	struct export *export = serving_export();
+	const struct peer *peer =
+		export != NULL ? list_first(&export->peers, struct peer, export_node) : NULL;
+
+	if (peer != NULL) {
+		struct id session = peer->claim.session;
+
+		model_excuse_all();
+		export_evict(export, &session);
+	}
+}
+
+/* Outside it. */
+
+static void boot(struct timer *timer)
+{
+	trace("world", "the server starts");
+	host.process = process_create("server", 0, (unsigned)chance_between(1, 2));
+	host.start = (struct task){.run = on_start};
+	host.stop = (struct task){.run = on_stop};
+	host.stopped = (struct task){.run = on_stopped};
+	host.reopen = (struct task){.run = on_reopen};
+	host.evict = (struct task){.run = on_evict};
+	host.is_serving = true;
+	loop_post(host.process->home, &host.start);
+}
+
+static void replace_export(void)
+{
+	trace("world", "the export is replaced");
+	host.export_id = id_random();
+	model_replace_export();
+}
+
+static void reboot(void)
+{
+	trace("world", "the server's host reboots");
+	host.boot = id_random();
+	if (!host.was_closed_cleanly)
+		model_excuse_unflushed();
+	if (host.plan.window == WINDOW_WRITES)
+		replace_export();
+	else
+		model_lose_cache();
+}
+
+static void end_process(enum ending ending)
+{
+	process_end(host.process, ending);
+	host.process = NULL;
+	host.is_serving = false;
+	timer_stop(&host.exit_timer);
+
+	if (ending == ENDING_POWER_LOSS || host.mishap == MISHAP_REBOOT)
+		reboot();
+	drop_failed_pages(ending == ENDING_KILL ? host.troubled_until : 0);
+	if (host.mishap == MISHAP_OTHER_FILE)
+		replace_export();
+	if (host.mishap == MISHAP_STATE_LOST) {
+		trace("world", "the server's state is deleted");
+		keeper_wipe(&host.keeper);
+		model_excuse_all();
+	}
+	if (!host.is_retired)
+		world_schedule(&host.boot_timer, host.downtime);
+}
+
+static void exit_when_idle(struct timer *timer)
+{
+	if (process_is_idle(host.process))
+		end_process(ENDING_EXIT);
+	else
+		world_schedule(timer, 10 * MILLISECOND);
+}
+
+void server_host_restart(enum ending ending, enum mishap mishap, uint64_t downtime)
+{
+	if (host.process == NULL)
+		return;
+	host.mishap = mishap;
+	host.downtime = downtime;
+	if (ending != ENDING_EXIT)
+		end_process(ending);
+	else if (host.is_serving)
+		loop_post(host.process->home, &host.stop);
+	host.is_serving = false;
+}
+
+void server_host_reopen_export(void)
+{
+	if (host.is_serving)
+		loop_post(host.process->home, &host.reopen);
+}
+
+void server_host_evict_somebody(void)
+{
+	if (host.is_serving)
+		loop_post(host.process->home, &host.evict);
+}
+
+void server_host_stall(uint64_t duration, bool is_one_thread)
+{
+	if (host.process == NULL)
+		return;
+	host.troubled_until = max_u64(host.troubled_until, world_now() + duration);
+	(is_one_thread ? process_stall_one_loop : process_stall)(host.process, duration);
+}
+
+void server_host_slow_disk(uint64_t duration)
+{
+	host.faults.slow_until = world_now() + duration;
+}
+
+static void restart_damaged(struct timer *timer)
+{
+	if (host.is_damaged)
+		server_host_restart(chance_one_in(2) ? ENDING_KILL : ENDING_EXIT, MISHAP_NONE,
+				    MILLISECOND);
+}
+
+static void on_sync_failed(void)
+{
+	trace("world", "a sync fails");
+	tally(TALLY_SYNCS_FAILED, 1);
+	host.is_damaged = true;
+	host.troubled_until = max_u64(host.troubled_until, world_now());
+	model_excuse_all();
+	world_schedule(&host.operator_timer, chance_between(1, 8 * SECOND));
+}
+
+void server_host_fail_next_sync(void)
+{
+	host.faults.fails_next_sync = true;
+}
+
+void server_host_repair(void)
+{
+	host.faults.fails_next_sync = false;
+	timer_stop(&host.operator_timer);
+	restart_damaged(&host.operator_timer);
+}
+
+bool server_host_is_healthy(void)
+{
+	return host.is_serving && !host.is_damaged && process_is_idle(host.process) &&
+	       serving_export() != NULL;
+}
+
+void server_host_begin(const struct server_plan *plan)
+{
+	host = (typeof(host)){
+		.plan = *plan,
+		.faults.sync_failed = on_sync_failed,
+		.boot = id_random(),
+		.boot_timer.expired = boot,
+		.operator_timer.expired = restart_damaged,
+		.exit_timer.expired = exit_when_idle,
+	};
+	host.export_id = id_random();
+	keeper_init(&host.keeper);
+	boot(&host.boot_timer);
+}
+
+void server_host_retire(void)
+{
+	host.is_retired = true;
+	server_host_restart(ENDING_EXIT, MISHAP_NONE, 0);
+}
+
+bool server_host_is_down(void)
+{
+	return host.process == NULL;
+}
+
+void server_host_end(void)
+{
+	keeper_wipe(&host.keeper);
+}

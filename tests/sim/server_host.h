@@ -1,0 +1,47 @@
+/* The server's machine: it runs the real server, and starts it again after every end. */
+#pragma once
+
+#include "server/server.h"
+#include "tests/sim/world/keeper.h"
+#include "tests/sim/world/store.h"
+
+#define EXPORT_NAME "disk"
+
+struct server_plan {
+	enum window_kind window;
+	unsigned writers;
+	uint64_t buffer_bytes;
+	bool has_key;
+	enum toggle encrypt;
+};
+
+/* What else happens while the server is down. */
+enum mishap {
+	MISHAP_NONE,
+	MISHAP_REBOOT,
+	MISHAP_OTHER_FILE,
+	MISHAP_STATE_LOST,
+};
+
+/* A copy for the current process, or NULL for --no-auth. */
+struct keyring *cluster_keyring(void);
+
+void server_host_begin(const struct server_plan *plan);
+/* Stops the server for good. */
+void server_host_retire(void);
+bool server_host_is_down(void);
+void server_host_end(void);
+
+/* Faults. Those that need a running server do nothing without one. */
+
+void server_host_restart(enum ending ending, enum mishap mishap, uint64_t downtime);
+/* Removes the export and adds it again. */
+void server_host_reopen_export(void);
+void server_host_stall(uint64_t duration, bool is_one_thread);
+void server_host_slow_disk(uint64_t duration);
+void server_host_fail_next_sync(void);
+void server_host_evict_somebody(void);
+
+/* Ends the disk's faults, as an operator would. */
+void server_host_repair(void);
+bool server_host_is_healthy(void);

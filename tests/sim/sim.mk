@@ -1,0 +1,54 @@
+# The deterministic simulation; see docs/testing.md.
+SIM := $(BUILD)/tests/sim/simulate
+SIM_OBJECTS := $(call objects,$(call sources,tests/sim) tests/sim/main.c)
+# tests/sim/world/memory.c stands in for these.
+SIM_WRAPPED := allocate free pages_map pages_unmap clock_now log_line log_limit_admits
+SIM_LINK = $(link) $(SIM_WRAPPED:%=-Wl,--wrap=%)
+SEEDS ?= 2000
+SOAK_SEEDS ?= 100000
+FIRST_SEED ?= 1
+
+.PHONY: sim sim-mutants
+
+$(SIM): $(SIM_OBJECTS) $(ARCHIVES)
+	@mkdir -p $(@D)
+	$(SIM_LINK)
+
+sim: $(SIM)
+	$(SIM) run --first $(FIRST_SEED) --count $(SEEDS)
+
+# A mutant is the simulation with one safeguard taken out of a copy of one source file. Each has the
+# file, the edit, and the promise that the simulation must then report as broken.
+MUTANT_client-fence := client/remote/connection.c 2
+EDIT_client-fence := s/if (connection->slots\[0\].lane != NULL)/if (false)/
+MUTANT_server-fence := server/session/session.c 2
+EDIT_server-fence := s/if (close_generation(peer, peer->fences\[i\])/& || true/
+MUTANT_takeover-fence := server/session/session.c 2
+EDIT_takeover-fence := s/are_gone = false;//
+MUTANT_fua := client/remote/lane.c 1
+EDIT_fua := s/: op->flags & DISK_FUA)/: 0)/
+MUTANT_power-loss := server/export/history.c 4
+EDIT_power-loss := s/!history->is_clean && !id_equal(&history->boot, boot)/false/
+MUTANT_failed-sync := server/export/export.c 4
+EDIT_failed-sync := s/history->writers.count = 0;//
+MUTANT_lease := server/export/lease.c [35]
+EDIT_lease := s/i < table->count && !terms->is_takeover/false/
+MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease
+MUTANT_FOLDER := $(BUILD)/obj/mutants
+
+$(MUTANTS:%=$(MUTANT_FOLDER)/%.c): $(MUTANT_FOLDER)/%.c: $$(firstword $$(MUTANT_$$*)) tests/sim/sim.mk
+	@mkdir -p $(@D)
+	sed '$(EDIT_$*)' $< > $@
+	@! cmp -s $< $@ || { rm $@; echo "EDIT_$* no longer fits $<; mend tests/sim/sim.mk"; exit 1; }
+
+$(MUTANT_FOLDER)/%.o: $(MUTANT_FOLDER)/%.c
+	$(CC) $(ALL_CPPFLAGS) $(ALL_CFLAGS) -w -MMD -MP -c -o $@ $<
+
+# The linker takes nothing from an archive that an object has defined.
+$(MUTANT_FOLDER)/%.sim: $(MUTANT_FOLDER)/%.o $(SIM_OBJECTS) $(ARCHIVES)
+	$(SIM_LINK)
+
+sim-mutants: $(MUTANTS:%=sim-mutant-%)
+
+sim-mutant-%: $(MUTANT_FOLDER)/%.sim
+	@tests/sim/catch-mutant $< '$(lastword $(MUTANT_$*))'
