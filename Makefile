@@ -133,6 +133,7 @@ run-linters:
 	@tools/lint $(FILES)
 
 include tests/fuzz/fuzz.mk
+include tools/package/package.mk
 
 include tests/sim/sim.mk
 

@@ -10,7 +10,7 @@ from harness.guest_node import Lab  # noqa: E402
 from harness.node import NativeNode, Trial  # noqa: E402
 from labkit import Native  # noqa: E402
 
-GUEST_FIXTURES = {"guest", "old_guest", "pair"}
+GUEST_FIXTURES = {"guest", "old_guest", "pair", "systemd_guest", "systemd_pair"}
 TEST_TIMEOUT = int(os.environ.get("RDMA_NBD_TEST_TIMEOUT", 600))
 TRIAL = pytest.StashKey()
 PASSED = pytest.StashKey()
@@ -84,6 +84,18 @@ def old_guest(lab, trial):
 def pair(lab, trial):
     """Two one-CPU guests joined by two cables."""
     return lab.pair(trial)
+
+
+@pytest.fixture
+def systemd_guest(lab, trial):
+    """A guest with systemd and udev, booted for this test alone."""
+    return lab.with_systemd(trial)
+
+
+@pytest.fixture
+def systemd_pair(lab, trial):
+    """A server guest, and a client guest with systemd."""
+    return lab.pair_with_systemd(trial)
 
 
 @pytest.fixture(params=["native", pytest.param("guest", marks=pytest.mark.lab)])

@@ -164,6 +164,13 @@ class PersistentNode(GuestNode):
         self.machine.run(["mount", "--mkdir", "-t", "ext4", self._folder_disk, self.folder])
 
 
+class DisposableNode(GuestNode):
+    """A guest that the test changes past mending, as by installing a package."""
+
+    def release(self, clean):
+        self.machine.power_off()
+
+
 class Pair(NamedTuple):
     """Two guests, named for their usual jobs, and the two cables between them."""
 
@@ -184,6 +191,22 @@ class Lab(ExitStack):
         guest = self._guest(kernel, kernel=kernel)
         guest.boot()
         return GuestNode(guest, trial)
+
+    def with_systemd(self, trial):
+        guest = self._guest("systemd", systemd=True, cpus=1, memory="2G")
+        guest.boot()
+        return DisposableNode(guest, trial)
+
+    def pair_with_systemd(self, trial):
+        """One cable, and systemd on the client."""
+        server = self._guest("plain server", number=1, cpus=1, memory="1G")
+        client = self._guest("systemd client", number=2, cpus=1, memory="2G", systemd=True)
+        if not server.ports:
+            Cable(server, client)
+        client.power_on()
+        server.boot()
+        client.boot()
+        return Pair(GuestNode(server, trial), DisposableNode(client, trial), [])
 
     def pair(self, trial):
         guests = [self._guest(number, number=number, cpus=1, memory="1G", disks=[None, None])

@@ -1,0 +1,145 @@
+"""The package and its units, under a real systemd."""
+
+import subprocess
+
+import pytest
+
+from harness import MiB, pattern
+from harness.manual import blocks
+from harness.node import CHECKOUT
+from labkit import wait_for
+
+GUIDE = "docs/getting-started.md"
+DISK = "/dev/disk/by-id/rdma-nbd-data"
+# A guest has neither a package mirror nor sshd, and plays both hosts.
+STAND_INS = """
+set -e
+apt-get() { shift; dpkg --no-triggers --install "$@"; }
+scp() { test -f "${2#*:}"; }
+"""
+
+
+@pytest.fixture(scope="module")
+def package_folder():
+    subprocess.run(["make", "-s", "deb"], cwd=CHECKOUT, check=True)
+    return CHECKOUT / "build"
+
+
+def follow(node, folder, commands):
+    return node.run(f"{STAND_INS}cd {folder}\n{commands}", timeout=300)
+
+
+def install(node, folder):
+    return follow(node, folder, blocks(GUIDE, "Install")[0].splitlines()[0])
+
+
+def main_pid(node, unit):
+    return int(node.run(["systemctl", "show", "--value", "-p", "MainPID", unit]).stdout)
+
+
+def runs_replaced_binary(node, pid):
+    return node.os("readlink", f"/proc/{pid}/exe").endswith("(deleted)")
+
+
+def journal(node, unit):
+    return node.run(["journalctl", "-o", "cat", "-u", unit]).stdout
+
+
+def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest, package_folder):
+    guest = systemd_guest
+    follow(guest, package_folder, blocks(GUIDE, "Install")[0])
+    assert main_pid(guest, "rdma-nbd-server") == 0
+    for heading in "On the server", "On the client":
+        for block in blocks(GUIDE, heading, HOST=guest.address):
+            follow(guest, package_folder, block)
+    assert guest.run(["findmnt", "-no", "SOURCE", "/mnt/data"]).stdout.startswith("/dev/nbd")
+    server, client = main_pid(guest, "rdma-nbd-server"), main_pid(guest, "rdma-nbd-disk@data")
+    load = guest.start_load("/mnt/data/file", size=4 * MiB, iodepth=4)
+
+    assert f"rdma-nbd-client restart {DISK}" in install(guest, package_folder).stdout
+    assert main_pid(guest, "rdma-nbd-server") not in (0, server)
+    assert runs_replaced_binary(guest, client)
+    load.wait_for_progress()
+
+    for block in blocks(GUIDE, "Maintenance, with the disk mounted"):
+        follow(guest, package_folder, block)
+        load.wait_for_progress()
+    assert not runs_replaced_binary(guest, client)
+    assert int(guest.run(["blockdev", "--getsize64", DISK]).stdout) == 2048 * MiB
+
+    guest.run(["rdma-nbd-server", "add", "scratch=memory:1M"])
+    server = main_pid(guest, "rdma-nbd-server")
+    assert "keeps running the old release" in install(guest, package_folder).stdout
+    assert main_pid(guest, "rdma-nbd-server") == server
+    load.stop()
+
+    guest.os("sync")
+    guest.os("kill", client, 9)
+    wait_for(lambda: main_pid(guest, "rdma-nbd-disk@data") == 0, "systemd to notice")
+    guest.run(["systemctl", "start", "rdma-nbd-disk@data"])
+    guest.write("/mnt/data/after", "the client came back")
+    guest.run(["systemctl", "stop", "rdma-nbd-disk@data"])
+    assert guest.run(["findmnt", "/mnt/data"], check=False).status == 1
+    guest.run(["systemctl", "stop", "rdma-nbd-server"])
+    assert guest.run(["debugfs", "-R", "cat after", "/srv/data.img"]).stdout == "the client came back"
+    guest.fsck("/srv/data.img")
+
+
+def test_units_wait_for_an_address_and_a_server_that_come_late(systemd_guest, package_folder):
+    guest = systemd_guest
+    install(guest, package_folder)
+    guest.run(["rdma-nbd-server", "keygen", "/etc/rdma-nbd/key.psk"])
+    guest.write("/etc/rdma-nbd/server.conf",
+                "[server]\nlisten = 192.0.2.77\n[export data]\nsource = memory:4M\n")
+    guest.write("/etc/rdma-nbd/disks/data.conf", "target = 192.0.2.77/data\n")
+    guest.run("systemctl start --no-block rdma-nbd-disk@data")
+    wait_for(lambda: "waiting for 192.0.2.77" in journal(guest, "rdma-nbd-disk@data"), "the client")
+    guest.run("systemctl start --no-block rdma-nbd-server")
+    wait_for(lambda: "waiting: " in journal(guest, "rdma-nbd-server"), "the server")
+    assert "192.0.2.77" in journal(guest, "rdma-nbd-server")
+
+    guest.run("ip address add 192.0.2.77/24 dev lab0")
+    guest.run("systemctl start rdma-nbd-server rdma-nbd-disk@data")
+    assert guest.read(DISK, 0, 512) == bytes(512)
+
+
+def mount_through_units(pair, package_folder):
+    """Gives the server, with a client that holds unwritten data and a network that will go."""
+    server = pair.server.start_server("data=" + pair.server.image(64 * MiB))
+    client = pair.client
+    install(client, package_folder)
+    client.write("/etc/rdma-nbd/key.psk", client.trial.key_line, mode=0o600)
+    client.write("/etc/systemd/system/cable.service",
+                 "[Unit]\nBefore=network.target\nWants=network.target\n[Service]\n"
+                 "RemainAfterExit=yes\nExecStop=/bin/ip link set lab0 down\n")
+    client.run("systemctl start cable")
+    for block in blocks(GUIDE, "On the client", HOST=server.address):
+        follow(client, package_folder, block.replace("scp", ": scp"))
+    client.write("/mnt/data/dirty", pattern(MiB))
+    return server
+
+
+def reboot(node):
+    node.machine.spawn(["systemctl", "reboot"])
+    wait_for(lambda: not node.alive, "the guest to shut down", timeout=200)
+    assert "reboot: Restarting system" in node.kernel_messages()
+
+
+def test_a_reboot_unmounts_and_detaches_before_the_network_goes(systemd_pair, package_folder):
+    server = mount_through_units(systemd_pair, package_folder)
+    reboot(systemd_pair.client)
+
+    server.wait_for_log("has left")
+    server.stop()
+    host, image = systemd_pair.server, systemd_pair.server.path("disk")
+    assert "needs_recovery" not in host.run(["dumpe2fs", "-h", image]).stdout
+    host.fsck(image)
+    host.run(["debugfs", "-R", f"dump dirty {host.path('dirty')}", image])
+    assert host.read(host.path("dirty")) == pattern(MiB)
+
+
+@pytest.mark.soak
+def test_a_reboot_ends_with_the_server_off(systemd_pair, package_folder):
+    mount_through_units(systemd_pair, package_folder).kill()
+    reboot(systemd_pair.client)
+    assert "I/O error, dev nbd" in systemd_pair.client.kernel_messages()

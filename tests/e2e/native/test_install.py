@@ -1,0 +1,59 @@
+"""`make install`, and the man pages and completion that it brings."""
+
+import re
+import subprocess
+
+import pytest
+
+from harness.node import CHECKOUT
+
+PROGRAMS = ["rdma-nbd-server", "rdma-nbd-client"]
+
+
+def make(target, root):
+    subprocess.run(["make", "-s", target, "VARIANT=asan", f"DESTDIR={root}", "PREFIX=/opt/x"],
+                   cwd=CHECKOUT, check=True)
+
+
+def output(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    root = tmp_path_factory.mktemp("root")
+    make("install", root)
+    return root / "opt/x"
+
+
+def test_uninstall_removes_all_that_install_made(tmp_path):
+    make("install", tmp_path)
+    unit = (tmp_path / "opt/x/lib/systemd/system/rdma-nbd-server.service").read_text()
+    assert "ExecStart=/opt/x/sbin/rdma-nbd-server " in unit and "NoNewPrivileges=yes" in unit
+    make("uninstall", tmp_path)
+    assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_the_man_page_has_every_command_and_flag(prefix, program):
+    page = (prefix / f"share/man/man8/{program}.8").read_text().replace("\\-", "-")
+    sections = {text.split()[0]: text for text in page.split("\n.SS ")[1:]}
+    commands = re.findall(r"^  ([a-z]+) ", output(prefix / "sbin" / program, "--help"), re.M)
+    assert "status" in commands and "@" not in page.splitlines()[0]
+    for command in commands:
+        usage = output(prefix / "sbin" / program, command, "--help")
+        for flag in re.findall(r"^  (--[-a-z]+)", usage, re.M):
+            assert f".B {flag}" in sections[command]
+
+
+@pytest.mark.parametrize("line, offers", [
+    ("rdma-nbd-client se", ["serve", "set"]),
+    ("rdma-nbd-server export --da", ["--data-path"]),
+    ("rdma-nbd-server export --data-path o", ["one-sided"]),
+])
+def test_completion(prefix, line, offers):
+    words = line.split()
+    script = (f"PATH={prefix}/sbin:$PATH; . {prefix}/share/bash-completion/completions/{words[0]}; "
+              f"COMP_WORDS=({line}); COMP_CWORD={len(words) - 1}; "
+              f"_rdma_nbd {words[0]} {words[-1]} {words[-2]}; echo ${{COMPREPLY[*]}}")
+    assert sorted(output("bash", "-c", script).split()) == offers
