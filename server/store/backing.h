@@ -152,6 +152,15 @@ int sync_now(struct store *store);
 struct disk *store_disk_open(struct store *store, struct loop *loop);
 void store_disk_close(struct disk *interface);
 
+/* batch.c */
+
+enum {
+	BATCH_OPS_MAX = 64
+};
+
+/* Tries reads and writes of a tmpfs file. Gives a bit for each that is done; do the rest singly. */
+uint64_t batch_transfer(const struct backing *backing, struct disk_op *const *ops, unsigned count);
+
 /* transfer.c and space.c. These block; `bounce` is a helper slot's buffer, for O_DIRECT. */
 
 int transfer_read(const struct backing *backing, uint8_t *data, uint64_t offset, size_t length,

@@ -1,7 +1,7 @@
 /*
  * A store's disk. The ops of one turn start together, and each goes one of four ways:
  *
- *   a read or write in memory        copied here and now
+ *   a read or write in memory        copied here and now; on tmpfs, many in one call
  *   a plain read or write on a disk  gate -> io_uring      -> sync, if FUA
  *   a flush                          sync
  *   anything else                    gate -> helper thread -> sync, if FUA
@@ -16,6 +16,11 @@
 
 #include "common/base/log.h"
 #include "server/store/request.h"
+
+enum {
+	/* Beside a larger copy, a system call of its own costs nothing. */
+	GATHERED_BYTES_MAX = 32 * 1024
+};
 
 static bool is_transfer(const struct disk_op *op)
 {
@@ -200,12 +205,41 @@ static void start(struct store_disk *disk, struct disk_op *op)
 	}
 }
 
+struct gathering {
+	struct disk_op *ops[BATCH_OPS_MAX];
+	unsigned count;
+};
+
+static bool is_worth_gathering(const struct backing *backing, const struct disk_op *op)
+{
+	return backing->medium == MEDIUM_TMPFS && is_transfer(op) &&
+	       op->length <= GATHERED_BYTES_MAX && !backing_is_damaged(backing);
+}
+
+static void start_gathered(struct store_disk *disk, struct gathering *gathering)
+{
+	uint64_t done = batch_transfer(disk->backing, gathering->ops, gathering->count);
+
+	for (unsigned i = 0; i < gathering->count; i++) {
+		struct request *request = request_of(gathering->ops[i]);
+
+		*request = (struct request){.disk = disk};
+		if (done >> i & 1)
+			conclude(request, 0);
+		else
+			start(disk, gathering->ops[i]);
+	}
+	gathering->count = 0;
+}
+
 static void start_submitted(struct task *task)
 {
 	struct store_disk *disk = container_of(task, struct store_disk, start_task);
 	bool is_size_checked = false;
+	struct gathering gathering;
 	struct list batch;
 
+	gathering.count = 0;
 	list_init(&batch);
 	list_splice(&batch, &disk->submitted);
 	for (struct disk_op *op; (op = list_pop(&batch, struct disk_op, node)) != NULL;) {
@@ -215,8 +249,14 @@ static void start_submitted(struct task *task)
 			size_detect_shrink(disk->backing);
 			is_size_checked = true;
 		}
-		start(disk, op);
+		if (is_worth_gathering(disk->backing, op))
+			gathering.ops[gathering.count++] = op;
+		else
+			start(disk, op);
+		if (gathering.count == BATCH_OPS_MAX)
+			start_gathered(disk, &gathering);
 	}
+	start_gathered(disk, &gathering);
 }
 
 static void submit(struct disk *interface, struct disk_op *op)
