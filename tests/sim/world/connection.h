@@ -83,8 +83,8 @@ struct link *sim_link_connect(struct connection *connection, struct loop *home,
 /* On the listener's loop. */
 struct link *sim_link_requested(struct connection *connection, struct loop *home);
 /* Takes the packet. */
-void sim_link_receive(struct sim_link *link, struct packet *packet);
-void sim_link_break(struct sim_link *link, int code, const char *why);
+void sim_link_receive(struct sim_link *sim, struct packet *packet);
+void sim_link_break(struct sim_link *sim, int code, const char *why);
 
 /* domain.c */
 

@@ -119,15 +119,17 @@ void stream_send_one(struct stream *stream, struct packet *packet)
 void stream_abandon(struct stream *stream, bool is_silent)
 {
 	struct connection *connection = stream->connection;
-	bool is_losing = false;
+	struct list lost;
 
-	list_for_each(packet, &stream->packets, struct packet, node) {
-		is_losing |= chance_one_in(8);
-		if (is_losing)
-			packet_destroy(packet);
-		else
-			packet_own_bytes(packet);
+	list_init(&lost);
+	list_splice(&lost, &stream->packets);
+	while (!list_is_empty(&lost) && !chance_one_in(8)) {
+		struct packet *survivor = list_pop(&lost, struct packet, node);
+
+		packet_own_bytes(survivor);
+		list_append(&stream->packets, &survivor->node);
 	}
+	packets_destroy(&lost);
 	if (!is_silent && (cut_until(connection) <= world_now() || chance_one_in(2)))
 		stream_send_one(stream, packet_create(PACKET_CLOSE, NULL, 0));
 	schedule_arrival(stream);
@@ -167,6 +169,7 @@ static void on_arrival(struct timer *timer)
 
 		struct packet *packet = list_pop(&stream->packets, struct packet, node);
 
+		assert(stream->packets.next != &packet->node); /* for the static analyser */
 		if (packet->type == PACKET_REQUEST)
 			take_request(connection, packet);
 		else if (stream->receiver != NULL)
