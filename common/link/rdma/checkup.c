@@ -34,6 +34,17 @@ static void check_libraries(struct findings *findings)
 		finding(findings, VERDICT_OK, "libraries", "%s", libraries.text);
 }
 
+/* Tries before it looks, since trying makes the kernel load what it can. */
+static int check_support(struct error *error)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+
+	if (channel == NULL)
+		return explain_unusable_host(verbs_errno(), error);
+	rdma_destroy_event_channel(channel);
+	return 0;
+}
+
 static const char *fabric_of(struct ibv_context *verbs, uint8_t number,
 			     const struct ibv_port_attr *port)
 {
@@ -208,7 +219,7 @@ void rdma_checkup(struct findings *findings)
 
 	check_libraries(findings);
 
-	int err = explain_missing_support(&error);
+	int err = check_support(&error);
 
 	if (err == 0) {
 		finding(findings, VERDICT_OK, "rdma",

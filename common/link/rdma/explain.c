@@ -93,7 +93,8 @@ static int check_providers(struct error *error)
 			 "ibverbs-providers (Debian, Ubuntu) or libibverbs (Fedora, RHEL)");
 }
 
-int explain_missing_support(struct error *error)
+/* 0 if nothing is missing. */
+static int explain_missing_support(struct error *error)
 {
 	if (!any_path("/sys/class/infiniband/*", F_OK))
 		return error_set(
@@ -108,9 +109,11 @@ int explain_missing_support(struct error *error)
 				    "/dev/infiniband/uverbs*", error);
 
 	if (err == 0)
+		err = check_providers(error);
+	if (err == 0)
 		err = check_device_node("rdma_ucm", "/sys/class/misc/rdma_cm",
 					"/dev/infiniband/rdma_cm", error);
-	return err < 0 ? err : check_providers(error);
+	return err;
 }
 
 int explain_unusable_host(int err, struct error *error)

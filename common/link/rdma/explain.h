@@ -15,9 +15,8 @@ static inline int verbs_errno(void)
 /* `action` follows "cannot". */
 int explain_call(int err, const char *action, struct error *error);
 
-/* Finds what this host lacks: a device, a module, a device node or a provider. 0 if nothing. */
-int explain_missing_support(struct error *error);
-/* The same, after the libraries have failed to start with `err`. */
+/* The libraries did not start: finds the device, module, device node or provider that is missing.
+ */
 int explain_unusable_host(int err, struct error *error);
 
 int explain_bind(int err, const struct sockaddr_storage *address, struct error *error);
