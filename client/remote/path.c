@@ -7,7 +7,7 @@
 #include "common/base/random.h"
 
 #define BACKOFF_FIRST (50 * MILLISECOND)
-#define BACKOFF_MAX (800 * MILLISECOND)
+#define BACKOFF_MAX (500 * MILLISECOND)
 #define RECONNECT_STEP_TIMEOUT SECOND
 /* A path that fails sooner than this keeps backing off. */
 #define STEADY_TIME (2 * SECOND)
