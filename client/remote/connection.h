@@ -72,7 +72,7 @@ int opening_opened(struct connection *connection, const struct wire_opened *open
 
 /* For opening.c. */
 
-void connection_fail(void *connection, int code, const struct error *error);
+void connection_fail(void *context, int code, const struct error *error);
 void connection_run_job(struct connection *connection, void (*work)(struct job *job),
 			void (*done)(struct job *job));
 /* For a job's done(): false if the connection is closing, which then goes on. */

@@ -66,7 +66,7 @@ void dialogue_start(struct dialogue *dialogue, struct loop *home, struct destina
 void dialogue_end(struct dialogue *dialogue);
 
 /* With the signature of a link's failure callbacks. */
-void dialogue_fail(void *dialogue, int code, const struct error *error);
+void dialogue_fail(void *context, int code, const struct error *error);
 
 /* For LIST and LOOKUP. */
 void dialogue_send_name(struct dialogue *dialogue, enum wire_type type, const char *name);

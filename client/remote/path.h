@@ -28,5 +28,5 @@ struct address_text path_name(const struct path *path);
 
 void path_note_connect_time(struct path *path, uint64_t time);
 void path_came_up(struct path *path);
-void path_failed(struct path *path, bool was_up, int code, const struct error *error);
+void path_failed(struct path *path, bool was_up, int code, const struct error *cause);
 void path_closed(struct path *path);

@@ -97,7 +97,7 @@ void peer_dismiss(struct peer *peer, int code, const struct error *error);
 /* Closes without a word. The peer stays until its last write has landed, and is freed later. */
 void peer_close(struct peer *peer);
 /* Logs the cause, and closes. */
-void peer_lose(void *peer, int code, const struct error *error);
+void peer_lose(void *context, int code, const struct error *error);
 /* For when something that a closing peer waits for has ended. */
 void peer_advance(struct peer *peer);
 uint64_t peer_oldest_request(const struct peer *peer);
