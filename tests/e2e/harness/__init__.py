@@ -3,12 +3,12 @@
 from labkit import CommandFailed, MachineDied, TimedOut, wait_for
 
 from .checks import assert_explains, data_extents, finish, nbd_error, start_write
-from .load import Load
+from .load import Load, StrictLoad
 from .model import run_mix
 from .node import CHECKOUT
 from .programs import Client, Server
 from .units import GiB, KiB, MiB, TiB, pattern
 
 __all__ = ["CHECKOUT", "Client", "CommandFailed", "GiB", "KiB", "Load", "MachineDied", "MiB",
-           "Server", "TiB", "TimedOut", "assert_explains", "data_extents", "finish", "nbd_error",
-           "pattern", "run_mix", "start_write", "wait_for"]
+           "Server", "StrictLoad", "TiB", "TimedOut", "assert_explains", "data_extents", "finish",
+           "nbd_error", "pattern", "run_mix", "start_write", "wait_for"]

@@ -12,6 +12,15 @@ JOB = {"name": "load", "thread": 1, "rw": "randwrite", "iodepth": 32,
        "bssplit": "4k/60:16k/20:64k/15:256k/5", "verify": "crc32c", "verify_fatal": 1,
        "verify_state_save": 0, "output-format": "json"}
 ENDLESS = {"time_based": 1, "runtime": "1d", "verify_backlog": 256}
+# An old block has a good checksum too. fio tells it from the latest by its serial number, but only
+# in a job of one block size that is not timed, and whose passes differ in their order.
+STRICT = {"loops": 10 ** 9, "randrepeat": 0, "verify_backlog": 128, "group_reporting": 1,
+          "exitall_on_error": 1}
+STRICT_DEPTHS = {"4k": 20, "16k": 7, "64k": 4, "256k": 1}
+
+
+def arguments(job):
+    return [f"--{name}={value}" for name, value in job.items()]
 
 
 class Load:
@@ -27,7 +36,10 @@ class Load:
         self._progress = f"{node.tmpfs}/{node.unique('load')}"
         if endless:
             job["write_iolog"] = self._progress
-        self.process = node.spawn(["fio", *(f"--{name}={value}" for name, value in job.items())])
+        self.process = node.spawn(["fio", *self._arguments(job)])
+
+    def _arguments(self, job):
+        return arguments(job)
 
     def wait_for_progress(self, **options):
         """Returns once an endless load has got some hundred requests further."""
@@ -55,3 +67,23 @@ class Load:
         assert job["error"] == 0 and "verify" not in self.process.stderr, repr(self.process)
         assert job["read"]["io_bytes"] > 0, f"nothing was verified: {self.process!r}"
         return job
+
+
+class StrictLoad(Load):
+    """An endless load that also notices a lost write: four jobs, each on a quarter of `size`."""
+
+    def __init__(self, node, target, **options):
+        super().__init__(node, target, endless=True, **options)
+        self.wait_for_progress()
+
+    def _arguments(self, job):
+        for name in "name", "bssplit", "time_based", "runtime":
+            del job[name]
+        share = job.pop("size") // len(STRICT_DEPTHS)
+        log = job.pop("write_iolog")
+        result = arguments({**job, **STRICT})
+        for index, (size, depth) in enumerate(STRICT_DEPTHS.items()):
+            part = {"name": size, "bs": size, "iodepth": depth, "size": share}
+            result += arguments({**part, "offset": index * share} if index else
+                                {**part, "write_iolog": log})
+        return result
