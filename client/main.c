@@ -3,9 +3,11 @@
 int main(int argc, char **argv)
 {
 	static const struct command *const commands[] = {
-		&serve_command, &client_status_command, &client_set_command,
-		&list_command,  &bench_command,         &doctor_command,
-		NULL,
+		&serve_command,         &attach_command,
+		&detach_command,        &restart_command,
+		&client_status_command, &client_set_command,
+		&list_command,          &bench_command,
+		&doctor_command,        NULL,
 	};
 
 	return commands_run("Use a disk that rdma-nbd-server exports.", commands, argc, argv);

@@ -71,6 +71,13 @@ void nbd_request_submit(struct nbd_connection *connection, struct nbd_request *r
 	disk_submit(connection->worker->pool.queue->disk, &piece->op);
 }
 
+static bool is_finished(const struct nbd_connection *connection)
+{
+	return connection->input.state == NBD_INPUT_ENDED && connection->op_count == 0 &&
+	       list_is_empty(&connection->reads.waiting) &&
+	       list_is_empty(&connection->output.replies);
+}
+
 void nbd_connection_close(struct nbd_connection *connection)
 {
 	if (connection->state != NBD_CONNECTION_OPEN)
@@ -78,7 +85,8 @@ void nbd_connection_close(struct nbd_connection *connection)
 	connection->state = NBD_CONNECTION_CLOSING;
 	watch_stop(&connection->watch);
 	timer_stop(&connection->stop_timer);
-	shutdown(connection->fd, SHUT_RDWR);
+	if (!connection->is_handed_over || !is_finished(connection))
+		shutdown(connection->fd, SHUT_RDWR);
 	nbd_input_end(connection);
 	nbd_reads_reclaim(connection);
 	nbd_pool_withdraw(&connection->worker->pool, &connection->reads.claim);
@@ -102,13 +110,6 @@ static void wind_down(struct nbd_connection *connection)
 	worker->pool.user_count--;
 	free(connection);
 	worker->connection_ended(worker);
-}
-
-static bool is_finished(const struct nbd_connection *connection)
-{
-	return connection->input.state == NBD_INPUT_ENDED && connection->op_count == 0 &&
-	       list_is_empty(&connection->reads.waiting) &&
-	       list_is_empty(&connection->output.replies);
 }
 
 /* Room is watched for only while it lacks: every read by the peer would wake us. */
@@ -190,6 +191,12 @@ void nbd_connection_stop(struct nbd_connection *connection)
 	shutdown(connection->fd, SHUT_RD);
 	connection->sent_at_stop_check = connection->output.sent_bytes;
 	timer_start(&connection->stop_timer, loop_of(connection), STOP_PATIENCE);
+}
+
+void nbd_connection_hand_over(struct nbd_connection *connection)
+{
+	connection->is_handed_over = true;
+	nbd_connection_schedule(connection);
 }
 
 static void on_arrival(struct task *task)

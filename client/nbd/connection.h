@@ -106,6 +106,7 @@ struct nbd_connection {
 	struct list node;
 	int fd;
 	struct nbd_terms terms;
+	bool is_handed_over;
 	struct task arrival, task;
 	struct watch watch;
 	struct timer stop_timer;
@@ -127,6 +128,8 @@ void nbd_worker_init(struct nbd_worker *worker, const struct volume *volume,
 void nbd_connection_start(struct nbd_worker *worker, int fd, const struct nbd_terms *terms);
 /* Answers what the peer has sent so far, unless it stops reading, and then closes. */
 void nbd_connection_stop(struct nbd_connection *connection);
+/* Answers what it has begun to read, and then lets go of the socket without shutting it down. */
+void nbd_connection_hand_over(struct nbd_connection *connection);
 /* Starts and sends nothing more. Operations in flight are waited for. */
 void nbd_connection_close(struct nbd_connection *connection);
 void nbd_connection_schedule(struct nbd_connection *connection);

@@ -91,6 +91,10 @@ static enum step take_header(struct nbd_connection *connection)
 	struct nbd_input *input = &connection->input;
 	struct nbd_command command;
 
+	if (buffered_bytes(input) == 0 && connection->is_handed_over) {
+		nbd_input_end(connection);
+		return STEP_WAITS;
+	}
 	if (buffered_bytes(input) < HEADER_BYTES)
 		return STEP_NEEDS_BYTES;
 
@@ -234,23 +238,35 @@ static enum step take_steps(struct nbd_connection *connection)
 	return step;
 }
 
-/* Moves what is unparsed to the front of the buffer, and gives the room behind it. */
-static struct iovec buffer_room(struct nbd_input *input)
+/* How many unparsed bytes the buffer may hold after the next read. */
+static size_t buffer_limit(const struct nbd_connection *connection)
 {
+	const struct nbd_input *input = &connection->input;
+
+	if (input->state == NBD_INPUT_STREAMS_PAYLOAD)
+		return connection->is_handed_over ? 0 : HEADER_BYTES;
+	if (input->state == NBD_INPUT_AWAITS_HEADER)
+		return connection->is_handed_over || input->expects_large ? HEADER_BYTES
+									  : NBD_INPUT_BYTES;
+	return connection->is_handed_over ? min_u64(payload_left(input->request), NBD_INPUT_BYTES)
+					  : NBD_INPUT_BYTES;
+}
+
+/* Moves what is unparsed to the front of the buffer, and gives the room behind it. */
+static struct iovec buffer_room(struct nbd_connection *connection)
+{
+	struct nbd_input *input = &connection->input;
+
 	memmove(input->buffer, input->buffer + input->start, buffered_bytes(input));
 	input->end -= input->start;
 	input->start = 0;
-
-	bool reads_ahead = !input->expects_large || input->state == NBD_INPUT_BUFFERS_PAYLOAD;
-	size_t limit = reads_ahead ? sizeof(input->buffer) : HEADER_BYTES;
-
-	return (struct iovec){input->buffer + input->end, limit - input->end};
+	return (struct iovec){input->buffer + input->end, buffer_limit(connection) - input->end};
 }
 
 static void receive(struct nbd_connection *connection)
 {
 	struct nbd_input *input = &connection->input;
-	struct iovec parts[2] = {{NULL, 0}, buffer_room(input)};
+	struct iovec parts[2] = {{NULL, 0}, buffer_room(connection)};
 	struct msghdr message = {.msg_iov = parts, .msg_iovlen = ARRAY_LENGTH(parts)};
 
 	if (input->piece != NULL)

@@ -23,6 +23,7 @@ struct nbd_listener {
 	struct nbd_lobby lobby;
 	struct nbd_roster roster;
 	struct task *stopped;
+	void (*stop_connection)(struct nbd_connection *connection);
 	unsigned awaited_count; /* stations that have yet to finish this step of the stop */
 	unsigned station_count;
 	struct station stations[VOLUME_QUEUES_MAX];
@@ -99,7 +100,7 @@ static void on_stop(struct task *task)
 
 	station->is_stopping = true;
 	list_for_each(connection, &station->worker.connections, struct nbd_connection, node)
-		nbd_connection_stop(connection);
+		station->listener->stop_connection(connection);
 	report_if_drained(station);
 }
 
@@ -134,13 +135,25 @@ static void on_retired(struct task *task)
 	free(listener);
 }
 
-void nbd_listener_stop(struct nbd_listener *listener, struct task *stopped)
+static void stop_stations(struct nbd_listener *listener, struct task *stopped)
 {
 	nbd_lobby_close(&listener->lobby);
 	listener->stopped = stopped;
 	listener->awaited_count = listener->station_count;
 	for (unsigned i = 0; i < listener->station_count; i++)
 		loop_post(listener->stations[i].loop, &listener->stations[i].stop);
+}
+
+void nbd_listener_stop(struct nbd_listener *listener, struct task *stopped)
+{
+	listener->stop_connection = nbd_connection_stop;
+	stop_stations(listener, stopped);
+}
+
+void nbd_listener_hand_over(struct nbd_listener *listener, struct task *stopped)
+{
+	listener->stop_connection = nbd_connection_hand_over;
+	stop_stations(listener, stopped);
 }
 
 static void add_station(struct nbd_listener *listener, const struct volume *volume,

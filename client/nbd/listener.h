@@ -29,3 +29,9 @@ void nbd_listener_adopt(struct nbd_listener *listener, int fd);
  * the listener, and posts `stopped` to the home loop. A peer that does not read is not waited for.
  */
 void nbd_listener_stop(struct nbd_listener *listener, struct task *stopped);
+
+/*
+ * The same, but takes no further request, and leaves each socket open between two of them: whoever
+ * holds a duplicate can give it to another listener.
+ */
+void nbd_listener_hand_over(struct nbd_listener *listener, struct task *stopped);

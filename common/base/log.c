@@ -13,9 +13,9 @@ enum {
 };
 
 static enum log_level threshold;
-static bool uses_syslog;
 static pthread_mutex_t problem_lock = PTHREAD_MUTEX_INITIALIZER;
 static char last_problem[LINE_BYTES];
+static atomic_bool uses_syslog;
 
 void log_set_threshold(enum log_level level)
 {

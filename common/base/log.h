@@ -12,7 +12,7 @@ enum log_level {
 	LOG_LEVEL_SILENT,
 };
 
-/* Call these before there are threads. The default is every line, to stderr. */
+/* Set the threshold before there are threads. The default is every line, to stderr. */
 void log_set_threshold(enum log_level level);
 void log_use_syslog(void);
 

@@ -292,6 +292,35 @@ static void a_stop_answers_all_that_was_sent(void **state)
 	close(fd);
 }
 
+static void a_hand_over_falls_between_two_requests(void **state)
+{
+	static const uint8_t payload[512];
+	struct nbd_wire_request request = {
+		.magic = htobe32(NBD_REQUEST_MAGIC),
+		.type = htobe16(NBD_WRITE),
+		.length = htobe32(sizeof(payload)),
+	};
+	int fds[2];
+
+	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
+	nbd_listener_adopt(rig.listener, dup(fds[1]));
+	assert_int_equal(write(fds[0], &request, 10), 10);
+	settle();
+	nbd_listener_hand_over(rig.listener, &rig.stopped);
+	rig.listener = NULL;
+	settle();
+	assert_int_equal(write(fds[0], (uint8_t *)&request + 10, 18), 18);
+	assert_int_equal(write(fds[0], payload, sizeof(payload)), sizeof(payload));
+	send_request(fds[0], NBD_FLUSH, 0, 0, 0);
+	complete(0);
+	assert_int_equal(receive_error(fds[0]), NBD_OK);
+	assert_false(drain(fds[0]));
+	assert_int_equal(read(fds[1], &request, sizeof(request)), sizeof(request));
+	assert_int_equal(be16toh(request.type), NBD_FLUSH);
+	close(fds[0]);
+	close(fds[1]);
+}
+
 #define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -305,6 +334,7 @@ int main(void)
 		RIGGED(the_kernels_largest_read_can_fail_alone),
 		RIGGED(a_read_that_fails_midway_ends_the_connection),
 		RIGGED(a_stop_answers_all_that_was_sent),
+		RIGGED(a_hand_over_falls_between_two_requests),
 	};
 
 	log_set_threshold(LOG_LEVEL_SILENT);

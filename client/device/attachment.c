@@ -1,0 +1,351 @@
+#include "client/device/attachment.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+#include "common/status/report.h"
+
+#define USER_CHECK_INTERVAL (500 * MILLISECOND)
+/* In a forced detach, the time that a healthy server gets to flush and free the lease. */
+#define FORCE_PATIENCE SECOND
+
+static void advance(struct attachment *attachment);
+
+static struct attachment *attachment_of(struct client *client)
+{
+	return container_of(client, struct attachment, client);
+}
+
+static struct device_text path_of(const struct attachment *attachment)
+{
+	return device_path(attachment->binding.device);
+}
+
+static void step_work(struct job *job)
+{
+	struct attachment *attachment = container_of(job, struct attachment, job);
+
+	attachment->step_result = attachment->step->work(attachment, &attachment->step_error);
+}
+
+static void step_done(struct job *job)
+{
+	struct attachment *attachment = container_of(job, struct attachment, job);
+
+	attachment->state =
+		attachment->binding.state != NULL ? ATTACHMENT_SERVING : ATTACHMENT_UNBOUND;
+	attachment->step->done(attachment, attachment->step_result, &attachment->step_error);
+	advance(attachment);
+}
+
+static void take_step(struct attachment *attachment, const struct attachment_step *step)
+{
+	attachment->state = ATTACHMENT_BUSY;
+	attachment->step = step;
+	attachment->job = (struct job){.work = step_work, .done = step_done};
+	loop_offload(attachment->binding.home, &attachment->job);
+}
+
+static void give_up(struct attachment *attachment, const struct error *error)
+{
+	service_fail(&attachment->client.service, error);
+	attachment->is_forced = true;
+	client_stop(&attachment->client);
+}
+
+/* For a `restart` command that waits. NULL means that we have come up. */
+static void answer(struct attachment *attachment, const struct error *refusal)
+{
+	struct error error;
+
+	attachment->plate.answer_count++;
+	attachment->plate.refusal = refusal != NULL ? *refusal : (struct error){""};
+	if (refusal != NULL)
+		log_warning("not restarting: %s", refusal->text);
+	if (plate_write(attachment->plate_fd, &attachment->plate, &error) < 0)
+		log_warning("%s", error.text);
+}
+
+static void on_presented(struct attachment *attachment, int result, const struct error *error)
+{
+	struct device_text path = path_of(attachment);
+
+	if (result < 0) {
+		give_up(attachment, error);
+		return;
+	}
+	attachment->is_presented = true;
+	client_ready(&attachment->client, "device", path.text);
+	if (attachment->client.is_stopping)
+		return;
+	log_info("%s %s", attachment->binding.is_taken_back ? "took back" : "attached", path.text);
+	if (!attachment->is_restarted)
+		dprintf(STDOUT_FILENO, "%s\n", path.text);
+	if (attachment->is_background)
+		process_enter_background(&attachment->process);
+	answer(attachment, NULL);
+}
+
+static void on_bound(struct attachment *attachment, int result, const struct error *error)
+{
+	static const struct attachment_step present = {attachment_present, on_presented};
+	struct binding *binding = &attachment->binding;
+
+	if (binding->state != NULL) {
+		attachment->client.keeps_lease = false;
+		binding->device.driver->serve(binding);
+	}
+	if (result < 0)
+		give_up(attachment, error);
+	else
+		take_step(attachment, &present);
+}
+
+static int grow(struct attachment *attachment, struct error *error)
+{
+	return attachment->binding.device.driver->grow(&attachment->binding, attachment->size,
+						       error);
+}
+
+static void on_grown(struct attachment *attachment, int result, const struct error *error)
+{
+	if (result < 0)
+		log_warning("%s", error->text);
+	else
+		log_info("%s has grown to %s", path_of(attachment).text,
+			 size_text(attachment->size).text);
+}
+
+/* To the server, the successor is a client that was killed and has come back. */
+static void on_suspended(struct task *task)
+{
+	struct attachment *attachment = container_of(task, struct attachment, suspended);
+	struct legacy legacy = {.plate_fd = attachment->plate_fd,
+				.carried_fd = attachment->binding.carried_fd};
+	struct error error;
+
+	/* A failure must stay one, and the successor would not know of it. */
+	if (attachment->client.remote->state == REMOTE_FAILED) {
+		log_error("not restarting: %s", attachment->client.remote->last_error.text);
+		attachment_remove(attachment, &error);
+		_exit(EXIT_FAILED);
+	}
+	if (attachment->stopped != NULL)
+		kill(getpid(), attachment->is_forced ? SIGNAL_FORCE_DETACH : SIGTERM);
+	text_copy(legacy.device, sizeof(legacy.device), path_of(attachment).text);
+	log_info("restarting as %s", attachment->process.binary);
+	process_replace(&attachment->process, &legacy);
+}
+
+static int check_successor(struct attachment *attachment, struct error *error)
+{
+	return process_check_successor(&attachment->process, error);
+}
+
+static int check_restartable(const struct attachment *attachment, struct error *error)
+{
+	const struct client *client = &attachment->client;
+
+	if (client->is_stopping)
+		return error_set(error, -EBUSY, "the client is stopping; attach again after that");
+	if (client->settings.service.run != NULL)
+		return error_set(error, -EBUSY,
+				 "the client has a --run command; wait for that to end");
+	if (client->remote->state != REMOTE_LIVE)
+		return error_set(error, -ENOTCONN,
+				 "the client has lost its server; bring that back first");
+	return 0;
+}
+
+static void on_successor_checked(struct attachment *attachment, int result,
+				 const struct error *cause)
+{
+	struct error error = *cause;
+
+	if (result < 0 || check_restartable(attachment, &error) < 0) {
+		answer(attachment, &error);
+		return;
+	}
+	attachment->state = ATTACHMENT_BUSY;
+	attachment->binding.device.driver->suspend(&attachment->binding, &attachment->suspended);
+}
+
+static void on_removed(struct attachment *attachment, int result, const struct error *error)
+{
+	struct binding *binding = &attachment->binding;
+
+	if (result == -EBUSY) {
+		if (!attachment->has_reported_user)
+			log_warning("%s, so the stop waits; release it, or use 'detach --force'",
+				    error->text);
+		attachment->has_reported_user = true;
+		timer_start(&attachment->user_timer, binding->home, USER_CHECK_INTERVAL);
+		return;
+	}
+	if (result < 0)
+		service_fail(&attachment->client.service, error);
+	else
+		log_info("detached %s", path_of(attachment).text);
+	attachment->state = ATTACHMENT_RELEASED;
+	binding->device.driver->release(binding, attachment->stopped);
+}
+
+static void advance_stop(struct attachment *attachment)
+{
+	static const struct attachment_step forced = {attachment_remove, on_removed};
+	static const struct attachment_step gentle = {attachment_remove_if_unused, on_removed};
+
+	if (attachment->state == ATTACHMENT_UNBOUND) {
+		attachment->state = ATTACHMENT_RELEASED;
+		loop_post(attachment->binding.home, attachment->stopped);
+	} else if (attachment->is_forced || attachment->client.service.stop_count > 1) {
+		take_step(attachment, &forced);
+	} else if (!timer_is_running(&attachment->user_timer)) {
+		take_step(attachment, &gentle);
+	}
+}
+
+static void advance(struct attachment *attachment)
+{
+	static const struct attachment_step restart = {check_successor, on_successor_checked};
+	static const struct attachment_step growth = {grow, on_grown};
+	bool is_serving = attachment->state == ATTACHMENT_SERVING;
+
+	if (attachment->state == ATTACHMENT_BUSY || attachment->state == ATTACHMENT_RELEASED)
+		return;
+	if (is_serving && attachment->should_restart) {
+		attachment->should_restart = false;
+		take_step(attachment, &restart);
+	} else if (attachment->stopped != NULL) {
+		advance_stop(attachment);
+	} else if (is_serving && attachment->binding.volume->size / SECTOR_BYTES >
+					 attachment->size / SECTOR_BYTES) {
+		attachment->size = attachment->binding.volume->size;
+		take_step(attachment, &growth);
+	}
+}
+
+static void on_user_timer(struct timer *timer)
+{
+	advance(container_of(timer, struct attachment, user_timer));
+}
+
+static void stop_regardless(struct attachment *attachment)
+{
+	attachment->is_forced = true;
+	client_stop(&attachment->client);
+	advance(attachment);
+}
+
+static void on_device_ended(struct task *task)
+{
+	stop_regardless(container_of(task, struct attachment, binding.ended));
+}
+
+static void on_force_timer(struct timer *timer)
+{
+	struct attachment *attachment = container_of(timer, struct attachment, force_timer);
+	struct error error;
+
+	error_set(&error, -ECANCELED,
+		  "detached by force, so writes may be lost; check the file system");
+	remote_fail(attachment->client.remote, -ECANCELED, &error);
+}
+
+static void on_signals(struct watch *watch, unsigned events)
+{
+	struct attachment *attachment = container_of(watch, struct attachment, signals);
+	struct signalfd_siginfo info;
+
+	while (read(attachment->signal_fd, &info, sizeof(info)) == sizeof(info)) {
+		if (info.ssi_signo == SIGNAL_RESTART) {
+			attachment->should_restart = true;
+			advance(attachment);
+		} else {
+			timer_start(&attachment->force_timer, watch->loop, FORCE_PATIENCE);
+			stop_regardless(attachment);
+		}
+	}
+}
+
+static int catch_signals(struct attachment *attachment, struct error *error)
+{
+	sigset_t caught;
+
+	sigemptyset(&caught);
+	sigaddset(&caught, SIGNAL_RESTART);
+	sigaddset(&caught, SIGNAL_FORCE_DETACH);
+	pthread_sigmask(SIG_BLOCK, &caught, NULL);
+	attachment->signal_fd = signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
+	if (attachment->signal_fd < 0)
+		return error_set(error, -errno, "cannot catch signals: %s; check 'ulimit -n'",
+				 strerror(errno));
+	watch_start(&attachment->signals, attachment->binding.home, attachment->signal_fd, POLLIN);
+	return 0;
+}
+
+static int prepare(struct client *client, struct remote_settings *settings, struct error *error)
+{
+	struct attachment *attachment = attachment_of(client);
+
+	attachment->binding.home = client->service.home;
+	attachment->binding.patience = settings->reconnect_timeout;
+
+	int err = catch_signals(attachment, error);
+
+	return err < 0 ? err : attachment_plan(attachment, settings, error);
+}
+
+static int start(struct client *client, struct error *error)
+{
+	static const struct attachment_step bind = {attachment_bind, on_bound};
+
+	attachment_of(client)->binding.volume = &client->remote->volume;
+	take_step(attachment_of(client), &bind);
+	return 0;
+}
+
+static void on_remote_changed(struct client *client)
+{
+	advance(attachment_of(client));
+}
+
+static void describe(struct client *client, json_object *report)
+{
+	struct attachment *attachment = attachment_of(client);
+
+	if (!attachment->is_presented)
+		return;
+	report_put_text(report, "device", path_of(attachment).text);
+	if (attachment->linked_name.text[0] != '\0')
+		report_put_text(report, "name", attachment->linked_name.text);
+}
+
+static void stop(struct client *client, struct task *stopped)
+{
+	attachment_of(client)->stopped = stopped;
+	advance(attachment_of(client));
+}
+
+int attachment_run(struct attachment *attachment)
+{
+	attachment->front_end = (struct front_end){
+		.pool_bytes = attachment->binding.device.driver->pool_bytes,
+		.prepare = prepare,
+		.start = start,
+		.changed = on_remote_changed,
+		.describe = describe,
+		.stop = stop,
+	};
+	attachment->client.front_end = &attachment->front_end;
+	attachment->binding.ended.run = on_device_ended;
+	attachment->suspended.run = on_suspended;
+	attachment->signals.ready = on_signals;
+	attachment->user_timer.expired = on_user_timer;
+	attachment->force_timer.expired = on_force_timer;
+	return client_run(&attachment->client);
+}

@@ -1,0 +1,38 @@
+/* Block devices from the outside: their paths, names and users. These may block. */
+#pragma once
+
+#include "client/device/driver.h"
+
+struct device_text {
+	char text[64];
+};
+
+struct device_name {
+	char text[EXPORT_NAME_BYTES];
+};
+
+/* Takes /dev/nbdN, /dev/ublkbN, or a link to one. The device need not exist. */
+int device_parse(const char *path, struct device *device, struct error *error);
+struct device_text device_path(struct device device);
+struct device_text device_sysfs_path(struct device device, const char *attribute);
+
+/* Checks for privilege and for the driver, which it loads if need be. Call it before threads. */
+int block_driver_prepare(const struct block_driver *driver, struct error *error);
+
+/* A number that the kernel keeps with a device, to tell that it is ours, and of which export. */
+uint64_t device_mark(const struct id *export_id);
+bool device_is_ours(struct device device);
+/* Parses and prepares, and fails unless the device is ours. */
+int device_find(const char *path, struct device *device, struct error *error);
+
+/*
+ * Opens the device exclusively, if nothing else uses it. Otherwise fails with -EBUSY, and `error`
+ * names the user, without a next step.
+ */
+int device_claim(struct device device, int *fd, struct error *error);
+
+/* The links /dev/disk/by-id/rdma-nbd-NAME. A name is free unless another of our devices has it. */
+int device_name_check(const char *name, const struct device *own, struct error *error);
+int device_name_add(struct device device, const char *name, struct error *error);
+struct device_name device_name(struct device device); /* empty if it has none */
+void device_name_remove(struct device device);

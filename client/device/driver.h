@@ -1,0 +1,57 @@
+/* A way to make a volume into a block device of this host: the kernel's NBD driver, or ublk. */
+#pragma once
+
+#include "client/volume.h"
+
+enum {
+	SECTOR_BYTES = 512
+};
+
+struct device {
+	const struct block_driver *driver;
+	unsigned index;
+};
+
+/* What the kernel remembers of a device, even after its client has died. */
+struct device_facts {
+	bool is_attached;
+	uint64_t mark; /* see device_mark() */
+	unsigned queue_count;
+};
+
+/* A device as its client serves it. */
+struct binding {
+	struct device device;
+	struct loop *home;
+	struct volume *volume;
+	uint64_t patience; /* how long I/O may wait for a client that has died */
+	bool is_taken_back;
+	int carried_fd;    /* lives on through a restart; -1 if there is none */
+	struct task ended; /* posted to the home loop once the kernel has let go */
+	void *state;       /* the driver's */
+};
+
+struct block_driver {
+	const char *node_prefix; /* in /dev and /sys/block */
+	const char *module;
+	size_t pool_bytes; /* of each queue */
+
+	/* These block, and work from any thread or process. */
+	int (*probe)(struct error *error);
+	struct device_facts (*inspect)(unsigned index);
+	/* Fails further I/O. May wait for the requests that a living client has taken. */
+	int (*remove)(unsigned index, struct error *error);
+
+	/* These block, on a helper thread. -EBUSY means that another index may be tried. */
+	int (*bind)(struct binding *binding, struct error *error);
+	int (*grow)(struct binding *binding, uint64_t size, struct error *error);
+
+	/* On the home loop, if bind() has left a state, as it may even when it fails. */
+	void (*serve)(struct binding *binding);
+	/* After remove(). Frees the state, and posts `done`. */
+	void (*release)(struct binding *binding, struct task *done);
+	/* Posts `done` once the program may be replaced without delaying I/O for long. */
+	void (*suspend)(struct binding *binding, struct task *done);
+};
+
+extern const struct block_driver nbd_driver, ublk_driver;

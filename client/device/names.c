@@ -1,0 +1,100 @@
+/* Stable names for attached devices. They are made here, so that they need no udev rule. */
+#include <glob.h>
+#include <limits.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "client/device/device.h"
+
+#define NAME_FOLDER "/dev/disk/by-id"
+#define NAME_PREFIX NAME_FOLDER "/rdma-nbd-"
+#define TO_DEV "../../"
+
+struct name_path {
+	char text[sizeof(NAME_FOLDER) + NAME_MAX + 1];
+};
+
+/* As udev does, turns what would be awkward in a path into underscores. */
+static struct name_path path_of_name(const char *name)
+{
+	struct name_path path;
+
+	text_format(path.text, sizeof(path.text), NAME_PREFIX "%s", name);
+	for (char *c = path.text + strlen(NAME_PREFIX); *c != '\0'; c++)
+		if (*c == '/' || (unsigned char)*c <= ' ')
+			*c = '_';
+	return path;
+}
+
+/* Works on a link that dangles, too. */
+static bool read_link(const char *path, struct device *device)
+{
+	char target[32] = "", node[48];
+	struct error ignored;
+
+	if (readlink(path, target, sizeof(target) - 1) <= (ssize_t)strlen(TO_DEV))
+		return false;
+	text_format(node, sizeof(node), "/dev/%s", target + strlen(TO_DEV));
+	return device_parse(node, device, &ignored) == 0;
+}
+
+static bool is_same(struct device a, struct device b)
+{
+	return a.driver == b.driver && a.index == b.index;
+}
+
+int device_name_check(const char *name, const struct device *own, struct error *error)
+{
+	struct name_path path = path_of_name(name);
+	struct device owner;
+
+	if (!read_link(path.text, &owner) || (own != NULL && is_same(owner, *own)) ||
+	    !device_is_ours(owner))
+		return 0;
+	return error_set(error, -EEXIST, "%s already names %s; give --name another name", path.text,
+			 device_path(owner).text);
+}
+
+int device_name_add(struct device device, const char *name, struct error *error)
+{
+	struct name_path path = path_of_name(name);
+	char target[32];
+	int err = device_name_check(name, &device, error);
+
+	if (err < 0)
+		return err;
+	text_format(target, sizeof(target), TO_DEV "%s%u", device.driver->node_prefix,
+		    device.index);
+	mkdir("/dev/disk", 0755);
+	mkdir(NAME_FOLDER, 0755);
+	unlink(path.text);
+	if (symlink(target, path.text) < 0)
+		return error_set(error, -errno, "cannot create %s: %s; use %s instead", path.text,
+				 strerror(errno), device_path(device).text);
+	return 0;
+}
+
+struct device_name device_name(struct device device)
+{
+	struct device_name name = {""};
+	struct device owner;
+	glob_t links;
+
+	if (glob(NAME_PREFIX "*", 0, NULL, &links) != 0)
+		return name;
+	for (size_t i = 0; i < links.gl_pathc; i++)
+		if (read_link(links.gl_pathv[i], &owner) && is_same(owner, device))
+			text_copy(name.text, sizeof(name.text),
+				  links.gl_pathv[i] + strlen(NAME_PREFIX));
+	globfree(&links);
+	return name;
+}
+
+void device_name_remove(struct device device)
+{
+	struct device_name name = device_name(device);
+
+	if (name.text[0] != '\0')
+		unlink(path_of_name(name.text).text);
+}

@@ -1,0 +1,32 @@
+/*
+ * A device's nameplate: a file in /run that says which export the device shows. Its client keeps it
+ * locked until it ends, also through a restart, and that is how other commands find the client.
+ */
+#pragma once
+
+#include <signal.h>
+#include <sys/types.h>
+
+#include "client/device/device.h"
+
+#define SIGNAL_RESTART SIGUSR1
+#define SIGNAL_FORCE_DETACH SIGUSR2
+
+/* Programs of different versions share it: only ever add fields at the end. */
+struct plate {
+	struct id export;
+	uint64_t answer_count; /* rises when the client has come up, or has refused a restart */
+	struct error refusal;  /* empty if it has come up */
+};
+
+/* Fails with -EBUSY if the device has a client. `fd` is -1, or one that a restart carried over. */
+int plate_lock(struct device device, int *fd, struct error *error);
+/* All zeroes if it was never written. */
+struct plate plate_read(int fd);
+int plate_write(int fd, const struct plate *plate, struct error *error);
+
+/* Not for the device's own client, since closing any descriptor of the file would unlock it. */
+
+struct plate plate_of(struct device device);
+/* The client's process, or 0 if there is none, or -1 if it is in another PID namespace. */
+pid_t plate_holder(struct device device);

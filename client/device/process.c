@@ -1,0 +1,149 @@
+#include "client/device/process.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/cli/options.h"
+
+/* Holds "PLATE_FD CARRIED_FD DEVICE". Programs of different versions must agree on it. */
+#define LEGACY_VARIABLE "RDMA_NBD_RESTART"
+#define OWN_BINARY "/proc/self/exe"
+
+void process_init(struct process *process, int argc, char **argv)
+{
+	*process = (struct process){.parent_fd = -1};
+	if (readlink(OWN_BINARY, process->binary, sizeof(process->binary) - 1) < 0)
+		text_copy(process->binary, sizeof(process->binary), program_invocation_name);
+	process->arguments = allocate(((size_t)argc + 2) * sizeof(char *));
+	process->arguments[0] = program_invocation_name;
+	memcpy(process->arguments + 1, argv, (size_t)argc * sizeof(char *));
+}
+
+static _Noreturn void await_child(pid_t child, int fd)
+{
+	char byte;
+	int status = 0;
+
+	if (read(fd, &byte, 1) == 1)
+		_exit(EXIT_OK);
+	waitpid(child, &status, 0);
+	if (WIFSIGNALED(status))
+		log_error("the client was ended by signal %d before it was ready; see dmesg",
+			  WTERMSIG(status));
+	_exit(WIFEXITED(status) && WEXITSTATUS(status) != 0 ? WEXITSTATUS(status) : EXIT_FAILED);
+}
+
+int process_fork(struct process *process, struct error *error)
+{
+	int fds[2];
+
+	/* Whoever started us may be waiting for a pipe or a lock that we inherited. */
+	closefrom(STDERR_FILENO + 1);
+	signal(SIGCHLD, SIG_DFL);
+
+	pid_t child = pipe2(fds, O_CLOEXEC) == 0 ? fork() : -1;
+
+	if (child < 0)
+		return error_set(error, -errno,
+				 "cannot go into the background: %s; check 'ulimit -u', or give "
+				 "--foreground",
+				 strerror(errno));
+	close(fds[child > 0 ? 1 : 0]);
+	if (child > 0)
+		await_child(child, fds[0]);
+	process->parent_fd = fds[1];
+	prctl(PR_SET_PDEATHSIG, SIGTERM);
+	return 0;
+}
+
+void process_enter_background(struct process *process)
+{
+	int null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+
+	prctl(PR_SET_PDEATHSIG, 0);
+	setsid();
+	log_use_syslog();
+	for (int fd = STDIN_FILENO; null_fd >= 0 && fd <= STDERR_FILENO; fd++)
+		dup2(null_fd, fd);
+	fd_close(&null_fd);
+	if (process->parent_fd >= 0 && write(process->parent_fd, "", 1) < 0)
+		log_warning("'attach' ended before the device was ready; detach it if unwanted");
+	fd_close(&process->parent_fd);
+}
+
+static void set_inheritable(const struct legacy *legacy, bool is_inheritable)
+{
+	fcntl(legacy->plate_fd, F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
+	if (legacy->carried_fd >= 0)
+		fcntl(legacy->carried_fd, F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
+}
+
+bool process_inherit(struct legacy *legacy)
+{
+	char *text = getenv(LEGACY_VARIABLE);
+
+	if (text == NULL)
+		return false;
+	legacy->plate_fd = (int)strtol(text, &text, 10);
+	legacy->carried_fd = (int)strtol(text, &text, 10);
+	text_copy(legacy->device, sizeof(legacy->device), text + strspn(text, " "));
+	unsetenv(LEGACY_VARIABLE);
+	set_inheritable(legacy, false);
+	return true;
+}
+
+int process_check_successor(const struct process *process, struct error *error)
+{
+	const char *const arguments[] = {process->binary, "attach", "--help", NULL};
+	posix_spawn_file_actions_t actions;
+	pid_t child;
+	int status = 0;
+
+	posix_spawn_file_actions_init(&actions);
+	posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+
+	int err = -posix_spawn(&child, process->binary, &actions, NULL, (char *const *)arguments,
+			       environ);
+
+	posix_spawn_file_actions_destroy(&actions);
+	if (err == 0 && (waitpid(child, &status, 0) < 0 || status != 0))
+		err = -ENOEXEC;
+	if (err < 0)
+		return error_set(error, err,
+				 "%s does not run (%s), so the old client carries on; install a "
+				 "working binary there",
+				 process->binary, strerror(-err));
+	return 0;
+}
+
+void process_replace(const struct process *process, const struct legacy *legacy)
+{
+	char assignment[128];
+	size_t count = 0;
+
+	while (environ[count] != NULL)
+		count++;
+
+	char **environment = allocate((count + 2) * sizeof(char *));
+
+	text_format(assignment, sizeof(assignment), LEGACY_VARIABLE "=%d %d %s", legacy->plate_fd,
+		    legacy->carried_fd, legacy->device);
+	environment[0] = assignment;
+	memcpy(environment + 1, environ, count * sizeof(char *));
+	set_inheritable(legacy, true);
+	execve(process->binary, process->arguments, environment);
+	log_error("cannot run %s: %s; starting the old binary again", process->binary,
+		  strerror(errno));
+	execve(OWN_BINARY, process->arguments, environment);
+	log_error("cannot run that either: %s; take the device back with 'attach --device %s'",
+		  strerror(errno), legacy->device);
+	_exit(EXIT_FAILED);
+}

@@ -1,0 +1,173 @@
+/* The steps in an attachment's life that block. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "client/device/attachment.h"
+#include "common/base/log.h"
+
+enum {
+	DEVICES_MAX = 1024
+};
+
+static uint64_t read_attribute(struct device device, const char *attribute)
+{
+	char text[32] = "";
+
+	host_read_text(device_sysfs_path(device, attribute).text, text, sizeof(text));
+	return strtoull(text, NULL, 10);
+}
+
+static int plan_take_back(struct attachment *attachment, const struct device_facts *facts,
+			  struct remote_settings *settings, struct error *error)
+{
+	struct device device = attachment->binding.device;
+
+	attachment->plate = plate_read(attachment->plate_fd);
+	if (facts->mark != device_mark(&attachment->plate.export))
+		return error_set(error, -EBUSY,
+				 "%s is in use by another program; pick another device",
+				 device_path(device).text);
+	attachment->binding.is_taken_back = true;
+	attachment->size = read_attribute(device, "size") * SECTOR_BYTES;
+	/* If this start fails, the next must still be able to resume. */
+	attachment->client.keeps_lease = true;
+	settings->resume = attachment->plate.export;
+	settings->resume_size = attachment->size;
+	settings->queue_count = facts->queue_count;
+	settings->needs_all_queues = true;
+	settings->is_takeover = false;
+	if (attachment->is_restarted)
+		settings->wait = max_u64(settings->wait, settings->reconnect_timeout);
+	return 0;
+}
+
+int attachment_plan(struct attachment *attachment, struct remote_settings *settings,
+		    struct error *error)
+{
+	struct device device = attachment->binding.device;
+	int err = 0;
+
+	if (attachment->name != NULL)
+		err = device_name_check(attachment->name, attachment->has_index ? &device : NULL,
+					error);
+	if (err < 0 || !attachment->has_index)
+		return err;
+	err = plate_lock(device, &attachment->plate_fd, error);
+	if (err < 0)
+		return err;
+
+	struct device_facts facts = device.driver->inspect(device.index);
+
+	if (facts.is_attached)
+		return plan_take_back(attachment, &facts, settings, error);
+	if (attachment->is_restarted)
+		return error_set(error, -ENODEV, "%s went away during the restart; attach it again",
+				 device_path(device).text);
+	return 0;
+}
+
+/* The plate comes first, so that there is never a device that cannot be taken back. */
+static int bind_new(struct attachment *attachment, struct error *error)
+{
+	struct binding *binding = &attachment->binding;
+
+	attachment->plate = (struct plate){.export = binding->volume->id};
+	attachment->size = binding->volume->size;
+
+	int err = plate_write(attachment->plate_fd, &attachment->plate, error);
+
+	return err < 0 ? err : binding->device.driver->bind(binding, error);
+}
+
+static int bind_any(struct attachment *attachment, struct error *error)
+{
+	struct device *device = &attachment->binding.device;
+
+	for (device->index = 0; device->index < DEVICES_MAX; device->index++) {
+		int err = plate_lock(*device, &attachment->plate_fd, error);
+
+		if (err == 0)
+			err = device->driver->inspect(device->index).is_attached
+				      ? -EBUSY
+				      : bind_new(attachment, error);
+		if (err != -EBUSY)
+			return err;
+		fd_close(&attachment->plate_fd);
+	}
+	return error_set(error, -EBUSY,
+			 "the first %d devices are in use; detach one, or give --device",
+			 DEVICES_MAX);
+}
+
+int attachment_bind(struct attachment *attachment, struct error *error)
+{
+	struct binding *binding = &attachment->binding;
+
+	if (!binding->is_taken_back)
+		return attachment->has_index ? bind_new(attachment, error)
+					     : bind_any(attachment, error);
+	if (binding->volume->is_read_only && read_attribute(binding->device, "ro") == 0)
+		return error_set(error, -EROFS,
+				 "%s is writable, but this session is read-only; drop --read-only "
+				 "here and on the server",
+				 device_path(binding->device).text);
+	return binding->device.driver->bind(binding, error);
+}
+
+static int read_first_sector(struct device device, struct error *error)
+{
+	_Alignas(SECTOR_BYTES) char sector[SECTOR_BYTES];
+	int fd = open(device_path(device).text, O_RDONLY | O_DIRECT | O_CLOEXEC);
+	int err = fd < 0 || read(fd, sector, sizeof(sector)) < 0 ? -errno : 0;
+
+	fd_close(&fd);
+	if (err < 0)
+		return error_set(error, err, "cannot read %s: %s; see dmesg and the server's log",
+				 device_path(device).text, strerror(-err));
+	return 0;
+}
+
+int attachment_present(struct attachment *attachment, struct error *error)
+{
+	struct binding *binding = &attachment->binding;
+	struct device device = binding->device;
+	unsigned odd_bytes = binding->volume->size % SECTOR_BYTES;
+
+	if (!binding->is_taken_back || (attachment->name != NULL && !attachment->is_restarted))
+		device_name_remove(device);
+	if (device_name(device).text[0] == '\0' &&
+	    device_name_add(device, attachment->name ?: binding->volume->name, error) < 0)
+		log_warning("%s has no stable name: %s", device_path(device).text, error->text);
+	attachment->linked_name = device_name(device);
+	if (binding->is_taken_back)
+		return 0;
+	if (odd_bytes > 0)
+		log_warning("a device has whole sectors, so the export's last %u bytes are out of "
+			    "reach; use 'serve' if they matter",
+			    odd_bytes);
+	return read_first_sector(device, error);
+}
+
+int attachment_remove(struct attachment *attachment, struct error *error)
+{
+	struct device device = attachment->binding.device;
+
+	device_name_remove(device);
+	/* Once detached, the index may have gone to another program. */
+	if (device.driver->inspect(device.index).mark != device_mark(&attachment->plate.export))
+		return 0;
+	return device.driver->remove(device.index, error);
+}
+
+int attachment_remove_if_unused(struct attachment *attachment, struct error *error)
+{
+	int fd;
+	int err = device_claim(attachment->binding.device, &fd, error);
+
+	if (err != -EBUSY)
+		err = attachment_remove(attachment, error);
+	fd_close(&fd);
+	return err;
+}

@@ -1,0 +1,123 @@
+/* Finds out who uses a device or one of its partitions. */
+#include <ctype.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <limits.h>
+#include <mntent.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "client/device/device.h"
+
+static bool is_part_of(const char *path, const char *node)
+{
+	size_t length = strlen(node);
+
+	return strncmp(path, node, length) == 0 &&
+	       (path[length] == '\0' ||
+		(path[length] == 'p' && isdigit((unsigned char)path[length + 1])));
+}
+
+static bool find_mount(const char *node, struct error *error)
+{
+	FILE *mounts = setmntent("/proc/self/mounts", "re");
+	char strings[2 * PATH_MAX], source[PATH_MAX];
+	struct mntent mount;
+	bool is_found = false;
+
+	if (mounts == NULL)
+		return false;
+	while (!is_found && getmntent_r(mounts, &mount, strings, sizeof(strings)) != NULL)
+		is_found = strncmp(mount.mnt_fsname, "/dev/", strlen("/dev/")) == 0 &&
+			   realpath(mount.mnt_fsname, source) != NULL && is_part_of(source, node);
+	if (is_found)
+		error_set(error, -EBUSY, "%s is mounted on %s", source, mount.mnt_dir);
+	endmntent(mounts);
+	return is_found;
+}
+
+/* Device-mapper and md. */
+static bool find_holder(struct device device, struct error *error)
+{
+	glob_t holders;
+
+	if (glob(device_sysfs_path(device, "{.,*p[0-9]*}/holders/*").text, GLOB_BRACE, NULL,
+		 &holders) != 0)
+		return false;
+	error_set(error, -EBUSY, "%s is held by /dev/%s", device_path(device).text,
+		  strrchr(holders.gl_pathv[0], '/') + 1);
+	globfree(&holders);
+	return true;
+}
+
+/* A loop device does not open its backing device exclusively. */
+static bool find_loop(const char *node, struct error *error)
+{
+	char backing[64];
+	bool is_found = false;
+	glob_t loops;
+
+	if (glob("/sys/block/loop*/loop/backing_file", GLOB_NOSORT, NULL, &loops) != 0)
+		return false;
+	for (size_t i = 0; i < loops.gl_pathc && !is_found; i++) {
+		const char *name = loops.gl_pathv[i] + strlen("/sys/block/");
+
+		is_found = host_read_text(loops.gl_pathv[i], backing, sizeof(backing)) == 0 &&
+			   is_part_of(backing, node);
+		if (is_found)
+			error_set(error, -EBUSY, "%s is held by /dev/%.*s", backing,
+				  (int)strcspn(name, "/"), name);
+	}
+	globfree(&loops);
+	return is_found;
+}
+
+static void name_process(const char *descriptor_path, const char *node, struct error *error)
+{
+	long process = strtol(descriptor_path + strlen("/proc/"), NULL, 10);
+	char path[64], name[32] = "";
+
+	text_format(path, sizeof(path), "/proc/%ld/comm", process);
+	host_read_text(path, name, sizeof(name));
+	error_set(error, -EBUSY, "%s is open in process %ld (%s)", node, process, name);
+}
+
+static bool find_process(const char *node, struct error *error)
+{
+	bool is_found = false;
+	glob_t descriptors;
+
+	if (glob("/proc/[0-9]*/fd/*", GLOB_NOSORT, NULL, &descriptors) != 0)
+		return false;
+	for (size_t i = 0; i < descriptors.gl_pathc && !is_found; i++) {
+		char target[64] = "";
+
+		is_found = readlink(descriptors.gl_pathv[i], target, sizeof(target) - 1) > 0 &&
+			   is_part_of(target, node);
+		if (is_found)
+			name_process(descriptors.gl_pathv[i], target, error);
+	}
+	globfree(&descriptors);
+	return is_found;
+}
+
+int device_claim(struct device device, int *fd, struct error *error)
+{
+	struct device_text node = device_path(device);
+
+	*fd = -1;
+	if (find_mount(node.text, error) || find_holder(device, error) ||
+	    find_loop(node.text, error) || find_process(node.text, error))
+		return -EBUSY;
+	*fd = open(node.text, O_RDONLY | O_EXCL | O_CLOEXEC);
+	if (*fd >= 0)
+		return 0;
+	if (errno == EBUSY)
+		return error_set(error, -EBUSY,
+				 "%s is held by the kernel, as swap or by a mount in another "
+				 "namespace",
+				 node.text);
+	return error_set(error, -errno, "cannot open %s: %s", node.text, strerror(errno));
+}

@@ -1,0 +1,20 @@
+/* The kernel's NBD driver, through generic netlink. Each call blocks. */
+#pragma once
+
+#include "common/base/util.h"
+
+struct nbd_netlink_device {
+	unsigned index;
+	const char *backend; /* shown in sysfs, and needed for any change */
+	uint64_t size;
+	uint16_t flags;
+	uint64_t dead_seconds; /* how long I/O waits for a new socket */
+};
+
+int nbd_netlink_probe(void);
+/* Fails with -EBUSY if the device is taken. */
+int nbd_netlink_connect(const struct nbd_netlink_device *device, int fd);
+/* Replaces a dead socket. If there is none, the kernel drops `fd` and reports success. */
+int nbd_netlink_reconnect(const struct nbd_netlink_device *device, int fd);
+int nbd_netlink_resize(const struct nbd_netlink_device *device);
+int nbd_netlink_disconnect(unsigned index);

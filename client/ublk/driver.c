@@ -1,0 +1,309 @@
+/* /dev/ublkbN: creates or recovers the device, and runs a ublk queue on each of the volume's. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "client/device/device.h"
+#include "client/ublk/control.h"
+#include "client/ublk/queue.h"
+#include "common/base/log.h"
+
+enum {
+	QUEUE_DEPTH = 64,
+	TAG_BYTES = 256 * 1024,
+	SECTORS_WITHOUT_DATA_MAX = 1 << 21, /* 1 GiB for each discard or zeroing */
+	RECOVERY_TRIES = 2000,
+	RECOVERY_PAUSE_US = 20 * 1000,
+};
+
+struct ublk_binding {
+	struct binding *binding;
+	struct ublk_info info;
+	int fd;
+	struct ublk_queue queues[VOLUME_QUEUES_MAX];
+	atomic_uint running_count;
+	struct task all_ended;
+	bool has_ended;
+	struct task *released;
+};
+
+static int probe(struct error *error)
+{
+	struct ublk_info info;
+	int err = ublk_get_info(0, &info);
+
+	if (err == 0 || err == -ENODEV)
+		return 0;
+	if (err == -ENOENT)
+		return error_set(error, err,
+				 "this kernel has no ublk driver (ublk_drv, in Debian's since "
+				 "6.12); boot one that has, or use --frontend nbd");
+	return error_set(error, err,
+			 "cannot use /dev/ublk-control: %s; ublk needs Linux 6.4 or later with "
+			 "io_uring allowed, so use --frontend nbd",
+			 strerror(-err));
+}
+
+static struct device_facts inspect(unsigned index)
+{
+	struct ublk_info info;
+
+	if (ublk_get_info(index, &info) < 0)
+		return (struct device_facts){0};
+	return (struct device_facts){info.state != UBLK_STATE_DEAD, info.mark, info.queue_count};
+}
+
+static int refused(struct error *error, int err, const char *action, unsigned index)
+{
+	return error_set(error, err == -EBUSY ? -EIO : err,
+			 "the kernel refuses to %s /dev/ublkb%u: %s; see dmesg", action, index,
+			 strerror(-err));
+}
+
+static int remove_device(unsigned index, struct error *error)
+{
+	int err = ublk_delete(index);
+
+	return err < 0 ? refused(error, err, "remove", index) : 0;
+}
+
+static size_t smallest_pool_bytes(const struct volume *volume)
+{
+	size_t smallest = SIZE_MAX;
+
+	for (unsigned i = 0; i < volume->queue_count; i++)
+		smallest = min_u64(smallest, volume->queues[i].pool_bytes);
+	return smallest;
+}
+
+static int set_parameters(const struct ublk_binding *state)
+{
+	const struct volume *volume = state->binding->volume;
+	uint32_t block_bytes = (uint32_t)max_u64(volume->block_bytes, SECTOR_BYTES);
+	struct ublk_parameters parameters = {
+		.size = sizeof(parameters),
+		.parts = UBLK_HAS_BASIC | (volume->is_read_only ? 0 : UBLK_HAS_DISCARD),
+		.attributes = UBLK_VOLATILE_CACHE | UBLK_TAKES_FUA |
+			      (volume->is_read_only ? UBLK_READ_ONLY : 0) |
+			      (volume->is_rotational ? UBLK_ROTATIONAL : 0),
+		.logical_shift = (uint8_t)__builtin_ctz(SECTOR_BYTES),
+		.physical_shift = (uint8_t)__builtin_ctz(block_bytes),
+		.minimal_shift = (uint8_t)__builtin_ctz(block_bytes),
+		.optimal_shift = (uint8_t)__builtin_ctz(block_bytes),
+		.max_sectors = state->info.buffer_bytes / SECTOR_BYTES,
+		.sectors = volume->size / SECTOR_BYTES,
+		.discard_granularity = block_bytes,
+		.max_discard_sectors = SECTORS_WITHOUT_DATA_MAX,
+		.max_zero_sectors = SECTORS_WITHOUT_DATA_MAX,
+		.max_discard_segments = 1,
+	};
+
+	return ublk_set_parameters(state->info.index, &parameters);
+}
+
+static int create(struct ublk_binding *state, struct error *error)
+{
+	const struct volume *volume = state->binding->volume;
+	unsigned index = state->binding->device.index;
+
+	state->info = (struct ublk_info){
+		.queue_count = (uint16_t)volume->queue_count,
+		.queue_depth = QUEUE_DEPTH,
+		.buffer_bytes = (uint32_t)(smallest_pool_bytes(volume) / QUEUE_DEPTH),
+		.index = index,
+		.features = UBLK_FEATURE_RECOVERY | UBLK_FEATURE_REISSUE,
+		.mark = device_mark(&volume->id),
+	};
+
+	int err = ublk_add(&state->info);
+
+	if (err == -EEXIST)
+		return error_set(error, -EBUSY, "/dev/ublkb%u is in use; pick another device",
+				 index);
+	if (err < 0)
+		return refused(error, err, "create", index);
+	err = set_parameters(state);
+	if (err == 0)
+		return 0;
+	ublk_delete(index);
+	return refused(error, err, "configure", index);
+}
+
+static int begin_recovery(struct ublk_binding *state, struct error *error)
+{
+	const struct volume *volume = state->binding->volume;
+	struct ublk_info *info = &state->info;
+	unsigned index = state->binding->device.index;
+	int err = ublk_get_info(index, info);
+
+	if (err < 0)
+		return refused(error, err, "describe", index);
+	if (info->queue_count > volume->queue_count ||
+	    (size_t)info->queue_depth * info->buffer_bytes > smallest_pool_bytes(volume))
+		return error_set(error, -ENOMEM,
+				 "/dev/ublkb%u has more queues or buffers than this client could "
+				 "get; restore the limits under which it was attached",
+				 index);
+	/* The kernel is busy until it has cleared away the previous client. */
+	for (int tries = 0; tries < RECOVERY_TRIES; tries++) {
+		err = ublk_command(index, UBLK_BEGIN_RECOVERY);
+		if (err != -EBUSY)
+			break;
+		usleep(RECOVERY_PAUSE_US);
+	}
+	/* -EINVAL: a client that died in its turn has taken this step already. */
+	return err < 0 && err != -EINVAL ? refused(error, err, "recover", index) : 0;
+}
+
+static void dissolve(struct ublk_binding *state)
+{
+	for (unsigned i = 0; i < ARRAY_LENGTH(state->queues); i++)
+		ublk_queue_close(&state->queues[i]);
+	fd_close(&state->fd);
+	if (state->released != NULL)
+		loop_post(state->binding->home, state->released);
+	free(state);
+}
+
+static void on_all_ended(struct task *task)
+{
+	struct ublk_binding *state = container_of(task, struct ublk_binding, all_ended);
+
+	state->has_ended = true;
+	if (state->released != NULL)
+		dissolve(state);
+	else
+		loop_post(state->binding->home, &state->binding->ended);
+}
+
+static void on_queue_ended(struct ublk_queue *queue)
+{
+	struct ublk_binding *state = queue->owner;
+
+	if (--state->running_count == 0)
+		loop_post(state->binding->home, &state->all_ended);
+}
+
+static int open_queues(struct ublk_binding *state, struct error *error)
+{
+	char path[32];
+
+	text_format(path, sizeof(path), "/dev/ublkc%u", state->info.index);
+	state->fd = open(path, O_RDWR | O_CLOEXEC);
+
+	int err = state->fd < 0 ? -errno : 0;
+
+	for (uint16_t i = 0; err == 0 && i < state->info.queue_count; i++) {
+		state->queues[i] = (struct ublk_queue){
+			.volume = state->binding->volume,
+			.fd = state->fd,
+			.number = i,
+			.ended = on_queue_ended,
+			.owner = state,
+		};
+		err = ublk_queue_open(&state->queues[i], &state->info);
+	}
+	if (err == 0)
+		return 0;
+	if (!state->binding->is_taken_back)
+		ublk_delete(state->info.index);
+	return error_set(error, -EIO, "cannot map %s: %s; check that /dev is a devtmpfs", path,
+			 strerror(-err));
+}
+
+/*
+ * If a client dies with every tag of a queue taken, only a time-out tells the kernel. While the
+ * client lives, a time-out has no effect, so it can be short.
+ */
+static void shorten_time_out(struct device device)
+{
+	static const char milliseconds[] = "1000";
+	int fd = open(device_sysfs_path(device, "queue/io_timeout").text, O_WRONLY | O_CLOEXEC);
+
+	if (fd < 0 || write(fd, milliseconds, strlen(milliseconds)) < 0)
+		log_warning("cannot set the io_timeout of %s (%s), so a restart may pause I/O for "
+			    "30s; make /sys writable",
+			    device_path(device).text, strerror(errno));
+	fd_close(&fd);
+}
+
+static int start(struct ublk_binding *state, struct error *error)
+{
+	struct binding *binding = state->binding;
+	unsigned index = state->info.index;
+
+	state->running_count = state->info.queue_count;
+	for (unsigned i = 0; i < state->info.queue_count; i++)
+		ublk_queue_start(&state->queues[i]);
+
+	int err = ublk_command(index, binding->is_taken_back ? UBLK_END_RECOVERY : UBLK_START);
+
+	if (err < 0)
+		return refused(error, err, "start", index);
+	if (!binding->is_taken_back)
+		shorten_time_out(binding->device);
+	return 0;
+}
+
+static int bind_device(struct binding *binding, struct error *error)
+{
+	struct ublk_binding *state = allocate(sizeof(*state));
+
+	state->binding = binding;
+	state->fd = -1;
+	state->all_ended.run = on_all_ended;
+
+	int err = binding->is_taken_back ? begin_recovery(state, error) : create(state, error);
+
+	if (err == 0)
+		err = open_queues(state, error);
+	if (err < 0) {
+		dissolve(state);
+		return err;
+	}
+	binding->state = state;
+	return start(state, error);
+}
+
+static int grow(struct binding *binding, uint64_t size, struct error *error)
+{
+	return error_set(error, -EOPNOTSUPP,
+			 "the export has grown, but a ublk device cannot; detach %s and attach it "
+			 "again to use the new space",
+			 device_path(binding->device).text);
+}
+
+/* The queues had to run before the kernel would start the device. */
+static void serve(struct binding *binding)
+{
+}
+
+static void release(struct binding *binding, struct task *done)
+{
+	struct ublk_binding *state = binding->state;
+
+	binding->state = NULL;
+	state->released = done;
+	if (state->has_ended)
+		dissolve(state);
+}
+
+/* The kernel issues again whatever the old program had taken. */
+static void suspend(struct binding *binding, struct task *done)
+{
+	loop_post(binding->home, done);
+}
+
+const struct block_driver ublk_driver = {
+	.node_prefix = "ublkb",
+	.module = "ublk_drv",
+	.pool_bytes = (size_t)QUEUE_DEPTH * TAG_BYTES,
+	.probe = probe,
+	.inspect = inspect,
+	.remove = remove_device,
+	.bind = bind_device,
+	.grow = grow,
+	.serve = serve,
+	.release = release,
+	.suspend = suspend,
+};

@@ -1,0 +1,218 @@
+"""`attach`, `detach` and `restart`, with both kernel drivers."""
+
+import shutil
+import signal
+
+import pytest
+
+from harness import Client, KiB, MiB, pattern
+
+SIZE = 64 * MiB
+LINK = "/dev/disk/by-id/rdma-nbd-disk"
+
+
+@pytest.fixture(params=["nbd", "ublk"])
+def frontend(request):
+    return request.param
+
+
+def start_server(guest, data_path="staged", **options):
+    image = guest.pinnable_image(SIZE)
+    return image, guest.start_server(image, data_path=data_path, **options)
+
+
+def command(guest, *arguments, check=True):
+    return guest.run([guest.client_binary, *arguments], check=check)
+
+
+def refusal(guest, *arguments):
+    process = command(guest, *arguments, check=False)
+    assert process.status == 1, repr(process)
+    return process.stderr
+
+
+def attribute(guest, device, name):
+    return guest.read_text(f"/sys/block/{device[5:]}/{name}").strip()
+
+
+def is_attached(guest, device):
+    return guest.exists(f"/sys/block/{device[5:]}/" + ("pid" if "nbd" in device else "size"))
+
+
+def test_attach_returns_a_working_device_and_detach_ends_its_client(guest, frontend, data_path):
+    image, server = start_server(guest, data_path)
+    client = Client(guest, server, command="attach", frontend=frontend, foreground=None,
+                    control=None)
+    assert client.spawn().wait() == 0, client.log
+    device = client.process.stdout.strip()
+    daemon = f"/proc/{guest.read_text(client.options['pidfile']).strip()}"
+    assert device.startswith(f"/dev/{frontend}")
+    assert guest.os("readlink", LINK) == f"../..{device[4:]}"
+    command(guest, "restart", device)
+    assert device in command(guest, "status", device).stdout
+    assert guest.os("readlink", f"{daemon}/fd/2") == "/dev/null"
+    assert attribute(guest, device, "size") == str(SIZE // 512)
+    assert attribute(guest, device, "queue/write_cache") == "write back"
+    assert attribute(guest, device, "queue/fua") == "1"
+    assert len(guest.os("listdir", f"/sys/block/{device[5:]}/mq")) == (1 + (frontend == "ublk"))
+
+    guest.load(device, size=4 * MiB, numjobs=2, offset_increment=4 * MiB, group_reporting=1,
+               cpus_allowed="0,1", cpus_allowed_policy="split")
+    guest.write(guest.path("data"), pattern(3 * MiB))
+    guest.run(f"dd if={guest.path('data')} of={device} bs=3M seek=512 oflag=direct,dsync,seek_bytes"
+              f" && blkdiscard -fz -o 1024 -l 8192 {device} && blkdiscard -f -o 8M -l 8M {device}")
+    command(guest, "detach", LINK)
+    expected = bytearray(pattern(3 * MiB))
+    expected[512:512 + 8192] = bytes(8192)
+    assert guest.read(image, 512, 3 * MiB) == expected
+    holes = SIZE - guest.stat(image).st_blocks * 512
+    assert holes >= 8 * MiB if data_path == "staged" else holes == 0
+    assert not is_attached(guest, device) and not guest.exists(client.options["pidfile"])
+    assert "rdma-nbd-disk" not in guest.os("listdir", "/dev/disk/by-id")
+
+
+def test_a_device_in_use_stays_until_it_is_released(guest, frontend):
+    image, server = start_server(guest)
+    client = guest.start_client(server, command="attach", frontend=frontend)
+    device = client.device
+    mapped = guest.dm(f"0 8 linear {device} 0")
+    assert "is held by /dev/dm-" in refusal(guest, "detach", device)
+    guest.undo(mapped)
+    reader = guest.spawn(f"exec sleep 600 <{device}")
+    guest.wait_for(lambda: guest.read_text(f"/proc/{reader.pid}/comm") == "sleep\n", "sleep")
+    assert f"process {reader.pid} (sleep)" in refusal(guest, "detach", device)
+    reader.kill()
+    folder = guest.filesystem(device=device)
+    assert f"mounted on {folder}" in refusal(guest, "detach", device)
+
+    client.signal(signal.SIGTERM)
+    client.wait_for_log("so the stop waits")
+    guest.write(f"{folder}/late", pattern(100 * KiB))
+    guest.unmount(folder)
+    assert client.wait() == 0 and not is_attached(guest, device)
+    guest.fsck(image)
+    assert guest.read(f"{guest.mount(image, '-o', 'ro')}/late") == pattern(100 * KiB)
+
+
+@pytest.mark.parametrize("trouble", ["server stopped", "client stopped", "client killed"])
+def test_force_fails_pending_io(guest, frontend, trouble):
+    _, server = start_server(guest)
+    client = guest.start_client(server, command="attach", frontend=frontend)
+    device = client.device
+    folder = guest.filesystem(device=device)
+    {"server stopped": server.pause, "client stopped": client.pause,
+     "client killed": client.kill}[trouble]()
+    writer = guest.spawn(["dd", "if=/dev/zero", f"of={folder}/file", "bs=8M", "count=1",
+                          "conv=fsync"])
+    guest.wait_for(lambda: guest.read_text(f"/proc/{writer.pid}/stat").split()[2] == "D", "a hang")
+    command(guest, "detach", "--force", device)
+    assert writer.wait() != 0
+    assert client.wait() != 0
+    guest.unmount(folder)
+    guest.wait_for(lambda: not is_attached(guest, device), "the device to go")
+    server.resume()
+    assert client.start().device == device
+
+
+def test_a_killed_client_takes_its_device_back(guest, frontend):
+    image, server = start_server(guest)
+    other = guest.start_server(guest.image(SIZE, name="other"))
+    client = guest.start_client(server, command="attach", frontend=frontend, name="chosen")
+    device = client.options["device"] = client.device
+    rival = Client(guest, server, command="attach", device=device)
+    assert "has a running client" in rival.refused()
+    if frontend == "nbd":
+        # The kernel sends a request again when this expires, by default after 30 s.
+        guest.write(f"/sys/block/{device[5:]}/queue/io_timeout", "2000")
+    folder = guest.filesystem(device=device)
+    load = guest.start_load(f"{folder}/file", size=8 * MiB)
+    load.wait_for_progress()
+    client.kill()
+    impostor = Client(guest, other, command="attach", device=device,
+                      state_dir=client.options["state_dir"])
+    assert "different" in impostor.refused()
+    client.options["name"] = None
+    assert client.start().device == device
+    assert client.status()["name"] == "chosen" and not guest.exists(LINK)
+    load.wait_for_progress()
+    load.stop()
+    guest.unmount(folder)
+    client.stop()
+    guest.fsck(image)
+
+
+def test_restart_moves_a_mounted_device_to_a_new_binary(guest, frontend):
+    image, server = start_server(guest)
+    binary = guest.path("rdma-nbd-client")
+    guest.run(["install", guest.client_binary, binary])
+    client = Client(guest, server, command="attach", frontend=frontend, binaries=guest.folder)
+    device = client.start().device
+    folder = guest.filesystem(device=device)
+    load = guest.start_load(f"{folder}/file", size=8 * MiB)
+
+    guest.run(["install", shutil.which("false"), binary])
+    assert "the old client carries on" in refusal(guest, "restart", device)
+    for _ in range(2):
+        guest.run(["install", guest.client_binary, binary])
+        load.wait_for_progress()
+        assert guest.os("readlink", f"/proc/{client.pid}/exe").endswith("(deleted)")
+        command(guest, "restart", device)
+        assert guest.os("readlink", f"/proc/{client.pid}/exe") == binary
+    load.wait_for_progress()
+    load.stop()
+    assert "stuck request" not in guest.kernel_messages()
+    guest.unmount(folder)
+    command(guest, "detach", device)
+    assert client.wait() == 0
+    guest.fsck(image)
+
+
+def test_an_outage_is_a_pause(guest, frontend):
+    _, server = start_server(guest)
+    load = guest.start_load(guest.start_client(server, command="attach", frontend=frontend).device)
+    load.wait_for_progress()
+    server.kill()
+    server.start()
+    load.wait_for_progress()
+    load.stop()
+
+
+def test_a_read_only_export_gives_read_only_devices_with_names_of_their_own(guest, frontend):
+    server = guest.start_server(guest.image(MiB + 5, data=pattern(MiB)), read_only=True)
+    first, second = (guest.start_client(server, command="attach", frontend=frontend)
+                     for _ in range(2))
+    assert attribute(guest, second.device, "ro") == "1" and "last 5 bytes" in second.log
+    assert guest.read(second.device) == pattern(MiB)
+    assert f"already names {first.device}" in second.log
+    assert "already names" in Client(guest, server, command="attach", name="disk").refused()
+    assert guest.os("readlink", LINK) == f"../..{first.device[4:]}"
+
+
+def test_growth_reaches_a_mounted_device(guest):
+    image, server = start_server(guest)
+    device = guest.start_client(server, command="attach").device
+    folder = guest.filesystem(device=device)
+    server.stop()
+    guest.os("truncate", image, 2 * SIZE)
+    server.start()
+    guest.wait_for(lambda: attribute(guest, device, "size") == str(2 * SIZE // 512), "growth")
+    guest.run(["resize2fs", device])
+    guest.run(["fallocate", "-l", SIZE + MiB, f"{folder}/large"])
+    guest.unmount(folder)
+    guest.fsck(image)
+    guest.load(device, size=MiB, offset=2 * SIZE - MiB)
+
+
+def test_other_programs_devices_are_left_alone(guest):
+    server = guest.start_server(guest.image(MiB), read_only=True)
+    foreign = guest.attach(guest.start_client(server))
+    assert "was not set up by" in refusal(guest, "detach", "--force", foreign)
+    assert "another program" in Client(guest, server, command="attach", device=foreign).refused()
+    assert guest.start_client(server, command="attach").device != foreign
+
+
+def test_linux_6_1_has_nbd_and_says_that_it_lacks_ublk(old_guest):
+    _, server = start_server(old_guest)
+    assert "no ublk driver" in Client(old_guest, server, command="attach",
+                                      frontend="ublk").refused()
+    old_guest.load(old_guest.start_client(server, command="attach").device, size=2 * MiB)
