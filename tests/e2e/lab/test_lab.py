@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import MachineDied, wait_for
+from harness import CHECKOUT, MachineDied, wait_for
 
 
 def reaches(node, address):
@@ -31,3 +31,15 @@ def test_a_power_off_loses_only_what_was_not_synced(pair):
     node.boot()
     assert node.read_text(node.path("synced")) == "kept"
     wait_for(lambda: reaches(pair.client, node.address), "the cable")
+
+
+@pytest.mark.lab
+def test_the_lab_command_passes_on_streams_and_status_and_writes_only_to_shares(native):
+    script = (f"cat >{native.tmpfs}/shared; echo x >{native.folder}/forgotten; "
+              "rdma link; echo complaint >&2; exit 3")
+    process = native.run([CHECKOUT / "tools/lab", "--share", native.tmpfs, "sh", "-ec", script],
+                         input=b"typed", check=False, timeout=600)
+    assert process.status == 3
+    assert "rxe0/1 state ACTIVE" in process.stdout and process.stderr.endswith("complaint\n")
+    assert native.read_text(f"{native.tmpfs}/shared") == "typed"
+    assert not native.exists(native.path("forgotten"))

@@ -1,0 +1,94 @@
+"""File systems and block devices behind the server: healthy, full and failing."""
+
+import pytest
+
+from harness import (KiB, MiB, Server, assert_explains, finish, nbd_error, pattern, run_mix,
+                     start_write)
+
+SECTORS_PER_MIB = MiB // 512
+
+
+@pytest.mark.parametrize("kind", ["ext4", "xfs", "tmpfs", "loop"])
+def test_each_kind_of_store_works_with_and_without_io_uring(guest, kind):
+    contents = pattern(MiB)
+    source = guest.image(data=contents,
+                         folder=guest.filesystem(kind) if kind in ("ext4", "xfs") else guest.tmpfs)
+    if kind == "loop":
+        source = guest.loop(source)
+    for disabled in 0, 2:
+        guest.sysctl("kernel.io_uring_disabled", disabled)
+        client = guest.serve(source)
+        contents = run_mix(client, contents, seed=disabled, batches=10)
+        for program in client, client.server:
+            assert ("io_uring" in program.log) == bool(disabled), program.log
+            program.stop()
+        assert guest.read(source) == contents
+
+
+def test_tiny_writes_to_a_4kn_device_spare_their_neighbours(guest):
+    expected = bytearray(pattern(MiB))
+    image = guest.image(data=expected)
+    client = guest.serve(guest.loop(image, sector_size=4096), cache="none")
+    disks = [client.connect() for _ in range(3)]
+    # Every other sector, and then 3 bytes in every 7 across the edge of two blocks.
+    places = [(offset, 512) for offset in range(0, 64 * KiB, 1024)]
+    places += [(offset, 3) for offset in range(128 * KiB - 700, 128 * KiB + 700, 7)]
+    requests = []
+    for number, (offset, length) in enumerate(places):
+        expected[offset:offset + length] = data = pattern(length, offset + 1)
+        disk = disks[number % len(disks)]
+        requests.append((disk, start_write(disk, data, offset)))
+    finish(*requests)
+    disks[0].flush()
+    assert disks[1].pread(MiB, 0) == guest.read(image) == expected
+
+    guest.load(guest.attach(client), size=256 * KiB, bssplit="512/100")
+
+
+def test_a_mounted_device_is_refused_and_an_exported_one_cannot_be_mounted(guest):
+    folder = guest.filesystem()
+    server = Server(guest, guest.disk)
+    assert_explains(server.refused(), guest.disk, "mount")
+    guest.unmount(folder)
+    server.start()
+    assert guest.run(["mount", guest.disk, folder], check=False).status != 0
+    assert_explains(Server(guest, guest.disk).refused(), guest.disk)
+
+
+@pytest.mark.parametrize("kind, cache", [("tmpfs", None), ("ext4", "writeback"), ("ext4", "none")])
+def test_a_full_disk_refuses_writes_and_goes_on(guest, kind, cache):
+    if kind == "tmpfs":
+        folder = guest.mount("tmpfs", "-t", "tmpfs", "-o", "size=4M")
+    else:
+        folder = guest.filesystem(kind, guest.loop(guest.image(16 * MiB, "small")))
+    image = guest.image(64 * MiB, folder=folder, data=pattern(MiB))
+    disk = guest.serve(image, cache=cache).connect()
+    filler = guest.run(f"cat /dev/zero >{folder}/filler", check=False)
+    assert "No space left" in filler.stderr
+
+    with nbd_error("ENOSPC"):
+        disk.pwrite(pattern(2 * MiB), 32 * MiB)
+    assert disk.pread(MiB, 0) == pattern(MiB)
+    assert disk.pread(MiB, 60 * MiB) == bytes(MiB)
+
+    guest.os("unlink", f"{folder}/filler")
+    guest.os("sync")
+    disk.pwrite(pattern(MiB, 1), 32 * MiB)
+    disk.flush()
+    assert guest.read(image, 32 * MiB, MiB) == pattern(MiB, 1)
+
+
+def test_bad_sectors_fail_only_their_own_requests(guest):
+    guest.write(guest.disk, pattern(MiB), offset=0)
+    guest.os("sync")
+    device = guest.dm(f"0 {SECTORS_PER_MIB} linear {guest.disk} 0\n"
+                      f"{SECTORS_PER_MIB} {SECTORS_PER_MIB} error\n")
+    disk = guest.serve(device).connect()
+    for offset in MiB + 4096, MiB - 4096:
+        with nbd_error("EIO"):
+            disk.pread(8192, offset)
+    with nbd_error("EIO"):
+        disk.pwrite(bytes(4096), MiB)
+    assert disk.pread(MiB, 0) == pattern(MiB)
+    disk.pwrite(b"still writable", 0)
+    assert disk.pread(14, 0) == b"still writable"
