@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "client/commands.h"
+#include "client/config.h"
 #include "client/device/attachment.h"
 #include "common/base/log.h"
 
@@ -104,14 +105,20 @@ static int run_attach(const struct command *command, int argc, char **argv)
 {
 	static struct attachment attachment;
 	static struct legacy legacy = {.plate_fd = -1, .carried_fd = -1};
+	static struct config_files files;
 	struct attach_settings own = {.frontend = FRONTEND_UNSAID};
 	struct client_settings *settings = &attachment.client.settings;
-	const struct option_group groups[] = {
-		{attach_options, &own}, CLIENT_OPTION_GROUPS(settings), {0}};
+	const struct option_group groups[] = {{client_config_options, &files},
+					      {attach_options, &own},
+					      CLIENT_OPTION_GROUPS(settings),
+					      {0}};
 	struct error error;
 
-	process_init(&attachment.process, argc, argv);
 	client_settings_init(settings);
+	config_files_init(&files);
+	if (client_config_expand(&files, groups + 1, &argc, &argv, &error) < 0)
+		return command_failed(&error);
+	process_init(&attachment.process, argc, argv);
 
 	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
 
@@ -139,6 +146,7 @@ const struct command attach_command = {
 	.summary = "Make an export a block device, and print its path",
 	.examples = "rdma-nbd-client attach storage1/vm\n"
 		    "rdma-nbd-client attach storage1/vm --frontend ublk --name scratch\n"
-		    "rdma-nbd-client attach storage1/vm --device /dev/nbd0\n",
+		    "rdma-nbd-client attach storage1/vm --device /dev/nbd0\n"
+		    "rdma-nbd-client attach --config /etc/rdma-nbd/disks/vm.conf\n",
 	.run = run_attach,
 };

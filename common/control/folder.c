@@ -89,7 +89,7 @@ int control_folder_list(const char *role, struct socket_paths *list, struct erro
 int control_folder_reserve(const char *role, struct socket_path *path, struct error *error)
 {
 	struct socket_path folder = folder_path();
-	struct socket_paths others;
+	struct socket_paths others = {0};
 	int err = host_make_folder(folder.text, error);
 
 	if (err == 0)

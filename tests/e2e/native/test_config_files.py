@@ -71,6 +71,20 @@ def test_a_mistake_is_named_with_its_file_and_line(native, content, line, word):
     assert_explains(result.stderr, f"server.conf:{line}: ", word)
 
 
+@pytest.mark.parametrize("content, line, word", [
+    ("target = tcp://127.0.0.1/a\nreconect-timeout = 1m", 2, "reconnect-timeout"),
+    ("[Disk]\r\ntarget = tcp://127.0.0.1:99999/a", 2, "target"),
+    ("name = a", 1, "no target"),
+    ("[disk]\ntarget = tcp://127.0.0.1/a\n[disk]\ntarget = tcp://127.0.0.1/b", 3, "of its own"),
+])
+def test_a_mistake_in_a_disks_file_is_named_too(native, content, line, word):
+    path = native.path("disk.conf")
+    native.write(path, content.encode())
+    result = native.run([native.client_binary, "attach", "--config", path], check=False)
+    assert result.status == 1
+    assert_explains(result.stderr, f"disk.conf:{line}: ", word)
+
+
 def test_a_missing_file_is_named(native):
     path = native.path("missing.conf")
     result = native.run([native.server_binary, "run", "--config", path], check=False)
