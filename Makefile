@@ -59,13 +59,17 @@ $(BUILD)/tests/exercise_link: $(BUILD)/obj/tests/rdma/exercise_link.o $(BUILD)/l
 	@mkdir -p $(@D)
 	$(link)
 
+$(BUILD)/tests/rogue_client: $(BUILD)/obj/tests/rogue/rogue_client.o $(ARCHIVES)
+	@mkdir -p $(@D)
+	$(link)
+
 build/tests/strict_card.so: $(wildcard tests/rdma/strict_card/*)
 	@mkdir -p $(@D)
 	$(CC) $(ALL_CPPFLAGS) -std=gnu11 -pthread $(WARNINGS) $(CFLAGS) -fPIC -shared -o $@ \
 		-Wl,--version-script=$(filter %.map,$^) $(filter %.c,$^)
 
 # What the tests of the RDMA link run, beside the programs.
-rdma-test-tools: build/tests/strict_card.so build/tests/exercise_link
+rdma-test-tools: build/tests/strict_card.so build/tests/exercise_link build/tests/rogue_client
 	$(MAKE) VARIANT=tsan build/tsan/tests/exercise_link
 
 unit: $(UNIT_TESTS)
@@ -85,7 +89,8 @@ demo:
 # TESTS holds further arguments for pytest.
 check:
 	@tools/setup check
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay sim sim-mutants
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay sim sim-mutants \
+		build/asan/tests/rogue_client
 	$(PYTEST) -m 'not lab' $(TESTS)
 
 # The native tests in which threads hand the most to each other, under ThreadSanitizer.

@@ -1,6 +1,7 @@
 /* What the fuzz targets share. A target states what must hold with assert(). */
 #pragma once
 
+#include "common/auth/keyring.h"
 #include "common/loop/loop.h"
 
 int LLVMFuzzerInitialize(int *argc, char ***argv);
@@ -21,9 +22,13 @@ struct input input_chunk(struct input *input);
 /* A terminated copy, to free. */
 char *input_text(struct input input);
 
-/* A loop that never sleeps and has no helper threads, so that a run can be repeated. */
+/* A loop with a clock of its own and no helper threads, so that a run can be repeated. */
 struct loop *fuzz_loop(void);
 void fuzz_loop_settle(void);
+void fuzz_loop_wait(uint64_t duration);
+
+/* One key, the same every time. */
+const struct keyring *fuzz_keyring(void);
 
 /* Sends the input to a socket in pieces, turning the loop and dropping what comes back. */
 void fuzz_pour(int fd, struct input input, size_t piece_bytes);

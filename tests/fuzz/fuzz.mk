@@ -25,8 +25,8 @@ $(FUZZ_BUILD)/fuzz_%: $(call objects,tests/fuzz/fuzz_%.c $(FUZZ_SUPPORT)) $(ARCH
 	@mkdir -p $(@D)
 	$(link) $(FUZZ_ENGINE)
 
-$(FUZZ_BUILD)/seeds: tests/fuzz/seeds.py
-	@rm -rf $@ && /usr/bin/python3 -B $< $@
+$(FUZZ_BUILD)/seeds: tests/fuzz/seeds.py tests/e2e/harness/wire.py
+	@rm -rf $@ && PYTHONPATH=tests/e2e/harness /usr/bin/python3 -B $< $@
 
 fuzz-replay-%: $(FUZZ_BUILD)/fuzz_% $(FUZZ_BUILD)/seeds
 	@$< $$(find tests/fuzz/corpus $(FUZZ_BUILD)/seeds -path '*/$*/*')

@@ -117,7 +117,7 @@ void puppet_init(struct puppet *puppet)
 
 void puppet_deliver(struct puppet *puppet, struct input message)
 {
-	if (puppet->state != PUPPET_RUNNING || message.size == 0 ||
+	if (puppet->state != PUPPET_RUNNING || puppet->has_hung_up || message.size == 0 ||
 	    message.size > puppet->link.message_capacity)
 		return;
 
@@ -133,13 +133,50 @@ void puppet_deliver(struct puppet *puppet, struct input message)
 	}
 }
 
-void puppet_hang_up(struct puppet *puppet)
+static void puppet_hang_up(struct puppet *puppet)
 {
 	static const struct error error = {"the peer hung up"};
 
+	if (puppet->has_hung_up)
+		return;
+	puppet->has_hung_up = true;
 	if (puppet->state == PUPPET_RUNNING)
 		puppet->user->broken(puppet->user_context, -ECONNRESET, &error);
 	else if (puppet->state == PUPPET_CONNECTED)
 		puppet->setup.owner->failed(puppet->setup.context, -ECONNRESET, &error);
 	fuzz_loop_settle();
+}
+
+struct puppet *troupe_add(struct troupe *troupe)
+{
+	if (troupe->count == TROUPE_SIZE)
+		return NULL;
+	puppet_init(&troupe->puppets[troupe->count]);
+	return &troupe->puppets[troupe->count++];
+}
+
+void troupe_step(struct troupe *troupe, struct input *input, void (*connect)(unsigned number))
+{
+	enum troupe_action action = input_byte(input) % TROUPE_ACTION_COUNT;
+	unsigned number = input_byte(input);
+	struct input chunk = input_chunk(input);
+	struct puppet *puppet = &troupe->puppets[troupe->count > 0 ? number % troupe->count : 0];
+
+	if (action == TROUPE_SEND)
+		puppet_deliver(puppet, chunk);
+	else if (action == TROUPE_REFLECT)
+		puppet_deliver(puppet, (struct input){puppet->sent, puppet->sent_bytes});
+	else if (action == TROUPE_HANG_UP)
+		puppet_hang_up(puppet);
+	else if (action == TROUPE_WAIT)
+		fuzz_loop_wait(number * SECOND / 10);
+	else if (connect != NULL)
+		connect(number);
+	fuzz_loop_settle();
+}
+
+void troupe_hang_up(struct troupe *troupe)
+{
+	for (unsigned i = 0; i < troupe->count; i++)
+		puppet_hang_up(&troupe->puppets[i]);
 }

@@ -16,6 +16,7 @@ enum puppet_state {
 struct puppet {
 	struct link link;
 	enum puppet_state state;
+	bool has_hung_up;
 	struct link_setup setup;
 	const struct link_user *user;
 	void *user_context;
@@ -28,5 +29,29 @@ struct puppet {
 void puppet_init(struct puppet *puppet);
 /* Gives the user a message, if it runs and the message fits, and settles the loop. */
 void puppet_deliver(struct puppet *puppet, struct input message);
-/* The peer goes away. */
-void puppet_hang_up(struct puppet *puppet);
+
+enum {
+	TROUPE_SIZE = 16
+};
+
+/* The links of one run, in the order in which they were made. */
+struct troupe {
+	struct puppet puppets[TROUPE_SIZE];
+	unsigned count;
+};
+
+/* A step of the input is an action, a number, and a chunk. The number is mostly a link's. */
+enum troupe_action {
+	TROUPE_SEND,    /* the chunk */
+	TROUPE_CONNECT, /* the target's to define */
+	TROUPE_HANG_UP,
+	TROUPE_WAIT,    /* for that many tenths of a second */
+	TROUPE_REFLECT, /* sends back the latest message */
+	TROUPE_ACTION_COUNT
+};
+
+/* NULL once all are used. */
+struct puppet *troupe_add(struct troupe *troupe);
+/* Takes one step. `connect` may be NULL. */
+void troupe_step(struct troupe *troupe, struct input *input, void (*connect)(unsigned number));
+void troupe_hang_up(struct troupe *troupe);

@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 from struct import pack
 
+import wire
+
 
 def chunks(*parts):
     return b"".join(pack("<H", len(part)) + part for part in parts)
@@ -11,7 +13,8 @@ def chunks(*parts):
 
 def tcp_framing():
     def frame(kind, length, key=0, offset=0):
-        return pack(">IIIQ", kind, length, key, offset) + (b"" if kind == 3 else b"x" * length)
+        payload = b"" if kind == wire.FRAME_READ else b"x" * length
+        return wire.frame(kind, payload, key, offset, length)
 
     first_key = 256
     yield b"\x00" + frame(1, 8) + frame(2, 100, first_key, 3996) + frame(4, 64)
@@ -61,7 +64,62 @@ def sealed_records():
     yield chunks(record(1, 32)[:-1])
 
 
-TARGETS = [tcp_framing, nbd_handshake, nbd_requests, sealed_records]
+def step(action, link, message=b""):
+    """As in puppet.h."""
+    return bytes([action, link]) + chunks(message)
+
+
+SEND, CONNECT, HANG_UP, WAIT, REFLECT = range(5)
+
+
+def wire_server():
+    def visit(link, *messages):
+        return step(CONNECT, 0) + b"".join(step(SEND, link, each)
+                                           for each in [wire.hello(), *messages])
+
+    def open_(link, name, flags, **fields):
+        return visit(link, wire.name(wire.LOOKUP, name), wire.open_(flags, **fields)) + step(
+            CONNECT, 1)
+
+    every_command = b"".join(step(SEND, 1, each) for each in [
+        wire.request(wire.WRITE, 1, payload=b"x" * 100) + wire.request(wire.WRITE, 0, 9000, tag=1),
+        wire.request(wire.READ, 0, 100, flags=wire.INLINE) + wire.request(wire.READ, 0, 9000, 1),
+        wire.request(wire.FLUSH) + wire.request(wire.TRIM, 0, 4096, 1),
+        wire.request(wire.ZERO, 0, 4096) + wire.request(wire.CACHE, 0, 4096, 1),
+        wire.request(wire.EXTENTS, 0, 65536, extent_count=8)])
+    goodbye = step(SEND, 0, wire.number(wire.PING, 5)) + step(SEND, 0, wire.header(wire.CLOSE))
+    yield b"\0" + visit(0, wire.header(wire.ECHO), wire.name(wire.LIST, b""),
+                        wire.name(wire.LIST, b"ro"), wire.name(wire.LOOKUP, b""))
+    yield b"\0" + open_(0, b"rw", wire.OPEN_WRITE) + every_command + goodbye
+    yield b"\0" + open_(0, b"ro", 0) + every_command + step(WAIT, 50)
+    yield (b"\0" + open_(0, b"rw", wire.OPEN_WRITE)
+           + open_(2, b"rw", wire.OPEN_WRITE, generation=2, path=1)
+           + step(SEND, 2, wire.number(wire.FENCE, 1))
+           + open_(4, b"rw", wire.OPEN_WRITE | wire.OPEN_TAKEOVER, session=b"other"))
+    yield (b"\1" + step(CONNECT, 0) + step(SEND, 0, wire.hello(authenticate=True))
+           + step(SEND, 0, wire.header(wire.TLS) + b"\x16\3\1\0\4\1\0\0\0"))
+
+
+def wire_client():
+    def grant(link, flags=0):
+        return (step(SEND, link, wire.hello()) + step(REFLECT, link)
+                + step(SEND, link, wire.export()) + step(SEND, link, wire.opened(flags)))
+
+    def replies(link):
+        payloads = [b"x" * 100, b"", pack("<II", 4096, 0), b""]
+        return b"".join(step(SEND, link, wire.reply(tag, payload=payload))
+                        for tag, payload in enumerate(payloads))
+
+    window = wire.OPENED_WINDOW_READS | wire.OPENED_WINDOW_WRITES
+    yield b"\0" + grant(0) + replies(1) + step(SEND, 0, wire.number(wire.PONG, 1 << 30))
+    yield b"\0" + grant(0, window) + replies(1) + step(SEND, 0, wire.refusal(b"bye", reason=4))
+    yield (b"\0" + grant(0) + step(HANG_UP, 1) + step(WAIT, 9) + grant(2)
+           + step(SEND, 2, wire.number(wire.FENCED, 1)) + replies(3))
+    yield (b"\1" + step(SEND, 0, wire.hello(authenticate=True))
+           + step(SEND, 0, wire.header(wire.TLS) + b"\x15\3\3\0\2\2\x28"))
+
+
+TARGETS = [tcp_framing, nbd_handshake, nbd_requests, sealed_records, wire_server, wire_client]
 
 if __name__ == "__main__":
     for target in TARGETS:

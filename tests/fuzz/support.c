@@ -48,6 +48,12 @@ char *input_text(struct input input)
 }
 
 static const struct loop_driver *epoll_driver;
+static uint64_t now = SECOND;
+
+static uint64_t tick(struct loop *loop)
+{
+	return ++now;
+}
 
 static void wait_without_sleeping(struct loop *loop, uint64_t deadline)
 {
@@ -71,6 +77,7 @@ struct loop *fuzz_loop(void)
 		abort();
 	epoll_driver = loop->driver;
 	driver = *epoll_driver;
+	driver.now = tick;
 	driver.wait = wait_without_sleeping;
 	driver.offload = work_at_once;
 	loop->driver = &driver;
@@ -83,9 +90,26 @@ void fuzz_loop_settle(void)
 
 	for (int turn = 0; turn < SETTLING_TURNS_MAX; turn++) {
 		loop_turn(loop);
-		if (turn > 0 && loop_next_deadline(loop) != 0)
+		if (turn > 0 && loop_next_deadline(loop) > now + 1)
 			return;
 	}
+}
+
+void fuzz_loop_wait(uint64_t duration)
+{
+	now += duration;
+	fuzz_loop_settle();
+}
+
+const struct keyring *fuzz_keyring(void)
+{
+	static const char text[] = "fuzz:00112233445566778899aabbccddeeff";
+	static struct keyring *keyring;
+	struct error error;
+
+	if (keyring == NULL && keyring_parse("/key", text, strlen(text), &keyring, &error) < 0)
+		abort();
+	return keyring;
 }
 
 static void drain(int fd)

@@ -2,7 +2,8 @@
 
 from labkit import CommandFailed, MachineDied, TimedOut, wait_for
 
-from .checks import assert_explains, data_extents, finish, nbd_error, start_write
+from .checks import (assert_explains, data_extents, finish, nbd_error, start_write,
+                     wait_for_explanation)
 from .load import Load, StrictLoad
 from .model import run_mix
 from .node import CHECKOUT
@@ -11,4 +12,4 @@ from .units import GiB, KiB, MiB, TiB, pattern
 
 __all__ = ["CHECKOUT", "Client", "CommandFailed", "GiB", "KiB", "Load", "MachineDied", "MiB",
            "Server", "StrictLoad", "TiB", "TimedOut", "assert_explains", "data_extents", "finish",
-           "nbd_error", "pattern", "run_mix", "start_write", "wait_for"]
+           "nbd_error", "pattern", "run_mix", "start_write", "wait_for", "wait_for_explanation"]

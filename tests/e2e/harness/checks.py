@@ -19,6 +19,12 @@ def assert_explains(output, *words):
         assert str(word).lower() in sentence.lower(), f"no '{word}' in: {output}"
 
 
+def wait_for_explanation(program, *words):
+    """Waits until a running program logs a sentence, "cause; next step", with all the words."""
+    program.wait_for(lambda: any(all(word in line for word in ("; ", *words))
+                                 for line in program.log.splitlines()), f"a line with {words}")
+
+
 @contextmanager
 def nbd_error(name):
     """Expects an NBD request to fail with that error, such as "ENOSPC"."""

@@ -1,0 +1,154 @@
+/*
+ * The client's side of the wire, across reconnects. Input: a byte of settings, then steps as in
+ * puppet.h. Whatever the server says, each operation completes exactly once, the client can stop,
+ * and a client with a key never starts.
+ */
+#include <netinet/in.h>
+#include <stdlib.h>
+
+#include "client/remote/remote.h"
+#include "tests/fuzz/puppet.h"
+
+static const struct disk_op examples[] = {
+	{.command = DISK_READ, .length = 100},
+	{.command = DISK_WRITE, .length = 64 * KIB},
+	{.command = DISK_EXTENTS, .length = 8 * KIB, .extent_count = 4},
+	{.command = DISK_FLUSH},
+	{.command = DISK_READ, .length = 64 * KIB},
+};
+
+static struct run {
+	struct troupe troupe;
+	unsigned connected_count;
+	struct remote *remote;
+	struct disk_op ops[ARRAY_LENGTH(examples)];
+	unsigned pending_count;
+	bool has_key, has_stopped;
+} run;
+
+static int resolve(const struct address *address, struct sockaddr_storage *socket,
+		   struct error *error)
+{
+	*socket = (struct sockaddr_storage){.ss_family = AF_INET};
+	return 0;
+}
+
+static void finish_connecting(struct task *task)
+{
+	while (run.connected_count < run.troupe.count) {
+		const struct puppet *puppet = &run.troupe.puppets[run.connected_count++];
+
+		if (puppet->state == PUPPET_CONNECTED)
+			puppet->setup.owner->connected(puppet->setup.context);
+	}
+}
+
+static int connect_puppet(struct loop *home, const struct link_route *route,
+			  const uint8_t greeting[LINK_GREETING_BYTES],
+			  const struct link_setup *setup, struct link **link, struct error *error)
+{
+	static struct task connected = {.run = finish_connecting};
+	struct puppet *puppet = troupe_add(&run.troupe);
+
+	if (puppet == NULL)
+		return error_set(error, -ECONNREFUSED, "no link is left");
+	*link = &puppet->link;
+	loop_defer(home, &connected);
+	return link_accept(*link, setup, error);
+}
+
+static int save_nothing(struct record *record, const char *text, struct error *error)
+{
+	return 0;
+}
+
+static void close_nothing(struct record *record, bool should_remove)
+{
+}
+
+static int open_blank(const struct keeper *keeper, const char *name, bool may_create,
+		      struct record **record, struct error *error)
+{
+	static struct record blank = {save_nothing, close_nothing, "nowhere", ""};
+
+	*record = &blank;
+	return 0;
+}
+
+static void on_done(struct disk_op *op, int result)
+{
+	assert(op->data != NULL);
+	assert(result < 0 || op->command != DISK_EXTENTS ||
+	       (op->extent_count >= 1 && op->extent_count <= 4));
+	op->data = NULL;
+	run.pending_count--;
+}
+
+static void on_started(void *context, int result, const struct error *error)
+{
+	const struct volume *volume = &run.remote->volume;
+
+	assert(result < 0 || !run.has_key);
+	for (size_t i = 0; i < ARRAY_LENGTH(examples) && result == 0; i++) {
+		struct disk_op *op = &run.ops[i];
+
+		*op = examples[i];
+		op->data = volume->queues[0].pool + i * 64 * KIB;
+		op->done = on_done;
+		if (op->length > volume->size ||
+		    (volume->is_read_only && disk_command_modifies(op->command)))
+			continue;
+		run.pending_count++;
+		disk_submit(volume->queues[0].disk, op);
+	}
+}
+
+static void start_remote(void)
+{
+	static const struct transport transport = {.resolve = resolve, .connect = connect_puppet};
+	static const struct remote_events events = {.started = on_started};
+	static const struct keeper keeper = {open_blank};
+	static struct loop *loop;
+	const struct remote_settings settings = {
+		.destinations = {{.transport = &transport,
+				  .keyring = run.has_key ? fuzz_keyring() : NULL}},
+		.path_count = 1,
+		.reconnect_timeout = 60 * SECOND,
+		.queue_count = 1,
+		.queue_depth = 4,
+		.pool_bytes = VOLUME_POOL_BYTES_MIN,
+		.shape = wire_lane_shape,
+	};
+	struct error error;
+
+	loop = fuzz_loop();
+	if (remote_start(&settings, &(struct remote_world){loop, &loop, &keeper, &events, NULL},
+			 &run.remote, &error) < 0)
+		abort();
+	fuzz_loop_settle();
+}
+
+static void note_stop(struct task *task)
+{
+	run.has_stopped = true;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	static struct task stopped = {.run = note_stop};
+	struct input input = {data, size};
+	struct error error = {"the input has ended"};
+
+	run = (struct run){.has_key = input_byte(&input) & 1};
+	start_remote();
+	while (input.size > 0)
+		troupe_step(&run.troupe, &input, NULL);
+	remote_fail(run.remote, -EINTR, &error);
+	fuzz_loop_settle();
+	assert(run.pending_count == 0);
+	remote_stop(run.remote, false, &stopped);
+	fuzz_loop_settle();
+	assert(run.has_stopped);
+	remote_destroy(run.remote, &error);
+	return 0;
+}

@@ -1,0 +1,118 @@
+/*
+ * The server's side of the wire: control links and lanes, of several clients at once. Input: a
+ * byte of settings, then steps as in puppet.h. No input may change the export "ro", reach an export
+ * without the key, or keep the server from stopping.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/session/peer.h"
+#include "server/settings.h"
+#include "tests/fuzz/puppet.h"
+
+enum {
+	EXPORT_BYTES = 64 * 1024
+};
+
+static struct server server;
+static struct troupe troupe;
+static link_request_fn *request_link;
+static void *listener_context;
+static bool has_stopped;
+
+static void forget_listener(struct link_listener *listener)
+{
+}
+
+static int listen_to_troupe(struct loop *home, const struct sockaddr_storage *socket,
+			    link_request_fn *requested, void *context,
+			    struct link_listener **listener, struct error *error)
+{
+	static struct link_listener only = {.destroy = forget_listener};
+
+	request_link = requested;
+	listener_context = context;
+	*listener = &only;
+	return 0;
+}
+
+/* No input could guess a token, so an odd number takes one that the server has given out. */
+static void connect_puppet(unsigned number)
+{
+	struct wire_greeting greeting = {.magic = to_le32(WIRE_MAGIC)};
+	struct puppet *puppet = troupe_add(&troupe);
+
+	list_for_each(peer, &server.peers, struct peer, server_node)
+		for (unsigned i = 0; i < WIRE_QUEUES_MAX && number % 2 == 1; i++)
+			if (id_is_set(&peer->grant.slots[i].token))
+				greeting.token = peer->grant.slots[i].token;
+	if (puppet != NULL)
+		request_link(listener_context, &puppet->link, (const uint8_t *)&greeting);
+}
+
+static const struct store *add_export(const char *name, const char *rule)
+{
+	struct export_settings settings;
+	struct export *export;
+	struct store *store;
+	struct error error;
+
+	export_settings_init(&settings);
+	settings.name = name;
+	settings.store.source = "memory:64K";
+	settings.store.pinnable_bytes = UINT64_MAX;
+	if (access_add_rule(&settings.access, rule, &error) < 0 ||
+	    store_open(&settings.store, &store, &error) < 0 ||
+	    export_open(&server, &settings, store, &export, &error) < 0)
+		abort();
+	export_start(export);
+	return store;
+}
+
+static void start_server(bool has_key)
+{
+	static const struct transport transport = {.listen = listen_to_troupe};
+	static struct loop *loop;
+	struct error error;
+
+	loop = fuzz_loop();
+	server_init(&server,
+		    &(struct server_world){.home = loop, .workers = &loop, .worker_count = 1},
+		    &(struct server_settings){.keyring = has_key ? fuzz_keyring() : NULL,
+					      .max_clients = 3,
+					      .limits.buffer_bytes = 32 * MIB});
+	server_listen(&server, &transport, NULL, &error);
+}
+
+static void note_stop(struct task *task)
+{
+	has_stopped = true;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	static struct task stopped = {.run = note_stop};
+	static const uint8_t zeroes[EXPORT_BYTES];
+	struct input input = {data, size};
+	bool has_key = input_byte(&input) & 1;
+
+	troupe = (struct troupe){0};
+	has_stopped = false;
+	start_server(has_key);
+	add_export("rw", "0.0.0.0/0");
+
+	const struct store *guarded = add_export("ro", "0.0.0.0/0,ro");
+
+	while (input.size > 0) {
+		troupe_step(&troupe, &input, connect_puppet);
+		list_for_each(peer, &server.peers, struct peer, server_node)
+			assert(!has_key || peer->state < PEER_VISITING ||
+			       peer->state >= PEER_PARTING);
+	}
+	assert(memcmp(guarded->window.base, zeroes, EXPORT_BYTES) == 0);
+	server_stop(&server, &stopped);
+	troupe_hang_up(&troupe);
+	fuzz_loop_wait(SECOND);
+	assert(has_stopped && server.budget.total.buffer_bytes == 0);
+	return 0;
+}
