@@ -440,7 +440,8 @@ int remote_start(const struct remote_settings *settings, const struct remote_wor
 	remote->since = loop_now(world->home);
 	remote->session = id_random();
 	remote->continuity.export = settings->resume;
-	remote->continuity.size = remote->volume.size = settings->resume_size;
+	remote->continuity.size = settings->resume_size;
+	remote->volume.size = settings->resume_size;
 	remote->flush = (struct disk_op){.command = DISK_FLUSH, .done = on_flushed};
 	remote->give_up.expired = on_give_up;
 	remote->flush_timer.expired = on_flush_tick;
