@@ -24,7 +24,8 @@ class Rogue:
         path = f"{node.tmpfs}/{node.unique('rogue')}"
         program = str(Path(node.binaries).parent / "tests/rogue_client")
         self.process = node.spawn([program, path, server.address, key or node.key])
-        wait_for(lambda: "listening" in self.process.stderr or not self.process.running, "the rogue client")
+        wait_for(lambda: "listening" in self.process.stderr or not self.process.running,
+                 "the rogue client")
         self._socket = node.connect(path)
         self._socket.settimeout(60)
         self._events = self._socket.makefile("rb")
