@@ -91,6 +91,8 @@ static int beat(struct dialogue *dialogue, struct error *error)
 	return 0;
 }
 
+static int abandon_lookup(struct dialogue *dialogue, struct error *error);
+
 static void on_timer(struct timer *timer)
 {
 	struct dialogue *dialogue = container_of(timer, struct dialogue, timer);
@@ -100,6 +102,8 @@ static void on_timer(struct timer *timer)
 
 	if (dialogue->state == DIALOGUE_READY)
 		err = beat(dialogue, &error);
+	else if (dialogue->state == DIALOGUE_RESOLVING)
+		err = abandon_lookup(dialogue, &error);
 	else
 		err = error_set(
 			&error, -ETIMEDOUT,
@@ -251,12 +255,25 @@ static int connect_link(struct dialogue *dialogue, struct error *error)
 					       &dialogue->channel.link, error);
 }
 
+static int abandon_lookup(struct dialogue *dialogue, struct error *error)
+{
+	dialogue->lookup->dialogue = NULL;
+	dialogue->lookup = NULL;
+	log_limited(LOG_LEVEL_WARNING,
+		    "trying the last known address of %s: the name did not resolve within %s; "
+		    "check the name servers",
+		    dialogue->destination->address.host,
+		    duration_text(dialogue->connect_timeout).text);
+	return connect_link(dialogue, error);
+}
+
 static void use_lookup(struct dialogue *dialogue, struct lookup *lookup)
 {
 	struct sockaddr_storage *peer = &dialogue->destination->route.peer;
 	int err = lookup->result;
 
 	dialogue->lookup = NULL;
+	timer_stop(&dialogue->timer);
 	if (err == 0) {
 		*peer = lookup->socket;
 	} else if (peer->ss_family != AF_UNSPEC) {
@@ -311,6 +328,9 @@ void dialogue_start(struct dialogue *dialogue, struct loop *home, struct destina
 	lookup->transport = destination->transport;
 	lookup->address = destination->address;
 	loop_offload(home, &lookup->job);
+	/* A silent name server takes many seconds to give up on, which I/O should not wait for. */
+	if (destination->route.peer.ss_family != AF_UNSPEC)
+		enter(dialogue, DIALOGUE_RESOLVING, connect_timeout);
 }
 
 void dialogue_end(struct dialogue *dialogue)
