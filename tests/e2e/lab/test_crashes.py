@@ -6,8 +6,8 @@ import time
 
 import nbd
 
-from harness import (Client, KiB, MiB, assert_explains, finish, nbd_error, pattern, start_write,
-                     wait_for)
+from harness import (Client, KiB, MiB, StrictLoad, assert_explains, finish, nbd_error, pattern,
+                     start_write, wait_for)
 from harness.outage import DATA_PATHS, assert_fails_for_good, short_and_long
 
 DATA = pattern(64 * KiB)
@@ -17,7 +17,7 @@ SECTORS = 32768
 @short_and_long("times", 1, 10)
 def test_load_survives_a_server_stopped_past_every_timeout(guest, data_path, times):
     client = guest.serve(guest.pinnable_image(16 * MiB), data_path=data_path)
-    load = guest.start_load(client)
+    load = StrictLoad(guest, client)
     for _ in range(times):
         given_up = client.log.count("no answer within")
         client.server.pause()
@@ -53,7 +53,7 @@ def test_clients_killed_as_they_start_leave_nothing_behind(guest, data_path, kil
     server = guest.start_server(guest.pinnable_image(16 * MiB, "busy"),
                                 guest.pinnable_image(MiB, "spare"), data_path=data_path)
     client = guest.start_client(server, export="busy")
-    load = guest.start_load(client)
+    load = StrictLoad(guest, client)
     baseline = guest.rdma_resources(), server.descriptor_count(), server.memory()["VmPin"]
     victim = Client(guest, server, export="spare")
     began = time.monotonic()
@@ -89,7 +89,7 @@ def test_ext4_only_pauses_while_the_server_is_dead(guest, data_path, seconds):
     devices = [attach_as_printed(guest, guest.start_client(server, export=name, queues=4), line)
                for line, name in enumerate(names)]
     folders = [guest.filesystem("ext4", device) for device in devices]
-    loads = [guest.start_load(f"{folder}/load", size=8 * MiB, fsync=64) for folder in folders]
+    loads = [StrictLoad(guest, f"{folder}/load", size=8 * MiB, fsync=64) for folder in folders]
     server.kill()
     time.sleep(seconds)
     server.start()
