@@ -96,7 +96,11 @@ def test_the_largest_payloads_pass_unaligned_in_bounded_memory(native):
     data = pattern(64 * MiB)
     image = native.image(65 * MiB, folder=native.tmpfs)
     client = native.start_client(native.start_server(image, data_path="staged"), queues=1)
-    simple, structured = RawNbd(client).go(), RawNbd(client).go(structured=True)
+    simple = RawNbd(client).go()
+    # Touch the pool first, since a sanitizer keeps several bytes for each of its bytes.
+    simple.send(b"".join(simple.header(raw.READ, 0, 2 * MiB) for _ in range(3)))
+    simple.replies()
+    structured = RawNbd(client).go(structured=True)
     before = client.memory()["VmHWM"]
     assert simple.call(raw.WRITE, 4099, len(data), payload=data).error == 0
     assert native.read(image, 4098, len(data) + 2) == b"\0" + data + b"\0"
