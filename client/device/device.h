@@ -32,6 +32,7 @@ int device_find(const char *path, struct device *device, struct error *error);
 int device_claim(struct device device, int *fd, struct error *error);
 
 /* The links /dev/disk/by-id/rdma-nbd-NAME. A name is free unless another of our devices has it. */
+bool device_of_name(const char *name, struct device *device);
 int device_name_check(const char *name, const struct device *own, struct error *error);
 int device_name_add(struct device device, const char *name, struct error *error);
 struct device_name device_name(struct device device); /* empty if it has none */

@@ -1,4 +1,5 @@
 /* Stable names for attached devices. They are made here, so that they need no udev rule. */
+#include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
 #include <string.h>
@@ -6,6 +7,7 @@
 #include <unistd.h>
 
 #include "client/device/device.h"
+#include "common/base/log.h"
 
 #define NAME_FOLDER "/dev/disk/by-id"
 #define NAME_PREFIX NAME_FOLDER "/rdma-nbd-"
@@ -44,13 +46,28 @@ static bool is_same(struct device a, struct device b)
 	return a.driver == b.driver && a.index == b.index;
 }
 
+bool device_of_name(const char *name, struct device *device)
+{
+	return read_link(path_of_name(name).text, device) && device_is_ours(*device);
+}
+
+/* Where there is udev, our rule then tells systemd of the name. */
+static void announce(struct device device)
+{
+	int fd = open(device_sysfs_path(device, "uevent").text, O_WRONLY | O_CLOEXEC);
+
+	if (fd < 0 || write(fd, "change", strlen("change")) < 0)
+		log_warning("cannot tell udev the name of %s: %s; run 'udevadm trigger' for it",
+			    device_path(device).text, strerror(errno));
+	fd_close(&fd);
+}
+
 int device_name_check(const char *name, const struct device *own, struct error *error)
 {
 	struct name_path path = path_of_name(name);
 	struct device owner;
 
-	if (!read_link(path.text, &owner) || (own != NULL && is_same(owner, *own)) ||
-	    !device_is_ours(owner))
+	if (!device_of_name(name, &owner) || (own != NULL && is_same(owner, *own)))
 		return 0;
 	return error_set(error, -EEXIST, "%s already names %s; give --name another name", path.text,
 			 device_path(owner).text);
@@ -72,6 +89,7 @@ int device_name_add(struct device device, const char *name, struct error *error)
 	if (symlink(target, path.text) < 0)
 		return error_set(error, -errno, "cannot create %s: %s; use %s instead", path.text,
 				 strerror(errno), device_path(device).text);
+	announce(device);
 	return 0;
 }
 

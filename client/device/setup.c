@@ -43,9 +43,24 @@ static int plan_take_back(struct attachment *attachment, const struct device_fac
 	return 0;
 }
 
+/* A name whose client has died stands for its device, so a service takes that back by itself. */
+static void adopt_orphan_of_name(struct attachment *attachment)
+{
+	struct device named;
+
+	if (attachment->has_index || attachment->name == NULL ||
+	    !device_of_name(attachment->name, &named) ||
+	    named.driver != attachment->binding.device.driver || plate_holder(named) > 0)
+		return;
+	attachment->binding.device = named;
+	attachment->has_index = true;
+}
+
 int attachment_plan(struct attachment *attachment, struct remote_settings *settings,
 		    struct error *error)
 {
+	adopt_orphan_of_name(attachment);
+
 	struct device device = attachment->binding.device;
 	int err = 0;
 
