@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <libgen.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/socket.h>
@@ -9,7 +10,9 @@
 #include <unistd.h>
 
 enum {
-	FOLDER_LOCK_WAIT_MS = 200
+	FOLDER_LOCK_WAIT_MS = 200,
+	/* A killed program's io_uring keeps its sockets listening a moment longer. */
+	DYING_WAIT_MS = 1000,
 };
 
 int unix_socket_address(const char *path, struct sockaddr_un *address, struct error *error)
@@ -32,20 +35,23 @@ static int cannot_create(const char *path, const char *flag, int err, struct err
 			 path, strerror(-err), flag);
 }
 
-static int try_connecting(const struct sockaddr_un *address)
+/* Gives -ECONNRESET if the listener hangs up within `wait_ms`. */
+static int try_connecting(const struct sockaddr_un *address, int wait_ms)
 {
 	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 	int err = fd < 0 || connect(fd, (const struct sockaddr *)address, sizeof(*address)) < 0
 			  ? -errno
 			  : 0;
 
+	if (err == 0 && wait_ms > 0 && poll(&(struct pollfd){.fd = fd}, 1, wait_ms) > 0)
+		err = -ECONNRESET;
 	fd_close(&fd);
 	return err;
 }
 
 /* Succeeds if there is nothing at the address, or a socket that a dead program left behind. */
-static int check_vacant(const struct sockaddr_un *address, const char *flag, bool *is_stale,
-			struct error *error)
+static int check_vacant(const struct sockaddr_un *address, const char *flag, int wait_ms,
+			bool *is_stale, struct error *error)
 {
 	const char *path = address->sun_path;
 	struct stat status;
@@ -57,8 +63,10 @@ static int check_vacant(const struct sockaddr_un *address, const char *flag, boo
 		return error_set(error, -EEXIST,
 				 "%s exists and is not a socket; give %s another path", path, flag);
 
-	int err = try_connecting(address);
+	int err = try_connecting(address, wait_ms);
 
+	if (err == -ECONNRESET)
+		err = try_connecting(address, 0);
 	*is_stale = err == -ECONNREFUSED;
 	if (*is_stale || err == -ENOENT)
 		return 0;
@@ -80,7 +88,7 @@ int unix_socket_check(const char *path, const char *flag, struct error *error)
 	int err = unix_socket_address(path, &address, error);
 
 	if (err == 0)
-		err = check_vacant(&address, flag, &is_stale, error);
+		err = check_vacant(&address, flag, DYING_WAIT_MS, &is_stale, error);
 	if (err == 0 && faccessat(AT_FDCWD, dirname(address.sun_path), W_OK | X_OK, AT_EACCESS) < 0)
 		err = cannot_create(path, flag, -errno, error);
 	return err;
@@ -133,7 +141,7 @@ int unix_socket_open(struct unix_socket *listening, const char *path, const char
 
 	int folder_fd = lock_folder(listening->address);
 
-	err = check_vacant(&listening->address, flag, &is_stale, error);
+	err = check_vacant(&listening->address, flag, DYING_WAIT_MS, &is_stale, error);
 	if (err == 0 && is_stale && unlink(path) < 0)
 		err = cannot_create(path, flag, -errno, error);
 	if (err == 0)
@@ -164,7 +172,7 @@ bool unix_socket_sweep(const char *path)
 		return false;
 
 	int folder_fd = lock_folder(address);
-	int err = check_vacant(&address, "", &is_stale, &error);
+	int err = check_vacant(&address, "", 0, &is_stale, &error);
 
 	if (is_stale)
 		unlink(path);

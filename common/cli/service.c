@@ -71,6 +71,12 @@ static void ask_to_stop(struct service *service)
 	service->events->stop(service);
 }
 
+static void stop_for_signal(struct service *service, int signal_number)
+{
+	log_info("stopping on SIG%s", sigabbrev_np(signal_number));
+	ask_to_stop(service);
+}
+
 static void reap_child(struct service *service)
 {
 	int status;
@@ -95,7 +101,7 @@ static void on_signals(struct watch *watch, unsigned events)
 		else if (service->child > 0)
 			kill(service->child, (int)info.ssi_signo); /* it needs us until it ends */
 		else
-			ask_to_stop(service);
+			stop_for_signal(service, (int)info.ssi_signo);
 	}
 }
 
