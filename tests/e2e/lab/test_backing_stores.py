@@ -1,4 +1,6 @@
-"""File systems and block devices behind the server: healthy, full and failing."""
+"""File systems and block devices behind the server: healthy, slow, full and failing."""
+
+import signal
 
 import pytest
 
@@ -92,3 +94,44 @@ def test_bad_sectors_fail_only_their_own_requests(guest):
     assert disk.pread(MiB, 0) == pattern(MiB)
     disk.pwrite(b"still writable", 0)
     assert disk.pread(14, 0) == b"still writable"
+
+
+@pytest.mark.parametrize("role", ["server", "client"])
+def test_sigterm_finishes_a_write_that_waits_for_the_disk(guest, role):
+    image = guest.image(MiB)
+    device = guest.dm(f"0 {SECTORS_PER_MIB} linear {guest.loop(image)} 0")
+    client = guest.serve(device)
+    program = client if role == "client" else client.server
+    disk = client.connect()
+    guest.run(["dmsetup", "suspend", device])
+    cookie = start_write(disk, pattern(4096), 0)
+    # Requests are taken in order, so the answer to this one shows that the write has arrived.
+    disk.block_status(512, 8192, lambda *_: 0)
+
+    program.signal(signal.SIGTERM)
+    program.wait_for_log("stopping")
+    assert program.running and not disk.aio_command_completed(cookie)
+    guest.run(["dmsetup", "resume", device])
+    finish((disk, cookie))
+    assert program.wait() == 0
+    assert guest.read(image, 0, 4096) == pattern(4096)
+    if role == "server":
+        client.kill()
+
+
+@pytest.mark.parametrize("role", ["server", "client"])
+def test_sigterm_syncs(guest, role):
+    folder = guest.filesystem("xfs")
+    image = guest.image(MiB, folder=folder)
+    guest.os("sync")
+    client = guest.serve(image)
+    stopped, other = (client, client.server) if role == "client" else (client.server, client)
+    client.connect().pwrite(pattern(4096), 0)
+    if other is client:
+        client.pause()  # before it flushes by itself
+    stopped.stop()
+    # As a power cut would, this drops all that is not yet on the disk.
+    guest.run(["xfs_io", "-x", "-c", "shutdown", folder])
+    other.kill()
+    guest.unmount(folder)
+    assert guest.read(guest.mount(guest.disk) + "/disk", 0, 4096) == pattern(4096)

@@ -26,7 +26,7 @@ def package_folder():
 
 
 def follow(node, folder, commands):
-    return node.run(f"{STAND_INS}cd {folder}\n{commands}", timeout=300)
+    return node.run(["bash", "-c", f"{STAND_INS}cd {folder}\n{commands}"], timeout=300)
 
 
 def install(node, folder):
