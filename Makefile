@@ -78,6 +78,9 @@ unit: $(UNIT_TESTS)
 # These install packages first, so they build in a make of their own, which sees the new libraries.
 SUBMAKE_FLAGS = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 PYTEST := /usr/bin/python3 -m pytest tests/e2e -q
+# Native tests mostly wait for time-outs. Each lab job has guests of its own.
+NATIVE_JOBS ?= -n 4
+LAB_JOBS ?= -n 2 --dist loadfile
 
 # ON_HOST=1 uses this host's own RDMA device in place of the lab, at ADDRESS if that is given.
 demo:
@@ -91,27 +94,29 @@ check:
 	@tools/setup check
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay sim sim-mutants \
 		build/asan/tests/rogue_client
-	$(PYTEST) -m 'not lab' $(TESTS)
+	$(PYTEST) $(NATIVE_JOBS) -m 'not lab' $(TESTS)
 
 # The native tests in which threads hand the most to each other, under ThreadSanitizer.
 THREADED_TESTS := test_reconnect or test_multipath or test_leases or a_random_mix or test_status
 check-threads:
 	@tools/setup check
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=tsan all
-	RDMA_NBD_BIN=build/tsan/bin $(PYTEST) -m 'not lab' -k '$(THREADED_TESTS)' $(TESTS)
+	RDMA_NBD_BIN=build/tsan/bin $(PYTEST) $(NATIVE_JOBS) -m 'not lab' -k '$(THREADED_TESTS)' $(TESTS)
 
 test:
 	@tools/setup test
 	@$(MAKE) --no-print-directory check TESTS=
 	@$(MAKE) --no-print-directory check-threads TESTS=
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools
-	$(PYTEST) -m lab $(TESTS)
+	@$(MAKE) --no-print-directory deb
+	$(PYTEST) $(LAB_JOBS) -m lab $(TESTS)
 
 # FAULTS and SEED set the run of injected faults; the other long tests are fixed.
 soak:
 	@tools/setup test
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all sim SEEDS=$(SOAK_SEEDS)
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools
+	@$(MAKE) --no-print-directory deb
 	RDMA_NBD_SOAK_FAULTS=$(FAULTS) RDMA_NBD_SOAK_SEED=$(SEED) $(PYTEST) -m soak -vv -s $(TESTS)
 
 build/tools/counter.so: tools/benchkit/counter.c

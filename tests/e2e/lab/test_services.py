@@ -1,7 +1,5 @@
 """The package and its units, under a real systemd."""
 
-import subprocess
-
 import pytest
 
 from harness import MiB, pattern
@@ -11,22 +9,30 @@ from labkit import wait_for
 
 GUIDE = "docs/getting-started.md"
 DISK = "/dev/disk/by-id/rdma-nbd-data"
-# A guest has neither a package mirror nor sshd, and plays both hosts.
+# A guest has neither a package mirror nor sshd, and plays both hosts. It would take minutes to read
+# the host's list of installed files, so dpkg gets a list of its own.
 STAND_INS = """
 set -e
-apt-get() { shift; dpkg --no-triggers --install "$@"; }
+apt-get() {
+    shift; mkdir -p /run/dpkg/updates /run/dpkg/info; touch /run/dpkg/status
+    dpkg --admindir /run/dpkg --force-depends --install "$@"
+}
 scp() { test -f "${2#*:}"; }
 """
 
 
 @pytest.fixture(scope="module")
 def package_folder():
-    subprocess.run(["make", "-s", "deb"], cwd=CHECKOUT, check=True)
+    assert list(CHECKOUT.glob("build/rdma-nbd_*.deb")), "run 'make deb' first"
     return CHECKOUT / "build"
 
 
 def follow(node, folder, commands):
-    return node.run(["bash", "-c", f"{STAND_INS}cd {folder}\n{commands}"], timeout=300)
+    process = node.run(["bash", "-c", f"{STAND_INS}cd {folder}\n{commands}"], check=False,
+                       timeout=300)
+    if process.status != 0:
+        node.run(["journalctl", "--lines=40"])  # for the report
+    return process.check()
 
 
 def install(node, folder):
