@@ -140,8 +140,8 @@ static int try_endpoint(struct rdma_cm_id *id, struct queue_sizes *granted, stru
 	if (err == 0)
 		err = queues_create(&queues, &user, id, domain->pd, &trial_shape, error);
 	*granted = queues.granted;
-	queues_destroy(&queues, id);
-	domain_destroy(domain);
+	queues_destroy(&queues, id, domain != NULL ? &domain->base : NULL);
+	domain_release(domain);
 	hub_leave_device(&user);
 	return err;
 }

@@ -278,14 +278,14 @@ static void connection_destroy(struct link *link)
 	task_cancel(&connection->report_end);
 	if (connection->state == CONNECTION_OPEN)
 		rdma_disconnect(connection->id);
-	queues_destroy(&connection->queues, connection->id);
+	queues_destroy(&connection->queues, connection->id, link->domain);
 	if (connection->buffers != NULL) {
 		struct link_region pages = *connection->buffers;
 
 		link->domain->remove_region(link->domain, connection->buffers);
 		pages_unmap(pages.base, pages.size);
 	}
-	domain_destroy(connection->own_domain);
+	domain_release(connection->own_domain);
 	hub_leave_device(&connection->device_user);
 	hub_destroy_id(&connection->id);
 	free(connection->sender.slots);

@@ -89,13 +89,14 @@ int domain_create(struct ibv_context *verbs, struct rdma_domain **domain, struct
 	if (pd == NULL)
 		return explain_call(verbs_errno(), "create a protection domain", error);
 	*domain = allocate(sizeof(**domain));
-	**domain = (struct rdma_domain){.base = {add_region, remove_region}, .pd = pd};
+	**domain = (struct rdma_domain){
+		.base = {add_region, remove_region}, .pd = pd, .holder_count = 1};
 	return 0;
 }
 
-void domain_destroy(struct rdma_domain *domain)
+void domain_release(struct rdma_domain *domain)
 {
-	if (domain == NULL)
+	if (domain == NULL || atomic_fetch_sub(&domain->holder_count, 1) > 1)
 		return;
 	report_release(ibv_dealloc_pd(domain->pd), "a protection domain");
 	free(domain);
@@ -112,7 +113,7 @@ static int region_try_on(struct ibv_context *verbs, void *base, uint64_t size, u
 		return err;
 	err = add_region(&domain->base, base, size, uses, &region, error);
 	remove_region(&domain->base, region);
-	domain_destroy(domain);
+	domain_release(domain);
 	return err;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <infiniband/verbs.h>
+#include <stdatomic.h>
 
 #include "common/link/link.h"
 
@@ -13,6 +14,7 @@ enum {
 struct rdma_domain {
 	struct link_domain base;
 	struct ibv_pd *pd;
+	atomic_uint holder_count; /* its owner, and queues that are being destroyed */
 };
 
 /* Addresses in a region count from 0, for the card here as for the peer. */
@@ -22,7 +24,8 @@ struct rdma_region {
 };
 
 int domain_create(struct ibv_context *verbs, struct rdma_domain **domain, struct error *error);
-void domain_destroy(struct rdma_domain *domain);
+/* From any thread. The last holder frees it. */
+void domain_release(struct rdma_domain *domain);
 
 unsigned region_access_flags(unsigned uses, enum ibv_transport_type transport);
 

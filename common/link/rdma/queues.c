@@ -158,31 +158,3 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 	note_step_down(device, depth, wished, queues->granted.inline_bytes);
 	return 0;
 }
-
-/* A queue pair that lived on could let an old write land on newer data. */
-static void destroy_queue_pair(struct ibv_qp *qp)
-{
-	struct ibv_qp_attr halt = {.qp_state = IBV_QPS_ERR};
-	bool is_halted = ibv_modify_qp(qp, &halt, IBV_QP_STATE) == 0;
-	int result = ibv_destroy_qp(qp);
-
-	report_release(result, "a queue pair");
-	if (result != 0 && result != EIO && !is_halted) {
-		log_error("the RDMA device will not stop a queue pair, so this program must end to "
-			  "keep the data safe; see 'dmesg'");
-		abort();
-	}
-}
-
-void queues_destroy(struct queues *queues, struct rdma_cm_id *id)
-{
-	if (queues->qp != NULL) {
-		destroy_queue_pair(queues->qp);
-		id->qp = NULL;
-	}
-	if (queues->cq != NULL)
-		report_release(ibv_destroy_cq(queues->cq), "a completion queue");
-	if (queues->channel != NULL)
-		report_release(ibv_destroy_comp_channel(queues->channel), "a completion channel");
-	*queues = (struct queues){0};
-}
