@@ -12,6 +12,7 @@ def blocks(page, heading, **placeholders):
     section = re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#+ |\Z)", text, re.M | re.S)[1]
     for name, value in placeholders.items():
         section = re.sub(rf"\b{name}\b", value, section)
-    found = [textwrap.dedent(block) for block in re.findall(r"(?<=\n\n)(?:    .*\n)+", "\n" + section)]
+    indented = re.findall(r"(?<=\n\n)(?:    .*\n)+", "\n" + section)
+    found = [textwrap.dedent(block) for block in indented]
     assert found, f"{page} has no commands under '{heading}'"
     return found

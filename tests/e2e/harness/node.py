@@ -13,7 +13,7 @@ from pathlib import Path
 
 from labkit import LabError
 
-from .load import Load
+from .load import Load, StrictLoad
 from .programs import Client, Server
 
 CHECKOUT = Path(__file__).resolve().parents[3]
@@ -159,9 +159,7 @@ class Node:
 
     def start_load(self, target, **options):
         """Starts the standard load, to run until its `stop`."""
-        load = Load(self, target, endless=True, **options)
-        load.wait_for_progress()
-        return load
+        return StrictLoad(self, target, **options)
 
     def kernel_messages(self):
         return ""

@@ -60,7 +60,7 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
             follow(guest, package_folder, block)
     assert guest.run(["findmnt", "-no", "SOURCE", "/mnt/data"]).stdout.startswith("/dev/nbd")
     server, client = main_pid(guest, "rdma-nbd-server"), main_pid(guest, "rdma-nbd-disk@data")
-    load = guest.start_load("/mnt/data/file", size=4 * MiB, iodepth=4)
+    load = guest.start_load("/mnt/data/file", size=4 * MiB)
 
     assert f"rdma-nbd-client restart {DISK}" in install(guest, package_folder).stdout
     assert main_pid(guest, "rdma-nbd-server") not in (0, server)
@@ -87,7 +87,7 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
     guest.run(["systemctl", "stop", "rdma-nbd-disk@data"])
     assert guest.run(["findmnt", "/mnt/data"], check=False).status == 1
     guest.run(["systemctl", "stop", "rdma-nbd-server"])
-    assert guest.run(["debugfs", "-R", "cat after", "/srv/data.img"]).stdout == "the client came back"
+    assert guest.run("debugfs -R 'cat after' /srv/data.img").stdout == "the client came back"
     guest.fsck("/srv/data.img")
 
 
