@@ -16,5 +16,5 @@ struct workers {
 };
 
 int workers_start(struct workers *workers, unsigned count, struct error *error);
-/* Everything on their loops must have been stopped. */
+/* Whatever is still on their loops is abandoned. */
 void workers_stop(struct workers *workers);

@@ -216,3 +216,13 @@ def test_linux_6_1_has_nbd_and_says_that_it_lacks_ublk(old_guest):
     assert "no ublk driver" in Client(old_guest, server, command="attach",
                                       frontend="ublk").refused()
     old_guest.load(old_guest.start_client(server, command="attach").device, size=2 * MiB)
+
+
+@pytest.mark.soak
+def test_restart_after_restart_fails_no_request(guest, frontend):
+    client = guest.start_client(start_server(guest)[1], command="attach", frontend=frontend)
+    load = guest.start_load(client.device, size=8 * MiB)
+    for _ in range(25):
+        command(guest, "restart", client.device)
+        load.wait_for_progress()
+    load.stop()
