@@ -56,7 +56,24 @@ static bool can_go_direct(const struct lane *lane, const struct piece *piece)
 	       range_fits(piece_offset(piece), piece->length, window->bytes);
 }
 
-/* A batch ends in a read, whose completion proves that the writes before it are in place. */
+static bool proves_itself(const struct lane *lane, const struct piece *piece)
+{
+	const struct link_facts *facts = &lane->setup.link->facts;
+
+	return piece->op->command == DISK_READ &&
+	       (!facts->has_unsure_reads || piece->length <= facts->mtu);
+}
+
+static void read_back(struct lane *lane, struct link_transfer transfer)
+{
+	transfer.data = lane->setup.queue->pool + lane->setup.queue->pool_bytes;
+	transfer.peer_offset += transfer.length - 1;
+	transfer.length = 1;
+	transfer.notify = true;
+	link_read(lane->setup.link, &transfer);
+}
+
+/* A batch ends in a read, whose completion proves that all before it is in place. */
 static void post_held(struct lane *lane, bool ends_batch)
 {
 	const struct lane_setup *setup = &lane->setup;
@@ -72,16 +89,13 @@ static void post_held(struct lane *lane, bool ends_batch)
 	lane->held = NULL;
 	lane->batch_bytes = ends_batch ? 0 : lane->batch_bytes;
 	piece->ends_batch = ends_batch;
-	if (piece->op->command == DISK_WRITE) {
+	transfer.notify = ends_batch && proves_itself(lane, piece);
+	if (piece->op->command == DISK_WRITE)
 		link_write(setup->link, &transfer);
-		if (!ends_batch)
-			return;
-		transfer.data = setup->queue->pool + setup->queue->pool_bytes;
-		transfer.peer_offset += transfer.length - 1;
-		transfer.length = 1;
-	}
-	transfer.notify = ends_batch;
-	link_read(setup->link, &transfer);
+	else
+		link_read(setup->link, &transfer);
+	if (ends_batch && !transfer.notify)
+		read_back(lane, transfer);
 }
 
 static bool send_direct(struct lane *lane, struct piece *piece)

@@ -106,6 +106,9 @@ struct link_facts {
 	struct sockaddr_storage peer;
 	char device[64]; /* empty for TCP */
 	uint32_t mtu;    /* 0 if unknown */
+	/* A read of more than one packet is known to be whole only once a later one has completed.
+	 */
+	bool has_unsure_reads;
 };
 
 struct link_ops {

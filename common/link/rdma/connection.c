@@ -14,6 +14,7 @@ enum {
 	ACK_TIMEOUT_EXPONENT = 16, /* 4.096 us << 16 is 268 ms */
 	RETRY_COUNT = 6,           /* 7 can mean for ever */
 	READS_IN_FLIGHT_MAX = 128,
+	SOFT_ROCE_VENDOR = 0xffffff,
 };
 
 static const struct link_ops connection_ops;
@@ -105,6 +106,12 @@ static int equip(struct connection *connection, struct error *error)
 				    pd, &connection->shape, error);
 	if (err < 0)
 		return err;
+	/*
+	 * A stale acknowledgement amid a READ's answer makes Soft-RoCE fail the queue pair, and
+	 * report that READ as a success with only part of its data. Lost packets bring this about.
+	 */
+	connection->link.facts.has_unsure_reads =
+		connection->device_user.device->limits.vendor_id == SOFT_ROCE_VENDOR;
 	sender_init(connection);
 	return receiver_init(connection, error);
 }

@@ -127,3 +127,17 @@ def test_a_file_system_survives_fault_after_fault(pair, data_path):
     pair.client.unmount(folder)
     pair.client.fsck(device)
     assert not re.search("I/O error|EXT4-fs error", pair.client.kernel_messages())
+
+
+@pytest.mark.soak
+def test_one_sided_reads_stay_whole_while_answers_are_lost(pair):
+    """Soft-RoCE then ends connections, each time with a READ that it wrongly calls a success."""
+    server = pair.server.start_server(pair.server.pinnable_image(16 * MiB), data_path="one-sided")
+    client = pair.client.start_client(server)
+    load = StrictLoad(pair.client, pair.client.attach(client), size=16 * MiB)
+    impairment = pair.server.netem("loss", "5%")
+    wait_for(lambda: client.log.count("reconnected") >= 10 or not load.process.running,
+             "ten connections to end", timeout=600)
+    pair.server.undo(impairment)
+    load.wait_for_progress()
+    load.stop()
