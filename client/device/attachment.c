@@ -139,8 +139,9 @@ static void on_suspended(struct task *task)
 	text_copy(legacy.device, sizeof(legacy.device), path_of(attachment).text);
 	log_info("restarting as %s", attachment->process.binary);
 	/*
-	 * execve() may cancel the workers' ublk commands before it ends their threads. A request that
-	 * one of them then completed would be both reissued and freed, which crashes the kernel.
+	 * execve() may cancel the workers' ublk commands before it ends their threads. A request
+	 * that one of them then completed would be both reissued and freed, which crashes the
+	 * kernel.
 	 */
 	workers_stop(&attachment->client.workers);
 	process_replace(&attachment->process, &legacy);

@@ -107,7 +107,7 @@ struct remote {
 };
 
 int remote_start(const struct remote_settings *settings, const struct remote_world *world,
-		 struct remote **remote, struct error *error);
+		 struct remote **started, struct error *error);
 
 /* It counts from the start of an outage, so 0 ends one that is under way. */
 void remote_set_reconnect_timeout(struct remote *remote, uint64_t timeout);

@@ -164,7 +164,7 @@ void channel_close(struct channel *channel)
 	link_destroy(channel->link);
 	task_cancel(&channel->send_task);
 	task_cancel(&channel->report_task);
-	for (struct letter *letter; (letter = list_pop(&channel->outbox, struct letter, node));)
+	list_for_each(letter, &channel->outbox, struct letter, node)
 		free(letter);
 	if (channel->cipher != NULL)
 		cipher_destroy(channel->cipher);

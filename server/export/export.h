@@ -82,7 +82,7 @@ struct export
 
 /* Blocks. Takes the store, even on failure, and makes its history durable before any write. */
 int export_open(struct server *server, const struct export_settings *settings, struct store *store,
-		struct export **export, struct error *error);
+		struct export **opened, struct error *error);
 /* Puts an opened export into service. */
 void export_start(struct export *export);
 

@@ -48,7 +48,7 @@ struct operation {
 
 void model_begin(uint32_t block_bytes, uint32_t block_count, unsigned writers);
 
-struct life *model_begin_life(const struct life *life);
+struct life *model_begin_life(const struct life *given);
 void model_ready(struct life *life);
 void model_failed(struct life *life, const char *why);
 void model_end_life(struct life *life);
