@@ -127,10 +127,17 @@ class GuestNode(Node):
         self.os("sync")
         self.write("/proc/sys/vm/drop_caches", "1")
 
+    def enable_netem(self):
+        """Call it before any traffic: a packet sent while a qdisc is swapped can kill Soft-RoCE."""
+        for cable in range(len(self.addresses)):
+            self.run(f"tc qdisc add dev lab{cable} root netem")
+            self.hold(f"qdisc{cable}", f"tc qdisc del dev lab{cable} root")
+
     def netem(self, *settings, cable=0):
         """Impairs what this guest sends, as in netem("loss", "5%"). Returns a name for `undo`."""
-        self.run(["tc", "qdisc", "replace", "dev", f"lab{cable}", "root", "netem", *settings])
-        return self.hold(f"netem{cable}", ["tc", "qdisc", "del", "dev", f"lab{cable}", "root"])
+        change = ["tc", "qdisc", "change", "dev", f"lab{cable}", "root", "netem"]
+        self.run([*change, *settings])
+        return self.hold(f"netem{cable}", change)
 
     def rdma_counters(self, device="rxe0"):
         """The device's own counters: "sent_pkts", "rcvd_pkts" and so on."""

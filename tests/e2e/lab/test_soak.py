@@ -106,6 +106,8 @@ class Baseline:
 @pytest.mark.soak
 def test_a_file_system_survives_fault_after_fault(pair, data_path):
     count = -(-FAULTS // len(DATA_PATHS))
+    pair.server.enable_netem()
+    pair.client.enable_netem()
     make_image = pair.server.pinnable_image if data_path == "one-sided" else pair.server.image
     server = pair.server.start_server(make_image(128 * MiB), data_path=data_path)
     client = pair.client.start_client(*server.addresses, queues=QUEUES)
@@ -132,6 +134,7 @@ def test_a_file_system_survives_fault_after_fault(pair, data_path):
 @pytest.mark.soak
 def test_one_sided_reads_stay_whole_while_answers_are_lost(pair):
     """Soft-RoCE then ends connections, each time with a READ that it wrongly calls a success."""
+    pair.server.enable_netem()
     server = pair.server.start_server(pair.server.pinnable_image(16 * MiB), data_path="one-sided")
     client = pair.client.start_client(server)
     load = StrictLoad(pair.client, pair.client.attach(client), size=16 * MiB)
