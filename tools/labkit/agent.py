@@ -56,6 +56,8 @@ class Agent:
         self.children_lock = threading.Lock()
         self.children: dict[int, int] = {}  # by request number: pids not yet reaped
         self.inputs: dict[int, int] = {}  # by request number: pipes to a child's stdin
+        self.relaying = threading.Lock()
+        self.outputs: dict[int, dict[int, str]] = {}  # by request number: its open pipes
         self.sockets: dict[int, socket.socket] = {}
 
     def serve(self) -> None:
@@ -123,7 +125,7 @@ class Agent:
                 os.close(fd)
         self.children[number] = pid
         self.inputs[number] = stdin[1]
-        outputs = {stdout[0]: "stdout", stderr[0]: "stderr"}
+        outputs = self.outputs[number] = {stdout[0]: "stdout", stderr[0]: "stderr"}
         threading.Thread(target=self.watch, args=(number, outputs), daemon=True).start()
         return pid
 
@@ -142,14 +144,26 @@ class Agent:
     def relay(self, number: int, outputs: dict[int, str], others: list[int]) -> list[int]:
         """Waits for any descriptor, empties the pipes, and returns those that were ready."""
         ready: list[int] = select.select([*others, *outputs], [], [])[0]
-        for fd in outputs.keys() & ready:
+        with self.relaying:
+            for fd in self.forward(number):
+                del outputs[fd]
+                os.close(fd)
+        return ready
+
+    def forward(self, number: int) -> list[int]:
+        """Sends on what is in a child's pipes now, and returns those that have ended."""
+        outputs, ended = self.outputs[number], []
+        for fd in select.select(list(outputs), [], [], 0)[0]:
             data = os.read(fd, CHUNK_BYTES)  # more than a pipe holds
             if data:
                 self.tell(number, outputs[fd], data)
             else:
-                del outputs[fd]
-                os.close(fd)
-        return ready
+                ended.append(fd)
+        return ended
+
+    def do_catch_up(self, _: int, child: int) -> None:
+        with self.relaying:
+            self.forward(child)
 
     def do_feed(self, _: int, child: int, data: bytes, last: bool) -> None:
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import signal
 import threading
+from contextlib import suppress
 from typing import Any, Callable
 
 from .channel import DEFAULT_TIMEOUT, Channel
@@ -47,6 +48,12 @@ class Process:
     def log(self) -> str:
         """Both streams so far, in the order of arrival."""
         return self._text("stdout", "stderr")
+
+    def catch_up(self) -> None:
+        """Returns once all that it has written so far is here."""
+        if self.running:
+            with suppress(MachineDied):
+                self._channel.call("catch_up", self._handle)
 
     def feed(self, data: bytes, last: bool = False) -> None:
         self._channel.call("feed", self._handle, data, last, timeout=None)

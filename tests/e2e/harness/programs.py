@@ -52,6 +52,7 @@ class Program:
 
     @property
     def log(self):
+        self.process.catch_up()
         return self.process.log
 
     @property
