@@ -293,6 +293,7 @@ static void check_success(struct operation *operation, const struct disk_op *op)
 {
 	struct life *life = operation->life;
 
+	assert(life != NULL);
 	for (const struct life *member = life; member != NULL; member = member->resumed)
 		require(operation->submitted <= member->doomed,
 			"promise 4: #%u of %s succeeds though %s", operation->number, life->name,
