@@ -135,7 +135,8 @@ static int start(struct client *client, struct error *error)
 	if (err == 0 && front_end->prepare != NULL)
 		err = front_end->prepare(client, &settings, error);
 	if (err == 0)
-		err = workers_start(&client->workers, settings.queue_count, error);
+		err = workers_start(&client->workers, settings.queue_count,
+				    spin_policy_of(client->settings.poll), error);
 	if (err < 0)
 		return err;
 

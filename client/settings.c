@@ -37,8 +37,7 @@ const struct option_spec session_options[] = {
 	 FIELD(queue_depth), 1, UINT_MAX},
 	{"path-policy", "least-busy|failover", "how several targets share the work", option_choice,
 	 FIELD(policy)},
-	{"poll", NULL, "spin for completions: lower latency for a CPU a queue", option_switch,
-	 FIELD(should_poll)},
+	{"poll", NULL, POLL_HELP, option_toggle, FIELD(poll)},
 	{0},
 };
 
@@ -173,7 +172,6 @@ int client_settings_plan(const struct client_settings *settings, const struct ke
 		.wait = settings->service.wait,
 		.reconnect_timeout = settings->reconnect_timeout,
 		.encrypt = settings->route.security.encrypt,
-		.should_poll = settings->should_poll,
 		.queue_count = settings->queue_count > 0 ? settings->queue_count : default_queues,
 		.queue_depth = clamp_depth(settings->queue_depth),
 		.pool_bytes = pool_bytes,

@@ -27,7 +27,7 @@ struct client_settings {
 	unsigned queue_count; /* 0 for the default */
 	unsigned queue_depth;
 	enum path_policy policy;
-	bool should_poll;
+	enum toggle poll;
 };
 
 #define ROUTE_SETTINGS_DEFAULT ((struct route_settings){.tos = TOS_DEFAULT})

@@ -59,14 +59,34 @@ struct disk_op {
 	uint64_t scratch[16];
 };
 
+enum {
+	DISK_LONG_QUEUE_OPS = 8
+};
+
 struct disk {
 	/* Never refuses: what cannot start yet waits. */
 	void (*submit)(struct disk *disk, struct disk_op *op);
+	/*
+	 * How long an operation now waits on its way, behind others. While the queue is long, one
+	 * may as well spend that time gathering with more, to share their system calls and packets.
+	 */
+	uint64_t backlog;
 };
 
 static inline void disk_submit(struct disk *disk, struct disk_op *op)
 {
 	disk->submit(disk, op);
+}
+
+static inline bool disk_op_has_payload(const struct disk_op *op)
+{
+	return op->command == DISK_READ || op->command == DISK_WRITE;
+}
+
+/* The work in an operation, as bytes: the smallest costs about as much as a page. */
+static inline uint32_t disk_op_load(const struct disk_op *op)
+{
+	return (uint32_t)max_u64(disk_op_has_payload(op) ? op->length : 0, 4 * KIB);
 }
 
 static inline bool disk_command_modifies(enum disk_command command)

@@ -200,7 +200,6 @@ static int create_server(struct daemon *daemon, struct error *error)
 		.keyring = daemon->keyring,
 		.encrypt = given->security.encrypt,
 		.max_clients = given->max_clients,
-		.should_poll = given->should_poll,
 		.limits.memlock_bytes = host_pinnable_bytes(),
 		.limits.buffer_bytes = given->max_buffers > 0 ? given->max_buffers : ram / 4,
 		.limits.window_bytes = WINDOW_LIMIT_IN_RAMS * ram,
@@ -214,7 +213,8 @@ static int create_server(struct daemon *daemon, struct error *error)
 	int err = host_boot_id(&world.boot, error);
 
 	if (err == 0)
-		err = workers_start(&daemon->workers, world.worker_count, error);
+		err = workers_start(&daemon->workers, world.worker_count,
+				    spin_policy_of(given->poll), error);
 	if (err == 0)
 		server_init(&daemon->server, &world, &settings);
 	return err;

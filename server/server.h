@@ -27,7 +27,6 @@ struct server_settings {
 	const struct keyring *keyring; /* NULL for --no-auth */
 	enum toggle encrypt;
 	unsigned max_clients;
-	bool should_poll;
 	struct budget_limits limits;
 };
 

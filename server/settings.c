@@ -41,8 +41,7 @@ const struct option_spec daemon_options[] = {
 	 DAEMON_FIELD(max_clients), 1, CLIENTS_MAX},
 	{"max-buffers", "SIZE", "memory for all clients' buffers (default: a quarter of RAM)",
 	 option_size, DAEMON_FIELD(max_buffers)},
-	{"poll", NULL, "spin for completions: lower latency for a CPU a worker", option_switch,
-	 DAEMON_FIELD(should_poll)},
+	{"poll", NULL, POLL_HELP, option_toggle, DAEMON_FIELD(poll)},
 	{0},
 };
 

@@ -15,7 +15,7 @@ struct daemon_settings {
 	unsigned worker_count; /* 0 for the default */
 	unsigned max_clients;
 	uint64_t max_buffers; /* 0 for the default */
-	bool should_poll;
+	enum toggle poll;
 	struct security_settings security;
 	struct service_settings service;
 };

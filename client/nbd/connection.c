@@ -84,6 +84,7 @@ void nbd_connection_close(struct nbd_connection *connection)
 		return;
 	connection->state = NBD_CONNECTION_CLOSING;
 	watch_stop(&connection->watch);
+	timer_stop(&connection->look_timer);
 	timer_stop(&connection->stop_timer);
 	if (!connection->is_handed_over || !is_finished(connection))
 		shutdown(connection->fd, SHUT_RDWR);
@@ -112,11 +113,34 @@ static void wind_down(struct nbd_connection *connection)
 	worker->connection_ended(worker);
 }
 
+/*
+ * While its queue is long, a connection is not woken for each request. It looks for them whenever
+ * an operation ends, and at the latest when they have waited as long as they would have further on.
+ */
+static uint64_t look_interval(const struct nbd_connection *connection)
+{
+	bool is_long = connection->op_count >= DISK_LONG_QUEUE_OPS;
+
+	return is_long && !connection->input.expects_large
+		       ? connection->worker->pool.queue->disk->backlog
+		       : 0;
+}
+
+static void on_look_timer(struct timer *timer)
+{
+	nbd_connection_schedule(container_of(timer, struct nbd_connection, look_timer));
+}
+
 /* Room is watched for only while it lacks: every read by the peer would wake us. */
 static void update_watch(struct nbd_connection *connection)
 {
-	unsigned events = POLLIN | POLLRDHUP;
+	uint64_t interval = look_interval(connection);
+	unsigned events = interval > 0 ? POLLRDHUP : POLLIN | POLLRDHUP;
 
+	if (interval > 0)
+		timer_start(&connection->look_timer, loop_of(connection), interval);
+	else
+		timer_stop(&connection->look_timer);
 	if (connection->output.state != NBD_OUTPUT_FLOWING)
 		events |= POLLOUT;
 	if (events != connection->watch.events)
@@ -126,6 +150,9 @@ static void update_watch(struct nbd_connection *connection)
 static void serve(struct nbd_connection *connection)
 {
 	nbd_output_advance(connection);
+	if (!(connection->watch.events & POLLIN))
+		connection->input.is_readable = true;
+
 	bool has_more_input = nbd_input_advance(connection);
 
 	if (is_finished(connection))
@@ -218,6 +245,7 @@ void nbd_connection_start(struct nbd_worker *worker, int fd, const struct nbd_te
 	connection->arrival.run = on_arrival;
 	connection->task.run = advance;
 	connection->watch.ready = on_socket_ready;
+	connection->look_timer.expired = on_look_timer;
 	connection->stop_timer.expired = on_stop_timer;
 	connection->input.claim.retry = &connection->task;
 	connection->reads.claim.retry = &connection->task;

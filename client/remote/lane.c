@@ -132,7 +132,7 @@ static size_t staging_need(const struct piece *piece)
 
 	if (op->command == DISK_EXTENTS)
 		return op->extent_count * sizeof(struct disk_extent);
-	return op->command == DISK_READ || op->command == DISK_WRITE ? piece->length : 0;
+	return disk_op_has_payload(op) ? piece->length : 0;
 }
 
 static bool is_inline(const struct piece *piece)
@@ -371,6 +371,7 @@ struct lane *lane_attach(const struct lane_setup *setup)
 
 	lane->setup = *setup;
 	lane->packer.link = setup->link;
+	lane->backlog.best = FOREVER;
 	lane->attach.run = on_attach;
 	lane->detach.run = on_detach;
 	lane->release.run = on_release;

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "client/remote/backlog.h"
 #include "client/remote/queue.h"
 #include "common/base/arena.h"
 #include "common/wire/records.h"
@@ -40,6 +41,7 @@ struct lane {
 	struct list staged;
 	struct list direct; /* in the order of their transfers */
 	unsigned piece_count;
+	struct backlog backlog;
 	/* The last direct piece waits here until it is known whether it ends a batch. */
 	struct piece *held;
 	size_t batch_bytes;

@@ -155,7 +155,6 @@ static int join(struct connection *connection, struct error *error)
 		.domain = connection->dialogue.channel.link->domain,
 		.owner = &owner,
 		.context = connection,
-		.should_poll = remote->settings.should_poll,
 	};
 	int err = 0;
 

@@ -4,6 +4,10 @@
 
 #include "client/remote/lane.h"
 
+enum {
+	GATHERED_BYTES_MAX = 56 * 1024
+};
+
 /* Kept in an operation's scratch space. */
 struct progress {
 	struct list active_node;
@@ -20,6 +24,18 @@ static struct progress *progress_of(struct disk_op *op)
 	return (struct progress *)op->scratch;
 }
 
+static void sum_add(struct op_sum *sum, const struct disk_op *op)
+{
+	sum->count++;
+	sum->load += disk_op_load(op);
+}
+
+static void sum_remove(struct op_sum *sum, const struct disk_op *op)
+{
+	sum->count--;
+	sum->load -= disk_op_load(op);
+}
+
 void queue_schedule(struct queue *queue)
 {
 	loop_defer(queue->loop, &queue->pump);
@@ -33,6 +49,8 @@ static void submit(struct disk *disk, struct disk_op *op)
 	op->node = (struct list){0};
 	list_append(&queue->uncut, &op->node);
 	list_append(&queue->active, &progress_of(op)->active_node);
+	sum_add(&queue->active_sum, op);
+	sum_add(&queue->uncut_sum, op);
 	queue_schedule(queue);
 }
 
@@ -55,6 +73,7 @@ static void finish_op(struct queue *queue, struct disk_op *op)
 	struct progress *progress = progress_of(op);
 
 	list_remove(&progress->active_node);
+	sum_remove(&queue->active_sum, op);
 	io_stats_count(&queue->stats, op, progress->result);
 	histogram_add(&queue->stats.total_time, loop_now(queue->loop) - progress->submitted);
 	op->done(op, progress->result);
@@ -79,12 +98,14 @@ static void finish_piece(struct queue *queue, struct piece *piece, int result)
 void queue_complete(struct queue *queue, struct piece *piece, int result, uint64_t disk_time)
 {
 	uint64_t round_trip = loop_now(queue->loop) - piece->sent;
+	uint64_t network_time = round_trip - min_u64(round_trip, disk_time);
 
 	if (piece->state == PIECE_DIRECT)
 		counter_add(&queue->stats.one_sided_count, 1);
 	else
 		histogram_add(&queue->stats.disk_time, disk_time);
-	histogram_add(&queue->stats.network_time, round_trip - min_u64(round_trip, disk_time));
+	histogram_add(&queue->stats.network_time, network_time);
+	backlog_note(&piece->lane->backlog, network_time);
 	finish_piece(queue, piece, result);
 	queue_schedule(queue);
 }
@@ -109,7 +130,7 @@ static void cut_piece(struct queue *queue)
 		return;
 
 	struct progress *progress = progress_of(op);
-	bool has_payload = op->command == DISK_READ || op->command == DISK_WRITE;
+	bool has_payload = disk_op_has_payload(op);
 	uint32_t left = op->command == DISK_FLUSH ? 0 : op->length - progress->cut_bytes;
 
 	piece->state = PIECE_UNSENT;
@@ -119,8 +140,10 @@ static void cut_piece(struct queue *queue)
 	list_append(&queue->unsent, &piece->node);
 	progress->cut_bytes += piece->length;
 	progress->piece_count++;
-	if (piece->length == left)
+	if (piece->length == left) {
 		list_remove(&op->node);
+		sum_remove(&queue->uncut_sum, op);
+	}
 }
 
 static struct piece *next_unsent(struct queue *queue)
@@ -170,16 +193,53 @@ static void send_pieces(struct queue *queue)
 			lane_flush(queue->lanes[path]);
 }
 
+/* That of the lane with the least, since no other need be waited for. */
+static uint64_t least_backlog(const struct queue *queue)
+{
+	uint64_t least = FOREVER;
+
+	for (unsigned path = 0; path < WIRE_PATHS_MAX; path++)
+		if (queue->lanes[path] != NULL) {
+			least = min_u64(least, backlog_time(&queue->lanes[path]->backlog));
+			if (queue->policy == PATH_FAILOVER)
+				break;
+		}
+	return least == FOREVER ? 0 : least;
+}
+
+/* New operations gather until they are half as many as those in flight, or fill a message. */
+static bool should_gather(const struct queue *queue)
+{
+	unsigned waiting = queue->uncut_sum.count, in_flight = queue->active_sum.count - waiting;
+
+	return queue->disk.backlog > 0 && list_is_empty(&queue->unsent) &&
+	       in_flight >= DISK_LONG_QUEUE_OPS && waiting > 0 && waiting < in_flight / 2 &&
+	       queue->uncut_sum.load < GATHERED_BYTES_MAX;
+}
+
+static void on_gathered(struct timer *timer)
+{
+	struct queue *queue = container_of(timer, struct queue, gathering);
+
+	if (!queue->has_failed)
+		send_pieces(queue);
+}
+
 static void pump(struct task *task)
 {
 	struct queue *queue = container_of(task, struct queue, pump);
 
+	queue->disk.backlog = least_backlog(queue);
 	if (queue->has_failed) {
 		for (struct piece *piece; (piece = next_unsent(queue)) != NULL;)
 			finish_piece(queue, piece, -EIO);
-	} else {
+	} else if (!should_gather(queue)) {
+		timer_stop(&queue->gathering);
 		send_pieces(queue);
+	} else if (!timer_is_running(&queue->gathering)) {
+		timer_start(&queue->gathering, queue->loop, queue->disk.backlog);
 	}
+	loop_note_load(queue->loop, queue->active_sum.load);
 
 	const struct progress *oldest = list_first(&queue->active, struct progress, active_node);
 
@@ -200,6 +260,7 @@ static void on_stop(struct task *task)
 
 	assert(list_is_empty(&queue->active));
 	task_cancel(&queue->pump);
+	timer_stop(&queue->gathering);
 	loop_post(queue->home, queue->stopped);
 }
 
@@ -229,6 +290,7 @@ int queue_init(struct queue *queue, struct loop *home, struct loop *worker, size
 	queue->depth = depth;
 	queue->pieces = allocate(depth * sizeof(*queue->pieces));
 	queue->pump.run = pump;
+	queue->gathering.expired = on_gathered;
 	queue->fail.run = on_fail;
 	queue->stop.run = on_stop;
 	queue->oldest_request = FOREVER;

@@ -39,6 +39,11 @@ struct piece {
 	bool ends_batch;     /* a direct piece whose transfer notifies */
 };
 
+struct op_sum {
+	unsigned count;
+	uint64_t load;
+};
+
 struct queue {
 	struct disk disk;
 	struct loop *loop;
@@ -52,10 +57,12 @@ struct queue {
 	struct list unsent;
 	struct list uncut;  /* operations with a part that is in no piece yet */
 	struct list active; /* all operations, oldest first */
+	struct op_sum uncut_sum, active_sum;
 	struct lane *lanes[WIRE_PATHS_MAX];
 	unsigned next_path;
 	bool has_failed;
 	struct task pump;
+	struct timer gathering; /* runs while new operations are held back, to travel together */
 
 	struct task fail, stop; /* posted from home */
 	struct loop *home;

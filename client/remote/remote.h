@@ -24,7 +24,6 @@ struct remote_settings {
 	uint64_t wait;
 	uint64_t reconnect_timeout;
 	enum toggle encrypt;
-	bool should_poll;
 
 	unsigned queue_count;
 	bool needs_all_queues; /* else the server may grant fewer */

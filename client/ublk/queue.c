@@ -33,12 +33,10 @@ static void give_to_kernel(struct ublk_tag *tag, uint32_t opcode, int result)
 
 static void on_op_done(struct disk_op *op, int result)
 {
-	bool has_data = op->command == DISK_READ || op->command == DISK_WRITE;
-
 	/* Other codes would mean something else to the block layer, such as "try again". */
 	if (result < 0)
 		result = result == -ENOSPC || result == -EDQUOT ? -ENOSPC : -EIO;
-	else if (has_data)
+	else if (disk_op_has_payload(op))
 		result = (int)op->length;
 	give_to_kernel(container_of(op, struct ublk_tag, op), UBLK_COMMIT_AND_FETCH, result);
 }

@@ -17,6 +17,13 @@ struct service_settings {
 
 extern const struct option_spec service_options[];
 
+#define POLL_HELP "always spin for events, or with =off never (default: briefly, on a short queue)"
+
+static inline enum spin_policy spin_policy_of(enum toggle poll)
+{
+	return poll == TOGGLE_DEFAULT ? SPIN_BRIEFLY : poll == TOGGLE_ON ? SPIN_ALWAYS : SPIN_NEVER;
+}
+
 struct service;
 
 struct service_events {

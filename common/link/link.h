@@ -91,7 +91,6 @@ struct link_setup {
 	struct link_domain *domain;
 	const struct link_owner *owner;
 	void *context;
-	bool should_poll; /* spin for completions */
 };
 
 struct link_route {

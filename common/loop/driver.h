@@ -29,6 +29,7 @@ struct loop {
 	struct list timers; /* soonest first */
 	unsigned job_count; /* offloaded, and not yet done */
 	struct list abandoned_node;
+	struct spinner spinner;
 
 	pthread_mutex_t posted_lock;
 	struct list posted;

@@ -1,5 +1,6 @@
 #include "common/loop/driver.h"
 
+#include <sched.h>
 #include <string.h>
 
 #include "common/base/log.h"
@@ -62,6 +63,16 @@ void loop_destroy(struct loop *loop)
 uint64_t loop_now(const struct loop *loop)
 {
 	return loop->now;
+}
+
+void loop_note_load(struct loop *loop, uint64_t bytes)
+{
+	spinner_note_load(&loop->spinner, bytes);
+}
+
+bool loop_is_spinning(const struct loop *loop)
+{
+	return loop->spinner.is_spinning;
 }
 
 void loop_defer(struct loop *loop, struct task *task)
@@ -180,9 +191,15 @@ uint64_t loop_next_deadline(struct loop *loop)
 	const struct timer *timer = list_first(&loop->timers, struct timer, node);
 
 	if (!list_is_empty(&loop->deferred) || !list_is_empty(&loop->yielded) ||
-	    atomic_load(&loop->posted_count) > 0)
+	    atomic_load(&loop->posted_count) > 0 || loop_is_spinning(loop))
 		return 0;
 	return timer != NULL ? timer->deadline : FOREVER;
+}
+
+static void offer_cpu(struct loop *loop)
+{
+	sched_yield();
+	spinner_note_yield(&loop->spinner, loop->now, loop->driver->now(loop));
 }
 
 void loop_turn(struct loop *loop)
@@ -197,6 +214,8 @@ void loop_turn(struct loop *loop)
 		timer->expired(timer);
 	for (struct task *task; (task = list_pop(&loop->deferred, struct task, node)) != NULL;)
 		task->run(task);
+	if (spinner_end_turn(&loop->spinner, loop->now))
+		offer_cpu(loop);
 }
 
 void loop_run(struct loop *loop)

@@ -9,6 +9,7 @@
 
 #include "common/base/error.h"
 #include "common/base/list.h"
+#include "common/loop/spinner.h"
 
 struct loop;
 struct io_uring_sqe;
@@ -24,6 +25,11 @@ void loop_stop(struct loop *loop);
 
 /* The time at which this turn began. */
 uint64_t loop_now(const struct loop *loop);
+
+/* Requests have moved in this turn, and this many bytes of them are on their way. */
+void loop_note_load(struct loop *loop, uint64_t bytes);
+/* The loop will turn again without sleeping, so nothing need be set up to wake it. */
+bool loop_is_spinning(const struct loop *loop);
 
 /* Queueing a task that is queued already does nothing. A task is either posted or deferred. */
 struct task {

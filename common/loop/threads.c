@@ -99,13 +99,16 @@ static void *run_worker(void *loop)
 	return NULL;
 }
 
-static int add_worker(struct workers *workers, struct error *error)
+static int add_worker(struct workers *workers, enum spin_policy spin, struct error *error)
 {
 	struct loop **loop = &workers->loops[workers->count];
 	int err = loop_create(loop, error);
 
 	if (err < 0)
 		return err;
+	/* Each turn on epoll is a system call, which makes a spin too long to be called brief. */
+	if (spin == SPIN_ALWAYS || loop_has_uring(*loop))
+		spinner_init(&(*loop)->spinner, spin);
 	err = start_thread(&workers->threads[workers->count], "worker", run_worker, *loop);
 	if (err < 0) {
 		loop_destroy(*loop);
@@ -117,11 +120,12 @@ static int add_worker(struct workers *workers, struct error *error)
 	return 0;
 }
 
-int workers_start(struct workers *workers, unsigned count, struct error *error)
+int workers_start(struct workers *workers, unsigned count, enum spin_policy spin,
+		  struct error *error)
 {
 	assert(count <= WORKERS_MAX);
 	for (workers->count = 0; workers->count < count;) {
-		int err = add_worker(workers, error);
+		int err = add_worker(workers, spin, error);
 
 		if (err < 0) {
 			workers_stop(workers);

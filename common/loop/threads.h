@@ -15,6 +15,7 @@ struct workers {
 	pthread_t threads[WORKERS_MAX];
 };
 
-int workers_start(struct workers *workers, unsigned count, struct error *error);
+int workers_start(struct workers *workers, unsigned count, enum spin_policy spin,
+		  struct error *error);
 /* Whatever is still on their loops is abandoned. */
 void workers_stop(struct workers *workers);

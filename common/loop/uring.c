@@ -1,4 +1,4 @@
-/* The io_uring driver: one system call a turn submits all requests and sleeps. */
+/* The io_uring driver: at most one system call a turn submits all requests and sleeps. */
 #include <liburing.h>
 #include <stdlib.h>
 #include <string.h>
@@ -186,7 +186,8 @@ static void uring_wait(struct loop *loop, uint64_t deadline)
 	if (deadline == FOREVER) {
 		check_enter(io_uring_submit_and_wait(&uring->ring, 1));
 	} else if (deadline <= loop->now) {
-		check_enter(io_uring_submit_and_get_events(&uring->ring));
+		/* This enters the kernel only if there is work for it. */
+		check_enter(io_uring_submit(&uring->ring));
 	} else {
 		uint64_t delay = deadline - min_u64(deadline, clock_now());
 		struct __kernel_timespec timeout = {(int64_t)(delay / SECOND),
@@ -248,7 +249,8 @@ int uring_loop_create(struct loop **loop)
 {
 	struct uring_loop *uring = allocate(sizeof(*uring));
 	/* Completions then wait for our next turn and do not interrupt this one (Linux 6.1). */
-	int err = open_ring(&uring->ring, IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN);
+	int err = open_ring(&uring->ring, IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN |
+						  IORING_SETUP_TASKRUN_FLAG);
 
 	if (err == -EINVAL)
 		err = open_ring(&uring->ring, 0);

@@ -35,7 +35,7 @@ void adopt_daemon_settings(struct change *change, const struct daemon_settings *
 		{"listen", addresses_differ(&now->listen, &wish.listen)},
 		{"workers", now->worker_count != wish.worker_count},
 		{"max-buffers", now->max_buffers != wish.max_buffers},
-		{"poll", now->should_poll != wish.should_poll},
+		{"poll", now->poll != wish.poll},
 		{"no-auth", now->security.no_auth != wish.security.no_auth},
 		{"encrypt", now->security.encrypt != wish.security.encrypt},
 		{"run", texts_differ(now->service.run, wish.service.run)},

@@ -285,7 +285,6 @@ static int accept_lane(struct peer *peer, unsigned index, struct error *error)
 		.domain = peer->channel.link->domain,
 		.owner = &owner,
 		.context = peer,
-		.should_poll = peer->server->settings.should_poll,
 	};
 	int err = link_accept(slot->link, &setup, error);
 

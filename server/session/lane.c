@@ -96,6 +96,7 @@ static void on_disk_done(struct disk_op *op, int result)
 
 	assert(request->state == REQUEST_ON_DISK);
 	request->disk_time = loop_now(lane->setup.worker) - request->arrived;
+	loop_note_load(lane->setup.worker, disk_op_load(op));
 	io_stats_count(lane->setup.stats, op, result);
 	histogram_add(&lane->setup.stats->disk_time, request->disk_time);
 	answer(request, status_of(lane, result));
@@ -217,7 +218,7 @@ static enum wire_status place_data(struct request *request, uint32_t staging_off
 		if (op->extent_count == 0 || op->extent_count > DISK_EXTENTS_MAX)
 			return WIRE_INVALID;
 		bytes = op->extent_count * sizeof(struct disk_extent);
-	} else if (op->command != DISK_READ && op->command != DISK_WRITE) {
+	} else if (!disk_op_has_payload(op)) {
 		return WIRE_OK;
 	}
 	if (bytes > (request->is_inline ? WIRE_INLINE_BYTES : WIRE_PIECE_BYTES) ||

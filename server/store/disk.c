@@ -22,11 +22,6 @@ enum {
 	GATHERED_BYTES_MAX = 32 * 1024
 };
 
-static bool is_transfer(const struct disk_op *op)
-{
-	return op->command == DISK_READ || op->command == DISK_WRITE;
-}
-
 static void log_failure(const struct backing *backing, const struct disk_op *op, int err)
 {
 	static const char *const verbs[DISK_COMMAND_COUNT] = {
@@ -194,10 +189,11 @@ static void start(struct store_disk *disk, struct disk_op *op)
 		request_finish(request, -EPERM);
 	} else if (op->command == DISK_FLUSH) {
 		conclude(request, 0);
-	} else if (is_transfer(op) && backing_is_in_memory(backing)) {
+	} else if (disk_op_has_payload(op) && backing_is_in_memory(backing)) {
 		conclude(request, perform(backing, op, NULL));
 	} else {
-		request->needs_helper = !is_transfer(op) || splits_a_block(&backing->store, op) ||
+		request->needs_helper = !disk_op_has_payload(op) ||
+					splits_a_block(&backing->store, op) ||
 					!loop_has_uring(disk->loop);
 		choose_claim(backing, request);
 		if (gate_enter(&backing->gate, request, on_admitted))
@@ -212,7 +208,7 @@ struct gathering {
 
 static bool is_worth_gathering(const struct backing *backing, const struct disk_op *op)
 {
-	return backing->medium == MEDIUM_TMPFS && is_transfer(op) &&
+	return backing->medium == MEDIUM_TMPFS && disk_op_has_payload(op) &&
 	       op->length <= GATHERED_BYTES_MAX && !backing_is_damaged(backing);
 }
 

@@ -52,7 +52,7 @@ static void note_end(struct nbd_worker *worker)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static _Alignas(4096) uint8_t pool[VOLUME_POOL_BYTES_MIN];
-	static struct disk disk = {check_op};
+	static struct disk disk = {.submit = check_op};
 	struct input input = {data, size};
 	uint8_t settings = input_byte(&input);
 	size_t piece_bytes = 1 + 31 * (size_t)input_byte(&input);

@@ -267,7 +267,7 @@ static void posts_from_a_worker_arrive_in_order(void **state)
 	struct workers workers;
 	struct error error;
 
-	assert_int_equal(workers_start(&workers, 1, &error), 0);
+	assert_int_equal(workers_start(&workers, 1, SPIN_BRIEFLY, &error), 0);
 	for (int run = 0; run < 2; run++) {
 		call_count = 0;
 		loop_post(workers.loops[0], &send);

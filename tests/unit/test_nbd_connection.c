@@ -321,6 +321,52 @@ static void a_hand_over_falls_between_two_requests(void **state)
 	close(fds[1]);
 }
 
+static int connect_with_long_queue(uint64_t backlog)
+{
+	int fd = connect_peer();
+
+	rig.disk.backlog = backlog;
+	for (unsigned count = 1; count <= DISK_LONG_QUEUE_OPS; count++) {
+		send_request(fd, NBD_READ, 0, 0, 512);
+		assert_int_equal(op_count(), count);
+	}
+	return fd;
+}
+
+static void hang_up_and_complete(int fd)
+{
+	close(fd);
+	while (op_count() > 0)
+		complete(0);
+}
+
+static void a_long_queue_looks_for_requests_when_one_ends(void **state)
+{
+	int fd = connect_with_long_queue(3600 * SECOND);
+
+	send_request(fd, NBD_READ, 0, 0, 512);
+	send_request(fd, NBD_WRITE, 0, 0, 512);
+	assert_int_equal(op_count(), DISK_LONG_QUEUE_OPS);
+	complete(0);
+	assert_int_equal(op_count(), DISK_LONG_QUEUE_OPS + 1);
+	complete(0);
+	complete(0);
+	send_request(fd, NBD_READ, 0, 0, 512);
+	assert_int_equal(op_count(), DISK_LONG_QUEUE_OPS);
+	hang_up_and_complete(fd);
+}
+
+static void a_long_queue_that_is_stuck_still_takes_requests(void **state)
+{
+	int fd = connect_with_long_queue(MILLISECOND);
+	uint64_t deadline = clock_now() + 30 * SECOND;
+
+	send_request(fd, NBD_READ, 0, 0, 512);
+	while (op_count() == DISK_LONG_QUEUE_OPS)
+		assert_true(clock_now() < deadline);
+	hang_up_and_complete(fd);
+}
+
 #define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -335,6 +381,8 @@ int main(void)
 		RIGGED(a_read_that_fails_midway_ends_the_connection),
 		RIGGED(a_stop_answers_all_that_was_sent),
 		RIGGED(a_hand_over_falls_between_two_requests),
+		RIGGED(a_long_queue_looks_for_requests_when_one_ends),
+		RIGGED(a_long_queue_that_is_stuck_still_takes_requests),
 	};
 
 	log_set_threshold(LOG_LEVEL_SILENT);

@@ -10,6 +10,7 @@
 #include <cmocka.h>
 
 #include "common/link/rdma/connection.h"
+#include "common/loop/driver.h"
 
 enum {
 	RING_SIZE = 256,
@@ -141,7 +142,6 @@ static void open_end(struct end *end, struct end *peer, uint32_t message_count)
 	};
 	connection->link.message_capacity = MESSAGE_BYTES - LINK_MESSAGE_OVERHEAD;
 	connection->shape = (struct link_shape){MESSAGE_BYTES, message_count, 0};
-	connection->should_poll = true;
 	connection->queues =
 		(struct queues){&end->channel, &end->cq, &end->qp, {SLOT_COUNT, SLOT_COUNT, 0}};
 	connection->buffers = &end->region.base;
@@ -156,6 +156,7 @@ static void open_pair(uint32_t message_count)
 	struct error error;
 
 	assert_int_equal(loop_create(&loop, &error), 0);
+	spinner_init(&loop->spinner, SPIN_ALWAYS); /* this card has no way to wake a loop */
 	open_end(&ends[0], &ends[1], message_count);
 	open_end(&ends[1], &ends[0], message_count);
 	ends[0].connection.sender.must_speak_first = true;

@@ -301,7 +301,7 @@ static void regions_come_and_go_while_another_thread_runs_the_link(void **state)
 	struct task start = {.run = start_server};
 	struct error error;
 
-	assert_int_equal(workers_start(&workers, 1, &error), 0);
+	assert_int_equal(workers_start(&workers, 1, SPIN_BRIEFLY, &error), 0);
 	rig_dial((struct link_route){.peer = rig.listener->bound, .tos = -1});
 	link_start(rig.client.link, rig.loop, &end_user, &rig.client);
 	ours = end_add_region(&rig.client, 4096, LOCAL, -1);

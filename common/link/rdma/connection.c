@@ -271,7 +271,6 @@ static void take_setup(struct connection *connection, const struct link_setup *s
 	assert(setup->shape.message_count >= 2 && setup->shape.message_count <= UINT16_MAX);
 	assert(setup->shape.message_bytes > LINK_MESSAGE_OVERHEAD);
 	connection->shape = setup->shape;
-	connection->should_poll = setup->should_poll;
 	connection->link.domain = setup->domain;
 	connection->owner = setup->owner;
 	connection->owner_context = setup->context;

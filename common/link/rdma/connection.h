@@ -71,7 +71,6 @@ struct failure {
 struct connection {
 	struct link link;
 	struct link_shape shape;
-	bool should_poll;
 	struct queues queues;
 	/* The receive buffers, then the send buffers, then the bare headers. */
 	struct link_region *buffers;

@@ -179,7 +179,7 @@ static void settle(struct task *task)
 	if (connection->traffic != TRAFFIC_RUNNING || !receiver_refill(connection))
 		return;
 	sender_return_credits(connection);
-	if (reap(connection) || connection->should_poll || !arm(connection))
+	if (reap(connection) || loop_is_spinning(connection->loop) || !arm(connection))
 		loop_yield(connection->loop, task);
 }
 

@@ -99,7 +99,7 @@ static void run(struct tcp_link *tcp)
 		tcp_stop(&tcp->link);
 		shutdown(tcp->fd, SHUT_RDWR);
 		tcp->user->broken(tcp->user_context, tcp->failure, &tcp->error);
-	} else if (has_more_input || tcp->should_poll) {
+	} else if (has_more_input) {
 		loop_yield(tcp->loop, &tcp->run_task);
 	}
 }
@@ -202,7 +202,6 @@ static void tcp_flush(struct link *link)
 int tcp_link_equip(struct tcp_link *tcp, const struct link_setup *setup, struct error *error)
 {
 	tcp->link.message_capacity = setup->shape.message_bytes - LINK_MESSAGE_OVERHEAD;
-	tcp->should_poll = setup->should_poll;
 	tcp->owns_domain = setup->domain == NULL;
 	tcp->link.domain = tcp->owns_domain ? tcp_domain_create() : setup->domain;
 	tcp_sender_init(tcp, &setup->shape);

@@ -76,7 +76,6 @@ struct tcp_link {
 	int fd;
 	struct watch watch;
 	bool owns_domain;
-	bool should_poll;
 
 	/* While connecting. */
 	const struct link_owner *owner;
