@@ -6,11 +6,13 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from harness import UBLK  # noqa: E402
 from harness.guest_node import Lab  # noqa: E402
 from harness.node import NativeNode, Trial  # noqa: E402
 from labkit import Native  # noqa: E402
 
-GUEST_FIXTURES = {"guest", "old_guest", "pair", "systemd_guest", "systemd_pair"}
+SYSTEMD_FIXTURES = {"systemd_guest", "systemd_pair"}
+GUEST_FIXTURES = {"guest", "old_guest", "pair", *SYSTEMD_FIXTURES}
 TEST_TIMEOUT = int(os.environ.get("RDMA_NBD_TEST_TIMEOUT", 600))
 TRIAL = pytest.StashKey()
 PASSED = pytest.StashKey()
@@ -21,6 +23,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if GUEST_FIXTURES & set(item.fixturenames):
             item.add_marker("lab")
+    # Each of these boots a guest. Begun last, they would keep one job busy after the other's end.
+    slow_files = {item.path for item in items if SYSTEMD_FIXTURES & set(item.fixturenames)}
+    items.sort(key=lambda item: item.path not in slow_files)
     if "soak" not in config.option.markexpr:
         items[:] = [item for item in items if not item.get_closest_marker("soak")]
 
@@ -106,4 +111,10 @@ def node(request):
 
 @pytest.fixture(params=["staged", "one-sided"])
 def data_path(request):
+    return request.param
+
+
+@pytest.fixture(params=[{}, UBLK], ids=["nbd", "ublk"])
+def front_end(request):
+    """A client's options, for an NBD socket and then for a ublk device."""
     return request.param

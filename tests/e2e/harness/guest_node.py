@@ -71,7 +71,9 @@ class GuestNode(Node):
         self.run(self._held.pop(name))
 
     def attach(self, client, *options, connections=1):
-        """Runs nbd-client on the client's socket, and returns the device."""
+        """Runs nbd-client on the client's socket, unless it has a device. Returns that."""
+        if client.command == "attach":
+            return client.device
         device = next(f"/dev/nbd{number}" for number in range(16)
                       if not self.exists(f"/sys/block/nbd{number}/pid"))
         self.run(["nbd-client", "-u", client.socket, device, "-C", connections, *options])

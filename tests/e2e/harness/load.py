@@ -24,9 +24,11 @@ def arguments(job):
 
 
 class Load:
-    """Starts at once, on a device, a file, or a Client's socket. Options are fio's own."""
+    """Starts at once, on a device, a file, or a Client. Options are fio's own."""
 
     def __init__(self, node, target, size=16 * MiB, endless=False, **options):
+        if isinstance(target, Client) and target.command == "attach":
+            target = target.device
         if isinstance(target, Client):
             engine = {"ioengine": "nbd", "uri": target.uri}
         else:

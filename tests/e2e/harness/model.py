@@ -36,10 +36,10 @@ class Mix:
         self._expect(self.disks[0].pread(len(self.model), 0), 0)
         return bytes(self.model)
 
-    def _ranges(self):
+    def _ranges(self, alignments=(1, 1, 512, 4 * KiB)):
         ranges = []
         for _ in range(BATCH_SIZE):
-            alignment = self.random.choice([1, 1, 512, 4 * KiB])
+            alignment = self.random.choice(alignments)
             longest, = self.random.choices([16, 8 * KiB, 128 * KiB, 2 * MiB], [4, 12, 6, 1])
             length = -(-self.random.randint(1, longest) // alignment) * alignment
             start = self.random.randrange(0, len(self.model), alignment)
@@ -109,6 +109,38 @@ class Mix:
 
     def _flush(self, disk, start, end):
         return disk.aio_flush(), None
+
+
+class DeviceMix(Mix):
+    """The same as a script for qemu-io, in whole sectors, with one byte value to a write."""
+
+    def script(self, batches):
+        for _ in range(batches):
+            ranges = self._ranges(alignments=(512, 4 * KiB))
+            yield from (self._change(start, end) for start, end in ranges)
+            yield "aio_flush"
+            yield from (f"read -q -P {self.model[start]} {start} {end - start}"
+                        for start, end in ranges)
+
+    def _change(self, start, end):
+        value, where = self.random.randrange(1, 256), f"{start} {end - start}"
+        command, value = self.random.choice([
+            *[(f"aio_write -q -P {value} {where}", value)] * 4,
+            (f"aio_write -q -f -P {value} {where}", value),
+            (f"aio_write -q -z {where}", 0), (f"aio_write -q -z -u {where}", 0),
+            (f"discard -q {where}\naio_write -q -P {value} {where}", value)])
+        self.model[start:end] = bytes([value]) * (end - start)
+        return command
+
+
+def run_device_mix(node, device, contents, seed, batches):
+    """Like `run_mix`, on a block device."""
+    mix = DeviceMix([], contents, seed)
+    commands = "\n".join(mix.script(batches)).splitlines()
+    process = node.run(["qemu-io", "-fraw", "-tnone", "-inative", "-dunmap", device,
+                        *(f"-c{command}" for command in commands)])
+    assert not process.log, process.log
+    return bytes(mix.model)
 
 
 def run_mix(client, contents, seed, batches, connections=3):

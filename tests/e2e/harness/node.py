@@ -149,9 +149,9 @@ class Node:
     def start_client(self, *targets, **options):
         return Client(self, *targets, **options).start()
 
-    def serve(self, source, **server_options):
+    def serve(self, source, front_end=(), **server_options):
         """Starts a server and a client of it, and returns the client."""
-        return self.start_client(self.start_server(source, **server_options))
+        return self.start_client(self.start_server(source, **server_options), **dict(front_end))
 
     def load(self, target, **options):
         """Runs the standard load once over the target, and returns fio's figures."""

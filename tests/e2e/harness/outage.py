@@ -6,10 +6,14 @@ import subprocess
 
 import pytest
 
+from .block_disk import UBLK
 from .checks import assert_explains, nbd_error
 from .node import CHECKOUT
 
 DATA_PATHS = ["staged", "one-sided"]
+# For a slow test with the fixture `front_end`.
+ublk_in_soak = pytest.mark.parametrize(
+    "front_end", [{}, pytest.param(UBLK, marks=pytest.mark.soak)], ids=["nbd", "ublk"])
 
 
 def short_and_long(name, short, long):
@@ -52,7 +56,7 @@ def fake_a_reboot(server):
 
 def build_mutant(folder, *changes):
     """Builds the programs with each (file, old, new) replaced. Returns the folder they are in."""
-    for part in "common", "server", "client", "tools", "tests/fuzz", "build/obj":
+    for part in "common", "server", "client", "tools", "tests/fuzz", "tests/sim", "build/obj":
         shutil.copytree(CHECKOUT / part, folder / part)
     shutil.copy2(CHECKOUT / "Makefile", folder)
     for file, old, new in changes:

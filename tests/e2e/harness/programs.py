@@ -9,6 +9,8 @@ import nbd
 
 from labkit import wait_for
 
+from .block_disk import BlockDisk
+
 
 def flags(options):
     """{"read_only": True, "allow": ["a", "b"], "key": None} is --read-only --allow=a --allow=b."""
@@ -238,7 +240,9 @@ class Client(Program):
         return connection
 
     def connect(self, handle=None, strict=True):
-        """A libnbd handle with block status. Without `strict` it sends bad requests too."""
+        """A libnbd handle with block status, or a BlockDisk. Only `strict` checks requests."""
+        if self.command == "attach":
+            return BlockDisk(self.node, self.device)
         if handle is None:
             handle = nbd.NBD()
             handle.add_meta_context(nbd.CONTEXT_BASE_ALLOCATION)

@@ -46,8 +46,9 @@ class Relay:
         for pump in pumps:
             pump.join()
 
-    def before_passing(self, sender):
+    def pass_on(self, sender, data):
         """For subclasses. Connection N's client is sender 2N, and its server 2N + 1."""
+        return data
 
     def _accept(self):
         with suppress(OSError):
@@ -74,8 +75,7 @@ class Relay:
         with suppress(OSError):
             while data := source.recv(1 << 18):
                 self._flowing.wait()
-                self.before_passing(self._sockets.index(source))
-                sink.sendall(data)
+                sink.sendall(self.pass_on(self._sockets.index(source), data))
                 self.carried += len(data)
         self._flowing.wait()
         with suppress(OSError):

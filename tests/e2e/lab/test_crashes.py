@@ -6,18 +6,19 @@ import time
 
 import nbd
 
-from harness import (Client, KiB, MiB, StrictLoad, assert_explains, finish, nbd_error, pattern,
+from harness import (UBLK, Client, KiB, MiB, assert_explains, finish, nbd_error, pattern,
                      start_write, wait_for)
-from harness.outage import DATA_PATHS, assert_fails_for_good, short_and_long
+from harness.outage import DATA_PATHS, assert_fails_for_good, short_and_long, ublk_in_soak
 
 DATA = pattern(64 * KiB)
 SECTORS = 32768
 
 
+@ublk_in_soak
 @short_and_long("times", 1, 10)
-def test_load_survives_a_server_stopped_past_every_timeout(guest, data_path, times):
-    client = guest.serve(guest.pinnable_image(16 * MiB), data_path=data_path)
-    load = StrictLoad(guest, client)
+def test_load_survives_a_server_stopped_past_every_timeout(guest, front_end, data_path, times):
+    client = guest.serve(guest.pinnable_image(16 * MiB), front_end, data_path=data_path)
+    load = guest.start_load(client)
     for _ in range(times):
         given_up = client.log.count("no answer within")
         client.server.pause()
@@ -53,7 +54,7 @@ def test_clients_killed_as_they_start_leave_nothing_behind(guest, data_path, kil
     server = guest.start_server(guest.pinnable_image(16 * MiB, "busy"),
                                 guest.pinnable_image(MiB, "spare"), data_path=data_path)
     client = guest.start_client(server, export="busy")
-    load = StrictLoad(guest, client)
+    load = guest.start_load(client)
     baseline = guest.rdma_resources(), server.descriptor_count(), server.memory()["VmPin"]
     victim = Client(guest, server, export="spare")
     began = time.monotonic()
@@ -80,16 +81,21 @@ def attach_as_printed(guest, client, line):
     return guest.hold(device, ["nbd-client", "-d", device])
 
 
+@ublk_in_soak
 @short_and_long("seconds", 5, 45)
-def test_ext4_only_pauses_while_the_server_is_dead(guest, data_path, seconds):
-    """With one NBD connection and with four, side by side."""
-    names = ["one", "four"]
+def test_ext4_only_pauses_while_the_server_is_dead(guest, front_end, data_path, seconds):
+    """With one connection or queue and with several, side by side."""
+    names = ["one", "several"]
     server = guest.start_server(*(guest.pinnable_image(48 * MiB, name) for name in names),
                                 data_path=data_path)
-    devices = [attach_as_printed(guest, guest.start_client(server, export=name, queues=4), line)
-               for line, name in enumerate(names)]
+    if front_end:
+        devices = [guest.start_client(server, export=name, queues=queues, **front_end).device
+                   for name, queues in zip(names, (1, None))]
+    else:
+        devices = [attach_as_printed(guest, guest.start_client(server, export=name, queues=4), line)
+                   for line, name in enumerate(names)]
     folders = [guest.filesystem("ext4", device) for device in devices]
-    loads = [StrictLoad(guest, f"{folder}/load", size=8 * MiB, fsync=64) for folder in folders]
+    loads = [guest.start_load(f"{folder}/load", size=8 * MiB, fsync=64) for folder in folders]
     server.kill()
     time.sleep(seconds)
     server.start()
@@ -102,12 +108,14 @@ def test_ext4_only_pauses_while_the_server_is_dead(guest, data_path, seconds):
     assert not re.search("I/O error|Connection timed out", guest.kernel_messages())
 
 
+@ublk_in_soak
 @short_and_long("seconds", 0, 45)
-def test_a_stalled_disk_is_not_taken_for_a_dead_server(guest, seconds):
+def test_a_stalled_disk_is_not_taken_for_a_dead_server(guest, front_end, seconds):
     """The stall lasts until the server has warned, if that is longer."""
     device = guest.dm(f"0 {SECTORS} linear {guest.disk} 0")
     server = guest.start_server(f"slow={device}", guest.image(MiB, "other"))
-    slow, other = (guest.start_client(server, export=name) for name in ("slow", "other"))
+    slow = guest.start_client(server, export="slow", **front_end)
+    other = guest.start_client(server, export="other")
     disk, other_disk = slow.connect(), other.connect()
     guest.run(["dmsetup", "suspend", "--nolockfs", device])
     end = time.monotonic() + seconds
@@ -124,12 +132,12 @@ def test_a_stalled_disk_is_not_taken_for_a_dead_server(guest, seconds):
     assert "reconnecting" not in slow.log + other.log and "lost" not in server.log
 
 
-def test_a_failed_sync_is_never_forgotten(guest, data_path):
+def test_a_failed_sync_is_never_forgotten(guest, front_end, data_path):
     healthy = f"0 {SECTORS} linear {guest.disk} 0"
     device = guest.dm(healthy)
     server = guest.start_server(device, cache="writeback", writers=2, id="flaky",
                                 data_path=data_path)
-    absent, present = guest.start_client(server), guest.start_client(server)
+    absent, present = (guest.start_client(server, **front_end) for _ in range(2))
     absent_disk, disk = absent.connect(), present.connect()
     guest.dm_reload(device, f"0 {SECTORS} flakey {guest.disk} 0 0 1 1 error_writes")
     absent.pause()
@@ -144,3 +152,27 @@ def test_a_failed_sync_is_never_forgotten(guest, data_path):
     absent.resume()
     assert_fails_for_good(absent, absent_disk, "sync", "may be gone")
     present.start().connect().pwrite(DATA, 0, nbd.CMD_FLAG_FUA)
+
+
+def test_a_ublk_write_with_fua_waits_for_the_disk(guest):
+    """Asynchronous, since the kernel follows any other FUA write with a flush."""
+    device = guest.dm(f"0 {SECTORS} flakey {guest.disk} 0 0 1 1 error_writes")
+    server = guest.start_server(device, cache="writeback", id="flaky")
+    client = guest.start_client(server, **UBLK)
+    write = guest.run(["fio", "--name=fua", "--thread", f"--filename={client.device}", "--size=4k",
+                       "--ioengine=libaio", "--direct=1", "--rw=write", "--sync=dsync"],
+                      check=False)
+    assert "Input/output error: write offset=0" in write.log
+    client.stop(status=1)
+    server.stop(status=1)
+
+
+def test_an_outage_past_the_reconnect_timeout_fails_a_ublk_device(guest):
+    server = guest.start_server(guest.image(MiB))
+    client = guest.start_client(server, reconnect_timeout="1s", **UBLK)
+    disk = client.connect()
+    server.kill()
+    with nbd_error("EIO"):
+        disk.pwrite(DATA, 0)
+    server.start()
+    assert_fails_for_good(client, disk, "reconnect time-out")

@@ -5,7 +5,9 @@ import time
 import nbd
 import pytest
 
-from harness import KiB, MiB, Server, TiB, assert_explains, data_extents, finish, pattern, run_mix
+from harness import (UBLK, KiB, MiB, Server, TiB, assert_explains, data_extents, finish, pattern,
+                     run_mix)
+from harness.model import run_device_mix
 
 
 def test_a_random_mix_of_commands_agrees_with_a_model(guest, data_path):
@@ -13,6 +15,22 @@ def test_a_random_mix_of_commands_agrees_with_a_model(guest, data_path):
     image = guest.pinnable_image(data=contents)
     client = guest.start_client(guest.start_server(image, data_path=data_path), queues=3)
     assert run_mix(client, contents, seed=3, batches=30) == guest.read(image)
+
+
+def test_the_same_through_ublk(guest, data_path):
+    contents = pattern(4 * MiB)
+    image = guest.pinnable_image(data=contents)
+    client = guest.serve(image, UBLK, data_path=data_path)
+    assert run_device_mix(guest, client.device, contents, seed=3, batches=30) == guest.read(image)
+
+
+def test_programs_that_always_or_never_spin_move_the_same_data(guest):
+    server = guest.start_server(guest.pinnable_image(4 * MiB), data_path="staged", poll=True,
+                                workers=1)
+    for poll in "on", "off":
+        client = guest.start_client(server, poll=poll, queues=1)
+        guest.load(client, size=MiB)
+        client.stop()
 
 
 @pytest.mark.parametrize("kind", ["ext4", "xfs"])

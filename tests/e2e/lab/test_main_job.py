@@ -2,15 +2,15 @@
 
 import pytest
 
-from harness import CHECKOUT, Client, MiB, Server, pattern
+from harness import CHECKOUT, UBLK, Client, MiB, Server, pattern
 
 # The most that one packet carries, at the lab's MTU.
 PACKET_BYTES = 4096
 LOAD_BYTES = 16 * MiB
 
 
-def run_main_job(guest, image, data_path, kind, connections):
-    client = guest.serve(image, data_path=data_path)
+def run_main_job(guest, image, data_path, kind, connections, front_end=()):
+    client = guest.serve(image, front_end, data_path=data_path)
     assert data_path in client.server.log
     device = guest.attach(client, connections=connections)
     folder = guest.filesystem(kind, device)
@@ -23,7 +23,8 @@ def run_main_job(guest, image, data_path, kind, connections):
         assert (after[counter] - before[counter]) * PACKET_BYTES >= 2 * LOAD_BYTES
 
     guest.unmount(folder)
-    guest.detach(device)
+    if not front_end:
+        guest.detach(device)
     client.stop()
     client.server.stop()
     guest.fsck(image, kind)
@@ -42,6 +43,11 @@ def make_image(guest, data_path):
 @pytest.mark.parametrize("kind, connections", [("ext4", 1), ("xfs", 4)])
 def test_a_file_system_holds_verified_data(guest, data_path, kind, connections):
     run_main_job(guest, make_image(guest, data_path), data_path, kind, connections)
+
+
+@pytest.mark.parametrize("data_path, kind", [("staged", "ext4"), ("one-sided", "xfs")])
+def test_the_same_through_ublk(guest, data_path, kind):
+    run_main_job(guest, make_image(guest, data_path), data_path, kind, 1, UBLK)
 
 
 def test_the_same_on_linux_6_1(old_guest, data_path):

@@ -3,18 +3,19 @@
 import re
 
 from harness import MiB
-from harness.outage import short_and_long
+from harness.outage import short_and_long, ublk_in_soak
 
 
 def available(node):
     return int(re.search(r"MemAvailable: *(\d+)", node.read_text("/proc/meminfo"))[1]) * 1024
 
 
+@ublk_in_soak
 @short_and_long("ram_mib", 64, 1024)
-def test_a_buffered_copy_of_four_times_the_ram_finishes(pair, ram_mib):
+def test_a_buffered_copy_of_four_times_the_ram_finishes(pair, front_end, ram_mib):
     """The guest has 1 GiB. A file on tmpfs takes what is beyond `ram_mib` out of use."""
-    client = pair.client.start_client(pair.server.start_server(pair.server.disk, id="disk"))
-    device = pair.client.attach(client)
+    server = pair.server.start_server(pair.server.disk, id="disk")
+    device = pair.client.attach(pair.client.start_client(server, **front_end))
     pair.client.image(max(available(pair.client) - ram_mib * MiB, 0), "ballast", pair.client.tmpfs,
                       allocate=True)
     end = 4 * ram_mib * MiB

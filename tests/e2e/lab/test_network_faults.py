@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import Client, MiB, Server, StrictLoad, assert_explains, pattern, wait_for
+from harness import UBLK, Client, MiB, Server, assert_explains, pattern, wait_for
 from harness.outage import wait_for_paths
 
 SILENT_NAME_SERVER = """
@@ -28,9 +28,9 @@ def survive(client, load, fault, repair):
     load.wait_for_progress()
 
 
-def test_load_survives_a_pulled_cable(pair, data_path):
-    client = pair.client.start_client(start_server(pair, data_path))
-    load = StrictLoad(pair.client, client)
+def test_load_survives_a_pulled_cable(pair, front_end, data_path):
+    client = pair.client.start_client(start_server(pair, data_path), **front_end)
+    load = pair.client.start_load(client)
     survive(client, load, pair.cables[0].pull, pair.cables[0].plug)
     load.stop()
 
@@ -41,7 +41,7 @@ def test_the_address_alone_picks_the_device_afresh_at_each_connect(pair):
     server = Server(pair.server, pair.server.pinnable_image(16 * MiB))
     server.options["listen"] = server.addresses[1]
     client = pair.client.start_client(server.start().target(path=1))
-    load = StrictLoad(pair.client, client)
+    load = pair.client.start_load(client)
     assert pair.client.rdma_resources("rxe1")["mr"] > pair.client.rdma_resources("rxe0")["mr"] == 0
 
     def change(verb, interface, *changed):
@@ -63,7 +63,7 @@ def test_a_name_that_stops_resolving_or_moves_is_followed(pair):
     pair.client.write("/etc/hosts", f"{hosts}{pair.server.addresses[0]} storage\n")
     server = start_server(pair)
     client = pair.client.start_client(f"storage:{server.port}")
-    load = StrictLoad(pair.client, client)
+    load = pair.client.start_load(client)
 
     pair.client.write("/etc/hosts", hosts)
     survive(client, load, server.kill, server.start)
@@ -85,17 +85,18 @@ def packets_sent(node, cable):
     return int(node.read_text(f"/sys/class/net/lab{cable}/statistics/tx_packets"))
 
 
-@pytest.mark.parametrize("policy, second_link, data_path", [
-    ("least-busy", "rdma", "one-sided"), ("failover", "rdma", "staged"),
-    ("least-busy", "tcp", "staged"), ("failover", "tcp", "one-sided")])
-def test_load_moves_to_the_other_cable_and_back(pair, policy, second_link, data_path):
+@pytest.mark.parametrize("policy, second_link, data_path, front_end", [
+    ("least-busy", "rdma", "one-sided", {}), ("failover", "rdma", "staged", {}),
+    ("least-busy", "tcp", "staged", {}), ("failover", "tcp", "one-sided", {}),
+    pytest.param("least-busy", "rdma", "staged", UBLK, marks=pytest.mark.soak)])
+def test_load_moves_to_the_other_cable_and_back(pair, policy, second_link, data_path, front_end):
     server = Server(pair.server, pair.server.pinnable_image(16 * MiB), data_path=data_path,
                     encrypt="off" if data_path == "one-sided" else None)
     targets = [server.addresses[0], server.addresses[1].replace("rdma", second_link)]
     server.options["listen"] = targets
-    client = pair.client.start_client(*targets, path_policy=policy,
+    client = pair.client.start_client(*targets, path_policy=policy, **front_end,
                                       **server.start().client_options())
-    load = StrictLoad(pair.client, client)
+    load = pair.client.start_load(client)
     for cable in pair.cables:
         wait_for_paths(client, True, True)
         cable.pull()
@@ -144,7 +145,7 @@ def test_load_survives_an_interface_that_is_set_down_and_up(pair):
     for node in pair.server, pair.client:
         node.defer(node.power_off)
     client = pair.client.start_client(start_server(pair, link="tcp"))
-    load = StrictLoad(pair.client, client)
+    load = pair.client.start_load(client)
     for node in pair.server, pair.client:
         survive(client, load, lambda: node.run("ip link set lab0 down"),
                 lambda: node.run("ip link set lab0 up"))

@@ -41,13 +41,13 @@ class TrapDisk:
         return int(self.guest.read_text(self._counts).split()[1])
 
 
-def serve_trap(guest, **server_options):
+def serve_trap(guest, **options):
     trap = TrapDisk(guest)
-    return trap, guest.serve(trap.device, cache="none", id="trap", **server_options)
+    return trap, guest.serve(trap.device, cache="none", id="trap", **options)
 
 
-def reconnect_over_a_held_write(guest, seconds, **server_options):
-    trap, client = serve_trap(guest, **server_options)
+def reconnect_over_a_held_write(guest, seconds, **options):
+    trap, client = serve_trap(guest, **options)
     disk = client.connect()
     old = trap.catch(lambda: start_write(disk, OLD, 0))
     client.pause()
@@ -60,23 +60,23 @@ def reconnect_over_a_held_write(guest, seconds, **server_options):
 
 
 @short_and_long("seconds", 3, 20)
-def test_across_a_reconnect(guest, seconds):
-    reconnect_over_a_held_write(guest, seconds)
+def test_across_a_reconnect(guest, front_end, seconds):
+    reconnect_over_a_held_write(guest, seconds, front_end=front_end)
 
 
 @pytest.mark.soak
-def test_the_reconnect_test_fails_without_the_fence(guest, tmp_path):
+def test_the_reconnect_test_fails_without_the_fence(guest, front_end, tmp_path):
     mutant = build_mutant(
         tmp_path,
         ("server/session/session.c", "are_gone = false;", ""),
         ("server/session/session.c", "peer_close(other);\n\t\t\treturn false;", "return true;"))
     with pytest.raises(AssertionError, match="the old write landed last"):
-        reconnect_over_a_held_write(guest, 10, binaries=mutant)
+        reconnect_over_a_held_write(guest, 10, front_end=front_end, binaries=mutant)
 
 
 @short_and_long("seconds", 3, 20)
-def test_across_a_killed_server(guest, seconds):
-    trap, client = serve_trap(guest)
+def test_across_a_killed_server(guest, front_end, seconds):
+    trap, client = serve_trap(guest, front_end=front_end)
     disk = client.connect()
     old = trap.catch(lambda: start_write(disk, OLD, 0))
     trap.release_in(seconds)
@@ -88,13 +88,18 @@ def test_across_a_killed_server(guest, seconds):
 
 
 @short_and_long("seconds", 3, 20)
-def test_across_a_killed_client(guest, seconds):
-    trap, client = serve_trap(guest)
+def test_across_a_killed_client(guest, front_end, seconds):
+    trap, client = serve_trap(guest, front_end=front_end)
     disk = client.connect()
-    trap.catch(lambda: start_write(disk, OLD, 0))
+    old = trap.catch(lambda: start_write(disk, OLD, 0))
     trap.release_in(seconds)
+    if front_end:
+        client.options["device"] = client.device
     client.kill()
-    client.start().connect().pwrite(NEW, 0)
+    client.start()
+    if front_end:
+        finish((disk, old))  # the kernel gives it to the new client
+    client.connect().pwrite(NEW, 0)
     trap.assert_ends_up_with(NEW)
 
 

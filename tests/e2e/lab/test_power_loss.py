@@ -3,13 +3,13 @@
 import nbd
 import pytest
 
-from harness import Client, KiB, MiB, assert_explains, pattern
-from harness.outage import DATA_PATHS, assert_fails_for_good, build_mutant
+from harness import Client, KiB, MiB, assert_explains, finish, pattern, start_write
+from harness.outage import DATA_PATHS, assert_fails_for_good, build_mutant, ublk_in_soak
 
 DATA = pattern(64 * KiB)
 
 
-def serve_files(pair, *names, **server_options):
+def serve_files(pair, *names, front_end=(), **server_options):
     """A client for each name on each data path, whose file is on the disk and in no journal."""
     clients = {}
     for data_path in DATA_PATHS:
@@ -17,17 +17,16 @@ def serve_files(pair, *names, **server_options):
         server = pair.server.start_server(*images, data_path=data_path, **server_options)
         for name in names:
             clients[name, data_path] = pair.client.start_client(
-                server, export=f"{name}-{data_path}")
+                server, export=f"{name}-{data_path}", **dict(front_end))
     pair.server.os("sync")
     return clients
 
 
 def write_and_cut_the_power(pair, disks):
     """Quickly, so that no client has been idle for long enough to flush by itself."""
-    for (name, _), disk in disks.items():
-        disk.pwrite(DATA, 0, nbd.CMD_FLAG_FUA if name == "fua" else 0)
-        if name == "flushed":
-            disk.flush()
+    finish(*[(disk, start_write(disk, DATA, 0, nbd.CMD_FLAG_FUA if name == "fua" else 0))
+             for (name, _), disk in disks.items()])
+    finish(*[(disk, disk.aio_flush()) for (name, _), disk in disks.items() if name == "flushed"])
     pair.server.power_off()
 
 
@@ -42,11 +41,13 @@ def assert_durable_writes_are_there(disks):
     assert not lost, f"{len(lost)} durable writes were lost: {lost}"
 
 
-def test_the_server_loses_only_unflushed_writes_and_never_silently(pair):
-    clients = serve_files(pair, "flushed", "fua", "unflushed")
+@ublk_in_soak
+def test_the_server_loses_only_unflushed_writes_and_never_silently(pair, front_end):
+    clients = serve_files(pair, "flushed", "fua", "unflushed", front_end=front_end)
     disks = {key: client.connect() for key, client in clients.items()}
     server = pair.server.start_server("ram=memory:1M", pair.server.pinnable_image(MiB, "tmpfs"))
-    volatile = [pair.client.start_client(server, export=name) for name in ("ram", "tmpfs")]
+    volatile = [pair.client.start_client(server, export=name, **front_end)
+                for name in ("ram", "tmpfs")]
     write_and_cut_the_power(pair, disks)
     for client in volatile:
         client.wait_for_log("reconnecting")
@@ -70,9 +71,9 @@ def test_the_server_loses_only_unflushed_writes_and_never_silently(pair):
 
 
 @pytest.mark.soak
-def test_the_power_loss_test_fails_without_the_servers_sync(pair, tmp_path):
+def test_the_power_loss_test_fails_without_the_servers_sync(pair, front_end, tmp_path):
     mutant = build_mutant(tmp_path, ("server/store/sync.c", "fdatasync(backing->fd) == 0", "true"))
-    clients = serve_files(pair, "flushed", "fua", binaries=mutant)
+    clients = serve_files(pair, "flushed", "fua", front_end=front_end, binaries=mutant)
     disks = {key: client.connect() for key, client in clients.items()}
     write_and_cut_the_power(pair, disks)
     pair.server.boot()

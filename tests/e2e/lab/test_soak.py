@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from harness import MiB, StrictLoad, wait_for
+from harness import MiB, wait_for
 from harness.outage import DATA_PATHS, paths_up, wait_for_paths
 
 FAULTS = int(os.environ.get("RDMA_NBD_SOAK_FAULTS") or 200)
@@ -104,16 +104,16 @@ class Baseline:
 
 
 @pytest.mark.soak
-def test_a_file_system_survives_fault_after_fault(pair, data_path):
+def test_a_file_system_survives_fault_after_fault(pair, front_end, data_path):
     count = -(-FAULTS // len(DATA_PATHS))
     pair.server.enable_netem()
     pair.client.enable_netem()
     make_image = pair.server.pinnable_image if data_path == "one-sided" else pair.server.image
     server = pair.server.start_server(make_image(128 * MiB), data_path=data_path)
-    client = pair.client.start_client(*server.addresses, queues=QUEUES)
+    client = pair.client.start_client(*server.addresses, queues=QUEUES, **front_end)
     device = pair.client.attach(client, "-t", 660, connections=QUEUES)
     folder = pair.client.filesystem("ext4", device)
-    load = StrictLoad(pair.client, f"{folder}/load", size=32 * MiB, fsync=128, fallocate="none")
+    load = pair.client.start_load(f"{folder}/load", size=32 * MiB, fsync=128, fallocate="none")
     faults = Faults(pair, server, client, random.Random(f"{SEED} {data_path}"))
 
     # A kill would hide a leak in the server, so the last third of the faults has none.
@@ -137,7 +137,7 @@ def test_one_sided_reads_stay_whole_while_answers_are_lost(pair):
     pair.server.enable_netem()
     server = pair.server.start_server(pair.server.pinnable_image(16 * MiB), data_path="one-sided")
     client = pair.client.start_client(server)
-    load = StrictLoad(pair.client, pair.client.attach(client), size=16 * MiB)
+    load = pair.client.start_load(pair.client.attach(client), size=16 * MiB)
     impairment = pair.server.netem("loss", "5%")
     wait_for(lambda: client.log.count("reconnected") >= 10 or not load.process.running,
              "ten connections to end", timeout=600)

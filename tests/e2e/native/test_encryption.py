@@ -12,7 +12,7 @@ def tapped(native, **options):
     image = native.image(MiB, name="name-of-the-export")
     server = native.start_server(image, data_path="staged", **options)
     tap = Wiretap(server)
-    return image, server, tap, native.start_client(tap.address, queues=1, **options)
+    return image, server, tap, native.start_client(tap.target, queues=1, **options)
 
 
 @pytest.mark.parametrize("encrypt", [None, "off"], ids=["default", "off"])

@@ -11,8 +11,9 @@ PROGRAMS = ["rdma-nbd-server", "rdma-nbd-client"]
 
 
 def make(target, root):
-    subprocess.run(["make", "-s", target, "VARIANT=asan", f"DESTDIR={root}", "PREFIX=/opt/x"],
-                   cwd=CHECKOUT, check=True)
+    """One at a time, since tests that run side by side would build the same files."""
+    subprocess.run(["flock", "Makefile", "make", "-s", target, "VARIANT=asan", f"DESTDIR={root}",
+                    "PREFIX=/opt/x"], cwd=CHECKOUT, check=True)
 
 
 def output(*command):

@@ -181,13 +181,14 @@ class FlappingRelay(Relay):
     flaps_left = 0
     _lane = None
 
-    def before_passing(self, sender):
+    def pass_on(self, sender, data):
         if sender % 4 == 3:
             self._lane = sender
         elif sender + 3 == self._lane and self.flaps_left:
             self.flaps_left -= 1
             self.cut()
             self.mend()
+        return data
 
 
 @pytest.mark.soak

@@ -21,7 +21,7 @@ def connect(server, source="127.0.0.1"):
 def test_a_replayed_handshake_is_refused(native):
     server = native.start_server("memory:1M")
     tap = Wiretap(server)
-    native.start_client(tap.address).stop()
+    native.start_client(tap.target).stop()
 
     replay = connect(server)
     replay.socket.sendall(tap.streams[TO_SERVER][0])
