@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import textwrap
 from html import escape
 
@@ -29,12 +30,12 @@ def row_top(panel_top: int, row: int) -> int:
 
 def panel(result: Result, rows: Rows, job: str, left: int, top: int) -> list[str]:
     medians = [result.median(stack.name, build, job, "iops") or 0 for stack, build in rows]
-    baseline = result.median(NVME_OF.name, "", job, "iops")
     shapes = [text(left, row_top(top, 0) - 8, Job(job).title, 'font-weight="bold"')]
-    for row, ((stack, _), iops) in enumerate(zip(rows, medians)):
+    for row, ((stack, build), iops) in enumerate(zip(rows, medians)):
         width, y = iops / max(medians) * (PANEL_WIDTH - VALUE_WIDTH), row_top(top, row)
         colour = OURS if isinstance(stack, Ours) else BASELINE if stack is NVME_OF else PEER
-        ratio = f" ({iops / baseline:.2f}×)" if baseline and stack is not NVME_OF else ""
+        ratios = result.ratios(job, (stack.name, build), (NVME_OF.name, ""))
+        ratio = f" ({statistics.median(ratios):.2f}×)" if ratios and stack is not NVME_OF else ""
         shapes += [f'<rect x="{left}" y="{y}" width="{width:.1f}" height="{BAR_HEIGHT}" '
                    f'fill="{colour}"/>',
                    text(left + width + 4, y + 11, number(iops) + ratio, 'font-size="11"')]

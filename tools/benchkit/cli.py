@@ -72,7 +72,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--client", metavar="HOST")
     add("--address", type=ipaddress.ip_address, help="the server's, on the fabric")
     add("--ssh", type=shlex.split, default=["ssh", "-T", "-o", "BatchMode=yes"], metavar="COMMAND")
-    add("--port", type=count, default=10820, help="the first of five to use (default: 10820)")
+    add("--port", type=count, default=10820, help="the first of six to use (default: 10820)")
     add("--folder", default="/var/tmp", help="for the disk suite's file (default: /var/tmp)")
     add("--overwrite", metavar="PATH", help="a file or device that the disk suite may destroy, "
         "in place of a new file")
@@ -124,7 +124,7 @@ def plan_suite(name: str, options: argparse.Namespace) -> Plan:
             stacks.append(stack)
     return Plan(stacks, list(map(Job, options.jobs or SUITES[name].jobs)),
                 1 if name == "counts" else options.rounds, options.seconds, options.size,
-                options.clients)
+                options.clients, SUITES[name].rivals(stacks))
 
 
 def open_testbed(is_native: bool, options: argparse.Namespace, cleanup: ExitStack) -> Testbed:
@@ -150,11 +150,11 @@ def open_file(suite: str, bed: Testbed, options: argparse.Namespace, cleanup: Ex
 
 
 def describe(suite: str, bed: Testbed, plan: Plan, options: argparse.Namespace) -> str:
-    seconds = plan.seconds * (2 if suite == "clients" else 1)
+    length = "" if suite == "clients" else f" of {plan.seconds:g} s"
     rounds = f"Medians of {plan.rounds} rounds" if plan.rounds > 1 else "One round"
     flags = "".join(f" The {role} ran with {shlex.join(extra)}." for role, extra in (
         ("server", options.server_flags), ("client", options.client_flags)) if extra)
-    return (f"{bed.description}. {rounds} of {seconds:g} s over {plan.mebibytes} MiB, "
+    return (f"{bed.description}. {rounds}{length} over {plan.mebibytes} MiB, "
             f"{datetime.date.today()}.{flags}")
 
 

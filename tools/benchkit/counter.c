@@ -17,6 +17,7 @@
 struct counters {
 	_Atomic uint64_t doorbells;
 	_Atomic uint64_t soft_doorbells; /* those that Soft-RoCE rings with a write(2) */
+	_Atomic uint64_t soft_arms;      /* it takes one for each ibv_req_notify_cq() too */
 	_Atomic uint64_t allocations;
 };
 
@@ -30,6 +31,7 @@ static struct counters before_main;
 static struct counters *counters = &before_main;
 static int (*real_post_send)(struct ibv_qp *qp, struct ibv_send_wr *chain,
 			     struct ibv_send_wr **refused);
+static int (*real_arm)(struct ibv_cq *cq, int solicited_only);
 static _Atomic int is_soft_roce;
 
 __attribute__((constructor)) static void map_counters(void)
@@ -56,7 +58,13 @@ static int count_post_send(struct ibv_qp *qp, struct ibv_send_wr *chain,
 	return real_post_send(qp, chain, refused);
 }
 
-/* ibv_post_send() is inline and calls through the device's table, so that is where we step in. */
+static int count_arm(struct ibv_cq *cq, int solicited_only)
+{
+	counters->soft_arms += is_soft_roce;
+	return real_arm(cq, solicited_only);
+}
+
+/* Those verbs are inline and call through the device's table, so that is where we step in. */
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
 	struct ibv_pd *(*real)(struct ibv_context *) = dlsym(RTLD_NEXT, "ibv_alloc_pd");
@@ -64,10 +72,13 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
 	if (real_post_send == NULL && dladdr(context->ops.post_send, &provider) != 0) {
 		real_post_send = context->ops.post_send;
+		real_arm = context->ops.req_notify_cq;
 		is_soft_roce = strstr(provider.dli_fname, "librxe") != NULL;
 	}
-	if (context->ops.post_send == real_post_send)
+	if (context->ops.post_send == real_post_send) {
 		context->ops.post_send = count_post_send;
+		context->ops.req_notify_cq = count_arm;
+	}
 	return real(context);
 }
 

@@ -63,11 +63,13 @@ class Meter:
         rows = re.findall(r"common_pid: +(\d+) \} hitcount: +(\d+)",
                           machine.read_text(f"{self._instance}/{EVENT}/hist"))
         calls = sum(int(count) for thread, count in rows if int(thread) in threads)
-        doorbells, soft, allocations = struct.unpack("3Q", machine.read(env["BENCH_COUNTERS"]))
+        counters = machine.read(env["BENCH_COUNTERS"])
+        doorbells, soft, arms, allocations = struct.unpack("4Q", counters)
         if not (calls and doorbells and allocations):  # starting up takes some of each
             raise LabError(f"the counters do not see {process.argv[0]}; use a plain, dynamically "
                            "linked build, outside any container")
-        return Counter(syscalls=calls - soft, doorbells=doorbells, allocations=allocations)
+        return Counter(syscalls=calls - soft, card_syscalls=calls - soft - arms,
+                       doorbells=doorbells, allocations=allocations)
 
 
 def cpu_seconds(host: Host, process: Process) -> dict[int, float]:

@@ -7,7 +7,7 @@ import queue
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from labkit import LabError, Process
 
@@ -39,12 +39,12 @@ class Outcome:
         return {"iops": iops, "p99_us": self.p99_us, "cpu_us": self.busy_cpus / iops * 1e6}
 
 
-def job_file(steps: Sequence[Step], common: FioOptions) -> str:
+def job_file(steps: Sequence[Step], common: FioOptions, has_marks: bool) -> str:
     lines = []
     for step in steps:
         for index, target in enumerate(step.targets):
             options = {**step.job.options, **common, **target}
-            if index == 0:
+            if index == 0 and has_marks:
                 # fio sends the output of the last command to a file.
                 options.update(stonewall="1", exec_prerun=r"printf '\a' >&2 && true")
             lines.append(f"[{step.job.name}]")
@@ -85,14 +85,31 @@ def outcome_of(step: Step, reports: list[Any], busy_cpus: float) -> Outcome:
     return Outcome(request_count, [side["iops"] for side in sides], p99 / 1e3, busy_cpus)
 
 
+def start_fio(host: Host, cleanup: ExitStack, steps: Sequence[Step], options: FioOptions,
+              mebibytes: int, seconds: float, ramp_share: float,
+              echo: Callable[[str, bytes], None] | None = None) -> Process:
+    """`echo` gets the output, with a mark as each step begins. That delays its first target."""
+    path = f"{host.folder}/jobs.fio"
+    host.machine.write(path, job_file(steps, {
+        "size": f"{mebibytes}m", "runtime": f"{seconds * 1000:.0f}ms", "thread": "1",
+        "ramp_time": f"{seconds * 1000 * ramp_share:.0f}ms", "allow_file_create": "0",
+        "disk_util": "0", "invalidate": "0", "clocksource": "clock_gettime", **options,
+    }, has_marks=echo is not None))
+    process = host.spawn(["env", "-C", host.folder, "fio", "--output-format=json", "--eta=never",
+                          path], echo=echo)
+    cleanup.callback(stop, process)
+    return process
+
+
+def read_reports(process: Process, seconds: float) -> list[Any]:
+    """Waits for the end, and gives one for each job."""
+    output = process.check(2 * seconds + 120).stdout
+    return list(json.JSONDecoder().raw_decode(output, output.index("{"))[0]["jobs"])
+
+
 def run_fio(bed: Testbed, steps: Sequence[Step], mebibytes: int, seconds: float,
             ramp: bool = True) -> list[Outcome]:
     """Without `ramp`, every request that fio made is counted."""
-    host, path = bed.client, f"{bed.client.folder}/jobs.fio"
-    host.machine.write(path, job_file(steps, {
-        "size": f"{mebibytes}m", "runtime": f"{seconds * 1000:.0f}ms", "thread": "1",
-        "ramp_time": f"{seconds * 1000 * RAMP_SHARE * ramp:.0f}ms", "allow_file_create": "0",
-        "disk_util": "0", "invalidate": "0", "clocksource": "clock_gettime"}))
     marks: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def note_marks(stream: str, data: bytes) -> None:
@@ -100,14 +117,12 @@ def run_fio(bed: Testbed, steps: Sequence[Step], mebibytes: int, seconds: float,
             marks.put(MARK)
 
     with ExitStack() as cleanup:
-        process = host.spawn(["env", "-C", host.folder, "fio", "--output-format=json",
-                              "--eta=never", path], echo=note_marks)
-        cleanup.callback(stop, process)
+        process = start_fio(bed.client, cleanup, steps, {}, mebibytes, seconds, RAMP_SHARE * ramp,
+                            note_marks)
         busy_cpus = []
         for _ in steps:
             wait_for_step(process, marks, seconds + 120)
             busy_cpus.append(measure_busy_cpus(bed.hosts, seconds))
-        output = process.check(seconds + 120).stdout
-    reports = iter(json.JSONDecoder().raw_decode(output, output.index("{"))[0]["jobs"])
+        reports = iter(read_reports(process, seconds))
     return [outcome_of(step, [next(reports) for _ in step.targets], busy)
             for step, busy in zip(steps, busy_cpus)]

@@ -8,6 +8,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 
+def rival_figure(peer: str) -> str:
+    """Names the IOPS of a peer that ran the same job right before or after."""
+    return f"iops_of_{peer}"
+
+
 @dataclass
 class Sample:
     stack: str
@@ -44,6 +49,14 @@ class Result:
                clients: int = 1) -> float | None:
         values = self.values(stack, build, job, figure, clients)
         return statistics.median(values) if values else None
+
+    def ratios(self, job: str, stack: tuple[str, str], baseline: tuple[str, str]) -> list[float]:
+        """Of IOPS, between two (stack, build): one for each pair of runs, or of the medians."""
+        figure = rival_figure(baseline[0])
+        paired = [each.figures["iops"] / each.figures[figure] for each in self.samples
+                  if (each.stack, each.build, each.job) == (*stack, job) and figure in each.figures]
+        ours, theirs = self.median(*stack, job, "iops"), self.median(*baseline, job, "iops")
+        return paired or ([ours / theirs] if ours is not None and theirs else [])
 
 
 Results = dict[str, Result]  # by suite

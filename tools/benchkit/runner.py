@@ -12,11 +12,12 @@ from typing import Iterator
 from labkit import LabError, MachineDied, Process
 
 from .counts import Meter, idle_percents
+from .crowd import run_crowd
 from .fio import Step, run_fio
 from .hosts import Testbed
 from .jobs import Job
 from .perftest import run_perftest
-from .results import Result, Sample
+from .results import Result, Sample, rival_figure
 from .stacks import FioOptions, Ours, Perftest, Stack
 
 IDLE_SECONDS = 3
@@ -30,6 +31,7 @@ class Plan:
     seconds: float
     mebibytes: int
     client_counts: list[int]
+    rivals: dict[str, list[Stack]]  # by stack: the peers that run beside it, job by job
 
 
 def build_of(stack: Stack) -> str:
@@ -106,18 +108,24 @@ class Runner:
                 self._record(stack, number, [(job.name, run_perftest(self.bed, job, plan.seconds))
                                              for job in plan.jobs])
             return
+        rivals = [rival for rival in plan.rivals.get(stack.name, ())
+                  if rival.name not in self._failed]
+        for peer in (stack, *rivals):
+            if not isinstance(peer, Ours) and peer.name not in peers:
+                peers[peer.name] = peer.attach(self.bed, self.file, peer_cleanup)
         with ExitStack() as cleanup:
-            if isinstance(stack, Ours):
-                target = stack.attach(self.bed, self.file, cleanup)
-            elif stack.name in peers:
-                target = peers[stack.name]
-            else:
-                target = peers[stack.name] = stack.attach(self.bed, self.file, peer_cleanup)
-            outcomes = run_fio(self.bed, [Step(job, [target]) for job in plan.jobs],
-                               plan.mebibytes, plan.seconds)
+            own = peers.get(stack.name) or stack.attach(self.bed, self.file, cleanup)
+            targets = {stack.name: own, **{rival.name: peers[rival.name] for rival in rivals}}
+            order = list(targets)[::-1 if number % 2 else 1]
+            steps = [Step(job, [targets[name]]) for job in plan.jobs for name in order]
+            outcomes = iter(run_fio(self.bed, steps, plan.mebibytes, plan.seconds))
         self.bed.server.run("sync", self.file)  # or the next stack would pay for the write-back
-        self._record(stack, number, [(job.name, outcome.figures())
-                                     for job, outcome in zip(plan.jobs, outcomes)])
+        samples = []
+        for job in plan.jobs:
+            figures = {name: next(outcomes).figures() for name in order}
+            samples.append((job.name, figures[stack.name] | {
+                rival_figure(rival.name): figures[rival.name]["iops"] for rival in rivals}))
+        self._record(stack, number, samples)
 
     def _count(self, stack: Ours, meters: dict[str, Meter]) -> None:
         stack.env = {role: meter.new_env() for role, meter in meters.items()}
@@ -156,18 +164,12 @@ class Runner:
             steps = [Step(job, targets[:count]) for job in plan.jobs
                      for count in plan.client_counts]
             for number in range(plan.rounds):
-                outcomes = run_fio(self.bed, steps, plan.mebibytes, 2 * plan.seconds)
-                each_bytes = (self._private_bytes(server) - empty) / most
-                for step, outcome in zip(steps, outcomes):
-                    figures = {**outcome.figures(), **fairness(outcome.target_iops),
-                               "server_bytes_per_client": each_bytes}
+                for step in steps:
+                    figures = run_crowd(self.bed, step, plan.mebibytes, plan.seconds)
+                    grown_bytes = self._private_bytes(server) - empty
+                    figures["server_bytes_per_client"] = grown_bytes / most
                     self._record(stack, number, [(step.job.name, figures)], len(step.targets))
 
     def _private_bytes(self, server: Process) -> int:
         status = self.bed.server.machine.read_text(f"/proc/{server.pid}/status")
         return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) * 1024
-
-
-def fairness(shares: list[float]) -> dict[str, float]:
-    return {"jain_index": sum(shares) ** 2 / (len(shares) * sum(each ** 2 for each in shares)),
-            "slowest_share": min(shares) * len(shares) / sum(shares)}

@@ -14,7 +14,8 @@ from .hosts import Host, Testbed
 FioOptions = dict[str, str]
 
 NVMET = "/sys/kernel/config/nvmet"
-OUR_PORT, NVME_PORT, NBDKIT_PORT, QEMU_PORT, PERFTEST_PORT = range(5)  # above Testbed.port
+# Above Testbed.port.
+OUR_PORT, NVME_PORT, NBDKIT_PORT, SERIAL_NBDKIT_PORT, QEMU_PORT, PERFTEST_PORT = range(6)
 
 
 def bracketed(address: str) -> str:
@@ -34,9 +35,9 @@ def attach_nbd(host: Host, cleanup: ExitStack, *arguments: object) -> FioOptions
     raise LabError(f"every /dev/nbdN of {host.machine.name} is in use; detach one")
 
 
-def attach_nbd_peer(bed: Testbed, cleanup: ExitStack, port: int) -> FioOptions:
-    return attach_nbd(bed.client, cleanup, "-C", min(bed.client.cpu_count, 16), "-N", "disk",
-                      bed.address, port)
+def attach_nbd_peer(bed: Testbed, cleanup: ExitStack, port: int, per_cpu: int) -> FioOptions:
+    return attach_nbd(bed.client, cleanup, "-C", min(per_cpu * bed.client.cpu_count, 16),
+                      "-N", "disk", bed.address, port)
 
 
 @dataclass(frozen=True)
@@ -157,14 +158,16 @@ class NvmeOf(Stack):
 @dataclass
 class Nbdkit(Stack):
     has_device: bool = True
+    is_serial: bool = False  # faster on a cached file, and slower on any other
 
     def attach(self, bed: Testbed, file: str, cleanup: ExitStack) -> FioOptions:
-        port = bed.port + NBDKIT_PORT
+        port = bed.port + (SERIAL_NBDKIT_PORT if self.is_serial else NBDKIT_PORT)
         # nbdkit 1.32 ends with the thread that started it, so it gets a parent that stays.
         bed.server.start(cleanup, ["timeout", 0, "nbdkit", "--foreground", "--ipaddr", bed.address,
-                                   "--port", port, "file", f"file={file}"], "--pidfile")
+                                   "--port", port, "--threads", 1 if self.is_serial else 16,
+                                   "file", f"file={file}"], "--pidfile")
         if self.has_device:
-            return attach_nbd_peer(bed, cleanup, port)
+            return attach_nbd_peer(bed, cleanup, port, per_cpu=2)
         return {"ioengine": "nbd", "uri": f"nbd://{bracketed(bed.address)}:{port}"}
 
 
@@ -178,7 +181,7 @@ class QemuNbd(Stack):
         bed.server.start(cleanup, ["qemu-nbd", "--persistent", "--shared=0", "--cache=writeback",
                                    "--aio=io_uring", "--export-name=disk", "--bind", bed.address,
                                    "--port", port, "--image-opts", image], "--pid-file")
-        return attach_nbd_peer(bed, cleanup, port)
+        return attach_nbd_peer(bed, cleanup, port, per_cpu=1)
 
 
 class Perftest(Stack):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .stacks import Nbdkit, NvmeOf, Ours, Perftest, QemuNbd, Stack
 
@@ -24,7 +24,8 @@ TCP_ENCRYPTED = Ours("tcp-encrypted", "rdma-nbd, TCP, encrypted", "socket", "aut
 
 NVME_OF = NvmeOf("nvme-of", "Kernel NVMe-oF, RDMA")
 NBDKIT = Nbdkit("nbdkit", "nbdkit, TCP")
-NBDKIT_SOCKET = Nbdkit("nbdkit", "nbdkit, TCP", has_device=False)
+NBDKITS = (NBDKIT, Nbdkit("nbdkit-serial", "nbdkit, TCP, one thread", is_serial=True))
+NBDKIT_SOCKETS = tuple(replace(each, has_device=False) for each in NBDKITS)
 QEMU_NBD = QemuNbd("qemu-nbd", "qemu-nbd, TCP")
 PERFTEST = Perftest("perftest", "perftest, bare RDMA")
 
@@ -45,6 +46,14 @@ class Suite:
     jobs: tuple[str, ...]
     comparisons: tuple[Comparison, ...] = ()
 
+    def rivals(self, chosen: list[Stack]) -> dict[str, list[Stack]]:
+        """By stack, the chosen peers against which it has a target."""
+        rivals: dict[str, list[Stack]] = {}
+        for each in self.comparisons:
+            if each.targets and each.baseline in chosen and not isinstance(each.baseline, Ours):
+                rivals.setdefault(each.stack.name, []).append(each.baseline)
+        return rivals
+
 
 def targets(deep: float | None = None, shallow: float | None = None,
             large: float | None = None) -> dict[str, float]:
@@ -54,22 +63,24 @@ def targets(deep: float | None = None, shallow: float | None = None,
 
 SUITES = {
     "tmpfs": Suite(
-        "A file on tmpfs", (*DEVICES, NVME_OF, NBDKIT, QEMU_NBD, PERFTEST), DEEP + SHALLOW + LARGE,
+        "A file on tmpfs", (*DEVICES, NVME_OF, *NBDKITS, QEMU_NBD, PERFTEST),
+        DEEP + SHALLOW + LARGE,
         (Comparison(UBLK_ONE_SIDED, NVME_OF, targets(1.5, 1.0, 1.0)),
          Comparison(UBLK_STAGED, NVME_OF, targets(1.2, 0.6, 1.0)),
          Comparison(NBD_ONE_SIDED, NVME_OF, targets(1.2, 0.5, 0.9)),
          Comparison(NBD_STAGED, NVME_OF, targets(1.0, 0.45, 0.9)),
-         *(Comparison(peer, NVME_OF) for peer in (NBDKIT, QEMU_NBD, PERFTEST)))),
+         *(Comparison(peer, NVME_OF) for peer in (*NBDKITS, QEMU_NBD, PERFTEST)))),
     "disk": Suite(
-        "A file on a disk", (NBD_STAGED, NVME_OF, NBDKIT, QEMU_NBD), DEEP,
+        "A file on a disk", (NBD_STAGED, NVME_OF, *NBDKITS, QEMU_NBD), DEEP,
         (Comparison(NBD_STAGED, NVME_OF, targets(1.0)),
-         Comparison(NBD_STAGED, NBDKIT, targets(2.0)), Comparison(NBD_STAGED, QEMU_NBD))),
+         *(Comparison(NBD_STAGED, peer, targets(2.0)) for peer in NBDKITS),
+         Comparison(NBD_STAGED, QEMU_NBD))),
     "clients": Suite("Many clients on one server", (SOCKET_STAGED,), DEEP[:1]),
     "counts": Suite("Counts for each request", DEVICES, DEEP),
     "native": Suite(
         "The TCP link, with fio's nbd engine",
-        (TCP_NO_AUTH, TCP_KEY, TCP_STAGED, TCP_ENCRYPTED, NBDKIT_SOCKET), DEEP + LARGE,
-        (Comparison(TCP_NO_AUTH, NBDKIT_SOCKET, targets(1.5)),
+        (TCP_NO_AUTH, TCP_KEY, TCP_STAGED, TCP_ENCRYPTED, *NBDKIT_SOCKETS), DEEP + LARGE,
+        (*(Comparison(TCP_NO_AUTH, peer, targets(1.5)) for peer in NBDKIT_SOCKETS),
          Comparison(TCP_KEY, TCP_NO_AUTH, targets(deep=0.98, large=0.98)),
          Comparison(TCP_ENCRYPTED, TCP_KEY, targets(deep=0.7, large=0.7)),
          Comparison(TCP_ENCRYPTED, TCP_STAGED))),

@@ -25,11 +25,13 @@ def number(value: float | None) -> str:
     return NOTHING if value is None else f"{value:,.0f}" if value >= 10 else f"{value:.1f}"
 
 
+def spread(values: list[float]) -> str:
+    half_range = (max(values) - min(values)) / 2
+    return f" ±{half_range / statistics.median(values):.0%}" if len(values) > 1 else ""
+
+
 def with_spread(values: list[float]) -> str:
-    if len(values) < 2:
-        return number(values[0] if values else None)
-    median = statistics.median(values)
-    return f"{number(median)} ±{(max(values) - min(values)) / 2 / median:.0%}"
+    return number(statistics.median(values)) + spread(values) if values else NOTHING
 
 
 def title_of(stack: Stack, build: str) -> str:
@@ -44,14 +46,13 @@ def ratio_row(result: Result, comparison: Comparison, build: str, baseline_build
     stack, baseline = comparison.stack, comparison.baseline
     row = [f"{title_of(stack, build)} / {title_of(baseline, baseline_build)}"]
     for job in result.jobs:
-        ours = result.median(stack.name, build, job, "iops")
-        theirs = result.median(baseline.name, baseline_build, job, "iops")
-        if ours is None or not theirs:
+        ratios = result.ratios(job, (stack.name, build), (baseline.name, baseline_build))
+        if not ratios:
             row.append(NOTHING)
             continue
-        ratio, target = ours / theirs, comparison.targets.get(job)
+        ratio, target = statistics.median(ratios), comparison.targets.get(job)
         aim = f" ({target:g}{'' if ratio >= target else ', missed'})" if target else ""
-        row.append(f"{ratio:.2f}{aim}")
+        row.append(f"{ratio:.2f}{spread(ratios)}{aim}")
     return row
 
 
@@ -94,14 +95,14 @@ def count_tables(suite: Suite, result: Result) -> list[str]:
             idle.append([title, *(f"{figures[f'{role}_cpu_percent']:.2f}%" for role in roles)])
             continue
         busy.append([f"{title}: {Job(sample.job).title}",
-                     *(f"{figures[f'{role}_{name}'] / figures['requests']:.3f}"
-                       for name in ("syscalls", "doorbells") for role in roles),
-                     *(f"{figures[f'{role}_allocations']:,.0f}" for role in roles),
+                     *(" / ".join(f"{figures[f'{role}_{name}'] / figures['requests']:.2f}"
+                                  for role in roles)
+                       for name in ("syscalls", "card_syscalls", "doorbells")),
+                     " / ".join(f"{figures[f'{role}_allocations']:,.0f}" for role in roles),
                      f"{figures['requests']:,.0f}"])
-    header = ["", *(f"{name}, {role}" for name in ("System calls", "Doorbells", "Allocations")
-                    for role in roles), "Requests"]
-    return [*table("System calls (target: under 0.5) and doorbells (under 0.25) for each request, "
-                   "and allocations over all requests:", header, busy),
+    header = ["", "System calls (target: under 0.5)", "Less those that arm a queue",
+              "Doorbells (under 0.25)", "Allocations, in all", "Requests"]
+    return [*table("In the client / in the server:", header, busy),
             *table("Share of one CPU while attached and idle (target: under 1%):",
                    ["", "Client", "Server"], idle)]
 
@@ -112,10 +113,10 @@ def crowd_table(result: Result, stack: Stack, build: str, job: str) -> list[str]
 
     counts = sorted({sample.clients for sample in result.samples})
     best = max(median("iops", count) for count in counts)
-    memory = median("server_bytes_per_client", counts[-1]) / (1 << 20)
+    memory = max(result.values(stack.name, build, job, "server_bytes_per_client", counts[-1]))
     return table(
         f"{title_of(stack, build)}; {Job(job).title} on each client. The server holds "
-        f"{memory:.1f} MiB for each client.",
+        f"{memory / (1 << 20):.1f} MiB for each client.",
         ["Busy clients", "Total IOPS", "Of the best (target: 80% at 64)", "Jain's index",
          "Slowest client, of the mean"],
         [[str(count), with_spread(result.values(stack.name, build, job, "iops", count)),

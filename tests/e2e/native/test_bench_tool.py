@@ -12,8 +12,8 @@ PAGE = "before\n<!-- figures: begin -->\nstale\n<!-- figures: end -->\nafter\n"
 
 def publish(native, failures=(), **rounds):
     samples = [{"stack": stack.replace("_", "-"), "build": "", "job": "randread-4k-32",
-                "round": number, "figures": {"iops": iops}}
-               for stack, values in rounds.items() for number, iops in enumerate(values)]
+                "round": number, "figures": each if isinstance(each, dict) else {"iops": each}}
+               for stack, values in rounds.items() for number, each in enumerate(values)]
     native.write(native.path("in.json"), json.dumps(
         {"tmpfs": {"setting": "A & B.", "samples": samples, "failures": failures}}))
     native.write(native.path("page.md"), PAGE)
@@ -31,6 +31,14 @@ def test_figures_go_between_the_markers(native):
     assert "staged / Kernel NVMe-oF, RDMA | 1.10 (1) |" in page
     assert "one-sided / Kernel NVMe-oF, RDMA | 1.10 (1.2, missed) |" in page
     assert "110 (1.10×)" in ElementTree.parse(native.path("page.svg")).getroot().itertext()
+
+
+def test_a_ratio_comes_from_the_runs_that_were_side_by_side(native):
+    pairs = [{"iops": ours, "iops_of_nvme-of": theirs}
+             for ours, theirs in ((100, 50), (90, 60), (200, 80))]
+    _, page = publish(native, nvme_of=[1000], ublk_staged=pairs)
+    assert "staged / Kernel NVMe-oF, RDMA | 2.00 ±25% (1.2) |" in page
+    assert "100 (2.00×)" in ElementTree.parse(native.path("page.svg")).getroot().itertext()
 
 
 def test_a_run_with_a_failure_is_not_published(native):
