@@ -1,8 +1,7 @@
 /* `run`: a server whose exports are in a config file. */
-#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #include "common/base/log.h"
 #include "server/commands.h"
@@ -23,16 +22,36 @@ static const struct option_spec run_options[] = {
 	{0},
 };
 
-/* It opens nothing, since the server may be running. */
-static int check_source(const struct store_settings *store, struct error *error)
+static bool is_same_file(const char *a, const char *b)
 {
-	if (source_is_memory(store->source) ||
-	    faccessat(AT_FDCWD, store->source, store->is_read_only ? R_OK : R_OK | W_OK,
-		      AT_EACCESS) == 0 ||
-	    (errno == ENOENT && store->size > 0))
-		return 0;
-	return error_set(error, -EINVAL, "source %s: %s; check the path, or add %s", store->source,
-			 strerror(errno), errno == ENOENT ? "size to create it" : "read-only = on");
+	struct stat of_a, of_b;
+
+	if (source_is_memory(a) || source_is_memory(b))
+		return false;
+	if (stat(a, &of_a) != 0 || stat(b, &of_b) != 0)
+		return strcmp(a, b) == 0;
+	return of_a.st_dev == of_b.st_dev && of_a.st_ino == of_b.st_ino;
+}
+
+/* It opens nothing, since the server may be running. */
+static int check_source(const struct config *config, unsigned index, struct error *error)
+{
+	const struct store_settings *store = &config->exports[index].store;
+
+	if (source_check(store, error) < 0)
+		return error_prefix(error, -EINVAL, "source %s", store->source);
+	for (unsigned i = 0; i < index; i++) {
+		const struct export_settings *other = &config->exports[i];
+
+		if (!(store->is_read_only && other->store.is_read_only) &&
+		    is_same_file(store->source, other->store.source))
+			return error_set(
+				error, -EINVAL,
+				"export '%s' has the same source; remove one, or make both "
+				"read-only",
+				other->name);
+	}
+	return 0;
 }
 
 static int check_surroundings(const struct config *config, struct error *error)
@@ -45,7 +64,7 @@ static int check_surroundings(const struct config *config, struct error *error)
 	if (will_make_key)
 		err = 0;
 	for (unsigned i = 0; i < config->export_count && err == 0; i++)
-		if (check_source(&config->exports[i].store, error) < 0 ||
+		if (check_source(config, i, error) < 0 ||
 		    (!will_make_key &&
 		     access_check_rules(&config->exports[i].access, keyring, error) < 0))
 			err = config_blame(&config->export_places[i], error);
@@ -109,7 +128,7 @@ static int run_configured(const struct command *command, int argc, char **argv)
 		status = check(config);
 	else
 		status = daemon_run(&config->settings, config->exports, config->export_count,
-				    config);
+				    &origin);
 	config_destroy(config);
 	return status;
 }

@@ -274,12 +274,12 @@ void daemon_fill_in_defaults(struct daemon_settings *settings)
 }
 
 int daemon_run(const struct daemon_settings *settings, const struct export_settings *exports,
-	       unsigned export_count, const struct config *config)
+	       unsigned export_count, const struct config_origin *origin)
 {
 	const struct service_events events = {on_stop_asked,
-					      config != NULL ? on_reload_asked : NULL};
+					      origin != NULL ? on_reload_asked : NULL};
 	struct daemon daemon = {.settings = *settings,
-				.config = config,
+				.origin = origin,
 				.since = clock_now(),
 				.stopped.run = on_stopped};
 	struct error error;
@@ -304,6 +304,5 @@ int daemon_run(const struct daemon_settings *settings, const struct export_setti
 		service_fail(&daemon.service, &error);
 	workers_stop(&daemon.workers);
 	keyring_destroy(daemon.keyring);
-	config_destroy(daemon.reloaded_config);
 	return service_close(&daemon.service);
 }

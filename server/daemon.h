@@ -19,14 +19,13 @@ struct daemon {
 	struct error obstacle; /* what it waits for at start, or why the last reload failed */
 	struct task stopped;
 
-	const struct config *config;    /* the one in force, or NULL */
-	struct config *reloaded_config; /* the same once it is ours to free */
+	const struct config_origin *origin; /* NULL without a config file */
 	struct list changes, reloads;
 };
 
-/* Runs until it is stopped, and gives the exit status. `config` may be NULL. */
+/* Runs until it is stopped, and gives the exit status. `origin` may be NULL. */
 int daemon_run(const struct daemon_settings *settings, const struct export_settings *exports,
-	       unsigned export_count, const struct config *config);
+	       unsigned export_count, const struct config_origin *origin);
 
 void daemon_fill_in_defaults(struct daemon_settings *settings);
 

@@ -126,8 +126,13 @@ static int take_heading(struct reader *reader, char *line, struct error *error)
 	while (*kind_end != '\0' && space_length(kind_end) == 0)
 		kind_end++;
 
-	int err = take_value(skip_spaces(kind_end), &name, error);
+	char *rest = trim(kind_end);
+	size_t rest_length = strlen(rest);
+	int err = take_value(rest, &name, error);
 
+	if (err == 0 && name == rest && strlen(name) < rest_length)
+		err = error_set(error, -EINVAL,
+				"the heading has a comment mark in it; put the name in quotes");
 	*kind_end = '\0';
 	if (err == 0 && *kind == '\0')
 		err = error_set(error, -EINVAL, "the heading is empty; name a section");

@@ -15,6 +15,7 @@ struct export_settings {
 	struct store_settings store;
 	unsigned writers;
 	struct access_rules access;
+	bool is_from_config;
 };
 
 enum export_state {
@@ -49,7 +50,10 @@ struct export
 	enum data_path data_path; /* as asked for, like the next two */
 	enum store_cache cache;
 	struct id given_id; /* a hash of --id */
+	bool is_read_only;  /* a reload can set it while the store stays open for writing */
+	bool is_from_config;
 	unsigned writers;
+	unsigned config_writers; /* what last took effect from the config file, or 0 */
 	struct access_rules access;
 	enum export_state state;
 	uint64_t since; /* it last started, failed, became slow or quick, or began to close */

@@ -24,6 +24,40 @@ static bool addresses_differ(const struct listen_addresses *a, const struct list
 	return differ;
 }
 
+int adopt_check_daemon(const struct daemon *daemon, const struct daemon_settings *settings,
+		       struct error *error)
+{
+	const struct daemon_settings *now = &daemon->settings;
+	struct daemon_settings wish = *settings;
+
+	daemon_fill_in_defaults(&wish);
+
+	const struct difference differences[] = {
+		{"listen", addresses_differ(&now->listen, &wish.listen)},
+		{"no-auth", now->security.no_auth != wish.security.no_auth},
+		{"encrypt", now->security.encrypt != wish.security.encrypt},
+	};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(differences); i++)
+		if (differences[i].is_there)
+			return error_set(error, -EINVAL,
+					 "%s has changed, and the other settings may rely on that; "
+					 "restart the server, or undo the change",
+					 differences[i].name);
+	return 0;
+}
+
+int adopt_check_export(const struct export *export, const struct export_settings *settings,
+		       struct error *error)
+{
+	if (!texts_differ(export->source, settings->store.source))
+		return 0;
+	return error_set(error, -EINVAL,
+			 "'%s' serves another source, %s; 'remove' it and reload, or restart the "
+			 "server",
+			 export->name, export->source);
+}
+
 void adopt_daemon_settings(struct change *change, const struct daemon_settings *settings)
 {
 	const struct daemon_settings *now = &change->daemon->settings;
@@ -32,12 +66,9 @@ void adopt_daemon_settings(struct change *change, const struct daemon_settings *
 	daemon_fill_in_defaults(&wish);
 
 	const struct difference differences[] = {
-		{"listen", addresses_differ(&now->listen, &wish.listen)},
 		{"workers", now->worker_count != wish.worker_count},
 		{"max-buffers", now->max_buffers != wish.max_buffers},
 		{"poll", now->poll != wish.poll},
-		{"no-auth", now->security.no_auth != wish.security.no_auth},
-		{"encrypt", now->security.encrypt != wish.security.encrypt},
 		{"run", texts_differ(now->service.run, wish.service.run)},
 		{"pidfile", texts_differ(now->service.pidfile, wish.service.pidfile)},
 		{"control", texts_differ(now->service.control, wish.service.control)},
@@ -52,33 +83,30 @@ void adopt_daemon_settings(struct change *change, const struct daemon_settings *
 	change->daemon->server.settings.max_clients = wish.max_clients;
 }
 
-/* The source stays open for writing, but no client gets to. */
-static void forbid_writes(struct access_rules *access)
+/* A reload for another reason must not undo `set` in the middle of a migration. */
+static void adopt_writers(struct change *change, struct export *export, unsigned writers)
 {
 	struct error error;
 
-	if (access->count == 0) {
-		access_add_rule(access, "0.0.0.0/0", &error);
-		access_add_rule(access, "::/0", &error);
-	}
-	for (unsigned i = 0; i < access->count; i++)
-		access->rules[i].grade = ACCESS_READ;
+	if (writers == export->config_writers)
+		return;
+	if (export_set_writers(export, writers, &error) == 0)
+		export->config_writers = writers;
+	else
+		change_note(change, "%s", error.text);
 }
 
 void adopt_export_settings(struct change *change, struct export *export,
-			   const struct export_settings *settings,
-			   const struct export_settings *former)
+			   const struct export_settings *settings)
 {
 	const struct store_settings *wish = &settings->store;
 	struct id given_id = id_of_text(wish->id != NULL ? wish->id : "");
 	const struct difference differences[] = {
-		{"source", texts_differ(export->source, wish->source)},
 		{"id", !id_equal(&export->given_id, &given_id)},
 		{"data-path", export->data_path != wish->data_path},
 		{"cache", export->cache != wish->cache},
 		{"read-only", export->store->is_read_only && !wish->is_read_only},
 	};
-	struct error error;
 
 	for (size_t i = 0; i < ARRAY_LENGTH(differences); i++)
 		if (differences[i].is_there)
@@ -90,23 +118,19 @@ void adopt_export_settings(struct change *change, struct export *export,
 		change_note(change, "%s: size only creates a missing file; use 'resize' to grow it",
 			    export->name);
 	export->access = settings->access;
-	if (wish->is_read_only)
-		forbid_writes(&export->access);
-	/* A reload for another reason must not undo `set` in the middle of a migration. */
-	if ((former == NULL || former->writers != settings->writers) &&
-	    export_set_writers(export, settings->writers, &error) < 0)
-		change_note(change, "%s", error.text);
+	export->is_read_only = export->store->is_read_only || wish->is_read_only;
+	export->is_from_config = true;
+	adopt_writers(change, export, settings->writers);
 }
 
 static bool keeps_key(const struct keyring *before, const struct keyring *after,
 		      const char *identity)
 {
-	const struct key *old = keyring_find(before, identity, strlen(identity));
-	const struct key *new = keyring_find(after, identity, strlen(identity));
+	const struct key *was = keyring_find(before, identity, strlen(identity));
+	const struct key *is = keyring_find(after, identity, strlen(identity));
 
-	return old != NULL && new != NULL &&
-	       old->secret_size ==
-		       new->secret_size &&memcmp(old->secret, new->secret, old->secret_size) == 0;
+	return was != NULL && is != NULL && was->secret_size == is->secret_size &&
+	       memcmp(was->secret, is->secret, was->secret_size) == 0;
 }
 
 static int check_peer(const struct peer *peer, const struct keyring *before,

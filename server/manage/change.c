@@ -107,6 +107,27 @@ static int check_room(struct daemon *daemon, const char *name, struct error *err
 	return 0;
 }
 
+static int check_id(struct daemon *daemon, const char *text, struct error *error)
+{
+	struct id id = id_of_text(text);
+	const char *twin = NULL;
+
+	list_for_each(export, &daemon->server.exports, struct export, node)
+		if (id_equal(&export->given_id, &id))
+			twin = export->name;
+	list_for_each(other, &daemon->changes, struct change, node)
+		for (unsigned i = 0; i < other->arrival_count; i++) {
+			const struct export_settings *arrival = other->arrivals[i];
+
+			if (arrival->store.id != NULL && strcmp(arrival->store.id, text) == 0)
+				twin = arrival->name;
+		}
+	if (twin == NULL)
+		return 0;
+	return error_set(error, -EEXIST,
+			 "export '%s' has the same --id; remove it, or choose another", twin);
+}
+
 int change_plan_arrival(struct change *change, const struct export_settings *settings)
 {
 	struct daemon *daemon = change->daemon;
@@ -114,6 +135,8 @@ int change_plan_arrival(struct change *change, const struct export_settings *set
 
 	if (err == 0)
 		err = check_room(daemon, settings->name, &change->error);
+	if (err == 0 && settings->store.id != NULL)
+		err = check_id(daemon, settings->store.id, &change->error);
 	if (err == 0)
 		err = settings_check_export(&daemon->settings, settings, 0, &change->error);
 	if (err < 0)

@@ -49,8 +49,7 @@ static void finish(struct change *change)
 /* An export that `add` made was never in the file, and stays. */
 static bool is_dropped(const struct reload *reload, const struct export *export)
 {
-	return export->state == EXPORT_SERVING &&
-	       config_find_export(reload->change.daemon->config, export->name) != NULL &&
+	return export->state == EXPORT_SERVING && export->is_from_config &&
 	       config_find_export(reload->config, export->name) == NULL;
 }
 
@@ -68,13 +67,9 @@ static void adopt_config(struct reload *reload)
 			log_info("%s: removing the export", export->name);
 			change_retire(change, export);
 		} else if (settings != NULL && export->state == EXPORT_SERVING) {
-			adopt_export_settings(change, export, settings,
-					      config_find_export(daemon->config, export->name));
+			adopt_export_settings(change, export, settings);
 		}
 	}
-	config_destroy(daemon->reloaded_config);
-	daemon->config = daemon->reloaded_config = reload->config;
-	reload->config = NULL;
 }
 
 static void commit(struct change *change)
@@ -129,9 +124,12 @@ static int plan_exports(struct reload *reload)
 		const struct export_settings *settings = &config->exports[i];
 		const struct export *export = server_find_export(server, settings->name);
 		bool is_new = export == NULL || export->state != EXPORT_SERVING;
+		int err = check_rules(reload, settings, export);
 
-		if (check_rules(reload, settings, export) < 0 ||
-		    (is_new && change_plan_arrival(change, settings) < 0))
+		if (err == 0)
+			err = is_new ? change_plan_arrival(change, settings)
+				     : adopt_check_export(export, settings, &change->error);
+		if (err < 0)
 			return config_blame(&config->export_places[i], &change->error);
 	}
 	/* Any other export can be put back. */
@@ -150,15 +148,17 @@ static void read_work(struct job *job)
 {
 	struct change *change = container_of(job, struct change, job);
 	struct reload *reload = reload_of(change);
-	struct security_settings security = change->daemon->settings.security;
+	const struct daemon_settings *settings = &change->daemon->settings;
 
 	if (reload->config != NULL) {
+		settings = &reload->config->settings;
 		change->result = config_load(reload->config, &change->error);
-		if (!reload->config->settings.security.no_auth)
-			security.key = reload->config->settings.security.key;
 	}
 	if (change->result == 0)
-		change->result = security_load(&security, false, &reload->keyring, &change->error);
+		change->result = adopt_check_daemon(change->daemon, settings, &change->error);
+	if (change->result == 0)
+		change->result =
+			security_load(&settings->security, false, &reload->keyring, &change->error);
 }
 
 static void read_done(struct job *job)
@@ -190,7 +190,7 @@ void daemon_resume_reloads(struct daemon *daemon)
 	if (daemon->server.stopped == NULL)
 		notify_reloading();
 	reload->has_begun = true;
-	reload->config = daemon->config != NULL ? config_create(daemon->config->origin) : NULL;
+	reload->config = daemon->origin != NULL ? config_create(daemon->origin) : NULL;
 	reload->change.job = (struct job){.work = read_work, .done = read_done};
 	loop_offload(daemon->service.home, &reload->change.job);
 }

@@ -126,7 +126,7 @@ static void put_export(json_object *item, struct export *export)
 	report_put_text(item, "source", export->source);
 	report_put_flag(item, "memory", export->dies_with_server);
 	fields_put_number(item, "size_bytes", atomic_load(&store->size));
-	report_put_flag(item, "read_only", store->is_read_only);
+	report_put_flag(item, "read_only", export->is_read_only);
 	fields_put_number(item, "writers", export->writers);
 	report_put_text(item, "data_path",
 			wire_data_path_name(store->window.base != NULL,
@@ -166,8 +166,7 @@ json_object *daemon_report(struct daemon *daemon)
 	json_object *report = report_create("server");
 
 	put_state(report, daemon);
-	report_put_text(report, "config",
-			daemon->config != NULL ? daemon->config->origin->path : NULL);
+	report_put_text(report, "config", daemon->origin != NULL ? daemon->origin->path : NULL);
 	fields_put_number(report, "buffer_bytes", server->budget.total.buffer_bytes);
 
 	json_object *listeners = report_add_list(report, "listeners");

@@ -124,6 +124,18 @@ static int start_add(struct errand *errand, json_object *request)
 
 /* remove */
 
+static void on_removed(void *context, int result, const struct error *error)
+{
+	struct change *change = context;
+
+	if (result < 0) {
+		change->error = *error;
+		change->result = error_prefix(&change->error, result, "removed, but not cleanly");
+		log_error("%s", change->error.text);
+	}
+	errand_end(change);
+}
+
 static int start_remove(struct errand *errand, json_object *request)
 {
 	struct export *export = errand->export;
@@ -134,8 +146,7 @@ static int start_remove(struct errand *errand, json_object *request)
 				 "'%s' is in use by %s; detach that client, or give --force",
 				 export->name, user);
 	log_info("%s: removing the export", export->name);
-	change_retire(&errand->change, export);
-	change_await_retirements(&errand->change, errand_end);
+	export_retire(export, on_removed, &errand->change);
 	return 0;
 }
 
@@ -161,8 +172,16 @@ static void resize_done(struct job *job)
 static int start_resize(struct errand *errand, json_object *request)
 {
 	struct change *change = &errand->change;
+	const struct export *export = errand->export;
 
 	errand->size = min_u64(report_number(request, "size"), INT64_MAX);
+	/* A store that is itself read-only says so, once it has looked at its source. */
+	if (export->is_read_only && !export->store->is_read_only &&
+	    errand->size > atomic_load(&export->store->size))
+		return error_set(&change->error, -EROFS,
+				 "'%s' is read-only; turn that off and reload, or grow its source "
+				 "and give no size",
+				 export->name);
 	errand->export->hold_count++;
 	change->job = (struct job){.work = resize_work, .done = resize_done};
 	loop_offload(change->daemon->service.home, &change->job);

@@ -68,7 +68,7 @@ enum access_grade visit_grade(const struct peer *peer, const struct export *expo
 	enum access_grade grade =
 		access_grade(&export->access, peer->identity, &peer->channel.link->facts.peer);
 
-	return grade == ACCESS_WRITE && export->store->is_read_only ? ACCESS_READ : grade;
+	return grade == ACCESS_WRITE && export->is_read_only ? ACCESS_READ : grade;
 }
 
 /* The first export after `name`, in byte order, that this peer may open. */

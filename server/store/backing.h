@@ -110,6 +110,7 @@ int device_explain_busy(const char *name, dev_t device, struct error *error);
 
 /* memory.c */
 
+int memory_parse_size(const char *text, uint64_t *size, struct error *error);
 int memory_open(struct backing *backing, const char *size_text, struct error *error);
 /* What can be taken without swapping, and within this process's control group. */
 uint64_t memory_available_bytes(void);

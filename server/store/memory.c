@@ -83,15 +83,22 @@ int memory_allocate(const struct backing *backing, uint64_t size, struct error *
 	return 0;
 }
 
+int memory_parse_size(const char *text, uint64_t *size, struct error *error)
+{
+	int err = size_parse(text, size, error);
+
+	if (err == 0 && *size == 0)
+		return error_set(error, -EINVAL, "it would be empty; give a size such as 1G");
+	return err;
+}
+
 int memory_open(struct backing *backing, const char *text, struct error *error)
 {
 	uint64_t size;
-	int err = size_parse(text, &size, error);
+	int err = memory_parse_size(text, &size, error);
 
 	if (err < 0)
 		return err;
-	if (size == 0)
-		return error_set(error, -EINVAL, "it would be empty; give a size such as 1G");
 	backing->medium = MEDIUM_MEMORY;
 	backing->store.size = size;
 	backing->fd = memfd_create("rdma-nbd", MFD_CLOEXEC | MFD_ALLOW_SEALING);

@@ -67,6 +67,15 @@ static const char *describe_type(mode_t mode)
 	return S_ISSOCK(mode) ? "a socket" : "a character device";
 }
 
+static int check_type(mode_t mode, struct error *error)
+{
+	if (S_ISREG(mode) || S_ISBLK(mode))
+		return 0;
+	return error_set(error, -EINVAL,
+			 "it is %s; give a regular file, a block device or memory:SIZE",
+			 describe_type(mode));
+}
+
 static bool is_write_protected(int device_fd)
 {
 	int is_protected = 0;
@@ -81,10 +90,8 @@ static int open_existing(struct backing *backing, int path_fd, struct error *err
 
 	if (fstat(path_fd, &status) != 0)
 		return explain_bad_path(-errno, error);
-	if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode))
-		return error_set(error, -EINVAL,
-				 "it is %s; give a regular file, a block device or memory:SIZE",
-				 describe_type(status.st_mode));
+	if (check_type(status.st_mode, error) < 0)
+		return -EINVAL;
 
 	bool is_device = S_ISBLK(status.st_mode);
 	bool is_read_only = backing->store.is_read_only;
@@ -115,21 +122,30 @@ static int sync_folder_of(const char *path)
 	return err;
 }
 
+static int refuse_read_only_creation(struct error *error)
+{
+	return error_set(error, -ENOENT,
+			 "it does not exist, and a read-only export creates nothing; check the "
+			 "path, or leave out --read-only");
+}
+
+static int explain_failed_creation(int err, struct error *error)
+{
+	return error_set(error, err,
+			 "it cannot be created: %s; check that its folder exists and is writable",
+			 strerror(-err));
+}
+
 static int create(struct backing *backing, uint64_t size, struct error *error)
 {
 	if (backing->store.is_read_only)
-		return error_set(error, -ENOENT,
-				 "it does not exist, and a read-only export creates nothing; check "
-				 "the path, or leave out --read-only");
+		return refuse_read_only_creation(error);
 	backing->fd = open(backing->name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	if (backing->fd < 0 && errno == EEXIST)
 		return error_set(error, -EEXIST,
 				 "it is a link to nothing, or has only just appeared; check it");
 	if (backing->fd < 0)
-		return error_set(error, -errno,
-				 "it cannot be created: %s; check that its folder exists and is "
-				 "writable",
-				 strerror(errno));
+		return explain_failed_creation(-errno, error);
 
 	int err = source_lock(backing, error);
 
@@ -201,4 +217,35 @@ int source_open(struct backing *backing, const struct store_settings *settings, 
 			    "to grow it, use 'rdma-nbd-server resize'",
 			    backing->name, size_text(backing->store.size).text);
 	return err;
+}
+
+static int check_creation(const struct store_settings *settings, struct error *error)
+{
+	char copy[PATH_MAX];
+
+	if (settings->is_read_only)
+		return refuse_read_only_creation(error);
+	text_copy(copy, sizeof(copy), settings->source);
+	if (faccessat(AT_FDCWD, dirname(copy), W_OK | X_OK, AT_EACCESS) != 0)
+		return explain_failed_creation(-errno, error);
+	return 0;
+}
+
+int source_check(const struct store_settings *settings, struct error *error)
+{
+	struct stat status;
+	uint64_t size;
+
+	if (source_is_memory(settings->source))
+		return memory_parse_size(settings->source + strlen(MEMORY_PREFIX), &size, error);
+	if (stat(settings->source, &status) != 0)
+		return errno == ENOENT && settings->size > 0 ? check_creation(settings, error)
+							     : explain_bad_path(-errno, error);
+	if (check_type(status.st_mode, error) < 0)
+		return -EINVAL;
+	if (faccessat(AT_FDCWD, settings->source, settings->is_read_only ? R_OK : R_OK | W_OK,
+		      AT_EACCESS) != 0)
+		return error_set(error, -errno, "%s; change its permissions%s", strerror(errno),
+				 settings->is_read_only ? "" : ", or make the export read-only");
+	return 0;
 }

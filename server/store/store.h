@@ -89,3 +89,6 @@ struct store {
  * a killed server's writes are still under way: the caller may try again.
  */
 int store_open(const struct store_settings *settings, struct store **store, struct error *error);
+
+/* Finds what store_open() would refuse, as far as that shows without opening the source. */
+int source_check(const struct store_settings *settings, struct error *error);

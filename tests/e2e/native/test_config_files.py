@@ -4,7 +4,7 @@ import pytest
 
 from harness import assert_explains
 
-LONG_PATH = "/srv/" + "long/" * 200 + "café: a=b.img"
+LONG_PATH = "/tmp/" + "../tmp/" * 150 + "café: a=b.img"
 LONG_NAME = "Ünï" * 40
 CLEAN = f"""\
 [server]
@@ -58,6 +58,12 @@ def test_other_ways_to_save_a_file_read_the_same(native):
     ("[export a]\nsource = memory:1M\n[export a]\nsource = memory:1M", 3, "server.conf:1"),
     ("[export a]\n[export b]\nsource = memory:1M", 1, "no source"),
     ("[export a]\nsource = missing.img", 1, "missing.img"),
+    ("[export a]\nsource = /", 1, "a folder"),
+    ("[export a]\nsource = nowhere/a.img\nsize = 1M", 1, "cannot be created"),
+    ("[export a]\nsource = a.img\nsize = 1M\nread-only = on", 1, "creates nothing"),
+    ("[export a]\nsource = memory:0", 1, "empty"),
+    ("[export a]\nsource = server.conf\n[export b]\nsource = ./server.conf", 3, "same source"),
+    ("[export a #1]\nsource = memory:1M", 1, "quotes"),
     ("[export a]\nsource = \"a.img", 2, "quotes"),
     ("[export a]\nsource = \u201ca.img\u201d", 2, "curly"),
     ("[exprot a]\nsource = memory:1M", 1, "exprot"),
@@ -96,7 +102,8 @@ def test_drop_ins_are_read_in_order_with_paths_from_their_own_folder(native):
     folder = native.path("server.conf.d")
     native.os("mkdir", folder)
     for name in "b.conf", "a.conf", "c.conf~", ".d.conf", "e.conf.dpkg-old":
-        native.write(f"{folder}/{name}", f"[export {name}]\nsource = 'a #1'\nsize = 1M".encode())
+        native.write(f"{folder}/{name}", f"[export {name}]\nsource = '{name} #1'\nsize = 1M")
     assert check(native, "", "--no-auth").stdout == "".join(
-        f"[export {name}]\nsource = {folder}/a #1\nsize = 1M\n" for name in ("a.conf", "b.conf"))
-    assert not native.exists(f"{folder}/a #1")
+        f"[export {name}]\nsource = {folder}/{name} #1\nsize = 1M\n"
+        for name in ("a.conf", "b.conf"))
+    assert not native.exists(f"{folder}/a.conf #1")

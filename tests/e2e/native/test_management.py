@@ -49,6 +49,12 @@ def test_exports_come_and_go_beside_a_load(native):
     assert busy.status()["counters"]["reconnects"] == 0
 
 
+def test_no_two_exports_get_one_id(native):
+    server = native.start_server("first=memory:1M", id="same")
+    assert_explains(refusal(server, "add", "second=memory:1M", id="same"), "'first'", "--id")
+    server.control("add", "second=memory:1M", id="other")
+
+
 def test_an_add_that_blocks_holds_up_nothing_and_a_stop_waits_for_it(native):
     client = native.serve("memory:1M")
     server, image = client.server, native.image(MiB, folder=native.tmpfs)
@@ -99,7 +105,8 @@ def test_growth_lasts_through_a_load_and_a_restart_and_a_shrink_is_reported(nati
     assert "shrunk" in client.status()["reason"] and "shrunk" in server.status()["reason"]
     assert server.control("status", check=False).status == 1
     client.stop(status=1)
-    assert "shrunk" in server.control("remove", "disk").stderr
+    assert_explains(refusal(server, "remove", "disk"), "removed, but not cleanly", "shrunk")
+    assert server.status()["exports"] == []
 
 
 def test_a_file_that_shrank_while_the_server_was_down_is_not_read_as_zeroes(native):

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from harness import MiB, assert_explains, pattern
 from harness.programs import Client, Server
 
@@ -57,15 +59,51 @@ def test_reloads_good_and_bad_leave_a_load_alone(native):
 
 def test_what_needs_a_restart_is_named_and_the_rest_is_applied(native):
     server = start_configured(native, {"a": "source = memory:1M"}, "workers = 1\nkey = overruled")
-    configure(server, {"a": "source = memory:2M\nwriters = 3"}, "workers = 2")
-    workers, source = server.control("reload").stderr.splitlines()
+    configure(server, {"a": "source = memory:1M\nid = new\nwriters = 3"}, "workers = 2")
+    workers, identity = server.control("reload").stderr.splitlines()
     assert_explains(workers, "workers", "restart")
-    assert_explains(source, "a: source", "restart")
-    assert [exports_of(server)["a"][name] for name in ("size_bytes", "writers")] == [MiB, 3]
+    assert_explains(identity, "a: id", "restart")
+    assert exports_of(server)["a"]["writers"] == 3
 
     server.control("set", "a", writers=2)
     server.control("reload")
     assert exports_of(server)["a"]["writers"] == 2
+
+
+@pytest.mark.parametrize("source, own, word", [
+    ("memory:2M", "", "another source"),
+    ("memory:1M", "no-auth = on", "no-auth"),
+    ("memory:1M", "encrypt = off", "encrypt"),
+    ("memory:1M", "listen = tcp://127.0.0.2", "listen"),
+])
+def test_a_rule_is_not_lifted_without_the_change_that_it_came_with(native, source, own, word):
+    server = Server(native, command="run", config=native.path("server.conf"), key=None,
+                    listen=None, encrypt=None)
+    key = f"key = {native.key}"
+    configure(server, {"a": "source = memory:1M\nallow = 192.0.2.1"}, key)
+    server.start()
+    configure(server, {"a": f"source = {source}"}, own if "no-auth" in own else f"{key}\n{own}")
+    assert_explains(server.control("reload", check=False).stderr, "not reloaded", word, "restart")
+    assert "allow" in Client(native, server, export="a", key=native.key).refused()
+
+
+def test_an_export_that_was_added_stays_under_a_name_from_the_file(native):
+    server = start_configured(native, {"a": "source = memory:1M"})
+    server.control("remove", "a")
+    server.control("add", "a=memory:2M")
+    configure(server, {})
+    server.control("reload")
+    assert exports_of(server)["a"]["size_bytes"] == 2 * MiB
+
+
+def test_a_lower_limit_of_writers_is_tried_again(native):
+    server = start_configured(native, {"a": "source = memory:1M\nwriters = 2"})
+    clients = [native.start_client(server) for _ in range(2)]
+    configure(server, {"a": "source = memory:1M"})
+    assert_explains(server.control("reload").stderr, "2 clients")
+    clients[0].stop()
+    assert server.control("reload").stderr == ""
+    assert exports_of(server)["a"]["writers"] == 1
 
 
 def test_new_rules_bind_clients_that_are_connected(native):
@@ -78,6 +116,8 @@ def test_new_rules_bind_clients_that_are_connected(native):
     server.control("reload")
     wait_for_refusal(writer, "write")
     assert reader.status()["healthy"] and reader.status()["last_error"] is None
+    assert exports_of(server)["a"]["read_only"]
+    assert_explains(server.control("resize", "a", "2M", check=False).stderr, "read-only")
 
     configure(server, {"a": source + "allow = 192.0.2.0/24"})
     server.control("reload")
