@@ -19,7 +19,8 @@ struct serve {
 	struct client client;
 	struct nbd_socket_settings socket;
 	struct nbd_listener *listener;
-	char private_folder[64]; /* for --run without --socket */
+	char real_socket[PATH_MAX]; /* empty until it exists */
+	char private_folder[64];    /* for --run without --socket */
 	char private_socket[96];
 };
 
@@ -82,21 +83,25 @@ static void log_nbd_client_lines(const struct serve *serve, const char *path)
 			 shell_word(path).text, remote->volume.queue_count, (unsigned)seconds);
 }
 
+static const char *socket_path(const struct serve *serve)
+{
+	return serve->real_socket[0] != '\0' ? serve->real_socket : serve->socket.path;
+}
+
 static int start_serving(struct client *client, struct error *error)
 {
 	struct serve *serve = container_of(client, struct serve, client);
-	char absolute[PATH_MAX], uri[512];
+	char uri[512];
 	int err = nbd_listener_start(client->service.home, &client->remote->volume, &serve->socket,
 				     &serve->listener, error);
 
 	if (err < 0)
 		return err;
-
-	const char *path = realpath(serve->socket.path, absolute) ? absolute : serve->socket.path;
-
-	format_uri(uri, sizeof(uri), path);
+	if (realpath(serve->socket.path, serve->real_socket) == NULL)
+		serve->real_socket[0] = '\0';
+	format_uri(uri, sizeof(uri), socket_path(serve));
 	log_info("serving %s", uri);
-	log_nbd_client_lines(serve, path);
+	log_nbd_client_lines(serve, socket_path(serve));
 	client_ready(client, "uri", uri);
 	return 0;
 }
@@ -108,7 +113,7 @@ static void stop_serving(struct client *client, struct task *stopped)
 
 static void describe(struct client *client, json_object *report)
 {
-	report_put_text(report, "socket", container_of(client, struct serve, client)->socket.path);
+	report_put_text(report, "socket", socket_path(container_of(client, struct serve, client)));
 }
 
 static int choose_private_socket(struct serve *serve, struct error *error)

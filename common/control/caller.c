@@ -156,7 +156,7 @@ static json_object *ask_status(const struct caller *caller, const char *path)
 static bool is_selected(const struct caller *caller, const char *path)
 {
 	json_object *status = ask_status(caller, path);
-	char *resolved = caller->selector[0] == '/' ? realpath(caller->selector, NULL) : NULL;
+	char *resolved = realpath(caller->selector, NULL);
 	bool is_match = false;
 
 	for (size_t i = 0; i < ARRAY_LENGTH(naming_fields); i++) {

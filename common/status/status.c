@@ -9,13 +9,20 @@
 #define FIELD(name) .offset = offsetof(struct status_settings, name)
 #define CLEAR_SCREEN "\033[H\033[J"
 
+static int parse_interval(const struct option_spec *spec, const char *text, void *field,
+			  struct error *error)
+{
+	container_of(field, struct status_settings, interval)->is_watching = true;
+	return option_duration(spec, text, field, error);
+}
+
 const struct option_spec status_options[] = {
 	{"json", NULL, "one line of JSON for each program", option_switch, FIELD(is_json)},
 	{"prometheus", NULL, "metrics in Prometheus's text format", option_switch,
 	 FIELD(is_prometheus)},
 	{"watch", NULL, "repeat until interrupted, with live rates", option_switch,
 	 FIELD(is_watching)},
-	{"interval", "TIME", "between repeats (default: 1s)", option_duration, FIELD(interval),
+	{"interval", "TIME", "watch at this pace (default: 1s)", parse_interval, FIELD(interval),
 	 10 * MILLISECOND, 3600 * SECOND},
 	{0},
 };

@@ -94,11 +94,21 @@ def test_programs_that_wait_at_start_say_what_for(native):
         assert word in status["reason"]
 
 
+def test_a_client_is_found_by_any_path_to_its_socket(native):
+    native.os("symlink", native.folder, native.path("link"))
+    client = native.start_client(native.start_server("memory:1M"),
+                                 socket=native.path("link/nbd.sock"))
+    assert client.status()["socket"] == native.path("nbd.sock")
+    for path in native.path("nbd.sock"), "./link/nbd.sock":
+        native.run(f"cd {native.folder} && {client.binary} status {path} "
+                   f"--control {client.options['control']}")
+
+
 def test_watch_shows_rates(native):
     client = native.serve("memory:1M")
     disk = client.connect()
-    watchers = [native.spawn([each.binary, "status", "--watch", "--interval=20ms", "--control",
-                              each.options["control"]]) for each in (client, client.server)]
+    watchers = [native.spawn([each.binary, "status", flag, "--control", each.options["control"]])
+                for each, flag in ((client, "--watch"), (client.server, "--interval=20ms"))]
 
     def all_show_a_rate():
         disk.pread(4096, 0)
