@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 
 /* How long a stop waits for a peer that takes none of its replies. */
+#define VAIN_LOOKS_MAX 4
 #define STOP_PATIENCE SECOND
 
 static struct loop *loop_of(const struct nbd_connection *connection)
@@ -43,6 +44,7 @@ static void on_op_done(struct disk_op *op, int result)
 	struct nbd_request *request = piece->request;
 
 	connection->op_count--;
+	connection->vain_look_count = 0;
 	connection->modification_count -= nbd_command_modifies(&request->command);
 	request->pending_count--;
 	if (request->error == NBD_OK)
@@ -67,6 +69,7 @@ void nbd_request_submit(struct nbd_connection *connection, struct nbd_request *r
 	piece->request = request;
 	request->pending_count++;
 	connection->op_count++;
+	connection->vain_look_count = 0;
 	connection->modification_count += nbd_command_modifies(&request->command);
 	disk_submit(connection->worker->pool.queue->disk, &piece->op);
 }
@@ -116,19 +119,22 @@ static void wind_down(struct nbd_connection *connection)
 /*
  * While its queue is long, a connection is not woken for each request. It looks for them whenever
  * an operation ends, and at the latest when they have waited as long as they would have further on.
+ * A queue that has stalled goes back to sleep.
  */
 static uint64_t look_interval(const struct nbd_connection *connection)
 {
-	bool is_long = connection->op_count >= DISK_LONG_QUEUE_OPS;
-
-	return is_long && !connection->input.expects_large
-		       ? connection->worker->pool.queue->disk->backlog
-		       : 0;
+	if (connection->op_count < DISK_LONG_QUEUE_OPS || connection->input.expects_large ||
+	    connection->vain_look_count >= VAIN_LOOKS_MAX)
+		return 0;
+	return connection->worker->pool.queue->disk->backlog;
 }
 
 static void on_look_timer(struct timer *timer)
 {
-	nbd_connection_schedule(container_of(timer, struct nbd_connection, look_timer));
+	struct nbd_connection *connection = container_of(timer, struct nbd_connection, look_timer);
+
+	connection->vain_look_count++;
+	nbd_connection_schedule(connection);
 }
 
 /* Room is watched for only while it lacks: every read by the peer would wake us. */

@@ -109,7 +109,8 @@ struct nbd_connection {
 	bool is_handed_over;
 	struct task arrival, task;
 	struct watch watch;
-	struct timer look_timer; /* runs while the watch leaves out POLLIN */
+	struct timer look_timer;  /* runs while the watch leaves out POLLIN */
+	unsigned vain_look_count; /* since an operation last began or ended */
 	struct timer stop_timer;
 	uint64_t sent_at_stop_check, sent_at_reclaim;
 	unsigned op_count, modification_count; /* in flight */

@@ -56,6 +56,12 @@ static void epoll_sleep(struct loop *loop, uint64_t deadline)
 	uint64_t delay = min_u64(deadline - min_u64(deadline, clock_now()), INT_MAX * MILLISECOND);
 	int delay_ms = (int)(round_up(delay, MILLISECOND) / MILLISECOND);
 
+	/* epoll_wait() counts in whole milliseconds, and requests gather for much less. */
+	if (delay > 0 && delay < MILLISECOND) {
+		ppoll(&(struct pollfd){.fd = epoll->epoll_fd, .events = POLLIN}, 1,
+		      &(struct timespec){.tv_nsec = (long)delay}, NULL);
+		delay_ms = 0;
+	}
 	epoll->event_count =
 		epoll_wait(epoll->epoll_fd, epoll->events, ARRAY_LENGTH(epoll->events), delay_ms);
 }

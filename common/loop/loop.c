@@ -26,7 +26,8 @@ int loop_create(struct loop **loop, struct error *error)
 	if (!atomic_exchange(&has_warned, true))
 		log_warning(
 			"io_uring is not available (%s), so epoll and threads are used, which is "
-			"slower; check kernel.io_uring_disabled and the seccomp profile",
+			"slower; check for Linux 5.18 or later, kernel.io_uring_disabled and the "
+			"seccomp profile",
 			strerror(-err));
 	err = epoll_loop_create(loop);
 	if (err < 0)

@@ -14,6 +14,7 @@
 #include "client/nbd/protocol.h"
 #include "client/nbd/roster.h"
 #include "common/base/log.h"
+#include "common/loop/driver.h"
 
 enum {
 	QUEUE_COUNT = 2,
@@ -367,6 +368,20 @@ static void a_long_queue_that_is_stuck_still_takes_requests(void **state)
 	hang_up_and_complete(fd);
 }
 
+static void a_long_queue_that_is_stuck_goes_to_sleep(void **state)
+{
+	int fd = connect_with_long_queue(10 * MICROSECOND);
+	uint64_t deadline = clock_now() + 30 * SECOND;
+
+	while (loop_next_deadline(rig.loop) <= loop_now(rig.loop) + rig.disk.backlog) {
+		assert_true(clock_now() < deadline);
+		settle();
+	}
+	send_request(fd, NBD_READ, 0, 0, 512);
+	assert_int_equal(op_count(), DISK_LONG_QUEUE_OPS + 1);
+	hang_up_and_complete(fd);
+}
+
 #define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -383,6 +398,7 @@ int main(void)
 		RIGGED(a_hand_over_falls_between_two_requests),
 		RIGGED(a_long_queue_looks_for_requests_when_one_ends),
 		RIGGED(a_long_queue_that_is_stuck_still_takes_requests),
+		RIGGED(a_long_queue_that_is_stuck_goes_to_sleep),
 	};
 
 	log_set_threshold(LOG_LEVEL_SILENT);
