@@ -57,7 +57,16 @@ static void on_stop_asked(struct service *service)
 				&error, -EINTR,
 				"told again to stop before all was flushed; check the file system"),
 			&error);
+	else if (client->holds_stop)
+		return;
 	client_stop(client);
+}
+
+void client_release_stop(struct client *client)
+{
+	client->holds_stop = false;
+	if (client->service.stop_count > 0)
+		client_stop(client);
 }
 
 static void give_up(struct client *client, const struct error *error)

@@ -32,6 +32,7 @@ struct client {
 	struct client_settings settings;
 	const struct front_end *front_end;
 	bool keeps_lease; /* at the end, for a successor to resume */
+	bool holds_stop;  /* a first request to stop waits for client_release_stop() */
 
 	struct service service;
 	struct keyring *keyring;
@@ -50,3 +51,4 @@ void client_ready(struct client *client, const char *variable, const char *value
 
 /* Stops the front end and then the remote. Harmless if it is stopping already. */
 void client_stop(struct client *client);
+void client_release_stop(struct client *client);

@@ -49,6 +49,7 @@ static int claim_patiently(struct device device, int *fd, struct error *error)
 }
 
 struct flush {
+	struct device device;
 	int fd;
 	int result;
 };
@@ -57,14 +58,16 @@ static void *run_flush(void *context)
 {
 	struct flush *flush = context;
 
-	flush->result = fsync(flush->fd) < 0 ? -errno : 0;
+	flush->result = device_write_back(flush->device, flush->fd);
+	if (fsync(flush->fd) < 0)
+		flush->result = -errno;
 	return NULL;
 }
 
 static int flush_device(struct device device, int fd, struct error *error)
 {
 	struct timespec notice_time = {.tv_sec = time(NULL) + FLUSH_NOTICE_SECONDS};
-	struct flush flush = {.fd = fd};
+	struct flush flush = {.device = device, .fd = fd};
 	pthread_t thread;
 
 	if (pthread_create(&thread, NULL, run_flush, &flush) != 0) {

@@ -88,6 +88,7 @@ static void on_presented(struct attachment *attachment, int result, const struct
 	if (attachment->is_background)
 		process_enter_background(&attachment->process);
 	answer(attachment, NULL);
+	client_release_stop(&attachment->client);
 }
 
 static void on_bound(struct attachment *attachment, int result, const struct error *error)
@@ -95,6 +96,12 @@ static void on_bound(struct attachment *attachment, int result, const struct err
 	static const struct attachment_step present = {attachment_present, on_presented};
 	struct binding *binding = &attachment->binding;
 
+	/* Only our end makes the driver let go of a device without removing it. */
+	if (result < 0 && binding->is_taken_back && binding->state != NULL) {
+		log_error("%s", error->text);
+		workers_stop(&attachment->client.workers);
+		_exit(EXIT_FAILED);
+	}
 	if (binding->state != NULL) {
 		attachment->client.keeps_lease = false;
 		binding->device.driver->serve(binding);
@@ -311,6 +318,7 @@ static int start(struct client *client, struct error *error)
 	static const struct attachment_step bind = {attachment_bind, on_bound};
 
 	attachment_of(client)->binding.volume = &client->remote->volume;
+	attachment_of(client)->epoch = client->remote->continuity.epoch;
 	take_step(attachment_of(client), &bind);
 	return 0;
 }

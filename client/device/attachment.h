@@ -37,7 +37,8 @@ struct attachment {
 	struct plate plate;
 	bool is_presented; /* from then on, the index and the name stay as they are */
 	struct device_name linked_name;
-	uint64_t size; /* the last that the device was told */
+	uint64_t epoch; /* the session's, for a helper thread to read */
+	uint64_t size;  /* the last that the device was told */
 
 	enum attachment_state state;
 	const struct attachment_step *step;

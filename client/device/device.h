@@ -30,6 +30,11 @@ int device_find(const char *path, struct device *device, struct error *error);
  * names the user, without a next step.
  */
 int device_claim(struct device device, int *fd, struct error *error);
+/*
+ * Waits until the page cache holds nothing unwritten of a claimed device and its partitions. A
+ * writer that is still inside close() no longer shows as a user, so a claim alone proves nothing.
+ */
+int device_write_back(struct device device, int fd);
 
 /* The links /dev/disk/by-id/rdma-nbd-NAME. A name is free unless another of our devices has it. */
 bool device_of_name(const char *name, struct device *device);

@@ -1,6 +1,6 @@
 /*
- * A device's nameplate: a file in /run that says which export the device shows. Its client keeps it
- * locked until it ends, also through a restart, and that is how other commands find the client.
+ * A device's nameplate: a file in /run that says which session the device shows. Its client keeps
+ * it locked until it ends, also through a restart, and that is how other commands find the client.
  */
 #pragma once
 
@@ -17,6 +17,7 @@ struct plate {
 	struct id export;
 	uint64_t answer_count; /* rises when the client has come up, or has refused a restart */
 	struct error refusal;  /* empty if it has come up */
+	uint64_t epoch;        /* of the lease under which it is written; 0 for a reader */
 };
 
 /* Fails with -EBUSY if the device has a client. `fd` is -1, or one that a restart carried over. */

@@ -34,10 +34,13 @@ static int plan_take_back(struct attachment *attachment, const struct device_fac
 	/* If this start fails, the next must still be able to resume. */
 	attachment->client.keeps_lease = true;
 	settings->resume = attachment->plate.export;
+	settings->resume_epoch = attachment->plate.epoch;
 	settings->resume_size = attachment->size;
 	settings->queue_count = facts->queue_count;
 	settings->needs_all_queues = true;
 	settings->is_takeover = false;
+	/* To stop before the device is served again would leave its users hanging. */
+	attachment->client.holds_stop = attachment->is_restarted;
 	if (attachment->is_restarted)
 		settings->wait = max_u64(settings->wait, settings->reconnect_timeout);
 	return 0;
@@ -88,7 +91,8 @@ static int bind_new(struct attachment *attachment, struct error *error)
 {
 	struct binding *binding = &attachment->binding;
 
-	attachment->plate = (struct plate){.export = binding->volume->id};
+	attachment->plate =
+		(struct plate){.export = binding->volume->id, .epoch = attachment->epoch};
 	attachment->size = binding->volume->size;
 
 	int err = plate_write(attachment->plate_fd, &attachment->plate, error);
@@ -178,11 +182,21 @@ int attachment_remove(struct attachment *attachment, struct error *error)
 
 int attachment_remove_if_unused(struct attachment *attachment, struct error *error)
 {
+	struct device device = attachment->binding.device;
 	int fd;
-	int err = device_claim(attachment->binding.device, &fd, error);
+	int err = device_claim(device, &fd, error);
 
-	if (err != -EBUSY)
-		err = attachment_remove(attachment, error);
+	if (err == -EBUSY)
+		return err;
+
+	int written = err == 0 ? device_write_back(device, fd) : 0;
+
+	err = attachment_remove(attachment, error);
+	if (err == 0 && written < 0)
+		err = error_set(error, -EIO,
+				"%s is detached, but its last writes failed (%s); check the file "
+				"system",
+				device_path(device).text, strerror(-written));
 	fd_close(&fd);
 	return err;
 }

@@ -1,4 +1,4 @@
-/* Finds out who uses a device or one of its partitions. */
+/* Finds out who uses a device or one of its partitions, and waits for what they have written. */
 #include <ctype.h>
 #include <fcntl.h>
 #include <glob.h>
@@ -120,4 +120,29 @@ int device_claim(struct device device, int *fd, struct error *error)
 				 "namespace",
 				 node.text);
 	return error_set(error, -errno, "cannot open %s: %s", node.text, strerror(errno));
+}
+
+static int write_back(int fd)
+{
+	return sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE_AND_WAIT) == 0 ? 0 : -errno;
+}
+
+int device_write_back(struct device device, int fd)
+{
+	char pattern[sizeof(struct device_text) + sizeof("p[0-9]*")];
+	int result = write_back(fd);
+	glob_t partitions;
+
+	text_format(pattern, sizeof(pattern), "%sp[0-9]*", device_path(device).text);
+	if (glob(pattern, 0, NULL, &partitions) != 0)
+		return result;
+	for (size_t i = 0; i < partitions.gl_pathc; i++) {
+		int partition_fd = open(partitions.gl_pathv[i], O_RDONLY | O_CLOEXEC);
+		int err = partition_fd >= 0 ? write_back(partition_fd) : 0;
+
+		result = result < 0 ? result : err;
+		fd_close(&partition_fd);
+	}
+	globfree(&partitions);
+	return result;
 }

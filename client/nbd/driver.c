@@ -102,6 +102,18 @@ static int offer_socket(struct nbd_binding *state)
 	return err;
 }
 
+/* An older kernel ignores the mark, and the device could then never be told from another's. */
+static int check_mark(struct binding *binding, struct error *error)
+{
+	if (inspect(binding->device.index).mark != 0)
+		return 0;
+	nbd_netlink_disconnect(binding->device.index);
+	fd_close(&binding->carried_fd);
+	return error_set(error, -EOPNOTSUPP,
+			 "this kernel cannot label an NBD device; use Linux 5.14 or later, or "
+			 "'serve' with nbd-client");
+}
+
 static int bind_device(struct binding *binding, struct error *error)
 {
 	struct nbd_binding *state = allocate(sizeof(*state));
@@ -115,6 +127,10 @@ static int bind_device(struct binding *binding, struct error *error)
 	for (int tries = 1; err == -EAGAIN && tries < RECONNECT_TRIES; tries++) {
 		usleep(RECONNECT_PAUSE_US);
 		err = offer_socket(state);
+	}
+	if (err == 0 && !binding->is_taken_back && check_mark(binding, error) < 0) {
+		free(state);
+		return -EOPNOTSUPP;
 	}
 	if (err == 0) {
 		state->listener_fd = fcntl(binding->carried_fd, F_DUPFD_CLOEXEC, 0);

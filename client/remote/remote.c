@@ -180,10 +180,16 @@ bool remote_may_open(const struct remote *remote)
 static void take_ticket_work(struct job *job)
 {
 	struct remote *remote = container_of(job, struct remote, ticket_job);
+	const struct keeper *keeper = remote->world.keeper;
+	const struct id *export = &remote->volume.id;
 
-	remote->ticket_result =
-		ticket_take(&remote->ticket, remote->world.keeper, &remote->volume.id,
-			    id_is_set(&remote->settings.resume), &remote->ticket_error);
+	if (id_is_set(&remote->settings.resume))
+		remote->ticket_result =
+			ticket_resume(&remote->ticket, keeper, export,
+				      remote->settings.resume_epoch, &remote->ticket_error);
+	else
+		remote->ticket_result =
+			ticket_take(&remote->ticket, keeper, export, &remote->ticket_error);
 }
 
 static void take_ticket_done(struct job *job)

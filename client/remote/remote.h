@@ -20,7 +20,7 @@ struct remote_settings {
 	bool is_takeover;
 	/* If set: carry on the session that an earlier client had with this export, or fail. */
 	struct id resume;
-	uint64_t resume_size; /* with that: the size that its device has */
+	uint64_t resume_epoch, resume_size; /* with that: its lease, and the size of its device */
 	uint64_t wait;
 	uint64_t reconnect_timeout;
 	enum toggle encrypt;

@@ -5,26 +5,28 @@ enum {
 };
 
 static int open_record(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
-		       bool may_create, struct error *error)
+		       unsigned number, bool may_create, struct error *error)
+{
+	char name[64];
+
+	*ticket = (struct ticket){0};
+	text_format(name, sizeof(name), "writer-%s-%u", id_text(export).text, number);
+	return keeper->open(keeper, name, may_create, &ticket->record, error);
+}
+
+/* Gives -EBUSY if there is none. */
+static int open_free_record(struct ticket *ticket, const struct keeper *keeper,
+			    const struct id *export, bool may_create, struct error *error)
 {
 	for (unsigned i = 0; i < TICKETS_MAX; i++) {
-		char name[64];
-
-		text_format(name, sizeof(name), "writer-%s-%u", id_text(export).text, i);
-
-		int err = keeper->open(keeper, name, may_create, &ticket->record, error);
+		int err = open_record(ticket, keeper, export, i, may_create, error);
 
 		if (err != -EBUSY && (err != -ENOENT || may_create))
 			return err;
 	}
-	if (may_create)
-		return error_set(error, -EBUSY,
-				 "%d clients on this host write to this export; stop one of them",
-				 TICKETS_MAX);
-	return error_set(
-		error, -ENOENT,
-		"the earlier client's state is missing or in use, so its session cannot be "
-		"resumed; give the same --state-dir, or unmount and attach afresh");
+	return error_set(error, -EBUSY,
+			 "%d clients on this host write to this export; stop one of them",
+			 TICKETS_MAX);
 }
 
 static int load(struct ticket *ticket, struct error *error)
@@ -57,30 +59,61 @@ int ticket_save(const struct ticket *ticket, struct error *error)
 	return fields_save(ticket->record, fields, error);
 }
 
-int ticket_take(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
-		bool is_resume, struct error *error)
+static int begin_run(struct ticket *ticket, uint64_t epoch, struct error *error)
 {
-	*ticket = (struct ticket){0};
+	ticket->run++;
+	ticket->epoch = epoch;
+	return ticket_save(ticket, error);
+}
 
-	int err = open_record(ticket, keeper, export, false, error);
+int ticket_take(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
+		struct error *error)
+{
+	int err = open_free_record(ticket, keeper, export, false, error);
 
-	if (err == -ENOENT && !is_resume)
-		err = open_record(ticket, keeper, export, true, error);
+	if (err == -EBUSY)
+		err = open_free_record(ticket, keeper, export, true, error);
 	if (err == 0)
 		err = load(ticket, error);
-	if (err == 0 && is_resume && ticket->epoch == 0)
-		err = error_set(
-			error, -ESTALE,
-			"the earlier client never recorded its lease, so its session cannot "
-			"be resumed; unmount and attach afresh");
-	if (err == 0) {
-		ticket->run++;
-		ticket->epoch = is_resume ? ticket->epoch : 0;
-		err = ticket_save(ticket, error);
-	}
+	if (err == 0)
+		err = begin_run(ticket, 0, error);
 	if (err < 0)
 		ticket_put_back(ticket, ticket->is_new);
 	return err;
+}
+
+int ticket_resume(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
+		  uint64_t epoch, struct error *error)
+{
+	bool has_seen_other = false;
+
+	for (unsigned i = 0; i < TICKETS_MAX; i++) {
+		int err = open_record(ticket, keeper, export, i, false, error);
+
+		if (err == -EBUSY || err == -ENOENT)
+			continue;
+		if (err == 0)
+			err = load(ticket, error);
+
+		bool is_match = err == 0 && epoch != 0 && ticket->epoch == epoch;
+
+		if (is_match)
+			err = begin_run(ticket, epoch, error);
+		if (is_match && err == 0)
+			return 0;
+		ticket_put_back(ticket, ticket->is_new);
+		if (err < 0)
+			return err;
+		has_seen_other = true;
+	}
+	if (has_seen_other)
+		return error_set(error, -ESTALE,
+				 "another writer on this host has had the export, or the earlier "
+				 "client never recorded its lease; unmount and attach afresh");
+	return error_set(
+		error, -ENOENT,
+		"the earlier client's state is missing or in use, so its session cannot be "
+		"resumed; give the same --state-dir, or unmount and attach afresh");
 }
 
 void ticket_put_back(struct ticket *ticket, bool should_destroy)

@@ -12,12 +12,16 @@ struct ticket {
 	struct id cache;
 };
 
-/*
- * Takes a ticket for this export that no running client holds, and counts a new run in it. To
- * resume there must be one; else one is made.
- */
+/* Both take a ticket for this export that no running client holds, and count a new run in it. */
+
+/* For a new lease. Makes a ticket if there is none. */
 int ticket_take(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
-		bool is_resume, struct error *error);
+		struct error *error);
+/* Only the ticket of that lease will do: one that has served a later writer here is no longer it.
+ */
+int ticket_resume(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
+		  uint64_t epoch, struct error *error);
+
 int ticket_save(const struct ticket *ticket, struct error *error);
 /* Destroy it once no lease can be held with it. */
 void ticket_put_back(struct ticket *ticket, bool should_destroy);

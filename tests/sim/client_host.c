@@ -19,6 +19,7 @@ static void on_started(void *context, int result, const struct error *error)
 	tally(TALLY_SESSIONS_RESUMED, host->life->resumed != NULL);
 	model_ready(host->life);
 	host->export_id = host->remote->volume.id;
+	host->epoch = host->remote->continuity.epoch;
 	if (host->state == CLIENT_STARTING) {
 		host->state = CLIENT_READY;
 		workload_begin(host);
@@ -61,6 +62,7 @@ static void choose_settings(const struct client_host *host, struct remote_settin
 	settings->shape = chance_one_in(2) ? wire_lane_shape : wire_lane_shape_min;
 	if (host->life->resumed != NULL) {
 		settings->resume = host->export_id;
+		settings->resume_epoch = host->epoch;
 		settings->resume_size = (uint64_t)medium.block_bytes * medium.block_count;
 		settings->needs_all_queues = true;
 	}

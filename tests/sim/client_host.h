@@ -50,6 +50,7 @@ struct client_host {
 	struct life *life; /* the latest */
 	unsigned run_count;
 	struct id export_id; /* as the latest life found it */
+	uint64_t epoch;
 
 	enum client_state state;
 	struct process *process;

@@ -39,6 +39,10 @@ def is_attached(guest, device):
     return guest.exists(f"/sys/block/{device[5:]}/" + ("pid" if "nbd" in device else "size"))
 
 
+def has_open(guest, pid, path):
+    return guest.run(["find", f"/proc/{pid}/fd", "-lname", path], check=False).stdout != ""
+
+
 def test_attach_returns_a_working_device_and_detach_ends_its_client(guest, frontend, data_path):
     image, server = start_server(guest, data_path)
     client = Client(guest, server, command="attach", frontend=frontend, foreground=None,
@@ -94,6 +98,26 @@ def test_a_device_in_use_stays_until_it_is_released(guest, frontend):
     assert guest.read(f"{guest.mount(image, '-o', 'ro')}/late") == pattern(100 * KiB)
 
 
+@pytest.mark.parametrize("frontend, start", [("nbd", 0), ("ublk", MiB)], ids=["whole", "partition"])
+def test_a_stop_waits_for_a_writer_that_is_still_closing_the_device(guest, frontend, start):
+    image, server = start_server(guest)
+    client = guest.start_client(server, command="attach", frontend=frontend)
+    device = target = client.device
+    if start:
+        guest.run(["addpart", device, 1, start // 512, 32 * MiB // 512])
+        target += "p1"
+    guest.run(f"yes | head -c 24M >{guest.tmpfs}/data")
+    server.pause()
+    writer = guest.spawn(["dd", f"if={guest.tmpfs}/data", f"of={target}", "bs=1M"])
+    guest.wait_for(lambda: not guest.exists(f"/proc/{writer.pid}/fd/1"), "dd to close the device")
+    client.signal(signal.SIGTERM)
+    client.wait_for(lambda: "detached" in client.log or has_open(guest, client.pid, device),
+                    "the client to claim the device")
+    server.resume()
+    assert (writer.wait(), client.wait()) == (0, 0)
+    guest.run(["cmp", "-n", 24 * MiB, "-i", f"0:{start}", f"{guest.tmpfs}/data", image])
+
+
 @pytest.mark.parametrize("trouble", ["server stopped", "client stopped", "client killed"])
 def test_force_fails_pending_io(guest, frontend, trouble):
     _, server = start_server(guest)
@@ -138,6 +162,45 @@ def test_a_killed_client_takes_its_device_back(guest, frontend):
     load.stop()
     guest.unmount(folder)
     client.stop()
+    guest.fsck(image)
+
+
+def test_no_device_is_taken_back_after_another_writer_on_its_host(guest):
+    _, server = start_server(guest)
+    client = guest.start_client(server, command="attach")
+    device = client.options["device"] = client.device
+    client.kill()
+    other = guest.start_client(server, state_dir=client.options["state_dir"])
+    other.connect().pwrite(pattern(512), 0)
+    other.kill()
+    assert "another writer" in client.refused()
+    command(guest, "detach", "--force", device)
+
+
+def test_each_of_two_killed_writers_takes_its_own_device_back(guest):
+    _, server = start_server(guest, writers=2)
+    clients = [guest.start_client(server, command="attach", state_dir=guest.path("state"))
+               for _ in range(2)]
+    for client in clients:
+        client.options["device"] = client.device
+        client.kill()
+    for client in reversed(clients):
+        guest.run(["dd", "if=/dev/zero", f"of={client.start().device}", "count=1", "oflag=direct"])
+
+
+def test_a_stop_during_a_restart_leaves_no_user_hanging(guest):
+    image, server = start_server(guest)
+    binary = guest.path("rdma-nbd-client")
+    guest.run(["install", guest.client_binary, binary])
+    client = Client(guest, server, command="attach", binaries=guest.folder).start()
+    folder = guest.filesystem(device=client.device)
+    guest.os("unlink", binary)
+    guest.write(binary, f'#!/bin/sh\n[ "$2" = --help ] || kill -TERM $$\n'
+                        f'exec {guest.client_binary} "$@"\n', mode=0o700)
+    command(guest, "restart", client.device)
+    client.wait_for_log("so the stop waits")
+    guest.unmount(folder)
+    assert client.wait() == 0
     guest.fsck(image)
 
 
