@@ -80,7 +80,7 @@ SUBMAKE_FLAGS = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-
 PYTEST := /usr/bin/python3 -m pytest tests/e2e -q
 # Native tests mostly wait for time-outs. Each lab job has guests of its own.
 NATIVE_JOBS ?= -n 4
-LAB_JOBS ?= -n 2 --dist loadfile
+LAB_JOBS ?= -n 2 --dist loadgroup
 
 # ON_HOST=1 uses this host's own RDMA device in place of the lab, at ADDRESS if that is given.
 demo:

@@ -11,11 +11,16 @@ from harness.guest_node import Lab  # noqa: E402
 from harness.node import NativeNode, Trial  # noqa: E402
 from labkit import Native  # noqa: E402
 
-SYSTEMD_FIXTURES = {"systemd_guest", "systemd_pair"}
-GUEST_FIXTURES = {"guest", "old_guest", "pair", *SYSTEMD_FIXTURES}
+# The tests of each of these go to one job, so that their guests boot once. The longest come first.
+GROUPS = {"pair": "pair", "systemd_guest": "systemd", "systemd_pair": "systemd", "old_guest": "old"}
+GUEST_FIXTURES = {"guest", *GROUPS}
 TEST_TIMEOUT = int(os.environ.get("RDMA_NBD_TEST_TIMEOUT", 600))
 TRIAL = pytest.StashKey()
 PASSED = pytest.StashKey()
+
+
+def group_of(item):
+    return next((group for name, group in GROUPS.items() if name in item.fixturenames), None)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -23,9 +28,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if GUEST_FIXTURES & set(item.fixturenames):
             item.add_marker("lab")
-    # Each of these boots a guest. Begun last, they would keep one job busy after the other's end.
-    slow_files = {item.path for item in items if SYSTEMD_FIXTURES & set(item.fixturenames)}
-    items.sort(key=lambda item: item.path not in slow_files)
+        if group_of(item):
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    order = [*GROUPS.values(), None]
+    items.sort(key=lambda item: order.index(group_of(item)))
     if "soak" not in config.option.markexpr:
         items[:] = [item for item in items if not item.get_closest_marker("soak")]
 

@@ -23,8 +23,10 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 BOOT_ATTEMPTS = 3
 BOOT_TIMEOUT = 300
 DISK_BYTES = 8 << 30
+# At a random address, each start of a program would have the emulator translate its code anew.
 KERNEL_OPTIONS = ("console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off maxcpus=1 "
-                  "no_timer_check cryptomgr.notests init_on_alloc=0 systemd.show_status=error")
+                  "no_timer_check cryptomgr.notests init_on_alloc=0 norandmaps "
+                  "systemd.show_status=error")
 
 
 class Guest(Machine):

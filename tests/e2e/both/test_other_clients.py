@@ -7,6 +7,11 @@ import pytest
 from harness import GiB, MiB, data_extents, pattern
 
 SIZE = 4 * MiB
+# The commands that copy into an export, and out of it.
+COPIERS = {
+    "nbdcopy": (["nbdcopy"], ["nbdcopy"]),
+    "qemu-img": (["qemu-img", "convert", "-n", "-fraw", "-Oraw"], ["qemu-img", "convert", "-fraw"]),
+}
 
 
 def test_qemu_and_libnbd_tools_and_fio(node, data_path):
@@ -21,9 +26,8 @@ def test_qemu_and_libnbd_tools_and_fio(node, data_path):
     listed, = json.loads(node.run(["nbdinfo", "--json", "--list", client.uri]).stdout)["exports"]
     assert listed["export-name"] == "disk"
 
-    for seed, (copy_in, copy_out) in enumerate([
-            (["nbdcopy", "--flush"], ["nbdcopy"]),
-            (["qemu-img", "convert", "-n", "-fraw", "-Oraw"], ["qemu-img", "convert", "-fraw"])]):
+    for seed, (copy_in, copy_out) in enumerate([(["nbdcopy", "--flush"], ["nbdcopy"]),
+                                                COPIERS["qemu-img"]]):
         data = pattern(MiB, seed) + bytes(MiB) + pattern(2 * MiB, seed + 2)
         node.write(source, data)
         node.run([*copy_in, source, client.uri])
@@ -43,11 +47,13 @@ def test_qemu_and_libnbd_tools_and_fio(node, data_path):
     assert node.load(client, size=SIZE)["write"]["io_bytes"] == SIZE
 
 
-@pytest.mark.parametrize("inwards, outwards", [
-    (["nbdcopy"], ["nbdcopy"]),
-    (["qemu-img", "convert", "-n", "-fraw", "-Oraw"], ["qemu-img", "convert", "-fraw"]),
-], ids=["nbdcopy", "qemu-img"])
-def test_a_huge_sparse_image_is_copied_both_ways_and_stays_sparse(node, inwards, outwards):
+@pytest.mark.parametrize("node, tool", [
+    ("native", "nbdcopy"), ("native", "qemu-img"),
+    pytest.param("guest", "nbdcopy", marks=pytest.mark.lab),
+    pytest.param("guest", "qemu-img", marks=[pytest.mark.lab, pytest.mark.soak]),
+], indirect=["node"])
+def test_a_huge_sparse_image_is_copied_both_ways_and_stays_sparse(node, tool):
+    inwards, outwards = COPIERS[tool]
     source, image, copy = node.image(100 * GiB, "source"), node.image(100 * GiB), node.path("copy")
     offsets = [number * 11 * GiB + number * 4096 for number in range(10)]
     for offset in offsets:

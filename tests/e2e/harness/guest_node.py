@@ -9,7 +9,7 @@ from labkit import Cable, Guest, wait_for
 
 from .node import Node, binaries_folder
 
-MODULES = ["xfs", "dm-mod", "dm-flakey", "dm-delay", "sch_netem"]
+MODULES = ["dm-mod", "dm-flakey", "dm-delay", "sch_netem"]
 MKFS = {"ext4": ["mkfs.ext4", "-qF", "-E", "lazy_journal_init=1"], "xfs": ["mkfs.xfs", "-qf"]}
 FSCK = {"ext4": ["e2fsck", "-fn"], "xfs": ["xfs_repair", "-n", "-f"]}
 PORTS = itertools.count(11000)

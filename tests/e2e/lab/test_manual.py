@@ -40,7 +40,7 @@ def stop(guest, pidfile):
     wait_for(lambda: not guest.exists(pidfile), "the client to end")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def prefix(tmp_path_factory):
     """Where `make install` has put a fresh clone, which is gone by now."""
     tmp_path = tmp_path_factory.mktemp("install")
