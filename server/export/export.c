@@ -211,6 +211,8 @@ static void close_work(struct job *job)
 	export->history.is_clean = atomic_load(&store->damage) == STORE_INTACT;
 	if (!export->history.is_clean)
 		void_leases(&export->history);
+	if (export->record != NULL && store->ops->last_stamp != NULL)
+		export->history.stamp = store->ops->last_stamp(store);
 	if (export->record != NULL)
 		outcome->result = fields_save(export->record, history_fields(&export->history),
 					      &outcome->error);
@@ -365,6 +367,30 @@ int export_check_serving(const struct export *export, const struct id *session, 
 	return 0;
 }
 
+/* Growth sets the time too, so it hides any write. */
+static bool was_written(const struct store_stamp *left, const struct store_stamp *found)
+{
+	return left->modified != 0 && found->modified != 0 && found->size == left->size &&
+	       found->modified != left->modified;
+}
+
+/* No lock keeps other programs off a source while it is not exported. */
+static void notice_other_writer(struct export *export)
+{
+	struct history *history = &export->history;
+	const struct store *store = export->store;
+
+	if (history->writers.count > 0 &&
+	    (store->was_created || was_written(&history->stamp, &store->first_stamp))) {
+		log_warning("%s: %s %s, so its waiting writers cannot resume; attach them afresh",
+			    export->name, export->source,
+			    store->was_created ? "was missing, and is now a new, empty file"
+					       : "was written to while it was not exported");
+		history->writers.count = 0;
+	}
+	history->stamp = (struct store_stamp){0};
+}
+
 static int open_history(struct export *export, struct error *error)
 {
 	const struct server_world *world = &export->server->world;
@@ -380,9 +406,10 @@ static int open_history(struct export *export, struct error *error)
 				 "--id");
 	if (err == 0)
 		err = history_load(&export->history, export->record, &world->boot, error);
-	if (err == 0)
-		err = fields_save(export->record, history_fields(&export->history), error);
-	return err;
+	if (err < 0)
+		return err;
+	notice_other_writer(export);
+	return fields_save(export->record, history_fields(&export->history), error);
 }
 
 int export_open(struct server *server, const struct export_settings *settings, struct store *store,

@@ -33,6 +33,8 @@ json_object *history_fields(const struct history *history)
 
 	fields_put_id(fields, "boot", &history->boot);
 	fields_put_number(fields, "clean", history->is_clean);
+	fields_put_number(fields, "size", history->stamp.size);
+	fields_put_number(fields, "modified_ns", history->stamp.modified);
 	fields_put_id(fields, "cache", &history->cache);
 	fields_put_number(fields, "epoch", history->writers.epoch);
 	fields_put_number(fields, "damaged_epoch", history->writers.damaged_epoch);
@@ -65,6 +67,8 @@ static bool read_history(json_object *fields, struct history *history)
 		return false;
 	history->is_clean = clean == 1;
 	return fields_get_id(fields, "boot", &history->boot) &&
+	       fields_get_number(fields, "size", &history->stamp.size) &&
+	       fields_get_number(fields, "modified_ns", &history->stamp.modified) &&
 	       fields_get_id(fields, "cache", &history->cache) &&
 	       read_writers(fields, &history->writers);
 }

@@ -3,11 +3,13 @@
 
 #include "common/state/fields.h"
 #include "server/export/lease.h"
+#include "server/store/store.h"
 
 struct history {
-	struct id boot;  /* of the host, when the export was last opened */
-	bool is_clean;   /* it was then synced and closed */
-	struct id cache; /* renewed when the page cache may have died with writes in it */
+	struct id boot;           /* of the host, when the export was last opened */
+	bool is_clean;            /* it was then synced and closed */
+	struct store_stamp stamp; /* as it was then closed */
+	struct id cache;          /* renewed when the page cache may have died with writes in it */
 	struct lease_table writers;
 };
 

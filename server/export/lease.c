@@ -112,15 +112,19 @@ static struct lease *weakest_lease(struct lease_table *table, uint64_t now)
 	return weakest;
 }
 
-static int make_room(struct lease_table *table, const struct lease_terms *terms,
+/* `own`, if any, goes first. The others can exceed the limit after a restart with a lower one. */
+static int make_room(struct lease_table *table, struct lease *own, const struct lease_terms *terms,
 		     struct error *error)
 {
 	unsigned held_count = 0;
 
 	for (unsigned i = 0; i < table->count && !terms->is_takeover; i++)
-		if (lease_time_left(&table->leases[i], terms->now) > 0 &&
+		if (&table->leases[i] != own &&
+		    lease_time_left(&table->leases[i], terms->now) > 0 &&
 		    ++held_count == terms->writers)
 			return refuse_as_held(&table->leases[i], terms->now, error);
+	if (own != NULL)
+		lease_remove(table, own);
 	while (table->count >= terms->writers)
 		lease_remove(table, weakest_lease(table, terms->now));
 	return 0;
@@ -137,17 +141,13 @@ int lease_grant(struct lease_table *table, struct lease_claim *claim,
 		claim->epoch = own->claim.epoch;
 	if (claim->epoch != 0)
 		return resume(table, own, claim, error);
-
-	if (own == NULL) {
-		int err = make_room(table, terms, error);
-
-		if (err < 0)
-			return err;
-	} else if (may_replace_own(own, claim, terms)) {
-		lease_remove(table, own);
-	} else {
+	if (own != NULL && !may_replace_own(own, claim, terms))
 		return refuse_as_held(own, terms->now, error);
-	}
+
+	int err = make_room(table, own, terms, error);
+
+	if (err < 0)
+		return err;
 	claim->epoch = ++table->epoch;
 	table->leases[table->count++] = (struct lease){.claim = *claim, .absent_since = FOREVER};
 	return 0;

@@ -56,8 +56,7 @@ struct backing {
 	int fd;                    /* holds the locks */
 	int tail_fd;               /* buffered, for the partial last block of an O_DIRECT file */
 	int pulse_fd;              /* holds the lock that says that we are alive */
-	bool was_created;
-	size_t page_bytes; /* the huge page, on hugetlbfs */
+	size_t page_bytes;         /* the huge page, on hugetlbfs */
 	uint8_t *bounce_buffers;
 	struct mapping mapping;
 	pthread_mutex_t resize_lock;

@@ -151,7 +151,7 @@ static int create(struct backing *backing, uint64_t size, struct error *error)
 
 	if (err < 0)
 		return err;
-	backing->was_created = true;
+	backing->store.was_created = true;
 	if (ftruncate(backing->fd, (off_t)size) != 0)
 		return error_set(error, -errno,
 				 "it cannot be given a size of %s: %s; choose one that its file "

@@ -84,6 +84,33 @@ static void spare_reads_the_metadata(const struct backing *backing)
 		ioctl(backing->fd, EXT4_PRECACHE_EXTENTS);
 }
 
+/* Others, as on a network, may set the time later on. In memory, pinning the file can. */
+static bool keeps_true_times(const struct backing *backing)
+{
+	return backing->file_system == EXT4_SUPER_MAGIC ||
+	       backing->file_system == XFS_SUPER_MAGIC || backing->file_system == BTRFS_SUPER_MAGIC;
+}
+
+static struct store_stamp read_stamp(const struct backing *backing)
+{
+	struct stat status;
+
+	if (!keeps_true_times(backing) || fstat(backing->fd, &status) != 0)
+		return (struct store_stamp){0};
+	return (struct store_stamp){(uint64_t)status.st_size,
+				    (uint64_t)status.st_mtim.tv_sec * SECOND +
+					    (uint64_t)status.st_mtim.tv_nsec};
+}
+
+/* fdatasync(2), which is all that the data needs, leaves the time out. */
+static struct store_stamp last_stamp(struct store *store)
+{
+	const struct backing *backing = backing_of(store);
+
+	return keeps_true_times(backing) && fsync(backing->fd) == 0 ? read_stamp(backing)
+								    : (struct store_stamp){0};
+}
+
 static int set_up(struct backing *backing, const struct store_settings *settings,
 		  struct error *error)
 {
@@ -100,9 +127,13 @@ static int set_up(struct backing *backing, const struct store_settings *settings
 		err = choose_cache(backing, settings->cache, error);
 	if (err == 0)
 		err = identity_find(backing, settings->id, error);
-	if (err == 0)
-		spare_reads_the_metadata(backing);
-	return err;
+	if (err < 0)
+		return err;
+	spare_reads_the_metadata(backing);
+	/* --id vouches for the contents, also of a copy. */
+	if (settings->id == NULL)
+		backing->store.first_stamp = read_stamp(backing);
+	return 0;
 }
 
 static void store_close(struct store *store)
@@ -127,6 +158,7 @@ static const struct store_ops backing_ops = {
 	.sync = sync_now,
 	.check_size = size_check,
 	.grow = size_grow,
+	.last_stamp = last_stamp,
 	.close = store_close,
 };
 
@@ -163,7 +195,7 @@ int store_open(const struct store_settings *settings, struct store **store, stru
 		*store = &backing->store;
 		return 0;
 	}
-	if (backing->was_created)
+	if (backing->store.was_created)
 		unlink(backing->name);
 	store_close(&backing->store);
 	/* Cut, so that the longest path leaves room for the cause. */

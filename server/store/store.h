@@ -50,6 +50,12 @@ enum store_damage {
 	STORE_SHRUNK,
 };
 
+/* What shows that a file was written to. All zeroes for a source on which that cannot be relied. */
+struct store_stamp {
+	uint64_t size;
+	uint64_t modified; /* in nanoseconds */
+};
+
 struct store;
 
 struct store_ops {
@@ -64,6 +70,8 @@ struct store_ops {
 	/* Adopts the size of a source that has grown; one that has shrunk damages the store. */
 	void (*check_size)(struct store *store);
 	int (*grow)(struct store *store, uint64_t size, struct error *error);
+	/* After the last write. It makes the stamp durable. May be NULL. */
+	struct store_stamp (*last_stamp)(struct store *store);
 	void (*close)(struct store *store);
 };
 
@@ -81,6 +89,8 @@ struct store {
 	bool is_rotational;
 	bool is_volatile; /* memory, tmpfs: a sync makes nothing durable */
 	bool is_direct;   /* O_DIRECT */
+	bool was_created;
+	struct store_stamp first_stamp;
 	struct store_window window;
 };
 

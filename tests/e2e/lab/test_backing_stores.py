@@ -6,6 +6,7 @@ import pytest
 
 from harness import (KiB, MiB, Server, assert_explains, finish, nbd_error, pattern, run_mix,
                      start_write)
+from harness.outage import assert_fails_for_good
 
 SECTORS_PER_MIB = MiB // 512
 
@@ -135,3 +136,18 @@ def test_sigterm_syncs(guest, role):
     other.kill()
     guest.unmount(folder)
     assert guest.read(guest.mount(guest.disk) + "/disk", 0, 4096) == pattern(4096)
+
+
+def test_a_writer_does_not_resume_on_a_file_that_was_changed_behind_the_server(guest):
+    image = guest.image(MiB, folder=guest.filesystem("ext4"))
+    client = guest.serve(image)
+    disk = client.connect()
+    disk.pwrite(pattern(4096), 0)
+    client.server.stop()
+    client.server.start()
+    assert disk.pread(4096, 0) == pattern(4096)
+
+    client.server.stop()
+    guest.write(image, b"restored", offset=0)
+    assert "was written to" in client.server.start().log
+    assert_fails_for_good(client, disk, "another writer")

@@ -108,6 +108,17 @@ def test_writers_admits_that_many(native):
     assert second.connect().pread(len(FIRST), 0) == FIRST
 
 
+def test_a_lower_limit_after_a_restart_admits_no_former_writer_afresh(native):
+    server = native.start_server(native.image(MiB), writers=2)
+    former, holder = native.start_client(server), native.start_client(server)
+    former.kill()
+    server.kill()
+    server.options["writers"] = 1
+    server.start()
+    holder.connect().pwrite(FIRST, 0)
+    assert_explains(former.refused(), name_of(holder))
+
+
 def test_the_file_lock_stops_a_second_server_and_qemu(native, server):
     image, = server.arguments
     assert_explains(Server(native, image).refused(), "locked")

@@ -84,6 +84,27 @@ def test_another_file_under_the_same_name_is_refused(native, data_path):
     assert native.read(image) == bytes(SIZE)
 
 
+def test_a_writer_does_not_resume_on_a_new_file_with_the_old_id(native):
+    client = native.serve(native.path("disk"), size="1M", id="chosen")
+    disk = client.connect()
+    disk.pwrite(DATA, 0)
+    client.server.stop()
+    os.unlink(native.path("disk"))
+    assert "new, empty file" in client.server.start().log
+    assert_fails_for_good(client, disk, "lease was lost")
+
+
+def test_an_image_moves_with_its_id_and_state(native):
+    client = native.serve(native.image(SIZE), id="chosen")
+    disk = client.connect()
+    disk.pwrite(DATA, 0)
+    client.server.stop()
+    native.run(["cp", native.path("disk"), native.path("copy")])
+    client.server.arguments = [f"disk={native.path('copy')}"]
+    client.server.start()
+    assert disk.pread(len(DATA), 0) == DATA
+
+
 def test_memory_is_a_different_export_after_a_restart(native, data_path):
     client = native.serve("memory:4M", data_path=data_path)
     disk = client.connect()
