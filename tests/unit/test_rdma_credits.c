@@ -138,7 +138,7 @@ static void open_end(struct end *end, struct end *peer, uint32_t message_count)
 		.channel.fd = eventfd(0, 0),
 		.cq.context = &end->verbs,
 		.qp.context = &end->verbs,
-		.region = {{end->memory, sizeof(end->memory), 0}, &end->mr},
+		.region = {.base = {end->memory, sizeof(end->memory), 0}, .mr = &end->mr},
 	};
 	connection->link.message_capacity = MESSAGE_BYTES - LINK_MESSAGE_OVERHEAD;
 	connection->shape = (struct link_shape){MESSAGE_BYTES, message_count, 0};

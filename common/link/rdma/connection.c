@@ -33,13 +33,21 @@ static void report_end(struct task *task)
 	connection->owner->failed(connection->owner_context, end.code, &end.error);
 }
 
+/* Chelsio's driver would close in an orderly way, and flush nothing until the peer has answered. */
+static void hang_up(struct connection *connection)
+{
+	if (connection->state != CONNECTION_OPEN)
+		return;
+	queues_halt(&connection->queues);
+	rdma_disconnect(connection->id);
+}
+
 static void end_with(struct connection *connection, int code, const struct error *error)
 {
 	if (connection->state == CONNECTION_ENDED)
 		return;
 	/* This answers the peer, and flushes the queues, which is how the user finds out. */
-	if (connection->state == CONNECTION_OPEN)
-		rdma_disconnect(connection->id);
+	hang_up(connection);
 	connection->state = CONNECTION_ENDED;
 	connection->end = (struct failure){code, *error};
 	loop_defer(connection->home, &connection->report_end);
@@ -282,8 +290,7 @@ static void connection_destroy(struct link *link)
 
 	assert(connection->traffic == TRAFFIC_STOPPED);
 	task_cancel(&connection->report_end);
-	if (connection->state == CONNECTION_OPEN)
-		rdma_disconnect(connection->id);
+	hang_up(connection);
 	queues_destroy(&connection->queues, connection->id, link->domain);
 	if (connection->buffers != NULL) {
 		struct link_region pages = *connection->buffers;

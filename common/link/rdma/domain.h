@@ -17,9 +17,9 @@ struct rdma_domain {
 	atomic_uint holder_count; /* its owner, and queues that are being destroyed */
 };
 
-/* Addresses in a region count from 0, for the card here as for the peer. */
 struct rdma_region {
 	struct link_region base;
+	uint64_t iova; /* the address of its first byte, for the card here as for the peer */
 	struct ibv_mr *mr;
 };
 
@@ -36,9 +36,9 @@ int region_try(void *base, uint64_t size, unsigned uses, struct error *error);
 static inline struct ibv_sge region_span(const struct link_region *region, const void *data,
 					 uint32_t length)
 {
+	const struct rdma_region *registered = container_of(region, struct rdma_region, base);
 	uint64_t offset = (uintptr_t)data - (uintptr_t)region->base;
 
 	assert(length > 0 && range_fits(offset, length, region->size));
-	return (struct ibv_sge){offset, length,
-				container_of(region, struct rdma_region, base)->mr->lkey};
+	return (struct ibv_sge){registered->iova + offset, length, registered->mr->lkey};
 }

@@ -10,7 +10,9 @@
 #define RETRY_DELAY (100 * MILLISECOND)
 
 enum {
-	EVENTS_PER_TURN = 16
+	EVENTS_PER_TURN = 16,
+	SOFT_IWARP_VENDOR = 0x626d74,
+	OMNI_PATH_VENDOR = 0x001175, /* and True Scale */
 };
 
 static void on_cm_ready(struct watch *watch, unsigned events);
@@ -196,14 +198,30 @@ static void on_async_retry(struct timer *timer)
 	read_async_events(container_of(timer, struct rdma_device, retry));
 }
 
+static int query_device(struct ibv_context *verbs, struct ibv_device_attr *limits,
+			struct error *error)
+{
+	int result = ibv_query_device(verbs, limits);
+
+	if (result != 0)
+		return explain_call(-abs(result), "query the RDMA device", error);
+	/* These drivers accept a region's iova, and then go by its address in our memory. */
+	if (limits->vendor_id == SOFT_IWARP_VENDOR || limits->vendor_id == OMNI_PATH_VENDOR)
+		return error_set(error, -EOPNOTSUPP,
+				 "the driver of %s cannot address registered memory from 0; use "
+				 "another device, Soft-RoCE, or a tcp:// address",
+				 verbs->device->name);
+	return 0;
+}
+
 static int open_device(struct ibv_context *verbs, struct rdma_device **opened, struct error *error)
 {
 	struct rdma_device *device = allocate(sizeof(*device));
-	int err = -ibv_query_device(verbs, &device->limits);
+	int err = query_device(verbs, &device->limits, error);
 
-	if (err != 0) {
+	if (err < 0) {
 		free(device);
-		return explain_call(-abs(err), "query the RDMA device", error);
+		return err;
 	}
 	device->verbs = verbs;
 	device->watch.ready = on_async_ready;

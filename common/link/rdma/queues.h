@@ -21,6 +21,8 @@ struct queues {
 /* Call queues_destroy() after a failure too. Asynchronous events go to `user`. */
 int queues_create(struct queues *queues, struct device_user *user, struct rdma_cm_id *id,
 		  struct ibv_pd *pd, const struct link_shape *shape, struct error *error);
+/* Moves the queue pair to the error state, in which all its requests complete. False if not. */
+bool queues_halt(struct queues *queues);
 /*
  * On return the card has let go of all memory that these queues could reach. If the driver is slow,
  * they are freed later, and keep `domain` until then.

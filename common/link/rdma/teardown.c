@@ -100,9 +100,14 @@ static void free_on_a_thread(const struct queues *queues, struct rdma_domain *do
 		pthread_detach(thread);
 }
 
+bool queues_halt(struct queues *queues)
+{
+	return queues->qp != NULL && move_to(queues->qp, IBV_QPS_ERR);
+}
+
 void queues_destroy(struct queues *queues, struct rdma_cm_id *id, struct link_domain *domain)
 {
-	bool is_halted = queues->qp != NULL && move_to(queues->qp, IBV_QPS_ERR);
+	bool is_halted = queues_halt(queues);
 
 	if (queues->qp != NULL)
 		id->qp = NULL;

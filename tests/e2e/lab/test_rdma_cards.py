@@ -63,6 +63,12 @@ def test_a_refused_queue_pair_names_the_card_and_where_to_look(guest):
         assert part in message
 
 
+def test_a_driver_that_ignores_the_iova_is_refused(guest):
+    server = guest.start_server("memory:1M")
+    message = Client(guest, server, env=StrictCard(guest, "soft-iwarp").env).refused()
+    assert "rxe0 cannot address registered memory from 0" in message
+
+
 def test_the_client_hears_why_the_servers_card_refused(guest):
     server = guest.start_server("memory:1M", env=StrictCard(guest, "refuses-rc", "iwarp").env)
     message = Client(guest, server, env=StrictCard(guest, "iwarp").env).refused()

@@ -21,6 +21,7 @@ static const char *const profile_names[PROFILE_COUNT] = {
 	[PROFILE_NO_SENDS_AFTER_ERROR] = "no-sends-after-error",
 	[PROFILE_IWARP] = "iwarp",
 	[PROFILE_REFUSES_RC] = "refuses-rc",
+	[PROFILE_SOFT_IWARP] = "soft-iwarp",
 };
 
 static const char *const kind_names[] = {

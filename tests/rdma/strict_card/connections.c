@@ -96,6 +96,7 @@ int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_
 
 	require(pd != NULL, "a QP in the PD that a whole device shares");
 	require(cap.max_send_sge > 0 && cap.max_recv_sge > 0, "a QP with no SGEs");
+	require(!qp_init_attr->sq_sig_all, "with sq_sig_all, ConnectX delivers READs by memcpy()");
 	if (should_fail(__func__))
 		return -1;
 	if (is_refused(&cap)) {

@@ -9,7 +9,9 @@ enum {
 static struct ibv_context_ops real;
 static int (*real_query_port)(struct ibv_context *, uint8_t, struct ibv_port_attr *, size_t);
 
-static void check_span(const struct ibv_qp *qp, const struct ibv_sge *span, unsigned access)
+/* ConnectX's library delivers a small message by memcpy(), to the address in the SGE. */
+static void check_span(const struct ibv_qp *qp, const struct ibv_sge *span, unsigned access,
+		       bool may_be_copied_to)
 {
 	require(span->length > 0, "an SGE of length 0, which some cards take for 2 GiB");
 	list_for_each(object, &objects, struct object, node) {
@@ -21,6 +23,8 @@ static void check_span(const struct ibv_qp *qp, const struct ibv_sge *span, unsi
 			"an SGE beyond its MR");
 		require((object->mr.access & access) == access, "an MR has access 0x%x, not 0x%x",
 			object->mr.access, access);
+		require(!may_be_copied_to || object->mr.iova == (uintptr_t)mr->addr,
+			"a receive's SGE holds no true address");
 		return;
 	}
 	require(false, "an lkey that is not of the QP's PD");
@@ -54,7 +58,7 @@ static void check_send(const struct object *object, const struct ibv_send_wr *re
 	for (int i = 0; i < request->num_sge; i++) {
 		size += request->sg_list[i].length;
 		if (!(request->send_flags & IBV_SEND_INLINE))
-			check_span(object->real, &request->sg_list[i], access);
+			check_span(object->real, &request->sg_list[i], access, false);
 	}
 	if (request->send_flags & IBV_SEND_INLINE)
 		require(!is_read && size <= object->qp.cap.max_inline_data,
@@ -91,7 +95,7 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *chain, struct ibv_re
 		return errno;
 	for (const struct ibv_recv_wr *request = chain; request != NULL; request = request->next) {
 		require(request->num_sge == 1, "a receive with %d SGEs", request->num_sge);
-		check_span(qp, request->sg_list, IBV_ACCESS_LOCAL_WRITE);
+		check_span(qp, request->sg_list, IBV_ACCESS_LOCAL_WRITE, true);
 		require(++object->qp.receive_count <= object->qp.cap.max_recv_wr,
 			"the receive queue overflows");
 	}

@@ -31,6 +31,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
 		device_attr->max_sge = device_attr->max_sge_rd = 1;
 	if (has_profile(PROFILE_ONE_READ))
 		device_attr->max_qp_rd_atom = device_attr->max_qp_init_rd_atom = 1;
+	if (has_profile(PROFILE_SOFT_IWARP))
+		device_attr->vendor_id = 0x626d74;
 	return result;
 }
 
