@@ -215,7 +215,7 @@ static void advance_stop(struct attachment *attachment)
 	if (attachment->state == ATTACHMENT_UNBOUND) {
 		attachment->state = ATTACHMENT_RELEASED;
 		loop_post(attachment->binding.home, attachment->stopped);
-	} else if (attachment->is_forced || attachment->client.service.stop_count > 1) {
+	} else if (attachment->is_forced || attachment->client.remote->state == REMOTE_FAILED) {
 		take_step(attachment, &forced);
 	} else if (!timer_is_running(&attachment->user_timer)) {
 		take_step(attachment, &gentle);

@@ -88,6 +88,12 @@ static void reap_child(struct service *service)
 	ask_to_stop(service);
 }
 
+/* systemd repeats itself when a stop takes long. That is nobody's order to drop the data. */
+static bool is_reminder(const struct service *service, const struct signalfd_siginfo *info)
+{
+	return service->stop_count > 0 && info->ssi_signo == SIGTERM && info->ssi_pid == 1;
+}
+
 static void on_signals(struct watch *watch, unsigned events)
 {
 	struct service *service = container_of(watch, struct service, signals);
@@ -100,7 +106,7 @@ static void on_signals(struct watch *watch, unsigned events)
 			service->events->reload(service);
 		else if (service->child > 0)
 			kill(service->child, (int)info.ssi_signo); /* it needs us until it ends */
-		else
+		else if (!is_reminder(service, &info))
 			stop_for_signal(service, (int)info.ssi_signo);
 	}
 }
