@@ -91,17 +91,30 @@ static void measure_server(struct metrics *metrics, const struct labels *labels,
 		measure_export(metrics, labels, export.part);
 }
 
-static int check_no_memory_export(const char *path, uint64_t timeout, struct error *error)
+static int check_outlasts_restart(json_object *export, struct error *error)
+{
+	if (report_flag(export, "memory"))
+		return error_set(error, -EBUSY,
+				 "a restart would erase the memory export '%s'; restart the "
+				 "server once its data is no longer needed",
+				 report_text(export, "name").text);
+	if (report_flag(export, "added"))
+		return error_set(
+			error, -EBUSY,
+			"a restart would drop '%s', which 'add' made; put it in the config "
+			"file and reload, or remove it",
+			report_text(export, "name").text);
+	return 0;
+}
+
+static int check_nothing_to_lose(const char *path, uint64_t timeout, struct error *error)
 {
 	json_object *report;
 	int err = caller_ask_at(path, request_create("status"), timeout, &report, error);
 
 	report_for_each(export, report, "exports")
-		if (report_flag(export.part, "memory"))
-			err = error_set(error, -EBUSY,
-					"a restart would erase the memory export '%s'; restart the "
-					"server once its data is no longer needed",
-					report_text(export.part, "name").text);
+		if (err == 0)
+			err = check_outlasts_restart(export.part, error);
 	json_object_put(report);
 	return err;
 }
@@ -114,13 +127,13 @@ static int check_restart(const struct caller *caller)
 	int err = caller_find_all(caller, &list, &error);
 
 	for (unsigned i = 0; i < list.count && (err == 0 || err == -ENOENT); i++)
-		err = check_no_memory_export(list.paths[i].text, caller->timeout, &error);
+		err = check_nothing_to_lose(list.paths[i].text, caller->timeout, &error);
 	free(list.paths);
 	return err == 0 || err == -ENOENT ? EXIT_OK : command_failed(&error);
 }
 
 static const struct option_spec restart_options[] = {
-	{"safe-to-restart", NULL, "print no status; fail if a server may have a memory export",
+	{"safe-to-restart", NULL, "print no status; fail if a restart may lose an export",
 	 option_switch, .offset = 0},
 	{0},
 };

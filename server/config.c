@@ -114,7 +114,7 @@ static int take_export(struct config *config, const struct config_section *secti
 
 	export_settings_init(export);
 	export->name = section->name;
-	export->is_from_config = true;
+	export->origin = EXPORT_FROM_CONFIG;
 	config->export_places[config->export_count++] = section->place;
 	for (size_t i = 0; i < ARRAY_LENGTH(foreign) && err == 0; i++)
 		err = check_placement(section, foreign[i].specs, "[server]", error);

@@ -425,9 +425,9 @@ int export_open(struct server *server, const struct export_settings *settings, s
 	export->cache = settings->store.cache;
 	export->given_id = id_of_text(settings->store.id != NULL ? settings->store.id : "");
 	export->is_read_only = store->is_read_only;
-	export->is_from_config = settings->is_from_config;
+	export->origin = settings->origin;
 	export->writers = settings->writers;
-	export->config_writers = settings->is_from_config ? settings->writers : 0;
+	export->config_writers = settings->origin == EXPORT_FROM_CONFIG ? settings->writers : 0;
 	export->access = settings->access;
 	export->known_size = atomic_load(&store->size);
 	export->stats = allocate(server->world.worker_count * sizeof(*export->stats));

@@ -10,12 +10,18 @@
 
 struct server;
 
+enum export_origin {
+	EXPORT_FROM_COMMAND_LINE,
+	EXPORT_FROM_CONFIG,
+	EXPORT_ADDED, /* a restart forgets it */
+};
+
 struct export_settings {
 	const char *name;
 	struct store_settings store;
 	unsigned writers;
 	struct access_rules access;
-	bool is_from_config;
+	enum export_origin origin;
 };
 
 enum export_state {
@@ -51,7 +57,7 @@ struct export
 	enum store_cache cache;
 	struct id given_id; /* a hash of --id */
 	bool is_read_only;  /* a reload can set it while the store stays open for writing */
-	bool is_from_config;
+	enum export_origin origin;
 	unsigned writers;
 	unsigned config_writers; /* what last took effect from the config file, or 0 */
 	struct access_rules access;

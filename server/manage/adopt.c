@@ -50,11 +50,15 @@ int adopt_check_daemon(const struct daemon *daemon, const struct daemon_settings
 int adopt_check_export(const struct export *export, const struct export_settings *settings,
 		       struct error *error)
 {
-	if (!texts_differ(export->source, settings->store.source))
+	const char *source = settings->store.source;
+
+	/* Memory of another size is what the file says after a `resize`. */
+	if (!texts_differ(export->source, source) ||
+	    (export->dies_with_server && source_is_memory(source)))
 		return 0;
 	return error_set(error, -EINVAL,
-			 "'%s' serves another source, %s; 'remove' it and reload, or restart the "
-			 "server",
+			 "'%s' serves another source, %s; if it is the same, write it so; else "
+			 "'remove' it and reload, or restart the server",
 			 export->name, export->source);
 }
 
@@ -102,6 +106,7 @@ void adopt_export_settings(struct change *change, struct export *export,
 	const struct store_settings *wish = &settings->store;
 	struct id given_id = id_of_text(wish->id != NULL ? wish->id : "");
 	const struct difference differences[] = {
+		{"source", texts_differ(export->source, wish->source)},
 		{"id", !id_equal(&export->given_id, &given_id)},
 		{"data-path", export->data_path != wish->data_path},
 		{"cache", export->cache != wish->cache},
@@ -119,7 +124,7 @@ void adopt_export_settings(struct change *change, struct export *export,
 			    export->name);
 	export->access = settings->access;
 	export->is_read_only = export->store->is_read_only || wish->is_read_only;
-	export->is_from_config = true;
+	export->origin = EXPORT_FROM_CONFIG;
 	adopt_writers(change, export, settings->writers);
 }
 

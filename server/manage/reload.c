@@ -49,7 +49,7 @@ static void finish(struct change *change)
 /* An export that `add` made was never in the file, and stays. */
 static bool is_dropped(const struct reload *reload, const struct export *export)
 {
-	return export->state == EXPORT_SERVING && export->is_from_config &&
+	return export->state == EXPORT_SERVING && export->origin == EXPORT_FROM_CONFIG &&
 	       config_find_export(reload->config, export->name) == NULL;
 }
 

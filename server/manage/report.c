@@ -125,6 +125,7 @@ static void put_export(json_object *item, struct export *export)
 	fields_put_id(item, "id", &store->id);
 	report_put_text(item, "source", export->source);
 	report_put_flag(item, "memory", export->dies_with_server);
+	report_put_flag(item, "added", export->origin == EXPORT_ADDED);
 	fields_put_number(item, "size_bytes", atomic_load(&store->size));
 	report_put_flag(item, "read_only", export->is_read_only);
 	fields_put_number(item, "writers", export->writers);

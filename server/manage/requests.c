@@ -112,6 +112,7 @@ static int start_add(struct errand *errand, json_object *request)
 	struct change *change = &errand->change;
 	int err = read_export_settings(request, &errand->settings, &change->error);
 
+	errand->settings.origin = EXPORT_ADDED;
 	if (err == 0)
 		err = access_check_rules(&errand->settings.access, change->daemon->keyring,
 					 &change->error);

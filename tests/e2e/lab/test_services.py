@@ -73,9 +73,11 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
     assert not runs_replaced_binary(guest, client)
     assert int(guest.run(["blockdev", "--getsize64", DISK]).stdout) == 2048 * MiB
 
-    guest.run(["rdma-nbd-server", "add", "scratch=memory:1M"])
     server = main_pid(guest, "rdma-nbd-server")
-    assert "keeps running the old release" in install(guest, package_folder).stdout
+    for obstacle in ("rdma-nbd-server add scratch=memory:1M",
+                     "rdma-nbd-server remove scratch; echo slip >>/etc/rdma-nbd/server.conf"):
+        upgrade = guest.run(f"{obstacle}; sh /run/dpkg/info/rdma-nbd.postinst configure 0")
+        assert "keeps running the old release" in upgrade.stdout
     assert main_pid(guest, "rdma-nbd-server") == server
     load.stop()
 
@@ -91,13 +93,16 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
     guest.fsck("/srv/data.img")
 
 
-def test_units_wait_for_an_address_and_a_server_that_come_late(systemd_guest, package_folder):
+def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, package_folder):
     guest = systemd_guest
     install(guest, package_folder)
     guest.run(["rdma-nbd-server", "keygen", "/etc/rdma-nbd/key.psk"])
     guest.write("/etc/rdma-nbd/server.conf",
                 "[server]\nlisten = 192.0.2.77\n[export data]\nsource = memory:4M\n")
     guest.write("/etc/rdma-nbd/disks/data.conf", "target = 192.0.2.77/data\n")
+    guest.run("mkdir /run/systemd/system/rdma-nbd-disk@.service.d")
+    guest.write("/run/systemd/system/rdma-nbd-disk@.service.d/hasty.conf",
+                "[Service]\nTimeoutStopSec=200ms\n")
     guest.run("systemctl start --no-block rdma-nbd-disk@data")
     wait_for(lambda: "waiting for 192.0.2.77" in journal(guest, "rdma-nbd-disk@data"), "the client")
     guest.run("systemctl start --no-block rdma-nbd-server")
@@ -107,6 +112,12 @@ def test_units_wait_for_an_address_and_a_server_that_come_late(systemd_guest, pa
     guest.run("ip address add 192.0.2.77/24 dev lab0")
     guest.run("systemctl start rdma-nbd-server rdma-nbd-disk@data")
     assert guest.read(DISK, 0, 512) == bytes(512)
+
+    # The shell holds the disk while systemd loses patience, and sends SIGTERM again.
+    guest.run(f"exec 3<{DISK}; systemctl stop rdma-nbd-disk@data; "
+              f"dd if=/dev/zero of={DISK} bs=4k count=1 oflag=direct")
+    assert "'final-sigterm' timed out" in journal(guest, "rdma-nbd-disk@data")
+    wait_for(lambda: guest.run(["test", "-e", DISK], check=False).status == 1, "the disk to go")
 
 
 def mount_through_units(pair, package_folder):

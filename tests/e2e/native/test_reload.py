@@ -59,9 +59,10 @@ def test_reloads_good_and_bad_leave_a_load_alone(native):
 
 def test_what_needs_a_restart_is_named_and_the_rest_is_applied(native):
     server = start_configured(native, {"a": "source = memory:1M"}, "workers = 1\nkey = overruled")
-    configure(server, {"a": "source = memory:1M\nid = new\nwriters = 3"}, "workers = 2")
-    workers, identity = server.control("reload").stderr.splitlines()
+    configure(server, {"a": "source = memory:2M\nid = new\nwriters = 3"}, "workers = 2")
+    workers, source, identity = server.control("reload").stderr.splitlines()
     assert_explains(workers, "workers", "restart")
+    assert_explains(source, "a: source", "restart")
     assert_explains(identity, "a: id", "restart")
     assert exports_of(server)["a"]["writers"] == 3
 
@@ -71,7 +72,7 @@ def test_what_needs_a_restart_is_named_and_the_rest_is_applied(native):
 
 
 @pytest.mark.parametrize("source, own, word", [
-    ("memory:2M", "", "another source"),
+    ("/dev/null", "", "another source"),
     ("memory:1M", "no-auth = on", "no-auth"),
     ("memory:1M", "encrypt = off", "encrypt"),
     ("memory:1M", "listen = tcp://127.0.0.2", "listen"),

@@ -143,7 +143,7 @@ def test_control_characters_never_reach_the_terminal(native):
     assert server.status()["exports"][0]["source"].endswith("a\\x1b[2Jb")
 
 
-def test_a_package_script_can_ask_about_memory_exports(native):
+def test_a_package_script_can_ask_what_a_restart_would_lose(native):
     env = {"RDMA_NBD_RUNTIME_DIR": f"{native.tmpfs}/run"}
 
     def ask(*words):
@@ -152,6 +152,9 @@ def test_a_package_script_can_ask_about_memory_exports(native):
     assert ask().status == 0
     native.start_server(native.image(MiB), control=None, env=env)
     assert ask().status == 0
+    native.run([native.server_binary, "add", f"extra={native.path('extra')}", "--size=1M"], env=env)
+    assert_explains(ask().stderr, "extra", "config file")
+    native.run([native.server_binary, "remove", "extra"], env=env)
     server = native.start_server("scratch=memory:1M", control=None, env=env)
     assert ask().status == 1
     assert_explains(ask().stderr, "scratch")
