@@ -20,6 +20,8 @@ struct plate {
 	uint64_t epoch;        /* of the lease under which it is written; 0 for a reader */
 };
 
+static_assert(offsetof(struct plate, epoch) == 792, "a client of an older release may write it");
+
 /* Fails with -EBUSY if the device has a client. `fd` is -1, or one that a restart carried over. */
 int plate_lock(struct device device, int *fd, struct error *error);
 /* All zeroes if it was never written. */

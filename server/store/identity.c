@@ -1,4 +1,7 @@
-/* Tells one source from another by facts that outlast a reboot, which device numbers do not. */
+/*
+ * Tells one source from another by facts that outlast a reboot, which device numbers do not. Their
+ * text is a format: if it changed, clients that wait through an upgrade would fail.
+ */
 #include <fcntl.h>
 #include <glob.h>
 #include <linux/fs.h>
