@@ -88,10 +88,13 @@ static void reap_child(struct service *service)
 	ask_to_stop(service);
 }
 
-/* systemd repeats itself when a stop takes long. That is nobody's order to drop the data. */
+/*
+ * systemd repeats itself when a stop takes long, and adds SIGHUP when it ends a login. Neither is
+ * anybody's order to drop the data.
+ */
 static bool is_reminder(const struct service *service, const struct signalfd_siginfo *info)
 {
-	return service->stop_count > 0 && info->ssi_signo == SIGTERM && info->ssi_pid == 1;
+	return service->stop_count > 0 && (info->ssi_signo == SIGHUP || info->ssi_pid == 1);
 }
 
 static void on_signals(struct watch *watch, unsigned events)

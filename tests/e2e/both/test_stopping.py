@@ -4,6 +4,7 @@ import signal
 from contextlib import suppress
 
 import nbd
+import pytest
 
 from harness import KiB, MiB, pattern, start_write
 
@@ -46,3 +47,16 @@ def test_sigint_stops_a_server_that_still_has_a_client(node, data_path):
         assert program.wait() == 0
         assert not node.exists(program.options["control"])
     assert node.read(image, 0, BLOCK) == pattern(BLOCK)
+
+
+@pytest.mark.parametrize("second, status", [(signal.SIGHUP, 0), (signal.SIGTERM, 1)])
+def test_only_a_deliberate_second_signal_gives_up_the_last_flush(native, second, status):
+    client = native.serve(native.image(MiB))
+    client.connect().pwrite(pattern(BLOCK), 0)
+    client.server.pause()
+    client.signal(signal.SIGTERM)
+    client.wait_for_log("stopping on SIGTERM")
+    client.signal(second)
+    client.control("status", check=False)  # by its end, the signal has been read
+    client.server.resume()
+    assert client.wait() == status

@@ -98,6 +98,19 @@ def test_a_device_in_use_stays_until_it_is_released(guest, frontend):
     assert guest.read(f"{guest.mount(image, '-o', 'ro')}/late") == pattern(100 * KiB)
 
 
+def test_a_second_sigterm_removes_a_device_that_is_in_use(guest, frontend):
+    client = guest.start_client(start_server(guest)[1], command="attach", frontend=frontend)
+    device = client.device
+    reader = guest.spawn(f"exec sleep 600 <{device}")
+    guest.wait_for(lambda: guest.read_text(f"/proc/{reader.pid}/comm") == "sleep\n", "sleep")
+    client.signal(signal.SIGTERM)
+    client.wait_for_log("so the stop waits")
+    client.signal(signal.SIGTERM)
+    assert client.wait() == 1 and "told again" in client.log
+    reader.kill()
+    guest.wait_for(lambda: not is_attached(guest, device), "the device to go")
+
+
 @pytest.mark.parametrize("frontend, start", [("nbd", 0), ("ublk", MiB)], ids=["whole", "partition"])
 def test_a_stop_waits_for_a_writer_that_is_still_closing_the_device(guest, frontend, start):
     image, server = start_server(guest)
