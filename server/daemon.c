@@ -74,13 +74,19 @@ int daemon_open_export(struct daemon *daemon, const struct export_settings *sett
 
 	if (err < 0)
 		return err;
+
+	bool was_created = store->was_created;
+
 	if (store_settings.data_path == DATA_PATH_ONE_SIDED)
 		err = try_window(daemon, store, error);
-	if (err < 0) {
+	if (err < 0)
 		store->ops->close(store);
-		return err;
-	}
-	return export_open(&daemon->server, settings, store, export, error);
+	else
+		err = export_open(&daemon->server, settings, store, export, error);
+	/* The next try would take it for the file that its writers knew. */
+	if (err < 0 && was_created)
+		unlink(store_settings.source);
+	return err;
 }
 
 /* Start-up. Each step that may have to wait is a try, and gives -ECANCELED if told to stop. */

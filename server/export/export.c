@@ -382,7 +382,8 @@ static void notice_other_writer(struct export *export)
 
 	if (history->writers.count > 0 &&
 	    (store->was_created || was_written(&history->stamp, &store->first_stamp))) {
-		log_warning("%s: %s %s, so its waiting writers cannot resume; attach them afresh",
+		log_warning("%s: %s %s, so its waiting writers cannot resume; check that it is the "
+			    "right file, then attach them afresh",
 			    export->name, export->source,
 			    store->was_created ? "was missing, and is now a new, empty file"
 					       : "was written to while it was not exported");

@@ -73,7 +73,9 @@ static int refuse_as_lost(const struct lease_table *table, const struct lease_cl
 		return error_set(error, -ESTALE,
 				 "the lease was lost, and another writer, %s, has the export; %s",
 				 table->leases[table->count - 1].claim.holder, advice);
-	return error_set(error, -ESTALE, "the lease was lost to another writer or by eviction; %s",
+	return error_set(error, -ESTALE,
+			 "the lease was lost to another writer, by eviction, or with a change to "
+			 "the file that the server's log names; %s",
 			 advice);
 }
 

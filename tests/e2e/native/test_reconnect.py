@@ -90,6 +90,11 @@ def test_a_writer_does_not_resume_on_a_new_file_with_the_old_id(native):
     disk.pwrite(DATA, 0)
     client.server.stop()
     os.unlink(native.path("disk"))
+    state, = (path for path in state_files(client.server) if path.endswith(".json"))
+    os.rename(state, f"{state}.kept")
+    native.write(state, "a start that fails must leave no file")
+    client.server.refused()
+    os.rename(f"{state}.kept", state)
     assert "new, empty file" in client.server.start().log
     assert_fails_for_good(client, disk, "lease was lost")
 
