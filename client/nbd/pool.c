@@ -2,12 +2,10 @@
 
 #include <stdlib.h>
 
-#include "client/nbd/protocol.h"
-
 #define RECLAIM_INTERVAL (250 * MILLISECOND)
 #define PIECE_BYTES_MIN (64 * KIB)
 #define PIECE_BYTES_MAX (2 * MIB)
-#define KERNEL_REQUEST_BYTES (1280 * KIB)
+#define KERNEL_REQUEST_BYTES (4 * MIB) /* by default; older kernels stop at 1280 KiB */
 
 static void on_reclaim_timer(struct timer *timer)
 {
@@ -94,10 +92,7 @@ uint32_t nbd_pool_piece_bytes(const struct nbd_pool *pool)
 
 uint32_t nbd_pool_gather_bytes(const struct nbd_pool *pool)
 {
-	uint64_t whole = pool->arena.page_count * ARENA_PAGE_BYTES;
-	uint64_t wanted = max_u64(whole / 4, KERNEL_REQUEST_BYTES);
-
-	return (uint32_t)min_u64(min_u64(wanted, whole), NBD_PAYLOAD_BYTES_MAX);
+	return (uint32_t)min_u64(pool->arena.page_count * ARENA_PAGE_BYTES, KERNEL_REQUEST_BYTES);
 }
 
 size_t nbd_pool_read_share(const struct nbd_pool *pool)

@@ -256,8 +256,8 @@ static void the_kernels_largest_read_can_fail_alone(void **state)
 {
 	int fd = connect_peer();
 
-	send_request(fd, NBD_READ, 0, 0, 1280 * KIB);
-	assert_int_equal(complete(-EIO).length, 1280 * KIB);
+	send_request(fd, NBD_READ, 0, 0, 4 * MIB);
+	assert_int_equal(complete(-EIO).length, 4 * MIB);
 	assert_int_equal(receive_error(fd), NBD_EIO);
 	assert_false(drain(fd));
 	close(fd);
