@@ -92,9 +92,20 @@ prepare_systemd() {
 	ln -sf /dev/null /new/etc/tmpfiles.d/tmp.conf
 	# Drivers for the rest of QEMU's hardware only cost time.
 	ln -sf /dev/null /new/etc/udev/rules.d/80-drivers.rules
+	# So do the generators, at each daemon-reload.
+	mkdir -p /new/etc/systemd/system-generators
+	for generator in /new/lib/systemd/system-generators/*; do
+		[ "${generator##*/}" = systemd-fstab-generator ] ||
+			ln -sf /dev/null "/new/etc/systemd/system-generators/${generator##*/}"
+	done
 	cd /new/etc/systemd/system
 	ln -s /lib/systemd/system/multi-user.target default.target
-	for unit in getty.target ldconfig.service modprobe@drm.service timers.target; do
+	for unit in getty.target timers.target dev-hugepages.mount dev-mqueue.mount \
+		sys-kernel-debug.mount sys-kernel-tracing.mount sys-kernel-config.mount \
+		sys-fs-fuse-connections.mount ldconfig.service modprobe@drm.service \
+		modprobe@configfs.service modprobe@fuse.service systemd-binfmt.service \
+		systemd-logind.service systemd-random-seed.service systemd-sysusers.service \
+		systemd-update-utmp.service systemd-update-utmp-runlevel.service; do
 		ln -s /dev/null $unit
 	done
 	mkdir multi-user.target.wants

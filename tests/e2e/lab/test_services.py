@@ -60,7 +60,8 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
             follow(guest, package_folder, block)
     assert guest.run(["findmnt", "-no", "SOURCE", "/mnt/data"]).stdout.startswith("/dev/nbd")
     server, client = main_pid(guest, "rdma-nbd-server"), main_pid(guest, "rdma-nbd-disk@data")
-    load = guest.start_load("/mnt/data/file", size=4 * MiB)
+    # At full speed it would leave dpkg and systemd a fifth of the only CPU.
+    load = guest.start_load("/mnt/data/file", size=4 * MiB, rate="800k")
 
     assert f"rdma-nbd-client restart {DISK}" in install(guest, package_folder).stdout
     assert main_pid(guest, "rdma-nbd-server") not in (0, server)
@@ -72,6 +73,7 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
         load.wait_for_progress()
     assert not runs_replaced_binary(guest, client)
     assert int(guest.run(["blockdev", "--getsize64", DISK]).stdout) == 2048 * MiB
+    load.stop()
 
     server = main_pid(guest, "rdma-nbd-server")
     for obstacle in ("rdma-nbd-server add scratch=memory:1M",
@@ -79,7 +81,6 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
         upgrade = guest.run(f"{obstacle}; sh /run/dpkg/info/rdma-nbd.postinst configure 0")
         assert "keeps running the old release" in upgrade.stdout
     assert main_pid(guest, "rdma-nbd-server") == server
-    load.stop()
 
     guest.os("sync")
     guest.os("kill", client, 9)
