@@ -10,6 +10,7 @@ from labkit import Cable, Guest, wait_for
 from .node import Node, binaries_folder
 
 MODULES = ["dm-mod", "dm-flakey", "dm-delay", "sch_netem"]
+DETOUR_MODULES = ["ifb", "sch_ingress", "cls_matchall", "act_mirred"]
 MKFS = {"ext4": ["mkfs.ext4", "-qF", "-E", "lazy_journal_init=1"], "xfs": ["mkfs.xfs", "-qf"]}
 FSCK = {"ext4": ["e2fsck", "-fn"], "xfs": ["xfs_repair", "-n", "-f"]}
 PORTS = itertools.count(11000)
@@ -164,10 +165,24 @@ class PersistentNode(GuestNode):
         self._mount_folder()
         super().prepare_folder()
         self.os("sync")
+        self._hide_send_errors()
 
     def boot(self):
         super().boot()
         self._mount_folder()
+        self._hide_send_errors()
+
+    def _hide_send_errors(self):
+        """
+        As the carrier goes or comes, the kernel refuses packets for a moment. Soft-RoCE then fails
+        its management queue pair for good, where a card would only lose them. On a detour through
+        an ifb device, every send succeeds.
+        """
+        if not self.exists("/run/detour"):
+            self.machine.run("set -e; " + "".join(
+                f"ip link set ifb{cable} up; tc qdisc add dev lab{cable} clsact; tc filter add dev "
+                f"lab{cable} egress matchall action mirred egress redirect dev ifb{cable}; "
+                for cable in range(len(self.addresses))) + ": >/run/detour")
 
     def _mount_folder(self):
         self.machine.run(["mount", "--mkdir", "-t", "ext4", self._folder_disk, self.folder])
@@ -218,7 +233,8 @@ class Lab(ExitStack):
         return Pair(GuestNode(server, trial), DisposableNode(client, trial), [])
 
     def pair(self, trial):
-        guests = [self._guest(number, number=number, cpus=1, memory="1G", disks=[None, None])
+        guests = [self._guest(number, number=number, cpus=1, memory="1G", disks=[None, None],
+                              modules=MODULES + DETOUR_MODULES)
                   for number in (1, 2)]
         self._cables = self._cables or [Cable(*guests), Cable(*guests)]
         for cable in self._cables:
@@ -230,8 +246,8 @@ class Lab(ExitStack):
             guest.boot()
         return Pair(*(PersistentNode(guest, trial) for guest in guests), self._cables)
 
-    def _guest(self, key, **settings):
+    def _guest(self, key, modules=MODULES, **settings):
         if key not in self._guests:
             self._guests[key] = self.enter_context(
-                Guest(modules=MODULES, parallel=False, **settings))
+                Guest(modules=modules, parallel=False, **settings))
         return self._guests[key]
