@@ -75,6 +75,12 @@ def test_attach_returns_a_working_device_and_detach_ends_its_client(guest, front
     assert "rdma-nbd-disk" not in guest.os("listdir", "/dev/disk/by-id")
 
 
+def hold_open(guest, device):
+    reader = guest.spawn(f"exec sleep 600 <{device}")
+    guest.wait_for(lambda: guest.read_text(f"/proc/{reader.pid}/comm") == "sleep\n", "sleep")
+    return reader
+
+
 def test_a_device_in_use_stays_until_it_is_released(guest, frontend):
     image, server = start_server(guest)
     client = guest.start_client(server, command="attach", frontend=frontend)
@@ -82,8 +88,7 @@ def test_a_device_in_use_stays_until_it_is_released(guest, frontend):
     mapped = guest.dm(f"0 8 linear {device} 0")
     assert "is held by /dev/dm-" in refusal(guest, "detach", device)
     guest.undo(mapped)
-    reader = guest.spawn(f"exec sleep 600 <{device}")
-    guest.wait_for(lambda: guest.read_text(f"/proc/{reader.pid}/comm") == "sleep\n", "sleep")
+    reader = hold_open(guest, device)
     assert f"process {reader.pid} (sleep)" in refusal(guest, "detach", device)
     reader.kill()
     folder = guest.filesystem(device=device)
@@ -101,8 +106,7 @@ def test_a_device_in_use_stays_until_it_is_released(guest, frontend):
 def test_a_second_sigterm_removes_a_device_that_is_in_use(guest, frontend):
     client = guest.start_client(start_server(guest)[1], command="attach", frontend=frontend)
     device = client.device
-    reader = guest.spawn(f"exec sleep 600 <{device}")
-    guest.wait_for(lambda: guest.read_text(f"/proc/{reader.pid}/comm") == "sleep\n", "sleep")
+    reader = hold_open(guest, device)
     client.signal(signal.SIGTERM)
     client.wait_for_log("so the stop waits")
     client.signal(signal.SIGTERM)
