@@ -1,4 +1,4 @@
-"""The lab: throw-away Linux guests with Soft-RoCE, nbd and ublk, driven from the host.
+"""The lab: throw-away Linux guests with software RDMA, nbd and ublk, driven from the host.
 
 See docs/lab.md. A guest and the host itself are driven through the same `Machine` interface.
 """

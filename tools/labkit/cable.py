@@ -45,7 +45,7 @@ class Port:
 
 
 class Cable:
-    """Joins two guests that are off. Their Nth cable is interface labN, RDMA device rxeN."""
+    """Joins two guests that are off. Their Nth cable is interface labN, device rxeN or siwN."""
 
     def __init__(self, first: Guest, second: Guest) -> None:
         assert len(first.ports) == len(second.ports) and first.number != second.number

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .agent import CHUNK_BYTES, write_all
 from .errors import LabError
-from .guest import Guest
+from .guest import FABRICS, Guest
 from .kernel import DEFAULT_VERSION, PACKAGES
 from .process import Process
 
@@ -27,11 +27,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tools/lab",
         description="Run a command, or a shell, as root in a throw-away Linux guest with "
-                    "Soft-RoCE (at $ADDR), nbd and ublk. The guest sees this host's files; its "
+                    "RDMA (at $ADDR), nbd and ublk. The guest sees this host's files; its "
                     "changes to them are forgotten.",
         epilog=f"Exits with the command's status, or {LAB_FAILED} if the lab itself failed.")
     parser.add_argument("--kernel", default=DEFAULT_VERSION, metavar="VERSION",
-                        help=f"{' or '.join(PACKAGES)} (default: %(default)s)")
+                        help=f"{', '.join(PACKAGES)} or a folder (default: %(default)s)")
+    parser.add_argument("--fabric", choices=FABRICS, default="rxe",
+                        help="Soft-RoCE or Soft-iWARP (default: %(default)s)")
     parser.add_argument("--cpus", type=int, default=2, metavar="N", help="default: %(default)s")
     parser.add_argument("--memory", default="4G", metavar="SIZE", help="default: %(default)s")
     parser.add_argument("--disk", type=Path, action="append", metavar="FILE",
@@ -93,7 +95,7 @@ def run(options: argparse.Namespace) -> int:
             stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
             print("lab: booting; leave the shell to end the guest", file=sys.stderr)
         guest = stack.enter_context(Guest(
-            kernel=options.kernel, cpus=options.cpus, memory=options.memory,
+            kernel=options.kernel, fabric=options.fabric, cpus=options.cpus, memory=options.memory,
             disks=options.disk or [None], shares=options.share, systemd=options.systemd,
             terminal=interactive))
         guest.boot()

@@ -17,9 +17,11 @@ from .errors import LabError, MachineDied, TimedOut
 from .kernel import DEFAULT_VERSION, Kernel
 from .machine import Machine
 from .qemu import Qemu, escaped
+from .siw import needed_modules, siw_module
 from .tunnel import open_tunnel
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+FABRICS = ("rxe", "siw")
 BOOT_ATTEMPTS = 3
 BOOT_TIMEOUT = 300
 DISK_BYTES = 8 << 30
@@ -32,11 +34,12 @@ KERNEL_OPTIONS = ("console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off 
 class Guest(Machine):
     """Off until `boot`. Use it in a `with` block, which ends it and removes its files."""
 
-    def __init__(self, *, kernel: str = DEFAULT_VERSION, cpus: int = 2, memory: str = "4G",
-                 number: int = 1, disks: Sequence[Path | None] = (None,),
+    def __init__(self, *, kernel: str = DEFAULT_VERSION, fabric: str = "rxe", cpus: int = 2,
+                 memory: str = "4G", number: int = 1, disks: Sequence[Path | None] = (None,),
                  shares: Sequence[Path] = (), modules: Sequence[str] = (),
                  systemd: bool = False, terminal: bool = False, parallel: bool = True) -> None:
         """
+        `fabric` is "rxe" for Soft-RoCE or "siw" for Soft-iWARP, and names its RDMA devices.
         `number` is the last part of its addresses. `disks` become /dev/vda and so on, and keep
         their contents across a power-off; None stands for a blank one. `shares` are host folders
         that it may write to. `modules` are loaded at boot, which is faster than modprobe later.
@@ -44,7 +47,11 @@ class Guest(Machine):
         stdout. Without `parallel`, emulated CPUs take turns on one host thread: a little slower on
         an idle host, and many times faster on a busy one, where they would wait for each other.
         """
+        if fabric not in FABRICS:
+            raise LabError(f"unknown fabric '{fabric}'; give {' or '.join(FABRICS)}")
         self.kernel = Kernel(kernel)
+        self.fabric = fabric
+        self._siw = siw_module(self.kernel) if fabric == "siw" else None
         self.number = number
         self.name = f"lab{number}"
         self.address = f"{NETWORKS[0]}.{number}"
@@ -108,8 +115,10 @@ class Guest(Machine):
     def power_on(self) -> None:
         """Starts booting without waiting, for guests that boot side by side. Call `boot` next."""
         self.power_off()
-        (self._folder / "initramfs").write_bytes(initramfs.build(self.kernel, self._modules, {
+        modules = self._boot_modules()
+        (self._folder / "initramfs").write_bytes(initramfs.build(self.kernel, modules, {
             "name": self.name,
+            "fabric": self.fabric,
             "init": self._init,
             "machine_id": hashlib.sha256(self.name.encode()).hexdigest()[:32],
             "addresses": " ".join(self.addresses),
@@ -137,6 +146,12 @@ class Guest(Machine):
 
     def connect(self, path: str) -> socket.socket:
         return open_tunnel(self.channel, path)
+
+    def _boot_modules(self) -> dict[str, bytes]:
+        if not self._siw:
+            return self.kernel.boot_modules(["rdma_rxe", *self._modules])
+        return {**self.kernel.boot_modules([*needed_modules(self._siw), *self._modules]),
+                self._siw.name: self._siw.read_bytes()}
 
     def _arguments(self) -> list[str]:
         arguments = [

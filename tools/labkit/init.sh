@@ -4,6 +4,7 @@
 # A failure here ends the guest. /settings defines:
 #   name, machine_id      who this guest is
 #   init                  "systemd", or "shell" for no init system
+#   fabric                "rxe" or "siw"
 #   modules               files to load, in order
 #   module_folder         where on the host the other modules are
 #   addresses             one for each network interface
@@ -64,7 +65,7 @@ take_own_identity() {
 	done
 }
 
-# Interface labN is cable N or, with no cable, a dummy. Its RDMA device is rxeN.
+# Interface labN is cable N or, with no cable, a dummy. Its RDMA device is rxeN or siwN.
 start_network() {
 	ip link set lo up
 	number=0
@@ -74,7 +75,7 @@ start_network() {
 		ip link set $interface name lab$number
 		ip address add "$address/24" dev lab$number
 		ip link set lab$number mtu 9000 up
-		chroot /new rdma link add rxe$number type rxe netdev lab$number
+		chroot /new rdma link add "$fabric$number" type "$fabric" netdev lab$number
 		number=$((number + 1))
 	done
 	chmod 666 /new/dev/infiniband/*

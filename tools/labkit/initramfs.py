@@ -5,16 +5,15 @@ from __future__ import annotations
 import shlex
 import stat
 from pathlib import Path
-from typing import Sequence
 
-from .kernel import Kernel, find_program
+from .kernel import Kernel
+from .programs import find_program
 
 HERE = Path(__file__).resolve().parent
 
 
-def build(kernel: Kernel, other_modules: Sequence[str], settings: dict[str, str]) -> bytes:
-    """`settings` become the shell variables that init.sh describes."""
-    modules = kernel.boot_modules(other_modules)
+def build(kernel: Kernel, modules: dict[str, bytes], settings: dict[str, str]) -> bytes:
+    """`modules` are loaded in order. `settings` become the variables that init.sh describes."""
     settings = {**settings, "modules": " ".join(modules), "module_folder": str(kernel.modules)}
     files = {
         "init": (HERE / "init.sh").read_bytes(),

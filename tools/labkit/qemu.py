@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import LabError, MachineDied
-from .kernel import find_program
+from .programs import find_program
 
 
 def kvm_is_usable() -> bool:
