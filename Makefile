@@ -72,6 +72,13 @@ build/tests/strict_card.so: $(wildcard tests/rdma/strict_card/*)
 rdma-test-tools: build/tests/strict_card.so build/tests/exercise_link build/tests/rogue_client
 	$(MAKE) VARIANT=tsan build/tsan/tests/exercise_link
 
+# The programs of past releases, for the tests of upgrades. A commit never changes, so nor do they.
+.PHONY: releases
+releases: $(patsubst %,build/releases/%/rdma-nbd-server,$(shell grep -sx '[0-9a-f]*' tests/releases))
+
+build/releases/%/rdma-nbd-server: | libraries
+	+tests/build-release $* $(@D)
+
 unit: $(UNIT_TESTS)
 	@set -e; for test in $^; do $$test; done
 
@@ -93,7 +100,7 @@ demo:
 check:
 	@tools/setup check
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay sim sim-mutants \
-		build/asan/tests/rogue_client
+		build/asan/tests/rogue_client releases
 	$(PYTEST) $(NATIVE_JOBS) -m 'not lab' $(TESTS)
 
 # The native tests in which threads hand the most to each other, under ThreadSanitizer.
@@ -107,7 +114,7 @@ test:
 	@tools/setup test
 	@$(MAKE) --no-print-directory check TESTS=
 	@$(MAKE) --no-print-directory check-threads TESTS=
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools releases
 	@$(MAKE) --no-print-directory deb
 	$(PYTEST) $(LAB_JOBS) -m lab $(TESTS)
 
@@ -115,7 +122,7 @@ test:
 soak:
 	@tools/setup test
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all sim SEEDS=$(SOAK_SEEDS)
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools releases
 	@$(MAKE) --no-print-directory deb
 	RDMA_NBD_SOAK_FAULTS=$(FAULTS) RDMA_NBD_SOAK_SEED=$(SEED) $(PYTEST) -m soak -vv -s $(TESTS)
 

@@ -1,0 +1,143 @@
+"""Today's programs work with those of every release, and either side can be upgraded under load."""
+
+import json
+
+import pytest
+
+from harness import Client, KiB, MiB, nbd_error, pattern, run_mix
+from harness.churn import Churn
+from harness.outage import state_files
+from harness.programs import flags
+from harness.release import RELEASES, release_binaries
+
+SIZE = 4 * MiB
+# Encryption rules out the one-sided path.
+MODES = {"staged": {"data_path": "staged", "encrypt": "off"},
+         "one-sided": {"data_path": "one-sided", "encrypt": "off"},
+         "encrypted": {"data_path": "staged", "encrypt": "on"}}
+# From data that travels in the message to data that takes several transfers, at both ends of the
+# export and across the edge of a huge page.
+STRETCHES = [(0, 1), (513, 512), (8 * KiB, 4 * KiB), (20 * KiB + 1, 16 * KiB),
+             (64 * KiB, 256 * KiB), (MiB + 7, 2 * MiB), (SIZE - 64 * KiB, 64 * KiB)]
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return release_binaries(request.param)
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return MODES[request.param]
+
+
+def assert_in_use(client, mode):
+    status = client.status()
+    assert [(path["state"], path["data_path"], path["encrypted"]) for path in status["paths"]] == [
+        ("up", mode["data_path"], mode["encrypt"] == "on")]
+    assert (status["counters"]["one_sided_transfers"] > 0) == (mode["data_path"] == "one-sided")
+
+
+def assert_reads(disk, contents):
+    for offset, length in STRETCHES:
+        assert disk.pread(length, offset) == contents[offset:offset + length], (offset, length)
+
+
+def write_stretches(disk, contents):
+    """Returns what the export must now hold."""
+    contents = bytearray(contents)
+    for offset, length in STRETCHES:
+        data = contents[offset:offset + length] = pattern(length, seed=offset + 1)
+        disk.pwrite(data, offset)
+    return bytes(contents)
+
+
+def lease_of(client):
+    """What a writer has on record. A lease that is granted afresh has another epoch."""
+    path, = (path for path in state_files(client) if path.endswith(".json"))
+    record = json.loads(client.node.read_text(path))
+    return record["token"], record["epoch"]
+
+
+def assert_are_the_writers(server, clients):
+    sessions = [session for export in server.status()["exports"] for session in export["sessions"]]
+    assert {(each["id"], each["writer"], each["state"]) for each in sessions} == {
+        (client.status()["session"], True, "connected") for client in clients}
+
+
+@pytest.mark.parametrize("old_side", ["client", "server"])
+def test_a_release_works_with_todays_other_side(node, release, old_side, mode):
+    binaries = {"client": node.binaries, "server": node.binaries, old_side: release}
+    contents = pattern(SIZE)
+    image = node.pinnable_image(data=contents, name="shelf")
+    server = node.start_server(image, binaries=binaries["server"], **mode)
+
+    writer = node.start_client(server, binaries=binaries["client"], queues=2)
+    disk = writer.connect()
+    assert_reads(disk, contents)
+    contents = write_stretches(disk, contents)
+    assert node.read(image) == contents
+    contents = run_mix(writer, contents, seed=1, batches=3)
+    assert node.read(image) == contents
+    assert_in_use(writer, mode)
+
+    reader = node.start_client(server, binaries=binaries["client"], read_only=True)
+    disk = reader.connect(strict=False)
+    assert_reads(disk, contents)
+    with nbd_error("EPERM"):
+        disk.pwrite(b"x" * 512, 0)
+    assert_in_use(reader, mode)
+
+    listing = node.run([reader.binary, "list", server.address,
+                        *flags({"key": node.key, **server.client_options()})])
+    assert "shelf" in listing.stdout and "4 MiB" in listing.stdout
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_old_and_new_writers_resume_across_an_upgrade_of_the_server(node, release, mode, end):
+    ages = {"old": release, "new": node.binaries}
+    images = {name: node.pinnable_image(2 * MiB, name=name) for name in ages}
+    server = node.start_server(*images.values(), binaries=release, **mode)
+    clients = {name: node.start_client(server, export=name, binaries=binaries)
+               for name, binaries in ages.items()}
+    loads = {name: Churn(client) for name, client in clients.items()}
+    leases = {name: lease_of(client) for name, client in clients.items()}
+
+    {"stop": server.stop, "kill": server.kill}[end]()
+    server.binary = node.server_binary
+    server.start()
+    for name, load in loads.items():
+        load.wait_for_progress()
+        assert load.stop() == node.read(images[name])
+        assert_in_use(clients[name], mode)
+        assert lease_of(clients[name]) == leases[name]
+    assert_are_the_writers(server, clients.values())
+
+
+@pytest.mark.parametrize("frontend, mode, server_age", [
+    ("nbd", "staged", "old"), ("nbd", "one-sided", "new"),
+    ("ublk", "one-sided", "old"), ("ublk", "encrypted", "new"),
+], indirect=["mode"])
+def test_a_device_resumes_across_an_upgrade_of_its_client(guest, release, frontend, mode,
+                                                          server_age):
+    image = guest.pinnable_image(SIZE)
+    server = guest.start_server(image, binaries=release if server_age == "old" else None, **mode)
+    binary = guest.path("rdma-nbd-client")
+    guest.run(["install", f"{release}/rdma-nbd-client", binary])
+    client = Client(guest, server, command="attach", frontend=frontend,
+                    binaries=guest.folder).start()
+    load = guest.start_load(client.device, size=SIZE)
+    lease = lease_of(client)
+
+    guest.run(["install", guest.client_binary, binary])
+    assert guest.os("readlink", f"/proc/{client.pid}/exe").endswith("(deleted)")
+    guest.run([binary, "restart", client.device])
+    assert guest.os("readlink", f"/proc/{client.pid}/exe") == binary
+    load.wait_for_progress()
+    load.stop()
+    assert lease_of(client) == lease
+    assert_are_the_writers(server, [client])
+    assert_in_use(client, mode)
+
+    client.connect().pwrite(pattern(SIZE), 0)
+    assert guest.read(image) == pattern(SIZE)

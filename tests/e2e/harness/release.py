@@ -1,0 +1,13 @@
+"""The programs of past releases, which `make releases` builds from the git history."""
+
+from .node import CHECKOUT
+
+RELEASES = [line for line in (CHECKOUT / "tests/releases").read_text().splitlines()
+            if line and not line.startswith("#")]
+
+
+def release_binaries(commit=RELEASES[0]):
+    """The folder of a release's two programs, for `binaries=`. By default the first release's."""
+    folder = CHECKOUT / "build/releases" / commit
+    assert (folder / "rdma-nbd-server").exists(), f"{commit} is not built; run: make releases"
+    return str(folder)
