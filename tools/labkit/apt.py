@@ -11,12 +11,13 @@ from typing import Iterator, Sequence
 from .errors import LabError
 from .programs import output_of
 
-BACKPORTS = "trixie-backports"
+RELEASE = "trixie"
+BACKPORTS = f"{RELEASE}-backports"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 # On top of the host's settings, of which we want the proxy but not the hooks, pins or leniency.
 SETTINGS = """
 #clear APT::Update;
-#clear APT::Default-Release;
+APT::Default-Release "{preferred}";
 APT::Update::Error-Mode "any";
 APT::Get::AllowUnauthenticated "false";
 Acquire::AllowInsecureRepositories "false";
@@ -36,7 +37,7 @@ class Apt:
         self._options = options
 
     def dependencies(self, package: str) -> list[str]:
-        """None for a package that apt does not know."""
+        """Empty for a package that apt does not know."""
         try:
             listing = output_of("apt-cache", *self._options, "depends", package)
         except LabError:
@@ -63,7 +64,7 @@ def debian_mirror() -> str:
 
 @contextmanager
 def open_apt(backports: bool) -> Iterator[Apt]:
-    """The host's sources, or else Debian 13's backports on the host's mirror."""
+    """The host's sources, or else Debian 13 and its backports on the host's mirror."""
     if not backports:
         yield Apt()
         return
@@ -72,9 +73,10 @@ def open_apt(backports: bool) -> Iterator[Apt]:
         folder = Path(scratch)
         (folder / "empty").mkdir()
         (folder / "lists" / "partial").mkdir(parents=True)
-        (folder / "sources.list").write_text(
-            f"deb [arch=amd64 signed-by={KEYRING}] {mirror} {BACKPORTS} main\n")
-        (folder / "apt.conf").write_text(SETTINGS.format(folder=folder))
+        (folder / "sources.list").write_text("".join(
+            f"deb [arch=amd64 signed-by={KEYRING}] {mirror} {suite} main\n"
+            for suite in (RELEASE, BACKPORTS)))
+        (folder / "apt.conf").write_text(SETTINGS.format(folder=folder, preferred=BACKPORTS))
         option = f"--config-file={folder}/apt.conf"
         try:
             output_of("apt-get", option, "update")

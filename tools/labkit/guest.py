@@ -16,8 +16,8 @@ from .channel import Channel
 from .errors import LabError, MachineDied, TimedOut
 from .kernel import DEFAULT_VERSION, Kernel
 from .machine import Machine
+from .modules import SIW, built_module, needed_modules
 from .qemu import Qemu, escaped
-from .siw import needed_modules, siw_module
 from .tunnel import open_tunnel
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -51,7 +51,7 @@ class Guest(Machine):
             raise LabError(f"unknown fabric '{fabric}'; give {' or '.join(FABRICS)}")
         self.kernel = Kernel(kernel)
         self.fabric = fabric
-        self._siw = siw_module(self.kernel) if fabric == "siw" else None
+        self._siw = built_module(self.kernel, SIW) if fabric == "siw" else None
         self.number = number
         self.name = f"lab{number}"
         self.address = f"{NETWORKS[0]}.{number}"

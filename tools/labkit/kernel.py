@@ -20,7 +20,9 @@ DEFAULT_VERSION = "6.12"
 
 # Loaded before the guest has a root, and before its second CPU runs; see init.sh.
 BOOT_MODULES = """virtio_pci virtio_blk virtio_net virtio_console 9pnet_virtio 9p overlay dummy
-    crc32_generic crc32c_generic rdma_ucm nbd loop ext4""".split()
+    rdma_ucm nbd loop ext4""".split()
+# Older kernels' drivers ask for these by algorithm, which needs a root. Newer ones have none.
+CHECKSUM_MODULES = ["crc32_generic", "crc32c_generic"]
 
 
 class Kernel:
@@ -42,8 +44,10 @@ class Kernel:
 
     def boot_modules(self, others: Sequence[str]) -> dict[str, bytes]:
         """Returns the modules by name, in loading order, unpacked here where that is fast."""
+        known = (self.modules / self.release / "modules.dep").read_text()
+        checksums = [name for name in CHECKSUM_MODULES if f"/{name}.ko" in known]
         plan = output_of("modprobe", "-C", "/dev/null", "-d", self.root, "-S", self.release,
-                         "--show-depends", "--all", *BOOT_MODULES, *others)
+                         "--show-depends", "--all", *checksums, *BOOT_MODULES, *others)
         paths = dict.fromkeys(map(Path, re.findall(r"^insmod (.*\.ko(?:\.xz)?)", plan, re.M)))
         return {path.name.removesuffix(".xz"):
                 lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()

@@ -34,6 +34,14 @@ def test_a_power_off_loses_only_what_was_not_synced(pair):
 
 
 @pytest.mark.lab
+@pytest.mark.parametrize("kernel", ["6.12", pytest.param("backports", marks=pytest.mark.soak)])
+def test_the_lab_command_gives_soft_iwarp_in_place_of_soft_roce(native, kernel):
+    links = native.run([CHECKOUT / "tools/lab", "--kernel", kernel, "--fabric", "siw", "rdma",
+                        "link"], timeout=600).stdout
+    assert "siw0/1 state ACTIVE" in links and "netdev lab0" in links and "rxe" not in links
+
+
+@pytest.mark.lab
 def test_the_lab_command_passes_on_streams_and_status_and_writes_only_to_shares(native):
     script = (f"cat >{native.tmpfs}/shared; echo x >{native.folder}/forgotten; "
               "rdma link; echo complaint >&2; exit 3")
