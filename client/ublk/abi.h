@@ -24,12 +24,17 @@ struct ublk_control_command {
 #define UBLK_SET_PARAMETERS _IOWR('u', 0x08, struct ublk_control_command)
 #define UBLK_BEGIN_RECOVERY _IOWR('u', 0x10, struct ublk_control_command)
 #define UBLK_END_RECOVERY _IOWR('u', 0x11, struct ublk_control_command)
+#define UBLK_U_CMD_GET_FEATURES _IOR('u', 0x13, struct ublk_control_command)
 #define UBLK_DELETE_WITHOUT_WAITING _IOR('u', 0x14, struct ublk_control_command)
+#define UBLK_U_CMD_UPDATE_SIZE _IOWR('u', 0x15, struct ublk_control_command)
+#define UBLK_U_CMD_QUIESCE_DEV _IOWR('u', 0x16, struct ublk_control_command)
 
 enum {
 	UBLK_STATE_DEAD = 0,
 	UBLK_FEATURE_RECOVERY = BIT(3),
 	UBLK_FEATURE_REISSUE = BIT(4),
+	UBLK_F_UPDATE_SIZE = BIT(10), /* both since Linux 6.16 */
+	UBLK_F_QUIESCE = BIT(12),
 	UBLK_QUEUE_DEPTH_MAX = 4096,
 };
 

@@ -28,14 +28,15 @@ static int run_on_ring(struct io_uring *ring, int fd, uint32_t opcode,
 	return cqe->res;
 }
 
-static int run(unsigned index, uint32_t opcode, void *buffer, uint16_t buffer_bytes)
+static int run_with_argument(unsigned index, uint32_t opcode, void *buffer, uint16_t buffer_bytes,
+			     uint64_t argument)
 {
 	struct ublk_control_command command = {
 		.index = index,
 		.queue = UINT16_MAX,
 		.buffer_bytes = buffer_bytes,
 		.buffer = (uintptr_t)buffer,
-		.argument = (uint64_t)getpid(),
+		.argument = argument,
 	};
 	struct io_uring ring;
 	int fd = open("/dev/ublk-control", O_RDWR | O_CLOEXEC);
@@ -47,6 +48,32 @@ static int run(unsigned index, uint32_t opcode, void *buffer, uint16_t buffer_by
 	}
 	fd_close(&fd);
 	return err;
+}
+
+static int run(unsigned index, uint32_t opcode, void *buffer, uint16_t buffer_bytes)
+{
+	return run_with_argument(index, opcode, buffer, buffer_bytes, (uint64_t)getpid());
+}
+
+/*
+ * For any opcode but an add, even an unknown one, a driver first looks for the device. So only one
+ * that understands this add misses its buffer instead.
+ */
+int ublk_check_opcodes(void)
+{
+	int err = run(UINT32_MAX, UBLK_ADD, NULL, 0);
+
+	if (err == -EINVAL)
+		return 0;
+	return err == -ENODEV ? -EOPNOTSUPP : err;
+}
+
+uint64_t ublk_features(void)
+{
+	uint64_t features = 0;
+
+	run(UINT32_MAX, UBLK_U_CMD_GET_FEATURES, &features, sizeof(features));
+	return features;
 }
 
 int ublk_add(struct ublk_info *info)
@@ -68,6 +95,16 @@ int ublk_set_parameters(unsigned index, struct ublk_parameters *parameters)
 int ublk_command(unsigned index, uint32_t opcode)
 {
 	return run(index, opcode, NULL, 0);
+}
+
+int ublk_update_size(unsigned index, uint64_t sectors)
+{
+	return run_with_argument(index, UBLK_U_CMD_UPDATE_SIZE, NULL, 0, sectors);
+}
+
+int ublk_quiesce(unsigned index, unsigned timeout_ms)
+{
+	return run_with_argument(index, UBLK_U_CMD_QUIESCE_DEV, NULL, 0, timeout_ms);
 }
 
 int ublk_delete(unsigned index)

@@ -14,6 +14,8 @@ enum {
 	SECTORS_WITHOUT_DATA_MAX = 1 << 21, /* 1 GiB for each discard or zeroing */
 	RECOVERY_TRIES = 2000,
 	RECOVERY_PAUSE_US = 20 * 1000,
+	QUIESCE_PATIENCE_MS = 5000,
+	QUIESCE_PAUSE_US = 5 * 1000,
 };
 
 struct ublk_binding {
@@ -25,15 +27,21 @@ struct ublk_binding {
 	struct task all_ended;
 	bool has_ended;
 	struct task *released;
+	struct job quiesce;
+	struct task *suspended;
 };
 
 static int probe(struct error *error)
 {
-	struct ublk_info info;
-	int err = ublk_get_info(0, &info);
+	int err = ublk_check_opcodes();
 
-	if (err == 0 || err == -ENODEV)
+	if (err == 0)
 		return 0;
+	if (err == -EOPNOTSUPP)
+		return error_set(
+			error, err,
+			"this kernel's ublk driver is too old; boot Linux 6.4 or later, or "
+			"use --frontend nbd");
 	if (err == -ENOENT)
 		return error_set(error, err,
 				 "this kernel has no ublk driver (ublk_drv, in Debian's since "
@@ -111,7 +119,9 @@ static int create(struct ublk_binding *state, struct error *error)
 		.queue_depth = QUEUE_DEPTH,
 		.buffer_bytes = (uint32_t)(smallest_pool_bytes(volume) / QUEUE_DEPTH),
 		.index = index,
-		.features = UBLK_FEATURE_RECOVERY | UBLK_FEATURE_REISSUE,
+		/* The kernel clears those that it lacks. */
+		.features = UBLK_FEATURE_RECOVERY | UBLK_FEATURE_REISSUE | UBLK_F_UPDATE_SIZE |
+			    UBLK_F_QUIESCE,
 		.mark = device_mark(&volume->id),
 	};
 
@@ -172,7 +182,7 @@ static void on_all_ended(struct task *task)
 	state->has_ended = true;
 	if (state->released != NULL)
 		dissolve(state);
-	else
+	else if (state->suspended == NULL)
 		loop_post(state->binding->home, &state->binding->ended);
 }
 
@@ -265,12 +275,21 @@ static int bind_device(struct binding *binding, struct error *error)
 	return start(state, error);
 }
 
+/* Asks the driver and not the device, which grows even if it was created without the feature. */
 static int grow(struct binding *binding, uint64_t size, struct error *error)
 {
-	return error_set(error, -EOPNOTSUPP,
-			 "the export has grown, but a ublk device cannot; detach %s and attach it "
-			 "again to use the new space",
-			 device_path(binding->device).text);
+	unsigned index = binding->device.index;
+
+	if (!(ublk_features() & UBLK_F_UPDATE_SIZE))
+		return error_set(
+			error, -EOPNOTSUPP,
+			"the export has grown, but a ublk device needs Linux 6.16 or later "
+			"to follow; detach %s and attach it again to use the new space",
+			device_path(binding->device).text);
+
+	int err = ublk_update_size(index, size / SECTOR_BYTES);
+
+	return err < 0 ? refused(error, err, "resize", index) : 0;
 }
 
 /* The queues had to run before the kernel would start the device. */
@@ -288,10 +307,68 @@ static void release(struct binding *binding, struct task *done)
 		dissolve(state);
 }
 
-/* The kernel issues again whatever the old program had taken. */
+/* A tag that had a request is called off only by a later quiesce, once that is answered. */
+static int quiesce_all_tags(const struct ublk_binding *state)
+{
+	uint64_t deadline = clock_now() + QUIESCE_PATIENCE_MS * MILLISECOND;
+
+	while (state->running_count > 0) {
+		if (clock_now() >= deadline)
+			return -EBUSY;
+
+		int err = ublk_quiesce(state->info.index, QUIESCE_PATIENCE_MS);
+
+		if (err < 0)
+			return err;
+		usleep(QUIESCE_PAUSE_US);
+	}
+	return 0;
+}
+
+/* A quiesce cannot be undone, so the restart goes on whatever comes of it. */
+static void quiesce(struct job *job)
+{
+	struct ublk_binding *state = container_of(job, struct ublk_binding, quiesce);
+	struct device_text path = device_path(state->binding->device);
+
+	log_info("quiescing %s", path.text);
+
+	int err = quiesce_all_tags(state);
+
+	if (err == 0)
+		log_info("quiesced %s", path.text);
+	else if (err == -EBUSY)
+		log_warning("%s still has requests in flight after %ds, so they will be issued "
+			    "again; check the server and its disk",
+			    path.text, QUIESCE_PATIENCE_MS / 1000);
+	else
+		log_warning("the kernel refuses to quiesce %s (%s), so requests in flight will be "
+			    "issued again; see dmesg",
+			    path.text, strerror(-err));
+}
+
+static void on_quiesced(struct job *job)
+{
+	struct ublk_binding *state = container_of(job, struct ublk_binding, quiesce);
+
+	loop_post(state->binding->home, state->suspended);
+}
+
+/* The kernel issues again whatever the old program had taken, and has not answered. */
 static void suspend(struct binding *binding, struct task *done)
 {
-	loop_post(binding->home, done);
+	struct ublk_binding *state = binding->state;
+
+	if (!(state->info.features & UBLK_F_QUIESCE)) {
+		log_info(
+			"requests in flight will be issued again; a device can be quiesced only if "
+			"this version or a later one attached it, on Linux 6.16 or later");
+		loop_post(binding->home, done);
+		return;
+	}
+	state->suspended = done;
+	state->quiesce = (struct job){.work = quiesce, .done = on_quiesced};
+	loop_offload(binding->home, &state->quiesce);
 }
 
 const struct block_driver ublk_driver = {

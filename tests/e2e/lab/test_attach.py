@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from harness import Client, KiB, MiB, pattern
+from harness import UBLK, Client, KiB, MiB, assert_explains, pattern, wait_for_explanation
+from labkit.modules import Module, built_module
 
 SIZE = 64 * MiB
 LINK = "/dev/disk/by-id/rdma-nbd-disk"
@@ -283,6 +284,17 @@ def test_growth_reaches_a_mounted_device(guest):
     guest.load(device, size=MiB, offset=2 * SIZE - MiB)
 
 
+def test_a_ublk_device_that_cannot_grow_names_the_kernel_that_it_needs(guest):
+    image, server = start_server(guest)
+    client = guest.start_client(server, **UBLK)
+    server.stop()
+    guest.os("truncate", image, 2 * SIZE)
+    server.start()
+    wait_for_explanation(client, "Linux 6.16")
+    assert attribute(guest, client.device, "size") == str(SIZE // 512)
+    guest.load(client.device, size=MiB)
+
+
 def test_other_programs_devices_are_left_alone(guest):
     server = guest.start_server(guest.image(MiB), read_only=True)
     foreign = guest.attach(guest.start_client(server))
@@ -296,6 +308,17 @@ def test_linux_6_1_has_nbd_and_says_that_it_lacks_ublk(old_guest):
     assert "no ublk driver" in Client(old_guest, server, command="attach",
                                       frontend="ublk").refused()
     old_guest.load(old_guest.start_client(server, command="attach").device, size=2 * MiB)
+
+
+@pytest.mark.soak
+def test_the_ublk_driver_of_linux_6_1_is_called_too_old(old_guest):
+    driver = Module("ublk_drv", "drivers/block/ublk_drv.c", "CONFIG_BLK_DEV_UBLK=m")
+    module = old_guest.path("ublk_drv.ko")
+    old_guest.write(module, built_module(old_guest.machine.kernel, driver).read_bytes())
+    old_guest.run(["insmod", module])
+    old_guest.hold("ublk_drv", ["rmmod", "ublk_drv"])
+    message = Client(old_guest, start_server(old_guest)[1], **UBLK).refused()
+    assert_explains(message, "too old", "Linux 6.4")
 
 
 @pytest.mark.soak

@@ -1,0 +1,126 @@
+"""The kernel from Debian's backports, and what only its ublk driver can do."""
+
+import pytest
+
+from harness import UBLK, Client, KiB, MiB, pattern
+
+pytestmark = [pytest.mark.soak, pytest.mark.lab]
+
+SIZE = 64 * MiB
+
+
+@pytest.fixture
+def current(lab, trial):
+    return lab.single("backports", trial)
+
+
+def attribute(guest, device, name):
+    return guest.read_text(f"/sys/block/{device[5:]}/{name}").strip()
+
+
+def restart(client):
+    return client.node.spawn([client.node.client_binary, "restart", client.device])
+
+
+def start_server_on_mapped_disk(guest):
+    disk = guest.dm(f"0 {SIZE // 512} linear {guest.loop(guest.image(SIZE))} 0")
+    return disk, guest.start_server(disk, cache="none")
+
+
+def start_stuck_write(guest, client, disk):
+    """Returns a writer whose request waits at the server's disk until `guest.undo("stall")`."""
+    guest.write(guest.path("data"), pattern(64 * KiB))
+    guest.run(["dmsetup", "suspend", "--nolockfs", disk])
+    guest.hold("stall", ["dmsetup", "resume", disk])
+    writer = guest.spawn(["dd", f"if={guest.path('data')}", f"of={client.device}", "bs=64K",
+                          "oflag=direct"])
+    guest.wait_for(lambda: attribute(guest, client.device, "inflight").split()[1] != "0", "a write")
+    return writer
+
+
+def test_the_main_job(current, data_path, front_end):
+    image = current.pinnable_image(SIZE)
+    client = current.serve(image, front_end, data_path=data_path)
+    assert data_path in client.server.log
+    device = current.attach(client)
+    folder = current.filesystem(device=device)
+    current.load(f"{folder}/data")
+    current.unmount(folder)
+    if not front_end:
+        current.detach(device)
+    client.stop()
+    client.server.stop()
+    current.fsck(image)
+    current.load(f"{current.mount(current.loop(image))}/data", verify_only=1)
+
+
+def test_a_mounted_ublk_device_follows_its_exports_growth(current, data_path):
+    image = current.pinnable_image(SIZE)
+    client = current.serve(image, UBLK, data_path=data_path)
+    device = client.device
+    folder = current.filesystem(device=device)
+    load = current.start_load(f"{folder}/file", size=8 * MiB)
+    client.server.stop()
+    current.run(["fallocate", "-l", 2 * SIZE, image])
+    client.server.start()
+    client.wait_for_log("has grown")
+    assert attribute(current, device, "size") == str(2 * SIZE // 512)
+    current.run(["resize2fs", device])
+    current.run(["fallocate", "-l", SIZE + MiB, f"{folder}/large"])
+    restart(client).check()
+    assert attribute(current, device, "size") == str(2 * SIZE // 512)
+    load.wait_for_progress()
+    load.stop()
+    current.unmount(folder)
+    current.fsck(image)
+    current.load(device, size=MiB, offset=2 * SIZE - MiB)
+
+
+def test_each_restart_under_load_quiesces_the_device(current, data_path):
+    image = current.pinnable_image(SIZE)
+    client = current.serve(image, UBLK, data_path=data_path)
+    folder = current.filesystem(device=client.device)
+    load = current.start_load(f"{folder}/file", size=8 * MiB)
+    for count in range(1, 11):
+        restart(client).check()
+        # It says so only when the kernel has called off every tag.
+        assert client.log.count(f"quiesced {client.device}") == count
+        load.wait_for_progress()
+    load.stop()
+    current.unmount(folder)
+    current.run([current.client_binary, "detach", client.device])
+    assert client.wait() == 0
+    current.fsck(image)
+    assert "WARNING" not in current.kernel_messages()
+
+
+def test_the_old_client_finishes_what_it_has_taken(current):
+    disk, server = start_server_on_mapped_disk(current)
+    binary, gate = current.path("rdma-nbd-client"), current.path("gate")
+    current.run(["install", current.client_binary, binary])
+    client = Client(current, server, binaries=current.folder, **UBLK).start()
+    current.os("mkfifo", gate)
+    current.os("unlink", binary)
+    current.write(binary, f'#!/bin/sh\n[ "$2" = --help ] || read line <{gate}\n'
+                          f'exec {current.client_binary} "$@"\n', mode=0o700)
+    writer = start_stuck_write(current, client, disk)
+    restarting = restart(client)
+    client.wait_for(lambda: "quiescing" in client.log or "restarting" in client.log, "the restart")
+    current.undo("stall")
+    writer.check(timeout=60)  # while its successor is kept from starting
+    current.run(f"echo >{gate}")
+    restarting.check()
+    assert current.read(disk, 0, 64 * KiB) == pattern(64 * KiB)
+
+
+def test_a_restart_goes_on_if_requests_do_not_finish(current):
+    disk, server = start_server_on_mapped_disk(current)
+    client = current.start_client(server, **UBLK)
+    writer = start_stuck_write(current, client, disk)
+    restarting = restart(client)
+    client.wait_for_log("still has requests in flight")
+    client.wait_for_log("restarting as")
+    current.undo("stall")
+    restarting.check()
+    writer.check()
+    assert current.read(disk, 0, 64 * KiB) == pattern(64 * KiB)
