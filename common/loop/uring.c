@@ -8,6 +8,13 @@
 #include "common/base/log.h"
 #include "common/loop/driver.h"
 
+#ifndef IORING_FEAT_NO_IOWAIT
+#define IORING_FEAT_NO_IOWAIT (1U << 17)
+#endif
+#ifndef IORING_ENTER_NO_IOWAIT
+#define IORING_ENTER_NO_IOWAIT (1U << 7)
+#endif
+
 enum {
 	SUBMISSION_ENTRIES = 256,
 	COMPLETION_ENTRIES = 2048,
@@ -177,14 +184,30 @@ static void uring_dispatch(struct loop *loop)
 	}
 }
 
+/*
+ * Unless told otherwise, the kernel counts a sleep as iowait if any request is pending, and our
+ * polls always are. liburing 2.3 cannot pass that flag, so this does the work of its own call.
+ */
+static int submit_and_sleep(struct io_uring *ring, const struct __kernel_timespec *timeout)
+{
+	struct io_uring_getevents_arg argument = {.ts = (uintptr_t)timeout};
+	unsigned flags = IORING_ENTER_GETEVENTS | IORING_ENTER_EXT_ARG;
+
+	if (ring->features & IORING_FEAT_NO_IOWAIT)
+		flags |= IORING_ENTER_NO_IOWAIT;
+	ring->sq.sqe_head = ring->sq.sqe_tail;
+	io_uring_smp_store_release(ring->sq.ktail, ring->sq.sqe_tail);
+	return io_uring_enter2((unsigned)ring->ring_fd, io_uring_sq_ready(ring), 1, flags,
+			       (sigset_t *)&argument, sizeof(argument));
+}
+
 static void uring_wait(struct loop *loop, uint64_t deadline)
 {
 	struct uring_loop *uring = uring_of(loop);
-	struct io_uring_cqe *cqe;
 
 	enable(uring);
 	if (deadline == FOREVER) {
-		check_enter(io_uring_submit_and_wait(&uring->ring, 1));
+		check_enter(submit_and_sleep(&uring->ring, NULL));
 	} else if (deadline <= loop->now) {
 		/* This enters the kernel only if there is work for it. */
 		check_enter(io_uring_submit(&uring->ring));
@@ -193,8 +216,7 @@ static void uring_wait(struct loop *loop, uint64_t deadline)
 		struct __kernel_timespec timeout = {(int64_t)(delay / SECOND),
 						    (long long)(delay % SECOND)};
 
-		check_enter(
-			io_uring_submit_and_wait_timeout(&uring->ring, &cqe, 1, &timeout, NULL));
+		check_enter(submit_and_sleep(&uring->ring, &timeout));
 	}
 }
 
