@@ -13,6 +13,7 @@
 #define CIPHER_SUITE "TLS_AES_128_GCM_SHA256"
 #define CIPHER_SUITE_CODE ((const unsigned char *)"\x13\x01")
 #define GROUPS "X25519:P-256"
+#define FIPS_GROUPS "P-256"
 #define EXPORTER_LABEL "EXPERIMENTAL-rdma-nbd-stream-v1"
 
 enum {
@@ -81,6 +82,15 @@ static int find_key(SSL *tls, const unsigned char *identity, size_t size, SSL_SE
 	return *session != NULL;
 }
 
+/* OpenSSL refuses a whole list for one group that its providers lack. */
+static bool set_groups(SSL_CTX *context)
+{
+	if (SSL_CTX_set1_groups_list(context, GROUPS) == 1)
+		return true;
+	ERR_clear_error();
+	return SSL_CTX_set1_groups_list(context, FIPS_GROUPS) == 1;
+}
+
 /* Sets all that matters, since openssl.cnf may have changed any default. */
 static void shared_context_create(void)
 {
@@ -88,8 +98,7 @@ static void shared_context_create(void)
 
 	if (context == NULL || SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
 	    SSL_CTX_set_max_proto_version(context, TLS1_3_VERSION) != 1 ||
-	    SSL_CTX_set_ciphersuites(context, CIPHER_SUITE) != 1 ||
-	    SSL_CTX_set1_groups_list(context, GROUPS) != 1 ||
+	    SSL_CTX_set_ciphersuites(context, CIPHER_SUITE) != 1 || !set_groups(context) ||
 	    SSL_CTX_set_num_tickets(context, 0) != 1 ||
 	    SSL_CTX_set_max_early_data(context, 0) != 1) {
 		SSL_CTX_free(context);
