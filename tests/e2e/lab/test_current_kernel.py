@@ -3,6 +3,7 @@
 import pytest
 
 from harness import UBLK, Client, KiB, MiB, pattern
+from harness.release import release_binaries
 
 pytestmark = [pytest.mark.soak, pytest.mark.lab]
 
@@ -20,6 +21,15 @@ def attribute(guest, device, name):
 
 def restart(client):
     return client.node.spawn([client.node.client_binary, "restart", client.device])
+
+
+def grow_export(client, image):
+    """Doubles it, and expects the device to follow."""
+    client.server.stop()
+    client.node.run(["fallocate", "-l", 2 * SIZE, image])
+    client.server.start()
+    client.wait_for_log("has grown", count=2)  # of the export, then of the device
+    assert attribute(client.node, client.device, "size") == str(2 * SIZE // 512)
 
 
 def start_server_on_mapped_disk(guest):
@@ -60,11 +70,7 @@ def test_a_mounted_ublk_device_follows_its_exports_growth(current, data_path):
     device = client.device
     folder = current.filesystem(device=device)
     load = current.start_load(f"{folder}/file", size=8 * MiB)
-    client.server.stop()
-    current.run(["fallocate", "-l", 2 * SIZE, image])
-    client.server.start()
-    client.wait_for_log("has grown")
-    assert attribute(current, device, "size") == str(2 * SIZE // 512)
+    grow_export(client, image)
     current.run(["resize2fs", device])
     current.run(["fallocate", "-l", SIZE + MiB, f"{folder}/large"])
     restart(client).check()
@@ -124,3 +130,20 @@ def test_a_restart_goes_on_if_requests_do_not_finish(current):
     restarting.check()
     writer.check()
     assert current.read(disk, 0, 64 * KiB) == pattern(64 * KiB)
+
+
+def test_a_device_from_the_first_release_restarts_grows_and_detaches(current):
+    image = current.pinnable_image(SIZE)
+    binary = current.path("rdma-nbd-client")
+    current.run(["install", f"{release_binaries()}/rdma-nbd-client", binary])
+    client = Client(current, current.start_server(image), binaries=current.folder, **UBLK).start()
+    load = current.start_load(client.device, size=8 * MiB)
+    current.run(["install", current.client_binary, binary])
+    for _ in range(2):
+        restart(client).check()
+        load.wait_for_progress()
+    assert "will be issued again" in client.log and "quiescing" not in client.log
+    load.stop()
+    grow_export(client, image)
+    current.run([current.client_binary, "detach", client.device])
+    assert client.wait() == 0
