@@ -96,6 +96,25 @@ demo:
 	@$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all
 	@$(if $(ON_HOST),$(if $(filter 0,$(shell id -u)),,sudo) tools/demo --host $(ADDRESS),tools/demo)
 
+# Only from make's command line, since a SERVER that happens to be in the environment means
+# something else. The shell expands the value, so that it stays one word.
+is_given = $(and $(filter command,$(origin $(1))),$(value $(1)))
+option = $(if $(call is_given,$(1)),--$(2)="$$$(1)")
+QUALIFY_OPTIONS = $(call option,ADDRESS,address) $(call option,SERVER,server) \
+	$(call option,CLIENT,client) $(call option,BINARIES,binaries) $(call option,ONLY,only) \
+	$(if $(call is_given,SHORT),--short)
+
+# On this host's RDMA device, or between SERVER and CLIENT. See docs/devices.md.
+.PHONY: qualify
+qualify:
+ifeq ($(call is_given,SERVER)$(call is_given,CLIENT),)
+	@tools/setup host-demo
+	@$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all
+	@$(if $(filter 0,$(shell id -u)),,sudo) tools/qualify $(QUALIFY_OPTIONS)
+else
+	@tools/qualify $(QUALIFY_OPTIONS)
+endif
+
 # TESTS holds further arguments for pytest.
 check:
 	@tools/setup check

@@ -54,8 +54,8 @@ class SshHost(Machine):
 
 
 @contextmanager
-def scratch_folder(machine: Machine, parent: str) -> Iterator[str]:
-    folder = machine.run(["mktemp", "-d", "-p", parent, "rdma-nbd-bench.XXXXXX"]).stdout.strip()
+def scratch_folder(machine: Machine, parent: str, tool: str = "bench") -> Iterator[str]:
+    folder = machine.run(["mktemp", "-d", "-p", parent, f"rdma-nbd-{tool}.XXXXXX"]).stdout.strip()
     try:
         yield folder
     finally:
@@ -81,9 +81,9 @@ def wait_until(process: Process, condition: Callable[[], object]) -> None:
 class Host:
     """A machine, with a folder for our own files."""
 
-    def __init__(self, machine: Machine, cleanup: ExitStack) -> None:
+    def __init__(self, machine: Machine, cleanup: ExitStack, tool: str = "bench") -> None:
         self.machine = machine
-        self.folder = cleanup.enter_context(scratch_folder(machine, "/tmp"))
+        self.folder = cleanup.enter_context(scratch_folder(machine, "/tmp", tool))
         self.key = f"{self.folder}/key"
         self.cpu_count: int = machine.os("cpu_count")
         self._numbers = itertools.count()

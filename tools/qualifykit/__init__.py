@@ -1,0 +1,1 @@
+"""What tools/qualify is made of. See docs/devices.md."""
