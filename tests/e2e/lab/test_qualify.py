@@ -63,6 +63,26 @@ def wrapped(guest, **scripts):
     return guest.folder
 
 
+def succeeds(guest, command):
+    return guest.run(command, check=False).status == 0
+
+
+def start_and_pause_its_server(guest, front_end):
+    """Returns the run and its server's pid, once a request hangs."""
+    pidfile, control = guest.path("server.pid"), guest.path("client.control")
+    binaries = wrapped(
+        guest, server=f'[ "$1" != export ] || echo $$ >{pidfile}',
+        client=f'[ "$1" != attach ] || printf "%s\\n" "$@" | grep -e ^--control >{control}')
+    # A full run, since the I/O of a short one may be over too soon.
+    process = start(guest, f"--only={front_end}, staged", binaries=binaries)
+    guest.wait_for(lambda: succeeds(guest, "grep -qsx fio /proc/[0-9]*/comm"), "fio")
+    server = int(guest.read(pidfile))
+    guest.os("kill", server, int(signal.SIGSTOP))
+    guest.wait_for(lambda: succeeds(guest, "grep -q '[1-9]' /sys/block/[nu]b*/inflight"),
+                   "a request to hang")
+    return process, server
+
+
 def test_it_passes_beside_a_disk_in_use_and_leaves_that_alone(guest):
     image = guest.pinnable_image(data=pattern(MiB))
     client = guest.serve(image)
@@ -100,6 +120,25 @@ def test_data_that_reads_back_well_but_is_not_in_the_image_fails(guest):
 
 
 @pytest.mark.soak
+def test_data_that_comes_back_wrong_fails(guest):
+    spoiler = ('[ "$1" != export ] || while dd if=/dev/zero of="$2" bs=4M count=1 status=none '
+               'conv=notrunc,nocreat; do :; done &')
+    failed, report = failed_steps(guest, "--only=attach nbd, staged",
+                                  binaries=wrapped(guest, server=spoiler))
+    assert failed == ["attach nbd, staged"] and "data came back wrong" in report
+
+
+@pytest.mark.soak
+def test_a_connection_that_breaks_under_load_fails(guest):
+    process, server = start_and_pause_its_server(guest, "attach nbd")
+    client = guest.read_text(guest.path("client.control")).strip()
+    guest.wait_for(lambda: "reconnecting" in guest.run(
+        [guest.client_binary, "status", "--json", client], check=False).stdout, "an outage")
+    guest.os("kill", server, int(signal.SIGCONT))
+    assert process.wait(500) == 1 and "the connection broke" in process.stdout
+
+
+@pytest.mark.soak
 def test_another_data_path_than_the_one_listed_fails(guest):
     binaries = wrapped(guest, server='set -- "${@/=one-sided/=staged}"')
     failed, report = failed_steps(guest, "--only=ublk, one-sided", binaries=binaries)
@@ -113,22 +152,12 @@ def test_a_front_end_that_the_kernel_lacks_is_not_run_and_proves_nothing(old_gue
     assert failed == ["the run"] and "no data was moved" in report
 
 
-def succeeds(guest, command):
-    return guest.run(command, check=False).status == 0
-
-
 @pytest.mark.parametrize("step", [pytest.param("nbd-client", marks=pytest.mark.soak),
                                   pytest.param("attach nbd", marks=pytest.mark.soak),
                                   "attach ublk"])
 def test_ctrl_c_while_io_hangs_leaves_nothing(guest, step):
-    before, pidfile = traces(guest), guest.path("server.pid")
-    binaries = wrapped(guest, server=f'[ "$1" != export ] || echo $$ >{pidfile}')
-    # A full run, since the I/O of a short one may be over before the server is stopped.
-    process = start(guest, f"--only={step}, staged", binaries=binaries)
-    guest.wait_for(lambda: succeeds(guest, "grep -qsx fio /proc/[0-9]*/comm"), "fio")
-    guest.os("kill", int(guest.read(pidfile)), int(signal.SIGSTOP))
-    guest.wait_for(lambda: succeeds(guest, "grep -q '[1-9]' /sys/block/[nu]b*/inflight"),
-                   "a request to hang")
+    before = traces(guest)
+    process, _ = start_and_pause_its_server(guest, step)
     process.signal(signal.SIGINT, group=True)
     assert process.wait() == 130
     assert verdicts(process.stdout) == {"doctor, this host": "passed",
