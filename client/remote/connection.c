@@ -174,6 +174,7 @@ void connection_attach_lanes(struct connection *connection)
 		.staging_bytes = from_le32(opened->staging_bytes),
 		.window.bytes = has_window ? from_le64(opened->window_bytes) : 0,
 		.window.key = from_le32(opened->window_key),
+		.window.address = from_le64(connection->addresses.window),
 		.window.is_writable = wire_has_flag(&opened->header, WIRE_OPENED_WINDOW_WRITES),
 		.events = &events,
 		.context = connection,
@@ -184,6 +185,7 @@ void connection_attach_lanes(struct connection *connection)
 		setup.link = connection->slots[i].link;
 		setup.pool_region = connection->slots[i].pool_region;
 		setup.staging_key = from_le32(opened->lanes[i].staging_key);
+		setup.staging_address = from_le64(connection->addresses.staging[i]);
 		connection->slots[i].lane = lane_attach(&setup);
 	}
 	connection->attached_count = connection->slot_count;
@@ -252,7 +254,7 @@ static int on_received(void *context, enum wire_type type, const void *message, 
 	if (type == WIRE_EXPORT && state == CONNECTION_LOOKING_UP)
 		return opening_found(connection, message, error);
 	if (type == WIRE_OPENED && state == CONNECTION_OPENING)
-		return opening_opened(connection, message, error);
+		return opening_opened(connection, message, size, error);
 	if (type == WIRE_PONG)
 		remote_note_size(remote, number_in(message));
 	else if (type == WIRE_FENCED && state == CONNECTION_UP)

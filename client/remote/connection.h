@@ -35,6 +35,7 @@ struct connection {
 	enum connection_state state;
 	struct dialogue dialogue;
 	struct wire_opened opened;
+	struct wire_addresses addresses; /* all 0 if the server sends none */
 	uint64_t generation;
 	struct connection_slot slots[WIRE_QUEUES_MAX];
 	unsigned slot_count;
@@ -67,7 +68,7 @@ const char *connection_data_path(const struct connection *connection);
 int opening_found(struct connection *connection, const struct wire_export *export,
 		  struct error *error);
 void opening_send(struct connection *connection);
-int opening_opened(struct connection *connection, const struct wire_opened *opened,
+int opening_opened(struct connection *connection, const struct wire_opened *opened, size_t size,
 		   struct error *error);
 
 /* For opening.c. */

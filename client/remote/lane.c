@@ -67,7 +67,7 @@ static bool proves_itself(const struct lane *lane, const struct piece *piece)
 static void read_back(struct lane *lane, struct link_transfer transfer)
 {
 	transfer.data = lane->setup.queue->pool + lane->setup.queue->pool_bytes;
-	transfer.peer_offset += transfer.length - 1;
+	transfer.peer_address += transfer.length - 1;
 	transfer.length = 1;
 	transfer.notify = true;
 	link_read(lane->setup.link, &transfer);
@@ -83,7 +83,7 @@ static void post_held(struct lane *lane, bool ends_batch)
 		.data = piece_data(piece),
 		.length = piece->length,
 		.peer_key = setup->window.key,
-		.peer_offset = piece_offset(piece),
+		.peer_address = setup->window.address + piece_offset(piece),
 	};
 
 	lane->held = NULL;
@@ -140,6 +140,17 @@ static bool is_inline(const struct piece *piece)
 	return staging_need(piece) > 0 && staging_need(piece) <= WIRE_INLINE_BYTES;
 }
 
+/* On a sealed link the pool is not registered, and has the address 0. */
+static void name_buffer(const struct lane *lane, const uint8_t *data, struct wire_request *request)
+{
+	const struct link_region *region = lane->setup.pool_region;
+
+	request->buffer_key = to_le32(region != NULL ? region->key : 0);
+	request->buffer_address =
+		to_le64(region != NULL ? link_address_of(region, data)
+				       : (uint64_t)(data - lane->setup.queue->pool));
+}
+
 static struct wire_request encode_request(const struct lane *lane, const struct piece *piece)
 {
 	const struct queue *queue = lane->setup.queue;
@@ -158,12 +169,8 @@ static struct wire_request encode_request(const struct lane *lane, const struct 
 			(uint8_t)(op->command == DISK_ZERO ? op->flags : op->flags & DISK_FUA);
 	if (op->command == DISK_EXTENTS)
 		request.extent_count = to_le32(op->extent_count);
-	if (op->command == DISK_READ && !is_inline(piece)) {
-		const struct link_region *region = lane->setup.pool_region;
-
-		request.pool_key = to_le32(region != NULL ? region->key : 0);
-		request.pool_offset = to_le32((uint32_t)(piece_data(piece) - queue->pool));
-	}
+	if (op->command == DISK_READ && !is_inline(piece))
+		name_buffer(lane, piece_data(piece), &request);
 	return request;
 }
 
@@ -187,7 +194,8 @@ static bool pack_request(struct lane *lane, const struct piece *piece)
 						    .data = piece_data(piece),
 						    .length = piece->length,
 						    .peer_key = lane->setup.staging_key,
-						    .peer_offset = piece->staging_offset,
+						    .peer_address = lane->setup.staging_address +
+								    piece->staging_offset,
 					    });
 	else if (inline_bytes > 0)
 		memcpy(record + 1, piece_data(piece), inline_bytes);

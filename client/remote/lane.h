@@ -19,6 +19,7 @@ struct lane_events {
 struct lane_window {
 	uint64_t bytes; /* 0 if there is none */
 	uint32_t key;
+	uint64_t address;
 	bool is_writable;
 };
 
@@ -28,6 +29,7 @@ struct lane_setup {
 	struct link *link;
 	const struct link_region *pool_region; /* NULL on a sealed link */
 	uint32_t staging_key;
+	uint64_t staging_address;
 	uint32_t staging_bytes;
 	struct lane_window window;
 	const struct lane_events *events;

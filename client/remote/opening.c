@@ -179,8 +179,9 @@ static void register_work(struct job *job)
 	struct connection *connection = container_of(job, struct connection, job);
 	struct link_domain *domain = connection->dialogue.channel.link->domain;
 	bool has_window = wire_has_flag(&connection->opened.header, WIRE_OPENED_WINDOW_READS);
-	unsigned uses =
-		LINK_USE_SOURCE | LINK_USE_PEER_WRITES | (has_window ? LINK_USE_DESTINATION : 0);
+	unsigned uses = LINK_USE_SOURCE | LINK_USE_PEER_WRITES |
+			(has_window ? LINK_USE_DESTINATION : 0) |
+			wire_region_uses(wire_common_features(connection->opened.features));
 	int err = 0;
 
 	for (unsigned i = 0;
@@ -191,6 +192,10 @@ static void register_work(struct job *job)
 					 queue->pool_bytes + QUEUE_SCRATCH_BYTES, uses,
 					 &connection->slots[i].pool_region, &connection->job_error);
 	}
+	if (err == -EACCES)
+		error_set(&connection->job_error, err,
+			  "the server is an older release, and this host's %s; upgrade the server",
+			  connection->job_error.text);
 	connection->job_result = err;
 }
 
@@ -225,7 +230,6 @@ static bool is_sane_grant(const struct connection *connection, const struct wire
 			  wire_has_flag(&opened->header, WIRE_OPENED_WINDOW_READS)))
 		return false;
 	return (is_sealed || settings->encrypt != TOGGLE_ON) && id_is_set(&opened->instance) &&
-	       (from_le64(opened->features) & ~(uint64_t)WIRE_FEATURES) == 0 &&
 	       from_le64(opened->size) <= INT64_MAX &&
 	       is_between(from_le32(opened->queue_count), 1, settings->queue_count) &&
 	       from_le32(opened->queue_depth) == settings->queue_depth &&
@@ -278,12 +282,15 @@ static int adopt_queue_count(struct remote *remote, unsigned granted, bool may_s
 			 granted, volume->queue_count);
 }
 
-int opening_opened(struct connection *connection, const struct wire_opened *opened,
+int opening_opened(struct connection *connection, const struct wire_opened *opened, size_t size,
 		   struct error *error)
 {
 	struct remote *remote = connection->remote;
+	bool has_addresses = wire_common_features(opened->features) & WIRE_FEATURE_ADDRESSES;
 	bool may_shrink = is_first(remote) && !remote->settings.needs_all_queues;
 
+	if (has_addresses && size < sizeof(*opened) + sizeof(connection->addresses))
+		return wire_violation(error, "a grant that lacks its addresses");
 	if (!is_sane_grant(connection, opened))
 		return wire_violation(error, "a grant that was not asked for, or could not work");
 
@@ -301,6 +308,8 @@ int opening_opened(struct connection *connection, const struct wire_opened *open
 	remote_note_size(remote, from_le64(opened->size));
 	remote_review(remote);
 	connection->opened = *opened;
+	if (has_addresses)
+		memcpy(&connection->addresses, opened + 1, sizeof(connection->addresses));
 	connection->slot_count = remote->volume.queue_count;
 	connection->state = CONNECTION_REGISTERING;
 	connection_run_job(connection, register_work, register_done);

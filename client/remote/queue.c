@@ -278,7 +278,9 @@ void queue_stop(struct queue *queue, struct task *stopped)
 int queue_init(struct queue *queue, struct loop *home, struct loop *worker, size_t pool_bytes,
 	       unsigned depth, struct error *error)
 {
-	queue->pool = pages_map(pool_bytes + QUEUE_SCRATCH_BYTES);
+	/* Any connection may turn out to lead to a server that counts from 0. */
+	queue->pool =
+		pages_map_at_random(pool_bytes + QUEUE_SCRATCH_BYTES, LINK_ZERO_BASED_ALIGNMENT);
 	if (queue->pool == NULL)
 		return error_set(
 			error, -ENOMEM,

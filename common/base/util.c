@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -27,23 +26,6 @@ void *allocate(size_t size)
 		abort();
 	}
 	return memory;
-}
-
-void *pages_map(size_t size)
-{
-	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	if (pages == MAP_FAILED)
-		return NULL;
-	madvise(pages, size, MADV_DONTDUMP);
-	madvise(pages, size, MADV_DONTFORK);
-	return pages;
-}
-
-void pages_unmap(void *pages, size_t size)
-{
-	if (pages != NULL)
-		munmap(pages, size);
 }
 
 void text_copy(char *to, size_t size, const char *from)

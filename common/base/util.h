@@ -62,10 +62,6 @@ uint64_t clock_now(void);
 /* Zeroed memory for bookkeeping. Ends the program if there is none. */
 void *allocate(size_t size) __attribute__((malloc, returns_nonnull));
 
-/* Zeroed, page-aligned memory for payloads, or NULL. Left out of core dumps and children. */
-void *pages_map(size_t size);
-void pages_unmap(void *pages, size_t size);
-
 /* Copies as much as fits, and always terminates. */
 void text_copy(char *to, size_t size, const char *from);
 void text_format(char *to, size_t size, const char *format, ...) PRINTF_LIKE(3);

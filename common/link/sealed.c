@@ -154,7 +154,7 @@ static void sealed_write(struct link *link, const struct link_transfer *transfer
 	queue_add(sealed_of(link), (struct pending){.kind = RECORD_WRITE,
 						    .length = transfer->length,
 						    .data = transfer->data,
-						    .offset = transfer->peer_offset});
+						    .offset = transfer->peer_address});
 }
 
 /* Seals as much of `pending` as fits in `space`. Returns the bytes used, 0 if it has to wait. */

@@ -9,6 +9,7 @@ FROZEN_SIZE(struct wire_name, 264);
 FROZEN_SIZE(struct wire_export, 296);
 FROZEN_SIZE(struct wire_open, 232);
 FROZEN_SIZE(struct wire_opened, 992);
+FROZEN_SIZE(struct wire_addresses, 136);
 FROZEN_SIZE(struct wire_request, 32);
 FROZEN_SIZE(struct wire_reply, 16);
 FROZEN_SIZE(struct wire_extent, 8);

@@ -27,7 +27,6 @@ typedef struct {
 enum {
 	WIRE_MAGIC = 0x626e6472, /* "rdnb" */
 	WIRE_VERSION = 1,
-	WIRE_FEATURES = 0, /* the optional features that this release knows */
 
 	WIRE_PATHS_MAX = 8,
 	WIRE_QUEUES_MAX = 16,
@@ -37,6 +36,23 @@ enum {
 	WIRE_ECHO_BYTES = 9984,        /* fills a packet at any MTU in use */
 	WIRE_HOLDER_BYTES = 128,
 };
+
+/* What was added since the first release. A connection has those that both of its ends know. */
+enum wire_feature {
+	WIRE_FEATURE_ADDRESSES = BIT(0), /* each key comes with an address; without it, that is 0 */
+	WIRE_FEATURES = WIRE_FEATURE_ADDRESSES,
+};
+
+static inline uint64_t wire_common_features(le64 theirs)
+{
+	return from_le64(theirs) & WIRE_FEATURES;
+}
+
+/* What to add to the uses of a region whose key goes to a peer with these features. */
+static inline unsigned wire_region_uses(uint64_t features)
+{
+	return features & WIRE_FEATURE_ADDRESSES ? 0 : LINK_USE_ZERO_BASED;
+}
 
 extern const struct link_shape wire_control_shape;
 /* What this release asks for, and the least that works, for a lane. */
@@ -187,6 +203,12 @@ struct wire_opened {
 	char notice[512]; /* why this is less than the export usually gives; or empty */
 };
 
+/* Follows OPENED, under WIRE_FEATURE_ADDRESSES. */
+struct wire_addresses {
+	le64 window;
+	le64 staging[WIRE_QUEUES_MAX];
+};
+
 /* A lane's messages are runs of these records, each with any inline payload, padded to 8 bytes. */
 
 enum {
@@ -200,9 +222,14 @@ struct wire_request {
 	le32 length;
 	le64 offset;
 	le32 staging_offset;
-	le32 pool_key; /* with pool_offset: where a read's data goes, unless inline */
-	le32 pool_offset;
-	le32 extent_count;
+	le32 buffer_key; /* with buffer_address: where a read's data goes, unless inline */
+	union {
+		le64 buffer_address; /* only its low half, without WIRE_FEATURE_ADDRESSES */
+		struct {
+			le32 reserved;
+			le32 extent_count;
+		};
+	};
 };
 
 enum wire_status {

@@ -34,6 +34,7 @@ int grant_negotiate(struct peer *peer, const struct wire_open *open, struct erro
 	    message_bytes < wire_lane_shape_min.message_bytes ||
 	    message_count < wire_lane_shape_min.message_count)
 		return wire_violation(error, "an OPEN for queues that could not work");
+	grant->features = wire_common_features(open->features);
 	grant->depth = (unsigned)min_u64(depth, WIRE_DEPTH_MAX);
 	grant->plan = (struct lane_plan){lane_count, wire_lane_shape, STAGING_BYTES_DEFAULT};
 	grant->plan.shape.message_bytes =
@@ -98,27 +99,42 @@ static int plan_lanes(struct peer *peer, struct error *error)
 
 /* Registration, on a helper thread. Fresh pages, so that no other session's data is in them. */
 
-static int register_staging(struct peer *peer, struct lane_slot *slot, struct error *error)
+static int register_region(struct peer *peer, void *base, uint64_t size, unsigned uses,
+			   struct link_region **region, struct error *error)
 {
 	struct link_domain *domain = peer->channel.link->domain;
-	uint32_t bytes = peer->grant.plan.staging_bytes;
-	unsigned uses = LINK_USE_SOURCE | (peer->is_writer ? LINK_USE_PEER_WRITES : 0);
+	int err = domain->add_region(domain, base, size, uses, region, error);
 
-	slot->staging = pages_map(bytes);
+	if (err != -EACCES)
+		return err;
+	return error_set(error, err,
+			 "the client is an older release, and the server's %s; upgrade the client",
+			 error->text);
+}
+
+static int register_staging(struct peer *peer, struct lane_slot *slot, struct error *error)
+{
+	uint32_t bytes = peer->grant.plan.staging_bytes;
+	unsigned uses = LINK_USE_SOURCE;
+
+	if (peer->is_writer)
+		uses |= LINK_USE_PEER_WRITES | wire_region_uses(peer->grant.features);
+	slot->staging = pages_map_at_random(
+		bytes, uses & LINK_USE_ZERO_BASED ? LINK_ZERO_BASED_ALIGNMENT : HUGE_PAGE_BYTES);
 	if (slot->staging == NULL)
 		return error_set(error, -ENOMEM, "the server is out of memory; free some there");
 	if (peer->grant.is_encrypted)
 		return 0;
-	return domain->add_region(domain, slot->staging, bytes, uses, &slot->staging_region, error);
+	return register_region(peer, slot->staging, bytes, uses, &slot->staging_region, error);
 }
 
 static int register_window(struct peer *peer, struct error *error)
 {
-	struct link_domain *domain = peer->channel.link->domain;
 	struct grant *grant = &peer->grant;
-	unsigned uses = LINK_USE_PEER_READS | (grant->may_write_window ? LINK_USE_PEER_WRITES : 0);
-	int err = domain->add_region(domain, peer->export->store->window.base, grant->window_bytes,
-				     uses, &grant->window_region, error);
+	unsigned uses = LINK_USE_PEER_READS | (grant->may_write_window ? LINK_USE_PEER_WRITES : 0) |
+			wire_region_uses(grant->features);
+	int err = register_region(peer, peer->export->store->window.base, grant->window_bytes, uses,
+				  &grant->window_region, error);
 
 	return err < 0 ? do_without_window(peer, err, error) : 0;
 }
@@ -141,16 +157,30 @@ static uint32_t key_of(const struct link_region *region)
 	return region != NULL ? region->key : 0;
 }
 
-static void send_opened(struct peer *peer)
+static uint64_t address_of(const struct link_region *region)
 {
-	struct grant *grant = &peer->grant;
+	return region != NULL ? region->address : 0;
+}
+
+static struct wire_addresses describe_addresses(const struct grant *grant)
+{
+	struct wire_addresses addresses = {.window = to_le64(address_of(grant->window_region))};
+
+	for (unsigned i = 0; i < grant->plan.count; i++)
+		addresses.staging[i] = to_le64(address_of(grant->slots[i].staging_region));
+	return addresses;
+}
+
+static struct wire_opened describe_grant(const struct peer *peer)
+{
+	const struct grant *grant = &peer->grant;
 	bool has_window = grant->window_region != NULL;
 	uint32_t flags = (grant->is_encrypted ? WIRE_OPENED_ENCRYPTED : 0) |
 			 (has_window ? WIRE_OPENED_WINDOW_READS : 0) |
 			 (has_window && grant->may_write_window ? WIRE_OPENED_WINDOW_WRITES : 0);
 	struct wire_opened opened = {
 		.header = wire_header(WIRE_OPENED, flags),
-		.features = to_le64(WIRE_FEATURES),
+		.features = to_le64(grant->features),
 		.instance = peer->export->instance,
 		.cache = peer->export->history.cache,
 		.epoch = to_le64(peer->is_writer ? peer->claim.epoch : 0),
@@ -165,11 +195,28 @@ static void send_opened(struct peer *peer)
 	};
 
 	for (unsigned i = 0; i < grant->plan.count; i++) {
-		opened.lanes[i].token = grant->slots[i].token = id_random();
+		opened.lanes[i].token = grant->slots[i].token;
 		opened.lanes[i].staging_key = to_le32(key_of(grant->slots[i].staging_region));
 	}
 	text_copy(opened.notice, sizeof(opened.notice), grant->notice.text);
-	channel_send(&peer->channel, &opened, sizeof(opened));
+	return opened;
+}
+
+static void send_opened(struct peer *peer)
+{
+	struct grant *grant = &peer->grant;
+	bool has_addresses = grant->features & WIRE_FEATURE_ADDRESSES;
+
+	for (unsigned i = 0; i < grant->plan.count; i++)
+		grant->slots[i].token = id_random();
+
+	struct {
+		struct wire_opened opened;
+		struct wire_addresses addresses;
+	} message = {describe_grant(peer), describe_addresses(grant)};
+
+	channel_send(&peer->channel, &message,
+		     has_addresses ? sizeof(message) : sizeof(message.opened));
 }
 
 static void register_done(struct job *job)
@@ -251,6 +298,7 @@ static void start_lane(struct peer *peer, struct lane_slot *slot)
 		.staging_region = slot->staging_region,
 		.depth = peer->grant.depth,
 		.may_write = peer->is_writer,
+		.features = peer->grant.features,
 		.stats = &peer->export->stats[worker],
 		.events = &events,
 		.context = peer,

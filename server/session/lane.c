@@ -18,7 +18,8 @@ struct request {
 	enum request_state state;
 	enum wire_status status;
 	bool is_inline;
-	uint32_t pool_key, pool_offset;
+	uint32_t buffer_key;
+	uint64_t buffer_address;
 	uint64_t arrived;
 	uint64_t disk_time;
 };
@@ -144,8 +145,8 @@ static bool send_reply(struct server_lane *lane, const struct request *request)
 						    .region = lane->setup.staging_region,
 						    .data = op->data,
 						    .length = op->length,
-						    .peer_key = request->pool_key,
-						    .peer_offset = request->pool_offset,
+						    .peer_key = request->buffer_key,
+						    .peer_address = request->buffer_address,
 					    });
 	else if (inline_bytes > 0 && op->command == DISK_EXTENTS)
 		encode_extents((struct wire_extent *)(reply + 1), op);
@@ -238,8 +239,10 @@ static void decode_request(struct request *request, const struct wire_request *r
 	request->op.extent_count = from_le32(record->extent_count);
 	request->op.data = NULL;
 	request->is_inline = record->flags & WIRE_REQUEST_INLINE;
-	request->pool_key = from_le32(record->pool_key);
-	request->pool_offset = from_le32(record->pool_offset);
+	request->buffer_key = from_le32(record->buffer_key);
+	request->buffer_address = from_le64(record->buffer_address);
+	if (!(request->lane->setup.features & WIRE_FEATURE_ADDRESSES))
+		request->buffer_address &= UINT32_MAX;
 	request->arrived = loop_now(request->lane->setup.worker);
 	request->disk_time = 0;
 }

@@ -27,6 +27,7 @@ struct server_lane_setup {
 	const struct link_region *staging_region;
 	unsigned depth;
 	bool may_write;
+	uint64_t features;
 	struct io_stats *stats;
 	const struct server_lane_events *events;
 	void *context;

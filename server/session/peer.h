@@ -32,6 +32,7 @@ struct lane_slot {
 
 /* What an open peer has been given. */
 struct grant {
+	uint64_t features;
 	struct lane_plan plan;
 	unsigned depth;
 	bool is_encrypted;

@@ -26,8 +26,6 @@ struct mapping {
 	uint8_t *base;
 	size_t mapped_bytes;
 	size_t room_bytes;
-	void *reservation;
-	size_t reservation_bytes;
 	bool is_writable;
 };
 

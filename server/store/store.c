@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
+#include "common/base/pages.h"
 #include "server/store/backing.h"
 
 #define EXT4_PRECACHE_EXTENTS _IO('f', 18)

@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include "common/base/quantity.h"
+#include "common/link/link.h"
 #include "server/store/backing.h"
 
 /* Room to grow in. It costs nothing, unless address space is rationed. */
@@ -25,13 +26,10 @@ static int reserve(struct backing *backing, uint64_t size, struct error *error)
 
 	for (uint64_t headroom = wanted_headroom(size); size < SIZE_MAX / 2; headroom /= 4) {
 		size_t room = round_up(size + headroom, page);
-		uint8_t *space = mmap(NULL, room + page, PROT_NONE,
-				      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
-		if (space != MAP_FAILED) {
-			mapping->reservation = space;
-			mapping->reservation_bytes = room + page;
-			mapping->base = space + (page - (uintptr_t)space % page) % page;
+		/* Aligned for every page size too. */
+		mapping->base = pages_reserve_at_random(room, LINK_ZERO_BASED_ALIGNMENT);
+		if (mapping->base != NULL) {
 			mapping->room_bytes = room;
 			return 0;
 		}
@@ -89,7 +87,7 @@ int window_extend(struct backing *backing, uint64_t size, struct error *error)
 
 void window_close(struct backing *backing)
 {
-	pages_unmap(backing->mapping.reservation, backing->mapping.reservation_bytes);
+	pages_unmap(backing->mapping.base, backing->mapping.room_bytes);
 	backing->mapping = (struct mapping){0};
 }
 

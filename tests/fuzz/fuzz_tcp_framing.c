@@ -68,9 +68,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	if (link_accept(link, &setup, &error) < 0)
 		abort();
+	/* Zero-based, since no input could guess an address. */
 	for (size_t i = 0; i < ARRAY_LENGTH(regions); i++)
 		if (link->domain->add_region(link->domain, allocate(REGION_BYTES), REGION_BYTES,
-					     region_uses[i], &regions[i], &error) < 0)
+					     region_uses[i] | LINK_USE_ZERO_BASED, &regions[i],
+					     &error) < 0)
 			abort();
 
 	const struct link_region *destination = regions[ARRAY_LENGTH(regions) - 1];

@@ -8,7 +8,7 @@ static int add_region(struct link_domain *domain, void *base, uint64_t size, uns
 		      struct link_region **region, struct error *error)
 {
 	*region = allocate(sizeof(**region));
-	**region = (struct link_region){base, size, 1};
+	**region = (struct link_region){base, size, 1, link_region_address(base, uses)};
 	return 0;
 }
 

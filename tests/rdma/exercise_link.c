@@ -26,12 +26,14 @@ struct end {
 	struct link_region *region;
 	struct task start;
 	uint32_t peer_key;
+	uint64_t peer_address;
 	unsigned sent, received, queued, notified;
 };
 
 struct message {
 	uint32_t number;
 	uint32_t key;
+	uint64_t address;
 };
 
 static struct loop *home;
@@ -70,7 +72,7 @@ static bool send_next(struct end *end)
 	if (message == NULL)
 		return false;
 	memset(message, (int)end->sent, size);
-	*message = (struct message){end->sent++, end->region->key};
+	*message = (struct message){end->sent++, end->region->key, end->region->address};
 	link_send_message(end->link, size);
 	return true;
 }
@@ -85,6 +87,7 @@ static void on_received(void *context, void *bytes, size_t size)
 	for (size_t i = sizeof(*message); i < size; i++)
 		require(((uint8_t *)bytes)[i] == (uint8_t)message->number, "a message is damaged");
 	end->peer_key = message->key;
+	end->peer_address = message->address;
 }
 
 static void queue_piece(struct end *end)
@@ -95,7 +98,8 @@ static void queue_piece(struct end *end)
 		.data = (char *)end->region->base + (size_t)end->queued * PIECE_BYTES,
 		.length = PIECE_BYTES,
 		.peer_key = end->peer_key,
-		.peer_offset = (uint64_t)(end->queued % PIECE_COUNT) * PIECE_BYTES,
+		.peer_address =
+			end->peer_address + (uint64_t)(end->queued % PIECE_COUNT) * PIECE_BYTES,
 		.notify = is_read,
 	};
 

@@ -2,7 +2,8 @@
 SIM := $(BUILD)/tests/sim/simulate
 SIM_OBJECTS := $(call objects,$(call sources,tests/sim) tests/sim/main.c)
 # tests/sim/world/memory.c stands in for these.
-SIM_WRAPPED := allocate free pages_map pages_unmap clock_now log_line log_limit_admits
+SIM_WRAPPED := allocate free pages_map pages_map_at_random pages_unmap clock_now log_line \
+	log_limit_admits
 SIM_LINK = $(link) $(SIM_WRAPPED:%=-Wl,--wrap=%)
 SEEDS ?= 2000
 SOAK_SEEDS ?= 100000

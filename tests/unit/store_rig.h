@@ -16,6 +16,8 @@
 
 #include <cmocka.h>
 
+#include "common/base/pages.h"
+
 #define DISK_FOLDER "/var/tmp"
 #define TMPFS_FOLDER "/dev/shm"
 #define PENDING 1

@@ -14,6 +14,7 @@
 #include "client/nbd/protocol.h"
 #include "client/nbd/roster.h"
 #include "common/base/log.h"
+#include "common/base/pages.h"
 #include "common/loop/driver.h"
 
 enum {

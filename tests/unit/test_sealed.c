@@ -109,7 +109,7 @@ static void queue_write(uint64_t offset, uint32_t length)
 {
 	link_write(rig.sealed, &(struct link_transfer){.data = rig.source + offset,
 						       .length = length,
-						       .peer_offset = offset});
+						       .peer_address = offset});
 }
 
 static void queue_message(uint64_t placed, size_t size)

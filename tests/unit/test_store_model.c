@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "common/base/pages.h"
 #include "tests/unit/store_rig.h"
 
 enum {

@@ -24,8 +24,8 @@ static void connect_with_regions(unsigned their_uses, int their_fd)
 /* The same range on both sides. */
 static struct link_transfer range(uint64_t offset, uint32_t length, bool notify)
 {
-	return (struct link_transfer){
-		ours, (char *)ours->base + offset, length, theirs->key, offset, notify};
+	return (struct link_transfer){ours,        (char *)ours->base + offset, length,
+				      theirs->key, theirs->address + offset,    notify};
 }
 
 static void await_room(void)
@@ -52,8 +52,9 @@ static void expect_write_in_place(const void *message, size_t size)
 	const struct link_transfer *write = message;
 
 	assert_int_equal(size, sizeof(*write));
-	assert_true(memcmp(write->data, (char *)theirs->base + write->peer_offset, write->length) ==
-		    0);
+	assert_true(memcmp(write->data,
+			   (char *)theirs->base + (write->peer_address - theirs->address),
+			   write->length) == 0);
 }
 
 static void write_everything(void)
@@ -124,7 +125,8 @@ static void both_sides_can_fill_the_socket_at_once(void **state)
 	struct link_region *inbound =
 		end_add_region(&rig.client, REGION_BYTES, LINK_USE_PEER_WRITES, -1);
 	struct link_transfer there = range(0, REGION_BYTES, true);
-	struct link_transfer back = {theirs, theirs->base, REGION_BYTES, inbound->key, 0, true};
+	struct link_transfer back = {theirs,       theirs->base,     REGION_BYTES,
+				     inbound->key, inbound->address, true};
 
 	link_write(rig.client.link, &there);
 	link_write(rig.server.link, &back);
@@ -185,12 +187,16 @@ static void a_bad_frame_breaks_the_link(void **state)
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
 		int fd = rig_connect_plainly();
+		struct link_region *writable =
+			end_add_region(&rig.server, 4096, LINK_USE_PEER_WRITES, -1);
+		struct link_region *readable =
+			end_add_region(&rig.server, 4096, LINK_USE_PEER_READS, -1);
+		struct tcp_frame frame = cases[i].frame; /* with an offset for its address */
 
-		assert_int_equal(end_add_region(&rig.server, 4096, LINK_USE_PEER_WRITES, -1)->key,
-				 WRITABLE);
-		assert_int_equal(end_add_region(&rig.server, 4096, LINK_USE_PEER_READS, -1)->key,
-				 READABLE);
-		put_frame(fd, cases[i].frame);
+		assert_int_equal(writable->key, WRITABLE);
+		assert_int_equal(readable->key, READABLE);
+		frame.address += (frame.key == READABLE ? readable : writable)->address;
+		put_frame(fd, frame);
 		expect_server_failure(cases[i].code);
 		end_close(&rig.server);
 		close(fd);
@@ -203,7 +209,8 @@ static void unread_responses_are_bounded(void **state)
 
 	theirs = end_add_region(&rig.server, REGION_BYTES, WINDOW, -1);
 	for (int i = 0; i < TCP_READS_MAX + 8; i++)
-		put_frame(fd, (struct tcp_frame){TCP_FRAME_READ, REGION_BYTES, theirs->key, 0});
+		put_frame(fd, (struct tcp_frame){TCP_FRAME_READ, REGION_BYTES, theirs->key,
+						 theirs->address});
 	expect_server_failure(-EPROTO);
 	close(fd);
 }
@@ -218,7 +225,8 @@ static void a_removed_region_is_out_of_reach_even_within_a_frame(void **state)
 		struct tcp_link *tcp = tcp_link_of(rig.server.link);
 
 		theirs = end_add_region(&rig.server, 4 * REGION_BYTES, WINDOW, -1);
-		put_frame(fd, (struct tcp_frame){types[i], 4 * REGION_BYTES, theirs->key, 0});
+		put_frame(fd, (struct tcp_frame){types[i], 4 * REGION_BYTES, theirs->key,
+						 theirs->address});
 		TURN_UNTIL(tcp->receiver.frame.type == types[i]);
 		end_drop_regions(&rig.server);
 		end_add_region(&rig.server, 4 * REGION_BYTES, WINDOW, -1);

@@ -27,16 +27,6 @@ unsigned region_access_flags(unsigned uses, enum ibv_transport_type transport)
 	return flags;
 }
 
-/*
- * A peer's addresses count from 0, which hides ours. Messages need their true address: ConnectX
- * puts a small one into its completion, and the library copies it to the address in the request.
- * It would do so for a READ too, if the queue pair had sq_sig_all.
- */
-static uint64_t choose_iova(const void *base, unsigned uses)
-{
-	return uses & RDMA_USE_MESSAGES ? (uintptr_t)base : 0;
-}
-
 static int explain_registration(int err, const char *device, uint64_t size, struct error *error)
 {
 	uint64_t limit = host_memlock_limit();
@@ -63,18 +53,18 @@ static int add_region(struct link_domain *domain, void *base, uint64_t size, uns
 	struct ibv_pd *pd = container_of(domain, struct rdma_domain, base)->pd;
 	struct ibv_device *device = pd->context->device;
 	unsigned flags = region_access_flags(uses, device->transport_type);
-	uint64_t iova = choose_iova(base, uses);
+	uint64_t address = link_region_address(base, uses);
 
 	host_memlock_limit(); /* raises the soft limit */
 	errno = 0;
-	struct ibv_mr *mr = ibv_reg_mr_iova(pd, base, size, iova, flags);
+	struct ibv_mr *mr = ibv_reg_mr_iova(pd, base, size, address, flags);
 
 	if (mr == NULL)
 		return explain_registration(verbs_errno(), device->name, size, error);
 
 	struct rdma_region *region = allocate(sizeof(*region));
 
-	*region = (struct rdma_region){.base = {base, size, mr->rkey}, .iova = iova, .mr = mr};
+	*region = (struct rdma_region){.base = {base, size, mr->rkey, address}, .mr = mr};
 	pinned_bytes += size;
 	*added = &region->base;
 	return 0;

@@ -19,7 +19,6 @@ struct rdma_domain {
 
 struct rdma_region {
 	struct link_region base;
-	uint64_t iova; /* the address of its first byte, for the card here as for the peer */
 	struct ibv_mr *mr;
 };
 
@@ -40,5 +39,5 @@ static inline struct ibv_sge region_span(const struct link_region *region, const
 	uint64_t offset = (uintptr_t)data - (uintptr_t)region->base;
 
 	assert(length > 0 && range_fits(offset, length, region->size));
-	return (struct ibv_sge){registered->iova + offset, length, registered->mr->lkey};
+	return (struct ibv_sge){region->address + offset, length, registered->mr->lkey};
 }

@@ -11,8 +11,6 @@
 
 enum {
 	EVENTS_PER_TURN = 16,
-	SOFT_IWARP_VENDOR = 0x626d74,
-	OMNI_PATH_VENDOR = 0x001175, /* and True Scale */
 };
 
 static void on_cm_ready(struct watch *watch, unsigned events);
@@ -205,12 +203,6 @@ static int query_device(struct ibv_context *verbs, struct ibv_device_attr *limit
 
 	if (result != 0)
 		return explain_call(-abs(result), "query the RDMA device", error);
-	/* These drivers accept a region's iova, and then go by its address in our memory. */
-	if (limits->vendor_id == SOFT_IWARP_VENDOR || limits->vendor_id == OMNI_PATH_VENDOR)
-		return error_set(error, -EOPNOTSUPP,
-				 "the driver of %s cannot address registered memory from 0; use "
-				 "another device, Soft-RoCE, or a tcp:// address",
-				 verbs->device->name);
 	return 0;
 }
 

@@ -55,10 +55,8 @@ static struct send_slot *queue_request(struct connection *connection, enum ibv_w
 		.num_sge = 1,
 		.opcode = opcode,
 	};
-	if (opcode != IBV_WR_RDMA_READ && length <= connection->queues.granted.inline_bytes) {
+	if (opcode == IBV_WR_SEND && length <= connection->queues.granted.inline_bytes)
 		slot->request.send_flags = IBV_SEND_INLINE;
-		slot->span.addr = (uintptr_t)data; /* the CPU copies it, not the card */
-	}
 	if (sender->queued > sender->posted)
 		slot_at(sender, sender->queued - 1)->request.next = &slot->request;
 	sender->queued++;
@@ -136,7 +134,7 @@ static void queue_transfer(struct connection *connection, enum ibv_wr_opcode opc
 	struct send_slot *slot = queue_request(connection, opcode, transfer->region, transfer->data,
 					       transfer->length);
 
-	slot->request.wr.rdma.remote_addr = transfer->peer_offset;
+	slot->request.wr.rdma.remote_addr = transfer->peer_address;
 	slot->request.wr.rdma.rkey = transfer->peer_key;
 	slot->should_notify = transfer->notify;
 	if (transfer->notify)
@@ -270,7 +268,7 @@ void sender_describe(const struct connection *connection, uint64_t sequence, cha
 	if (request->opcode == IBV_WR_SEND)
 		text_format(text, size, "a SEND of %u bytes", slot->span.length);
 	else
-		text_format(text, size, "an RDMA %s of %u bytes at offset %llu",
+		text_format(text, size, "an RDMA %s of %u bytes at address %#llx",
 			    request->opcode == IBV_WR_RDMA_READ ? "READ" : "WRITE",
 			    slot->span.length, (unsigned long long)request->wr.rdma.remote_addr);
 }

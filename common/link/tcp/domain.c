@@ -30,6 +30,7 @@ static int add_region(struct link_domain *domain, void *base, uint64_t size, uns
 	if (slot != NULL) {
 		slot->region.base = base;
 		slot->region.size = size;
+		slot->region.address = link_region_address(base, uses);
 		slot->region.key += TCP_REGIONS_MAX;
 		slot->uses = uses;
 		slot->may_fault = (uses & LINK_USE_PEER_READS) || size >= MAPPED_FILE_BYTES_MIN;

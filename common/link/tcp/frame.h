@@ -43,7 +43,7 @@ struct tcp_header {
 	__be32 type;
 	__be32 length;
 	__be32 key;
-	__be64 offset;
+	__be64 address;
 } __attribute__((packed));
 
 static_assert(sizeof(struct tcp_request) == 44 && sizeof(struct tcp_answer) == 144 &&
@@ -55,17 +55,17 @@ struct tcp_frame {
 	uint32_t type;
 	uint32_t length;
 	uint32_t key;
-	uint64_t offset;
+	uint64_t address;
 };
 
 static inline struct tcp_header tcp_frame_encode(const struct tcp_frame *frame)
 {
 	return (struct tcp_header){htobe32(frame->type), htobe32(frame->length),
-				   htobe32(frame->key), htobe64(frame->offset)};
+				   htobe32(frame->key), htobe64(frame->address)};
 }
 
 static inline struct tcp_frame tcp_frame_decode(const struct tcp_header *header)
 {
 	return (struct tcp_frame){be32toh(header->type), be32toh(header->length),
-				  be32toh(header->key), be64toh(header->offset)};
+				  be32toh(header->key), be64toh(header->address)};
 }

@@ -53,9 +53,9 @@ static int refuse_access(struct tcp_link *tcp)
 
 	return tcp_link_fail(tcp, -EACCES,
 			     "the peer tried to %s memory that is not granted to it (key %#x, "
-			     "offset %" PRIu64 ", %u bytes)" BAD_PEER_ADVICE,
+			     "address %#" PRIx64 ", %u bytes)" BAD_PEER_ADVICE,
 			     frame->type == TCP_FRAME_READ ? "read" : "write", frame->key,
-			     frame->offset, frame->length);
+			     frame->address, frame->length);
 }
 
 /* The region that the frame names, if the peer may use that range of it so. */
@@ -65,9 +65,14 @@ static const struct tcp_region *granted_region(struct tcp_link *tcp, enum link_u
 	const struct tcp_region *found = tcp_domain_find(tcp->link.domain, frame->key);
 
 	if (found == NULL || !(found->uses & use) ||
-	    !range_fits(frame->offset, frame->length, found->region.size))
+	    !range_fits(frame->address - found->region.address, frame->length, found->region.size))
 		return NULL;
 	return found;
+}
+
+static void *memory_at(const struct link_region *region, uint64_t address)
+{
+	return (char *)region->base + (address - region->address);
 }
 
 static int expect_payload(struct tcp_receiver *receiver, void *destination, bool may_fault)
@@ -102,7 +107,7 @@ static int begin_write(struct tcp_link *tcp)
 	if (found == NULL)
 		return refuse_access(tcp);
 	return expect_payload(&tcp->receiver,
-			      (char *)found->region.base + tcp->receiver.frame.offset,
+			      memory_at(&found->region, tcp->receiver.frame.address),
 			      found->may_fault);
 }
 
@@ -117,7 +122,7 @@ static int answer_read(struct tcp_link *tcp)
 		return tcp_link_fail(tcp, -EPROTO,
 				     "the peer has more than %d reads under way" BAD_PEER_ADVICE,
 				     TCP_READS_MAX);
-	tcp_queue_response(&tcp->sender, frame, (char *)found->region.base + frame->offset);
+	tcp_queue_response(&tcp->sender, frame, memory_at(&found->region, frame->address));
 	return 0;
 }
 

@@ -77,7 +77,7 @@ void tcp_queue_transfer(struct tcp_link *tcp, enum tcp_frame_type type,
 	const struct tcp_region *ours = container_of(transfer->region, struct tcp_region, region);
 	struct tcp_transfers *transfers = &tcp->transfers;
 	struct tcp_frame frame = {type, transfer->length, transfer->peer_key,
-				  transfer->peer_offset};
+				  transfer->peer_address};
 
 	assert(ours->uses & (type == TCP_FRAME_READ ? LINK_USE_DESTINATION : LINK_USE_SOURCE));
 	assert(range_fits((uintptr_t)transfer->data - (uintptr_t)ours->region.base,

@@ -91,5 +91,5 @@ void sim_link_break(struct sim_link *sim, int code, const char *why);
 struct sim_domain *sim_domain_create(void);
 void sim_domain_destroy(struct sim_domain *domain, enum ending ending);
 /* Where that range is, or NULL if it is not granted for that use. */
-void *sim_domain_reach(struct sim_domain *domain, uint32_t key, uint64_t offset, uint64_t size,
+void *sim_domain_reach(struct sim_domain *domain, uint32_t key, uint64_t address, uint64_t size,
 		       enum link_use use);

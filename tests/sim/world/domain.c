@@ -14,7 +14,8 @@ static int add_region(struct link_domain *base, void *memory, uint64_t size, uns
 	struct sim_region *added = world_allocate(sizeof(*added));
 
 	require((uintptr_t)memory % 4096 == 0 && size > 0, "a region is misaligned or empty");
-	added->region = (struct link_region){memory, size, (uint32_t)chance_between(1, UINT32_MAX)};
+	added->region = (struct link_region){memory, size, (uint32_t)chance_between(1, UINT32_MAX),
+					     link_region_address(memory, uses)};
 	added->uses = uses;
 	list_append(&domain->regions, &added->node);
 	*region = &added->region;
@@ -48,12 +49,12 @@ void sim_domain_destroy(struct sim_domain *domain, enum ending ending)
 	free(domain);
 }
 
-void *sim_domain_reach(struct sim_domain *domain, uint32_t key, uint64_t offset, uint64_t size,
+void *sim_domain_reach(struct sim_domain *domain, uint32_t key, uint64_t address, uint64_t size,
 		       enum link_use use)
 {
 	list_for_each(found, &domain->regions, struct sim_region, node)
 		if (found->region.key == key && (found->uses & use) &&
-		    range_fits(offset, size, found->region.size))
-			return (char *)found->region.base + offset;
+		    range_fits(address - found->region.address, size, found->region.size))
+			return (char *)found->region.base + (address - found->region.address);
 	return NULL;
 }

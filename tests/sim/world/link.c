@@ -89,7 +89,7 @@ void sim_link_break(struct sim_link *sim, int code, const char *why)
 
 static void *reach(struct sim_link *sim, const struct link_transfer *transfer, enum link_use use)
 {
-	void *data = sim_domain_reach(sim->domain, transfer->peer_key, transfer->peer_offset,
+	void *data = sim_domain_reach(sim->domain, transfer->peer_key, transfer->peer_address,
 				      transfer->length, use);
 
 	/* A peer that is being closed may have lost its regions already. */
@@ -105,8 +105,7 @@ static void *own_memory(struct sim_link *sim, const struct link_transfer *transf
 {
 	const struct link_region *region = transfer->region;
 
-	return sim_domain_reach(sim->domain, region->key,
-				(uintptr_t)transfer->data - (uintptr_t)region->base,
+	return sim_domain_reach(sim->domain, region->key, link_address_of(region, transfer->data),
 				transfer->length, use);
 }
 

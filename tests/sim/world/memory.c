@@ -18,6 +18,7 @@ void sim_free(void *memory) WRAPPER_OF(free);
 void real_free(void *memory) ORIGINAL_OF(free);
 void *sim_pages_map(size_t size) WRAPPER_OF(pages_map);
 void *real_pages_map(size_t size) ORIGINAL_OF(pages_map);
+void *sim_pages_map_at_random(size_t size, size_t alignment) WRAPPER_OF(pages_map_at_random);
 void sim_pages_unmap(void *pages, size_t size) WRAPPER_OF(pages_unmap);
 void real_pages_unmap(void *pages, size_t size) ORIGINAL_OF(pages_unmap);
 uint64_t sim_clock_now(void) WRAPPER_OF(clock_now);
@@ -59,6 +60,12 @@ void *sim_pages_map(size_t size)
 	mapping->size = size;
 	list_append(&current_process->mappings, &mapping->node);
 	return mapping->pages;
+}
+
+/* The tries that it takes would make a run depend on more than its seed. */
+void *sim_pages_map_at_random(size_t size, size_t alignment)
+{
+	return sim_pages_map(size);
 }
 
 static void unmap(struct mapping *mapping)

@@ -1,0 +1,19 @@
+/* Memory for payloads: zeroed, page-aligned, and left out of core dumps and children. */
+#pragma once
+
+#include "common/base/util.h"
+
+#define HUGE_PAGE_BYTES (2 * MIB)
+
+/* These give NULL if there is no memory or no address space. */
+
+void *pages_map(size_t size);
+/*
+ * For memory whose address a peer will be told. The address is a random multiple of `alignment`,
+ * chosen apart from the kernel's own choices, so it says nothing about where the program lies.
+ */
+void *pages_map_at_random(size_t size, size_t alignment);
+/* The same, but only the address space, to map something into. */
+void *pages_reserve_at_random(size_t size, size_t alignment);
+
+void pages_unmap(void *pages, size_t size);
