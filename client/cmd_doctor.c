@@ -4,6 +4,7 @@
 #include "client/settings.h"
 #include "common/base/quantity.h"
 #include "common/doctor/host_checks.h"
+#include "common/doctor/loopback.h"
 #include "common/link/rdma/checkup.h"
 
 static const struct option_spec doctor_options[] = {
@@ -11,45 +12,65 @@ static const struct option_spec doctor_options[] = {
 	{0},
 };
 
-static int exchange_echoes(struct route_settings *route, const struct address *address,
-			   struct echo_report *report, struct error *error)
+static void check_data_path(struct findings *findings, struct loop *loop,
+			    struct destination *destination)
 {
-	struct destination destination;
-	struct keyring *keyring;
-	struct loop *loop = NULL;
-	int err = security_load(&route->security, false, &keyring, error);
+	struct error error;
+	int err = 0;
 
+	for (unsigned layout = 0; layout < WIRE_LAYOUT_COUNT && err == 0; layout++)
+		err = inquire_self_test(loop, destination, layout, &error);
 	if (err == 0)
-		err = destination_init(&destination, address, route, keyring, error);
-	if (err == 0)
-		err = loop_create(&loop, error);
-	if (err == 0)
-		err = inquire_echo(loop, &destination, report, error);
-	loop_destroy(loop);
-	keyring_destroy(keyring);
-	return err;
+		finding(findings, VERDICT_OK, "data_path", "to the server: " SELF_TEST_PASSED,
+			size_text(self_test_bytes()).text);
+	else if (err == -ENOTSUP || err == -EAGAIN || err == -ENOMEM)
+		finding(findings, VERDICT_WARNING, "data_path", "not tested: %s", error.text);
+	else
+		finding(findings, VERDICT_FAILURE, "data_path", "%s", error.text);
 }
 
-static void check_server(struct findings *findings, struct route_settings *route,
-			 const struct address *address)
+static int try_server(struct findings *findings, struct loop *loop, struct destination *destination,
+		      struct error *error)
 {
-	struct echo_report report = {0};
-	struct error error;
+	struct address_text address = address_text(&destination->address);
+	struct echo_report report;
+	int err = inquire_echo(loop, destination, &report, error);
 
-	if (exchange_echoes(route, address, &report, &error) < 0) {
-		finding(findings, VERDICT_FAILURE, "server", "%s", error.text);
-		return;
-	}
+	if (err < 0)
+		return err;
 	if (report.facts.kind == LINK_RDMA)
 		finding(findings, VERDICT_OK, "server", "reached %s through %s, RDMA MTU %u",
-			address_text(address).text, report.facts.device, report.facts.mtu);
+			address.text, report.facts.device, report.facts.mtu);
 	else
-		finding(findings, VERDICT_OK, "server", "reached %s", address_text(address).text);
+		finding(findings, VERDICT_OK, "server", "reached %s", address.text);
 	finding(findings, VERDICT_OK, "latency", "the median round trip is %.1f us",
 		(double)report.round_trip / MICROSECOND);
 	finding(findings, VERDICT_OK, "transfer",
 		"%s went each way intact, one message at a time, in %.1f ms",
 		size_text(report.bytes).text, (double)report.transfer_time / MILLISECOND);
+	check_data_path(findings, loop, destination);
+	return 0;
+}
+
+static void check_server(struct findings *findings, struct route_settings *route,
+			 const struct address *address)
+{
+	struct destination destination;
+	struct keyring *keyring;
+	struct loop *loop = NULL;
+	struct error error;
+	int err = security_load(&route->security, false, &keyring, &error);
+
+	if (err == 0)
+		err = destination_init(&destination, address, route, keyring, &error);
+	if (err == 0)
+		err = loop_create(&loop, &error);
+	if (err == 0)
+		err = try_server(findings, loop, &destination, &error);
+	if (err < 0)
+		finding(findings, VERDICT_FAILURE, "server", "%s", error.text);
+	loop_destroy(loop);
+	keyring_destroy(keyring);
 }
 
 static int run_doctor(const struct command *command, int argc, char **argv)
@@ -70,7 +91,7 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	check_block_drivers(&findings);
 	if (address.kind == LINK_RDMA) {
 		check_memlock(&findings);
-		rdma_checkup(&findings);
+		rdma_checkup(&findings, check_loopback);
 	}
 	if (operands.count > 0 && !findings.has_failure)
 		check_server(&findings, &route, &address);

@@ -4,7 +4,6 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/link/rdma/reachable.h"
 #include "server/daemon.h"
 
 static struct address bound_address(const struct daemon *daemon, unsigned index)
@@ -17,13 +16,13 @@ static struct address bound_address(const struct daemon *daemon, unsigned index)
 static struct address reachable_address(const struct daemon *daemon)
 {
 	struct address address = bound_address(daemon, 0);
-	struct sockaddr_storage socket;
+	const struct sockaddr_storage *socket = &daemon->server.listeners[0].listener->reachable;
 
 	if (strcmp(address.host, "::") != 0 && strcmp(address.host, "0.0.0.0") != 0)
 		return address;
-	if (address.kind == LINK_RDMA && rdma_reachable_address(&socket))
+	if (socket->ss_family != AF_UNSPEC)
 		text_copy(address.host, sizeof(address.host),
-			  address_of_socket(LINK_RDMA, &socket).host);
+			  address_of_socket(LINK_RDMA, socket).host);
 	else
 		gethostname(address.host, sizeof(address.host) - 1);
 	return address;

@@ -2,6 +2,7 @@
 #include "server/commands.h"
 
 #include "common/doctor/host_checks.h"
+#include "common/doctor/loopback.h"
 #include "common/link/rdma/checkup.h"
 
 static const struct option_spec doctor_options[] = {
@@ -17,7 +18,7 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	command_parse(command, argc, argv, groups, 0, 0);
 	check_memlock(&findings);
 	check_io_uring(&findings);
-	rdma_checkup(&findings);
+	rdma_checkup(&findings, check_loopback);
 	return findings_finish(&findings);
 }
 

@@ -55,6 +55,11 @@ static int try_window(const struct daemon *daemon, const struct store *store, st
 
 	int err = rdma_transport.try_region(store->window.base, bytes, uses, error);
 
+	/* Of the whole, only the card's limit counts: clients may hold the memlock limit for now.
+	 */
+	if (err == 0 &&
+	    rdma_transport.try_region(store->window.base, store->size, uses, error) == -E2BIG)
+		err = -E2BIG;
 	/* A missing device is the listener's to report, or to wait for. */
 	return err < 0 && err != -ENODEV ? error_prefix(error, err, "--data-path one-sided") : 0;
 }
@@ -154,11 +159,50 @@ static int try_listener(struct daemon *daemon, const struct address *address, st
 	struct sockaddr_storage socket;
 	int err = transport->resolve(address, &socket, error);
 
-	return err < 0 ? err : server_listen(&daemon->server, transport, &socket, error);
+	if (err == 0)
+		err = server_listen(&daemon->server, transport, &socket, error);
+	return daemon->service.stop_count > 0 ? -ECANCELED : err;
 }
 
-static int add_listener(struct daemon *daemon, const struct address *address, struct error *error)
+/* An earlier listener of the other kind, with the port that listener `index` wants. */
+static const struct link_listener *port_rival(const struct daemon *daemon, unsigned index)
 {
+	const struct address *addresses = daemon->settings.listen.addresses;
+
+	for (unsigned i = 0; i < index; i++)
+		if (addresses[i].kind != addresses[index].kind && addresses[i].port != 0 &&
+		    addresses[i].port == addresses[index].port)
+			return daemon->server.listeners[i].listener;
+	return NULL;
+}
+
+/* iWARP's ports are TCP's own. Soft-iWARP refuses to share one, and a card may just take it. */
+static int check_shared_port(const struct daemon *daemon, unsigned index, int err,
+			     struct error *error)
+{
+	const struct link_listener *rival = port_rival(daemon, index);
+	const struct address *address = &daemon->settings.listen.addresses[index];
+	const char *advice = "give one --listen another port";
+
+	if (rival == NULL)
+		return err;
+	if (err == -EADDRINUSE && rival->takes_tcp_port)
+		return error_set(
+			error, err,
+			"rdma:// and tcp:// both claim port %u, which iWARP cannot share; %s",
+			address->port, advice);
+	if (err == 0 &&
+	    (rival->takes_tcp_port || daemon->server.listeners[index].listener->takes_tcp_port))
+		log_warning(
+			"rdma:// and tcp:// both claim port %u, so an iWARP card may take TCP's "
+			"connections; %s",
+			address->port, advice);
+	return err;
+}
+
+static int add_listener(struct daemon *daemon, unsigned index, struct error *error)
+{
+	const struct address *address = &daemon->settings.listen.addresses[index];
 	struct patience patience = {.began = clock_now()};
 	int err;
 
@@ -166,7 +210,7 @@ static int add_listener(struct daemon *daemon, const struct address *address, st
 		err = try_listener(daemon, address, error);
 	while (err < 0 &&
 	       wait_and_retry(daemon, &patience, patience_for(daemon, err), &err, error));
-	return err;
+	return check_shared_port(daemon, index, err, error);
 }
 
 static int announce(struct daemon *daemon, struct error *error)
@@ -194,7 +238,7 @@ static int start_serving(struct daemon *daemon, const struct export_settings *ex
 	for (unsigned i = 0; i < export_count && err == 0; i++)
 		err = add_export(daemon, &exports[i], error);
 	for (unsigned i = 0; i < listen->count && err == 0; i++)
-		err = add_listener(daemon, &listen->addresses[i], error);
+		err = add_listener(daemon, i, error);
 	return err < 0 ? err : announce(daemon, error);
 }
 

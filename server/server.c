@@ -13,8 +13,7 @@ static int check_visitor_limit(struct server *server, const struct link *link, s
 		if (peer->export != NULL)
 			continue;
 		count++;
-		count_of_host +=
-			socket_same_host(&peer->channel.link->facts.peer, &link->facts.peer);
+		count_of_host += socket_same_host(&peer->facts.peer, &link->facts.peer);
 	}
 
 	bool is_host_full = count_of_host >= SERVER_VISITORS_OF_HOST_MAX;
@@ -25,6 +24,65 @@ static int check_visitor_limit(struct server *server, const struct link *link, s
 		error, -EAGAIN,
 		"the server is at its limit of %u unfinished handshakes%s; try again shortly",
 		is_host_full ? count_of_host : count, is_host_full ? " from one host" : "");
+}
+
+static unsigned count_strangers(const struct server *server, const struct peer *of_same_host)
+{
+	unsigned count = 0;
+
+	list_for_each(peer, &server->peers, struct peer, server_node)
+		count += peer->is_stranger && peer->state < PEER_DRAINING &&
+			 socket_same_host(&peer->facts.peer, &of_same_host->facts.peer);
+	return count;
+}
+
+/* So a host that floods us pushes out only its own. */
+static struct peer *oldest_stranger_of_busiest_host(const struct server *server)
+{
+	struct peer *oldest = NULL;
+	unsigned most = 0;
+
+	list_for_each(peer, &server->peers, struct peer, server_node) {
+		unsigned count = peer->is_stranger && peer->state < PEER_DRAINING
+					 ? count_strangers(server, peer)
+					 : 0;
+
+		if (count > most) {
+			most = count;
+			oldest = peer;
+		}
+	}
+	return oldest;
+}
+
+/*
+ * Links that have not authenticated get a share of the memory. Past it one of them gives way, since
+ * to refuse the newcomer would let strangers lock clients out. Those still closing get as much
+ * again.
+ */
+static int make_room_for_stranger(struct server *server, const struct transport *transport,
+				  struct error *error)
+{
+	unsigned limit = budget_stranger_limit(&server->budget, transport->pins_memory);
+	unsigned count = 0, open_count = 0;
+
+	list_for_each(peer, &server->peers, struct peer, server_node) {
+		count += peer->is_stranger;
+		open_count += peer->is_stranger && peer->state < PEER_DRAINING;
+	}
+	if (open_count < limit && count < 2 * limit)
+		return 0;
+
+	int code =
+		error_set(error, -EAGAIN,
+			  "the server has memory for %u unfinished handshakes; try again, or raise "
+			  "its memlock limit or --max-buffers",
+			  limit);
+
+	if (count >= 2 * limit)
+		return code;
+	peer_lose(oldest_stranger_of_busiest_host(server), code, error);
+	return 0;
 }
 
 static int join_lane(struct server *server, struct link *link, const struct id *token,
@@ -51,23 +109,26 @@ static int route_request(struct server_listener *listener, struct link *link,
 
 	int err = check_visitor_limit(server, link, error);
 
+	if (err == 0)
+		err = make_room_for_stranger(server, listener->transport, error);
 	return err < 0 ? err : peer_create(server, listener->transport, link, error);
 }
 
 static void on_request(void *context, struct link *link, const uint8_t bytes[LINK_GREETING_BYTES])
 {
+	struct server_listener *listener = context;
 	struct wire_greeting greeting;
 	struct error error;
 
 	memcpy(&greeting, bytes, sizeof(greeting));
-	if (route_request(context, link, &greeting, &error) == 0)
+	if (route_request(listener, link, &greeting, &error) == 0)
 		return;
 
 	struct address address = address_of_socket(link->facts.kind, &link->facts.peer);
 
 	log_limited(LOG_LEVEL_WARNING, "refused %s: %s", address.host, error.text);
 	link_reject(link, error.text);
-	link_destroy(link);
+	link_destroy(link, &listener->server->destroying);
 }
 
 int server_listen(struct server *server, const struct transport *transport,
@@ -99,16 +160,18 @@ static void review(struct task *task)
 {
 	struct server *server = container_of(task, struct server, review);
 
-	if (!list_is_empty(&server->exports) || server->closing_export_count > 0 ||
-	    !list_is_empty(&server->peers) || server->hold_count > 0)
+	if (server->stopped == NULL || !list_is_empty(&server->exports) ||
+	    server->closing_export_count > 0 || !list_is_empty(&server->peers) ||
+	    server->hold_count > 0)
 		return;
 	while (server->listener_count > 0) {
 		struct link_listener *listener =
 			server->listeners[--server->listener_count].listener;
 
-		listener->destroy(listener);
+		listener->destroy(listener, &server->destroying);
 	}
-	loop_defer(server->world.home, server->stopped);
+	if (server->destroying.count == 0)
+		loop_defer(server->world.home, server->stopped);
 }
 
 void server_review(struct server *server)
@@ -150,6 +213,7 @@ void server_init(struct server *server, const struct server_world *world,
 		.world = *world,
 		.settings = *settings,
 		.budget.limits = settings->limits,
+		.destroying.task = &server->review,
 		.review.run = review,
 	};
 	list_init(&server->exports);

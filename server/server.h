@@ -47,7 +47,8 @@ struct server {
 	struct list peers;
 	unsigned next_worker;
 
-	unsigned hold_count; /* changes under way, which a stop waits for */
+	unsigned hold_count;          /* changes under way, which a stop waits for */
+	struct wait_group destroying; /* rejected links, and listeners */
 	struct task review;
 	struct task *stopped; /* set once stopping */
 	int stop_result;      /* negative if an export could not be closed cleanly */
@@ -57,6 +58,7 @@ struct server {
 void server_init(struct server *server, const struct server_world *world,
 		 const struct server_settings *settings);
 
+/* From outside the home loop, which it may turn while it waits. */
 int server_listen(struct server *server, const struct transport *transport,
 		  const struct sockaddr_storage *socket, struct error *error);
 

@@ -76,7 +76,6 @@ static void finish_closing(struct connection *connection)
 {
 	struct path *path = connection->path;
 
-	dialogue_end(&connection->dialogue);
 	connection->state = CONNECTION_CLOSED;
 	if (connection->slots[0].lane != NULL)
 		list_append(&connection->remote->unfenced, &connection->unfenced_node);
@@ -85,20 +84,32 @@ static void finish_closing(struct connection *connection)
 	path_closed(path);
 }
 
+static bool is_waiting(const struct connection *connection)
+{
+	return connection->is_job_running || connection->attached_count > 0 ||
+	       connection->destroying.count > 0;
+}
+
 static void tear_down(struct task *task)
 {
 	struct connection *connection = container_of(task, struct connection, teardown);
 
-	if (connection->is_job_running || connection->attached_count > 0)
-		return;
-	if (connection->state == CONNECTION_RELEASING || connection->slot_count == 0) {
-		finish_closing(connection);
-		return;
+	if (connection->state == CONNECTION_DETACHING && !is_waiting(connection)) {
+		connection->state = CONNECTION_DESTROYING;
+		for (unsigned i = 0; i < connection->slot_count; i++)
+			link_destroy(connection->slots[i].link, &connection->destroying);
 	}
-	for (unsigned i = 0; i < connection->slot_count; i++)
-		link_destroy(connection->slots[i].link);
-	connection->state = CONNECTION_RELEASING;
-	connection_run_job(connection, deregister_work, deregister_done);
+	if (connection->state == CONNECTION_DESTROYING && !is_waiting(connection)) {
+		connection->state = CONNECTION_RELEASING;
+		if (connection->slot_count > 0)
+			connection_run_job(connection, deregister_work, deregister_done);
+	}
+	if (connection->state == CONNECTION_RELEASING && !is_waiting(connection)) {
+		connection->state = CONNECTION_HANGING_UP;
+		dialogue_end(&connection->dialogue, &connection->destroying);
+	}
+	if (connection->state == CONNECTION_HANGING_UP && !is_waiting(connection))
+		finish_closing(connection);
 }
 
 void connection_close(struct connection *connection)
@@ -286,6 +297,7 @@ struct connection *connection_start(struct path *path, uint64_t connect_timeout)
 	connection->remote = remote;
 	connection->path = path;
 	connection->teardown.run = tear_down;
+	connection->destroying.task = &connection->teardown;
 	dialogue_start(&connection->dialogue, remote->world.home,
 		       &remote->settings.destinations[path->index], connect_timeout, &events,
 		       connection);

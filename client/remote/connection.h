@@ -18,9 +18,11 @@ enum connection_state { /* what it waits for; it only ever moves down this list 
 	CONNECTION_REGISTERING,
 	CONNECTION_JOINING,
 	CONNECTION_UP,
-	CONNECTION_DETACHING, /* its lanes to leave their links */
-	CONNECTION_RELEASING, /* the pools to be deregistered */
-	CONNECTION_CLOSED,    /* the fence */
+	CONNECTION_DETACHING,  /* its lanes to leave their links */
+	CONNECTION_DESTROYING, /* those links to be destroyed */
+	CONNECTION_RELEASING,  /* the pools to be deregistered */
+	CONNECTION_HANGING_UP, /* the control link to be destroyed */
+	CONNECTION_CLOSED,     /* the fence */
 };
 
 struct connection_slot {
@@ -42,6 +44,7 @@ struct connection {
 	unsigned joined_count, attached_count;
 	struct timer join_deadline;
 	struct task teardown;
+	struct wait_group destroying;
 
 	struct job job;
 	bool is_job_running;

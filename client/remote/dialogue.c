@@ -134,6 +134,7 @@ static int on_hello(struct dialogue *dialogue, const struct wire_hello *hello, s
 		return error_set(error, -EACCES,
 				 "only one side runs with --no-auth; give both a key, or both "
 				 "--no-auth");
+	dialogue->has_self_test = wire_has_flag(&hello->header, WIRE_HELLO_SELF_TEST);
 	if (keyring == NULL) {
 		probe(dialogue);
 		return 0;
@@ -333,10 +334,10 @@ void dialogue_start(struct dialogue *dialogue, struct loop *home, struct destina
 		enter(dialogue, DIALOGUE_RESOLVING, connect_timeout);
 }
 
-void dialogue_end(struct dialogue *dialogue)
+void dialogue_end(struct dialogue *dialogue, struct wait_group *group)
 {
 	if (dialogue->lookup != NULL)
 		dialogue->lookup->dialogue = NULL;
 	timer_stop(&dialogue->timer);
-	channel_close(&dialogue->channel);
+	channel_close(&dialogue->channel, group);
 }

@@ -56,14 +56,15 @@ struct dialogue {
 	uint64_t connect_time; /* how long that took; 0 until it has worked */
 	uint64_t step_started;
 	struct heartbeat heartbeat;
+	bool has_self_test; /* the server has */
 	bool awaits_pong;
 	uint64_t silence;
 };
 
 void dialogue_start(struct dialogue *dialogue, struct loop *home, struct destination *destination,
 		    uint64_t connect_timeout, const struct dialogue_events *events, void *context);
-/* Destroys the link and its domain. Not from within ready() or received(). */
-void dialogue_end(struct dialogue *dialogue);
+/* Destroys the link and its domain, as link_destroy() does. Not within ready() or received(). */
+void dialogue_end(struct dialogue *dialogue, struct wait_group *group);
 
 /* With the signature of a link's failure callbacks. */
 void dialogue_fail(void *context, int code, const struct error *error);

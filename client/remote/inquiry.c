@@ -20,6 +20,10 @@ struct inquiry {
 	const struct dialogue_events *events;
 	uint64_t give_up_at;
 	struct timer retry;
+	bool may_retry;
+	struct task close;
+	struct wait_group closing;
+	bool is_closed;
 	bool has_said_why;
 	bool is_answered;
 	unsigned answer_count;
@@ -32,27 +36,23 @@ struct inquiry {
 	struct echo_report *report;
 	uint64_t asked_at;
 	struct histogram round_trips;
+
+	enum wire_layout layout;
+	struct self_test *test;
 };
 
 static void ask(struct timer *timer)
 {
 	struct inquiry *inquiry = container_of(timer, struct inquiry, retry);
 
+	inquiry->is_closed = false;
 	dialogue_start(&inquiry->dialogue, inquiry->home, inquiry->destination,
 		       CONNECT_TIMEOUT_DEFAULT, inquiry->events, inquiry);
 }
 
-static void on_failed(void *context, int code, const struct error *error)
+static void retry_or_stop(struct inquiry *inquiry)
 {
-	struct inquiry *inquiry = context;
-	bool may_retry = code != -EACCES && inquiry->dialogue.state != DIALOGUE_READY &&
-			 loop_now(inquiry->home) < inquiry->give_up_at;
-
-	*inquiry->error = *error;
-	error_prefix(inquiry->error, code, "%s", address_text(&inquiry->destination->address).text);
-	inquiry->result = inquiry->is_answered ? 0 : code;
-	dialogue_end(&inquiry->dialogue);
-	if (!may_retry) {
+	if (!inquiry->may_retry) {
 		loop_stop(inquiry->home);
 		return;
 	}
@@ -60,6 +60,31 @@ static void on_failed(void *context, int code, const struct error *error)
 		log_info("waiting for %s", inquiry->error->text);
 	inquiry->has_said_why = true;
 	timer_start(&inquiry->retry, inquiry->home, RETRY_PAUSE);
+}
+
+static void close_dialogue(struct task *task)
+{
+	struct inquiry *inquiry = container_of(task, struct inquiry, close);
+
+	if (inquiry->closing.count == 0 && !inquiry->is_closed) {
+		inquiry->is_closed = true;
+		dialogue_end(&inquiry->dialogue, &inquiry->closing);
+	}
+	if (inquiry->closing.count == 0)
+		retry_or_stop(inquiry);
+}
+
+static void on_failed(void *context, int code, const struct error *error)
+{
+	struct inquiry *inquiry = context;
+
+	inquiry->may_retry = code != -EACCES && inquiry->dialogue.state != DIALOGUE_READY &&
+			     loop_now(inquiry->home) < inquiry->give_up_at;
+	*inquiry->error = *error;
+	error_prefix(inquiry->error, code, "%s", address_text(&inquiry->destination->address).text);
+	inquiry->result = inquiry->is_answered ? 0 : code;
+	self_test_end(inquiry->test, &inquiry->closing);
+	close_dialogue(&inquiry->close);
 }
 
 /* A dialogue has one way out, so success takes it too. */
@@ -72,6 +97,8 @@ static int conclude(struct inquiry *inquiry, struct error *error)
 static int run(struct inquiry *inquiry)
 {
 	inquiry->retry.expired = ask;
+	inquiry->close.run = close_dialogue;
+	inquiry->closing.task = &inquiry->close;
 	timer_start(&inquiry->retry, inquiry->home, 0);
 	loop_run(inquiry->home);
 	return inquiry->result;
@@ -170,5 +197,52 @@ int inquire_echo(struct loop *home, struct destination *destination, struct echo
 	};
 
 	*report = (struct echo_report){0};
+	return run(&inquiry);
+}
+
+static void on_tested(void *context, int result, const struct error *cause)
+{
+	struct inquiry *inquiry = context;
+	struct error error = *cause;
+
+	dialogue_fail(&inquiry->dialogue, result < 0 ? result : conclude(inquiry, &error), &error);
+}
+
+static void begin_self_test(void *context)
+{
+	struct inquiry *inquiry = context;
+	struct self_test_setup setup = {&inquiry->dialogue.channel, on_tested, inquiry};
+	struct error error;
+
+	if (inquiry->dialogue.has_self_test)
+		inquiry->test = self_test_ask(&setup, inquiry->layout, self_test_bytes());
+	else
+		on_tested(
+			inquiry,
+			error_set(&error, -ENOTSUP,
+				  "the server is an older release, with no self-test; upgrade it"),
+			&error);
+}
+
+static int on_test_message(void *context, enum wire_type type, const void *message, size_t size,
+			   struct error *error)
+{
+	struct inquiry *inquiry = context;
+
+	return type == WIRE_PONG ? 0 : self_test_receive(inquiry->test, type, message, error);
+}
+
+int inquire_self_test(struct loop *home, struct destination *destination, enum wire_layout layout,
+		      struct error *error)
+{
+	static const struct dialogue_events events = {begin_self_test, on_test_message, on_failed};
+	struct inquiry inquiry = {
+		.home = home,
+		.destination = destination,
+		.events = &events,
+		.error = error,
+		.layout = layout,
+	};
+
 	return run(&inquiry);
 }

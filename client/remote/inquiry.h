@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/remote/dialogue.h"
+#include "common/wire/self_test.h"
 
 /* Calls each() for every export that we may open. Keeps trying to connect for `wait`. */
 int inquire_exports(struct loop *home, struct destination *destination, uint64_t wait,
@@ -17,3 +18,7 @@ struct echo_report {
 
 int inquire_echo(struct loop *home, struct destination *destination, struct echo_report *report,
 		 struct error *error);
+
+/* Gives -ENOTSUP if the server is too old for it, and -EAGAIN if it has no room. */
+int inquire_self_test(struct loop *home, struct destination *destination, enum wire_layout layout,
+		      struct error *error);

@@ -6,12 +6,14 @@
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 #include <sched.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "common/base/log.h"
 #include "common/base/random.h"
 
 struct id id_random(void)
@@ -27,7 +29,10 @@ struct id id_of_text(const char *facts)
 	uint8_t digest[SHA256_DIGEST_LENGTH];
 	struct id id;
 
-	SHA256((const uint8_t *)facts, strlen(facts), digest);
+	if (SHA256((const uint8_t *)facts, strlen(facts), digest) == NULL) {
+		log_error("OpenSSL has no SHA-256; check its configuration");
+		abort();
+	}
 	memcpy(id.bytes, digest, sizeof(id.bytes));
 	return id;
 }
@@ -81,12 +86,22 @@ unsigned host_cpu_count(void)
 	return (unsigned)CPU_COUNT(&cpus);
 }
 
+/* In any other user namespace, as in a rootless container, CAP_IPC_LOCK lifts no limit. */
+static bool is_in_initial_user_namespace(void)
+{
+	const ino_t initial_inode = 0xeffffffd; /* the kernel's PROC_USER_INIT_INO */
+	struct stat status;
+
+	return stat("/proc/self/ns/user", &status) != 0 || status.st_ino == initial_inode;
+}
+
 static bool may_lock_any_amount(void)
 {
 	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
 	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {0};
 
-	return syscall(SYS_capget, &header, sets) == 0 && (sets[0].effective & BIT(CAP_IPC_LOCK));
+	return syscall(SYS_capget, &header, sets) == 0 && (sets[0].effective & BIT(CAP_IPC_LOCK)) &&
+	       is_in_initial_user_namespace();
 }
 
 uint64_t host_memlock_limit(void)

@@ -29,10 +29,10 @@ unsigned host_cpu_count(void);
 /* Raises the soft limit to the hard one. Gives the bytes that may be pinned, or UINT64_MAX. */
 uint64_t host_memlock_limit(void);
 
-/* Left over for what a driver pins for its own queues. */
-#define MEMLOCK_RESERVE_BYTES (512 * KIB)
+/* Left over for what a driver pins for the device itself, and for short-lived trials. */
+#define MEMLOCK_RESERVE_BYTES (256 * KIB)
 
-/* The limit less that reserve: what our buffers may take. */
+/* The limit less that reserve: what our buffers and queues may take. */
 uint64_t host_pinnable_bytes(void);
 
 /* The next step for every message about that limit. */

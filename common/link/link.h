@@ -3,7 +3,8 @@
  *
  * A link has two sides. Its *owner*, on the home loop, connects or accepts it and destroys it.
  * Its *user*, on any one loop, starts it, moves data and stops it. No callback runs from within
- * one of these calls. After a failure, sending is harmless and does nothing.
+ * one of these calls, and none of them waits for the network or for a card, unless it says that it
+ * blocks. After a failure, sending is harmless and does nothing.
  */
 #pragma once
 
@@ -17,6 +18,8 @@ enum {
 	LINK_MESSAGE_OVERHEAD = 16, /* the link's own header, at most */
 	LINK_SPARE_RECEIVES = 2,    /* for returning credits */
 	LINK_ROOM_MIN = 4,
+	/* Of an RDMA send queue. Far more than are in flight, so that few need a completion. */
+	LINK_MESSAGE_SLOTS = 64,
 };
 
 struct link;
@@ -31,12 +34,29 @@ struct link_shape {
 	uint32_t transfer_count; /* wished for; a card may grant fewer */
 };
 
-/* What an RDMA link of this shape pins for its messages, at most. */
-static inline uint64_t link_shape_pinned_bytes(const struct link_shape *shape)
+/* What a link of this shape takes for its messages, at most. */
+static inline uint64_t link_shape_buffer_bytes(const struct link_shape *shape)
 {
 	uint64_t buffer_count = 2 * (shape->message_count + LINK_SPARE_RECEIVES);
 
 	return round_up(buffer_count * shape->message_bytes, 4096);
+}
+
+/* What a card's driver may pin for its queues: as ConnectX does, which takes the most. */
+static inline uint64_t link_shape_queue_bytes(const struct link_shape *shape)
+{
+	const uint64_t send_entry_bytes = 256, completion_bytes = 64, other_bytes = 8 * KIB;
+	uint64_t depth = 1;
+
+	while (depth < LINK_MESSAGE_SLOTS + shape->transfer_count + shape->message_count +
+			       LINK_SPARE_RECEIVES)
+		depth *= 2;
+	return depth * (send_entry_bytes + completion_bytes) + other_bytes;
+}
+
+static inline uint64_t link_shape_pinned_bytes(const struct link_shape *shape)
+{
+	return link_shape_buffer_bytes(shape) + link_shape_queue_bytes(shape);
 }
 
 /* What a region is for. Access flags follow from this alone. */
@@ -88,7 +108,7 @@ struct link_transfer {
 };
 
 struct link_owner {
-	/* For a link from connect(). */
+	/* For a link from connect(), or whose link_accept() gave -EINPROGRESS. */
 	void (*connected)(void *context);
 	/* At most once: the connection could not be made, or the peer or device has ended it. */
 	void (*failed)(void *context, int code, const struct error *error);
@@ -130,6 +150,7 @@ struct link_facts {
 	struct sockaddr_storage peer;
 	char device[64]; /* empty for TCP */
 	uint32_t mtu;    /* 0 if unknown */
+	bool is_iwarp;
 	/* A read of more than one packet is known to be whole only once a later one has completed.
 	 */
 	bool has_unsure_reads;
@@ -138,7 +159,8 @@ struct link_facts {
 struct link_ops {
 	int (*accept)(struct link *link, const struct link_setup *setup, struct error *error);
 	void (*reject)(struct link *link, const char *reason);
-	void (*destroy)(struct link *link);
+	void (*disconnect)(struct link *link);
+	void (*destroy)(struct link *link, struct wait_group *group);
 	void (*start)(struct link *link, struct loop *loop, const struct link_user *user,
 		      void *context);
 	void (*stop)(struct link *link);
@@ -171,8 +193,11 @@ typedef void link_request_fn(void *context, struct link *link,
 
 /* Listens again by itself after a device or an address has gone and come back. */
 struct link_listener {
-	void (*destroy)(struct link_listener *listener);
-	struct sockaddr_storage bound; /* with the real port */
+	/* Requests may come for as long as the group counts it. */
+	void (*destroy)(struct link_listener *listener, struct wait_group *group);
+	struct sockaddr_storage bound;     /* with the real port */
+	struct sockaddr_storage reachable; /* for RDMA's wildcard, an address that has a device */
+	bool takes_tcp_port;               /* for RDMA: it may be on iWARP */
 };
 
 /* A kind of link. Called on the home loop. */
@@ -185,11 +210,14 @@ struct transport {
 	int (*connect)(struct loop *home, const struct link_route *route,
 		       const uint8_t greeting[LINK_GREETING_BYTES], const struct link_setup *setup,
 		       struct link **link, struct error *error);
-	/* -EADDRNOTAVAIL and -ENODEV mean that the address or device may yet appear. */
+	/*
+	 * From outside the home loop, which it may turn while it waits. -EADDRNOTAVAIL and -ENODEV
+	 * mean that the address or device may yet appear.
+	 */
 	int (*listen)(struct loop *home, const struct sockaddr_storage *socket,
 		      link_request_fn *requested, void *context, struct link_listener **listener,
 		      struct error *error);
-	/* Blocks. Whether memory like this could be registered now, tried on any one device. */
+	/* Blocks. Whether any device could register this memory now; -E2BIG if it is too large. */
 	int (*try_region)(void *base, uint64_t size, unsigned uses, struct error *error);
 };
 
@@ -202,7 +230,7 @@ static inline const struct transport *transport_of(enum link_kind kind)
 
 /* The owner's side. */
 
-/* A failed accept tells the peer why. */
+/* -EINPROGRESS means that connected() or failed() will follow. A failure tells the peer why. */
 static inline int link_accept(struct link *link, const struct link_setup *setup,
 			      struct error *error)
 {
@@ -216,13 +244,26 @@ static inline void link_reject(struct link *link, const char *reason)
 }
 
 /*
- * For a link that is not running; allowed within the owner's callbacks. On return neither the peer
- * nor the card can touch our memory through it.
+ * For an accepted link. Stops the peer's access now, whatever the user is doing, who may then hear
+ * that the link has broken. The owner hears no more. Harmless to repeat, and on NULL.
  */
-static inline void link_destroy(struct link *link)
+static inline void link_disconnect(struct link *link)
 {
 	if (link != NULL)
-		link->ops->destroy(link);
+		link->ops->disconnect(link);
+}
+
+/*
+ * For a link that is not running; allowed within the owner's callbacks. Harmless on NULL. Once the
+ * group no longer counts it, neither the peer nor the card can touch our memory through it.
+ *
+ * An iWARP connect cannot be cancelled, and is not waited for. That link has carried nothing, and
+ * reaches no region that has been removed.
+ */
+static inline void link_destroy(struct link *link, struct wait_group *group)
+{
+	if (link != NULL)
+		link->ops->destroy(link, group);
 }
 
 /* The user's side. */

@@ -330,15 +330,21 @@ static void sealed_free(struct sealed_link *sealed)
 	free(sealed);
 }
 
-static void sealed_destroy(struct link *link)
+static void sealed_disconnect(struct link *link)
+{
+	link_disconnect(sealed_of(link)->inner);
+}
+
+static void sealed_destroy(struct link *link, struct wait_group *group)
 {
 	struct sealed_link *sealed = sealed_of(link);
 
-	link_destroy(sealed->inner);
+	link_destroy(sealed->inner, group);
 	sealed_free(sealed);
 }
 
 static const struct link_ops sealed_ops = {
+	.disconnect = sealed_disconnect,
 	.destroy = sealed_destroy,
 	.start = sealed_start,
 	.stop = sealed_stop,

@@ -227,6 +227,32 @@ void loop_run(struct loop *loop)
 	atomic_store(&loop->should_stop, false);
 }
 
+static void forget_loop(struct job *job)
+{
+	job->loop = NULL;
+}
+
+void loop_await(struct loop *loop, struct job *job)
+{
+	job->done = forget_loop;
+	loop_offload(loop, job);
+	while (job->loop != NULL)
+		loop_turn(loop);
+}
+
+void wait_group_done(struct wait_group *group, struct loop *loop)
+{
+	assert(group->count > 0);
+	if (--group->count == 0 && group->task != NULL)
+		loop_defer(loop, group->task);
+}
+
+void wait_group_await(struct wait_group *group, struct loop *loop)
+{
+	while (group->count > 0)
+		loop_turn(loop);
+}
+
 void loop_stop(struct loop *loop)
 {
 	pthread_mutex_lock(&loop->posted_lock);

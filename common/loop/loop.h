@@ -83,6 +83,23 @@ struct job {
 };
 
 void loop_offload(struct loop *loop, struct job *job);
+/* For a loop that is not running: turns it until the job's work has returned. Sets job->done. */
+void loop_await(struct loop *loop, struct job *job);
+
+/* Counts work under way for one loop, and defers a task when none is left. */
+struct wait_group {
+	struct task *task;
+	unsigned count;
+};
+
+static inline void wait_group_add(struct wait_group *group)
+{
+	group->count++;
+}
+
+void wait_group_done(struct wait_group *group, struct loop *loop);
+/* For a loop that is not running: turns it until nothing is left. The group needs no task. */
+void wait_group_await(struct wait_group *group, struct loop *loop);
 
 /* An io_uring request. */
 struct completion {

@@ -35,10 +35,10 @@ static void report_failure(struct task *task)
 	channel->events->failed(channel, channel->failure, &error);
 }
 
-static void send_outbox(struct task *task)
+void channel_flush(struct channel *channel)
 {
-	struct channel *channel = container_of(task, struct channel, send_task);
-
+	if (!channel->is_running)
+		return;
 	list_for_each(letter, &channel->outbox, struct letter, node) {
 		void *buffer = link_open_message(channel->link);
 
@@ -51,6 +51,11 @@ static void send_outbox(struct task *task)
 		free(letter);
 	}
 	link_flush(channel->link);
+}
+
+static void send_outbox(struct task *task)
+{
+	channel_flush(container_of(task, struct channel, send_task));
 }
 
 static int post_letter(struct channel *channel, const void *message, size_t size,
@@ -127,6 +132,16 @@ static void on_writable(void *context)
 
 	if (channel->outbox_count > 0)
 		loop_defer(channel->home, &channel->send_task);
+	if (channel->progress != NULL)
+		loop_defer(channel->home, channel->progress);
+}
+
+static void on_transferred(void *context)
+{
+	struct channel *channel = context;
+
+	channel->transferred_count++;
+	on_writable(channel);
 }
 
 static void on_broken(void *context, int code, const struct error *error)
@@ -149,21 +164,31 @@ void channel_start(struct channel *channel)
 {
 	static const struct link_user user = {
 		.received = on_received,
+		.transferred = on_transferred,
 		.writable = on_writable,
 		.broken = on_broken,
 	};
 
-	channel->is_started = true;
+	channel->is_running = true;
 	link_start(channel->link, channel->home, &user, channel);
 }
 
-void channel_close(struct channel *channel)
+void channel_stop(struct channel *channel)
 {
-	if (channel->is_started)
+	if (channel->is_running)
 		link_stop(channel->link);
-	link_destroy(channel->link);
+	channel->is_running = false;
+	if (channel->failure == 0)
+		channel->failure = -ECANCELED;
 	task_cancel(&channel->send_task);
 	task_cancel(&channel->report_task);
+}
+
+void channel_close(struct channel *channel, struct wait_group *group)
+{
+	channel_stop(channel);
+	link_destroy(channel->link, group);
+	channel->link = NULL;
 	list_for_each(letter, &channel->outbox, struct letter, node)
 		free(letter);
 	if (channel->cipher != NULL)

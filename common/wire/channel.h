@@ -18,26 +18,33 @@ struct channel {
 	struct loop *home;
 	const struct channel_events *events;
 	struct link *link; /* the owner sets it; the channel destroys it */
-	bool is_started;
+	bool is_running;
 	struct handshake *handshake;
 	struct cipher *cipher;
 	struct list outbox;
 	unsigned outbox_count;
 	struct task send_task;
 	struct task report_task;
+	/* For whoever makes transfers on the link. */
+	struct task *progress; /* deferred when it has room, or has completed one */
+	unsigned transferred_count;
 	int failure; /* 0 while it works */
 	struct error error;
 };
 
 void channel_init(struct channel *channel, struct loop *home, const struct channel_events *events);
 void channel_start(struct channel *channel);
-/* Not from within received(). */
-void channel_close(struct channel *channel);
+/* Nothing is sent or reported after this. Neither is for use within received(). */
+void channel_stop(struct channel *channel);
+/* Stops it too, and destroys the link as link_destroy() does. */
+void channel_close(struct channel *channel, struct wait_group *group);
 
 /* The first failure is the one reported. Nothing is sent or delivered after it. */
 void channel_fail(struct channel *channel, int code, const struct error *error);
 
 void channel_send(struct channel *channel, const void *message, size_t size);
+/* Sends now, what would otherwise go at the end of the turn. */
+void channel_flush(struct channel *channel);
 void channel_send_number(struct channel *channel, enum wire_type type, uint64_t value);
 
 /*

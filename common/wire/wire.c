@@ -5,6 +5,7 @@ FROZEN_SIZE(struct wire_greeting, LINK_GREETING_BYTES);
 FROZEN_SIZE(struct wire_hello, 16);
 FROZEN_SIZE(struct wire_refusal, 784);
 FROZEN_SIZE(struct wire_number, 16);
+FROZEN_SIZE(struct wire_test, 32);
 FROZEN_SIZE(struct wire_name, 264);
 FROZEN_SIZE(struct wire_export, 296);
 FROZEN_SIZE(struct wire_open, 232);
@@ -37,6 +38,9 @@ static const struct {
 	[WIRE_FENCED] = {sizeof(struct wire_number), false},
 	[WIRE_CLOSE] = {sizeof(struct wire_header), false},
 	[WIRE_CLOSED] = {sizeof(struct wire_header), false},
+	[WIRE_TEST] = {sizeof(struct wire_test), false},
+	[WIRE_TEST_READY] = {sizeof(struct wire_test), false},
+	[WIRE_TEST_WRITTEN] = {sizeof(struct wire_number), false},
 };
 
 int wire_violation(struct error *error, const char *what)

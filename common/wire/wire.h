@@ -82,6 +82,9 @@ enum wire_type {
 	WIRE_FENCED = 13,
 	WIRE_CLOSE = 14,
 	WIRE_CLOSED = 15,
+	WIRE_TEST = 16,
+	WIRE_TEST_READY = 17,
+	WIRE_TEST_WRITTEN = 18,
 	WIRE_TYPE_COUNT
 };
 
@@ -92,7 +95,8 @@ struct wire_header {
 };
 
 enum {
-	WIRE_HELLO_AUTHENTICATE = BIT(0)
+	WIRE_HELLO_AUTHENTICATE = BIT(0),
+	WIRE_HELLO_SELF_TEST = BIT(1), /* the server answers TEST */
 };
 
 /* The same in every version, as is the refusal, so that a mismatch can be explained. */
@@ -117,10 +121,30 @@ struct wire_refusal {
 	char text[768];
 };
 
-/* PING, PONG, FENCE and FENCED: a lease in ms, the export's size, and a generation. */
+/*
+ * PING, PONG, FENCE and FENCED: a lease in ms, the export's size, and a generation. TEST_WRITTEN:
+ * the first wrong byte that the peer's WRITEs left, or all ones.
+ */
 struct wire_number {
 	struct wire_header header;
 	le64 value;
+};
+
+enum wire_layout {
+	WIRE_LAYOUT_BUFFER,
+	WIRE_LAYOUT_EXPORT,
+	WIRE_LAYOUT_UNALIGNED,
+	WIRE_LAYOUT_COUNT
+};
+
+/* TEST and TEST_READY: the sender's scratch region. */
+struct wire_test {
+	struct wire_header header;
+	le64 address;
+	le32 key;
+	le32 bytes;
+	le32 layout;
+	le32 reserved;
 };
 
 /* LIST asks for the first export after this name; LOOKUP for this one. */

@@ -20,7 +20,7 @@ static struct peer *first_peer(struct export *export, const struct id *session)
 
 static void put_path(json_object *item, const struct peer *peer)
 {
-	const struct link_facts *facts = &peer->channel.link->facts;
+	const struct link_facts *facts = &peer->facts;
 	const struct grant *grant = &peer->grant;
 	struct address address = address_of_socket(facts->kind, &facts->peer);
 

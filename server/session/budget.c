@@ -31,7 +31,9 @@ static int take_pinned(struct budget_account *account, uint64_t bytes, struct er
 	return 0;
 }
 
-int budget_take_buffers(struct budget_account *account, uint64_t bytes, struct error *error)
+/* A driver's queues are pinned, but are no buffers of ours. */
+static int take(struct budget_account *account, uint64_t bytes, uint64_t queue_bytes,
+		struct error *error)
 {
 	struct budget *budget = account->budget;
 
@@ -42,13 +44,34 @@ int budget_take_buffers(struct budget_account *account, uint64_t bytes, struct e
 			"its --max-buffers",
 			size_text(bytes).text, size_text(budget->limits.buffer_bytes).text);
 
-	int err = take_pinned(account, bytes, error);
+	int err = take_pinned(account, bytes + queue_bytes, error);
 
 	if (err == 0) {
 		account->charge.buffer_bytes += bytes;
 		budget->total.buffer_bytes += bytes;
 	}
 	return err;
+}
+
+int budget_take_buffers(struct budget_account *account, uint64_t bytes, struct error *error)
+{
+	return take(account, bytes, 0, error);
+}
+
+int budget_take_control_link(struct budget_account *account, struct error *error)
+{
+	return take(account, link_shape_buffer_bytes(&wire_control_shape),
+		    link_shape_queue_bytes(&wire_control_shape), error);
+}
+
+unsigned budget_stranger_limit(const struct budget *budget, bool pins_memory)
+{
+	uint64_t count = budget->limits.buffer_bytes / link_shape_buffer_bytes(&wire_control_shape);
+
+	if (pins_memory)
+		count = min_u64(count, budget->limits.memlock_bytes /
+					       link_shape_pinned_bytes(&wire_control_shape));
+	return (unsigned)max_u64(2, min_u64(count / 4, UINT16_MAX));
 }
 
 int budget_take_window(struct budget_account *account, uint64_t bytes, struct error *error)
@@ -76,7 +99,18 @@ int budget_take_window(struct budget_account *account, uint64_t bytes, struct er
 
 static uint64_t plan_bytes(const struct lane_plan *plan)
 {
-	return plan->count * (plan->staging_bytes + link_shape_pinned_bytes(&plan->shape));
+	return plan->count * (plan->staging_bytes + link_shape_buffer_bytes(&plan->shape));
+}
+
+static uint64_t plan_queue_bytes(const struct lane_plan *plan)
+{
+	return plan->count * link_shape_queue_bytes(&plan->shape);
+}
+
+static bool takes_over_half(const struct budget_account *account, const struct lane_plan *plan)
+{
+	return plan_bytes(plan) > buffers_left(account->budget) / 2 ||
+	       plan_bytes(plan) + plan_queue_bytes(plan) > pinnable_left(account) / 2;
 }
 
 /* Gives up first what costs the least speed. */
@@ -87,8 +121,8 @@ static bool shrink_plan(struct lane_plan *plan, unsigned least_count)
 	if (plan->staging_bytes <= MIB && may_lose_lane)
 		plan->count--;
 	else if (plan->staging_bytes <= MIB &&
-		 link_shape_pinned_bytes(&plan->shape) >
-			 link_shape_pinned_bytes(&wire_lane_shape_min))
+		 link_shape_buffer_bytes(&plan->shape) >
+			 link_shape_buffer_bytes(&wire_lane_shape_min))
 		plan->shape = wire_lane_shape_min;
 	else if (plan->staging_bytes > WIRE_PIECE_BYTES)
 		plan->staging_bytes /= 2;
@@ -100,11 +134,9 @@ static bool shrink_plan(struct lane_plan *plan, unsigned least_count)
 int budget_take_lanes(struct budget_account *account, struct lane_plan *plan, unsigned least_count,
 		      struct error *error)
 {
-	uint64_t share = min_u64(pinnable_left(account), buffers_left(account->budget)) / 2;
-
-	while (plan_bytes(plan) > share && shrink_plan(plan, least_count))
+	while (takes_over_half(account, plan) && shrink_plan(plan, least_count))
 		continue;
-	return budget_take_buffers(account, plan_bytes(plan), error);
+	return take(account, plan_bytes(plan), plan_queue_bytes(plan), error);
 }
 
 void budget_return_window(struct budget_account *account)

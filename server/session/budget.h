@@ -34,7 +34,11 @@ enum {
 	STAGING_BYTES_DEFAULT = 4 << 20
 };
 
+/* How many control links may be open before they have authenticated: a quarter of the budget. */
+unsigned budget_stranger_limit(const struct budget *budget, bool pins_memory);
+
 /* These fail with -EAGAIN, naming the need, the limit and the fix. */
+int budget_take_control_link(struct budget_account *account, struct error *error);
 int budget_take_buffers(struct budget_account *account, uint64_t bytes, struct error *error);
 int budget_take_window(struct budget_account *account, uint64_t bytes, struct error *error);
 /* Shrinks the plan to half of what is left, or as near to that as it can, and takes it. */

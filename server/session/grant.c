@@ -18,7 +18,7 @@ static int agree_on_encryption(struct peer *peer, const struct wire_open *open, 
 			"the %s requires encryption and the other side has it off; give both "
 			"the same --encrypt",
 			client_says_on ? "client" : "server");
-	peer->grant.is_encrypted = is_on || (!is_off && peer->channel.link->facts.kind == LINK_TCP);
+	peer->grant.is_encrypted = is_on || (!is_off && peer->facts.kind == LINK_TCP);
 	return 0;
 }
 
@@ -80,12 +80,29 @@ static int plan_window(struct peer *peer, struct error *error)
 	return err < 0 ? do_without_window(peer, err, error) : 0;
 }
 
-static int plan_lanes(struct peer *peer, struct error *error)
+static int take_lanes(struct peer *peer, struct error *error)
 {
-	struct lane_plan *plan = &peer->grant.plan;
-	int err = budget_take_lanes(&peer->account, plan, peer->needs_all_lanes ? plan->count : 1,
+	struct lane_plan plan = peer->grant.plan;
+	int err = budget_take_lanes(&peer->account, &plan, peer->needs_all_lanes ? plan.count : 1,
 				    error);
 
+	if (err == 0)
+		peer->grant.plan = plan;
+	return err;
+}
+
+static int plan_lanes(struct peer *peer, struct error *error)
+{
+	const struct lane_plan *plan = &peer->grant.plan;
+	int err = take_lanes(peer, error);
+
+	/* The window may be what leaves them no room. */
+	if (err < 0 && peer->account.charge.window_bytes > 0) {
+		budget_return_window(&peer->account);
+		err = do_without_window(peer, err, error);
+		if (err == 0)
+			err = take_lanes(peer, error);
+	}
 	if (err == 0 && plan->staging_bytes < STAGING_BYTES_DEFAULT) {
 		text_format(
 			error->text, sizeof(error->text),
@@ -268,6 +285,12 @@ static void on_lane_changed(void *context)
 	export_review(peer->export);
 }
 
+static void destroy_link(struct lane_slot *slot)
+{
+	link_destroy(slot->link, &slot->peer->destroying);
+	slot->link = NULL;
+}
+
 static void on_lane_stopped(void *context, struct server_lane *lane)
 {
 	struct peer *peer = context;
@@ -275,8 +298,7 @@ static void on_lane_stopped(void *context, struct server_lane *lane)
 
 	while (slot->lane != lane)
 		slot++;
-	link_destroy(slot->link);
-	slot->link = NULL;
+	destroy_link(slot);
 	slot->lane = NULL;
 	peer_advance(peer);
 }
@@ -305,16 +327,12 @@ static void start_lane(struct peer *peer, struct lane_slot *slot)
 	});
 }
 
-static void on_all_joined(struct peer *peer)
+static void on_all_started(struct peer *peer)
 {
 	const struct grant *grant = &peer->grant;
 	bool has_window = grant->window_region != NULL;
-	struct lease *lease =
-		peer->is_writer ? lease_find(&peer->export->history.writers, &peer->claim) : NULL;
 
 	timer_stop(&peer->deadline);
-	if (lease != NULL)
-		lease->is_used = true;
 	log_limited(LOG_LEVEL_INFO, "%s: %s has connected: %s, %s%s%s%s", peer->export->name,
 		    peer_name(peer), peer->is_writer ? "read-write" : "read-only",
 		    wire_data_path_name(has_window, has_window && (grant->may_write_window ||
@@ -323,53 +341,99 @@ static void on_all_joined(struct peer *peer)
 		    grant->notice.text[0] != '\0' ? "; " : "", grant->notice.text);
 }
 
-static int accept_lane(struct peer *peer, unsigned index, struct error *error)
+static void on_link_failed(void *context, int code, const struct error *error)
 {
-	static const struct link_owner owner = {.failed = peer_lose};
-	struct grant *grant = &peer->grant;
-	struct lane_slot *slot = &grant->slots[index];
-	struct link_setup setup = {
-		.shape = grant->plan.shape,
-		.domain = peer->channel.link->domain,
-		.owner = &owner,
-		.context = peer,
-	};
-	int err = link_accept(slot->link, &setup, error);
+	struct lane_slot *slot = context;
 
-	if (err == 0 && grant->is_encrypted)
-		err = channel_seal_lane(&peer->channel, index, &slot->link, slot->staging,
-					peer->is_writer ? grant->plan.staging_bytes : 0, error);
-	return err;
+	if (slot->lane != NULL) {
+		peer_lose(slot->peer, code, error);
+		return;
+	}
+	destroy_link(slot);
+	peer_dismiss(slot->peer, code, error);
 }
 
-static void join_slot(struct peer *peer, unsigned index, struct link *link)
+static void on_link_accepted(void *context)
 {
-	struct lane_slot *slot = &peer->grant.slots[index];
+	struct lane_slot *slot = context;
+	struct peer *peer = slot->peer;
+	struct grant *grant = &peer->grant;
 	struct error error;
+	int err = 0;
 
-	slot->token = (struct id){0};
-	slot->link = link;
-
-	int err = accept_lane(peer, index, &error);
-
+	if (peer->state != PEER_OPEN)
+		return;
+	if (grant->is_encrypted)
+		err = channel_seal_lane(&peer->channel, (unsigned)(slot - grant->slots),
+					&slot->link, slot->staging,
+					peer->is_writer ? grant->plan.staging_bytes : 0, &error);
 	if (err < 0) {
-		link_destroy(slot->link);
-		slot->link = NULL;
-		peer_dismiss(peer, err, &error);
+		on_link_failed(slot, err, &error);
 		return;
 	}
 	start_lane(peer, slot);
+	if (++grant->started_count == grant->plan.count)
+		on_all_started(peer);
+}
+
+/* The client may write through the window before we hear that its last link is accepted. */
+static void count_lease_as_used(struct peer *peer)
+{
+	struct lease *lease =
+		peer->is_writer ? lease_find(&peer->export->history.writers, &peer->claim) : NULL;
+
+	if (lease != NULL)
+		lease->is_used = true;
+}
+
+static void join_slot(struct peer *peer, struct lane_slot *slot, struct link *link)
+{
+	static const struct link_owner owner = {on_link_accepted, on_link_failed};
+	struct link_setup setup = {
+		.shape = peer->grant.plan.shape,
+		.domain = peer->channel.link->domain,
+		.owner = &owner,
+		.context = slot,
+	};
+	struct error error;
+
+	slot->peer = peer;
+	slot->token = (struct id){0};
+	slot->link = link;
+
+	int err = link_accept(link, &setup, &error);
+
+	if (err < 0 && err != -EINPROGRESS) {
+		on_link_failed(slot, err, &error);
+		return;
+	}
 	if (++peer->grant.joined_count == peer->grant.plan.count)
-		on_all_joined(peer);
+		count_lease_as_used(peer);
+	if (err == 0)
+		on_link_accepted(slot);
+}
+
+void grant_cut_lanes(struct peer *peer)
+{
+	for (unsigned i = 0; i < peer->grant.plan.count; i++) {
+		struct lane_slot *slot = &peer->grant.slots[i];
+
+		if (slot->lane != NULL) {
+			server_lane_stop(slot->lane);
+			link_disconnect(slot->link);
+		} else if (slot->link != NULL) {
+			destroy_link(slot);
+		}
+	}
 }
 
 bool grant_join(struct peer *peer, struct link *link, const struct id *token)
 {
-	if (peer->state != PEER_OPEN || link->facts.kind != peer->channel.link->facts.kind)
+	if (peer->state != PEER_OPEN || link->facts.kind != peer->facts.kind)
 		return false;
 	for (unsigned i = 0; i < peer->grant.plan.count; i++) {
 		if (id_equal(&peer->grant.slots[i].token, token)) {
-			join_slot(peer, i, link);
+			join_slot(peer, &peer->grant.slots[i], link);
 			return true;
 		}
 	}

@@ -44,6 +44,7 @@ struct server_lane {
 
 	struct task start, finish, stop;      /* posted to the worker */
 	struct task broken, changed, stopped; /* posted home */
+	bool is_told_to_stop;                 /* the home loop's */
 	int failure;
 	struct error error;
 
@@ -344,7 +345,8 @@ static void report_broken(struct task *task)
 {
 	struct server_lane *lane = container_of(task, struct server_lane, broken);
 
-	lane->setup.events->broken(lane->setup.context, lane->failure, &lane->error);
+	if (!lane->is_told_to_stop)
+		lane->setup.events->broken(lane->setup.context, lane->failure, &lane->error);
 }
 
 static void report_changed(struct task *task)
@@ -396,7 +398,9 @@ bool server_lane_is_quiet(const struct server_lane *lane)
 
 void server_lane_stop(struct server_lane *lane)
 {
-	loop_post(lane->setup.worker, &lane->stop);
+	if (!lane->is_told_to_stop)
+		loop_post(lane->setup.worker, &lane->stop);
+	lane->is_told_to_stop = true;
 }
 
 uint64_t server_lane_oldest_request(const struct server_lane *lane)

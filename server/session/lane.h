@@ -40,7 +40,8 @@ struct server_lane *server_lane_start(const struct server_lane_setup *setup);
 void server_lane_finish(struct server_lane *lane);
 /* Whether that is done. */
 bool server_lane_is_quiet(const struct server_lane *lane);
-/* Leaves the link at once, and waits for the disk. */
+/* Leaves the link at once, and waits for the disk. It reports no breakage now. Harmless to repeat.
+ */
 void server_lane_stop(struct server_lane *lane);
 /* When the oldest request now on the disk arrived, or FOREVER. */
 uint64_t server_lane_oldest_request(const struct server_lane *lane);

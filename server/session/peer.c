@@ -8,7 +8,7 @@
 /* A client pings every second. */
 #define SILENCE_LIMIT (4 * SECOND)
 
-static const uint64_t state_deadlines[PEER_RELEASING + 1] = {
+static const uint64_t state_deadlines[PEER_HANGING_UP + 1] = {
 	[PEER_NEW] = 5 * SECOND,       [PEER_AUTHENTICATING] = 5 * SECOND,
 	[PEER_VISITING] = 60 * SECOND, [PEER_OPEN] = 30 * SECOND, /* for its lanes to join */
 	[PEER_PARTING] = SECOND,
@@ -25,6 +25,7 @@ void peer_enter(struct peer *peer, enum peer_state state)
 
 	assert(state > peer->state || state == PEER_NEW);
 	peer->state = state;
+	peer->is_stranger &= state != PEER_VISITING;
 	peer->since = loop_now(home);
 	timer_stop(&peer->deadline);
 	if (state_deadlines[state] > 0)
@@ -39,7 +40,6 @@ static void peer_free(struct peer *peer)
 {
 	if (peer->export != NULL)
 		session_leave(peer);
-	channel_close(&peer->channel);
 	budget_return_all(&peer->account);
 	timer_stop(&peer->silence);
 	timer_stop(&peer->deadline);
@@ -56,18 +56,27 @@ static bool has_lanes(const struct peer *peer)
 	return false;
 }
 
+static bool is_waiting(const struct peer *peer)
+{
+	return peer->grant.is_job_running || has_lanes(peer) || peer->destroying.count > 0;
+}
+
 static void tear_down(struct task *task)
 {
 	struct peer *peer = container_of(task, struct peer, teardown);
 
-	if (peer->grant.is_job_running || has_lanes(peer))
-		return;
-	if (peer->state == PEER_DRAINING && peer->export != NULL) {
+	if (peer->state == PEER_DRAINING && !is_waiting(peer)) {
 		peer_enter(peer, PEER_RELEASING);
-		grant_release(peer);
-	} else {
-		peer_free(peer);
+		self_test_end(peer->self_test, &peer->destroying);
+		if (peer->export != NULL)
+			grant_release(peer);
 	}
+	if (peer->state == PEER_RELEASING && !is_waiting(peer)) {
+		peer_enter(peer, PEER_HANGING_UP);
+		channel_close(&peer->channel, &peer->destroying);
+	}
+	if (peer->state == PEER_HANGING_UP && !is_waiting(peer))
+		peer_free(peer);
 }
 
 void peer_advance(struct peer *peer)
@@ -76,11 +85,11 @@ void peer_advance(struct peer *peer)
 		loop_defer(peer->server->world.home, &peer->teardown);
 }
 
-static void for_each_lane(struct peer *peer, void (*order)(struct server_lane *lane))
+static void finish_lanes(struct peer *peer)
 {
 	for (unsigned i = 0; i < peer->grant.plan.count; i++)
 		if (peer->grant.slots[i].lane != NULL)
-			order(peer->grant.slots[i].lane);
+			server_lane_finish(peer->grant.slots[i].lane);
 }
 
 void peer_close(struct peer *peer)
@@ -88,7 +97,8 @@ void peer_close(struct peer *peer)
 	if (peer->state >= PEER_DRAINING)
 		return;
 	peer_enter(peer, PEER_DRAINING);
-	for_each_lane(peer, server_lane_stop);
+	grant_cut_lanes(peer);
+	link_disconnect(peer->channel.link);
 	peer_advance(peer);
 }
 
@@ -109,7 +119,7 @@ void peer_part(struct peer *peer)
 {
 	if (peer->state >= PEER_PARTING)
 		return;
-	for_each_lane(peer, server_lane_finish);
+	finish_lanes(peer);
 	peer_enter(peer, PEER_PARTING);
 }
 
@@ -131,6 +141,10 @@ void peer_dismiss(struct peer *peer, int code, const struct error *error)
 			  : error->text);
 	channel_send(&peer->channel, &refusal, sizeof(refusal));
 	peer_part(peer);
+	if (code == -ESTALE || code == -EACCES) {
+		channel_flush(&peer->channel); /* so that the reason comes first */
+		grant_cut_lanes(peer);
+	}
 }
 
 void peer_finish(struct peer *peer)
@@ -138,7 +152,7 @@ void peer_finish(struct peer *peer)
 	struct error error;
 
 	if (peer->state == PEER_OPEN) {
-		for_each_lane(peer, server_lane_finish);
+		finish_lanes(peer);
 		peer_enter(peer, PEER_FINISHING);
 	} else if (peer->state < PEER_OPEN) {
 		peer_dismiss(peer, export_check_serving(peer->export, &peer->claim.session, &error),
@@ -206,6 +220,8 @@ static const struct handler {
 	[WIRE_ECHO] = {echo, PEER_VISITING, PEER_VISITING},
 	[WIRE_LIST] = {visit_list, PEER_VISITING, PEER_VISITING},
 	[WIRE_LOOKUP] = {visit_lookup, PEER_VISITING, PEER_VISITING},
+	[WIRE_TEST] = {visit_test, PEER_VISITING, PEER_VISITING},
+	[WIRE_TEST_WRITTEN] = {visit_test_written, PEER_VISITING, PEER_VISITING},
 	[WIRE_OPEN] = {session_open, PEER_VISITING, PEER_VISITING},
 	[WIRE_PING] = {session_ping, PEER_VISITING, PEER_FINISHING},
 	[WIRE_FENCE] = {session_fence, PEER_OPEN, PEER_FINISHING},
@@ -237,17 +253,26 @@ static void on_channel_failed(struct channel *channel, int code, const struct er
 	peer_lose(container_of(channel, struct peer, channel), code, error);
 }
 
+static void on_accepted(void *context)
+{
+	struct peer *peer = context;
+
+	peer->facts = peer->channel.link->facts;
+	channel_start(&peer->channel);
+	channel_flush(&peer->channel); /* it may have been dismissed meanwhile */
+}
+
 static void accept_control_link(struct peer *peer)
 {
-	static const struct link_owner owner = {.failed = peer_lose};
+	static const struct link_owner owner = {on_accepted, peer_lose};
 	struct link_setup setup = {.shape = wire_control_shape, .owner = &owner, .context = peer};
 	struct error error;
 	int err = link_accept(peer->channel.link, &setup, &error);
 
-	if (err < 0)
+	if (err == 0)
+		on_accepted(peer);
+	else if (err != -EINPROGRESS)
 		peer_lose(peer, err, &error);
-	else
-		channel_start(&peer->channel);
 }
 
 int peer_create(struct server *server, const struct transport *transport, struct link *link,
@@ -255,8 +280,7 @@ int peer_create(struct server *server, const struct transport *transport, struct
 {
 	static const struct channel_events events = {on_received, on_channel_failed};
 	struct budget_account account = {&server->budget, transport->pins_memory, {0}};
-	int err =
-		budget_take_buffers(&account, link_shape_pinned_bytes(&wire_control_shape), error);
+	int err = budget_take_control_link(&account, error);
 
 	if (err < 0)
 		return err;
@@ -269,6 +293,9 @@ int peer_create(struct server *server, const struct transport *transport, struct
 	peer->silence.expired = on_silence;
 	peer->deadline.expired = on_deadline;
 	peer->teardown.run = tear_down;
+	peer->destroying.task = &peer->teardown;
+	peer->is_stranger = true;
+	peer->facts = link->facts;
 	text_copy(peer->claim.holder, sizeof(peer->claim.holder), address.host);
 	channel_init(&peer->channel, server->world.home, &events);
 	peer->channel.link = link;

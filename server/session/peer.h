@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "common/wire/channel.h"
+#include "common/wire/self_test.h"
 #include "server/server.h"
 #include "server/session/lane.h"
 
@@ -18,11 +18,13 @@ enum peer_state {            /* what it waits for; a peer only ever moves down t
 	PEER_OPEN,           /* nothing: lanes join and serve */
 	PEER_FINISHING,      /* its lanes to answer what they have, and the export's sync */
 	PEER_PARTING,        /* the client to read our last word and hang up */
-	PEER_DRAINING,       /* its lanes' disk I/O */
+	PEER_DRAINING,       /* its lanes' disk I/O, and their links to be destroyed */
 	PEER_RELEASING,      /* its memory to be deregistered */
+	PEER_HANGING_UP,     /* its control link to be destroyed */
 };
 
 struct lane_slot {
+	struct peer *peer;
 	struct id token; /* none once used */
 	uint8_t *staging;
 	struct link_region *staging_region;
@@ -37,8 +39,8 @@ struct grant {
 	unsigned depth;
 	bool is_encrypted;
 	struct lane_slot slots[WIRE_QUEUES_MAX];
-	unsigned joined_count;
-	uint64_t window_bytes; /* 0 if staged */
+	unsigned joined_count, started_count; /* of lanes */
+	uint64_t window_bytes;                /* 0 if staged */
 	bool may_write_window;
 	struct link_region *window_region;
 	struct error notice; /* why it is less than usual */
@@ -59,10 +61,14 @@ struct peer {
 	enum peer_state state;
 	uint64_t since;
 	struct channel channel;
+	struct link_facts facts; /* of its control link */
 	struct budget_account account;
 	struct timer silence;  /* restarted by each message */
 	struct timer deadline; /* for the present state */
 	struct task teardown;
+	struct wait_group destroying;
+	bool is_stranger; /* it has not authenticated */
+	struct self_test *self_test;
 	char identity[IDENTITY_BYTES];
 	/* The export of the last LOOKUP, by name and instance, since it may be gone by OPEN. */
 	char chosen_name[EXPORT_NAME_BYTES];
@@ -93,9 +99,13 @@ void peer_finish(struct peer *peer);
 bool peer_is_quiet(const struct peer *peer);
 /* Serves no more, and closes once the client has hung up, or a moment has passed. */
 void peer_part(struct peer *peer);
-/* Tells the client why, then parts. The code picks the wire reason. */
+/*
+ * Tells the client why, then parts. The code picks the wire reason. A client that has lost its
+ * right to the export loses its lanes at once.
+ */
 void peer_dismiss(struct peer *peer, int code, const struct error *error);
-/* Closes without a word. The peer stays until its last write has landed, and is freed later. */
+/* Closes without a word. Its queue pairs stop at once. The peer stays until its last write has
+ * landed, and is freed later. */
 void peer_close(struct peer *peer);
 /* Logs the cause, and closes. */
 void peer_lose(void *context, int code, const struct error *error);
@@ -111,6 +121,8 @@ int visit_hello(struct peer *peer, const void *message, size_t size, struct erro
 int visit_tls(struct peer *peer, const void *message, size_t size, struct error *error);
 int visit_list(struct peer *peer, const void *message, size_t size, struct error *error);
 int visit_lookup(struct peer *peer, const void *message, size_t size, struct error *error);
+int visit_test(struct peer *peer, const void *message, size_t size, struct error *error);
+int visit_test_written(struct peer *peer, const void *message, size_t size, struct error *error);
 enum access_grade visit_grade(const struct peer *peer, const struct export *export);
 
 /* session.c: leases and fences. */
@@ -132,5 +144,7 @@ int grant_negotiate(struct peer *peer, const struct wire_open *open, struct erro
 void grant_issue(struct peer *peer);
 /* Takes the link if the token is one of this peer's. */
 bool grant_join(struct peer *peer, struct link *link, const struct id *token);
+/* Stops the queue pairs of its lanes now, however long their disk I/O takes. */
+void grant_cut_lanes(struct peer *peer);
 /* For a peer with no lanes left. Advances it when done. */
 void grant_release(struct peer *peer);

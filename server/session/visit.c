@@ -34,7 +34,9 @@ int visit_hello(struct peer *peer, const void *message, size_t size, struct erro
 {
 	const struct keyring *keyring = peer->server->settings.keyring;
 	struct wire_hello answer = {
-		.header = wire_header(WIRE_HELLO, keyring != NULL ? WIRE_HELLO_AUTHENTICATE : 0),
+		.header = wire_header(WIRE_HELLO,
+				      WIRE_HELLO_SELF_TEST |
+					      (keyring != NULL ? WIRE_HELLO_AUTHENTICATE : 0)),
 		.lowest_version = to_le32(WIRE_VERSION),
 		.highest_version = to_le32(WIRE_VERSION),
 	};
@@ -63,10 +65,35 @@ int visit_tls(struct peer *peer, const void *message, size_t size, struct error 
 	return err;
 }
 
+static void on_test_failed(void *peer, int code, const struct error *error)
+{
+	peer_dismiss(peer, code, error);
+}
+
+int visit_test(struct peer *peer, const void *message, size_t size, struct error *error)
+{
+	const struct wire_test *request = message;
+	int err = peer->self_test == NULL ? self_test_check_request(request, error)
+					  : wire_violation(error, "a second self-test");
+
+	if (err == 0)
+		err = budget_take_buffers(&peer->account, from_le32(request->bytes), error);
+	if (err == 0)
+		peer->self_test = self_test_answer(
+			&(struct self_test_setup){&peer->channel, on_test_failed, peer}, request);
+	return err;
+}
+
+int visit_test_written(struct peer *peer, const void *message, size_t size, struct error *error)
+{
+	if (peer->self_test == NULL)
+		return wire_violation(error, "a message out of turn");
+	return self_test_receive(peer->self_test, WIRE_TEST_WRITTEN, message, error);
+}
+
 enum access_grade visit_grade(const struct peer *peer, const struct export *export)
 {
-	enum access_grade grade =
-		access_grade(&export->access, peer->identity, &peer->channel.link->facts.peer);
+	enum access_grade grade = access_grade(&export->access, peer->identity, &peer->facts.peer);
 
 	return grade == ACCESS_WRITE && export->is_read_only ? ACCESS_READ : grade;
 }

@@ -46,7 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		free(sealed);
 	}
 	link_stop(link);
-	link_destroy(link);
+	link_destroy(link, NULL);
 	cipher_destroy(cipher);
 	free(inbound);
 	return 0;

@@ -90,6 +90,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		free(regions[i]->base);
 		link->domain->remove_region(link->domain, regions[i]);
 	}
-	link_destroy(link);
+	link_destroy(link, NULL);
 	return 0;
 }

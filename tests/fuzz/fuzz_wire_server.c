@@ -20,7 +20,7 @@ static link_request_fn *request_link;
 static void *listener_context;
 static bool has_stopped;
 
-static void forget_listener(struct link_listener *listener)
+static void forget_listener(struct link_listener *listener, struct wait_group *group)
 {
 }
 

@@ -40,7 +40,12 @@ static void puppet_reject(struct link *link, const char *reason)
 	assert(reason[0] != '\0');
 }
 
-static void puppet_destroy(struct link *link)
+static void puppet_disconnect(struct link *link)
+{
+	puppet_of(link)->has_hung_up = true;
+}
+
+static void puppet_destroy(struct link *link, struct wait_group *group)
 {
 	struct puppet *puppet = puppet_of(link);
 
@@ -100,6 +105,7 @@ void puppet_init(struct puppet *puppet)
 	static const struct link_ops ops = {
 		.accept = puppet_accept,
 		.reject = puppet_reject,
+		.disconnect = puppet_disconnect,
 		.destroy = puppet_destroy,
 		.start = puppet_start,
 		.stop = puppet_stop,

@@ -91,6 +91,8 @@ def wire_server():
     yield b"\0" + visit(0, wire.header(wire.ECHO), wire.name(wire.LIST, b""),
                         wire.name(wire.LIST, b"ro"), wire.name(wire.LOOKUP, b""))
     yield b"\0" + open_(0, b"rw", wire.OPEN_WRITE) + every_command + goodbye
+    yield b"\0" + open_(0, b"rw", wire.OPEN_WRITE, features=wire.ADDRESSES) + every_command
+    yield b"\0" + visit(0, wire.test(), wire.number(wire.TEST_WRITTEN, 0), wire.test())
     yield b"\0" + open_(0, b"ro", 0) + every_command + step(WAIT, 50)
     yield (b"\0" + open_(0, b"rw", wire.OPEN_WRITE)
            + open_(2, b"rw", wire.OPEN_WRITE, generation=2, path=1)
@@ -101,9 +103,10 @@ def wire_server():
 
 
 def wire_client():
-    def grant(link, flags=0):
+    def grant(link, flags=0, features=0):
         return (step(SEND, link, wire.hello()) + step(REFLECT, link)
-                + step(SEND, link, wire.export()) + step(SEND, link, wire.opened(flags)))
+                + step(SEND, link, wire.export())
+                + step(SEND, link, wire.opened(flags, features=features)))
 
     def replies(link):
         payloads = [b"x" * 100, b"", pack("<II", 4096, 0), b""]
@@ -113,6 +116,7 @@ def wire_client():
     window = wire.OPENED_WINDOW_READS | wire.OPENED_WINDOW_WRITES
     yield b"\0" + grant(0) + replies(1) + step(SEND, 0, wire.number(wire.PONG, 1 << 30))
     yield b"\0" + grant(0, window) + replies(1) + step(SEND, 0, wire.refusal(b"bye", reason=4))
+    yield b"\0" + grant(0, window, wire.ADDRESSES) + replies(1)
     yield (b"\0" + grant(0) + step(HANG_UP, 1) + step(WAIT, 9) + grant(2)
            + step(SEND, 2, wire.number(wire.FENCED, 1)) + replies(3))
     yield (b"\1" + step(SEND, 0, wire.hello(authenticate=True))

@@ -38,6 +38,7 @@ struct message {
 
 static struct loop *home;
 static struct end connector, acceptor;
+static struct wait_group destroying;
 static struct error failure;
 
 static void require(bool condition, const char *what)
@@ -175,8 +176,7 @@ static void on_requested(void *context, struct link *link,
 
 	require(greeting[LINK_GREETING_BYTES - 1] == 7, "the greeting is damaged");
 	acceptor.link = link;
-	check(link_accept(link, &setup, &failure));
-	hand_to_worker(&acceptor);
+	require(link_accept(link, &setup, &failure) == -EINPROGRESS, "the accept has not begun");
 }
 
 static void *run_worker(void *context)
@@ -205,7 +205,7 @@ static void halt(struct end *end)
 static void release(struct end *end)
 {
 	end->link->domain->remove_region(end->link->domain, end->region);
-	link_destroy(end->link);
+	link_destroy(end->link, &destroying);
 }
 
 int main(int argc, char **argv)
@@ -236,7 +236,8 @@ int main(int argc, char **argv)
 	halt(&acceptor);
 	release(&connector);
 	release(&acceptor);
-	listener->destroy(listener);
+	listener->destroy(listener, &destroying);
+	wait_group_await(&destroying, home);
 	loop_destroy(home);
 	printf("%u messages, %u pieces verified\n", acceptor.received, connector.notified);
 	return 0;

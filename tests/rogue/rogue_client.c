@@ -18,7 +18,7 @@ enum note_kind {      /* as an order; as an event */
 	NOTE_CONTROL, /* send the payload on the control link; it brought this */
 	NOTE_LANE,    /* the same for the lane */
 	NOTE_JOIN,    /* connect the lane with this token; it is connected */
-	NOTE_WRITE,   /* write the payload to `key` and `offset`; never */
+	NOTE_WRITE,   /* write the payload to `key` and `address`; never */
 	NOTE_READ,    /* read as many bytes as the payload has; here they are */
 	NOTE_READY,   /* never; the control link is authenticated */
 	NOTE_CONTROL_FAILED,
@@ -28,7 +28,7 @@ enum note_kind {      /* as an order; as an event */
 struct note {
 	uint32_t kind;
 	uint32_t key;
-	uint64_t offset;
+	uint64_t address;
 	uint64_t size;
 };
 
@@ -130,8 +130,8 @@ static void join(const void *token)
 
 static void use_lane(const struct note *order, const void *payload)
 {
-	struct link_transfer transfer = {rogue.region, rogue.pool,    (uint32_t)order->size,
-					 order->key,   order->offset, order->kind == NOTE_READ};
+	struct link_transfer transfer = {rogue.region, rogue.pool,     (uint32_t)order->size,
+					 order->key,   order->address, order->kind == NOTE_READ};
 
 	if (order->kind == NOTE_LANE) {
 		void *message = link_open_message(rogue.lane);

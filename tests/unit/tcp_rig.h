@@ -111,7 +111,7 @@ static inline void end_close(struct end *end)
 	if (end->link != NULL) {
 		link_stop(end->link);
 		end_drop_regions(end);
-		link_destroy(end->link);
+		link_destroy(end->link, NULL);
 	}
 	*end = (struct end){0};
 }
@@ -130,7 +130,7 @@ static inline void rig_requested(void *context, struct link *link, const uint8_t
 	memcpy(rig.greeting, greeting, sizeof(rig.greeting));
 	if (rig.rejection != NULL) {
 		link_reject(link, rig.rejection);
-		link_destroy(link);
+		link_destroy(link, NULL);
 		return;
 	}
 	assert_null(rig.server.link);
@@ -223,7 +223,7 @@ static inline int rig_tear_down(void **state)
 	end_close(&rig.client);
 	end_close(&rig.server);
 	if (rig.listener != NULL)
-		rig.listener->destroy(rig.listener);
+		rig.listener->destroy(rig.listener, NULL);
 	loop_destroy(rig.loop);
 	return 0;
 }

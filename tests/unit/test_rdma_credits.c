@@ -138,12 +138,12 @@ static void open_end(struct end *end, struct end *peer, uint32_t message_count)
 		.channel.fd = eventfd(0, 0),
 		.cq.context = &end->verbs,
 		.qp.context = &end->verbs,
-		.region = {.base = {end->memory, sizeof(end->memory), 0}, .mr = &end->mr},
+		.region = {.base = {end->memory, sizeof(end->memory), 0, 0}, .mr = &end->mr},
 	};
 	connection->link.message_capacity = MESSAGE_BYTES - LINK_MESSAGE_OVERHEAD;
 	connection->shape = (struct link_shape){MESSAGE_BYTES, message_count, 0};
-	connection->queues =
-		(struct queues){&end->channel, &end->cq, &end->qp, {SLOT_COUNT, SLOT_COUNT, 0}};
+	connection->queues = (struct queues){&end->channel, &end->cq, &end->qp,
+					     .granted = {SLOT_COUNT, SLOT_COUNT, 0}};
 	connection->buffers = &end->region.base;
 	connection->buffer_stride = MESSAGE_BYTES;
 	sender_init(connection);

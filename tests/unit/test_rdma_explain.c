@@ -67,6 +67,8 @@ static void a_rejection_tells_a_refusal_from_an_empty_port(void **state)
 	assert_int_equal(explain_cm_event(&event, &facts, &error), -ECONNREFUSED);
 	event.status = -ECONNREFUSED;
 	assert_int_equal(explain_cm_event(&event, &facts, &error), -ECONNREFUSED);
+	event.status = -ECONNRESET; /* irdma's word for it */
+	assert_int_equal(explain_cm_event(&event, &facts, &error), -ECONNREFUSED);
 	event.status = 10;
 	assert_int_equal(explain_cm_event(&event, &facts, &error), -ECONNRESET);
 

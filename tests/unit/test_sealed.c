@@ -75,6 +75,10 @@ static void broken(void *context, int code, const struct error *why)
 	rig.broken_count++;
 }
 
+static void inner_destroy(struct link *link, struct wait_group *group)
+{
+}
+
 static int set_up(void **state)
 {
 	static const struct link_ops ops = {
@@ -83,7 +87,7 @@ static int set_up(void **state)
 		.send_message = inner_send_message,
 		.flush = do_nothing,
 		.stop = do_nothing,
-		.destroy = do_nothing,
+		.destroy = inner_destroy,
 	};
 	static const struct link_user user = {
 		.received = received, .writable = writable, .broken = broken};
@@ -100,7 +104,7 @@ static int set_up(void **state)
 static int tear_down(void **state)
 {
 	link_stop(rig.sealed);
-	link_destroy(rig.sealed);
+	link_destroy(rig.sealed, NULL);
 	loop_destroy(rig.loop);
 	return 0;
 }

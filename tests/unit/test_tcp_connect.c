@@ -47,7 +47,7 @@ static void a_port_is_taken_then_refuses_then_is_free_at_once(void **state)
 	rig_connect();
 	end_close(&rig.server);
 	end_close(&rig.client);
-	rig.listener->destroy(rig.listener);
+	rig.listener->destroy(rig.listener, NULL);
 	rig.listener = NULL;
 	rig_dial((struct link_route){.peer = bound, .tos = -1});
 	assert_int_equal(rig.client.failure, -ECONNREFUSED);

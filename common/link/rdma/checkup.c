@@ -10,7 +10,8 @@
 #include "common/link/rdma/queues.h"
 
 enum {
-	TRIAL_BYTES = 4096
+	TRIAL_BYTES = 4096,
+	PORTS_MAX = 64,
 };
 
 /* As deep as a data link's. */
@@ -18,8 +19,11 @@ static const struct link_shape trial_shape = {TRIAL_BYTES, 8, 256};
 
 struct checkup {
 	struct findings *findings;
-	struct loop *loop;
-	unsigned address_count, working_count;
+	unsigned address_count;
+	/* Those that work, each with its first address. */
+	struct device_port ports[PORTS_MAX];
+	struct sockaddr_storage addresses[PORTS_MAX];
+	unsigned port_count;
 	char bare_interface[IF_NAMESIZE]; /* one that has an address and no RDMA device */
 };
 
@@ -122,7 +126,7 @@ static int try_region(struct link_domain *domain, struct error *error)
 	return err;
 }
 
-/* Does all that a connection would, short of finding a peer. The loop never turns meanwhile. */
+/* Does all that a connection would, short of finding a peer. */
 static int try_endpoint(struct rdma_cm_id *id, struct queue_sizes *granted, struct error *error)
 {
 	struct device_user user = {0};
@@ -132,33 +136,45 @@ static int try_endpoint(struct rdma_cm_id *id, struct queue_sizes *granted, stru
 	int err = port_check(id, &mtu, error);
 
 	if (err == 0)
-		err = hub_join_device(&user, id->verbs, error);
-	if (err == 0)
-		err = domain_create(id->verbs, &domain, error);
+		err = domain_create(id->verbs, NULL, &domain, error);
 	if (err == 0)
 		err = try_region(&domain->base, error);
 	if (err == 0)
-		err = queues_create(&queues, &user, id, domain->pd, &trial_shape, error);
+		err = queues_create(&queues, &user, id, domain, &trial_shape, error);
 	*granted = queues.granted;
-	queues_destroy(&queues, id, domain != NULL ? &domain->base : NULL);
+	queues_destroy(&queues, id);
 	domain_release(domain);
-	hub_leave_device(&user);
 	return err;
+}
+
+static void note_working_port(struct checkup *checkup, struct rdma_cm_id *id)
+{
+	struct device_port port = cm_port_of(id);
+
+	for (unsigned i = 0; i < checkup->port_count; i++)
+		if (cm_is_same_port(&checkup->ports[i], &port))
+			return;
+	if (checkup->port_count == PORTS_MAX)
+		return;
+	checkup->ports[checkup->port_count] = port;
+	checkup->addresses[checkup->port_count++] =
+		socket_with_port(&id->route.addr.src_storage, 0);
 }
 
 static void check_endpoint(struct checkup *checkup, struct rdma_cm_id *id, const char *host,
 			   const char *interface)
 {
-	struct queue_sizes granted;
+	struct queue_sizes granted = {0};
 	struct error error;
 
 	checkup->address_count++;
-	if (try_endpoint(id, &granted, &error) < 0) {
+	if ((id->verbs == NULL ? explain_zero_guid(&error) : try_endpoint(id, &granted, &error)) <
+	    0) {
 		finding(checkup->findings, VERDICT_WARNING, "address", "%s on %s: %s", host,
 			interface, error.text);
 		return;
 	}
-	checkup->working_count++;
+	note_working_port(checkup, id);
 	finding(checkup->findings, VERDICT_OK, "address",
 		"%s on %s belongs to port %u of %s; a trial registration and queue pair work (%u "
 		"sends, %u inline bytes)",
@@ -176,18 +192,18 @@ static int check_address(struct checkup *checkup, const struct ifaddrs *entry, s
 		return 0;
 
 	struct address address = address_of_socket(LINK_RDMA, &socket);
-	int err = hub_create_id(checkup->loop, NULL, &id, error);
+	int err = cm_create(&id, error);
 
 	if (err < 0)
 		return err;
-	if (rdma_bind_addr(id, (struct sockaddr *)&socket) == 0 && id->verbs != NULL) {
+	if (rdma_bind_addr(id, (struct sockaddr *)&socket) == 0) {
 		check_endpoint(checkup, id, address.host, entry->ifa_name);
 	} else {
 		finding(checkup->findings, VERDICT_NOTE, "address", "%s on %s has no RDMA device",
 			address.host, entry->ifa_name);
 		text_copy(checkup->bare_interface, IF_NAMESIZE, entry->ifa_name);
 	}
-	hub_destroy_id(&id);
+	cm_destroy(&id);
 	return 0;
 }
 
@@ -201,7 +217,7 @@ static int check_addresses(struct checkup *checkup, struct error *error)
 	for (struct ifaddrs *entry = all; entry != NULL && err == 0; entry = entry->ifa_next)
 		err = check_address(checkup, entry, error);
 	freeifaddrs(all);
-	if (err < 0 || checkup->working_count > 0)
+	if (err < 0 || checkup->port_count > 0)
 		return err;
 	if (checkup->address_count > 0)
 		return error_set(error, -EIO, "no address can carry RDMA; mend the warnings above");
@@ -212,7 +228,9 @@ static int check_addresses(struct checkup *checkup, struct error *error)
 			 checkup->bare_interface);
 }
 
-void rdma_checkup(struct findings *findings)
+void rdma_checkup(struct findings *findings,
+		  void (*each_port)(struct findings *findings,
+				    const struct sockaddr_storage *address))
 {
 	struct checkup checkup = {.findings = findings, .bare_interface = "INTERFACE"};
 	struct error error;
@@ -225,11 +243,10 @@ void rdma_checkup(struct findings *findings)
 		finding(findings, VERDICT_OK, "rdma",
 			"modules, device nodes, permissions and providers are in place");
 		check_devices(findings);
-		err = loop_create(&checkup.loop, &error);
-	}
-	if (err == 0)
 		err = check_addresses(&checkup, &error);
+	}
 	if (err < 0)
 		finding(findings, VERDICT_FAILURE, "rdma", "%s", error.text);
-	loop_destroy(checkup.loop);
+	for (unsigned i = 0; i < checkup.port_count; i++)
+		each_port(findings, &checkup.addresses[i]);
 }

@@ -1,7 +1,11 @@
-/* One RDMA link. connection.c is its owner's side; sending.c and receiving.c are its user's. */
+/*
+ * One RDMA link. connection.c is its owner's side, with the blocking steps in setup.c and
+ * teardown.c. sending.c and receiving.c are its user's.
+ */
 #pragma once
 
-#include "common/link/rdma/domain.h"
+#include "common/link/rdma/abandoned.h"
+#include "common/link/rdma/cm.h"
 #include "common/link/rdma/queues.h"
 #include "common/link/rdma/wire.h"
 
@@ -9,6 +13,7 @@ enum connection_state {
 	CONNECTION_RESOLVING,  /* connector: waits for the peer's address, then for a route */
 	CONNECTION_CONNECTING, /* connector: waits for the answer */
 	CONNECTION_REQUESTED,  /* acceptor: waits for link_accept() or link_reject() */
+	CONNECTION_ACCEPTING,  /* acceptor: waits for its queues */
 	CONNECTION_OPEN,
 	CONNECTION_ENDED, /* waits for link_destroy() */
 };
@@ -81,15 +86,31 @@ struct connection {
 	struct loop *home;
 	const struct link_owner *owner;
 	void *owner_context;
-	struct rdma_cm_id *id;
-	struct cm_handler cm_handler;
+	struct watch cm_watch;
 	struct device_user device_user;
-	struct rdma_domain *own_domain;
-	struct link_route route;
-	struct rdma_request request;
-	uint8_t initiator_depth, responder_resources; /* the most that the peer can match */
+	struct timer backoff;
+	const struct step *step, *next_step; /* under way, and due; or NULL */
 	struct failure end;
 	struct task report_end;
+	bool awaits_answer; /* to its connect */
+	bool is_destroyed;
+	struct wait_group *destroying; /* NULL if the link is abandoned instead */
+	struct abandoned abandoned;
+
+	/* The step's, while one is under way. */
+	struct job job;
+	struct failure outcome;
+	struct rdma_cm_id *id;
+	enum rdma_cm_event_type event; /* the latest */
+	struct rdma_domain *domain;
+	struct link_route route;
+	struct rdma_request request;
+	char rejection[LINK_REJECTION_BYTES + 1];
+	uint8_t port_number;
+	uint8_t initiator_depth, responder_resources; /* the most that the peer can match */
+	bool is_soft_roce;
+	bool is_connected; /* and has not hung up */
+	struct task report_stopped;
 
 	/* The user's, on its loop. */
 	enum traffic_state traffic;
@@ -123,9 +144,27 @@ static inline void *connection_buffer(const struct connection *connection, size_
 int connection_connect(struct loop *home, const struct link_route *route,
 		       const uint8_t greeting[LINK_GREETING_BYTES], const struct link_setup *setup,
 		       struct link **link, struct error *error);
-/* Takes the event's id. Rejects the request, or else passes it to `requested`. */
-void connection_offer(struct loop *home, const struct cm_event *event, link_request_fn *requested,
-		      void *context);
+/* From any thread. */
+struct connection *connection_create(struct loop *home, enum connection_state state);
+
+/* setup.c, for helper threads */
+
+int setup_resolve(struct connection *connection, struct error *error);
+/* Fetches one event into connection->event, and answers it as far as that is the card's work. */
+int setup_take_event(struct connection *connection, struct error *error);
+int setup_connect(struct connection *connection, struct error *error);
+/* Takes the event's id. Gives NULL if it has rejected the request. */
+struct connection *setup_take_request(struct loop *home, const struct cm_event *event);
+int setup_accept(struct connection *connection, struct error *error);
+void setup_reject(struct rdma_cm_id *id, const char *reason);
+int setup_notify(struct connection *connection, struct error *error);
+
+/* teardown.c */
+
+/* A step that cannot fail. */
+int teardown_hang_up(struct connection *connection, struct error *error);
+/* On the home loop, with no step under way. Frees the connection in the end. */
+void teardown_start(struct connection *connection);
 
 /* receiving.c */
 

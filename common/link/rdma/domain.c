@@ -7,6 +7,10 @@
 #include "common/base/host.h"
 #include "common/base/quantity.h"
 #include "common/link/rdma/explain.h"
+#include "common/link/rdma/interfaces.h"
+#include "common/link/rdma/zero_based.h"
+
+#define REGION_LIMIT_ADVICE "use --data-path staged, or smaller exports"
 
 /* What our regions are charged against the memlock limit. */
 static _Atomic uint64_t pinned_bytes;
@@ -42,25 +46,35 @@ static int explain_registration(int err, const char *device, uint64_t size, stru
 				 "the kernel will not pin this kind of memory for %s (%s); use "
 				 "--data-path staged, or keep the file on tmpfs",
 				 device, strerror(-err));
-	return error_set(error, err,
+	/* Chelsio's T4 and T5 refuse 8 GiB or more like this, and report no limit. */
+	if (err == -EINVAL && size > HUGE_PAGE_BYTES)
+		return error_set(error, -E2BIG,
+				 "%s refuses a region of %s, which is likely past its limit for "
+				 "one; " REGION_LIMIT_ADVICE,
+				 device, size_text(size).text);
+	return error_set(error, err == -EACCES ? -EIO : err,
 			 "cannot register %s with %s: %s; check the free memory, and see 'dmesg'",
 			 size_text(size).text, device, strerror(-err));
 }
 
-static int add_region(struct link_domain *domain, void *base, uint64_t size, unsigned uses,
-		      struct link_region **added, struct error *error)
+int region_add(struct rdma_domain *domain, void *base, uint64_t size, unsigned uses,
+	       struct link_region **added, struct error *error)
 {
-	struct ibv_pd *pd = container_of(domain, struct rdma_domain, base)->pd;
-	struct ibv_device *device = pd->context->device;
-	unsigned flags = region_access_flags(uses, device->transport_type);
+	unsigned flags = region_access_flags(uses, domain->pd->context->device->transport_type);
 	uint64_t address = link_region_address(base, uses);
+	uint64_t limit = domain->limits.max_mr_size;
 
+	if (limit > 0 && size > limit)
+		return error_set(error, -E2BIG,
+				 "%s limits one region to %s, and this is %s; " REGION_LIMIT_ADVICE,
+				 domain_device(domain), size_text(limit).text,
+				 size_text(size).text);
 	host_memlock_limit(); /* raises the soft limit */
 	errno = 0;
-	struct ibv_mr *mr = ibv_reg_mr_iova(pd, base, size, address, flags);
+	struct ibv_mr *mr = ibv_reg_mr_iova(domain->pd, base, size, address, flags);
 
 	if (mr == NULL)
-		return explain_registration(verbs_errno(), device->name, size, error);
+		return explain_registration(verbs_errno(), domain_device(domain), size, error);
 
 	struct rdma_region *region = allocate(sizeof(*region));
 
@@ -70,7 +84,7 @@ static int add_region(struct link_domain *domain, void *base, uint64_t size, uns
 	return 0;
 }
 
-static void remove_region(struct link_domain *domain, struct link_region *removed)
+void region_remove(struct link_region *removed)
 {
 	if (removed == NULL)
 		return;
@@ -82,17 +96,56 @@ static void remove_region(struct link_domain *domain, struct link_region *remove
 	free(region);
 }
 
-int domain_create(struct ibv_context *verbs, struct rdma_domain **domain, struct error *error)
+static int add_region(struct link_domain *base_domain, void *base, uint64_t size, unsigned uses,
+		      struct link_region **added, struct error *error)
 {
+	struct rdma_domain *domain = container_of(base_domain, struct rdma_domain, base);
+
+	if (uses & LINK_USE_ZERO_BASED) {
+		assert((uintptr_t)base % LINK_ZERO_BASED_ALIGNMENT == 0);
+		if (!zero_based_works(domain->pd->context, &domain->address))
+			return error_set(error, -EACCES, "%s cannot address memory from 0",
+					 domain_device(domain));
+	}
+	return region_add(domain, base, size, uses, added, error);
+}
+
+static void remove_region(struct link_domain *domain, struct link_region *removed)
+{
+	region_remove(removed);
+}
+
+int domain_create(struct ibv_context *verbs, const struct sockaddr *address,
+		  struct rdma_domain **domain, struct error *error)
+{
+	struct ibv_device_attr limits;
+	int result = ibv_query_device(verbs, &limits);
+
+	if (result != 0)
+		return explain_call(-abs(result), "query the RDMA device", error);
 	errno = 0;
 	struct ibv_pd *pd = ibv_alloc_pd(verbs);
 
 	if (pd == NULL)
 		return explain_call(verbs_errno(), "create a protection domain", error);
 	*domain = allocate(sizeof(**domain));
-	**domain = (struct rdma_domain){
-		.base = {add_region, remove_region}, .pd = pd, .holder_count = 1};
+	**domain = (struct rdma_domain){.base = {add_region, remove_region},
+					.pd = pd,
+					.limits = limits,
+					.address = socket_copy(address),
+					.holder_count = 1};
 	return 0;
+}
+
+struct rdma_domain *domain_hold(struct link_domain *domain)
+{
+	if (domain == NULL)
+		return NULL;
+
+	struct rdma_domain *held = container_of(domain, struct rdma_domain, base);
+
+	held->holder_count++;
+	return held;
 }
 
 void domain_release(struct rdma_domain *domain)
@@ -103,36 +156,37 @@ void domain_release(struct rdma_domain *domain)
 	free(domain);
 }
 
-static int region_try_on(struct ibv_context *verbs, void *base, uint64_t size, unsigned uses,
+static int region_try_on(struct ibv_device *device, void *base, uint64_t size, unsigned uses,
 			 struct error *error)
 {
+	struct ibv_context *verbs = ibv_open_device(device);
 	struct rdma_domain *domain = NULL;
 	struct link_region *region = NULL;
-	int err = domain_create(verbs, &domain, error);
 
-	if (domain == NULL)
-		return err;
-	err = add_region(&domain->base, base, size, uses, &region, error);
-	remove_region(&domain->base, region);
+	if (verbs == NULL)
+		return explain_unusable_host(verbs_errno(), error);
+
+	int err = domain_create(verbs, NULL, &domain, error);
+
+	if (domain != NULL)
+		err = region_add(domain, base, size, uses, &region, error);
+	region_remove(region);
 	domain_release(domain);
+	ibv_close_device(verbs);
 	return err;
 }
 
 int region_try(void *base, uint64_t size, unsigned uses, struct error *error)
 {
 	struct ibv_device **devices = ibv_get_device_list(NULL);
-	struct ibv_context *verbs = NULL;
-	int err;
+	int err = devices == NULL || devices[0] == NULL
+			  ? explain_unusable_host(verbs_errno(), error)
+			  : -ENODEV;
 
-	for (size_t i = 0; devices != NULL && devices[i] != NULL && verbs == NULL; i++)
-		verbs = ibv_open_device(devices[i]);
-	if (verbs == NULL) {
-		err = explain_unusable_host(verbs_errno(), error);
-	} else {
-		err = region_try_on(verbs, base, size, uses, error);
-		ibv_close_device(verbs);
-	}
-	if (devices != NULL)
-		ibv_free_device_list(devices);
+	if (devices == NULL)
+		return err;
+	for (size_t i = 0; devices[i] != NULL && err < 0; i++)
+		err = region_try_on(devices[i], base, size, uses, error);
+	ibv_free_device_list(devices);
 	return err;
 }

@@ -1,4 +1,4 @@
-/* Protection domains and registered memory. */
+/* Protection domains and registered memory. The calls that reach the card block. */
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -14,7 +14,9 @@ enum {
 struct rdma_domain {
 	struct link_domain base;
 	struct ibv_pd *pd;
-	atomic_uint holder_count; /* its owner, and queues that are being destroyed */
+	struct ibv_device_attr limits;
+	struct sockaddr_storage address; /* of the device, if known */
+	atomic_uint holder_count;        /* its links */
 };
 
 struct rdma_region {
@@ -22,13 +24,27 @@ struct rdma_region {
 	struct ibv_mr *mr;
 };
 
-int domain_create(struct ibv_context *verbs, struct rdma_domain **domain, struct error *error);
-/* From any thread. The last holder frees it. */
+/* The caller holds it. `address` may be NULL, if no region is to be zero-based. */
+int domain_create(struct ibv_context *verbs, const struct sockaddr *address,
+		  struct rdma_domain **domain, struct error *error);
+/* Both are harmless on NULL. The last holder frees it. */
+struct rdma_domain *domain_hold(struct link_domain *domain);
 void domain_release(struct rdma_domain *domain);
+
+static inline const char *domain_device(const struct rdma_domain *domain)
+{
+	return domain->pd->context->device->name;
+}
 
 unsigned region_access_flags(unsigned uses, enum ibv_transport_type transport);
 
-/* Registers the memory on the first device that opens, and lets it go. */
+/* Unlike the domain's add_region(), it takes a zero-based region on trust. */
+int region_add(struct rdma_domain *domain, void *base, uint64_t size, unsigned uses,
+	       struct link_region **added, struct error *error);
+/* Harmless on NULL. */
+void region_remove(struct link_region *removed);
+
+/* Registers the memory on one device after another until one takes it, and lets it go. */
 int region_try(void *base, uint64_t size, unsigned uses, struct error *error);
 
 /* The one scatter/gather entry of a work request. */

@@ -144,13 +144,76 @@ static int explain_local_address(const struct sockaddr_storage *address, struct 
 			 address_of_socket(LINK_RDMA, address).host);
 }
 
+/* Gives the name of the first device that matches. */
+static bool find_device(bool (*matches)(struct ibv_device *device), char name[IBV_SYSFS_NAME_MAX])
+{
+	struct ibv_device **devices = ibv_get_device_list(NULL);
+	size_t i = 0;
+
+	if (devices == NULL)
+		return false;
+	while (devices[i] != NULL && !matches(devices[i]))
+		i++;
+
+	bool is_found = devices[i] != NULL;
+
+	if (is_found)
+		text_copy(name, IBV_SYSFS_NAME_MAX, devices[i]->name);
+	ibv_free_device_list(devices);
+	return is_found;
+}
+
+static bool has_zero_guid(struct ibv_device *device)
+{
+	return ibv_get_device_guid(device) == 0;
+}
+
+static bool is_iwarp(struct ibv_device *device)
+{
+	return device->transport_type == IBV_TRANSPORT_IWARP;
+}
+
+/* Short, since a rejection has to carry it. */
+int explain_zero_guid(struct error *error)
+{
+	char name[IBV_SYSFS_NAME_MAX] = "the RDMA device";
+
+	find_device(has_zero_guid, name);
+	return error_set(
+		error, -ENXIO,
+		"%s has a node GUID of 0; on its host, give this virtual function a GUID or "
+		"a MAC, then rebind it",
+		name);
+}
+
+bool host_has_iwarp(void)
+{
+	char name[IBV_SYSFS_NAME_MAX];
+
+	return find_device(is_iwarp, name);
+}
+
+/* Where one of the two addresses is the wildcard, the kernel says EADDRNOTAVAIL. */
+static bool is_port_taken(int err, const struct sockaddr_storage *address)
+{
+	struct device_port port;
+
+	return err == -EADDRINUSE || (err == -EADDRNOTAVAIL && (socket_is_wildcard(address) ||
+								cm_find_port(address, &port) == 0));
+}
+
 int explain_bind(int err, const struct sockaddr_storage *address, struct error *error)
 {
-	if (err == -EADDRINUSE)
-		return error_set(error, err,
-				 "another program listens for RDMA on port %u; stop it ('rdma "
-				 "resource show cm_id' names it), or choose another port",
-				 address_of_socket(LINK_RDMA, address).port);
+	if (is_port_taken(err, address)) {
+		bool may_be_tcp = host_has_iwarp();
+
+		return error_set(error, -EADDRINUSE,
+				 "another program listens for RDMA%s on port %u; stop it ('rdma "
+				 "resource show cm_id'%s names it), or choose another port",
+				 may_be_tcp ? ", or for TCP, whose ports iWARP shares," : "",
+				 address_of_socket(LINK_RDMA, address).port,
+				 may_be_tcp ? " or 'ss -ltnp'" : "");
+	}
 	if (err == -EACCES)
 		return error_set(error, err,
 				 "this user may not listen on port %u; use one above 1023",
@@ -192,6 +255,51 @@ int explain_resolution(int err, const struct link_route *route, struct error *er
 		socket_text(&route->peer).text, strerror(-err));
 }
 
+int explain_address_error(int status, const struct link_route *route, struct error *error)
+{
+	/* Not an errno: librdmacm's own -1, after the kernel had found the address. */
+	if (status != -1)
+		return explain_resolution(-abs(status), route, error);
+
+	int missing = explain_missing_support(error);
+
+	if (missing < 0)
+		return missing;
+	return error_set(
+		error, -ENODEV,
+		"the RDMA device that leads to %s cannot be opened; run 'doctor', and in a "
+		"container pass that device's /dev/infiniband/uverbs node in",
+		socket_text(&route->peer).text);
+}
+
+static int explain_no_listener(const char *peer, struct error *error)
+{
+	return error_set(
+		error, -ECONNREFUSED,
+		"no rdma-nbd server listens for RDMA at %s; start one, or check the address "
+		"and port",
+		peer);
+}
+
+static int explain_silence(const struct link_facts *facts, struct error *error)
+{
+	return error_set(
+		error, -ETIMEDOUT,
+		"%s does not answer over RDMA; run 'doctor' there, and check that firewalls "
+		"pass %s",
+		socket_text(&facts->peer).text,
+		facts->is_iwarp ? "that TCP port" : "UDP port 4791 for RoCE");
+}
+
+int explain_connect(int err, const struct link_facts *facts, struct error *error)
+{
+	if (err == -ECONNREFUSED || err == -ECONNRESET)
+		return explain_no_listener(socket_text(&facts->peer).text, error);
+	if (err == -ETIMEDOUT || err == -EHOSTUNREACH || err == -ENETUNREACH)
+		return explain_silence(facts, error);
+	return explain_call(err, "request an RDMA connection", error);
+}
+
 static int explain_rejection(const struct cm_event *event, const char *peer, struct error *error)
 {
 	struct rdma_rejection rejection;
@@ -204,11 +312,8 @@ static int explain_rejection(const struct cm_event *event, const char *peer, str
 	case REJECTED_NO_LISTENER:
 	case REJECTED_BY_PROGRAM: /* also the kernel's answer for a listener on another address */
 	case -ECONNREFUSED:
-		return error_set(
-			error, -ECONNREFUSED,
-			"no rdma-nbd server listens for RDMA at %s; start one, or check the "
-			"address and port",
-			peer);
+	case -ECONNRESET: /* from Intel's iWARP */
+		return explain_no_listener(peer, error);
 	case REJECTED_STALE:
 		return error_set(error, -ECONNRESET,
 				 "%s still remembers an earlier connection; try again", peer);
@@ -239,10 +344,7 @@ int explain_cm_event(const struct cm_event *event, const struct link_facts *fact
 				 "manager runs",
 				 facts->device, peer.text);
 	case RDMA_CM_EVENT_UNREACHABLE:
-		return error_set(error, -ETIMEDOUT,
-				 "%s does not answer over RDMA; run 'doctor' there, and check that "
-				 "firewalls pass UDP port 4791 for RoCE",
-				 peer.text);
+		return explain_silence(facts, error);
 	case RDMA_CM_EVENT_DEVICE_REMOVAL:
 		return error_set(error, -ENODEV, "the RDMA device %s was removed; see 'dmesg'",
 				 facts->device);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/link/link.h"
-#include "common/link/rdma/hub.h"
+#include "common/link/rdma/cm.h"
 
 #define SOFT_ROCE_ADVICE "'modprobe rdma_rxe' and 'rdma link add rxe0 type rxe netdev %s'"
 
@@ -19,8 +19,17 @@ int explain_call(int err, const char *action, struct error *error);
  */
 int explain_unusable_host(int err, struct error *error);
 
+/* librdmacm has bound an id, but given it no device. */
+int explain_zero_guid(struct error *error);
+
+/* Whether any device speaks iWARP, whose ports are TCP's own. */
+bool host_has_iwarp(void);
+
 int explain_bind(int err, const struct sockaddr_storage *address, struct error *error);
 int explain_resolution(int err, const struct link_route *route, struct error *error);
+int explain_address_error(int status, const struct link_route *route, struct error *error);
+/* For rdma_connect() itself. */
+int explain_connect(int err, const struct link_facts *facts, struct error *error);
 int explain_cm_event(const struct cm_event *event, const struct link_facts *facts,
 		     struct error *error);
 int explain_async_event(enum ibv_event_type type, const struct link_facts *facts,

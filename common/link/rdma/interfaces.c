@@ -27,6 +27,15 @@ struct sockaddr_storage socket_copy(const struct sockaddr *address)
 	return copy;
 }
 
+struct sockaddr_storage socket_with_port(const struct sockaddr_storage *address, uint16_t port)
+{
+	struct sockaddr_storage copy = *address;
+
+	/* Both families keep the port in the same place. */
+	((struct sockaddr_in *)&copy)->sin_port = htons(port);
+	return copy;
+}
+
 bool socket_is_wildcard(const struct sockaddr_storage *address)
 {
 	if (address->ss_family == AF_INET)

@@ -17,5 +17,6 @@ bool source_towards(const struct sockaddr_storage *peer, struct sockaddr_storage
 
 /* Copies an IPv4 or IPv6 address. Any other gives AF_UNSPEC. */
 struct sockaddr_storage socket_copy(const struct sockaddr *address);
+struct sockaddr_storage socket_with_port(const struct sockaddr_storage *address, uint16_t port);
 bool socket_is_wildcard(const struct sockaddr_storage *address);
 bool socket_is_loopback(const struct sockaddr_storage *address);

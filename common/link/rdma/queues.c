@@ -12,8 +12,6 @@
 enum {
 	/* Some cards refuse a tiny queue. */
 	DEPTH_MIN = 16,
-	/* Far more than the messages in flight, so that few of them need a completion. */
-	MESSAGE_SLOTS = 64,
 };
 
 /* No query gives the inline limit. These suit ConnectX, Broadcom and Intel, then any card. */
@@ -27,18 +25,19 @@ struct attempt {
 };
 
 static int create_completion_queue(struct queues *queues, struct device_user *user,
-				   uint32_t entry_count, struct error *error)
+				   struct ibv_context *verbs, uint32_t entry_count,
+				   struct error *error)
 {
-	struct rdma_device *device = user->device;
-	unsigned vector_count = (unsigned)max_u64(1, (unsigned)device->verbs->num_comp_vectors);
+	static atomic_uint next_vector;
+	unsigned vector_count = (unsigned)max_u64(1, (unsigned)verbs->num_comp_vectors);
 
 	errno = 0;
-	queues->channel = ibv_create_comp_channel(device->verbs);
+	queues->channel = ibv_create_comp_channel(verbs);
 	if (queues->channel == NULL)
 		return explain_call(verbs_errno(), "create a completion channel", error);
 	fcntl(queues->channel->fd, F_SETFL, O_NONBLOCK);
-	queues->cq = ibv_create_cq(device->verbs, (int)entry_count, user, queues->channel,
-				   (int)(device->next_vector++ % vector_count));
+	queues->cq = ibv_create_cq(verbs, (int)entry_count, user, queues->channel,
+				   (int)(next_vector++ % vector_count));
 	if (queues->cq == NULL)
 		return explain_call(verbs_errno(), "create a completion queue", error);
 	return 0;
@@ -81,7 +80,7 @@ static int step_down(struct queues *queues, struct attempt *attempt, uint32_t de
 	}
 }
 
-static int explain_refusal(int err, const struct rdma_device *device, const struct ibv_qp_cap *cap,
+static int explain_refusal(int err, const struct rdma_domain *domain, const struct ibv_qp_cap *cap,
 			   struct error *error)
 {
 	struct verbs_libraries libraries = verbs_libraries();
@@ -94,43 +93,43 @@ static int explain_refusal(int err, const struct rdma_device *device, const stru
 	return error_set(error, err,
 			 "%s (firmware %s) refuses even the smallest RC queue pair (%u sends, %u "
 			 "receives, 1 SGE, no inline data): %s (%s); %s",
-			 device->verbs->device->name, device->limits.fw_ver, cap->max_send_wr,
+			 domain_device(domain), domain->limits.fw_ver, cap->max_send_wr,
 			 cap->max_recv_wr, strerror(-err), libraries.text, advice);
 }
 
-static void note_step_down(struct rdma_device *device, uint32_t depth, uint32_t wished_depth,
+static void note_step_down(const char *device, uint32_t depth, uint32_t wished_depth,
 			   uint32_t inline_bytes)
 {
-	if (device->has_noted_step_down ||
-	    (depth == wished_depth && inline_bytes == inline_steps[0]))
+	static atomic_bool has_noted;
+
+	if (has_noted || (depth == wished_depth && inline_bytes == inline_steps[0]))
 		return;
 	/* A shallow queue matters more than inline data, and may show only on a later link. */
-	device->has_noted_step_down = depth < wished_depth || wished_depth > 2 * MESSAGE_SLOTS;
+	has_noted = depth < wished_depth || wished_depth > 2 * LINK_MESSAGE_SLOTS;
 	log_limited(LOG_LEVEL_INFO,
 		    "%s grants a send queue of %u with %u inline bytes, not %u with %u; running on "
 		    "what it grants",
-		    device->verbs->device->name, depth, inline_bytes, wished_depth,
-		    inline_steps[0]);
+		    device, depth, inline_bytes, wished_depth, inline_steps[0]);
 }
 
 int queues_create(struct queues *queues, struct device_user *user, struct rdma_cm_id *id,
-		  struct ibv_pd *pd, const struct link_shape *shape, struct error *error)
+		  struct rdma_domain *domain, const struct link_shape *shape, struct error *error)
 {
-	struct rdma_device *device = user->device;
 	uint32_t receive_count = shape->message_count + LINK_SPARE_RECEIVES;
-	uint32_t wished = MESSAGE_SLOTS + (uint32_t)max_u64(shape->transfer_count, DEPTH_MIN / 2);
-	uint32_t depth = (uint32_t)min_u64(wished, (unsigned)device->limits.max_qp_wr);
+	uint32_t wished =
+		LINK_MESSAGE_SLOTS + (uint32_t)max_u64(shape->transfer_count, DEPTH_MIN / 2);
+	uint32_t depth = (uint32_t)min_u64(wished, (unsigned)domain->limits.max_qp_wr);
 
 	/* After an error every slot completes, signalled or not, and all must fit. */
-	depth = (uint32_t)min_u64(depth, (unsigned)device->limits.max_cqe - receive_count);
-	int err = create_completion_queue(queues, user, depth + receive_count, error);
+	depth = (uint32_t)min_u64(depth, (unsigned)domain->limits.max_cqe - receive_count);
+	int err = create_completion_queue(queues, user, id->verbs, depth + receive_count, error);
 
 	if (err < 0)
 		return err;
 
 	struct attempt attempt = {
 		.id = id,
-		.pd = pd,
+		.pd = domain->pd,
 		.attributes = {.qp_context = user,
 			       .send_cq = queues->cq,
 			       .recv_cq = queues->cq,
@@ -141,7 +140,7 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 
 	err = step_down(queues, &attempt, depth);
 	if (err < 0)
-		return explain_refusal(err, device, cap, error);
+		return explain_refusal(err, domain, cap, error);
 
 	depth = (uint32_t)min_u64(depth, cap->max_send_wr);
 	if (depth < DEPTH_MIN || cap->max_recv_wr < receive_count ||
@@ -149,12 +148,55 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 		return error_set(error, -ENOSPC,
 				 "%s grants only %u sends, %u receives and %d completions, too few "
 				 "to work with; update its driver and firmware",
-				 device->verbs->device->name, depth, cap->max_recv_wr,
-				 queues->cq->cqe);
-	queues->granted.message_slots =
-		depth == wished ? MESSAGE_SLOTS : (uint32_t)min_u64(MESSAGE_SLOTS, depth / 2);
+				 domain_device(domain), depth, cap->max_recv_wr, queues->cq->cqe);
+	queues->granted.message_slots = depth == wished
+						? LINK_MESSAGE_SLOTS
+						: (uint32_t)min_u64(LINK_MESSAGE_SLOTS, depth / 2);
 	queues->granted.transfer_slots = depth - queues->granted.message_slots;
 	queues->granted.inline_bytes = (uint32_t)min_u64(cap->max_inline_data, inline_steps[0]);
-	note_step_down(device, depth, wished, queues->granted.inline_bytes);
+	note_step_down(domain_device(domain), depth, wished, queues->granted.inline_bytes);
 	return 0;
+}
+
+static bool move_to(struct ibv_qp *qp, enum ibv_qp_state state)
+{
+	return ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE) == 0;
+}
+
+void queues_halt(struct queues *queues)
+{
+	if (queues->qp != NULL && !queues->is_halted)
+		queues->is_halted = move_to(queues->qp, IBV_QPS_ERR);
+}
+
+bool queues_reset(struct queues *queues)
+{
+	return queues->is_halted && move_to(queues->qp, IBV_QPS_RESET);
+}
+
+/* A queue pair that lived on could let an old write land on newer data. */
+static void destroy_queue_pair(struct queues *queues, struct rdma_cm_id *id)
+{
+	queues_halt(queues);
+	id->qp = NULL;
+
+	int result = ibv_destroy_qp(queues->qp);
+
+	report_release(result, "a queue pair");
+	if (result != 0 && result != EIO && !queues->is_halted) {
+		log_error("the RDMA device will not stop a queue pair, so this program must end to "
+			  "keep the data safe; see 'dmesg'");
+		abort();
+	}
+}
+
+void queues_destroy(struct queues *queues, struct rdma_cm_id *id)
+{
+	if (queues->qp != NULL)
+		destroy_queue_pair(queues, id);
+	if (queues->cq != NULL)
+		report_release(ibv_destroy_cq(queues->cq), "a completion queue");
+	if (queues->channel != NULL)
+		report_release(ibv_destroy_comp_channel(queues->channel), "a completion channel");
+	*queues = (struct queues){0};
 }

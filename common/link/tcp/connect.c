@@ -139,7 +139,7 @@ int tcp_connect(struct loop *home, const struct link_route *route,
 	if (err == 0)
 		err = start_connecting(fd, route, error);
 	if (err < 0) {
-		link_destroy(&tcp->link);
+		link_destroy(&tcp->link, NULL);
 		return err;
 	}
 	memcpy(tcp->request.magic, TCP_MAGIC, sizeof(tcp->request.magic));

@@ -226,14 +226,19 @@ static int tcp_accept(struct link *link, const struct link_setup *setup, struct 
 	return err < 0 ? tcp_socket_explain(err, error) : 0;
 }
 
-static void tcp_destroy(struct link *link)
+static void tcp_disconnect(struct link *link)
+{
+	shutdown(tcp_link_of(link)->fd, SHUT_RDWR);
+}
+
+static void tcp_destroy(struct link *link, struct wait_group *group)
 {
 	struct tcp_link *tcp = tcp_link_of(link);
 
 	assert(tcp->loop == NULL);
 	watch_stop(&tcp->watch);
 	/* The peer hears of it now, though io_uring or a child may hold the socket for longer. */
-	shutdown(tcp->fd, SHUT_RDWR);
+	tcp_disconnect(link);
 	fd_close(&tcp->fd);
 	tcp_receiver_destroy(&tcp->receiver);
 	tcp_sender_destroy(&tcp->sender);
@@ -245,6 +250,7 @@ static void tcp_destroy(struct link *link)
 static const struct link_ops tcp_ops = {
 	.accept = tcp_accept,
 	.reject = tcp_reject,
+	.disconnect = tcp_disconnect,
 	.destroy = tcp_destroy,
 	.start = tcp_start,
 	.stop = tcp_stop,

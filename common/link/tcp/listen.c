@@ -150,7 +150,7 @@ static void on_resume(struct timer *timer)
 	accept_some(container_of(timer, struct tcp_listener, resume_timer));
 }
 
-static void listener_destroy(struct link_listener *base)
+static void listener_destroy(struct link_listener *base, struct wait_group *group)
 {
 	struct tcp_listener *listener = container_of(base, struct tcp_listener, listener);
 
@@ -168,7 +168,8 @@ static const char *listen_advice(int code)
 {
 	switch (-code) {
 	case EADDRINUSE:
-		return "stop what listens there ('ss -ltnp' names it), or choose another port";
+		return "stop what listens there ('ss -ltnp' names it, or for iWARP 'rdma resource "
+		       "show cm_id'), or choose another port";
 	case EACCES:
 		return "choose a port above 1023";
 	default:
@@ -210,7 +211,7 @@ int tcp_listen(struct loop *home, const struct sockaddr_storage *socket, link_re
 	struct tcp_listener *tcp = allocate(sizeof(*tcp));
 
 	*tcp = (struct tcp_listener){
-		.listener = {listener_destroy, bound},
+		.listener = {.destroy = listener_destroy, .bound = bound},
 		.home = home,
 		.requested = requested,
 		.context = context,

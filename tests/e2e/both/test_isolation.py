@@ -36,19 +36,15 @@ def test_another_sessions_memory_keys_reach_nothing(node, scene):
     server, image, _ = scene
     victim = Rogue(server).open("a")
     staged = pattern(4 * KiB, seed=2)
-    victim.write(victim.grant.staging_key, 0, staged)
-    assert victim.read(victim.grant.window_key, 0, 4 * KiB) == CONTENTS[:4 * KiB]
+    victim.write(victim.grant.staging, 0, staged)
+    assert victim.read(victim.grant.window, 0, 4 * KiB) == CONTENTS[:4 * KiB]
 
-    # A key that happens to equal one of the thief's own, as on TCP, leads to its own memory.
-    thief = Rogue(server).open("b")
-    thief.write(thief.grant.window_key, 0, JUNK)
-    for key in victim.grant.window_key, victim.grant.staging_key:
+    # The thief knows the addresses too. On TCP the keys even equal its own.
+    for region in victim.grant.window, victim.grant.staging:
         for attempt, argument in (Rogue.read, len(JUNK)), (Rogue.write, JUNK):
-            try:
-                assert attempt(thief, key, 0, argument) in (None, JUNK)
-                assert key in (thief.grant.window_key, thief.grant.staging_key)
-            except CutOff:
-                thief = Rogue(server).open("b")
+            thief = Rogue(server).open("b")
+            with pytest.raises(CutOff):
+                attempt(thief, region, 0, argument)
 
     assert victim.request(wire.request(wire.WRITE, 8 * KiB, len(staged)))[0] == wire.OK
     assert contents(node, image) == CONTENTS[:8 * KiB] + staged + CONTENTS[12 * KiB:]
@@ -64,9 +60,9 @@ def test_a_read_only_export_cannot_be_written(node, how):
     for record in (wire.request(wire.WRITE, payload=JUNK), wire.request(wire.WRITE, 0, 4 * KiB),
                    wire.request(wire.TRIM, 0, SIZE), wire.request(wire.ZERO, 0, SIZE)):
         assert reader.request(record)[0] == wire.READ_ONLY
-    assert reader.read(reader.grant.window_key, 0, 512) == CONTENTS[:512]
+    assert reader.read(reader.grant.window, 0, 512) == CONTENTS[:512]
     with pytest.raises(CutOff):
-        reader.write(reader.grant.window_key, 0, JUNK)
+        reader.write(reader.grant.window, 0, JUNK)
     assert contents(node, image) == CONTENTS
 
 
@@ -91,7 +87,7 @@ def test_bad_offsets_and_lengths_are_refused(node, scene):
             (wire.INVALID, wire.request(99, 0, SIZE))]:
         assert rogue.request(record)[0] == status, wire.request_of(record)
     with pytest.raises(CutOff):
-        rogue.write(rogue.grant.window_key, SIZE - 1, JUNK)
+        rogue.write(rogue.grant.window, SIZE - 1, JUNK)
     assert contents(node, image) == CONTENTS
 
 
@@ -134,7 +130,7 @@ def test_no_buffer_carries_data_to_a_later_session(node):
         for number, staging_offset in enumerate([0, last_page]):
             # Writing what it never sent shows a client what its staging area held.
             if export == "a":
-                rogue.write(rogue.grant.staging_key, staging_offset, JUNK)
+                rogue.write(rogue.grant.staging, staging_offset, JUNK)
             record = wire.request(wire.WRITE, number * 4 * KiB, 4 * KiB,
                                   staging_offset=staging_offset)
             assert rogue.request(record)[0] == wire.OK
@@ -155,11 +151,11 @@ def test_nothing_is_reachable_once_a_session_has_ended(node):
     idle = holdings(node, server)
 
     ousted = Rogue(server).open("a")
-    ousted.write(ousted.grant.window_key, 0, JUNK)
+    ousted.write(ousted.grant.window, 0, JUNK)
     assert holdings(node, server) > idle
     successor = Rogue(server).open("a", wire.OPEN_WRITE | wire.OPEN_TAKEOVER)
     with pytest.raises(CutOff):
-        ousted.write(ousted.grant.window_key, 4 * KiB, JUNK)
+        ousted.write(ousted.grant.window, 4 * KiB, JUNK)
 
     assert wire.kind_of(successor.ask(wire.header(wire.CLOSE))) == wire.CLOSED
     successor.wait_until_cut_off()

@@ -41,9 +41,10 @@ class Rogue:
         self._order(CONTROL, message)
         return self._await(CONTROL, CONTROL_FAILED)
 
-    def open(self, export, flags=wire.OPEN_WRITE, **fields):
+    def open(self, export, flags=wire.OPEN_WRITE, features=wire.ADDRESSES, **fields):
         self.ask(wire.name(wire.LOOKUP, export.encode()))
-        opened = self.ask(wire.open_(flags | wire.OPEN_PLAIN, self.session, **fields))
+        opened = self.ask(wire.open_(flags | wire.OPEN_PLAIN, self.session, features=features,
+                                     **fields))
         self.grant = wire.grant_of(opened)
         return self.join(self.grant.token)
 
@@ -57,21 +58,21 @@ class Rogue:
         self._order(LANE, records)
         return wire.reply_of(self._await(LANE, LANE_FAILED))
 
-    def write(self, key, offset, data):
+    def write(self, region, offset, data):
         """Writes to the server's memory, and returns once the server has taken it."""
-        self._order(WRITE, data, key, offset)
+        self._order(WRITE, data, region.key, region.address + offset)
         assert self.request(wire.request(wire.CACHE, 0, 1))[0] == wire.OK
 
-    def read(self, key, offset, length):
-        self._order(READ, bytes(length), key, offset)
+    def read(self, region, offset, length):
+        self._order(READ, bytes(length), region.key, region.address + offset)
         return self._await(READ, LANE_FAILED)
 
     def wait_until_cut_off(self):
         self._await(LANE_FAILED, None)
         self._await(CONTROL_FAILED, None)
 
-    def _order(self, kind, payload, key=0, offset=0):
-        self._socket.sendall(NOTE.pack(kind, key, offset, len(payload)) + payload)
+    def _order(self, kind, payload, key=0, address=0):
+        self._socket.sendall(NOTE.pack(kind, key, address, len(payload)) + payload)
 
     def _await(self, wanted, failure):
         while True:

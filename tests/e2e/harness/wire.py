@@ -5,19 +5,21 @@ from collections import namedtuple
 from struct import pack, unpack, unpack_from
 
 (HELLO, REFUSAL, TLS, ECHO, PING, PONG, LIST, LOOKUP, EXPORT, OPEN, OPENED, FENCE, FENCED, CLOSE,
- CLOSED) = range(1, 16)
+ CLOSED, TEST, TEST_READY, TEST_WRITTEN) = range(1, 19)
 READ, WRITE, FLUSH, TRIM, ZERO, CACHE, EXTENTS = range(7)
 OK, IO_ERROR, INVALID, NO_SPACE, READ_ONLY = range(5)
 INLINE = 0x80
+ADDRESSES = 1
 OPEN_WRITE, OPEN_TAKEOVER, OPEN_ENCRYPT, OPEN_PLAIN = 1, 2, 4, 8
 OPENED_ENCRYPTED, OPENED_WINDOW_READS, OPENED_WINDOW_WRITES = 1, 2, 4
 FRAME_MESSAGE, FRAME_WRITE, FRAME_READ, FRAME_RESPONSE = range(1, 5)
 DEPTH = 4
 SOME_ID = b"sixteen bytes id"
 
-Grant = namedtuple("Grant", "window_key staging_bytes token staging_key")
+Grant = namedtuple("Grant", "features window staging staging_bytes token")
+Region = namedtuple("Region", "key address")
 Request = namedtuple(
-    "Request", "command flags tag length offset staging_offset pool_key pool_offset extent_count")
+    "Request", "command flags tag length offset staging_offset buffer_key reserved extent_count")
 
 
 def header(kind, flags=0):
@@ -48,21 +50,29 @@ def export(text=b"disk", size=1 << 20, block_bytes=4096, flags=0):
     return header(EXPORT, flags) + pack("<16sQI4x256s", SOME_ID, size, block_bytes, text)
 
 
-def open_(flags, session=SOME_ID, generation=1, path=0, queues=1, holder=b"rogue"):
-    return header(OPEN, flags) + pack("<Q16sQ16sQQQ5I4x128s", 0, session, generation, session, 1,
-                                      0, 0, path, queues, DEPTH, 65536, 8, holder)
+def open_(flags, session=SOME_ID, generation=1, path=0, queues=1, holder=b"rogue", features=0):
+    return header(OPEN, flags) + pack("<Q16sQ16sQQQ5I4x128s", features, session, generation,
+                                      session, 1, 0, 0, path, queues, DEPTH, 65536, 8, holder)
 
 
 def opened(flags=0, size=1 << 20, staging_bytes=1 << 20, queues=1, depth=DEPTH,
-           message_bytes=65536, message_count=8, notice=b""):
+           message_bytes=65536, message_count=8, notice=b"", features=0):
+    addresses = pack("<QQ120x", 1 << 40, 1 << 41) if features & ADDRESSES else b""
     return header(OPENED, flags) + pack(
-        "<Q16s16sQQQ6I384s512s", 0, SOME_ID, SOME_ID, 1, size, size, 1, staging_bytes, queues,
-        depth, message_bytes, message_count, SOME_ID, notice)
+        "<Q16s16sQQQ6I384s512s", features, SOME_ID, SOME_ID, 1, size, size, 1, staging_bytes,
+        queues, depth, message_bytes, message_count, SOME_ID, notice) + addresses
 
 
 def grant_of(message):
     """The first lane of an OPENED."""
-    return Grant(*unpack_from("<II16x16sI", message, 72))
+    features, window_key, staging_bytes, token, staging_key = unpack_from("<8xQ56xII16x16sI", message)
+    window, staging = unpack_from("<QQ", message, 992) if features & ADDRESSES else (0, 0)
+    return Grant(features, Region(window_key, window), Region(staging_key, staging), staging_bytes,
+                 token)
+
+
+def test(size=64 << 10, layout=0):
+    return header(TEST) + pack("<QIII4x", 1 << 40, 1, size, layout)
 
 
 def padded(payload):

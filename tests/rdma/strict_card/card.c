@@ -21,7 +21,18 @@ static const char *const profile_names[PROFILE_COUNT] = {
 	[PROFILE_NO_SENDS_AFTER_ERROR] = "no-sends-after-error",
 	[PROFILE_IWARP] = "iwarp",
 	[PROFILE_REFUSES_RC] = "refuses-rc",
-	[PROFILE_SOFT_IWARP] = "soft-iwarp",
+	[PROFILE_SLOW_FIRMWARE] = "slow-firmware",
+	[PROFILE_MLX4] = "mlx4",
+	[PROFILE_MLX4_LARGE_PAGES] = "mlx4-large-pages",
+	[PROFILE_IGNORED_IOVA] = "ignored-iova",
+	[PROFILE_IGNORED_INLINE] = "ignored-inline",
+	[PROFILE_ZERO_GUID] = "zero-guid",
+	[PROFILE_REPORTED_REGION_LIMIT] = "reported-region-limit",
+	[PROFILE_HIDDEN_REGION_LIMIT] = "hidden-region-limit",
+	[PROFILE_ROUNDS_READS_UP] = "rounds-reads-up",
+	[PROFILE_ODD_READ_LIMIT] = "odd-read-limit",
+	[PROFILE_PINNED_QUEUES] = "pinned-queues",
+	[PROFILE_UNOPENABLE] = "unopenable",
 };
 
 static const char *const kind_names[] = {
@@ -37,7 +48,7 @@ static struct panel private_panel;
 
 struct panel *panel = &private_panel;
 struct list objects = {&objects, &objects};
-bool is_device_removed;
+bool is_device_removed, has_address_moved;
 
 void require(bool condition, const char *format, ...)
 {
@@ -87,6 +98,11 @@ __attribute__((constructor)) static void set_up(void)
 __attribute__((destructor)) static void check_for_leaks(void)
 {
 	LOCKED();
+	/* An iWARP connect cannot be cancelled, so a program need not wait to clear it away. */
+	list_for_each(object, &objects, struct object, node)
+		if (has_profile(PROFILE_IWARP) && object->kind == OBJECT_ID &&
+		    object->id.awaits_answer)
+			return;
 	list_for_each(object, &objects, struct object, node)
 		require(false, "a %s was never destroyed", kind_names[object->kind]);
 }
@@ -112,6 +128,21 @@ void card_unlock(const int *locked)
 bool is_nested(void)
 {
 	return depth > 1;
+}
+
+bool is_in_library(void)
+{
+	return depth > 0;
+}
+
+/* Until the program has an id, there is nobody whom its main loop could keep waiting. */
+void check_thread(const char *call)
+{
+	if (!has_profile(PROFILE_SLOW_FIRMWARE) || is_nested() || gettid() != getpid())
+		return;
+	list_for_each(object, &objects, struct object, node)
+		require(object->kind != OBJECT_ID, "%s can wait, and is called on the main loop",
+			call);
 }
 
 /* RTLD_NEXT can give the oldest version of a symbol. This handle reaches libibverbs too. */

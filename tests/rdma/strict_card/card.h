@@ -19,7 +19,18 @@ enum profile {
 	PROFILE_NO_SENDS_AFTER_ERROR,
 	PROFILE_IWARP,
 	PROFILE_REFUSES_RC,
-	PROFILE_SOFT_IWARP,
+	PROFILE_SLOW_FIRMWARE,
+	PROFILE_MLX4,
+	PROFILE_MLX4_LARGE_PAGES,
+	PROFILE_IGNORED_IOVA,
+	PROFILE_IGNORED_INLINE,
+	PROFILE_ZERO_GUID,
+	PROFILE_REPORTED_REGION_LIMIT,
+	PROFILE_HIDDEN_REGION_LIMIT,
+	PROFILE_ROUNDS_READS_UP,
+	PROFILE_ODD_READ_LIMIT,
+	PROFILE_PINNED_QUEUES,
+	PROFILE_UNOPENABLE,
 	PROFILE_COUNT
 };
 
@@ -28,6 +39,7 @@ enum order {
 	ORDER_CHANGE_ADDRESS,
 	ORDER_REMOVE_DEVICE,
 	ORDER_RESTORE_DEVICE,
+	ORDER_MOVE_ADDRESS,
 };
 
 /* The file $STRICT_CARD_PANEL, shared with tests/e2e/harness/strict_card.py. */
@@ -60,17 +72,22 @@ struct object {
 	union {
 		struct {
 			bool has_event;
+			bool is_left_behind; /* its address has moved to another device */
+			bool awaits_answer;  /* to its connect */
+			struct rdma_cm_id *bell;
 			struct rdma_cm_event event;
 		} id;
 		struct {
 			uint64_t iova;
+			uintptr_t address;
 			unsigned access;
 		} mr;
 		struct {
 			struct ibv_qp_cap cap;
 			uint64_t *send_ids; /* a ring of max_send_wr */
 			uint64_t sends_posted, sends_freed;
-			uint32_t receive_count;
+			uint32_t receive_count, receive_key;
+			struct ibv_mr *pinned;
 			bool has_failed, must_listen_first;
 		} qp;
 	};
@@ -78,7 +95,7 @@ struct object {
 
 extern struct panel *panel;
 extern struct list objects;
-extern bool is_device_removed;
+extern bool is_device_removed, has_address_moved;
 
 bool has_profile(enum profile profile);
 void require(bool condition, const char *format, ...) PRINTF_LIKE(2);
@@ -89,6 +106,14 @@ int card_lock(void);
 void card_unlock(const int *locked);
 /* Whether one of the real libraries is calling, and not the program. */
 bool is_nested(void);
+/* Whether this thread is within any of our calls. */
+bool is_in_library(void);
+
+/* The same, for a call that can wait for firmware or the network. */
+#define SLOW_CALL()                                                                                \
+	LOCKED();                                                                                  \
+	check_thread(__func__)
+void check_thread(const char *call);
 
 #define REAL(function) ((__typeof__(&(function)))real_function(#function))
 void *real_function(const char *name);
@@ -100,6 +125,23 @@ struct object *object_add(enum object_kind kind, void *real, const void *parent,
 struct object *object_of(const void *real);
 /* Checks the order of teardown, and returns the errno that the destroying call is to report. */
 int object_remove(const void *real, const char *call);
+
+/* events.c */
+
+void drop_bell(struct object *id);
+
+/* memory.c */
+
+enum {
+	REGION_LIMIT_BYTES = 16 << 20,
+	ODD_READ_LIMIT = 63,
+};
+
+/* Charges the memlock limit as ConnectX does for a queue pair. False if that is too low. */
+bool pin_queues(struct object *qp, struct ibv_pd *pd);
+void unpin_queues(struct object *qp);
+
+/* traffic.c */
 
 /* Takes over the verbs that are inline calls through the context. */
 void traffic_intercept(struct ibv_context *verbs);

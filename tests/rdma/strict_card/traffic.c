@@ -19,11 +19,14 @@ static void check_span(const struct ibv_qp *qp, const struct ibv_sge *span, unsi
 
 		if (object->kind != OBJECT_MR || mr->lkey != span->lkey || mr->pd != qp->pd)
 			continue;
-		require(range_fits(span->addr - object->mr.iova, span->length, mr->length),
+		/* Where the iova is ignored, no program could know; the card will fail the request.
+		 */
+		require(range_fits(span->addr - object->mr.iova, span->length, mr->length) ||
+				has_profile(PROFILE_IGNORED_IOVA),
 			"an SGE beyond its MR");
 		require((object->mr.access & access) == access, "an MR has access 0x%x, not 0x%x",
 			object->mr.access, access);
-		require(!may_be_copied_to || object->mr.iova == (uintptr_t)mr->addr,
+		require(!may_be_copied_to || object->mr.iova == object->mr.address,
 			"a receive's SGE holds no true address");
 		return;
 	}
@@ -77,7 +80,9 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_se
 		return 0; /* the doorbell rings in an empty page */
 	if (object->qp.has_failed && has_profile(PROFILE_NO_SENDS_AFTER_ERROR))
 		return EINVAL;
-	for (const struct ibv_send_wr *request = chain; request != NULL; request = request->next) {
+	for (struct ibv_send_wr *request = chain; request != NULL; request = request->next) {
+		if (has_profile(PROFILE_IGNORED_INLINE))
+			request->send_flags &= ~(unsigned)IBV_SEND_INLINE;
 		check_send(object, request);
 		object->qp.send_ids[object->qp.sends_posted++ % object->qp.cap.max_send_wr] =
 			request->wr_id;
@@ -96,6 +101,7 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *chain, struct ibv_re
 	for (const struct ibv_recv_wr *request = chain; request != NULL; request = request->next) {
 		require(request->num_sge == 1, "a receive with %d SGEs", request->num_sge);
 		check_span(qp, request->sg_list, IBV_ACCESS_LOCAL_WRITE, true);
+		object->qp.receive_key = request->sg_list->lkey;
 		require(++object->qp.receive_count <= object->qp.cap.max_recv_wr,
 			"the receive queue overflows");
 	}
@@ -156,7 +162,7 @@ static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
 static int query_port(struct ibv_context *verbs, uint8_t number, struct ibv_port_attr *port,
 		      size_t size)
 {
-	LOCKED();
+	SLOW_CALL();
 	return should_fail("ibv_query_port") ? errno : real_query_port(verbs, number, port, size);
 }
 

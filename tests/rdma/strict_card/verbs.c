@@ -3,6 +3,10 @@
 
 #undef ibv_get_device_list
 
+enum {
+	INTEL_VENDOR = 0x8086
+};
+
 struct ibv_device **ibv_get_device_list(int *num_devices)
 {
 	LOCKED();
@@ -11,7 +15,7 @@ struct ibv_device **ibv_get_device_list(int *num_devices)
 
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
-	LOCKED();
+	SLOW_CALL();
 	struct ibv_context *verbs = should_fail(__func__) ? NULL : REAL(ibv_open_device)(device);
 
 	if (verbs == NULL)
@@ -24,16 +28,27 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device_attr)
 {
-	LOCKED();
+	SLOW_CALL();
 	int result = should_fail(__func__) ? errno : REAL(ibv_query_device)(context, device_attr);
 
 	if (has_profile(PROFILE_ONE_SGE))
 		device_attr->max_sge = device_attr->max_sge_rd = 1;
 	if (has_profile(PROFILE_ONE_READ))
 		device_attr->max_qp_rd_atom = device_attr->max_qp_init_rd_atom = 1;
-	if (has_profile(PROFILE_SOFT_IWARP))
-		device_attr->vendor_id = 0x626d74;
+	if (has_profile(PROFILE_ODD_READ_LIMIT))
+		device_attr->max_qp_rd_atom = device_attr->max_qp_init_rd_atom = ODD_READ_LIMIT;
+	if (has_profile(PROFILE_REPORTED_REGION_LIMIT))
+		device_attr->max_mr_size = REGION_LIMIT_BYTES;
+	if (has_profile(PROFILE_IWARP))
+		device_attr->vendor_id = INTEL_VENDOR;
 	return result;
+}
+
+__be64 ibv_get_device_guid(struct ibv_device *device)
+{
+	LOCKED();
+	return has_profile(PROFILE_ZERO_GUID) && !is_nested() ? 0
+							      : REAL(ibv_get_device_guid)(device);
 }
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
@@ -44,7 +59,7 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
-	LOCKED();
+	SLOW_CALL();
 	struct ibv_pd *pd = should_fail(__func__) ? NULL : REAL(ibv_alloc_pd)(context);
 
 	object_add(OBJECT_PD, pd, NULL, NULL);
@@ -53,42 +68,9 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
 int ibv_dealloc_pd(struct ibv_pd *pd)
 {
-	LOCKED();
+	SLOW_CALL();
 	int fault = object_remove(pd, __func__);
 	int result = REAL(ibv_dealloc_pd)(pd);
-
-	return result != 0 ? result : fault;
-}
-
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova,
-				unsigned access)
-{
-	LOCKED();
-	require(!(access & IBV_ACCESS_REMOTE_WRITE) || (access & IBV_ACCESS_LOCAL_WRITE),
-		"REMOTE_WRITE without LOCAL_WRITE");
-	require((uintptr_t)addr % 4096 == iova % 4096, "an iova with another page offset");
-	if (should_fail(__func__))
-		return NULL;
-	if (object_of(pd)->is_dead) {
-		errno = EIO;
-		return NULL;
-	}
-
-	struct ibv_mr *mr = REAL(ibv_reg_mr_iova2)(pd, addr, length, iova, access);
-	struct object *object = object_add(OBJECT_MR, mr, pd, NULL);
-
-	if (object != NULL) {
-		object->mr.iova = iova;
-		object->mr.access = access;
-	}
-	return mr;
-}
-
-int ibv_dereg_mr(struct ibv_mr *mr)
-{
-	LOCKED();
-	int fault = object_remove(mr, __func__);
-	int result = REAL(ibv_dereg_mr)(mr);
 
 	return result != 0 ? result : fault;
 }
@@ -115,7 +97,7 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_context,
 			     struct ibv_comp_channel *channel, int comp_vector)
 {
-	LOCKED();
+	SLOW_CALL();
 	if (should_fail(__func__))
 		return NULL;
 
@@ -128,7 +110,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_cont
 
 int ibv_destroy_cq(struct ibv_cq *cq)
 {
-	LOCKED();
+	SLOW_CALL();
 	int fault = object_remove(cq, __func__);
 	int result = REAL(ibv_destroy_cq)(cq);
 
@@ -143,7 +125,7 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 {
-	LOCKED();
+	SLOW_CALL();
 	if (should_fail(__func__))
 		return errno;
 	return !is_nested() && object_of(qp)->is_dead ? EIO
@@ -152,7 +134,10 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 
 int ibv_destroy_qp(struct ibv_qp *qp)
 {
-	LOCKED();
+	SLOW_CALL();
+	if (!is_nested())
+		unpin_queues(object_of(qp));
+
 	int fault = object_remove(qp, __func__);
 	int result = REAL(ibv_destroy_qp)(qp);
 

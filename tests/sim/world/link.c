@@ -36,6 +36,9 @@ struct sim_link {
 	const struct link_user *user;
 	void *user_context;
 	struct task owner_task, user_task;
+	struct job teardown;
+	struct wait_group *destroying;
+	bool is_disconnected;
 	bool is_accepted, owner_hears_failure, has_told_user, is_in_callback;
 	int failure;
 	struct error error;
@@ -93,7 +96,7 @@ static void *reach(struct sim_link *sim, const struct link_transfer *transfer, e
 				      transfer->length, use);
 
 	/* A peer that is being closed may have lost its regions already. */
-	require(data != NULL || sim->state == STATE_STOPPED,
+	require(data != NULL || sim->state == STATE_STOPPED || sim->is_disconnected,
 		"link %u reaches for memory that is not granted", sim->connection->number);
 	if (data == NULL)
 		sim_link_break(sim, -EACCES, "a remote access error");
@@ -202,6 +205,8 @@ static void tell_owner(struct task *task)
 	struct sim_link *sim = container_of(task, struct sim_link, owner_task);
 	struct error error = sim->error;
 
+	if (sim->is_disconnected)
+		return;
 	if (sim->state == STATE_DIALLING && sim->is_accepted) {
 		sim->state = STATE_READY;
 		if (sim->failure < 0 && sim->owner_hears_failure)
@@ -387,10 +392,16 @@ static int sim_accept(struct link *link, const struct link_setup *setup, struct 
 		return err;
 	}
 	equip(sim, setup);
-	sim->state = STATE_READY;
 	sim->is_accepted = true;
 	reply(sim, PACKET_ACCEPT, NULL, 0);
-	return 0;
+	if (sim->connection->kind == LINK_TCP) {
+		sim->state = STATE_READY;
+		return 0;
+	}
+	/* The peer may act on the acceptance before our owner hears of it. */
+	sim->state = STATE_DIALLING;
+	loop_signal(sim->home, &sim->owner_task);
+	return -EINPROGRESS;
 }
 
 static void reclaim_link(struct holding *holding, enum ending ending)
@@ -413,20 +424,54 @@ static void reclaim_link(struct holding *holding, enum ending ending)
 	free(sim);
 }
 
-static void sim_destroy(struct link *link)
+/* It goes on placing data, which a card may do until it is destroyed. */
+static void sim_disconnect(struct link *link)
+{
+	struct sim_link *sim = as_owner(link);
+
+	if (sim->is_disconnected)
+		return;
+	sim->is_disconnected = true;
+	if (sim->is_accepted && chance_one_in(2)) {
+		reply(sim, PACKET_CLOSE, NULL, 0);
+		sim_link_break(sim, -ECONNRESET, "the link was disconnected");
+	}
+}
+
+static void take_time(struct job *job)
+{
+}
+
+static void finish_destroying(struct job *job)
+{
+	struct sim_link *sim = container_of(job, struct sim_link, teardown);
+
+	wait_group_done(sim->destroying, sim->home);
+	reclaim_link(&sim->holding, ENDING_EXIT);
+}
+
+static void sim_destroy(struct link *link, struct wait_group *group)
 {
 	struct sim_link *sim = as_owner(link);
 
 	require(sim->state != STATE_RUNNING, "a running link is destroyed");
 	trace(current_process->name, "destroys link %u", sim->connection->number);
-	reclaim_link(&sim->holding, ENDING_EXIT);
+	if (sim->connection->kind == LINK_TCP) {
+		reclaim_link(&sim->holding, ENDING_EXIT);
+		return;
+	}
+	sim->is_disconnected = true;
+	sim->destroying = group;
+	wait_group_add(group);
+	sim->teardown = (struct job){.work = take_time, .done = finish_destroying};
+	loop_offload(sim->home, &sim->teardown);
 }
 
 static struct sim_link *create(struct connection *connection, struct loop *home, bool is_server)
 {
 	static const struct link_ops ops = {
-		sim_accept,       sim_reject,       sim_destroy, sim_start, sim_stop,  sim_room,
-		sim_open_message, sim_send_message, sim_write,   sim_read,  sim_flush,
+		sim_accept, sim_reject,       sim_disconnect,   sim_destroy, sim_start, sim_stop,
+		sim_room,   sim_open_message, sim_send_message, sim_write,   sim_read,  sim_flush,
 	};
 	struct sim_link *sim = world_allocate(sizeof(*sim));
 

@@ -289,7 +289,7 @@ static void reclaim_listener(struct holding *holding, enum ending ending)
 	free(listener);
 }
 
-static void destroy_listener(struct link_listener *listener)
+static void destroy_listener(struct link_listener *listener, struct wait_group *group)
 {
 	reclaim_listener(&container_of(listener, struct sim_listener, listener)->holding,
 			 ENDING_EXIT);
@@ -302,7 +302,7 @@ static struct link_listener *listen_as(enum link_kind kind, struct loop *home,
 	struct sim_listener *listener = world_allocate(sizeof(*listener));
 
 	*listener = (struct sim_listener){
-		.listener = {destroy_listener, *socket},
+		.listener = {.destroy = destroy_listener, .bound = *socket},
 		.kind = kind,
 		.home = home,
 		.requested = requested,

@@ -1,0 +1,162 @@
+#include "common/link/rdma/cm.h"
+
+#include <fcntl.h>
+#include <ifaddrs.h>
+#include <poll.h>
+#include <string.h>
+
+#include "common/link/rdma/explain.h"
+#include "common/link/rdma/interfaces.h"
+
+static struct rdma_event_channel *create_channel(void)
+{
+	errno = 0;
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+
+	if (channel != NULL)
+		fcntl(channel->fd, F_SETFL, O_NONBLOCK);
+	return channel;
+}
+
+int cm_create(struct rdma_cm_id **id, struct error *error)
+{
+	struct rdma_event_channel *channel = create_channel();
+
+	if (channel == NULL)
+		return explain_unusable_host(verbs_errno(), error);
+	if (rdma_create_id(channel, id, NULL, RDMA_PS_TCP) == 0)
+		return 0;
+
+	int err = explain_call(verbs_errno(), "create an RDMA endpoint", error);
+
+	*id = NULL;
+	rdma_destroy_event_channel(channel);
+	return err;
+}
+
+int cm_adopt(struct rdma_cm_id *id, struct error *error)
+{
+	struct rdma_event_channel *channel = create_channel();
+
+	if (channel != NULL && rdma_migrate_id(id, channel) == 0)
+		return 0;
+
+	int err = explain_call(verbs_errno(), "create an RDMA endpoint", error);
+
+	if (channel != NULL)
+		rdma_destroy_event_channel(channel);
+	return err;
+}
+
+void cm_destroy(struct rdma_cm_id **id)
+{
+	if (*id == NULL)
+		return;
+
+	struct rdma_event_channel *channel = (*id)->channel;
+
+	rdma_destroy_id(*id);
+	rdma_destroy_event_channel(channel);
+	*id = NULL;
+}
+
+static bool await_event(const struct rdma_cm_id *id, int timeout_ms)
+{
+	return poll(&(struct pollfd){.fd = id->channel->fd, .events = POLLIN}, 1, timeout_ms) > 0;
+}
+
+bool cm_has_event(const struct rdma_cm_id *id)
+{
+	return id != NULL && await_event(id, 0);
+}
+
+int cm_fetch_event(struct rdma_cm_id *id, int timeout_ms, struct cm_event *event)
+{
+	struct rdma_cm_event *raw;
+
+	if (timeout_ms > 0)
+		await_event(id, timeout_ms);
+	if (rdma_get_cm_event(id->channel, &raw) != 0)
+		return verbs_errno();
+
+	const struct rdma_conn_param *offer = &raw->param.conn;
+
+	*event = (struct cm_event){
+		.type = raw->event,
+		.status = raw->status,
+		.id = raw->id,
+		.initiator_depth = offer->initiator_depth,
+		.responder_resources = offer->responder_resources,
+	};
+	if (offer->private_data != NULL) {
+		event->data_size = offer->private_data_len;
+		memcpy(event->data, offer->private_data, event->data_size);
+	}
+	rdma_ack_cm_event(raw);
+	return 0;
+}
+
+struct device_port cm_port_of(const struct rdma_cm_id *id)
+{
+	struct device_port port = {.number = id->port_num};
+
+	text_copy(port.device, sizeof(port.device), id->verbs->device->name);
+	return port;
+}
+
+bool cm_is_same_port(const struct device_port *a, const struct device_port *b)
+{
+	return a->number == b->number && strcmp(a->device, b->device) == 0;
+}
+
+int cm_find_port(const struct sockaddr_storage *address, struct device_port *port)
+{
+	struct sockaddr_storage any_port = socket_with_port(address, 0);
+	struct rdma_cm_id *id = NULL;
+	struct error ignored;
+
+	/* These two can be bound, to no device. */
+	if (socket_is_wildcard(address) || socket_is_loopback(address))
+		return -ENODEV;
+
+	int err = cm_create(&id, &ignored);
+
+	if (id == NULL)
+		return err;
+	if (rdma_bind_addr(id, (struct sockaddr *)&any_port) != 0)
+		err = verbs_errno();
+	else if (id->verbs == NULL)
+		err = -ENXIO;
+	else
+		*port = cm_port_of(id);
+	cm_destroy(&id);
+	return err;
+}
+
+static struct sockaddr_storage find_in_family(const struct ifaddrs *each, int family)
+{
+	for (; each != NULL; each = each->ifa_next) {
+		struct sockaddr_storage address = socket_copy(each->ifa_addr);
+		struct device_port port;
+
+		if (address.ss_family == family && (each->ifa_flags & IFF_UP) &&
+		    cm_find_port(&address, &port) == 0)
+			return address;
+	}
+	return socket_copy(NULL);
+}
+
+struct sockaddr_storage cm_find_any_address(void)
+{
+	struct ifaddrs *all;
+
+	if (getifaddrs(&all) != 0)
+		return socket_copy(NULL);
+
+	struct sockaddr_storage address = find_in_family(all, AF_INET);
+
+	if (address.ss_family == AF_UNSPEC)
+		address = find_in_family(all, AF_INET6);
+	freeifaddrs(all);
+	return address;
+}
