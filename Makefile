@@ -55,7 +55,8 @@ $(BUILD)/tests/unit/%: $(BUILD)/obj/tests/unit/%.o $(ARCHIVES)
 	@mkdir -p $(@D)
 	$(link) $(shell $(PKG_CONFIG) --libs cmocka)
 
-$(BUILD)/tests/exercise_link: $(BUILD)/obj/tests/rdma/exercise_link.o $(BUILD)/libcommon.a
+$(BUILD)/tests/exercise_link $(BUILD)/tests/silent_links: \
+		$(BUILD)/tests/%: $(BUILD)/obj/tests/rdma/%.o $(BUILD)/libcommon.a
 	@mkdir -p $(@D)
 	$(link)
 
@@ -69,7 +70,8 @@ build/tests/strict_card.so: $(wildcard tests/rdma/strict_card/*)
 		-Wl,--version-script=$(filter %.map,$^) $(filter %.c,$^)
 
 # What the tests of the RDMA link run, beside the programs.
-rdma-test-tools: build/tests/strict_card.so build/tests/exercise_link build/tests/rogue_client
+rdma-test-tools: build/tests/strict_card.so build/tests/exercise_link build/tests/silent_links \
+		build/tests/rogue_client
 	$(MAKE) VARIANT=tsan build/tsan/tests/exercise_link
 
 # The programs of past releases, for the tests of upgrades. A commit never changes, so nor do they.

@@ -12,7 +12,8 @@ from harness.node import NativeNode, Trial  # noqa: E402
 from labkit import Native  # noqa: E402
 
 # The tests of each of these go to one job, so that their guests boot once. The longest come first.
-GROUPS = {"pair": "pair", "systemd_guest": "systemd", "systemd_pair": "systemd", "old_guest": "old"}
+GROUPS = {"pair": "pair", "systemd_guest": "systemd", "systemd_pair": "systemd", "siw_guest": "siw",
+          "old_guest": "old"}
 GUEST_FIXTURES = {"guest", *GROUPS}
 TEST_TIMEOUT = int(os.environ.get("RDMA_NBD_TEST_TIMEOUT", 600))
 TRIAL = pytest.StashKey()
@@ -89,6 +90,12 @@ def guest(lab, trial):
 def old_guest(lab, trial):
     """The same on Linux 6.1."""
     return lab.single("6.1", trial)
+
+
+@pytest.fixture
+def siw_guest(lab, trial):
+    """The same on Linux 6.12, with Soft-iWARP in the place of Soft-RoCE."""
+    return lab.single("6.12", trial, fabric="siw")
 
 
 @pytest.fixture

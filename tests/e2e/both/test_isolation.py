@@ -122,6 +122,28 @@ def test_a_session_and_its_token_cannot_be_borrowed(native):
     assert owner.request(wire.request(wire.FLUSH))[0] == wire.OK
 
 
+def test_a_connection_has_the_features_that_both_ends_know(native):
+    server, _ = start(native, writers=3)
+    for offered, agreed in (0, 0), (1 << 63, 0), (2**64 - 1, wire.ADDRESSES):
+        rogue = Rogue(server).open("a", features=offered)
+        assert rogue.grant.features == agreed
+        assert rogue.read(rogue.grant.window, 4 * KiB, 512) == CONTENTS[4 * KiB:][:512]
+
+
+def test_addresses_are_true_and_tell_nothing_of_the_program(native):
+    """With the kernel's randomisation off, all that it places lies the same in each run."""
+    addresses = []
+    for _ in range(3):
+        server, (image, *_) = start(native, wrapper=["setarch", "--addr-no-randomize"])
+        grant = Rogue(server).open("a").grant
+        maps = native.read_text(f"/proc/{server.pid}/maps").splitlines()
+        starts = {int(line.split("-")[0], 16): line for line in maps}
+        assert starts[grant.window.address].endswith(image) and grant.staging.address in starts
+        addresses.append((grant.window.address, grant.staging.address))
+        server.stop()
+    assert all(len(set(each)) > 1 for each in zip(*addresses))
+
+
 def test_no_buffer_carries_data_to_a_later_session(node):
     server, (_, image, _) = start(node)
     for export in "ab":

@@ -13,6 +13,8 @@ MODULES = ["dm-mod", "dm-flakey", "dm-delay", "sch_netem"]
 DETOUR_MODULES = ["ifb", "sch_ingress", "cls_matchall", "act_mirred"]
 MKFS = {"ext4": ["mkfs.ext4", "-qF", "-E", "lazy_journal_init=1"], "xfs": ["mkfs.xfs", "-qf"]}
 FSCK = {"ext4": ["e2fsck", "-fn"], "xfs": ["xfs_repair", "-n", "-f"]}
+# The most that one packet carries, at the lab's MTU.
+PACKET_BYTES = 4096
 PORTS = itertools.count(11000)
 
 
@@ -147,6 +149,13 @@ class GuestNode(Node):
         output = self.run(["rdma", "-j", "statistic", "show", "link", f"{device}/1"]).stdout
         return json.loads(output)[0]
 
+    def rdma_bytes(self):
+        """No less than the bytes that its device has carried from this guest to itself."""
+        if self.fabric == "siw":
+            return int(self.read_text("/sys/class/net/lo/statistics/rx_bytes"))
+        counters = self.rdma_counters()
+        return min(counters["sent_pkts"], counters["rcvd_pkts"]) * PACKET_BYTES
+
     def rdma_resources(self, device="rxe0"):
         """How many of each there are: "pd", "cq", "qp", "cm_id", "mr", "ctx"."""
         counts = json.loads(self.run(["rdma", "-j", "resource", "show", device]).stdout)[0]
@@ -211,8 +220,8 @@ class Lab(ExitStack):
         self._guests = {}
         self._cables = []
 
-    def single(self, kernel, trial):
-        guest = self._guest(kernel, kernel=kernel)
+    def single(self, kernel, trial, fabric="rxe"):
+        guest = self._guest((kernel, fabric), kernel=kernel, fabric=fabric)
         guest.boot()
         return GuestNode(guest, trial)
 

@@ -65,3 +65,13 @@ def build_mutant(folder, *changes):
         (folder / file).write_text(source.replace(old, new))
     subprocess.run(["make", "--silent", "-C", folder, "VARIANT=", "all"], check=True)
     return str(folder / "build/bin")
+
+
+def build_without_true_addresses(folder):
+    """Its regions count from 0, and lie where the kernel puts them, as in the first release."""
+    return build_mutant(
+        folder,
+        ("common/link/rdma/domain.c", "= link_region_address(base, uses);",
+         "= uses & RDMA_USE_MESSAGES ? (uintptr_t)base : 0;"),
+        ("common/base/pages.c", "map_at_random(size, alignment, PROT_READ | PROT_WRITE);",
+         "pages_map(size);"))

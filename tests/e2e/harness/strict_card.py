@@ -7,6 +7,8 @@ from .node import CHECKOUT
 LIBRARY = CHECKOUT / "build/tests/strict_card.so"
 PROFILES = ["small-budget", "no-tiny-queues", "no-inline", "one-sge", "one-read", "lowered-depth",
             "no-sends-after-error", "iwarp"]
+# Rules that today's programs keep on any card, and that the first release broke.
+RULES = ["slow-firmware", "mlx4-large-pages", "rounds-reads-up"]
 
 # struct panel
 ORDER = struct.Struct("I")
@@ -49,6 +51,9 @@ class StrictCard:
 
     def restore_device(self):
         self._order(3)
+
+    def move_address(self):
+        self._order(4)
 
     def _order(self, number):
         self.node.write(self.panel, ORDER.pack(number), offset=0)

@@ -4,8 +4,6 @@ import pytest
 
 from harness import CHECKOUT, UBLK, Client, MiB, Server, pattern
 
-# The most that one packet carries, at the lab's MTU.
-PACKET_BYTES = 4096
 LOAD_BYTES = 16 * MiB
 
 
@@ -15,12 +13,10 @@ def run_main_job(guest, image, data_path, kind, connections, front_end=()):
     device = guest.attach(client, connections=connections)
     folder = guest.filesystem(kind, device)
 
-    before = guest.rdma_counters()
+    before = guest.rdma_bytes()
     figures = guest.load(f"{folder}/data", size=LOAD_BYTES)
-    after = guest.rdma_counters()
     assert figures["write"]["io_bytes"] == figures["read"]["io_bytes"] == LOAD_BYTES
-    for counter in "sent_pkts", "rcvd_pkts":
-        assert (after[counter] - before[counter]) * PACKET_BYTES >= 2 * LOAD_BYTES
+    assert guest.rdma_bytes() - before >= 2 * LOAD_BYTES
 
     guest.unmount(folder)
     if not front_end:
@@ -53,6 +49,17 @@ def test_the_same_through_ublk(guest, data_path, kind):
 def test_the_same_on_linux_6_1(old_guest, data_path):
     assert old_guest.read_text("/proc/sys/kernel/osrelease").startswith("6.1.")
     run_main_job(old_guest, make_image(old_guest, data_path), data_path, "ext4", 4)
+
+
+def test_the_same_on_soft_iwarp(siw_guest, data_path):
+    run_main_job(siw_guest, make_image(siw_guest, data_path), data_path, "ext4", 4)
+
+
+@pytest.mark.soak
+@pytest.mark.lab
+def test_the_same_on_the_current_kernels_soft_iwarp(lab, trial, data_path, front_end):
+    guest = lab.single("backports", trial, fabric="siw")
+    run_main_job(guest, make_image(guest, data_path), data_path, "ext4", 1, front_end)
 
 
 def test_between_two_hosts(pair, data_path):

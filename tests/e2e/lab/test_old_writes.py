@@ -1,5 +1,7 @@
 """No old write lands after a newer one, however long the server's disk sits on it."""
 
+import json
+
 import pytest
 
 from harness import KiB, finish, pattern, start_write, wait_for
@@ -115,3 +117,26 @@ def test_when_the_kernel_resends_on_another_socket(guest, seconds):
     old.wait()  # it fails if the second socket times out too
     client.connect().pwrite(NEW, 0)
     trap.assert_ends_up_with(NEW)
+
+
+def live_queue_pairs(guest, program):
+    pairs = json.loads(guest.run(["rdma", "-j", "resource", "show", "qp"]).stdout)
+    return [each for each in pairs if each.get("pid") == program.pid and each["state"] == "RTS"]
+
+
+@pytest.mark.parametrize("end", ["silence", "eviction"])
+def test_queue_pairs_stop_while_their_write_is_still_held(guest, end):
+    trap, client = serve_trap(guest)
+    server, session = client.server, client.status()["session"]
+    trap.catch(lambda: start_write(client.connect(), OLD, 0))
+    assert live_queue_pairs(guest, server)
+    client.pause()
+    if end == "eviction":
+        eviction = guest.spawn([server.binary, "evict", server.status()["exports"][0]["name"],
+                                session, f"--control={server.options['control']}"])
+    server.wait_for(lambda: not live_queue_pairs(guest, server), "the queue pairs to stop")
+    client.kill()
+    if end == "eviction":
+        assert eviction.running, "it was answered before the last write had landed"
+    trap.release_in(0)
+    trap.assert_ends_up_with(OLD)

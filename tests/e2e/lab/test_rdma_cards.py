@@ -7,7 +7,7 @@ import pytest
 from harness import KiB, MiB, pattern
 from harness.node import binaries_folder
 from harness.programs import Client, Server
-from harness.strict_card import PROFILES, StrictCard
+from harness.strict_card import PROFILES, RULES, StrictCard
 
 SANITIZED = binaries_folder("RDMA_NBD_BIN", "build/asan/bin")
 STEPS_DOWN = {"small-budget", "no-inline", "lowered-depth"}
@@ -19,7 +19,8 @@ LINK_CALLS = {
     "ibv_post_send", "ibv_poll_cq", "ibv_req_notify_cq", "ibv_get_cq_event", "rdma_disconnect",
     "ibv_modify_qp", "ibv_destroy_qp", "ibv_destroy_cq", "ibv_destroy_comp_channel",
     "ibv_dereg_mr", "ibv_dealloc_pd", "rdma_destroy_id", "rdma_create_id", "receive completion"}
-CALLS = {"server": LINK_CALLS | {"rdma_bind_addr", "rdma_listen", "rdma_accept"},
+CALLS = {"server": LINK_CALLS | {"rdma_bind_addr", "rdma_listen", "rdma_migrate_id",
+                                 "rdma_accept"},
          "client": LINK_CALLS | {"rdma_resolve_addr", "rdma_resolve_route", "rdma_connect"}}
 
 
@@ -27,7 +28,8 @@ class Bench:
     """A server and a client on one device, each with a strict card."""
 
     def __init__(self, guest, *profiles, data_path="staged", binaries=None, queues=1):
-        self.cards = {side: StrictCard(guest, *profiles) for side in ("server", "client")}
+        self.cards = {side: StrictCard(guest, *profiles, *RULES)
+                      for side in ("server", "client")}
         self.image = guest.pinnable_image(4 * MiB)
         self.server = guest.start_server(self.image, data_path=data_path, binaries=binaries,
                                          env=self.cards["server"].env)
@@ -61,12 +63,6 @@ def test_a_refused_queue_pair_names_the_card_and_where_to_look(guest):
     for part in ("rxe0 (firmware ", "16 sends, 16 receives, 1 SGE", "built with libibverbs",
                  "'dmesg'", "syndrome"):
         assert part in message
-
-
-def test_a_driver_that_ignores_the_iova_is_refused(guest):
-    server = guest.start_server("memory:1M")
-    message = Client(guest, server, env=StrictCard(guest, "soft-iwarp").env).refused()
-    assert "rxe0 cannot address registered memory from 0" in message
 
 
 def test_the_client_hears_why_the_servers_card_refused(guest):

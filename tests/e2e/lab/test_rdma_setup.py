@@ -1,22 +1,13 @@
 """Addresses, limits and missing pieces: RDMA works, or one sentence says what to do."""
 
-import json
 import re
 
 import pytest
 
 from harness import KiB, MiB, pattern
+from harness.hosts import as_plain_user, doctor, verify
 from harness.programs import Client, Server
 from harness.strict_card import StrictCard
-
-NOBODY = 65534
-
-
-def verify(client, seed=0):
-    disk = client.connect()
-    data = pattern(100 * KiB, seed)
-    disk.pwrite(data, 512)
-    assert disk.pread(len(data), 512) == data
 
 
 def add_address(node, address, interface="lab0"):
@@ -35,22 +26,6 @@ def hiding(*folders):
     """A wrapper in which these folders are empty."""
     mounts = "".join(f"mount -t tmpfs none {folder} && " for folder in folders)
     return ["unshare", "--mount", "sh", "-c", mounts + 'exec "$@"', "sh"]
-
-
-def as_plain_user(guest, memlock):
-    guest.run(f"chown -R {NOBODY} {guest.tmpfs}")
-    return ["prlimit", f"--memlock={memlock}", "setpriv", f"--reuid={NOBODY}",
-            f"--regid={NOBODY}", "--clear-groups"]
-
-
-def doctor(guest, *arguments, role="client", wrapper=(), env=None):
-    """Returns the exit status, and the findings as "verdict topic: text" lines."""
-    process = guest.run([*wrapper, getattr(guest, f"{role}_binary"), "doctor", "--json",
-                         *arguments], check=False, env=env)
-    report = json.loads(process.stdout)
-    assert report["ok"] == (process.status == 0)
-    return process.status, "\n".join("{verdict} {topic}: {text}".format(**finding)
-                                     for finding in report["findings"])
 
 
 def test_the_default_listener_takes_ipv4_ipv6_and_link_local(guest):
@@ -199,10 +174,19 @@ def test_a_wrong_address_is_named(guest):
         assert sentence in Client(guest, target).refused()
     for address, sentence in [
             (server.address, "another program listens for RDMA on port"),
+            (f":{server.port}", "another program listens for RDMA on port"),
             (plain, "'rdma link add rxe0 type rxe netdev plain0'"),
             ("192.0.2.98", "192.0.2.98 is not an address of this host"),
             ("127.0.0.1", "takes the loopback address to mean every address")]:
         assert sentence in Server(guest, "memory:1M", listen=address).refused()
+
+
+def test_a_port_that_a_wildcard_holds_is_named(guest):
+    port = guest.free_port()
+    guest.start_server("memory:1M", listen=f":{port}")
+    for host in "", guest.address:
+        message = Server(guest, "memory:1M", listen=f"{host}:{port}").refused()
+        assert f"another program listens for RDMA on port {port}" in message
 
 
 @pytest.mark.parametrize("role", ["server", "client"])
@@ -213,6 +197,7 @@ def test_doctor_describes_a_sound_host(guest, role):
     assert "ok port: port 1 of rxe0 is active: RoCE v2, RDMA MTU 4096" in findings
     assert f"ok address: {guest.address} on lab0 belongs to port 1 of rxe0" in findings
     assert "note address: 203.0.113.1 on plain0 has no RDMA device" in findings
+    assert findings.count("ok data_path: rxe0, connected to itself") == 1
     assert ("ok nbd: " in findings) == (role == "client")
 
 
@@ -227,6 +212,7 @@ def test_doctor_notices_mixed_libraries_and_a_low_memlock_limit(guest):
                               env={"LD_LIBRARY_PATH": guest.tmpfs})
     assert status == 0
     assert re.search("warning libraries: .*two RDMA stacks are mixed", findings)
+    assert "ok data_path: " in findings
     assert re.search("warning memlock: the limit of 8 MiB.*ulimit -l", findings)
 
 
@@ -235,6 +221,7 @@ def test_doctor_tries_a_server(guest):
     before = guest.rdma_counters()["sent_pkts"]
     status, findings = doctor(guest, server.address, f"--key={guest.key}")
     assert status == 0 and "ok latency: " in findings and "ok transfer: " in findings
+    assert "ok data_path: to the server" in findings
     assert guest.rdma_counters()["sent_pkts"] - before >= 2 * MiB // 4096
     server.stop()
     status, findings = doctor(guest, server.address, f"--key={guest.key}")

@@ -35,7 +35,8 @@ def test_a_replayed_handshake_is_refused(native):
 
 
 @pytest.mark.parametrize("question", [wire.name(wire.LIST, b""), wire.name(wire.LOOKUP, b""),
-                                      wire.open_(0)], ids=["list", "lookup", "open"])
+                                      wire.open_(0), wire.test()],
+                         ids=["list", "lookup", "open", "test"])
 def test_nothing_is_answered_before_authentication(native, question):
     server = native.start_server("memory:1M")
     for greeting in [], [wire.hello(authenticate=True)]:

@@ -22,6 +22,7 @@ static const char *const profile_names[PROFILE_COUNT] = {
 	[PROFILE_IWARP] = "iwarp",
 	[PROFILE_REFUSES_RC] = "refuses-rc",
 	[PROFILE_SLOW_FIRMWARE] = "slow-firmware",
+	[PROFILE_INTEL] = "intel",
 	[PROFILE_MLX4] = "mlx4",
 	[PROFILE_MLX4_LARGE_PAGES] = "mlx4-large-pages",
 	[PROFILE_IGNORED_IOVA] = "ignored-iova",

@@ -1,0 +1,61 @@
+"""Locked memory is shared out so that nobody is surprised by the kernel's limit."""
+
+from harness import Client, KiB, MiB, wait_for_explanation
+from harness.hosts import as_plain_user, doctor, verify
+from harness.node import CHECKOUT
+from harness.strict_card import StrictCard
+
+LIMIT = 8 * MiB
+
+
+def test_root_in_a_user_namespace_has_the_limit_all_the_same(guest):
+    rootless = ["prlimit", f"--memlock={LIMIT}", "unshare", "--user", "--map-root-user"]
+    assert "the limit of 8 MiB" in doctor(guest, wrapper=rootless)[1]
+    server = guest.start_server(guest.pinnable_image(16 * MiB), wrapper=rootless)
+    client = guest.start_client(server, wrapper=rootless)
+    verify(client)
+    assert "using smaller buffers" in client.log and "cannot pin" not in server.log
+
+
+def test_a_drivers_queues_are_counted(guest):
+    """The budget must refuse the client too many before the kernel does."""
+    server = guest.start_server("memory:1M", data_path="staged", read_only=True,
+                                env=StrictCard(guest, "pinned-queues").env,
+                                wrapper=as_plain_user(guest, 4 * MiB))
+    for admitted in range(20):
+        client = Client(guest, server).spawn()
+        guest.wait_for(lambda: not client.running or guest.exists(client.options["pidfile"]),
+                       "the server's answer")
+        if not client.running:
+            break
+    assert client.wait() == 1 and "past its memlock limit" in client.log and admitted >= 3
+
+
+def test_a_client_with_many_paths_counts_its_queues(guest):
+    server = guest.start_server("memory:1M", data_path="staged")
+    client = guest.start_client(*[server] * 4, env=StrictCard(guest, "pinned-queues").env,
+                                wrapper=as_plain_user(guest, 5 * MiB))
+    client.wait_for(lambda: all(path["state"] == "up" for path in client.status()["paths"]),
+                    "every path")
+    assert "cannot" not in client.log and "refuses" not in client.log
+
+
+def test_strangers_cannot_use_up_the_limit(guest):
+    server = guest.start_server("memory:1M", data_path="staged",
+                                wrapper=as_plain_user(guest, LIMIT))
+    strangers = guest.spawn([CHECKOUT / "build/tests/silent_links", server.address, 70])
+    guest.wait_for(lambda: "answered" in strangers.stdout, "the strangers to connect")
+    assert server.memory()["VmPin"] <= LIMIT // 2
+    verify(guest.start_client(server))
+    wait_for_explanation(server, "unfinished handshakes", "memlock")
+
+
+def test_auto_is_staged_where_the_window_leaves_no_room_for_queues(guest):
+    """A writer takes half of the rest, and leaves just room for the window of a reader."""
+    image = guest.pinnable_image(2560 * KiB)
+    server = guest.start_server(image, wrapper=as_plain_user(guest, LIMIT))
+    first = guest.start_client(server)
+    assert first.status()["paths"][0]["data_path"] == "one-sided"
+    second = guest.start_client(server, read_only=True)
+    assert second.status()["paths"][0]["data_path"] == "staged"
+    wait_for_explanation(second, "the data path is staged", "memlock")

@@ -1,0 +1,92 @@
+"""A second RDMA stack, which shares no code with Soft-RoCE. Its main job is in test_main_job.py."""
+
+import pytest
+
+from harness import Client, MiB, Server, assert_explains, pattern
+from harness.churn import Churn
+from harness.hosts import doctor, verify
+from harness.outage import paths_up
+from harness.release import release_binaries
+from harness.strict_card import StrictCard
+
+SILENT = "192.0.2.200"
+
+
+def test_encryption(siw_guest):
+    image = siw_guest.pinnable_image(4 * MiB)
+    client = siw_guest.serve(image, encrypt="on")
+    siw_guest.load(client, size=4 * MiB)
+    siw_guest.load(image, size=4 * MiB, verify_only=1, direct=0)
+    assert client.status()["paths"][0]["encrypted"]
+
+
+def test_load_survives_a_killed_server(siw_guest, data_path):
+    image = siw_guest.pinnable_image(2 * MiB)
+    client = siw_guest.serve(image, data_path=data_path)
+    load = Churn(client)
+    for count in 1, 2:
+        client.server.kill()
+        client.server.start()
+        client.wait_for_log("reconnected after", count)
+        load.wait_for_progress()
+    assert load.stop() == siw_guest.read(image)
+    assert client.status()["paths"][0]["data_path"] == data_path
+
+
+def pending_connects(guest):
+    return guest.run(["ss", "-Htn", "state", "syn-sent", "dst", SILENT]).stdout.count("\n")
+
+
+def test_a_connect_to_a_silent_address_holds_up_nothing(siw_guest):
+    """The neighbour is known, so the address resolves, and TCP then tries for two minutes."""
+    guest = siw_guest
+    guest.run(f"ip neighbour add {SILENT} lladdr 02:00:00:00:00:c8 dev lab0 nud permanent")
+    guest.hold("silent", f"ip neighbour del {SILENT} dev lab0")
+    image = guest.pinnable_image(2 * MiB)
+    server = guest.start_server(image)
+    client = guest.start_client(server, f"{SILENT}:{server.port}")
+    load = Churn(client)
+
+    # Two have been given up while the kernel still tries, over more time than a server waits.
+    client.wait_for(lambda: pending_connects(guest) >= 3, "a third connect")
+    load.wait_for_progress()
+    assert load.stop() == guest.read(image)
+    assert paths_up(client) == [True, False]
+    assert "no answer within" in client.log
+    assert "reconnect" not in client.log and "lost" not in server.log
+    client.stop()
+    assert pending_connects(guest) == 0
+
+
+def test_doctor_proves_the_data_path(siw_guest):
+    server = siw_guest.start_server("memory:1M")
+    status, findings = doctor(siw_guest, server.address, f"--key={siw_guest.key}")
+    assert status == 0 and "is active: iWARP" in findings
+    assert "ok data_path: siw0, connected" in findings and "ok data_path: to the server" in findings
+
+
+def test_ports_are_those_of_tcp(siw_guest):
+    guest = siw_guest
+    port = guest.free_port()
+    rdma, tcp = (f"{link}://{guest.address}:{port}" for link in ("rdma", "tcp"))
+    assert_explains(Client(guest, rdma).refused(), "no rdma-nbd server listens for RDMA")
+    assert_explains(Server(guest, "memory:1M", listen=[rdma, tcp]).refused(), "both claim port")
+    guest.start_server("memory:1M", listen=tcp)
+    for listen in rdma, f":{port}":
+        assert_explains(Server(guest, "memory:1M", listen=listen).refused(), "for TCP", "ss -ltnp")
+
+
+@pytest.mark.parametrize("old_side", ["client", "server"])
+def test_an_older_peer_is_told_which_side_to_upgrade(siw_guest, old_side):
+    """The release refuses Soft-iWARP by its vendor id, so its card passes for Intel's."""
+    guest = siw_guest
+    old = {old_side: {"binaries": release_binaries(), "env": StrictCard(guest, "intel").env}}
+    image = guest.pinnable_image(MiB)
+    server = guest.start_server(image, **old.get("server", {}))
+    message = Client(guest, server, **old.get("client", {})).refused()
+    assert_explains(message, "siw0 cannot address memory from 0", f"upgrade the {old_side}")
+    assert guest.read(image) == bytes(MiB)
+
+    # An encrypted connection registers nothing for its peer, and the refusal has cost no lease.
+    verify(guest.start_client(server, encrypt="on", **old.get("client", {})))
+    assert pattern(512) in guest.read(image)
