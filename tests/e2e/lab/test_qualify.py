@@ -9,6 +9,7 @@ import pytest
 from benchkit.hosts import Host
 from harness import CHECKOUT, MiB, pattern
 from harness.fake_ssh import fake_ssh
+from harness.outage import build_without_true_addresses
 from harness.strict_card import StrictCard
 from qualifykit import facts
 
@@ -94,6 +95,20 @@ def test_it_passes_beside_a_disk_in_use_and_leaves_that_alone(guest):
         assert re.search(f"^  {fact}", report, re.M), fact
     assert not re.search("[0-9a-f]{32}", report), "a key or a token"
     assert guest.read(device) == guest.read(image) == pattern(MiB)
+
+
+def test_it_fails_on_mlx4_once_true_addresses_are_taken_out(guest, tmp_path):
+    step = "nbd-client, staged"
+    env = StrictCard(guest, "mlx4").env
+    assert verdicts(qualify(guest, f"--only={step}", env=env))[step] == "passed"
+    failed, report = failed_steps(guest, f"--only={step}", env=env,
+                                  binaries=build_without_true_addresses(tmp_path))
+    assert failed == ["doctor, this host", step] and "left wrong data" in report
+
+
+@pytest.mark.soak
+def test_it_passes_on_soft_iwarp(siw_guest):
+    assert set(verdicts(qualify(siw_guest)).values()) == {"passed"}
 
 
 @pytest.mark.soak

@@ -76,7 +76,8 @@ def test_a_failed_completion_is_explained_from_our_own_records(guest):
     bench = Bench(guest, data_path="one-sided")
     bench.cards["client"].fail("send completion")
     assert bench.disk.pread(4 * KiB, 8192) == bytes(4 * KiB)
-    bench.client.wait_for_log("an RDMA READ of 4096 bytes at offset 8192 on rxe0")
+    bench.client.wait_for_log("an RDMA READ of 4096 bytes at address 0x")
+    assert "0002000 on rxe0" in bench.client.log
     assert "memory management operation error, vendor code 0x78" in bench.client.log
 
 
