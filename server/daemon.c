@@ -43,6 +43,17 @@ static int check_memlock(const struct daemon *daemon, struct error *error)
 		size_text(host_memlock_limit()).text);
 }
 
+/* Drivers check a region's size before they pin it, so memory that cannot be pinned tells at once.
+ */
+static int try_region_size(uint64_t size, unsigned uses, struct error *error)
+{
+	void *nothing = pages_reserve_at_random(size, HUGE_PAGE_BYTES);
+	int err = nothing != NULL ? rdma_transport.try_region(nothing, size, uses, error) : 0;
+
+	pages_unmap(nothing, size);
+	return err == -E2BIG ? err : 0;
+}
+
 /* An explicit one-sided path that the kernel refuses is better found now than by a client. */
 static int try_window(const struct daemon *daemon, const struct store *store, struct error *error)
 {
@@ -55,11 +66,8 @@ static int try_window(const struct daemon *daemon, const struct store *store, st
 
 	int err = rdma_transport.try_region(store->window.base, bytes, uses, error);
 
-	/* Of the whole, only the card's limit counts: clients may hold the memlock limit for now.
-	 */
-	if (err == 0 &&
-	    rdma_transport.try_region(store->window.base, store->size, uses, error) == -E2BIG)
-		err = -E2BIG;
+	if (err == 0)
+		err = try_region_size(store->size, uses, error);
 	/* A missing device is the listener's to report, or to wait for. */
 	return err < 0 && err != -ENODEV ? error_prefix(error, err, "--data-path one-sided") : 0;
 }

@@ -26,27 +26,32 @@ static int check_visitor_limit(struct server *server, const struct link *link, s
 		is_host_full ? count_of_host : count, is_host_full ? " from one host" : "");
 }
 
-static unsigned count_strangers(const struct server *server, const struct peer *of_same_host)
+/* Links that pin memory have a share apart from those that do not. */
+static bool is_stranger_on(const struct peer *peer, const struct transport *transport)
 {
-	unsigned count = 0;
+	return peer->is_stranger && peer->account.pins_memory == transport->pins_memory;
+}
 
-	list_for_each(peer, &server->peers, struct peer, server_node)
-		count += peer->is_stranger && peer->state < PEER_DRAINING &&
-			 socket_same_host(&peer->facts.peer, &of_same_host->facts.peer);
-	return count;
+static bool is_open_stranger_on(const struct peer *peer, const struct transport *transport)
+{
+	return is_stranger_on(peer, transport) && peer->state < PEER_DRAINING;
 }
 
 /* So a host that floods us pushes out only its own. */
-static struct peer *oldest_stranger_of_busiest_host(const struct server *server)
+static struct peer *oldest_stranger_of_busiest_host(const struct server *server,
+						    const struct transport *transport)
 {
 	struct peer *oldest = NULL;
 	unsigned most = 0;
 
 	list_for_each(peer, &server->peers, struct peer, server_node) {
-		unsigned count = peer->is_stranger && peer->state < PEER_DRAINING
-					 ? count_strangers(server, peer)
-					 : 0;
+		unsigned count = 0;
 
+		if (!is_open_stranger_on(peer, transport))
+			continue;
+		list_for_each(other, &server->peers, struct peer, server_node)
+			count += is_open_stranger_on(other, transport) &&
+				 socket_same_host(&other->facts.peer, &peer->facts.peer);
 		if (count > most) {
 			most = count;
 			oldest = peer;
@@ -67,21 +72,20 @@ static int make_room_for_stranger(struct server *server, const struct transport 
 	unsigned count = 0, open_count = 0;
 
 	list_for_each(peer, &server->peers, struct peer, server_node) {
-		count += peer->is_stranger;
-		open_count += peer->is_stranger && peer->state < PEER_DRAINING;
+		count += is_stranger_on(peer, transport);
+		open_count += is_open_stranger_on(peer, transport);
 	}
 	if (open_count < limit && count < 2 * limit)
 		return 0;
 
-	int code =
-		error_set(error, -EAGAIN,
-			  "the server has memory for %u unfinished handshakes; try again, or raise "
-			  "its memlock limit or --max-buffers",
-			  limit);
+	int code = error_set(error, -EAGAIN,
+			     "the server has memory for %u unfinished handshakes; try again, or "
+			     "raise its memlock limit or --max-buffers",
+			     limit);
 
 	if (count >= 2 * limit)
 		return code;
-	peer_lose(oldest_stranger_of_busiest_host(server), code, error);
+	peer_lose(oldest_stranger_of_busiest_host(server, transport), code, error);
 	return 0;
 }
 

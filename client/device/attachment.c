@@ -7,6 +7,7 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
+#include "common/link/rdma/abandoned.h"
 #include "common/status/report.h"
 
 #define USER_CHECK_INTERVAL (500 * MILLISECOND)
@@ -171,6 +172,11 @@ static int check_restartable(const struct attachment *attachment, struct error *
 	if (client->remote->state != REMOTE_LIVE)
 		return error_set(error, -ENOTCONN,
 				 "the client has lost its server; bring that back first");
+	if (abandoned_connects_exist())
+		return error_set(
+			error, -EBUSY,
+			"an iWARP connect on another path is unanswered, and a restart would "
+			"hold up I/O for as long; bring that path back first");
 	return 0;
 }
 

@@ -78,6 +78,7 @@ void watch_stop(struct watch *watch);
 struct job {
 	void (*work)(struct job *job);
 	void (*done)(struct job *job);
+	bool is_urgent; /* gets a thread however many are stuck on disks */
 	struct loop *loop;
 	struct task task;
 };

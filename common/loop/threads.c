@@ -86,8 +86,12 @@ static void add_helper(void)
 void helper_threads_run(struct job *job)
 {
 	pthread_mutex_lock(&helpers.lock);
-	list_append(&helpers.jobs, &job->task.node);
-	if (++helpers.unfinished_count > helpers.thread_count && helpers.thread_count < HELPERS_MAX)
+	if (job->is_urgent)
+		list_insert_after(&helpers.jobs, &job->task.node);
+	else
+		list_append(&helpers.jobs, &job->task.node);
+	if (++helpers.unfinished_count > helpers.thread_count &&
+	    (helpers.thread_count < HELPERS_MAX || job->is_urgent))
 		add_helper();
 	pthread_mutex_unlock(&helpers.lock);
 	pthread_cond_signal(&helpers.has_job);

@@ -53,8 +53,14 @@ static int take(struct budget_account *account, uint64_t bytes, uint64_t queue_b
 	return err;
 }
 
-int budget_take_buffers(struct budget_account *account, uint64_t bytes, struct error *error)
+int budget_take_scratch(struct budget_account *account, uint64_t bytes, struct error *error)
 {
+	if (bytes > min_u64(buffers_left(account->budget), pinnable_left(account)) / 2)
+		return error_set(
+			error, -EAGAIN,
+			"the server cannot spare %s for a self-test; raise its memlock limit "
+			"or --max-buffers",
+			size_text(bytes).text);
 	return take(account, bytes, 0, error);
 }
 

@@ -39,7 +39,8 @@ unsigned budget_stranger_limit(const struct budget *budget, bool pins_memory);
 
 /* These fail with -EAGAIN, naming the need, the limit and the fix. */
 int budget_take_control_link(struct budget_account *account, struct error *error);
-int budget_take_buffers(struct budget_account *account, uint64_t bytes, struct error *error);
+/* For a self-test, which must leave at least as much for clients. */
+int budget_take_scratch(struct budget_account *account, uint64_t bytes, struct error *error);
 int budget_take_window(struct budget_account *account, uint64_t bytes, struct error *error);
 /* Shrinks the plan to half of what is left, or as near to that as it can, and takes it. */
 int budget_take_lanes(struct budget_account *account, struct lane_plan *plan, unsigned least_count,

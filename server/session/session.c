@@ -195,6 +195,8 @@ int session_open(struct peer *peer, const void *message, size_t size, struct err
 	const struct wire_open *open = message;
 	struct export *export = server_find_export(peer->server, peer->chosen_name);
 
+	if (peer->self_test != NULL)
+		return wire_violation(error, "an OPEN after a self-test");
 	if (export == NULL || !id_equal(&export->instance, &peer->chosen_instance))
 		return error_set(error, -EAGAIN,
 				 "the export has just been closed; look it up again");

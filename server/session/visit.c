@@ -77,7 +77,7 @@ int visit_test(struct peer *peer, const void *message, size_t size, struct error
 					  : wire_violation(error, "a second self-test");
 
 	if (err == 0)
-		err = budget_take_buffers(&peer->account, from_le32(request->bytes), error);
+		err = budget_take_scratch(&peer->account, from_le32(request->bytes), error);
 	if (err == 0)
 		peer->self_test = self_test_answer(
 			&(struct self_test_setup){&peer->channel, on_test_failed, peer}, request);

@@ -38,8 +38,9 @@ int main(int argc, char **argv)
 		struct link_setup setup = {wire_control_shape, NULL, &owner, is_answered};
 		struct link *link;
 
-		if (rdma_transport.connect(home, &route, (const uint8_t *)&greeting, &setup, &link,
-					   &error) < 0)
+		if (transport_of(address.kind)
+			    ->connect(home, &route, (const uint8_t *)&greeting, &setup, &link,
+				      &error) < 0)
 			errx(1, "%s", error.text);
 		while (!*is_answered)
 			loop_run(home);

@@ -307,6 +307,34 @@ static void a_blocked_job_holds_up_no_other(void **state)
 	pthread_barrier_destroy(&all_at_work);
 }
 
+static pthread_rwlock_t held_up = PTHREAD_RWLOCK_INITIALIZER;
+
+static void wait_for_release(struct job *job)
+{
+	pthread_rwlock_rdlock(&held_up);
+	pthread_rwlock_unlock(&held_up);
+}
+
+static void an_urgent_job_runs_though_every_helper_is_stuck(void **state)
+{
+	static struct job stuck[600];
+	struct job urgent = {.work = meet_the_others, .done = count_job, .is_urgent = true};
+
+	call_count = 0;
+	pthread_barrier_init(&all_at_work, NULL, 2);
+	pthread_rwlock_wrlock(&held_up);
+	for (size_t i = 0; i < ARRAY_LENGTH(stuck); i++) {
+		stuck[i] = (struct job){.work = wait_for_release, .done = count_job};
+		loop_offload(loop, &stuck[i]);
+	}
+	loop_offload(loop, &urgent);
+	pthread_barrier_wait(&all_at_work);
+	pthread_rwlock_unlock(&held_up);
+	while (call_count < ARRAY_LENGTH(stuck) + 1)
+		loop_turn(loop);
+	pthread_barrier_destroy(&all_at_work);
+}
+
 static void count_completion(struct completion *completion, int result)
 {
 	assert_int_equal(result, 0);
@@ -361,6 +389,8 @@ int main(void)
 		ON_BOTH(more_watches_than_one_turn_holds),
 		ON_BOTH(posts_from_a_worker_arrive_in_order),
 		ON_BOTH(a_blocked_job_holds_up_no_other),
+		cmocka_unit_test_setup_teardown(an_urgent_job_runs_though_every_helper_is_stuck,
+						set_up, tear_down),
 		cmocka_unit_test_setup_teardown(a_job_can_report_to_a_loop_that_was_destroyed,
 						set_up, tear_down),
 		cmocka_unit_test_setup_teardown(more_requests_than_the_ring_holds, set_up,

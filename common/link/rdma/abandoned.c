@@ -20,6 +20,11 @@ void abandoned_remove(struct abandoned *connect)
 	list_remove(&connect->node);
 }
 
+bool abandoned_connects_exist(void)
+{
+	return !list_is_empty(&connects);
+}
+
 /* Those that are left keep retransmitting, and end when the host is back, which ends the wait. */
 uint64_t abandoned_backoff(const struct sockaddr_storage *peer, uint64_t now)
 {

@@ -17,5 +17,8 @@ struct abandoned {
 void abandoned_add(struct abandoned *connect, const struct sockaddr_storage *peer, uint64_t now);
 void abandoned_remove(struct abandoned *connect);
 
+/* On a card, exit() and execve() wait for these too. */
+bool abandoned_connects_exist(void);
+
 /* How long a new connect to that host must wait, so that only a few such ever pile up. */
 uint64_t abandoned_backoff(const struct sockaddr_storage *peer, uint64_t now);

@@ -81,7 +81,7 @@ static void take_step(struct connection *connection, const struct step *step)
 {
 	connection->step = step;
 	connection->next_step = NULL;
-	connection->job = (struct job){.work = step_work, .done = step_done};
+	connection->job = (struct job){.work = step_work, .done = step_done, .is_urgent = true};
 	loop_offload(connection->home, &connection->job);
 }
 

@@ -185,8 +185,17 @@ int region_try(void *base, uint64_t size, unsigned uses, struct error *error)
 
 	if (devices == NULL)
 		return err;
-	for (size_t i = 0; devices[i] != NULL && err < 0; i++)
-		err = region_try_on(devices[i], base, size, uses, error);
+	for (size_t i = 0; devices[i] != NULL && err < 0; i++) {
+		struct error refusal;
+		int result = region_try_on(devices[i], base, size, uses, &refusal);
+
+		/* It is too large only if it is so for every device. */
+		if (result == -E2BIG && i > 0)
+			continue;
+		err = result;
+		if (err < 0)
+			*error = refusal;
+	}
 	ibv_free_device_list(devices);
 	return err;
 }

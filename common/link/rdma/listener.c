@@ -277,7 +277,7 @@ static void run_job(struct listener *listener, void (*work)(struct job *job),
 		    void (*done)(struct job *job))
 {
 	listener->is_job_running = true;
-	listener->job = (struct job){.work = work, .done = done};
+	listener->job = (struct job){.work = work, .done = done, .is_urgent = true};
 	loop_offload(listener->home, &listener->job);
 }
 

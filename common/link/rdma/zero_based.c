@@ -1,6 +1,7 @@
 #include "common/link/rdma/zero_based.h"
 
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -10,11 +11,19 @@
 #include "common/link/rdma/interfaces.h"
 #include "common/link/rdma/queues.h"
 
+#define RETRY_INTERVAL (60 * SECOND)
+
 enum {
 	TIMEOUT_MS = 3000,
 	PAGE_BYTES = 4096,
 	TRIAL_BYTES = 2 * PAGE_BYTES, /* the first page is read into the second */
 	DEVICES_MAX = 64,
+};
+
+enum verdict {
+	VERDICT_UNKNOWN,
+	VERDICT_WORKS,
+	VERDICT_FAILS,
 };
 
 struct end {
@@ -26,6 +35,7 @@ struct trial {
 	struct rdma_domain *domain;
 	struct rdma_cm_id *listener;
 	struct end connector, acceptor;
+	bool awaits_request;
 	uint8_t *pages;
 	struct link_region *true_region, *zero_region;
 	struct device_user nobody; /* takes the queues' asynchronous events */
@@ -88,6 +98,7 @@ static int take_request(struct trial *trial)
 	struct cm_event event;
 	int err = expect(trial, trial->listener, RDMA_CM_EVENT_CONNECT_REQUEST, &event);
 
+	trial->awaits_request = err < 0;
 	if (err < 0)
 		return err;
 	err = cm_adopt(event.id, &trial->error);
@@ -157,68 +168,88 @@ static int read_through(struct trial *trial, const struct link_region *region)
 	return 0;
 }
 
-static void end_trial(struct trial *trial)
+/* The acceptor goes first, which answers a connect that is still pending. */
+static void *end_trial(void *argument)
 {
-	queues_destroy(&trial->connector.queues, trial->connector.id);
+	struct trial *trial = argument;
+
 	queues_destroy(&trial->acceptor.queues, trial->acceptor.id);
+	cm_destroy(&trial->acceptor.id);
+	cm_destroy(&trial->listener);
+	queues_destroy(&trial->connector.queues, trial->connector.id);
+	cm_destroy(&trial->connector.id);
 	region_remove(trial->true_region);
 	region_remove(trial->zero_region);
 	pages_unmap(trial->pages, TRIAL_BYTES);
 	domain_release(trial->domain);
-	cm_destroy(&trial->connector.id);
-	cm_destroy(&trial->acceptor.id);
-	cm_destroy(&trial->listener);
+	free(trial);
+	return NULL;
+}
+
+/* An iWARP connect that has reached nobody can take minutes to destroy. */
+static void dispose_of(struct trial *trial)
+{
+	pthread_t thread;
+
+	if (trial->awaits_request && pthread_create(&thread, NULL, end_trial, trial) == 0)
+		pthread_detach(thread);
+	else
+		end_trial(trial);
 }
 
 /* Only a failure where the true address has just worked counts against the device. */
-static bool try_device(struct ibv_context *verbs, const struct sockaddr_storage *address)
+static enum verdict try_device(struct ibv_context *verbs, const struct sockaddr_storage *address)
 {
-	struct trial trial = {0};
-	bool has_failed = false;
-	int err = domain_create(verbs, NULL, &trial.domain, &trial.error);
+	struct trial *trial = allocate(sizeof(*trial));
+	enum verdict verdict = VERDICT_UNKNOWN;
+	int err = domain_create(verbs, NULL, &trial->domain, &trial->error);
 
 	if (err == 0)
-		err = add_regions(&trial);
+		err = add_regions(trial);
 	if (err == 0)
-		err = listen_on(&trial, address);
+		err = listen_on(trial, address);
 	if (err == 0)
-		err = resolve(&trial, address);
+		err = resolve(trial, address);
 	if (err == 0)
-		err = connect_ends(&trial);
+		err = connect_ends(trial);
 	if (err == 0)
-		err = read_through(&trial, trial.true_region);
+		err = read_through(trial, trial->true_region);
 	if (err == 0) {
-		err = read_through(&trial, trial.zero_region);
-		has_failed = err == -EIO;
+		err = read_through(trial, trial->zero_region);
+		if (err == 0 || err == -EIO)
+			verdict = err == 0 ? VERDICT_WORKS : VERDICT_FAILS;
 	}
-	if (err < 0 && !has_failed)
+	if (verdict == VERDICT_UNKNOWN)
 		log_warning("cannot test whether %s can serve a peer of an older release (%s); if "
 			    "transfers fail, upgrade that peer",
-			    verbs->device->name, trial.error.text);
-	end_trial(&trial);
-	return !has_failed;
+			    verbs->device->name, trial->error.text);
+	dispose_of(trial);
+	return verdict;
 }
 
 bool zero_based_works(struct ibv_context *verbs, const struct sockaddr_storage *address)
 {
 	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-	static struct {
-		char device[IBV_SYSFS_NAME_MAX];
-		bool works;
-	} verdicts[DEVICES_MAX];
+	static struct known_device {
+		char name[IBV_SYSFS_NAME_MAX];
+		enum verdict verdict;
+		uint64_t next_try; /* for an unknown verdict */
+	} devices[DEVICES_MAX];
 	const char *name = verbs->device->name;
-	size_t i = 0;
+	struct known_device *known = devices;
 
 	pthread_mutex_lock(&lock);
-	while (i < DEVICES_MAX - 1 && verdicts[i].device[0] != '\0' &&
-	       strcmp(verdicts[i].device, name) != 0)
-		i++;
-	if (strcmp(verdicts[i].device, name) != 0) {
-		text_copy(verdicts[i].device, sizeof(verdicts[i].device), name);
-		verdicts[i].works = try_device(verbs, address);
+	while (known < devices + DEVICES_MAX - 1 && known->name[0] != '\0' &&
+	       strcmp(known->name, name) != 0)
+		known++;
+	if (strcmp(known->name, name) != 0 ||
+	    (known->verdict == VERDICT_UNKNOWN && clock_now() >= known->next_try)) {
+		text_copy(known->name, sizeof(known->name), name);
+		known->verdict = try_device(verbs, address);
+		known->next_try = clock_now() + RETRY_INTERVAL;
 	}
 
-	bool works = verdicts[i].works;
+	bool works = known->verdict != VERDICT_FAILS;
 
 	pthread_mutex_unlock(&lock);
 	return works;

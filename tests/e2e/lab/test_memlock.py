@@ -50,6 +50,14 @@ def test_strangers_cannot_use_up_the_limit(guest):
     wait_for_explanation(server, "unfinished handshakes", "memlock")
 
 
+def test_strangers_over_tcp_take_nothing_from_rdmas_share(guest):
+    tcp, rdma = (f"{link}://{guest.address}:{guest.free_port()}" for link in ("tcp", "rdma"))
+    guest.start_server("memory:1M", listen=[tcp, rdma], wrapper=as_plain_user(guest, LIMIT))
+    strangers = guest.spawn([CHECKOUT / "build/tests/silent_links", tcp, 40])
+    guest.wait_for(lambda: "answered" in strangers.stdout, "the strangers to connect")
+    verify(guest.start_client(rdma))
+
+
 def test_auto_is_staged_where_the_window_leaves_no_room_for_queues(guest):
     """A writer takes half of the rest, and leaves just room for the window of a reader."""
     image = guest.pinnable_image(2560 * KiB)

@@ -33,15 +33,19 @@ def test_load_survives_a_killed_server(siw_guest, data_path):
     assert client.status()["paths"][0]["data_path"] == data_path
 
 
+def add_silent_neighbour(guest):
+    """Its address resolves, and TCP then tries for two minutes."""
+    guest.run(f"ip neighbour add {SILENT} lladdr 02:00:00:00:00:c8 dev lab0 nud permanent")
+    guest.hold("silent", f"ip neighbour del {SILENT} dev lab0")
+
+
 def pending_connects(guest):
     return guest.run(["ss", "-Htn", "state", "syn-sent", "dst", SILENT]).stdout.count("\n")
 
 
 def test_a_connect_to_a_silent_address_holds_up_nothing(siw_guest):
-    """The neighbour is known, so the address resolves, and TCP then tries for two minutes."""
     guest = siw_guest
-    guest.run(f"ip neighbour add {SILENT} lladdr 02:00:00:00:00:c8 dev lab0 nud permanent")
-    guest.hold("silent", f"ip neighbour del {SILENT} dev lab0")
+    add_silent_neighbour(guest)
     image = guest.pinnable_image(2 * MiB)
     server = guest.start_server(image)
     client = guest.start_client(server, f"{SILENT}:{server.port}")
@@ -56,6 +60,18 @@ def test_a_connect_to_a_silent_address_holds_up_nothing(siw_guest):
     assert "reconnect" not in client.log and "lost" not in server.log
     client.stop()
     assert pending_connects(guest) == 0
+
+
+def test_a_restart_that_would_wait_for_such_a_connect_is_refused(siw_guest):
+    add_silent_neighbour(siw_guest)
+    server = siw_guest.start_server("memory:1M")
+    client = siw_guest.start_client(server, f"{SILENT}:{server.port}", command="attach")
+    client.wait_for_log("no answer within")
+    client.wait_for(lambda: pending_connects(siw_guest) >= 2, "a second connect")
+    restart = siw_guest.run([client.binary, "restart", client.device], check=False)
+    assert restart.status == 1
+    assert_explains(restart.stderr, "iWARP connect")
+    assert client.connect().pread(512, 0) == bytes(512)
 
 
 def test_doctor_proves_the_data_path(siw_guest):

@@ -43,7 +43,7 @@ def test_a_self_test_that_the_server_cannot_do_is_a_warning(native, how, reason)
 
 @pytest.mark.parametrize("messages", [
     [wire.test(size=8 * MiB)], [wire.test(size=64 * KiB + 1)], [wire.test(layout=3)],
-    [wire.test(), wire.test()], [wire.number(wire.TEST_WRITTEN, 0)]])
+    [wire.test(), wire.test()], [wire.test(), wire.open_(0)], [wire.number(wire.TEST_WRITTEN, 0)]])
 def test_a_self_test_past_its_limits_is_refused(native, messages):
     rogue = Rogue(native.start_server("memory:1M"))
     for message in messages[:-1]:
