@@ -70,7 +70,8 @@ static void *run_helper(void *unused)
 static void add_helper(void)
 {
 	pthread_t thread;
-	int err = start_thread(&thread, "helper", run_helper, NULL);
+	/* 'rdma resource' shows this name as the owner of what the thread has made. */
+	int err = start_thread(&thread, "rdma-nbd-helper", run_helper, NULL);
 
 	if (err == 0) {
 		pthread_detach(thread);

@@ -121,7 +121,8 @@ def test_when_the_kernel_resends_on_another_socket(guest, seconds):
 
 def live_queue_pairs(guest, program):
     pairs = json.loads(guest.run(["rdma", "-j", "resource", "show", "qp"]).stdout)
-    return [each for each in pairs if each.get("pid") == program.pid and each["state"] == "RTS"]
+    threads = guest.os("listdir", f"/proc/{program.pid}/task")
+    return [each for each in pairs if str(each.get("pid")) in threads and each["state"] == "RTS"]
 
 
 @pytest.mark.parametrize("end", ["silence", "eviction"])
