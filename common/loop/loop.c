@@ -173,6 +173,13 @@ void loop_offload(struct loop *loop, struct job *job)
 	loop->driver->offload(job);
 }
 
+void loop_offload_urgent(struct loop *loop, struct job *job)
+{
+	job->loop = loop;
+	loop->job_count++;
+	helper_threads_run_urgent(job);
+}
+
 static void job_report(struct task *task)
 {
 	struct job *job = container_of(task, struct job, task);

@@ -78,12 +78,13 @@ void watch_stop(struct watch *watch);
 struct job {
 	void (*work)(struct job *job);
 	void (*done)(struct job *job);
-	bool is_urgent; /* gets a thread however many are stuck on disks */
 	struct loop *loop;
 	struct task task;
 };
 
 void loop_offload(struct loop *loop, struct job *job);
+/* The job gets a thread at once, however many are stuck on disks. Not for a simulated loop. */
+void loop_offload_urgent(struct loop *loop, struct job *job);
 /* For a loop that is not running: turns it until the job's work has returned. Sets job->done. */
 void loop_await(struct loop *loop, struct job *job);
 

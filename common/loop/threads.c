@@ -84,18 +84,28 @@ static void add_helper(void)
 		abort();
 }
 
-void helper_threads_run(struct job *job)
+static void queue_job(struct job *job, bool is_urgent)
 {
 	pthread_mutex_lock(&helpers.lock);
-	if (job->is_urgent)
+	if (is_urgent)
 		list_insert_after(&helpers.jobs, &job->task.node);
 	else
 		list_append(&helpers.jobs, &job->task.node);
 	if (++helpers.unfinished_count > helpers.thread_count &&
-	    (helpers.thread_count < HELPERS_MAX || job->is_urgent))
+	    (helpers.thread_count < HELPERS_MAX || is_urgent))
 		add_helper();
 	pthread_mutex_unlock(&helpers.lock);
 	pthread_cond_signal(&helpers.has_job);
+}
+
+void helper_threads_run(struct job *job)
+{
+	queue_job(job, false);
+}
+
+void helper_threads_run_urgent(struct job *job)
+{
+	queue_job(job, true);
 }
 
 static void *run_worker(void *loop)

@@ -318,7 +318,7 @@ static void wait_for_release(struct job *job)
 static void an_urgent_job_runs_though_every_helper_is_stuck(void **state)
 {
 	static struct job stuck[600];
-	struct job urgent = {.work = meet_the_others, .done = count_job, .is_urgent = true};
+	struct job urgent = {.work = meet_the_others, .done = count_job};
 
 	call_count = 0;
 	pthread_barrier_init(&all_at_work, NULL, 2);
@@ -327,7 +327,7 @@ static void an_urgent_job_runs_though_every_helper_is_stuck(void **state)
 		stuck[i] = (struct job){.work = wait_for_release, .done = count_job};
 		loop_offload(loop, &stuck[i]);
 	}
-	loop_offload(loop, &urgent);
+	loop_offload_urgent(loop, &urgent);
 	pthread_barrier_wait(&all_at_work);
 	pthread_rwlock_unlock(&held_up);
 	while (call_count < ARRAY_LENGTH(stuck) + 1)

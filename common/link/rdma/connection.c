@@ -81,8 +81,8 @@ static void take_step(struct connection *connection, const struct step *step)
 {
 	connection->step = step;
 	connection->next_step = NULL;
-	connection->job = (struct job){.work = step_work, .done = step_done, .is_urgent = true};
-	loop_offload(connection->home, &connection->job);
+	connection->job = (struct job){.work = step_work, .done = step_done};
+	loop_offload_urgent(connection->home, &connection->job);
 }
 
 static void on_cm_ready(struct watch *watch, unsigned events)

@@ -277,8 +277,8 @@ static void run_job(struct listener *listener, void (*work)(struct job *job),
 		    void (*done)(struct job *job))
 {
 	listener->is_job_running = true;
-	listener->job = (struct job){.work = work, .done = done, .is_urgent = true};
-	loop_offload(listener->home, &listener->job);
+	listener->job = (struct job){.work = work, .done = done};
+	loop_offload_urgent(listener->home, &listener->job);
 }
 
 /* The ids take turns, so that a flood on one does not shut out the other. */

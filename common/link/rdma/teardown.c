@@ -99,7 +99,6 @@ void teardown_start(struct connection *connection)
 	if (!is_abandoned(connection))
 		teardown_count++;
 	connection->report_stopped.run = report_stopped;
-	connection->job =
-		(struct job){.work = teardown_work, .done = teardown_done, .is_urgent = true};
-	loop_offload(connection->home, &connection->job);
+	connection->job = (struct job){.work = teardown_work, .done = teardown_done};
+	loop_offload_urgent(connection->home, &connection->job);
 }
