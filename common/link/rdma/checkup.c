@@ -168,8 +168,9 @@ static void check_endpoint(struct checkup *checkup, struct rdma_cm_id *id, const
 	struct error error;
 
 	checkup->address_count++;
-	if ((id->verbs == NULL ? explain_zero_guid(&error) : try_endpoint(id, &granted, &error)) <
-	    0) {
+	if (id->verbs == NULL)
+		explain_zero_guid(&error);
+	if (id->verbs == NULL || try_endpoint(id, &granted, &error) < 0) {
 		finding(checkup->findings, VERDICT_WARNING, "address", "%s on %s: %s", host,
 			interface, error.text);
 		return;

@@ -65,7 +65,8 @@ def opened(flags=0, size=1 << 20, staging_bytes=1 << 20, queues=1, depth=DEPTH,
 
 def grant_of(message):
     """The first lane of an OPENED."""
-    features, window_key, staging_bytes, token, staging_key = unpack_from("<8xQ56xII16x16sI", message)
+    features, window_key, staging_bytes, token, staging_key = unpack_from(
+        "<8xQ56xII16x16sI", message)
     window, staging = unpack_from("<QQ", message, 992) if features & ADDRESSES else (0, 0)
     return Grant(features, Region(window_key, window), Region(staging_key, staging), staging_bytes,
                  token)

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import Client, KiB, MiB, Server, assert_explains, pattern, wait_for_explanation
-from harness.hosts import as_plain_user, doctor, verify
+from harness.hosts import doctor, verify
 from harness.outage import build_without_true_addresses
 from harness.release import release_binaries
 from harness.strict_card import RULES, StrictCard
@@ -84,7 +84,8 @@ def test_a_guid_of_0_on_the_server_is_explained_to_both(guest):
     assert_explains(Client(guest, f"{guest.address}:{port}").refused(),
                     "on the server, rxe0 has a node GUID of 0", "rebind it")
     wait_for_explanation(server, "refused", "GUID of 0")
-    assert_explains(Server(guest, "memory:1M", **on_card(guest, "zero-guid")).refused(), "GUID of 0")
+    on_one_address = Server(guest, "memory:1M", **on_card(guest, "zero-guid"))
+    assert_explains(on_one_address.refused(), "GUID of 0")
 
 
 def test_a_guid_of_0_on_the_client_is_explained(guest):
