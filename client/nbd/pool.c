@@ -3,9 +3,17 @@
 #include <stdlib.h>
 
 #define RECLAIM_INTERVAL (250 * MILLISECOND)
+#define LINE_TIME (500 * MILLISECOND)
 #define PIECE_BYTES_MIN (64 * KIB)
 #define PIECE_BYTES_MAX (2 * MIB)
 #define KERNEL_REQUEST_BYTES (4 * MIB) /* by default; older kernels stop at 1280 KiB */
+
+/* Each in the line may be a stalled peer that takes its turn and sits on it, so a long line
+ * hurries. */
+static uint64_t reclaim_interval(const struct nbd_pool *pool)
+{
+	return min_u64(RECLAIM_INTERVAL, LINE_TIME / pool->longest_line);
+}
 
 static void on_reclaim_timer(struct timer *timer)
 {
@@ -13,7 +21,7 @@ static void on_reclaim_timer(struct timer *timer)
 
 	if (list_is_empty(&pool->claims))
 		return;
-	timer_start(timer, pool->queue->loop, RECLAIM_INTERVAL);
+	timer_start(timer, pool->queue->loop, reclaim_interval(pool));
 	pool->reclaim(pool);
 }
 
@@ -51,7 +59,21 @@ void nbd_pool_withdraw(struct nbd_pool *pool, struct nbd_claim *claim)
 	if (!list_is_linked(&claim->node))
 		return;
 	list_remove(&claim->node);
+	if (--pool->claim_count == 0)
+		pool->longest_line = 0;
 	wake_first(pool);
+}
+
+static void join_line(struct nbd_pool *pool, struct nbd_claim *claim)
+{
+	struct timer *timer = &pool->reclaim_timer;
+	struct loop *loop = pool->queue->loop;
+
+	list_append(&pool->claims, &claim->node);
+	if (++pool->claim_count > pool->longest_line)
+		pool->longest_line = pool->claim_count;
+	if (!timer_is_running(timer) || timer->deadline > loop_now(loop) + reclaim_interval(pool))
+		timer_start(timer, loop, reclaim_interval(pool));
 }
 
 struct nbd_piece *nbd_pool_take(struct nbd_pool *pool, struct nbd_claim *claim, uint32_t size)
@@ -61,9 +83,7 @@ struct nbd_piece *nbd_pool_take(struct nbd_pool *pool, struct nbd_claim *claim, 
 
 	if ((first != NULL && first != claim) || !arena_take(&pool->arena, size, &offset)) {
 		if (!list_is_linked(&claim->node))
-			list_append(&pool->claims, &claim->node);
-		if (!timer_is_running(&pool->reclaim_timer))
-			timer_start(&pool->reclaim_timer, pool->queue->loop, RECLAIM_INTERVAL);
+			join_line(pool, claim);
 		return NULL;
 	}
 	nbd_pool_withdraw(pool, claim);

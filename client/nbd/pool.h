@@ -28,6 +28,7 @@ struct nbd_pool {
 	struct arena arena;
 	struct nbd_piece *pieces; /* one for each page on which a run may start */
 	struct list claims;
+	unsigned claim_count, longest_line; /* the latter since the line was last empty */
 	struct timer reclaim_timer;
 };
 

@@ -16,6 +16,12 @@ static void release_piece(struct nbd_connection *connection, struct nbd_request 
 	request->piece = NULL;
 }
 
+static bool may_fragment(const struct nbd_terms *terms, const struct nbd_command *command)
+{
+	return terms->has_structured_replies && !(command->flags & NBD_DF);
+}
+
+/* A reply that cannot be split is gathered whole if it can be, so that it can still fail. */
 static uint32_t next_piece_bytes(const struct nbd_connection *connection,
 				 const struct nbd_request *request)
 {
@@ -26,7 +32,11 @@ static uint32_t next_piece_bytes(const struct nbd_connection *connection,
 
 	if (request->command.type == NBD_BLOCK_STATUS)
 		return sizeof(connection->reads.spare);
-	return left <= nbd_pool_gather_bytes(pool) ? left : nbd_pool_piece_bytes(pool);
+	if (left > nbd_pool_gather_bytes(pool) ||
+	    (left > nbd_pool_read_share(pool) &&
+	     may_fragment(&connection->terms, &request->command)))
+		return (uint32_t)min_u64(left, nbd_pool_piece_bytes(pool));
+	return left;
 }
 
 static bool may_start(const struct nbd_connection *connection, const struct nbd_request *request,
@@ -65,8 +75,7 @@ void nbd_reads_advance(struct nbd_connection *connection)
 static void frame_data(const struct nbd_terms *terms, struct nbd_request *request)
 {
 	const struct nbd_command *command = &request->command;
-	bool may_fragment = terms->has_structured_replies && !(command->flags & NBD_DF);
-	uint32_t length = may_fragment ? request->data_bytes : command->length;
+	uint32_t length = may_fragment(terms, command) ? request->data_bytes : command->length;
 
 	request->header = nbd_reply_data(command, terms, request->position, length);
 	request->frame_end = request->position + length;

@@ -35,6 +35,15 @@ def test_stalled_readers_starve_nobody_and_lose_nothing(native):
             assert reply.data == CONTENTS[index:index + length]
 
 
+def test_a_crowd_of_stalled_readers_starves_nobody_and_loses_nothing(native):
+    client = serve_on_one_queue(native)
+    stalled = [stall_reader(client, 4 * MiB, 3, structured=number % 2) for number in range(12)]
+    assert client.connect().pread(4 * MiB, 5) == CONTENTS[5:4 * MiB + 5]
+    for peer in stalled:
+        for index, reply in enumerate(peer.replies()):
+            assert reply.data == CONTENTS[index:index + 4 * MiB]
+
+
 def test_half_sent_writes_starve_nobody_and_lose_nothing(native):
     client = serve_on_one_queue(native)
     length, writes = 2 * MiB - 9, []
