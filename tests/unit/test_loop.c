@@ -68,13 +68,11 @@ static struct probe probe_named(char name)
 
 static int set_up(void **state)
 {
-	struct error error;
-
 	trace[0] = '\0';
 	a = probe_named('a');
 	b = probe_named('b');
 	c = probe_named('c');
-	return *state != NULL ? epoll_loop_create(&loop) : loop_create(&loop, &error);
+	return *state != NULL ? epoll_loop_create(&loop) : uring_loop_create(&loop);
 }
 
 static int tear_down(void **state)
@@ -344,7 +342,7 @@ static void count_completion(struct completion *completion, int result)
 static void more_requests_than_the_ring_holds(void **state)
 {
 	struct completion completion = {.done = count_completion};
-	unsigned count = loop_has_uring(loop) ? 5000 : 0;
+	unsigned count = 5000;
 
 	call_count = 0;
 	for (unsigned i = 0; i < count; i++)

@@ -27,9 +27,13 @@ def test_the_same_through_ublk(guest, data_path):
 def test_programs_that_always_or_never_spin_move_the_same_data(guest):
     server = guest.start_server(guest.pinnable_image(4 * MiB), data_path="staged", poll=True,
                                 workers=1)
-    for poll in "on", "off":
+    for poll, spins in ("on", True), ("off", False):
         client = guest.start_client(server, poll=poll, queues=1)
         guest.load(client, size=MiB)
+        # With no I/O, the server's spinning is the clock for the client's.
+        server_before, client_before = server.cpu_seconds(), client.cpu_seconds()
+        server.wait_for(lambda: server.cpu_seconds() > server_before + 1, "the server to spin")
+        assert (client.cpu_seconds() - client_before > 0.2) == spins
         client.stop()
 
 
