@@ -164,11 +164,15 @@ static int add_export(struct daemon *daemon, const struct export_settings *setti
 static int try_listener(struct daemon *daemon, const struct address *address, struct error *error)
 {
 	const struct transport *transport = transport_of(address->kind);
-	struct sockaddr_storage socket;
-	int err = transport->resolve(address, &socket, error);
+	struct resolved resolved = {0};
+	int err = transport->resolve(address, &resolved, error);
 
-	if (err == 0)
-		err = server_listen(&daemon->server, transport, &socket, error);
+	/* Of a name's addresses, only some may be ours, or have an RDMA device. */
+	for (unsigned i = 0, count = err == 0 ? resolved.count : 0; i < count; i++) {
+		err = server_listen(&daemon->server, transport, &resolved.sockets[i], error);
+		if (err != -EADDRNOTAVAIL && err != -ENODEV)
+			break;
+	}
 	return daemon->service.stop_count > 0 ? -ECANCELED : err;
 }
 

@@ -15,7 +15,7 @@ struct lookup {
 	struct dialogue *dialogue; /* NULL once that has ended */
 	const struct transport *transport;
 	struct address address;
-	struct sockaddr_storage socket;
+	struct resolved resolved;
 	int result;
 	struct error error;
 };
@@ -211,6 +211,24 @@ static void blame_mtu(const struct dialogue *dialogue, int code, struct error *e
 		ours, error->text);
 }
 
+static void note_failed_address(struct dialogue *dialogue, const struct error *cause)
+{
+	struct error *failures = &dialogue->failures;
+
+	text_append(failures->text, sizeof(failures->text), "%sat %s: %s",
+		    failures->text[0] != '\0' ? ". And " : "",
+		    address_of_socket(LINK_TCP, &dialogue->destination->route.peer).host,
+		    cause->text);
+}
+
+static void move_on(struct dialogue *dialogue)
+{
+	dialogue->state = DIALOGUE_MOVING_ON;
+	channel_close(&dialogue->channel, &dialogue->replacing);
+	if (dialogue->replacing.count == 0)
+		loop_defer(dialogue->channel.home, &dialogue->try_next);
+}
+
 static void on_failed(struct channel *channel, int code, const struct error *cause)
 {
 	struct dialogue *dialogue = container_of(channel, struct dialogue, channel);
@@ -221,6 +239,20 @@ static void on_failed(struct channel *channel, int code, const struct error *cau
 	timer_stop(&dialogue->timer);
 	if (dialogue->state == DIALOGUE_PROBING && !was_answered)
 		blame_mtu(dialogue, code, &error);
+	/* A rejection is the server's own answer. */
+	if (dialogue->state == DIALOGUE_CONNECTING && dialogue->resolved.count > 1 &&
+	    code != -ECONNABORTED) {
+		note_failed_address(dialogue, cause);
+		error = dialogue->failures;
+		if (dialogue->tried_count < dialogue->resolved.count) {
+			move_on(dialogue);
+			return;
+		}
+	}
+	/* If the name stops resolving, this is the address to fall back on. */
+	if (dialogue->resolved.count > 1 &&
+	    dialogue->destination->last_reached.ss_family != AF_UNSPEC)
+		dialogue->destination->route.peer = dialogue->destination->last_reached;
 	dialogue->events->failed(dialogue->context, code, &error);
 }
 
@@ -236,6 +268,7 @@ static void on_connected(void *context)
 
 	if (dialogue->channel.failure != 0)
 		return;
+	dialogue->destination->last_reached = dialogue->destination->route.peer;
 	dialogue->connect_time = loop_now(dialogue->channel.home) - dialogue->step_started + 1;
 	enter(dialogue, DIALOGUE_GREETING, STEP_TIMEOUT);
 	channel_start(&dialogue->channel);
@@ -268,6 +301,44 @@ static int abandon_lookup(struct dialogue *dialogue, struct error *error)
 	return connect_link(dialogue, error);
 }
 
+static int connect_next_address(struct dialogue *dialogue, struct error *error)
+{
+	dialogue->destination->route.peer = dialogue->resolved.sockets[dialogue->tried_count++];
+	return connect_link(dialogue, error);
+}
+
+static void try_next(struct task *task)
+{
+	struct dialogue *dialogue = container_of(task, struct dialogue, try_next);
+	struct channel *channel = &dialogue->channel;
+	struct error error;
+
+	if (dialogue->ending != NULL) {
+		wait_group_done(dialogue->ending, channel->home);
+		return;
+	}
+	channel_init(channel, channel->home, channel->events);
+
+	int err = connect_next_address(dialogue, &error);
+
+	if (err < 0)
+		dialogue_fail(dialogue, err, &error);
+}
+
+/* The address that worked last goes first, so that a dead one does not delay each reconnect. */
+static void adopt_addresses(struct dialogue *dialogue, const struct resolved *resolved)
+{
+	struct sockaddr_storage *sockets = dialogue->resolved.sockets;
+
+	dialogue->resolved = *resolved;
+	for (unsigned i = 1; i < resolved->count; i++) {
+		if (socket_same_host(&resolved->sockets[i], &dialogue->destination->last_reached)) {
+			sockets[i] = sockets[0];
+			sockets[0] = resolved->sockets[i];
+		}
+	}
+}
+
 static void use_lookup(struct dialogue *dialogue, struct lookup *lookup)
 {
 	struct sockaddr_storage *peer = &dialogue->destination->route.peer;
@@ -276,14 +347,13 @@ static void use_lookup(struct dialogue *dialogue, struct lookup *lookup)
 	dialogue->lookup = NULL;
 	timer_stop(&dialogue->timer);
 	if (err == 0) {
-		*peer = lookup->socket;
+		adopt_addresses(dialogue, &lookup->resolved);
+		err = connect_next_address(dialogue, &lookup->error);
 	} else if (peer->ss_family != AF_UNSPEC) {
 		log_limited(LOG_LEVEL_WARNING, "trying the last known address of %s: %s",
 			    lookup->address.host, lookup->error.text);
-		err = 0;
-	}
-	if (err == 0)
 		err = connect_link(dialogue, &lookup->error);
+	}
 	if (err < 0)
 		dialogue_fail(dialogue, err, &lookup->error);
 }
@@ -293,7 +363,7 @@ static void lookup_work(struct job *job)
 	struct lookup *lookup = container_of(job, struct lookup, job);
 
 	lookup->result =
-		lookup->transport->resolve(&lookup->address, &lookup->socket, &lookup->error);
+		lookup->transport->resolve(&lookup->address, &lookup->resolved, &lookup->error);
 }
 
 static void lookup_done(struct job *job)
@@ -318,6 +388,8 @@ void dialogue_start(struct dialogue *dialogue, struct loop *home, struct destina
 		.events = events,
 		.context = context,
 		.lookup = lookup,
+		.replacing.task = &dialogue->try_next,
+		.try_next.run = try_next,
 		.timer.expired = on_timer,
 		.connect_timeout = connect_timeout,
 		.heartbeat = HEARTBEAT_DEFAULT,
@@ -339,5 +411,10 @@ void dialogue_end(struct dialogue *dialogue, struct wait_group *group)
 	if (dialogue->lookup != NULL)
 		dialogue->lookup->dialogue = NULL;
 	timer_stop(&dialogue->timer);
-	channel_close(&dialogue->channel, group);
+	if (dialogue->state == DIALOGUE_MOVING_ON) {
+		dialogue->ending = group;
+		wait_group_add(group);
+	} else {
+		channel_close(&dialogue->channel, group);
+	}
 }

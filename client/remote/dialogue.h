@@ -12,6 +12,7 @@ struct destination {
 	const struct transport *transport;
 	const struct keyring *keyring; /* NULL for --no-auth */
 	struct link_route route;       /* the peer is the last address that the name had */
+	struct sockaddr_storage last_reached;
 };
 
 struct dialogue_events {
@@ -36,6 +37,7 @@ struct heartbeat {
 enum dialogue_state { /* what it waits for */
 	DIALOGUE_RESOLVING,
 	DIALOGUE_CONNECTING,
+	DIALOGUE_MOVING_ON, /* to the name's next address */
 	DIALOGUE_GREETING,
 	DIALOGUE_AUTHENTICATING,
 	DIALOGUE_PROBING,
@@ -51,7 +53,13 @@ struct dialogue {
 	void *context;
 	enum dialogue_state state;
 	struct lookup *lookup;
-	struct timer timer; /* the present step's deadline, and then the heartbeat */
+	struct resolved resolved; /* the name's addresses, which are tried in turn */
+	unsigned tried_count;
+	struct error failures;       /* of those tried so far */
+	struct wait_group replacing; /* the link of the last try */
+	struct task try_next;
+	struct wait_group *ending; /* the owner's, if it has ended us meanwhile */
+	struct timer timer;        /* the present step's deadline, and then the heartbeat */
 	uint64_t connect_timeout;
 	uint64_t connect_time; /* how long that took; 0 until it has worked */
 	uint64_t step_started;

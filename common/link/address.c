@@ -218,7 +218,15 @@ static sa_family_t widest_family(void)
 	return AF_INET6;
 }
 
-static int look_up(const char *host, struct sockaddr_storage *socket, struct error *error)
+static void add_family(struct resolved *resolved, const struct addrinfo *each, int family)
+{
+	for (; each != NULL && resolved->count < RESOLVED_MAX; each = each->ai_next)
+		if (each->ai_family == family)
+			memcpy(&resolved->sockets[resolved->count++], each->ai_addr,
+			       each->ai_addrlen);
+}
+
+static int look_up(const char *host, struct resolved *resolved, struct error *error)
 {
 	bool is_ipv6 = strchr(host, ':') != NULL;
 	struct addrinfo hints = {
@@ -234,13 +242,8 @@ static int look_up(const char *host, struct sockaddr_storage *socket, struct err
 				 is_ipv6 ? "check the address, and the interface after any %"
 					 : "check the name, or give an IP address");
 
-	const struct addrinfo *chosen = found;
-
-	while (chosen->ai_family != AF_INET && chosen->ai_next != NULL)
-		chosen = chosen->ai_next;
-	if (chosen->ai_family != AF_INET)
-		chosen = found;
-	memcpy(socket, chosen->ai_addr, chosen->ai_addrlen);
+	add_family(resolved, found, AF_INET);
+	add_family(resolved, found, AF_INET6);
 	freeaddrinfo(found);
 	return 0;
 }
@@ -253,22 +256,33 @@ static bool lacks_scope(const struct sockaddr_storage *socket)
 	       ipv6->sin6_scope_id == 0;
 }
 
-int address_resolve(const struct address *address, struct sockaddr_storage *socket,
-		    struct error *error)
+int address_resolve_all(const struct address *address, struct resolved *resolved,
+			struct error *error)
 {
-	*socket = (struct sockaddr_storage){0};
+	*resolved = (struct resolved){0};
 	if (address->host[0] == '\0') {
-		socket->ss_family = widest_family();
+		resolved->sockets[resolved->count++].ss_family = widest_family();
 	} else {
-		int err = look_up(address->host, socket, error);
+		int err = look_up(address->host, resolved, error);
 
 		if (err < 0)
 			return err;
 	}
-	if (lacks_scope(socket))
+	if (lacks_scope(&resolved->sockets[0]))
 		return error_set(error, -EINVAL,
 				 "%s is a link-local address; name its interface, like [%s%%eth0]",
 				 address->host, address->host);
-	*port_of(socket) = htons(address->port);
+	for (unsigned i = 0; i < resolved->count; i++)
+		*port_of(&resolved->sockets[i]) = htons(address->port);
 	return 0;
+}
+
+int address_resolve(const struct address *address, struct sockaddr_storage *socket,
+		    struct error *error)
+{
+	struct resolved resolved;
+	int err = address_resolve_all(address, &resolved, error);
+
+	*socket = resolved.sockets[0];
+	return err;
 }

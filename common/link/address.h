@@ -7,6 +7,7 @@
 
 enum {
 	DEFAULT_PORT = 10810,
+	RESOLVED_MAX = 16,
 	EXPORT_NAME_BYTES = 256, /* with the terminator */
 };
 
@@ -40,11 +41,19 @@ struct address_text address_text(const struct address *address);
 /* The numeric address of an IPv4 or IPv6 socket. */
 struct address address_of_socket(enum link_kind kind, const struct sockaddr_storage *socket);
 
+struct resolved {
+	unsigned count; /* at least 1 */
+	struct sockaddr_storage sockets[RESOLVED_MAX];
+};
+
 /*
  * Blocks. An empty host gives the IPv6 wildcard, to be bound dual-stack, or the IPv4 one where the
- * kernel has no IPv6. A name gives its first IPv4 address if it has one, so that a listener and a
- * connector agree. Fails with -EADDRNOTAVAIL if the name or the interface is not known.
+ * kernel has no IPv6. A name gives its IPv4 addresses first, so that a listener and a connector
+ * agree. Fails with -EADDRNOTAVAIL if the name or the interface is not known.
  */
+int address_resolve_all(const struct address *address, struct resolved *resolved,
+			struct error *error);
+/* The first of those. */
 int address_resolve(const struct address *address, struct sockaddr_storage *socket,
 		    struct error *error);
 

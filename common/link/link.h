@@ -204,7 +204,7 @@ struct link_listener {
 struct transport {
 	bool pins_memory; /* regions and message buffers count against the memlock limit */
 	/* Blocks, so call it from a job. An empty host gives the wildcard address. */
-	int (*resolve)(const struct address *address, struct sockaddr_storage *socket,
+	int (*resolve)(const struct address *address, struct resolved *resolved,
 		       struct error *error);
 	/* The caller sets the deadline: an unanswered attempt may take minutes to fail. */
 	int (*connect)(struct loop *home, const struct link_route *route,

@@ -26,10 +26,9 @@ static struct run {
 	bool has_key, has_stopped;
 } run;
 
-static int resolve(const struct address *address, struct sockaddr_storage *socket,
-		   struct error *error)
+static int resolve(const struct address *address, struct resolved *resolved, struct error *error)
 {
-	*socket = (struct sockaddr_storage){.ss_family = AF_INET};
+	*resolved = (struct resolved){1, {{.ss_family = AF_INET}}};
 	return 0;
 }
 

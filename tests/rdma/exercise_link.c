@@ -224,11 +224,11 @@ int main(int argc, char **argv)
 	check(loop_create(&home, &failure));
 	begin(&connector, &users[0]);
 	begin(&acceptor, &users[1]);
-	check(rdma_transport.resolve(&address, &route.peer, &failure));
+	check(address_resolve(&address, &route.peer, &failure));
 	check(rdma_transport.listen(home, &route.peer, on_requested, NULL, &listener, &failure));
 	check(address_parse(argv[1], &address, &failure));
 	address.port = address_of_socket(LINK_RDMA, &listener->bound).port;
-	check(rdma_transport.resolve(&address, &route.peer, &failure));
+	check(address_resolve(&address, &route.peer, &failure));
 	check(rdma_transport.connect(home, &route, greeting, &setup, &connector.link, &failure));
 	loop_run(home);
 

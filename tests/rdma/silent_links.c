@@ -30,8 +30,7 @@ int main(int argc, char **argv)
 	if (argc != 3)
 		errx(2, "usage: silent_links ADDRESS COUNT");
 	if (address_parse(argv[1], &address, &error) < 0 ||
-	    rdma_transport.resolve(&address, &route.peer, &error) < 0 ||
-	    loop_create(&home, &error) < 0)
+	    address_resolve(&address, &route.peer, &error) < 0 || loop_create(&home, &error) < 0)
 		errx(1, "%s", error.text);
 	for (long left = strtol(argv[2], NULL, 10); left > 0; left--) {
 		bool *is_answered = allocate(sizeof(*is_answered));

@@ -145,7 +145,7 @@ static inline struct sockaddr_storage rig_address(const char *text)
 	struct error error;
 
 	assert_int_equal(address_parse_listen(text, &address, &error), 0);
-	assert_int_equal(tcp_transport.resolve(&address, &socket, &error), 0);
+	assert_int_equal(address_resolve(&address, &socket, &error), 0);
 	return socket;
 }
 

@@ -352,14 +352,13 @@ static int listener_create(struct loop *home, const struct sockaddr_storage *soc
 	return 0;
 }
 
-static int resolve(const struct address *address, struct sockaddr_storage *socket,
-		   struct error *error)
+static int resolve(const struct address *address, struct resolved *resolved, struct error *error)
 {
 	struct sockaddr_in6 any = {.sin6_family = AF_INET6, .sin6_port = htons(address->port)};
 
 	if (address->host[0] != '\0')
-		return address_resolve(address, socket, error);
-	*socket = socket_copy((struct sockaddr *)&any);
+		return address_resolve_all(address, resolved, error);
+	*resolved = (struct resolved){1, {socket_copy((struct sockaddr *)&any)}};
 	return 0;
 }
 

@@ -281,7 +281,7 @@ static int tcp_try_region(void *base, uint64_t size, unsigned uses, struct error
 }
 
 const struct transport tcp_transport = {
-	.resolve = address_resolve,
+	.resolve = address_resolve_all,
 	.connect = tcp_connect,
 	.listen = tcp_listen,
 	.try_region = tcp_try_region,

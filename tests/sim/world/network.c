@@ -215,12 +215,12 @@ struct address network_address(enum link_kind kind, unsigned cable)
 	return address;
 }
 
-static int sim_resolve(const struct address *address, struct sockaddr_storage *socket,
+static int sim_resolve(const struct address *address, struct resolved *resolved,
 		       struct error *error)
 {
-	struct sockaddr_in *ipv4 = (struct sockaddr_in *)socket;
+	struct sockaddr_in *ipv4 = (struct sockaddr_in *)resolved->sockets;
 
-	*socket = (struct sockaddr_storage){.ss_family = AF_INET};
+	*resolved = (struct resolved){1, {{.ss_family = AF_INET}}};
 	ipv4->sin_port = htons(address->port);
 	require(inet_pton(AF_INET, address->host, &ipv4->sin_addr) == 1, "an unknown host");
 	return 0;
