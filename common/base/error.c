@@ -2,6 +2,18 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
+
+/* Any call that opens something can meet this, and then its own next step is beside the point. */
+static void advise_on_descriptors(struct error *error, int code)
+{
+	char *next_step = strrchr(error->text, ';');
+
+	if (next_step != NULL)
+		*next_step = '\0';
+	text_append(error->text, sizeof(error->text), "; raise %s",
+		    code == -EMFILE ? "'ulimit -n', or LimitNOFILE= in the unit" : "fs.file-max");
+}
 
 int error_set(struct error *error, int code, const char *format, ...)
 {
@@ -12,6 +24,8 @@ int error_set(struct error *error, int code, const char *format, ...)
 	va_start(arguments, format);
 	vsnprintf(new.text, sizeof(new.text), format, arguments);
 	va_end(arguments);
+	if ((code == -EMFILE || code == -ENFILE) && strchr(format, ';') != NULL)
+		advise_on_descriptors(&new, code);
 	*error = new;
 	return code;
 }

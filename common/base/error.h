@@ -1,6 +1,7 @@
 /*
  * The error convention: a function returns 0 or a negative errno. If a person may have to act, it
  * also fills a `struct error` with one sentence: the cause, a semicolon, and the next step.
+ * For -EMFILE and -ENFILE the next step is always the limit, whatever the caller gives.
  * Whoever ends the matter logs it, once.
  */
 #pragma once

@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 struct unit {
@@ -46,9 +47,17 @@ int size_parse(const char *text, uint64_t *bytes, struct error *error)
 		{"", 1},    {"K", KIB},   {"KiB", KIB},     {"M", MIB},         {"MiB", MIB},
 		{"G", GIB}, {"GiB", GIB}, {"T", KIB * GIB}, {"TiB", KIB * GIB}, {0},
 	};
+	static const struct unit unclear_units[] = {
+		{"KB", 1}, {"MB", 1}, {"GB", 1}, {"TB", 1}, {0}};
 
 	if (parse_with_unit(text, units, bytes) && *bytes <= INT64_MAX)
 		return 0;
+	if (parse_with_unit(text, unclear_units, bytes))
+		return error_set(
+			error, -EINVAL,
+			"'%s' could count in powers of 1000 or of 1024; write %.*s for 1024, "
+			"or give the number of bytes",
+			text, (int)strlen(text) - 1, text);
 	return error_set(error, -EINVAL,
 			 "'%s' is not a size; give a whole number with K, M, G or T, such as 10G",
 			 text);

@@ -23,7 +23,7 @@ int loop_create(struct loop **loop, struct error *error)
 
 	if (err == 0)
 		return 0;
-	if (!atomic_exchange(&has_warned, true))
+	if (err != -EMFILE && err != -ENFILE && !atomic_exchange(&has_warned, true))
 		log_warning(
 			"io_uring is not available (%s), so epoll and threads are used, which is "
 			"slower; check for Linux 5.18 or later, kernel.io_uring_disabled and the "

@@ -30,9 +30,7 @@ int explain_call(int err, const char *action, struct error *error)
 {
 	const char *advice = "run 'doctor', and see 'dmesg'";
 
-	if (err == -EMFILE || err == -ENFILE)
-		advice = "raise 'ulimit -n'";
-	else if (err == -ENOMEM && host_memlock_limit() != UINT64_MAX)
+	if (err == -ENOMEM && host_memlock_limit() != UINT64_MAX)
 		advice = "if the memlock limit is the cause, " MEMLOCK_ADVICE;
 	return error_set(error, err, "cannot %s: %s; %s", action, strerror(-err), advice);
 }
