@@ -101,6 +101,17 @@ static void log_session(const struct remote *remote)
 	}
 }
 
+static void show_state(const struct remote *remote)
+{
+	struct error text = {"connected"};
+
+	if (remote->state != REMOTE_LIVE)
+		text_format(text.text, sizeof(text.text), "%s: %s",
+			    remote->state == REMOTE_FAILED ? "failed" : "reconnecting",
+			    remote->last_error.text);
+	service_show_status(text.text);
+}
+
 static void on_started(void *context, int result, const struct error *cause)
 {
 	struct client *client = context;
@@ -108,6 +119,7 @@ static void on_started(void *context, int result, const struct error *cause)
 
 	if (result == 0) {
 		log_session(client->remote);
+		show_state(client->remote);
 		client->is_serving = true;
 		result = client->front_end->start(client, &error);
 	}
@@ -121,6 +133,7 @@ static void on_changed(void *context)
 {
 	struct client *client = context;
 
+	show_state(client->remote);
 	if (client->is_serving && client->front_end->changed != NULL)
 		client->front_end->changed(client);
 }

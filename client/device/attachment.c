@@ -101,6 +101,7 @@ static void on_bound(struct attachment *attachment, int result, const struct err
 	if (result < 0 && binding->is_taken_back && binding->state != NULL) {
 		log_error("%s", error->text);
 		workers_stop(&attachment->client.workers);
+		log_flush();
 		_exit(EXIT_FAILED);
 	}
 	if (binding->state != NULL) {
@@ -140,6 +141,7 @@ static void on_suspended(struct task *task)
 	if (attachment->client.remote->state == REMOTE_FAILED) {
 		log_error("not restarting: %s", attachment->client.remote->last_error.text);
 		attachment_remove(attachment, &error);
+		log_flush();
 		_exit(EXIT_FAILED);
 	}
 	if (attachment->stopped != NULL)

@@ -139,11 +139,14 @@ void process_replace(const struct process *process, const struct legacy *legacy)
 	environment[0] = assignment;
 	memcpy(environment + 1, environ, count * sizeof(char *));
 	set_inheritable(legacy, true);
+	log_flush();
 	execve(process->binary, process->arguments, environment);
 	log_error("cannot run %s: %s; starting the old binary again", process->binary,
 		  strerror(errno));
+	log_flush();
 	execve(OWN_BINARY, process->arguments, environment);
 	log_error("cannot run that either: %s; take the device back with 'attach --device %s'",
 		  strerror(errno), legacy->device);
+	log_flush();
 	_exit(EXIT_FAILED);
 }

@@ -99,7 +99,9 @@ static void log_failure(const struct path *path, bool was_up, const struct error
 			log_limited(LOG_LEVEL_INFO, "waiting for %s", error->text);
 	} else if (remote_paths_up(remote) > 0) {
 		if (was_up || is_news)
-			log_limited(LOG_LEVEL_WARNING, "path down: %s", error->text);
+			log_limited(path->last_code == -ESHUTDOWN ? LOG_LEVEL_INFO
+								  : LOG_LEVEL_WARNING,
+				    "path down: %s", error->text);
 	} else if (!was_up && is_news) {
 		log_limited(LOG_LEVEL_INFO, "still reconnecting: %s", error->text);
 	}

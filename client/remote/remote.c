@@ -158,7 +158,8 @@ static void review_state(struct remote *remote)
 		remote->reconnect_count += remote->state == REMOTE_RECONNECTING;
 		enter(remote, REMOTE_LIVE);
 	} else if (!is_up && remote->state == REMOTE_LIVE) {
-		log_limited(LOG_LEVEL_WARNING, "%s: reconnecting for up to %s, while I/O waits: %s",
+		log_limited(remote->last_code == -ESHUTDOWN ? LOG_LEVEL_INFO : LOG_LEVEL_WARNING,
+			    "%s: reconnecting for up to %s, while I/O waits: %s",
 			    remote->volume.name,
 			    duration_text(remote->settings.reconnect_timeout).text,
 			    remote->last_error.text);

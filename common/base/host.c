@@ -29,10 +29,8 @@ struct id id_of_text(const char *facts)
 	uint8_t digest[SHA256_DIGEST_LENGTH];
 	struct id id;
 
-	if (SHA256((const uint8_t *)facts, strlen(facts), digest) == NULL) {
-		log_error("OpenSSL has no SHA-256; check its configuration");
-		abort();
-	}
+	if (SHA256((const uint8_t *)facts, strlen(facts), digest) == NULL)
+		log_fatal("OpenSSL has no SHA-256; check its configuration");
 	memcpy(id.bytes, digest, sizeof(id.bytes));
 	return id;
 }

@@ -4,28 +4,21 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <syslog.h>
+
+#include "common/base/log_output.h"
 
 enum {
-	LINE_BYTES = 2048,
 	QUOTA_LINES = 20,
 	QUOTA_SECONDS = 10,
 };
 
 static enum log_level threshold;
 static pthread_mutex_t problem_lock = PTHREAD_MUTEX_INITIALIZER;
-static char last_problem[LINE_BYTES];
-static atomic_bool uses_syslog;
+static char last_problem[LOG_LINE_BYTES];
 
 void log_set_threshold(enum log_level level)
 {
 	threshold = level;
-}
-
-void log_use_syslog(void)
-{
-	openlog(program_invocation_short_name, LOG_PID | LOG_NDELAY, LOG_DAEMON);
-	uses_syslog = true;
 }
 
 /* The length of the printable UTF-8 character at `text`, or 0. */
@@ -93,9 +86,7 @@ void log_last_problem(char *text, size_t size)
 
 void log_line(enum log_level level, const char *format, ...)
 {
-	static const char *const labels[] = {"", "warning: ", "error: "};
-	static const int priorities[] = {LOG_INFO, LOG_WARNING, LOG_ERR};
-	char raw[LINE_BYTES], line[LINE_BYTES];
+	char raw[LOG_LINE_BYTES], line[LOG_LINE_BYTES];
 	va_list arguments;
 
 	if (level < threshold)
@@ -106,10 +97,7 @@ void log_line(enum log_level level, const char *format, ...)
 	text_escape(line, sizeof(line), raw);
 	if (level >= LOG_LEVEL_WARNING)
 		remember_problem(line);
-	if (uses_syslog)
-		syslog(priorities[level], "%s%s", labels[level], line);
-	else
-		fprintf(stderr, "%s: %s%s\n", program_invocation_short_name, labels[level], line);
+	log_output(level, line);
 }
 
 bool log_limit_admits(struct log_limit *limit)

@@ -7,9 +7,7 @@
 
 void random_fill(void *bytes, size_t size)
 {
-	if (RAND_bytes(bytes, (int)size) != 1) {
-		log_error(
+	if (RAND_bytes(bytes, (int)size) != 1)
+		log_fatal(
 			"OpenSSL has no random numbers; check its configuration and getrandom(2)");
-		abort();
-	}
 }

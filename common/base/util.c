@@ -21,10 +21,8 @@ void *allocate(size_t size)
 {
 	void *memory = calloc(1, size > 0 ? size : 1);
 
-	if (memory == NULL) {
-		log_error("out of memory; free some, or raise this process's limit");
-		abort();
-	}
+	if (memory == NULL)
+		log_fatal("out of memory; free some, or raise this process's limit");
 	return memory;
 }
 

@@ -43,7 +43,7 @@ void service_fail(struct service *service, const struct error *error)
 	set_exit_status(service, EXIT_FAILED);
 }
 
-void service_notify(const char *state)
+static void notify(const char *state, int flags)
 {
 	const char *path = getenv("NOTIFY_SOCKET");
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -57,11 +57,24 @@ void service_notify(const char *state)
 	int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
 	size_t size = offsetof(struct sockaddr_un, sun_path) + strlen(path);
 
-	if (fd < 0 ||
-	    sendto(fd, state, strlen(state), 0, (struct sockaddr *)&address, (socklen_t)size) < 0)
+	if (fd < 0 || sendto(fd, state, strlen(state), flags, (struct sockaddr *)&address,
+			     (socklen_t)size) < 0)
 		log_warning("cannot notify systemd at %s: %s; check the unit's NotifyAccess=", path,
 			    strerror(errno));
 	fd_close(&fd);
+}
+
+void service_notify(const char *state)
+{
+	notify(state, 0);
+}
+
+void service_show_status(const char *text)
+{
+	char state[sizeof(struct error)] = "STATUS=";
+
+	text_escape(state + strlen(state), sizeof(state) - strlen(state), text);
+	notify(state, MSG_DONTWAIT);
 }
 
 static void ask_to_stop(struct service *service)
@@ -158,8 +171,10 @@ int service_open(struct service *service, const struct service_settings *setting
 	*service = (struct service){.settings = *settings, .events = events, .signal_fd = -1};
 	raise_descriptor_limit();
 
-	int err = state_folder_init(&service->state, settings->state_dir, error);
+	int err = log_start_writer(error);
 
+	if (err == 0)
+		err = state_folder_init(&service->state, settings->state_dir, error);
 	if (err == 0)
 		err = loop_create(&service->home, error);
 	return err < 0 ? err : catch_signals(service, error);
@@ -189,6 +204,7 @@ int service_close(struct service *service)
 	watch_stop(&service->signals);
 	fd_close(&service->signal_fd);
 	loop_destroy(service->home);
+	log_flush();
 	return service->exit_status;
 }
 
@@ -260,6 +276,7 @@ int service_ready(struct service *service, const char *variable, const char *val
 {
 	char assignment[PATH_MAX];
 
+	log_flush();
 	if (service->settings.pidfile != NULL) {
 		int err = write_pidfile(service->settings.pidfile, error);
 

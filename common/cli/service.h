@@ -69,6 +69,8 @@ bool service_pause(struct service *service, uint64_t duration);
 
 /* Sends a line such as "RELOADING=1" to systemd, if that started us. */
 void service_notify(const char *state);
+/* The line that `systemctl status` shows. */
+void service_show_status(const char *text);
 
 /* A word that a shell reads back as `text`. */
 struct shell_word {

@@ -32,12 +32,10 @@ static void epoll_watch(struct loop *loop, struct watch *watch)
 {
 	int err = add_descriptor(epoll_of(loop), watch->fd, watch->events, watch);
 
-	if (err < 0) {
-		log_error("cannot watch a descriptor: %s; check free memory and "
+	if (err < 0)
+		log_fatal("cannot watch a descriptor: %s; check free memory and "
 			  "fs.epoll.max_user_watches",
 			  strerror(-err));
-		abort();
-	}
 }
 
 static void epoll_unwatch(struct loop *loop, struct watch *watch)

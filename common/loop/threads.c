@@ -81,7 +81,7 @@ static void add_helper(void)
 	log_limited(LOG_LEVEL_WARNING,
 		    "cannot start a thread: %s; raise 'ulimit -u' or TasksMax=", strerror(-err));
 	if (helpers.thread_count == 0)
-		abort();
+		log_fatal("no thread is left for work that blocks; raise that limit");
 }
 
 static void queue_job(struct job *job, bool is_urgent)

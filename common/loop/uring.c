@@ -72,9 +72,8 @@ static void check_enter(int result)
 	if (result >= 0 || result == -ETIME || result == -EINTR || result == -EAGAIN ||
 	    result == -EBUSY || result == -ENOMEM)
 		return;
-	log_error("io_uring_enter failed: %s; set kernel.io_uring_disabled=2 and report this",
+	log_fatal("io_uring_enter failed: %s; set kernel.io_uring_disabled=2 and report this",
 		  strerror(-result));
-	abort();
 }
 
 static struct io_uring_sqe *next_sqe(struct uring_loop *uring, uint64_t user_data)

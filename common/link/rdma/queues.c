@@ -183,11 +183,9 @@ static void destroy_queue_pair(struct queues *queues, struct rdma_cm_id *id)
 	int result = ibv_destroy_qp(queues->qp);
 
 	report_release(result, "a queue pair");
-	if (result != 0 && result != EIO && !queues->is_halted) {
-		log_error("the RDMA device will not stop a queue pair, so this program must end to "
+	if (result != 0 && result != EIO && !queues->is_halted)
+		log_fatal("the RDMA device will not stop a queue pair, so this program must end to "
 			  "keep the data safe; see 'dmesg'");
-		abort();
-	}
 }
 
 void queues_destroy(struct queues *queues, struct rdma_cm_id *id)
