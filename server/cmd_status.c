@@ -72,8 +72,8 @@ static void measure_export(struct metrics *metrics, const struct labels *of_prog
 		connected_count += is_connected(session.part);
 		away_count += !is_connected(session.part);
 	}
-	metrics_add(metrics, "export_healthy", "1 if the export is neither failed nor slow.",
-		    &labels, report_flag(export, "healthy"));
+	metrics_add(metrics, "export_healthy", "1 if all is well with the export.", &labels,
+		    report_flag(export, "healthy"));
 	metrics_add(metrics, "size_bytes", "Size of the export.", &labels,
 		    report_real(export, "size_bytes"));
 	metrics_add(metrics, "connected_sessions", "Clients connected.", &labels, connected_count);
@@ -93,6 +93,9 @@ static void measure_server(struct metrics *metrics, const struct labels *labels,
 
 static int check_outlasts_restart(json_object *export, struct error *error)
 {
+	if (report_text(export, "restart_hazard").text[0] != '\0')
+		return error_set(error, -EBUSY, "%s: %s", report_text(export, "name").text,
+				 report_text(export, "restart_hazard").text);
 	if (report_flag(export, "memory"))
 		return error_set(error, -EBUSY,
 				 "a restart would erase the memory export '%s'; restart the "

@@ -253,6 +253,13 @@ static uint64_t number_in(const void *message)
 	return from_le64(number->value);
 }
 
+static const struct wire_checkpoint *checkpoint_in(const void *message)
+{
+	const struct wire_checkpoint_message *whole = message;
+
+	return &whole->checkpoint;
+}
+
 static int on_received(void *context, enum wire_type type, const void *message, size_t size,
 		       struct error *error)
 {
@@ -263,11 +270,13 @@ static int on_received(void *context, enum wire_type type, const void *message, 
 	if (state >= CONNECTION_DETACHING || (type == WIRE_PONG && state != CONNECTION_UP))
 		return 0;
 	if (type == WIRE_EXPORT && state == CONNECTION_LOOKING_UP)
-		return opening_found(connection, message, error);
+		return opening_found(connection, message, size, error);
 	if (type == WIRE_OPENED && state == CONNECTION_OPENING)
 		return opening_opened(connection, message, size, error);
 	if (type == WIRE_PONG)
 		remote_note_size(remote, number_in(message));
+	else if (type == WIRE_CHECKPOINT && state > CONNECTION_OPENING)
+		continuity_note_checkpoint(&remote->continuity, checkpoint_in(message));
 	else if (type == WIRE_FENCED && state == CONNECTION_UP)
 		on_fenced(connection, number_in(message));
 	else if (type == WIRE_CLOSED && remote->stop_step == STOP_LEAVING)

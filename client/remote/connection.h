@@ -13,7 +13,7 @@ struct remote;
 enum connection_state { /* what it waits for; it only ever moves down this list */
 	CONNECTION_DIALLING,
 	CONNECTION_LOOKING_UP,
-	CONNECTION_FOUND, /* the remote's ticket */
+	CONNECTION_FOUND, /* the other paths' look-ups, and the remote's ticket */
 	CONNECTION_OPENING,
 	CONNECTION_REGISTERING,
 	CONNECTION_JOINING,
@@ -39,6 +39,7 @@ struct connection {
 	struct wire_opened opened;
 	struct wire_addresses addresses; /* all 0 if the server sends none */
 	uint64_t generation;
+	uint64_t shown_serial; /* of the checkpoint in its OPEN */
 	struct connection_slot slots[WIRE_QUEUES_MAX];
 	unsigned slot_count;
 	unsigned joined_count, attached_count;
@@ -68,7 +69,7 @@ const char *connection_data_path(const struct connection *connection);
 
 /* opening.c: from LOOKUP to the lanes. An error fails the connection. */
 
-int opening_found(struct connection *connection, const struct wire_export *export,
+int opening_found(struct connection *connection, const struct wire_export *export, size_t size,
 		  struct error *error);
 void opening_send(struct connection *connection);
 int opening_opened(struct connection *connection, const struct wire_opened *opened, size_t size,

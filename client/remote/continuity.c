@@ -10,6 +10,12 @@ bool continuity_is_dirty(const struct continuity *continuity)
 	       atomic_load(&continuity->ledger.flushed) < atomic_load(&continuity->ledger.written);
 }
 
+void continuity_note_checkpoint(struct continuity *continuity, const struct wire_checkpoint *given)
+{
+	if (from_le64(given->serial) > continuity->checkpoint.serial)
+		continuity->checkpoint = checkpoint_from_wire(given);
+}
+
 int continuity_check_export(const struct continuity *continuity, const struct id *export,
 			    struct error *error)
 {
@@ -42,6 +48,9 @@ int continuity_adopt(struct continuity *continuity, const struct wire_opened *op
 		atomic_store(&continuity->ledger.flushed, atomic_load(&continuity->ledger.written));
 		continuity->is_synced_by_stop = false;
 	}
+	/* An older server drops the checkpoints from its state, so no later one would know ours. */
+	if (!(wire_common_features(opened->features) & WIRE_FEATURE_CHECKPOINTS))
+		continuity->checkpoint = (struct checkpoint){0};
 	continuity->instance = opened->instance;
 	continuity->cache = opened->cache;
 	continuity->epoch = epoch;

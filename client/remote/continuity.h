@@ -8,6 +8,7 @@ struct continuity {
 	struct id instance; /* none until the first OPENED */
 	struct id cache;
 	uint64_t epoch;
+	struct checkpoint checkpoint; /* the latest seen, which a server must know to let us in */
 	uint64_t size;
 	struct ledger ledger;
 	bool is_synced_by_stop; /* that instance has synced every write, and takes no more */
@@ -15,6 +16,9 @@ struct continuity {
 
 /* Whether acknowledged writes would be lost with the server's power. */
 bool continuity_is_dirty(const struct continuity *continuity);
+
+/* For one from the instance that has been adopted. Paths may bring them out of order. */
+void continuity_note_checkpoint(struct continuity *continuity, const struct wire_checkpoint *given);
 
 /* Both fail with -ESTALE and the reason, changing nothing. */
 

@@ -36,16 +36,22 @@ static bool is_sane_export(const struct wire_export *export)
 	       block_bytes <= 64 * KIB;
 }
 
-int opening_found(struct connection *connection, const struct wire_export *export,
+int opening_found(struct connection *connection, const struct wire_export *export, size_t size,
 		  struct error *error)
 {
 	struct remote *remote = connection->remote;
+	struct id instance = {0};
+	size_t instance_bytes =
+		wire_has_flag(&export->header, WIRE_EXPORT_INSTANCE) ? sizeof(instance) : 0;
 
-	if (!is_sane_export(export))
+	if (!is_sane_export(export) || size < sizeof(*export) + instance_bytes)
 		return wire_violation(error, "an export that could not exist");
+	memcpy(&instance, export + 1, instance_bytes);
 
-	int err = continuity_check_export(&remote->continuity, &export->id, error);
+	int err = survey_note_answer(connection->path, export, &instance, error);
 
+	if (err == 0)
+		err = continuity_check_export(&remote->continuity, &export->id, error);
 	if (err < 0)
 		return err;
 	if (!id_is_set(&remote->volume.id))
@@ -96,7 +102,14 @@ void opening_send(struct connection *connection)
 	};
 
 	text_copy(open.holder, sizeof(open.holder), settings->holder);
-	channel_send(&connection->dialogue.channel, &open, sizeof(open));
+
+	struct {
+		struct wire_open open;
+		struct wire_checkpoint checkpoint;
+	} message = {open, checkpoint_to_wire(&remote->continuity.checkpoint)};
+
+	channel_send(&connection->dialogue.channel, &message, sizeof(message));
+	connection->shown_serial = remote->continuity.checkpoint.serial;
 	connection->state = CONNECTION_OPENING;
 }
 
@@ -264,6 +277,9 @@ static int check_instance(const struct connection *connection, const struct id *
 				"must be addresses of one server",
 				path_name(other).text);
 	}
+	if (connection->shown_serial != remote->continuity.checkpoint.serial)
+		return error_set(error, -EAGAIN,
+				 "the export has moved on since this server was asked; try again");
 	return 0;
 }
 
@@ -282,15 +298,30 @@ static int adopt_queue_count(struct remote *remote, unsigned granted, bool may_s
 			 granted, volume->queue_count);
 }
 
+/* What features append to OPENED. Each part that is sent comes with all those before it. */
+struct opened_tail {
+	struct wire_addresses addresses;
+	struct wire_checkpoint checkpoint;
+};
+
+static size_t tail_bytes(uint64_t features)
+{
+	if (features & WIRE_FEATURE_CHECKPOINTS)
+		return sizeof(struct opened_tail);
+	return features & WIRE_FEATURE_ADDRESSES ? sizeof(struct wire_addresses) : 0;
+}
+
 int opening_opened(struct connection *connection, const struct wire_opened *opened, size_t size,
 		   struct error *error)
 {
 	struct remote *remote = connection->remote;
-	bool has_addresses = wire_common_features(opened->features) & WIRE_FEATURE_ADDRESSES;
+	uint64_t features = wire_common_features(opened->features);
+	struct opened_tail tail = {0};
 	bool may_shrink = is_first(remote) && !remote->settings.needs_all_queues;
 
-	if (has_addresses && size < sizeof(*opened) + sizeof(connection->addresses))
-		return wire_violation(error, "a grant that lacks its addresses");
+	if (size < sizeof(*opened) + tail_bytes(features))
+		return wire_violation(error, "a grant that lacks its addresses or checkpoint");
+	memcpy(&tail, opened + 1, tail_bytes(features));
 	if (!is_sane_grant(connection, opened))
 		return wire_violation(error, "a grant that was not asked for, or could not work");
 
@@ -308,8 +339,9 @@ int opening_opened(struct connection *connection, const struct wire_opened *open
 	remote_note_size(remote, from_le64(opened->size));
 	remote_review(remote);
 	connection->opened = *opened;
-	if (has_addresses)
-		memcpy(&connection->addresses, opened + 1, sizeof(connection->addresses));
+	if (features & WIRE_FEATURE_ADDRESSES)
+		connection->addresses = tail.addresses;
+	continuity_note_checkpoint(&remote->continuity, &tail.checkpoint);
 	connection->slot_count = remote->volume.queue_count;
 	connection->state = CONNECTION_REGISTERING;
 	connection_run_job(connection, register_work, register_done);

@@ -89,6 +89,16 @@ void path_came_up(struct path *path)
 	remote_review(remote);
 }
 
+void path_log_start(const struct path *path)
+{
+	const struct remote *remote = path->remote;
+	bool is_told = remote->state == REMOTE_FAILED &&
+		       strcmp(path->last_error.text, remote->last_error.text) == 0;
+
+	if (path->last_code != 0 && !path_is_up(path) && !is_told)
+		log_warning("path down: %s", path->last_error.text);
+}
+
 static void log_failure(const struct path *path, bool was_up, const struct error *error)
 {
 	const struct remote *remote = path->remote;
@@ -122,6 +132,7 @@ void path_failed(struct path *path, bool was_up, int code, const struct error *c
 		was_up && now - path->since >= STEADY_TIME ? 0 : path->failure_count + 1;
 	path->since = was_up ? now : path->since;
 	path->last_code = code;
+	survey_note_failure(path);
 	/* A target that has never worked may be a mistake, and one that works has the last word. */
 	if (code == -ESTALE && (was_up || (path->has_been_up && remote_paths_up(remote) == 0)))
 		remote_fail(remote, code, &error);

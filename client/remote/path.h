@@ -21,6 +21,8 @@ struct path {
 void path_start(struct path *path, struct remote *remote, unsigned index);
 /* Dials no more. It has ended once `connection` is NULL. */
 void path_stop(struct path *path);
+/* For the end of a start: logs why it is down, unless that is the remote's own failure. */
+void path_log_start(const struct path *path);
 bool path_is_up(const struct path *path);
 struct address_text path_name(const struct path *path);
 

@@ -64,6 +64,15 @@ void remote_note_lease_free(struct remote *remote)
 
 /* States. */
 
+static void announce_start(struct remote *remote)
+{
+	for (unsigned i = 0; i < remote->settings.path_count; i++)
+		path_log_start(&remote->paths[i]);
+	remote->world.events->started(remote->world.context,
+				      remote->state == REMOTE_FAILED ? remote->last_code : 0,
+				      &remote->last_error);
+}
+
 static void enter(struct remote *remote, enum remote_state state)
 {
 	bool is_start = remote->state == REMOTE_STARTING;
@@ -77,13 +86,12 @@ static void enter(struct remote *remote, enum remote_state state)
 	if (!is_start)
 		announce_change(remote);
 	else if (remote->stop_step == STOP_NOT_ASKED)
-		remote->world.events->started(remote->world.context,
-					      state == REMOTE_FAILED ? remote->last_code : 0,
-					      &remote->last_error);
+		announce_start(remote);
 }
 
 static void stop_paths(struct remote *remote)
 {
+	survey_end(remote);
 	for (unsigned i = 0; i < remote->settings.path_count; i++)
 		path_stop(&remote->paths[i]);
 }
@@ -175,7 +183,7 @@ static void review_state(struct remote *remote)
 
 bool remote_may_open(const struct remote *remote)
 {
-	return remote->volume.is_read_only || remote->has_ticket;
+	return !remote->survey.is_open && (remote->volume.is_read_only || remote->has_ticket);
 }
 
 static void take_ticket_work(struct job *job)
@@ -207,6 +215,7 @@ static void take_ticket_done(struct job *job)
 		atomic_store(&remote->continuity.ledger.written, 1);
 		remote->continuity.epoch = remote->ticket.epoch;
 		remote->continuity.cache = remote->ticket.cache;
+		remote->continuity.checkpoint = remote->ticket.checkpoint;
 	}
 }
 
@@ -227,22 +236,33 @@ static void save_ticket_done(struct job *job)
 	remote_review(remote);
 }
 
+/* An old checkpoint still resumes, so a new serial alone is saved only for a successor. */
+static bool is_ticket_out_of_date(const struct remote *remote)
+{
+	const struct continuity *continuity = &remote->continuity;
+	const struct ticket *ticket = &remote->ticket;
+
+	return ticket->epoch != continuity->epoch ||
+	       !id_equal(&ticket->cache, &continuity->cache) ||
+	       !id_equal(&ticket->checkpoint.branch, &continuity->checkpoint.branch) ||
+	       (remote->keeps_lease && ticket->checkpoint.serial != continuity->checkpoint.serial);
+}
+
 static void review_ticket(struct remote *remote)
 {
 	const struct continuity *continuity = &remote->continuity;
 	struct ticket *ticket = &remote->ticket;
 
-	if (remote->is_ticket_busy || !remote_may_connect(remote) ||
+	if (remote->is_ticket_busy || !remote_may_connect(remote) || remote->survey.is_open ||
 	    !id_is_set(&remote->volume.id) || remote->volume.is_read_only)
 		return;
 	if (!remote->has_ticket) {
 		remote->ticket_job =
 			(struct job){.work = take_ticket_work, .done = take_ticket_done};
-	} else if (id_is_set(&continuity->instance) &&
-		   (ticket->epoch != continuity->epoch ||
-		    !id_equal(&ticket->cache, &continuity->cache))) {
+	} else if (id_is_set(&continuity->instance) && is_ticket_out_of_date(remote)) {
 		ticket->epoch = continuity->epoch;
 		ticket->cache = continuity->cache;
+		ticket->checkpoint = continuity->checkpoint;
 		remote->ticket_job =
 			(struct job){.work = save_ticket_work, .done = save_ticket_done};
 	} else {
@@ -385,6 +405,7 @@ static void review(struct task *task)
 {
 	struct remote *remote = container_of(task, struct remote, review);
 
+	survey_review(remote);
 	review_state(remote);
 	review_ticket(remote);
 	for (unsigned i = 0; i < remote->settings.path_count; i++)
@@ -468,6 +489,7 @@ int remote_start(const struct remote_settings *settings, const struct remote_wor
 	if (settings->wait > 0)
 		timer_start(&remote->give_up, world->home, settings->wait);
 	timer_start(&remote->flush_timer, world->home, IDLE_FLUSH_TICK);
+	survey_start(remote);
 	for (unsigned i = 0; i < settings->path_count; i++)
 		path_start(&remote->paths[i], remote, i);
 	*started = remote;

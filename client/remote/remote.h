@@ -6,6 +6,7 @@
 
 #include "client/remote/continuity.h"
 #include "client/remote/path.h"
+#include "client/remote/survey.h"
 #include "client/remote/ticket.h"
 #include "client/volume.h"
 #include "common/cli/options.h"
@@ -77,6 +78,7 @@ struct remote {
 
 	struct id session;
 	uint64_t generation;
+	struct survey survey;
 	struct continuity continuity;
 	struct queue queues[VOLUME_QUEUES_MAX];
 	struct path paths[WIRE_PATHS_MAX];
@@ -131,5 +133,5 @@ void remote_note_size(struct remote *remote, uint64_t size);
 void remote_note_lease_free(struct remote *remote);
 unsigned remote_paths_up(const struct remote *remote);
 bool remote_may_connect(const struct remote *remote);
-/* Whether OPEN can be sent: a writer needs its ticket first. */
+/* Whether OPEN can be sent: the survey must be over, and a writer needs its ticket. */
 bool remote_may_open(const struct remote *remote);

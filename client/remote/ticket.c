@@ -4,24 +4,30 @@ enum {
 	TICKETS_MAX = 64 /* for one export, on one host */
 };
 
+/* One wait serves every holder that is dying, so `flags` gains RECORD_NO_WAIT after the first. */
 static int open_record(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
-		       unsigned number, bool may_create, struct error *error)
+		       unsigned number, unsigned *flags, struct error *error)
 {
 	char name[64];
 
 	*ticket = (struct ticket){0};
 	text_format(name, sizeof(name), "writer-%s-%u", id_text(export).text, number);
-	return keeper->open(keeper, name, may_create, &ticket->record, error);
+
+	int err = keeper->open(keeper, name, *flags, &ticket->record, error);
+
+	if (err == -EBUSY)
+		*flags |= RECORD_NO_WAIT;
+	return err;
 }
 
 /* Gives -EBUSY if there is none. */
 static int open_free_record(struct ticket *ticket, const struct keeper *keeper,
-			    const struct id *export, bool may_create, struct error *error)
+			    const struct id *export, unsigned flags, struct error *error)
 {
 	for (unsigned i = 0; i < TICKETS_MAX; i++) {
-		int err = open_record(ticket, keeper, export, i, may_create, error);
+		int err = open_record(ticket, keeper, export, i, &flags, error);
 
-		if (err != -EBUSY && (err != -ENOENT || may_create))
+		if (err != -EBUSY && (err != -ENOENT || (flags & RECORD_CREATE)))
 			return err;
 	}
 	return error_set(error, -EBUSY,
@@ -44,6 +50,9 @@ static int load(struct ticket *ticket, struct error *error)
 		 !fields_get_number(fields, "epoch", &ticket->epoch) ||
 		 !fields_get_id(fields, "cache", &ticket->cache))
 		err = fields_damaged(ticket->record, error);
+	/* The first release kept none. */
+	if (fields_get_id(fields, "branch", &ticket->checkpoint.branch))
+		fields_get_number(fields, "serial", &ticket->checkpoint.serial);
 	json_object_put(fields);
 	return err;
 }
@@ -56,6 +65,8 @@ int ticket_save(const struct ticket *ticket, struct error *error)
 	fields_put_number(fields, "run", ticket->run);
 	fields_put_number(fields, "epoch", ticket->epoch);
 	fields_put_id(fields, "cache", &ticket->cache);
+	fields_put_id(fields, "branch", &ticket->checkpoint.branch);
+	fields_put_number(fields, "serial", ticket->checkpoint.serial);
 	return fields_save(ticket->record, fields, error);
 }
 
@@ -69,10 +80,11 @@ static int begin_run(struct ticket *ticket, uint64_t epoch, struct error *error)
 int ticket_take(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
 		struct error *error)
 {
-	int err = open_free_record(ticket, keeper, export, false, error);
+	int err = open_free_record(ticket, keeper, export, 0, error);
 
 	if (err == -EBUSY)
-		err = open_free_record(ticket, keeper, export, true, error);
+		err = open_free_record(ticket, keeper, export, RECORD_CREATE | RECORD_NO_WAIT,
+				       error);
 	if (err == 0)
 		err = load(ticket, error);
 	if (err == 0)
@@ -86,9 +98,10 @@ int ticket_resume(struct ticket *ticket, const struct keeper *keeper, const stru
 		  uint64_t epoch, struct error *error)
 {
 	bool has_seen_other = false;
+	unsigned flags = 0;
 
 	for (unsigned i = 0; i < TICKETS_MAX; i++) {
-		int err = open_record(ticket, keeper, export, i, false, error);
+		int err = open_record(ticket, keeper, export, i, &flags, error);
 
 		if (err == -EBUSY || err == -ENOENT)
 			continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/state/fields.h"
+#include "common/wire/wire.h"
 
 struct ticket {
 	struct record *record; /* NULL if there is none */
@@ -10,6 +11,7 @@ struct ticket {
 	uint64_t run;
 	uint64_t epoch;
 	struct id cache;
+	struct checkpoint checkpoint;
 };
 
 /* Both take a ticket for this export that no running client holds, and count a new run in it. */

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "common/base/host.h"
@@ -80,10 +81,27 @@ static void close_file(struct record *record, bool should_remove)
 	free(file);
 }
 
-static int try_lock(struct file_record *file, bool may_create)
+static bool has_its_name(const struct file_record *file)
 {
 	struct stat locked, named;
 
+	return fstat(file->fd, &locked) == 0 && stat(file->path, &named) == 0 &&
+	       locked.st_ino == named.st_ino;
+}
+
+static bool looks_sound(struct record *record)
+{
+	const struct file_record *file = container_of(record, struct file_record, record);
+	struct statvfs space;
+
+	return has_its_name(file) &&
+	       faccessat(AT_FDCWD, file->folder->path, W_OK, AT_EACCESS) == 0 &&
+	       fstatvfs(file->fd, &space) == 0 &&
+	       (space.f_blocks == 0 || (geteuid() == 0 ? space.f_bfree : space.f_bavail) > 0);
+}
+
+static int try_lock(struct file_record *file, bool may_create)
+{
 	file->fd = open(file->path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | (may_create ? O_CREAT : 0),
 			0600);
 	if (file->fd < 0)
@@ -92,21 +110,21 @@ static int try_lock(struct file_record *file, bool may_create)
 	int err = flock(file->fd, LOCK_EX | LOCK_NB) == 0 ? 0 : -errno;
 
 	/* The holder may have replaced or removed the file since we opened it. */
-	if (err == 0 && (fstat(file->fd, &locked) != 0 || stat(file->path, &named) != 0 ||
-			 locked.st_ino != named.st_ino))
+	if (err == 0 && !has_its_name(file))
 		err = -EWOULDBLOCK;
 	if (err < 0)
 		fd_close(&file->fd);
 	return err == -EWOULDBLOCK ? -EBUSY : err;
 }
 
-static int lock_and_read(struct file_record *file, bool may_create)
+static int lock_and_read(struct file_record *file, unsigned flags)
 {
-	int err = try_lock(file, may_create);
+	unsigned tries_left = flags & RECORD_NO_WAIT ? 1 : LOCK_TRIES;
+	int err = try_lock(file, flags & RECORD_CREATE);
 
-	for (unsigned tries = 1; err == -EBUSY && tries < LOCK_TRIES; tries++) {
+	while (err == -EBUSY && --tries_left > 0) {
 		usleep(LOCK_PAUSE_US);
-		err = try_lock(file, may_create);
+		err = try_lock(file, flags & RECORD_CREATE);
 	}
 	if (err < 0)
 		return err;
@@ -118,21 +136,21 @@ static int lock_and_read(struct file_record *file, bool may_create)
 	return size > RECORD_BYTES_MAX ? -EFBIG : 0;
 }
 
-static int open_file(const struct keeper *keeper, const char *name, bool may_create,
+static int open_file(const struct keeper *keeper, const char *name, unsigned flags,
 		     struct record **record, struct error *error)
 {
 	const struct state_folder *folder = container_of(keeper, struct state_folder, keeper);
-	int err = may_create ? host_make_folder(folder->path, error) : 0;
+	int err = flags & RECORD_CREATE ? host_make_folder(folder->path, error) : 0;
 
 	if (err < 0)
 		return error_prefix(error, err, "--state-dir");
 
 	struct file_record *file = allocate(sizeof(*file));
 
-	file->record = (struct record){save_file, close_file, file->path, file->text};
+	file->record = (struct record){save_file, close_file, file->path, file->text, looks_sound};
 	file->folder = folder;
 	text_format(file->path, sizeof(file->path), "%s/%s.json", folder->path, name);
-	err = lock_and_read(file, may_create);
+	err = lock_and_read(file, flags);
 	if (err < 0) {
 		explain(file, err, "open", error);
 		close_file(&file->record, false);

@@ -11,6 +11,7 @@ FROZEN_SIZE(struct wire_export, 296);
 FROZEN_SIZE(struct wire_open, 232);
 FROZEN_SIZE(struct wire_opened, 992);
 FROZEN_SIZE(struct wire_addresses, 136);
+FROZEN_SIZE(struct wire_checkpoint, 24);
 FROZEN_SIZE(struct wire_request, 32);
 FROZEN_SIZE(struct wire_reply, 16);
 FROZEN_SIZE(struct wire_extent, 8);
@@ -41,6 +42,7 @@ static const struct {
 	[WIRE_TEST] = {sizeof(struct wire_test), false},
 	[WIRE_TEST_READY] = {sizeof(struct wire_test), false},
 	[WIRE_TEST_WRITTEN] = {sizeof(struct wire_number), false},
+	[WIRE_CHECKPOINT] = {sizeof(struct wire_checkpoint_message), false},
 };
 
 int wire_violation(struct error *error, const char *what)

@@ -40,7 +40,8 @@ enum {
 /* What was added since the first release. A connection has those that both of its ends know. */
 enum wire_feature {
 	WIRE_FEATURE_ADDRESSES = BIT(0), /* each key comes with an address; without it, that is 0 */
-	WIRE_FEATURES = WIRE_FEATURE_ADDRESSES,
+	WIRE_FEATURE_CHECKPOINTS = BIT(1), /* the export's history is named, and checked at OPEN */
+	WIRE_FEATURES = WIRE_FEATURE_ADDRESSES | WIRE_FEATURE_CHECKPOINTS,
 };
 
 static inline uint64_t wire_common_features(le64 theirs)
@@ -85,6 +86,7 @@ enum wire_type {
 	WIRE_TEST = 16,
 	WIRE_TEST_READY = 17,
 	WIRE_TEST_WRITTEN = 18,
+	WIRE_CHECKPOINT = 19,
 	WIRE_TYPE_COUNT
 };
 
@@ -159,6 +161,7 @@ enum {
 	WIRE_EXPORT_VOLATILE = BIT(2),
 	WIRE_EXPORT_ONE_SIDED_READS = BIT(3),
 	WIRE_EXPORT_ONE_SIDED_WRITES = BIT(4),
+	WIRE_EXPORT_INSTANCE = BIT(5), /* the id that OPENED would give follows the message */
 };
 
 struct wire_export {
@@ -232,6 +235,36 @@ struct wire_addresses {
 	le64 window;
 	le64 staging[WIRE_QUEUES_MAX];
 };
+
+/* A point in an export's history that its server has made durable. All zeroes means none. */
+struct checkpoint {
+	struct id branch; /* the instance that made it */
+	uint64_t serial;  /* counts on from one branch to the next */
+};
+
+/*
+ * Under WIRE_FEATURE_CHECKPOINTS. After OPEN it is the latest that the client has seen. After the
+ * addresses of OPENED, and after the header of CHECKPOINT, it is the server's latest.
+ */
+struct wire_checkpoint {
+	struct id branch;
+	le64 serial;
+};
+
+struct wire_checkpoint_message {
+	struct wire_header header;
+	struct wire_checkpoint checkpoint;
+};
+
+static inline struct wire_checkpoint checkpoint_to_wire(const struct checkpoint *checkpoint)
+{
+	return (struct wire_checkpoint){checkpoint->branch, to_le64(checkpoint->serial)};
+}
+
+static inline struct checkpoint checkpoint_from_wire(const struct wire_checkpoint *checkpoint)
+{
+	return (struct checkpoint){checkpoint->branch, from_le64(checkpoint->serial)};
+}
 
 /* A lane's messages are runs of these records, each with any inline payload, padded to 8 bytes. */
 

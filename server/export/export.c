@@ -9,6 +9,8 @@
 #include "server/session/peer.h"
 
 #define PATROL_INTERVAL SECOND
+#define IDLE_PATROL_INTERVAL (2 * SECOND)
+#define CHECKPOINT_INTERVAL (5 * SECOND)
 #define SLOW_REQUEST_TIME (10 * SECOND)
 
 static void export_free(struct export *export)
@@ -24,7 +26,7 @@ static void close_store(struct export *export)
 	export->store->ops->close(export->store);
 }
 
-static void run_job(struct export *export, struct export_job *job, void (*work)(struct job *),
+void export_run_job(struct export *export, struct export_job *job, void (*work)(struct job *),
 		    void (*done)(struct job *))
 {
 	assert(!job->is_running);
@@ -32,52 +34,6 @@ static void run_job(struct export *export, struct export_job *job, void (*work)(
 	job->job.work = work;
 	job->job.done = done;
 	loop_offload(export->server->world.home, &job->job);
-}
-
-/* The history. */
-
-static void save_work(struct job *job)
-{
-	struct export *export = container_of(job, struct export, save.job);
-
-	export->save.result =
-		fields_save(export->record, export->saving_fields, &export->save.error);
-}
-
-static void save_done(struct job *job);
-
-static void start_save(struct export *export)
-{
-	export->saving_version = export->version;
-	export->saving_fields = history_fields(&export->history);
-	run_job(export, &export->save, save_work, save_done);
-}
-
-static void save_done(struct job *job)
-{
-	struct export *export = container_of(job, struct export, save.job);
-
-	export->save.is_running = false;
-	if (export->save.result == 0) {
-		export->saved_version = export->saving_version;
-	} else {
-		log_limited(LOG_LEVEL_ERROR, "%s: %s", export->name, export->save.error.text);
-		list_for_each(peer, &export->peers, struct peer, export_node)
-			if (peer->state == PEER_ADMITTED && peer->is_writer)
-				peer_dismiss(peer, -EAGAIN, &export->save.error);
-	}
-	if (export->version != export->saving_version)
-		start_save(export);
-	export_review(export);
-}
-
-void export_save_history(struct export *export)
-{
-	if (export->record == NULL)
-		return;
-	export->version++;
-	if (!export->save.is_running)
-		start_save(export);
 }
 
 /* The store's health. */
@@ -147,7 +103,66 @@ static void notice_slowness(struct export *export)
 	export->is_slow = is_slow;
 }
 
-/* Both leave any failure in store->damage. */
+static void notice_place(struct export *export)
+{
+	const struct export_place *found = &export->found_place;
+
+	if (found->kind != export->place.kind) {
+		export->since = loop_now(export->server->world.home);
+		if (found->kind == STORE_IN_PLACE)
+			log_info("%s: its source is back in place", export->name);
+		else
+			log_error("%s: %s", export->name, found->trouble.text);
+	}
+	export->place = *found;
+}
+
+void export_locate(const struct export *export, struct export_place *place)
+{
+	struct store *store = export->store;
+
+	place->kind = store->ops->locate != NULL ? store->ops->locate(store, &place->trouble)
+						 : STORE_IN_PLACE;
+}
+
+static struct export_activity count_activity(const struct export *export)
+{
+	struct export_activity activity = {0};
+
+	for (unsigned i = 0; i < export->server->world.worker_count; i++) {
+		const counter *counts = export->stats[i].op_counts;
+
+		activity.changes += counter_get(&counts[DISK_WRITE]) +
+				    counter_get(&counts[DISK_ZERO]) +
+				    counter_get(&counts[DISK_TRIM]);
+		activity.flushes += counter_get(&counts[DISK_FLUSH]);
+	}
+	return activity;
+}
+
+/*
+ * Checkpoints tell a written export from an earlier copy of itself. A stamp costs a sync, so it is
+ * taken only where clients ask for syncs anyway.
+ */
+static void plan_checkpoint(struct export *export)
+{
+	struct export_activity activity = count_activity(export);
+	uint64_t now = loop_now(export->server->world.home);
+	bool was_flushed = activity.flushes != export->checkpointed.flushes;
+	bool is_due = now >= export->next_checkpoint_time || export->state == EXPORT_SYNCING;
+
+	export->is_checkpointing =
+		export->branch_version != 0 && is_due &&
+		(was_flushed || activity.changes != export->checkpointed.changes);
+	export->is_stamping =
+		export->is_checkpointing && was_flushed && export->store->first_stamp.modified != 0;
+	if (export->is_checkpointing) {
+		export->checkpointed = activity;
+		export->next_checkpoint_time = now + CHECKPOINT_INTERVAL;
+	}
+}
+
+/* A failure stays in store->damage. */
 static void upkeep_work(struct job *job)
 {
 	struct export *export = container_of(job, struct export, upkeep.job);
@@ -155,6 +170,9 @@ static void upkeep_work(struct job *job)
 	export->store->ops->check_size(export->store);
 	if (export->is_syncing)
 		export->store->ops->sync(export->store);
+	if (export->is_stamping)
+		export->found_stamp = export->store->ops->durable_stamp(export->store);
+	export_locate(export, &export->found_place);
 }
 
 static void upkeep_done(struct job *job)
@@ -163,6 +181,11 @@ static void upkeep_done(struct job *job)
 
 	export->upkeep.is_running = false;
 	export->is_syncing = false;
+	if (export->is_stamping)
+		export->history.synced_time = export->found_stamp.modified;
+	if (export->is_checkpointing)
+		export_add_checkpoint(export);
+	notice_place(export);
 	export_review(export);
 }
 
@@ -172,7 +195,8 @@ static void start_upkeep(struct export *export)
 		return;
 	export->is_syncing = export->wants_sync;
 	export->wants_sync = false;
-	run_job(export, &export->upkeep, upkeep_work, upkeep_done);
+	plan_checkpoint(export);
+	export_run_job(export, &export->upkeep, upkeep_work, upkeep_done);
 }
 
 void export_sync_soon(struct export *export)
@@ -181,21 +205,28 @@ void export_sync_soon(struct export *export)
 	export_review(export);
 }
 
-static bool is_history_unsaved(const struct export *export)
-{
-	return export->saved_version < export->version;
-}
-
 static void on_patrol(struct timer *timer)
 {
 	struct export *export = container_of(timer, struct export, patrol);
 
 	notice_slowness(export);
 	start_upkeep(export);
-	/* A failed save may have held the only note of lost writes. */
-	if (is_history_unsaved(export) && !export->save.is_running)
-		start_save(export);
+	export_check_state_file(export);
 	export_review(export);
+}
+
+static void schedule_patrol(struct export *export)
+{
+	struct loop *home = export->server->world.home;
+	/* Many exports that start together must not all want a helper thread at once. */
+	uint64_t stagger = export->instance.bytes[0] * SECOND / 256;
+
+	if (timer_is_running(&export->patrol))
+		return;
+	if (!list_is_empty(&export->peers) || export->saved_version < export->version)
+		timer_start(&export->patrol, home, PATROL_INTERVAL);
+	else if (export->store->ops->locate != NULL && !export->dies_with_server)
+		timer_start(&export->patrol, home, IDLE_PATROL_INTERVAL + stagger);
 }
 
 /* Retiring. */
@@ -208,11 +239,12 @@ static void close_work(struct job *job)
 
 	if (!store->is_read_only)
 		store->ops->sync(store);
+	if (export->record != NULL && store->ops->durable_stamp != NULL)
+		export->history.stamp = store->ops->durable_stamp(store);
+	export->history.synced_time = export->history.stamp.modified;
 	export->history.is_clean = atomic_load(&store->damage) == STORE_INTACT;
 	if (!export->history.is_clean)
 		void_leases(&export->history);
-	if (export->record != NULL && store->ops->last_stamp != NULL)
-		export->history.stamp = store->ops->last_stamp(store);
 	if (export->record != NULL)
 		outcome->result = fields_save(export->record, history_fields(&export->history),
 					      &outcome->error);
@@ -228,6 +260,9 @@ static void close_done(struct job *job)
 
 	if (outcome->result < 0)
 		error_prefix(&outcome->error, outcome->result, "%s", export->name);
+	if (export->place.kind == STORE_DELETED)
+		log_error("%s: its source had been deleted, so its data is gone now; use a copy",
+			  export->name);
 	export->server->closing_export_count--;
 	task_cancel(&export->review);
 	server_review(export->server);
@@ -242,7 +277,7 @@ static void start_closing(struct export *export)
 	list_remove(&export->node);
 	export->server->closing_export_count++;
 	timer_stop(&export->patrol);
-	run_job(export, &export->upkeep, close_work, close_done);
+	export_run_job(export, &export->upkeep, close_work, close_done);
 }
 
 static bool has_busy_peer(struct export *export)
@@ -269,16 +304,16 @@ static void advance_retirement(struct export *export)
 		export->state = EXPORT_SYNCING;
 		export_sync_soon(export);
 	}
-	if (export->wants_sync || export->upkeep.is_running)
+	/* The save may hold the last checkpoint, which the peers are to hear of. */
+	if (export->wants_sync || export->upkeep.is_running || export->save.is_running)
 		return;
 	if (export->state == EXPORT_SYNCING) {
 		export->state = EXPORT_PARTING;
 		announce_stop(export);
 	}
 	if (export->state == EXPORT_PARTING && list_is_empty(&export->peers) &&
-	    !export->save.is_running && export->hold_count == 0) {
+	    export->hold_count == 0)
 		start_closing(export);
-	}
 }
 
 void export_retire(struct export *export,
@@ -309,9 +344,7 @@ static void review(struct task *task)
 		session_review(peer);
 	if (export->wants_sync)
 		start_upkeep(export);
-	if ((!list_is_empty(&export->peers) || is_history_unsaved(export)) &&
-	    !timer_is_running(&export->patrol))
-		timer_start(&export->patrol, export->server->world.home, PATROL_INTERVAL);
+	schedule_patrol(export);
 	advance_retirement(export);
 }
 
@@ -367,52 +400,6 @@ int export_check_serving(const struct export *export, const struct id *session, 
 	return 0;
 }
 
-/* Growth sets the time too, so it hides any write. */
-static bool was_written(const struct store_stamp *left, const struct store_stamp *found)
-{
-	return left->modified != 0 && found->modified != 0 && found->size == left->size &&
-	       found->modified != left->modified;
-}
-
-/* No lock keeps other programs off a source while it is not exported. */
-static void notice_other_writer(struct export *export)
-{
-	struct history *history = &export->history;
-	const struct store *store = export->store;
-
-	if (history->writers.count > 0 &&
-	    (store->was_created || was_written(&history->stamp, &store->first_stamp))) {
-		log_warning("%s: %s %s, so its waiting writers cannot resume; check that it is the "
-			    "right file, then attach them afresh",
-			    export->name, export->source,
-			    store->was_created ? "was missing, and is now a new, empty file"
-					       : "was written to while it was not exported");
-		history->writers.count = 0;
-	}
-	history->stamp = (struct store_stamp){0};
-}
-
-static int open_history(struct export *export, struct error *error)
-{
-	const struct server_world *world = &export->server->world;
-	char name[64];
-
-	text_format(name, sizeof(name), "export-%s", id_text(&export->store->id).text);
-
-	int err = world->keeper->open(world->keeper, name, true, &export->record, error);
-
-	if (err == -EBUSY)
-		return error_set(error, -EEXIST,
-				 "another running export has the same identity; give each its own "
-				 "--id");
-	if (err == 0)
-		err = history_load(&export->history, export->record, &world->boot, error);
-	if (err < 0)
-		return err;
-	notice_other_writer(export);
-	return fields_save(export->record, history_fields(&export->history), error);
-}
-
 int export_open(struct server *server, const struct export_settings *settings, struct store *store,
 		struct export **opened, struct error *error)
 {
@@ -439,7 +426,9 @@ int export_open(struct server *server, const struct export_settings *settings, s
 	export->dies_with_server = source_is_memory(source);
 	list_init(&export->peers);
 
-	int err = store->is_read_only || export->dies_with_server ? 0 : open_history(export, error);
+	int err = store->is_read_only || export->dies_with_server
+			  ? 0
+			  : export_open_history(export, error);
 
 	if (err < 0) {
 		close_store(export);
@@ -463,4 +452,5 @@ void export_start(struct export *export)
 			export->name);
 	export->since = loop_now(export->server->world.home);
 	list_append(&export->server->exports, &export->node);
+	export_review(export);
 }

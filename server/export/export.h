@@ -40,6 +40,16 @@ struct export_job {
 	struct error error;
 };
 
+/* Counts of requests. */
+struct export_activity {
+	uint64_t changes, flushes;
+};
+
+struct export_place {
+	enum store_place kind;
+	struct error trouble; /* unless it is in place */
+};
+
 enum {
 	EXPORT_EVICTIONS_KEPT = 64
 };
@@ -76,10 +86,19 @@ struct export
 	uint64_t version, saving_version, saved_version;
 	json_object *saving_fields;
 	struct export_job save;
+	struct error state_trouble; /* why the last save failed; empty if it did not */
+	bool state_looks_sound;     /* the save job's, when it only looks */
+	struct checkpoint saving_checkpoint, saved_checkpoint;
+	uint64_t branch_version; /* in which this instance's branch began; 0 until then */
 
 	struct timer patrol;
-	struct export_job upkeep; /* size checks and syncs */
+	struct export_job upkeep; /* size checks, syncs, and a look at the source's path */
 	bool wants_sync, is_syncing;
+	struct export_activity checkpointed; /* as of the last checkpoint */
+	uint64_t next_checkpoint_time;
+	bool is_checkpointing, is_stamping;
+	struct store_stamp found_stamp; /* the upkeep job's, like found_place */
+	struct export_place found_place, place;
 	uint64_t known_size;
 	bool is_damage_known;
 	bool is_slow;
@@ -103,7 +122,6 @@ void export_retire(struct export *export,
 
 /* Soon, moves on whatever waits for a peer, the history or the store. */
 void export_review(struct export *export);
-void export_save_history(struct export *export);
 void export_sync_soon(struct export *export);
 
 /* Ends a session for good, and frees its lease. False if there is no such session. */
@@ -115,6 +133,23 @@ int export_explain_damage(const struct export *export, struct error *error);
 /* Whether this session may be served now; the error is fit to send to it. */
 int export_check_serving(const struct export *export, const struct id *session,
 			 struct error *error);
+
+void export_run_job(struct export *export, struct export_job *job, void (*work)(struct job *),
+		    void (*done)(struct job *));
+
+/* Blocks. */
+void export_locate(const struct export *export, struct export_place *place);
+
+/* state_file.c */
+
+/* Blocks. Loads the history, and saves it as that of a running server. */
+int export_open_history(struct export *export, struct error *error);
+/* For each change to the history. It is durable once `saved_version` has reached `version`. */
+void export_save_history(struct export *export);
+/* Saves again if the last save failed, or the state file does not look sound. */
+void export_check_state_file(struct export *export);
+/* Peers hear of it once it is durable. */
+void export_add_checkpoint(struct export *export);
 
 /* users.c */
 

@@ -1,5 +1,69 @@
 #include "server/export/history.h"
 
+#include <string.h>
+
+struct checkpoint history_latest(const struct history *history)
+{
+	return history->branch_count > 0 ? history->branches[history->branch_count - 1]
+					 : (struct checkpoint){0};
+}
+
+void history_advance(struct history *history, const struct id *instance)
+{
+	struct checkpoint latest = history_latest(history);
+
+	if (id_equal(&latest.branch, instance))
+		history->branch_count--;
+	else if (history->branch_count == HISTORY_BRANCHES_MAX)
+		memmove(history->branches, history->branches + 1,
+			--history->branch_count * sizeof(latest));
+	history->branches[history->branch_count++] =
+		(struct checkpoint){*instance, latest.serial + 1};
+}
+
+bool history_includes(const struct history *history, const struct checkpoint *checkpoint)
+{
+	for (unsigned i = 0; i < history->branch_count; i++)
+		if (id_equal(&history->branches[i].branch, &checkpoint->branch))
+			return checkpoint->serial <= history->branches[i].serial;
+	return !id_is_set(&checkpoint->branch);
+}
+
+static json_object *branch_list(const struct history *history)
+{
+	json_object *list = json_object_new_array();
+
+	for (unsigned i = 0; i < history->branch_count; i++) {
+		json_object *fields = json_object_new_object();
+
+		fields_put_id(fields, "branch", &history->branches[i].branch);
+		fields_put_number(fields, "serial", history->branches[i].serial);
+		json_object_array_add(list, fields);
+	}
+	return list;
+}
+
+/* The first release kept none. */
+static bool read_branches(json_object *fields, struct history *history)
+{
+	json_object *list = json_object_object_get(fields, "branches");
+
+	if (list == NULL)
+		return true;
+	if (!json_object_is_type(list, json_type_array) ||
+	    json_object_array_length(list) > HISTORY_BRANCHES_MAX)
+		return false;
+	history->branch_count = (unsigned)json_object_array_length(list);
+	for (unsigned i = 0; i < history->branch_count; i++) {
+		json_object *item = json_object_array_get_idx(list, i);
+
+		if (!fields_get_id(item, "branch", &history->branches[i].branch) ||
+		    !fields_get_number(item, "serial", &history->branches[i].serial))
+			return false;
+	}
+	return true;
+}
+
 static json_object *lease_fields(const struct lease_claim *claim)
 {
 	json_object *fields = json_object_new_object();
@@ -17,7 +81,7 @@ static bool read_lease(json_object *fields, struct lease *lease)
 {
 	struct lease_claim *claim = &lease->claim;
 
-	lease->is_used = true;
+	lease->is_used = lease->is_confirmed = true;
 	return fields_get_id(fields, "token", &claim->token) &&
 	       fields_get_number(fields, "run", &claim->run) &&
 	       fields_get_id(fields, "session", &claim->session) &&
@@ -39,8 +103,12 @@ json_object *history_fields(const struct history *history)
 	fields_put_number(fields, "epoch", history->writers.epoch);
 	fields_put_number(fields, "damaged_epoch", history->writers.damaged_epoch);
 	for (unsigned i = 0; i < history->writers.count; i++)
-		json_object_array_add(leases, lease_fields(&history->writers.leases[i].claim));
+		if (history->writers.leases[i].displaced_by == 0)
+			json_object_array_add(leases,
+					      lease_fields(&history->writers.leases[i].claim));
 	json_object_object_add(fields, "leases", leases);
+	fields_put_number(fields, "synced_ns", history->synced_time);
+	json_object_object_add(fields, "branches", branch_list(history));
 	return fields;
 }
 
@@ -66,11 +134,12 @@ static bool read_history(json_object *fields, struct history *history)
 	if (!fields_get_number(fields, "clean", &clean))
 		return false;
 	history->is_clean = clean == 1;
+	fields_get_number(fields, "synced_ns", &history->synced_time);
 	return fields_get_id(fields, "boot", &history->boot) &&
 	       fields_get_number(fields, "size", &history->stamp.size) &&
 	       fields_get_number(fields, "modified_ns", &history->stamp.modified) &&
 	       fields_get_id(fields, "cache", &history->cache) &&
-	       read_writers(fields, &history->writers);
+	       read_writers(fields, &history->writers) && read_branches(fields, history);
 }
 
 int history_load(struct history *history, const struct record *record, const struct id *boot,

@@ -5,15 +5,30 @@
 #include "server/export/lease.h"
 #include "server/store/store.h"
 
+enum {
+	HISTORY_BRANCHES_MAX = 64
+};
+
 struct history {
 	struct id boot;           /* of the host, when the export was last opened */
 	bool is_clean;            /* it was then synced and closed */
 	struct store_stamp stamp; /* as it was then closed */
 	struct id cache;          /* renewed when the page cache may have died with writes in it */
+	uint64_t synced_time;     /* the file's durable time of modification is no earlier; or 0 */
 	struct lease_table writers;
+	/* The last checkpoint of each instance that has had a writer, oldest first. */
+	struct checkpoint branches[HISTORY_BRANCHES_MAX];
+	unsigned branch_count;
 };
 
 /* Reads the record, and carries it over to a server that starts now, in `boot`. */
 int history_load(struct history *history, const struct record *record, const struct id *boot,
 		 struct error *error);
 json_object *history_fields(const struct history *history);
+
+struct checkpoint history_latest(const struct history *history);
+/* Makes the next checkpoint, on the branch of this instance. */
+void history_advance(struct history *history, const struct id *instance);
+/* Whether this history has passed through that checkpoint, and so is neither behind nor beside it.
+ */
+bool history_includes(const struct history *history, const struct checkpoint *checkpoint);

@@ -25,8 +25,22 @@ struct lease *lease_find(struct lease_table *table, const struct lease_claim *cl
 void lease_remove(struct lease_table *table, struct lease *lease)
 {
 	const struct lease *last = &table->leases[--table->count];
+	uint64_t epoch = lease->claim.epoch;
 
 	memmove(lease, lease + 1, (size_t)(last - lease) * sizeof(*lease));
+	for (unsigned i = 0; i < table->count; i++)
+		if (table->leases[i].displaced_by == epoch)
+			table->leases[i].displaced_by = 0;
+}
+
+void lease_confirm(struct lease_table *table, struct lease *lease)
+{
+	uint64_t epoch = lease->claim.epoch;
+
+	lease->is_confirmed = true;
+	for (unsigned i = table->count; i-- > 0;)
+		if (table->leases[i].displaced_by == epoch)
+			lease_remove(table, &table->leases[i]);
 }
 
 uint64_t lease_time_left(const struct lease *lease, uint64_t now)
@@ -60,7 +74,8 @@ static int refuse_as_lost(const struct lease_table *table, const struct lease_cl
 
 	if (claim->epoch > table->epoch)
 		return error_set(error, -ESTALE,
-				 "the server's state for this export is missing, so it cannot tell "
+				 "the server's state for this export is missing or out of date, so "
+				 "it cannot tell "
 				 "whether writes were lost; %s",
 				 advice);
 	if (claim->epoch <= table->damaged_epoch)
@@ -79,13 +94,37 @@ static int refuse_as_lost(const struct lease_table *table, const struct lease_cl
 			 advice);
 }
 
-static int resume(struct lease_table *table, struct lease *own, const struct lease_claim *claim,
-		  struct error *error)
+int lease_check_resume(struct lease_table *table, const struct lease_claim *claim,
+		       struct error *error)
 {
+	const struct lease *own = find_token(table, &claim->token);
+
+	if (claim->epoch == 0)
+		return 0;
 	if (own == NULL || own->claim.epoch != claim->epoch)
 		return refuse_as_lost(table, claim, error);
 	if (!id_equal(&own->claim.session, &claim->session) && claim->run <= own->claim.run)
 		return refuse_as_lost(table, claim, error);
+	return 0;
+}
+
+static int refuse_as_changing(struct error *error)
+{
+	return error_set(
+		error, -EAGAIN,
+		"another writer is taking the export over; try again once that is settled");
+}
+
+static int resume(struct lease_table *table, struct lease *own, const struct lease_claim *claim,
+		  struct error *error)
+{
+	int err = lease_check_resume(table, claim, error);
+
+	if (err < 0)
+		return err;
+	assert(own != NULL);
+	if (own->displaced_by != 0)
+		return refuse_as_changing(error);
 	own->claim = *claim;
 	own->absent_since = FOREVER;
 	return 0;
@@ -103,15 +142,30 @@ static bool may_replace_own(const struct lease *own, const struct lease_claim *c
 	return terms->is_takeover && (claim->run == own->claim.run || own->absent_since != FOREVER);
 }
 
-/* The one with the least time left; the oldest, among equals. */
-static struct lease *weakest_lease(struct lease_table *table, uint64_t now)
+/* With too many in place, the one with the least time left; the oldest, among equals. Else NULL. */
+static struct lease *surplus_lease(struct lease_table *table, const struct lease_terms *terms)
 {
-	struct lease *weakest = &table->leases[0];
+	struct lease *weakest = NULL;
+	unsigned count = 0;
 
-	for (unsigned i = 1; i < table->count; i++)
-		if (lease_time_left(&table->leases[i], now) < lease_time_left(weakest, now))
-			weakest = &table->leases[i];
-	return weakest;
+	for (struct lease *lease = table->leases; lease < table->leases + table->count; lease++) {
+		if (lease->displaced_by != 0)
+			continue;
+		count++;
+		if (weakest == NULL ||
+		    lease_time_left(lease, terms->now) < lease_time_left(weakest, terms->now))
+			weakest = lease;
+	}
+	return count >= terms->writers ? weakest : NULL;
+}
+
+/* Whether it would be held once `own` is gone. */
+static bool is_in_the_way(const struct lease *lease, const struct lease *own, uint64_t now)
+{
+	bool is_in_place = lease->displaced_by == 0 ||
+			   (own != NULL && lease->displaced_by == own->claim.epoch);
+
+	return lease != own && is_in_place && lease_time_left(lease, now) > 0;
 }
 
 /* `own`, if any, goes first. The others can exceed the limit after a restart with a lower one. */
@@ -121,14 +175,19 @@ static int make_room(struct lease_table *table, struct lease *own, const struct 
 	unsigned held_count = 0;
 
 	for (unsigned i = 0; i < table->count && !terms->is_takeover; i++)
-		if (&table->leases[i] != own &&
-		    lease_time_left(&table->leases[i], terms->now) > 0 &&
+		if (is_in_the_way(&table->leases[i], own, terms->now) &&
 		    ++held_count == terms->writers)
 			return refuse_as_held(&table->leases[i], terms->now, error);
+	if (own == NULL && table->count == LEASES_MAX)
+		return refuse_as_changing(error);
 	if (own != NULL)
 		lease_remove(table, own);
-	while (table->count >= terms->writers)
-		lease_remove(table, weakest_lease(table, terms->now));
+	for (struct lease *lease; (lease = surplus_lease(table, terms)) != NULL;) {
+		if (lease->is_confirmed)
+			lease->displaced_by = table->epoch + 1;
+		else
+			lease_remove(table, lease);
+	}
 	return 0;
 }
 

@@ -4,7 +4,8 @@
 #include "common/wire/wire.h"
 
 enum {
-	WRITERS_MAX = 64
+	WRITERS_MAX = 64,
+	LEASES_MAX = WRITERS_MAX + 1, /* with one that is being displaced */
 };
 
 /* A writer's word on who it is. */
@@ -20,15 +21,21 @@ struct lease_claim {
 /*
  * A lease stays, even once it has run out, until it is released or another writer takes its place.
  * So a writer that finds its lease knows that nobody else has had the export.
+ *
+ * A new lease is provisional until it is confirmed, just before its holder learns of it. Those that
+ * it displaces stay until then, and have their place again if it is removed first.
  */
 struct lease {
 	struct lease_claim claim; /* with the epoch that it was given */
 	uint64_t absent_since;    /* FOREVER while the holder is connected */
 	bool is_used;             /* one that never carried I/O runs out at once */
+	bool is_confirmed;
+	uint64_t displaced_by; /* the epoch of a provisional lease, or 0 */
+	uint64_t version;      /* of the export's history, when this last changed */
 };
 
 struct lease_table {
-	struct lease leases[WRITERS_MAX]; /* oldest first */
+	struct lease leases[LEASES_MAX]; /* oldest first */
 	unsigned count;
 	uint64_t epoch;         /* the last one given */
 	uint64_t damaged_epoch; /* writers up to this one may have lost writes */
@@ -41,11 +48,17 @@ struct lease_terms {
 };
 
 /*
- * Grants or confirms a lease, and sets claim->epoch. Fails, changing nothing, with -EAGAIN if
+ * Grants or resumes a lease, and sets claim->epoch. Fails, changing nothing, with -EAGAIN if
  * others hold the export, and with -ESTALE if the claim resumes a lease that is gone.
  */
 int lease_grant(struct lease_table *table, struct lease_claim *claim,
 		const struct lease_terms *terms, struct error *error);
+
+/* Fails with -ESTALE if the claim has an epoch, and its lease is gone. */
+int lease_check_resume(struct lease_table *table, const struct lease_claim *claim,
+		       struct error *error);
+/* Ends those that it displaces, which moves the leases in the table. */
+void lease_confirm(struct lease_table *table, struct lease *lease);
 
 /* The lease of a granted claim, or NULL if it has since been lost. */
 struct lease *lease_find(struct lease_table *table, const struct lease_claim *claim);

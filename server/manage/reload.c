@@ -114,6 +114,20 @@ static int check_rules(struct reload *reload, const struct export_settings *sett
 	return 0;
 }
 
+/* Any other export can be put back. */
+static int check_drop(const struct export *export, struct error *error)
+{
+	if (export->place.kind == STORE_DELETED)
+		return error_set(error, -EBUSY, "it would erase '%s': %s, and use 'remove --force'",
+				 export->name, export->place.trouble.text);
+	if (export->dies_with_server && export_any_user(export) != NULL)
+		return error_set(error, -EBUSY,
+				 "it would erase the memory export '%s', which %s uses; detach "
+				 "that client, or use 'remove --force' first",
+				 export->name, export_any_user(export));
+	return 0;
+}
+
 static int plan_exports(struct reload *reload)
 {
 	struct change *change = &reload->change;
@@ -132,15 +146,9 @@ static int plan_exports(struct reload *reload)
 		if (err < 0)
 			return config_blame(&config->export_places[i], &change->error);
 	}
-	/* Any other export can be put back. */
 	list_for_each(export, &server->exports, struct export, node)
-		if (is_dropped(reload, export) && export->dies_with_server &&
-		    export_any_user(export) != NULL)
-			return error_set(
-				&change->error, -EBUSY,
-				"it would erase the memory export '%s', which %s uses; detach "
-				"that client, or use 'remove --force' first",
-				export->name, export_any_user(export));
+		if (is_dropped(reload, export) && check_drop(export, &change->error) < 0)
+			return -EBUSY;
 	return 0;
 }
 

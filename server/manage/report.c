@@ -97,15 +97,22 @@ static void put_io(json_object *item, struct export *export)
 	report_put_age(item, "oldest_request_seconds", oldest);
 }
 
+/* Why a restart would not bring the export back as it is, or empty text. */
+static const char *restart_hazard(const struct export *export)
+{
+	return export->place.kind != STORE_IN_PLACE ? export->place.trouble.text
+						    : export->state_trouble.text;
+}
+
 /* `trouble` is left empty for an export that is healthy. */
 static const char *export_state_name(const struct export *export, struct error *trouble)
 {
-	trouble->text[0] = '\0';
+	text_copy(trouble->text, sizeof(trouble->text), restart_hazard(export));
 	if (atomic_load(&export->store->damage) != STORE_INTACT) {
 		export_explain_damage(export, trouble);
 		return "failed";
 	}
-	if (export->is_slow)
+	if (export->is_slow && trouble->text[0] == '\0')
 		error_set(trouble, -EAGAIN,
 			  "a request has waited long for the disk; check the device");
 	if (export->state != EXPORT_SERVING)
@@ -126,6 +133,7 @@ static void put_export(json_object *item, struct export *export)
 	report_put_text(item, "source", export->source);
 	report_put_flag(item, "memory", export->dies_with_server);
 	report_put_flag(item, "added", export->origin == EXPORT_ADDED);
+	report_put_text(item, "restart_hazard", restart_hazard(export));
 	fields_put_number(item, "size_bytes", atomic_load(&store->size));
 	report_put_flag(item, "read_only", export->is_read_only);
 	fields_put_number(item, "writers", export->writers);

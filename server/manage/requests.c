@@ -16,6 +16,8 @@ struct errand {
 	struct export *export;
 	struct export_settings settings; /* add: its text is the request's */
 	uint64_t size;                   /* resize: 0 for the source's own */
+	bool is_forced;                  /* remove */
+	struct export_place place;       /* remove */
 	struct id session;               /* evict */
 	struct timer timer;
 };
@@ -133,21 +135,66 @@ static void on_removed(void *context, int result, const struct error *error)
 		change->error = *error;
 		change->result = error_prefix(&change->error, result, "removed, but not cleanly");
 		log_error("%s", change->error.text);
+	} else if (errand_of(change)->place.kind == STORE_DELETED) {
+		change->result =
+			error_set(&change->error, -ENOENT,
+				  "removed, but its source had been deleted, so its data is "
+				  "gone; use a copy");
 	}
 	errand_end(change);
 }
 
-static int start_remove(struct errand *errand, json_object *request)
+static int check_removal(const struct errand *errand, struct error *error)
 {
-	struct export *export = errand->export;
+	const struct export *export = errand->export;
 	const char *user = export_any_user(export);
 
-	if (user != NULL && !report_flag(request, "force"))
-		return error_set(&errand->change.error, -EBUSY,
+	if (export->state != EXPORT_SERVING)
+		return error_set(error, -EAGAIN, "export '%s' is being removed; see 'status'",
+				 export->name);
+	if (errand->is_forced)
+		return 0;
+	if (errand->place.kind == STORE_DELETED)
+		return error_set(error, -EBUSY, "%s, and give --force", errand->place.trouble.text);
+	if (user != NULL)
+		return error_set(error, -EBUSY,
 				 "'%s' is in use by %s; detach that client, or give --force",
 				 export->name, user);
+	return 0;
+}
+
+static void locate_work(struct job *job)
+{
+	struct errand *errand = container_of(job, struct errand, change.job);
+
+	export_locate(errand->export, &errand->place);
+}
+
+static void locate_done(struct job *job)
+{
+	struct errand *errand = container_of(job, struct errand, change.job);
+	struct change *change = &errand->change;
+	struct export *export = errand->export;
+
+	change->result = check_removal(errand, &change->error);
+	if (change->result < 0) {
+		release_and_end(errand);
+		return;
+	}
+	if (errand->place.kind == STORE_MOVED)
+		change_note(change, "%s: %s", export->name, errand->place.trouble.text);
 	log_info("%s: removing the export", export->name);
-	export_retire(export, on_removed, &errand->change);
+	export->hold_count--;
+	export_retire(export, on_removed, change);
+}
+
+/* The source may have been deleted since the last look, and then this is its only copy. */
+static int start_remove(struct errand *errand, json_object *request)
+{
+	errand->is_forced = report_flag(request, "force");
+	errand->export->hold_count++;
+	errand->change.job = (struct job){.work = locate_work, .done = locate_done};
+	loop_offload(errand->change.daemon->service.home, &errand->change.job);
 	return 0;
 }
 
@@ -221,7 +268,7 @@ static void check_eviction(struct timer *timer)
 		errand->change.result =
 			error_set(&errand->change.error, -EIO,
 				  "the client is evicted, but only until a restart: %s",
-				  export->save.error.text);
+				  export->state_trouble.text);
 	release_and_end(errand);
 }
 

@@ -222,7 +222,7 @@ static struct wire_opened describe_grant(const struct peer *peer)
 static void send_opened(struct peer *peer)
 {
 	struct grant *grant = &peer->grant;
-	bool has_addresses = grant->features & WIRE_FEATURE_ADDRESSES;
+	size_t size = sizeof(struct wire_opened);
 
 	for (unsigned i = 0; i < grant->plan.count; i++)
 		grant->slots[i].token = id_random();
@@ -230,10 +230,15 @@ static void send_opened(struct peer *peer)
 	struct {
 		struct wire_opened opened;
 		struct wire_addresses addresses;
-	} message = {describe_grant(peer), describe_addresses(grant)};
+		struct wire_checkpoint checkpoint;
+	} message = {describe_grant(peer), describe_addresses(grant),
+		     checkpoint_to_wire(&peer->export->saved_checkpoint)};
 
-	channel_send(&peer->channel, &message,
-		     has_addresses ? sizeof(message) : sizeof(message.opened));
+	if (grant->features & WIRE_FEATURE_CHECKPOINTS)
+		size = sizeof(message);
+	else if (grant->features & WIRE_FEATURE_ADDRESSES)
+		size += sizeof(message.addresses);
+	channel_send(&peer->channel, &message, size);
 }
 
 static void register_done(struct job *job)
@@ -247,6 +252,8 @@ static void register_done(struct job *job)
 		peer_advance(peer);
 	} else if (peer->grant.job_result < 0) {
 		peer_dismiss(peer, peer->grant.job_result, &peer->grant.job_error);
+	} else if (!session_confirm(peer)) {
+		peer_close(peer);
 	} else {
 		peer_enter(peer, PEER_OPEN);
 		send_opened(peer);

@@ -133,6 +133,8 @@ int session_fence(struct peer *peer, const void *message, size_t size, struct er
 int session_close(struct peer *peer, const void *message, size_t size, struct error *error);
 /* Moves on a peer that waits for others to go. */
 void session_review(struct peer *peer);
+/* Just before OPENED: makes its lease final. False if it has lost that meanwhile. */
+bool session_confirm(struct peer *peer);
 /* For a peer whose I/O has all ended. */
 void session_leave(struct peer *peer);
 

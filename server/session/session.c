@@ -21,7 +21,12 @@ static bool replaces(const struct peer *peer, const struct peer *other)
 {
 	if (same_session(peer, other))
 		return other->path == peer->path && other->generation < peer->generation;
-	return peer->is_writer && other->is_writer && lease_of(other) == NULL;
+	if (!peer->is_writer || !other->is_writer)
+		return false;
+
+	const struct lease *lease = lease_of(other);
+
+	return lease == NULL || lease->displaced_by == peer->claim.epoch;
 }
 
 /* True once none is left. */
@@ -69,11 +74,21 @@ void session_review(struct peer *peer)
 
 	if (peer->state == PEER_ADMITTED && has_lost_lease)
 		peer_close(peer);
-	if (peer->state == PEER_ADMITTED && close_replaced_peers(peer) &&
-	    peer->export->saved_version >= peer->history_version)
+	/* Durable first: a takeover that cannot be saved must not disturb anybody. */
+	if (peer->state == PEER_ADMITTED && peer->export->saved_version >= peer->history_version &&
+	    close_replaced_peers(peer))
 		grant_issue(peer);
 	if (peer->state < PEER_PARTING)
 		answer_fences(peer);
+}
+
+bool session_confirm(struct peer *peer)
+{
+	struct lease *lease = lease_of(peer);
+
+	if (lease != NULL)
+		lease_confirm(&peer->export->history.writers, lease);
+	return lease != NULL || !peer->is_writer;
 }
 
 int session_fence(struct peer *peer, const void *message, size_t size, struct error *error)
@@ -153,21 +168,54 @@ static int check_access(const struct peer *peer, const struct export *export, st
 			 peer->is_writer ? "write to" : "open", export->name);
 }
 
+/* An export that is read-only or in memory keeps no history to hold the client's against. */
+static int check_history(const struct peer *peer, struct export *export,
+			 const struct wire_open *open, size_t size, struct error *error)
+{
+	struct wire_checkpoint shown;
+
+	if (!(peer->grant.features & WIRE_FEATURE_CHECKPOINTS))
+		return 0;
+	if (size < sizeof(*open) + sizeof(shown))
+		return wire_violation(error, "an OPEN that lacks its checkpoint");
+	memcpy(&shown, open + 1, sizeof(shown));
+
+	struct checkpoint seen = checkpoint_from_wire(&shown);
+
+	if (export->record == NULL || history_includes(&export->history, &seen))
+		return 0;
+	/* The lease may know a more exact cause. */
+	if (peer->is_writer &&
+	    lease_check_resume(&export->history.writers, &peer->claim, error) < 0)
+		return -ESTALE;
+	return error_set(error, -ESTALE,
+			 "the server's history of this export lacks what this client has seen, as "
+			 "with a stale copy, a snapshot, or state that was restored or lost; check "
+			 "which image the server has, then unmount and attach afresh");
+}
+
 static int take_lease(struct peer *peer, struct export *export, bool is_takeover,
 		      struct error *error)
 {
 	struct lease_table *writers = &export->history.writers;
 	struct lease_terms terms = {export->writers, is_takeover, loop_now(peer->channel.home)};
 	const struct lease *held = lease_find(writers, &peer->claim);
-	bool is_on_record = held != NULL && held->claim.duration == peer->claim.duration &&
-			    export->saved_version == export->version;
+	bool is_on_record = held != NULL && held->claim.duration == peer->claim.duration;
 	int err = lease_grant(writers, &peer->claim, &terms, error);
 
 	if (err < 0)
 		return err;
-	if (!is_on_record)
+
+	struct lease *lease = lease_find(writers, &peer->claim);
+
+	/* A copy of the state that lacks this instance's branch then shows as one. */
+	if (export->branch_version == 0)
+		export_add_checkpoint(export);
+	else if (!is_on_record)
 		export_save_history(export);
-	peer->history_version = export->version;
+	if (!is_on_record)
+		lease->version = export->version;
+	peer->history_version = max_u64(lease->version, export->branch_version);
 	return 0;
 }
 
@@ -214,6 +262,8 @@ int session_open(struct peer *peer, const void *message, size_t size, struct err
 		err = check_client_limit(peer, export, error);
 	if (err == 0)
 		err = grant_negotiate(peer, open, error);
+	if (err == 0)
+		err = check_history(peer, export, open, size, error);
 	if (err == 0 && peer->is_writer)
 		err = take_lease(peer, export, wire_has_flag(&open->header, WIRE_OPEN_TAKEOVER),
 				 error);
@@ -235,6 +285,7 @@ int session_ping(struct peer *peer, const void *message, size_t size, struct err
 	if (lease != NULL && lease->claim.duration != duration) {
 		lease->claim.duration = duration;
 		export_save_history(export);
+		lease->version = export->version;
 	}
 	channel_send_number(&peer->channel, WIRE_PONG,
 			    export != NULL ? atomic_load(&export->store->size) : 0);
@@ -273,8 +324,12 @@ void session_leave(struct peer *peer)
 	struct lease *lease = lease_of(peer);
 
 	if (peer->is_writer && !has_other_path(peer)) {
-		if (lease != NULL)
+		if (lease != NULL && lease->is_confirmed) {
 			lease->absent_since = loop_now(peer->channel.home);
+		} else if (lease != NULL) {
+			lease_remove(&export->history.writers, lease);
+			export_save_history(export);
+		}
 		if (export->state == EXPORT_SERVING && peer->grant.joined_count > 0)
 			export_sync_soon(export);
 	}

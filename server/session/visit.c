@@ -117,7 +117,7 @@ static uint32_t export_flags(const struct peer *peer, const struct export *expor
 	bool may_write = visit_grade(peer, export) == ACCESS_WRITE;
 	bool has_window = store->window.base != NULL;
 
-	return (may_write ? 0 : WIRE_EXPORT_READ_ONLY) |
+	return WIRE_EXPORT_INSTANCE | (may_write ? 0 : WIRE_EXPORT_READ_ONLY) |
 	       (store->is_rotational ? WIRE_EXPORT_ROTATIONAL : 0) |
 	       (store->is_volatile ? WIRE_EXPORT_VOLATILE : 0) |
 	       (has_window ? WIRE_EXPORT_ONE_SIDED_READS : 0) |
@@ -137,7 +137,15 @@ static void describe(struct peer *peer, const struct export *export)
 		answer.block_bytes = to_le32(export->store->block_bytes);
 		text_copy(answer.name, sizeof(answer.name), export->name);
 	}
-	channel_send(&peer->channel, &answer, sizeof(answer));
+
+	struct {
+		struct wire_export export;
+		struct id instance;
+	} message = {.export = answer};
+
+	if (export != NULL)
+		message.instance = export->instance;
+	channel_send(&peer->channel, &message, sizeof(message));
 }
 
 int visit_list(struct peer *peer, const void *message, size_t size, struct error *error)

@@ -144,6 +144,17 @@ bool backing_damage(struct backing *backing, enum store_damage damage);
 /* sync.c */
 
 int sync_now(struct store *store);
+/* Also the file's times, which the data does not need. */
+int sync_with_times(struct store *store);
+
+/* place.c */
+
+enum store_place place_locate(struct store *store, struct error *trouble);
+
+/* format.c */
+
+/* Warns of a source that begins like another program's image format. */
+void format_warn(const struct backing *backing);
 
 /* disk.c */
 

@@ -162,6 +162,7 @@ static int create(struct backing *backing, uint64_t size, struct error *error)
 		return error_set(error, err,
 				 "the new file cannot be synced: %s; check its folder and disk",
 				 strerror(-err));
+	log_info("created %s, blank, of %s", backing->name, size_text(size).text);
 	return 0;
 }
 

@@ -103,13 +103,11 @@ static struct store_stamp read_stamp(const struct backing *backing)
 					    (uint64_t)status.st_mtim.tv_nsec};
 }
 
-/* fdatasync(2), which is all that the data needs, leaves the time out. */
-static struct store_stamp last_stamp(struct store *store)
+static struct store_stamp durable_stamp(struct store *store)
 {
-	const struct backing *backing = backing_of(store);
+	struct store_stamp stamp = read_stamp(backing_of(store));
 
-	return keeps_true_times(backing) && fsync(backing->fd) == 0 ? read_stamp(backing)
-								    : (struct store_stamp){0};
+	return stamp.modified != 0 && sync_with_times(store) == 0 ? stamp : (struct store_stamp){0};
 }
 
 static int set_up(struct backing *backing, const struct store_settings *settings,
@@ -131,6 +129,7 @@ static int set_up(struct backing *backing, const struct store_settings *settings
 	if (err < 0)
 		return err;
 	spare_reads_the_metadata(backing);
+	format_warn(backing);
 	/* --id vouches for the contents, also of a copy. */
 	if (settings->id == NULL)
 		backing->store.first_stamp = read_stamp(backing);
@@ -159,7 +158,8 @@ static const struct store_ops backing_ops = {
 	.sync = sync_now,
 	.check_size = size_check,
 	.grow = size_grow,
-	.last_stamp = last_stamp,
+	.durable_stamp = durable_stamp,
+	.locate = place_locate,
 	.close = store_close,
 };
 

@@ -56,6 +56,13 @@ struct store_stamp {
 	uint64_t modified; /* in nanoseconds */
 };
 
+/* Where a source is, as against the path that it was opened by. */
+enum store_place {
+	STORE_IN_PLACE,
+	STORE_MOVED,   /* a restart would not find it */
+	STORE_DELETED, /* its data ends when the store is closed */
+};
+
 struct store;
 
 struct store_ops {
@@ -70,8 +77,10 @@ struct store_ops {
 	/* Adopts the size of a source that has grown; one that has shrunk damages the store. */
 	void (*check_size)(struct store *store);
 	int (*grow)(struct store *store, uint64_t size, struct error *error);
-	/* After the last write. It makes the stamp durable. May be NULL. */
-	struct store_stamp (*last_stamp)(struct store *store);
+	/* Takes the stamp, and then syncs it with the data. May be NULL. */
+	struct store_stamp (*durable_stamp)(struct store *store);
+	/* Unless the source is in place, says so and how to rescue it. May be NULL. */
+	enum store_place (*locate)(struct store *store, struct error *trouble);
 	void (*close)(struct store *store);
 };
 

@@ -9,12 +9,12 @@
 #include "common/base/log.h"
 #include "server/store/request.h"
 
-static int sync_in_turn(struct backing *backing)
+static int sync_in_turn(struct backing *backing, int (*sync_call)(int fd))
 {
 	if (backing_is_damaged(backing))
 		return -EIO;
 
-	int err = backing->store.is_read_only ? 0 : errno_unless(fdatasync(backing->fd) == 0);
+	int err = backing->store.is_read_only ? 0 : errno_unless(sync_call(backing->fd) == 0);
 
 	if (err < 0 && backing_damage(backing, STORE_SYNC_FAILED))
 		log_error("cannot sync %s: %s, so acknowledged writes may be lost and all its I/O "
@@ -25,15 +25,23 @@ static int sync_in_turn(struct backing *backing)
 }
 
 /* The kernel reports a write-back error once, so a sync beside the failing one would succeed. */
-int sync_now(struct store *store)
+static int sync_alone(struct backing *backing, int (*sync_call)(int fd))
 {
-	struct backing *backing = backing_of(store);
-
 	pthread_mutex_lock(&backing->syncer.turn);
-	int err = sync_in_turn(backing);
+	int err = sync_in_turn(backing, sync_call);
 
 	pthread_mutex_unlock(&backing->syncer.turn);
 	return err;
+}
+
+int sync_now(struct store *store)
+{
+	return sync_alone(backing_of(store), fdatasync);
+}
+
+int sync_with_times(struct store *store)
+{
+	return sync_alone(backing_of(store), fsync);
 }
 
 static void finish_follower(struct task *task)

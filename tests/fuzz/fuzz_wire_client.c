@@ -65,10 +65,10 @@ static void close_nothing(struct record *record, bool should_remove)
 {
 }
 
-static int open_blank(const struct keeper *keeper, const char *name, bool may_create,
+static int open_blank(const struct keeper *keeper, const char *name, unsigned flags,
 		      struct record **record, struct error *error)
 {
-	static struct record blank = {save_nothing, close_nothing, "nowhere", ""};
+	static struct record blank = {save_nothing, close_nothing, "nowhere", "", NULL};
 
 	*record = &blank;
 	return 0;

@@ -16,6 +16,7 @@ static void on_started(void *context, int result, const struct error *error)
 		client_host_stop(host, false);
 		return;
 	}
+	require(!host->has_two_disks, "promise 4: %s starts on one of two disks", host->life->name);
 	tally(TALLY_SESSIONS_RESUMED, host->life->resumed != NULL);
 	model_ready(host->life);
 	host->export_id = host->remote->volume.id;
@@ -50,6 +51,9 @@ static void choose_settings(const struct client_host *host, struct remote_settin
 		};
 		text_copy(settings->export_names[i], EXPORT_NAME_BYTES, EXPORT_NAME);
 	}
+	if (host->has_two_disks)
+		text_copy(settings->export_names[plan->path_count - 1], EXPORT_NAME_BYTES,
+			  OTHER_EXPORT_NAME);
 	text_copy(settings->holder, sizeof(settings->holder), host->life->name);
 	settings->policy = chance_one_in(3) ? PATH_FAILOVER : PATH_LEAST_BUSY;
 	settings->is_read_only = !plan->is_writer;
@@ -133,7 +137,8 @@ static void exit_when_idle(struct timer *timer)
 
 void client_host_start(struct client_host *host, enum start_kind kind, uint64_t wait)
 {
-	bool can_resume = host->life != NULL && host->life->became_ready != FOREVER;
+	bool can_resume =
+		host->life != NULL && host->life->became_ready != FOREVER && !host->is_detached;
 	struct life life = {
 		.host = host->index,
 		.is_writer = host->plan.is_writer,
@@ -151,6 +156,8 @@ void client_host_start(struct client_host *host, enum start_kind kind, uint64_t 
 	host->life = model_begin_life(&life);
 	host->state = CLIENT_STARTING;
 	host->wait = wait;
+	host->is_detached = false;
+	host->has_two_disks = kind == START_ON_TWO_DISKS;
 	host->process = process_create(life.name, host->index, host->plan.queue_count);
 	host->start = (struct task){.run = on_start};
 	host->review = (struct task){.run = on_review};

@@ -20,7 +20,8 @@ struct client_plan {
 enum start_kind {
 	START_FRESH,
 	START_TAKEOVER,
-	START_RESUME, /* fresh, if there is no session to resume */
+	START_ON_TWO_DISKS, /* its last target names another export */
+	START_RESUME,       /* fresh, if there is no session to resume */
 };
 
 enum client_state {
@@ -51,6 +52,8 @@ struct client_host {
 	unsigned run_count;
 	struct id export_id; /* as the latest life found it */
 	uint64_t epoch;
+	bool is_detached; /* its session is not to be resumed */
+	bool has_two_disks;
 
 	enum client_state state;
 	struct process *process;

@@ -122,6 +122,9 @@ static bool print_tallies(void)
 		[TALLY_WRITERS_DISPLACED] = "running writers displaced",
 		[TALLY_SESSIONS_RESUMED] = "sessions resumed by a new client",
 		[TALLY_CLIENTS_FAILED] = "clients that failed with cause",
+		[TALLY_HISTORIES_FORKED] = "writers that faced an earlier copy of the state",
+		[TALLY_TAKEOVERS_REFUSED] = "takeovers that could not be saved",
+		[TALLY_STARTS_ON_TWO_DISKS] = "starts with targets on two disks",
 	};
 	bool has_all = true;
 

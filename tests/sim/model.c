@@ -373,6 +373,21 @@ void model_replace_export(void)
 	medium_erase();
 }
 
+void model_fork_history(struct life *life)
+{
+	tally(TALLY_HISTORIES_FORKED, 1);
+	doom(life, "the server's state is an earlier copy");
+}
+
+bool model_has_written_since(const struct life *life, uint64_t time)
+{
+	FOR_EACH_OPERATION(write)
+		if (write->life == life && changes_data(write) && write->submitted > time &&
+		    write->acknowledged != FOREVER)
+			return true;
+	return false;
+}
+
 void model_begin(uint32_t block_bytes, uint32_t block_count, unsigned writers)
 {
 	model.writers = writers;

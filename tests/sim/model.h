@@ -68,3 +68,7 @@ void model_excuse_unflushed(void);
 /* Loses some of what is not durable. */
 void model_lose_cache(void);
 void model_replace_export(void);
+/* The server's history no longer has what this run has seen. */
+void model_fork_history(struct life *life);
+/* Whether it has submitted a write after that time, and had it acknowledged. */
+bool model_has_written_since(const struct life *life, uint64_t time);

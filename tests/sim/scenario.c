@@ -32,9 +32,22 @@ static struct client_plan plan_client(bool is_writer)
 	return plan;
 }
 
+/* A writer that has written since the copy was made must notice. The operator detaches the rest. */
+static void on_state_restored(uint64_t copied)
+{
+	model_excuse_all();
+	FOR_EACH_CLIENT(client) {
+		client->is_detached = true;
+		if (client->state != CLIENT_DOWN && model_has_written_since(client->life, copied))
+			model_fork_history(client->life);
+		else
+			client_host_kill(client, ENDING_KILL);
+	}
+}
+
 static void build(void)
 {
-	struct server_plan server = {.buffer_bytes = GIB};
+	struct server_plan server = {.buffer_bytes = GIB, .state_restored = on_state_restored};
 	uint32_t block_bytes = chance_one_in(16) ? 32768 : (uint32_t)CHANCE_PICK(512, 2048, 4096);
 
 	server.window = CHANCE_PICK(WINDOW_NONE, WINDOW_NONE, WINDOW_READS, WINDOW_WRITES);
@@ -104,6 +117,17 @@ static void fail_sync(struct client_host *client, uint64_t duration)
 static void run_short(struct client_host *client, uint64_t duration)
 {
 	shortage_until = max_u64(shortage_until, world_now() + duration);
+}
+
+static void fill_state_directory(struct client_host *client, uint64_t duration)
+{
+	run_short(client, duration);
+	server_host_fill_state_directory(duration);
+}
+
+static void fork_state(struct client_host *client, uint64_t duration)
+{
+	server_host_restart(CHANCE_PICK(ENDING_EXIT, ENDING_KILL), MISHAP_STATE_FORKED, duration);
 }
 
 static void stall_server(struct client_host *client, uint64_t duration)
@@ -183,6 +207,8 @@ static const struct fault {
 	{"slow the disk", slow_disk, 6},
 	{"fail a sync", fail_sync, 2},
 	{"run short", run_short, 3},
+	{"fill the state directory", fill_state_directory, 2},
+	{"fork the state", fork_state, 3},
 	{"stall the server", stall_server, 4},
 	{"stop the server", stop_server, 3},
 	{"kill the server", kill_server, 3},
@@ -339,16 +365,69 @@ static void check_restart(struct client_host *client)
 	require(client_host_is_working(client), "promise 5: %s is not let in", client->life->name);
 }
 
+static void check_refused_takeover(struct client_host *holder, struct client_host *rival)
+{
+	if (!client_host_is_working(holder) || holder->plan.timeout < RECOVERY_TIME ||
+	    !rival->plan.is_writer)
+		return;
+	client_host_kill(rival, ENDING_KILL);
+	server_host_fill_state_directory(RECOVERY_TIME);
+	client_host_start(rival, START_TAKEOVER, 0);
+	work_and_settle();
+	server_host_fill_state_directory(0);
+	cut_off_client(holder, 6 * SECOND); /* it needs its lease only to come back */
+	work_and_settle();
+	tally(TALLY_TAKEOVERS_REFUSED, 1);
+	require(!client_host_is_working(rival), "promise 5: a lease is granted but not saved");
+	require(client_host_is_working(holder), "promise 3: %s fails, though nobody took over",
+		holder->life->name);
+}
+
+/* The copy is of the running server's state, so only a later checkpoint can give it away. */
+static void check_restored_state(void)
+{
+	server_host_copy_state();
+	work_and_settle();
+	world_run_for(10 * SECOND);
+	server_host_restart(ENDING_KILL, MISHAP_STATE_FORKED, MILLISECOND);
+	work_and_settle();
+	await(server_host_is_healthy, "the server does not come back");
+}
+
+static void check_two_disks(struct client_host *client)
+{
+	if (client->plan.path_count == 1)
+		return;
+	client_host_kill(client, ENDING_KILL);
+	server_host_add_other_export();
+	await(server_host_is_healthy, "an export is not added");
+	client_host_start(client, START_ON_TWO_DISKS, CHANCE_PICK(0, 10 * SECOND));
+	tally(TALLY_STARTS_ON_TWO_DISKS, 1);
+	work_and_settle();
+}
+
+/* What holds only when nothing else goes wrong. */
+static void check_in_calm(void)
+{
+	if (chance_one_in(2)) {
+		check_idle_flush();
+		check_restart(&clients[0]);
+	}
+	if (client_count > 1 && chance_one_in(3))
+		check_refused_takeover(&clients[0], &clients[1]);
+	if (chance_one_in(6))
+		check_restored_state();
+	if (chance_one_in(6))
+		check_two_disks(&clients[0]);
+}
+
 uint64_t scenario_run(uint64_t seed, bool is_traced)
 {
 	world_begin(seed, is_traced);
 	build();
 	storm();
 	heal();
-	if (chance_one_in(2)) {
-		check_idle_flush();
-		check_restart(&clients[0]);
-	}
+	check_in_calm();
 	FOR_EACH_CLIENT(client)
 		client_host_stop(client, false);
 	await(clients_are_down, "a client does not stop");

@@ -10,7 +10,8 @@
 
 static struct {
 	struct server_plan plan;
-	struct sim_keeper keeper;
+	struct sim_keeper keeper, copy;
+	uint64_t copied; /* FOREVER if there is no copy */
 	struct store_faults faults;
 	struct id boot, export_id;
 	bool is_retired;
@@ -24,7 +25,7 @@ static struct {
 	bool is_serving; /* it has started, and has not been asked to stop */
 	enum mishap mishap;
 	uint64_t downtime;
-	struct task start, stop, stopped, reopen, evict;
+	struct task start, stop, stopped, reopen, evict, add_other;
 	struct timer boot_timer, exit_timer, operator_timer;
 } host;
 
@@ -50,12 +51,27 @@ static void add_export(void)
 	struct error error;
 
 	host.was_closed_cleanly = false;
+	host.keeper.full_until = 0;
 	for (;;) {
 		store = sim_store_open(&host.export_id, host.plan.window, &host.faults);
 		if (export_open(&host.server, &settings, store, &export, &error) == 0)
 			break;
 		require(world_now() < shortage_until, "%s", error.text);
 	}
+	export_start(export);
+}
+
+static void on_add_other(struct task *task)
+{
+	struct export_settings settings = {.name = OTHER_EXPORT_NAME, .writers = 1};
+	struct id id = id_random();
+	struct store *store = sim_store_open(&id, WINDOW_NONE, &host.faults);
+	struct export *export;
+	struct error error;
+
+	store->is_read_only = true;
+	require(export_open(&host.server, &settings, store, &export, &error) == 0, "%s",
+		error.text);
 	export_start(export);
 }
 
@@ -156,6 +172,7 @@ static void boot(struct timer *timer)
 	host.stopped = (struct task){.run = on_stopped};
 	host.reopen = (struct task){.run = on_reopen};
 	host.evict = (struct task){.run = on_evict};
+	host.add_other = (struct task){.run = on_add_other};
 	host.is_serving = true;
 	loop_post(host.process->home, &host.start);
 }
@@ -179,6 +196,31 @@ static void reboot(void)
 		model_lose_cache();
 }
 
+void server_host_copy_state(void)
+{
+	trace("world", "the server's state is copied");
+	keeper_wipe(&host.copy);
+	keeper_copy(&host.copy, &host.keeper);
+	host.copied = world_now();
+}
+
+static void fork_state(void)
+{
+	struct sim_keeper earlier;
+	uint64_t copied = host.copied;
+
+	keeper_init(&earlier);
+	keeper_copy(&earlier, &host.copy);
+	server_host_copy_state();
+	if (copied == FOREVER)
+		return;
+	trace("world", "the server's earlier state is restored");
+	keeper_wipe(&host.keeper);
+	keeper_copy(&host.keeper, &earlier);
+	keeper_wipe(&earlier);
+	host.plan.state_restored(copied);
+}
+
 static void end_process(enum ending ending)
 {
 	process_end(host.process, ending);
@@ -196,6 +238,8 @@ static void end_process(enum ending ending)
 		keeper_wipe(&host.keeper);
 		model_excuse_all();
 	}
+	if (host.mishap == MISHAP_STATE_FORKED)
+		fork_state();
 	if (!host.is_retired)
 		world_schedule(&host.boot_timer, host.downtime);
 }
@@ -231,6 +275,17 @@ void server_host_evict_somebody(void)
 {
 	if (host.is_serving)
 		loop_post(host.process->home, &host.evict);
+}
+
+void server_host_add_other_export(void)
+{
+	if (host.is_serving)
+		loop_post(host.process->home, &host.add_other);
+}
+
+void server_host_fill_state_directory(uint64_t duration)
+{
+	host.keeper.full_until = world_now() + duration;
 }
 
 void server_host_stall(uint64_t duration, bool is_one_thread)
@@ -287,12 +342,14 @@ void server_host_begin(const struct server_plan *plan)
 		.plan = *plan,
 		.faults.sync_failed = on_sync_failed,
 		.boot = id_random(),
+		.copied = FOREVER,
 		.boot_timer.expired = boot,
 		.operator_timer.expired = restart_damaged,
 		.exit_timer.expired = exit_when_idle,
 	};
 	host.export_id = id_random();
 	keeper_init(&host.keeper);
+	keeper_init(&host.copy);
 	boot(&host.boot_timer);
 }
 
@@ -309,5 +366,6 @@ bool server_host_is_down(void)
 
 void server_host_end(void)
 {
+	keeper_wipe(&host.copy);
 	keeper_wipe(&host.keeper);
 }

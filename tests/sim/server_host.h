@@ -6,6 +6,7 @@
 #include "tests/sim/world/store.h"
 
 #define EXPORT_NAME "disk"
+#define OTHER_EXPORT_NAME "other"
 
 struct server_plan {
 	enum window_kind window;
@@ -13,6 +14,8 @@ struct server_plan {
 	uint64_t buffer_bytes;
 	bool has_key;
 	enum toggle encrypt;
+	/* The state directory is now as it was at that time. */
+	void (*state_restored)(uint64_t copied);
 };
 
 /* What else happens while the server is down. */
@@ -21,6 +24,7 @@ enum mishap {
 	MISHAP_REBOOT,
 	MISHAP_OTHER_FILE,
 	MISHAP_STATE_LOST,
+	MISHAP_STATE_FORKED, /* it changes places with its copy; without one, it is copied */
 };
 
 /* A copy for the current process, or NULL for --no-auth. */
@@ -41,6 +45,11 @@ void server_host_stall(uint64_t duration, bool is_one_thread);
 void server_host_slow_disk(uint64_t duration);
 void server_host_fail_next_sync(void);
 void server_host_evict_somebody(void);
+/* No save works for that long, or until the export is opened again. */
+void server_host_fill_state_directory(uint64_t duration);
+void server_host_copy_state(void);
+/* One that nobody must open, until the server ends. */
+void server_host_add_other_export(void);
 
 /* Ends the disk's faults, as an operator would. */
 void server_host_repair(void);

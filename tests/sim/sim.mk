@@ -34,7 +34,16 @@ MUTANT_failed-sync := server/export/export.c 4
 EDIT_failed-sync := s/history->writers.count = 0;//
 MUTANT_lease := server/export/lease.c [35]
 EDIT_lease := s/i < table->count && !terms->is_takeover/false/
-MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease
+MUTANT_other-branch := server/export/history.c 4
+EDIT_other-branch := s/return !id_is_set(&checkpoint->branch);/return true;/
+MUTANT_earlier-checkpoint := server/export/history.c 4
+EDIT_earlier-checkpoint := s/checkpoint->serial <= history->branches\[i\].serial/true/
+MUTANT_refused-takeover := server/export/lease.c 3
+EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/
+MUTANT_two-disks := client/remote/survey.c 4
+EDIT_two-disks := s/remote->settings.path_count > 1/false/
+MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease other-branch \
+	earlier-checkpoint refused-takeover two-disks
 MUTANT_FOLDER := $(BUILD)/obj/mutants
 
 $(MUTANTS:%=$(MUTANT_FOLDER)/%.c): $(MUTANT_FOLDER)/%.c: $$(firstword $$(MUTANT_$$*)) tests/sim/sim.mk

@@ -124,7 +124,7 @@ def test_a_session_and_its_token_cannot_be_borrowed(native):
 
 def test_a_connection_has_the_features_that_both_ends_know(native):
     server, _ = start(native, writers=3)
-    for offered, agreed in (0, 0), (1 << 63, 0), (2**64 - 1, wire.ADDRESSES):
+    for offered, agreed in (0, 0), (1 << 63, 0), (2**64 - 1, wire.ADDRESSES | wire.CHECKPOINTS):
         rogue = Rogue(server).open("a", features=offered)
         assert rogue.grant.features == agreed
         assert rogue.read(rogue.grant.window, 4 * KiB, 512) == CONTENTS[4 * KiB:][:512]

@@ -5,11 +5,11 @@ from collections import namedtuple
 from struct import pack, unpack, unpack_from
 
 (HELLO, REFUSAL, TLS, ECHO, PING, PONG, LIST, LOOKUP, EXPORT, OPEN, OPENED, FENCE, FENCED, CLOSE,
- CLOSED, TEST, TEST_READY, TEST_WRITTEN) = range(1, 19)
+ CLOSED, TEST, TEST_READY, TEST_WRITTEN, CHECKPOINT) = range(1, 20)
 READ, WRITE, FLUSH, TRIM, ZERO, CACHE, EXTENTS = range(7)
 OK, IO_ERROR, INVALID, NO_SPACE, READ_ONLY = range(5)
 INLINE = 0x80
-ADDRESSES = 1
+ADDRESSES, CHECKPOINTS = 1, 2
 OPEN_WRITE, OPEN_TAKEOVER, OPEN_ENCRYPT, OPEN_PLAIN = 1, 2, 4, 8
 OPENED_ENCRYPTED, OPENED_WINDOW_READS, OPENED_WINDOW_WRITES = 1, 2, 4
 FRAME_MESSAGE, FRAME_WRITE, FRAME_READ, FRAME_RESPONSE = range(1, 5)
@@ -51,8 +51,10 @@ def export(text=b"disk", size=1 << 20, block_bytes=4096, flags=0):
 
 
 def open_(flags, session=SOME_ID, generation=1, path=0, queues=1, holder=b"rogue", features=0):
-    return header(OPEN, flags) + pack("<Q16sQ16sQQQ5I4x128s", features, session, generation,
-                                      session, 1, 0, 0, path, queues, DEPTH, 65536, 8, holder)
+    checkpoint = bytes(24) if features & CHECKPOINTS else b""
+    return header(OPEN, flags) + pack(
+        "<Q16sQ16sQQQ5I4x128s", features, session, generation, session, 1, 0, 0, path, queues,
+        DEPTH, 65536, 8, holder) + checkpoint
 
 
 def opened(flags=0, size=1 << 20, staging_bytes=1 << 20, queues=1, depth=DEPTH,

@@ -192,13 +192,24 @@ def test_a_client_that_is_told_to_stop_waits_to_flush(native):
     server = native.start_server(native.image(SIZE))
     relay = Relay(server)
     client = native.start_client(relay.target)
-    Churn(client).stop()
-    relay.cut()
-    client.wait_for_log("reconnecting")
+    disk = client.connect()
+
+    def is_cut_off_before_the_idle_flush():
+        relay.mend()
+        disk.pwrite(DATA, 0)
+        relay.cut()
+        client.wait_for(lambda: client.status()["state"] == "reconnecting", "the outage")
+        return client.status()["unflushed"]
+
+    def flushes():
+        return server.status()["exports"][0]["counters"]["flushes"]
+    client.wait_for(is_cut_off_before_the_idle_flush, "an unflushed write")
+    before = flushes()
     client.signal(signal.SIGTERM)
     client.wait_for(lambda: not native.exists(client.socket), "the socket to go")
     relay.mend()
     assert client.wait() == 0
+    assert flushes() > before
 
 
 class FlappingRelay(Relay):

@@ -7,6 +7,7 @@ struct file {
 	struct record record;
 	struct holding holding;
 	struct list node;
+	const struct sim_keeper *keeper;
 	char name[128];
 	char *text;
 	char *opened_text; /* NULL while closed */
@@ -15,7 +16,9 @@ struct file {
 static int save_file(struct record *record, const char *text, struct error *error)
 {
 	struct file *file = container_of(record, struct file, record);
-	int err = shortage_strikes("save", error);
+	int err = world_now() < file->keeper->full_until
+			  ? error_set(error, -ENOSPC, "the state directory is full")
+			  : shortage_strikes("save", error);
 
 	/* A save may fail at its last step, the folder's sync. */
 	if (err == 0 || chance_one_in(4)) {
@@ -58,24 +61,31 @@ static struct file *find_file(const struct sim_keeper *keeper, const char *name)
 	return NULL;
 }
 
-static int open_file(const struct keeper *base, const char *name, bool may_create,
+static struct file *add_file(struct sim_keeper *keeper, const char *name, const char *text)
+{
+	struct file *file = world_allocate(sizeof(*file));
+
+	file->keeper = keeper;
+	text_copy(file->name, sizeof(file->name), name);
+	file->text = strdup(text);
+	list_append(&keeper->files, &file->node);
+	return file;
+}
+
+static int open_file(const struct keeper *base, const char *name, unsigned flags,
 		     struct record **record, struct error *error)
 {
 	struct sim_keeper *keeper = container_of(base, struct sim_keeper, keeper);
 	struct file *file = find_file(keeper, name);
 
-	if (file == NULL && !may_create)
+	if (file == NULL && !(flags & RECORD_CREATE))
 		return error_set(error, -ENOENT, "there is no record %s", name);
 	if (file != NULL && file->opened_text != NULL)
 		return error_set(error, -EBUSY, "the record %s is held", name);
-	if (file == NULL) {
-		file = world_allocate(sizeof(*file));
-		text_copy(file->name, sizeof(file->name), name);
-		file->text = strdup("");
-		list_append(&keeper->files, &file->node);
-	}
+	if (file == NULL)
+		file = add_file(keeper, name, "");
 	file->opened_text = strdup(file->text);
-	file->record = (struct record){save_file, close_file, file->name, file->opened_text};
+	file->record = (struct record){save_file, close_file, file->name, file->opened_text, NULL};
 	process_hold(&file->holding, "an open record", unlock_file);
 	*record = &file->record;
 	return 0;
@@ -93,4 +103,10 @@ void keeper_wipe(struct sim_keeper *keeper)
 		assert(file->opened_text == NULL);
 		delete_file(file);
 	}
+}
+
+void keeper_copy(struct sim_keeper *to, const struct sim_keeper *from)
+{
+	list_for_each(file, &from->files, struct file, node)
+		add_file(to, file->name, file->text);
 }

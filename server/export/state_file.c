@@ -1,0 +1,185 @@
+/* Keeps an export's history in its state file. */
+#include <string.h>
+
+#include "common/base/log.h"
+#include "server/session/peer.h"
+
+/* Saving. */
+
+static void save_work(struct job *job)
+{
+	struct export *export = container_of(job, struct export, save.job);
+
+	export->save.result =
+		fields_save(export->record, export->saving_fields, &export->save.error);
+}
+
+static void save_done(struct job *job);
+
+static void start_save(struct export *export)
+{
+	export->saving_version = export->version;
+	export->saving_checkpoint = history_latest(&export->history);
+	export->saving_fields = history_fields(&export->history);
+	export_run_job(export, &export->save, save_work, save_done);
+}
+
+static void announce_checkpoint(struct export *export)
+{
+	struct wire_checkpoint_message message = {wire_header(WIRE_CHECKPOINT, 0),
+						  checkpoint_to_wire(&export->saved_checkpoint)};
+
+	list_for_each(peer, &export->peers, struct peer, export_node)
+		if ((peer->state == PEER_OPEN || peer->state == PEER_FINISHING) &&
+		    (peer->grant.features & WIRE_FEATURE_CHECKPOINTS))
+			channel_send(&peer->channel, &message, sizeof(message));
+}
+
+static void on_saved(struct export *export)
+{
+	if (export->state_trouble.text[0] != '\0')
+		log_info("%s: its state is saved again", export->name);
+	export->state_trouble.text[0] = '\0';
+	export->saved_version = export->saving_version;
+	if (export->saved_checkpoint.serial != export->saving_checkpoint.serial) {
+		export->saved_checkpoint = export->saving_checkpoint;
+		announce_checkpoint(export);
+	}
+}
+
+static void on_save_failed(struct export *export, const struct error *error)
+{
+	if (strcmp(export->state_trouble.text, error->text) != 0)
+		log_limited(LOG_LEVEL_ERROR, "%s: no new writer can connect: %s", export->name,
+			    error->text);
+	export->state_trouble = *error;
+	list_for_each(peer, &export->peers, struct peer, export_node)
+		if (peer->state == PEER_ADMITTED && peer->history_version > export->saved_version)
+			peer_dismiss(peer, -EAGAIN, error);
+}
+
+static void save_done(struct job *job)
+{
+	struct export *export = container_of(job, struct export, save.job);
+
+	export->save.is_running = false;
+	if (export->save.result == 0)
+		on_saved(export);
+	else
+		on_save_failed(export, &export->save.error);
+	if (export->version != export->saving_version)
+		start_save(export);
+	export_review(export);
+}
+
+void export_save_history(struct export *export)
+{
+	if (export->record == NULL)
+		return;
+	export->version++;
+	if (!export->save.is_running)
+		start_save(export);
+}
+
+void export_add_checkpoint(struct export *export)
+{
+	if (export->record == NULL)
+		return;
+	history_advance(&export->history, &export->instance);
+	export_save_history(export);
+	if (export->branch_version == 0)
+		export->branch_version = export->version;
+}
+
+/* Watching. */
+
+static void look_work(struct job *job)
+{
+	struct export *export = container_of(job, struct export, save.job);
+
+	export->state_looks_sound = export->record->looks_sound(export->record);
+}
+
+static void look_done(struct job *job)
+{
+	struct export *export = container_of(job, struct export, save.job);
+
+	export->save.is_running = false;
+	if (!export->state_looks_sound || export->version != export->saving_version)
+		export_save_history(export);
+	export_review(export);
+}
+
+void export_check_state_file(struct export *export)
+{
+	if (export->record == NULL || export->save.is_running)
+		return;
+	/* A failed save may have held the only note of lost writes. */
+	if (export->saved_version < export->version)
+		start_save(export);
+	else if (export->record->looks_sound != NULL)
+		export_run_job(export, &export->save, look_work, look_done);
+}
+
+/* Opening. */
+
+/* Growth sets the time too, so it hides any write. */
+static bool was_written(const struct store_stamp *left, const struct store_stamp *found)
+{
+	return left->modified != 0 && found->modified != 0 && found->size == left->size &&
+	       found->modified != left->modified;
+}
+
+/* NULL if the source is as the history left it, as far as that shows. */
+static const char *describe_change(const struct history *history, const struct store *store)
+{
+	if (store->was_created)
+		return "was missing, and is now a new, empty file";
+	if (store->first_stamp.modified != 0 && store->first_stamp.modified < history->synced_time)
+		return "is older than when it was last exported, like a snapshot";
+	if (was_written(&history->stamp, &store->first_stamp))
+		return "was written to while it was not exported";
+	return NULL;
+}
+
+/* No lock keeps other programs off a source while it is not exported. */
+static void notice_change(struct export *export)
+{
+	struct history *history = &export->history;
+	const char *change = describe_change(history, export->store);
+
+	history->stamp = (struct store_stamp){0};
+	if (change == NULL)
+		return;
+	if (history->writers.count > 0)
+		log_warning("%s: %s %s, so its waiting writers cannot resume; check that it is the "
+			    "right file, then attach them afresh",
+			    export->name, export->source, change);
+	else if (history->branch_count > 0)
+		log_info("%s: %s %s", export->name, export->source, change);
+	history->writers.count = 0;
+	history->branch_count = 0;
+	history->synced_time = 0;
+}
+
+int export_open_history(struct export *export, struct error *error)
+{
+	const struct server_world *world = &export->server->world;
+	char name[64];
+
+	text_format(name, sizeof(name), "export-%s", id_text(&export->store->id).text);
+
+	int err = world->keeper->open(world->keeper, name, RECORD_CREATE, &export->record, error);
+
+	if (err == -EBUSY)
+		return error_set(error, -EEXIST,
+				 "another running export has the same identity; give each its own "
+				 "--id");
+	if (err == 0)
+		err = history_load(&export->history, export->record, &world->boot, error);
+	if (err < 0)
+		return err;
+	notice_change(export);
+	export->saved_checkpoint = history_latest(&export->history);
+	return fields_save(export->record, history_fields(&export->history), error);
+}

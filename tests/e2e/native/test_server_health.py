@@ -1,0 +1,112 @@
+"""A source or a state directory that has gone is reported, and a refused takeover does no harm."""
+
+import os
+import re
+import shutil
+import time
+
+import pytest
+
+from harness import Client, KiB, MiB, assert_explains, pattern
+from harness.outage import assert_fails_for_good, state_files
+
+DATA = pattern(4 * KiB)
+
+
+def refusal(server, *arguments, **options):
+    result = server.control(*arguments, check=False, **options)
+    assert result.status == 1, repr(result)
+    return result.stderr
+
+
+def wait_for_health(server, is_healthy):
+    server.wait_for(lambda: server.status()["healthy"] == is_healthy, f"health to be {is_healthy}")
+    return server.status()["reason"]
+
+
+def test_a_deleted_source_is_served_reported_and_can_be_rescued(native):
+    image = native.image(MiB)
+    client = native.serve(image)
+    server, disk = client.server, client.connect()
+    os.replace(native.image(MiB, "other"), image)
+    assert_explains(refusal(server, "remove", "disk"), "deleted or replaced", "--force")
+    reason = wait_for_health(server, False)
+    assert_explains(reason, image, "deleted or replaced")
+    assert reason in server.log
+    assert_explains(refusal(server, "status", safe_to_restart=True), "deleted")
+
+    disk.pwrite(DATA, 0)
+    client.stop()
+    native.run(re.search("'(cp .*)'", reason)[1].replace("NEW-FILE", native.path("rescued")))
+    assert native.read(native.path("rescued"), 0, len(DATA)) == DATA
+    assert_explains(refusal(server, "remove", "disk", force=True), "removed", "data is gone")
+
+
+def test_a_source_that_was_moved_is_noticed_without_any_client(native):
+    image, moved = native.image(MiB), native.path("moved")
+    server = native.start_server(image, read_only=True)
+    os.rename(image, moved)
+    assert_explains(wait_for_health(server, False), image, moved)
+    assert_explains(refusal(server, "status", safe_to_restart=True), moved)
+    os.rename(moved, image)
+    wait_for_health(server, True)
+    os.rename(image, moved)
+    assert_explains(server.control("remove", "disk").stderr, moved)
+
+
+def test_a_state_directory_that_has_gone_is_unhealthy_until_it_is_back(native):
+    client = native.serve(native.image(MiB))
+    server, disk = client.server, client.connect()
+    shutil.rmtree(server.options["state_dir"])
+    assert_explains(wait_for_health(server, False), server.options["state_dir"])
+    assert_explains(refusal(server, "status", safe_to_restart=True), "state file")
+    disk.pwrite(DATA, 0)
+    os.mkdir(server.options["state_dir"])
+    wait_for_health(server, True)
+    server.kill()
+    server.start()
+    assert disk.pread(len(DATA), 0) == DATA
+
+
+def test_a_takeover_that_cannot_be_saved_does_not_disturb_the_holder(native):
+    holder = native.serve(native.image(MiB))
+    server, disk = holder.server, holder.connect()
+    state, = state_files(server)
+    os.mkdir(f"{state}.new")
+    rival = Client(native, server, takeover=True)
+    assert_explains(rival.refused(), "state file")
+    disk.pwrite(DATA, 0)
+    assert holder.status()["last_error"] is None
+
+    # Its lease is on record, so it needs no save to come back.
+    holder.pause()
+    server.wait_for_log("no heartbeat")
+    holder.resume()
+    assert disk.pread(len(DATA), 0) == DATA
+
+    os.rmdir(f"{state}.new")
+    wait_for_health(server, True)
+    server.kill()
+    server.start()
+    assert disk.pread(len(DATA), 0) == DATA
+    rival.start()
+    assert_fails_for_good(holder, disk, "another writer")
+
+
+def test_a_takeover_that_is_refused_its_memory_gives_the_lease_back(native):
+    server = native.start_server(native.pinnable_image(MiB), data_path="one-sided", encrypt=None)
+    holder = native.start_client(server, encrypt="off")
+    disk = holder.connect()
+    assert_explains(Client(native, server, takeover=True, encrypt="on").refused(), "one-sided")
+    disk.pwrite(DATA, 0)
+    assert [each["id"] for each in server.status()["exports"][0]["sessions"]] == [
+        holder.status()["session"]]
+
+
+@pytest.mark.soak
+def test_each_further_writer_on_a_host_starts_as_soon_as_the_second(native):
+    server = native.start_server(native.image(MiB), writers=8)
+    for _ in range(8):
+        began = time.monotonic()
+        native.start_client(server, state_dir=native.path("shared"), queues=1)
+    assert time.monotonic() - began < 6, "it has waited a second or two for each earlier writer"

@@ -1,0 +1,141 @@
+"""When in doubt about which disk this is, stop and say so."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from harness import Client, KiB, MiB, Server, assert_explains, pattern
+from harness.outage import assert_fails_for_good, state_files, wait_for_paths
+from harness.relay import Relay
+
+OLD, NEW = pattern(4 * KiB, 1), pattern(4 * KiB, 2)
+
+
+def state_of(program):
+    path, = (path for path in state_files(program) if path.endswith(".json"))
+    return json.loads(Path(path).read_text())
+
+
+def write_durably(disk, data):
+    disk.pwrite(data, 0)
+    disk.flush()
+
+
+def copy_state(source, destination):
+    shutil.rmtree(destination, ignore_errors=True)
+    shutil.copytree(source, destination)
+
+
+@pytest.mark.parametrize("identity, word", [(None, "different disks"), ("same", "stale copy")])
+def test_targets_on_two_disks_fail_the_start_whichever_answers_first(native, identity, word):
+    slow, quick = (native.start_server(native.image(MiB, name), id=identity) for name in "ab")
+    relay, watched = Relay(slow), Relay(quick)
+    relay.freeze()
+    client = Client(native, relay.target, watched.target, takeover=True).spawn()
+    client.wait_for(lambda: watched.carried > 20 * KiB, "the quick target's answers")
+    client.wait_for(lambda: client.status()["export"], "its look-up")
+    relay.mend()
+    client.wait_for(lambda: not client.running or native.exists(client.socket), "the verdict")
+    assert not client.running and client.wait() == 1
+    assert_explains(client.log, word, relay.target, watched.target)
+    assert [state_of(server)["epoch"] for server in (slow, quick)] == [0, 0]
+
+
+def test_a_path_that_fails_during_the_start_is_logged(native):
+    server, absent = native.start_server(native.image(MiB)), Server(native)
+    client = native.start_client(absent.address, server)
+    assert f"path down: {absent.address}" in client.log
+    client.stop()
+    server.stop()
+    log = client.refused()
+    assert log.count(f"{absent.address}:") == log.count(f"{server.address}:") == 1
+
+
+@pytest.mark.soak
+def test_a_silent_target_only_delays_the_start(native):
+    server = native.start_server(native.image(MiB))
+    relay = Relay(server)
+    relay.freeze()
+    client = native.start_client(relay.target, server)
+    relay.mend()
+    wait_for_paths(client, True, True)
+
+
+@pytest.mark.parametrize("has_moved_on", [False, True], ids=["behind", "beside"])
+def test_no_client_resumes_on_the_copy_that_was_left_behind(native, has_moved_on):
+    old = native.start_server(f"disk={native.image(MiB, 'old')}", id="chosen", writers=2)
+    new = Server(native, f"disk={native.path('new')}", id="chosen", listen=old.address)
+    clients = [native.start_client(old), native.start_client(old, read_only=True)]
+    writer, reader = disks = [client.connect() for client in clients]
+    write_durably(writer, OLD)
+    old.stop()
+    shutil.copy(native.path("old"), native.path("new"))
+    copy_state(old.options["state_dir"], new.options["state_dir"])
+    new.start()
+    write_durably(writer, NEW)
+    assert reader.pread(len(NEW), 0) == NEW
+    new.stop()
+
+    if has_moved_on:
+        elsewhere = Server(native, *old.arguments, id="chosen", writers=2,
+                           state_dir=old.options["state_dir"])
+        for _ in range(3):
+            other = native.start_client(elsewhere.start())
+            write_durably(other.connect(), OLD)
+            other.stop()
+            elsewhere.stop()
+        assert state_of(old)["branches"][-1]["serial"] > state_of(new)["branches"][-1]["serial"]
+    old.start()
+    assert_fails_for_good(clients[0], disks[0], "stale copy")
+    clients[1].wait_for_log("I/O fails from now on")
+    assert_explains(clients[1].status()["reason"], "stale copy")
+    clients[1].stop(status=1)
+    assert native.read(native.path("old"), 0, len(OLD)) == OLD
+
+
+def wait_for_checkpoint(client, field):
+    """Of the writes so far. The answer to a later request proves that the client has heard."""
+    server = client.server
+    server.wait_for(lambda: field(state_of(server)), "a checkpoint")
+    size = client.status()["size_bytes"] + MiB
+    server.control("resize", "disk", str(size))
+    client.wait_for(lambda: client.status()["size_bytes"] == size, "a later heartbeat")
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_no_writer_resumes_on_state_that_was_copied_from_the_running_server(native, end):
+    client = native.serve(native.image(MiB))
+    server, disk = client.server, client.connect()
+    copy_state(server.options["state_dir"], native.path("backup"))
+    branches = state_of(server)["branches"]
+    write_durably(disk, NEW)
+    if end == "kill":
+        wait_for_checkpoint(client, lambda state: state["branches"] != branches)
+    getattr(server, end)()
+    copy_state(native.path("backup"), server.options["state_dir"])
+    server.start()
+    assert_fails_for_good(client, disk, "restored")
+
+
+def test_a_start_that_admits_no_writer_takes_no_place_in_the_history(native):
+    client = native.serve(native.image(MiB))
+    server, disk = client.server, client.connect()
+    write_durably(disk, NEW)
+    server.stop()
+    branches = state_of(server)["branches"]
+    Server(native, *server.arguments, state_dir=server.options["state_dir"]).start().kill()
+    assert state_of(server)["branches"] == branches
+    server.start()
+    assert disk.pread(len(NEW), 0) == NEW
+
+
+@pytest.mark.parametrize("kind, name, cache", [
+    ("qcow2", "qcow2", None), ("vmdk", "VMDK", "none"), ("vhdx", "VHDX", None)])
+def test_another_programs_image_format_gets_a_warning(native, kind, name, cache):
+    image = native.path("image")
+    native.run(["qemu-img", "create", "-f", kind, image, "1M"])
+    server = native.start_server(image, native.image(MiB, "raw"), cache=cache)
+    warning, = (line for line in server.log.splitlines() if "begins like" in line)
+    assert_explains(warning, image, name, "qemu-img convert", "Other image formats")
