@@ -2,10 +2,12 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "common/base/log.h"
 #include "server/commands.h"
 #include "server/daemon.h"
+#include "server/export/image_note.h"
 
 struct run_settings {
 	const char *config;
@@ -33,11 +35,27 @@ static bool is_same_file(const char *a, const char *b)
 	return of_a.st_dev == of_b.st_dev && of_a.st_ino == of_b.st_ino;
 }
 
-/* It opens nothing, since the server may be running. */
+static int check_not_lost(const struct config *config, const struct export_settings *settings,
+			  struct error *error)
+{
+	struct state_folder state;
+	struct image_note note;
+
+	if (source_is_memory(settings->store.source) || access(settings->store.source, F_OK) == 0)
+		return 0;
+	if (state_folder_init(&state, config->settings.service.state_dir, error) < 0 ||
+	    image_note_find(&state.keeper, settings, &note, error) < 0)
+		return -EINVAL;
+	return note.exists ? error_set(error, -ENOENT, "%s", note.loss.text) : 0;
+}
+
+/* It opens no source, since the server may be running. */
 static int check_source(const struct config *config, unsigned index, struct error *error)
 {
 	const struct store_settings *store = &config->exports[index].store;
 
+	if (check_not_lost(config, &config->exports[index], error) < 0)
+		return -EINVAL;
 	if (source_check(store, error) < 0)
 		return error_prefix(error, -EINVAL, "source %s", store->source);
 	for (unsigned i = 0; i < index; i++) {

@@ -40,6 +40,8 @@ static void display_export(const struct display *display, json_object *export)
 	printf("export %s: %s\n", report_text(export, "name").text,
 	       display_state(display, export).text);
 	display_field("source", export, "source");
+	if (!report_has(export, "id"))
+		return;
 	display_line("disk", "%s, %s, %s, cache %s",
 		     size_text(report_number(export, "size_bytes")).text,
 		     report_flag(export, "read_only") ? "read-only" : "read-write",

@@ -5,6 +5,8 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
+#include "server/export/image_note.h"
+#include "server/manage/absent.h"
 #include "server/manage/manage.h"
 
 #define RETRY_PAUSE (50 * MILLISECOND)
@@ -72,33 +74,54 @@ static int try_window(const struct daemon *daemon, const struct store *store, st
 	return err < 0 && err != -ENODEV ? error_prefix(error, err, "--data-path one-sided") : 0;
 }
 
-int daemon_open_export(struct daemon *daemon, const struct export_settings *settings,
-		       struct export **export, struct error *error)
+static int open_store(const struct daemon *daemon, const struct export_settings *settings,
+		      const struct image_note *note, struct store **store, struct error *error)
 {
 	struct store_settings store_settings = settings->store;
 	uint64_t pinnable = daemon_listens_on_rdma(daemon) ? host_pinnable_bytes() : UINT64_MAX;
-	struct store *store;
 
+	store_settings.must_exist = note->exists;
 	store_settings.pinnable_bytes =
 		pinnable == UINT64_MAX ? pinnable
 				       : pinnable - min_u64(pinnable, least_client_bytes());
 
-	int err = store_open(&store_settings, &store, error);
+	int err = store_open(&store_settings, store, error);
 
+	if (err == -ENOENT && note->exists)
+		*error = note->loss;
+	return err;
+}
+
+int daemon_open_export(struct daemon *daemon, const struct export_settings *settings,
+		       struct export **export, struct error *error)
+{
+	const struct keeper *keeper = daemon->server.world.keeper;
+	const char *source = settings->store.source;
+	struct image_note note;
+	struct store *store;
+	int err = image_note_find(keeper, settings, &note, error);
+
+	if (err < 0)
+		return err;
+	err = open_store(daemon, settings, &note, &store, error);
 	if (err < 0)
 		return err;
 
 	bool was_created = store->was_created;
 
-	if (store_settings.data_path == DATA_PATH_ONE_SIDED)
+	if (settings->store.data_path == DATA_PATH_ONE_SIDED)
 		err = try_window(daemon, store, error);
+	if (err == 0 && note.is_wanted && !note.exists)
+		err = image_note_write(keeper, source, error);
 	if (err < 0)
 		store->ops->close(store);
 	else
 		err = export_open(&daemon->server, settings, store, export, error);
 	/* The next try would take it for the file that its writers knew. */
 	if (err < 0 && was_created)
-		unlink(store_settings.source);
+		unlink(source);
+	if (err < 0 && was_created && note.is_wanted)
+		image_note_remove(keeper, source);
 	return err;
 }
 
@@ -143,10 +166,13 @@ static uint64_t patience_for(const struct daemon *daemon, int code)
 	}
 }
 
+/* One that is configured waits here only for a handover, since it would hold up the others. */
 static int add_export(struct daemon *daemon, const struct export_settings *settings,
-		      struct error *error)
+		      uint64_t start_time, struct error *error)
 {
-	struct patience patience = {.began = clock_now()};
+	bool is_configured = settings->origin == EXPORT_FROM_CONFIG;
+	struct patience patience = {.began = is_configured ? start_time : clock_now()};
+	uint64_t most = is_configured ? HANDOVER_TIME : FOREVER;
 	struct export *export;
 	int err = access_check_rules(&settings->access, daemon->keyring, error);
 
@@ -154,10 +180,45 @@ static int add_export(struct daemon *daemon, const struct export_settings *setti
 		return err;
 	do
 		err = daemon_open_export(daemon, settings, &export, error);
-	while (err < 0 &&
-	       wait_and_retry(daemon, &patience, patience_for(daemon, err), &err, error));
+	while (err < 0 && wait_and_retry(daemon, &patience,
+					 min_u64(patience_for(daemon, err), most), &err, error));
 	if (err == 0)
 		export_start(export);
+	if (err == 0 || err == -ECANCELED || !is_configured)
+		return err;
+	absent_add(daemon, settings, err, error);
+	return 0;
+}
+
+/* NULL if there is an export to serve, or none was asked for. */
+static const struct absent_export *most_hopeful_absent(const struct daemon *daemon)
+{
+	const struct absent_export *best = NULL;
+
+	if (!list_is_empty(&daemon->server.exports))
+		return NULL;
+	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
+		if (best == NULL ||
+		    patience_for(daemon, absent->code) > patience_for(daemon, best->code))
+			best = absent;
+	return best;
+}
+
+/* Fails if no export can be served. It logs the absent ones, but for the one in the error. */
+static int await_an_export(struct daemon *daemon, uint64_t start_time, struct error *error)
+{
+	struct patience patience = {.began = start_time};
+	const struct absent_export *best;
+	int err;
+
+	do {
+		best = most_hopeful_absent(daemon);
+		err = best != NULL ? error_set(error, best->code, "%s", best->reason.text) : 0;
+	} while (err < 0 &&
+		 wait_and_retry(daemon, &patience, patience_for(daemon, err), &err, error));
+	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
+		if (absent != best)
+			absent_log(absent);
 	return err;
 }
 
@@ -228,6 +289,8 @@ static int add_listener(struct daemon *daemon, unsigned index, struct error *err
 static int announce(struct daemon *daemon, struct error *error)
 {
 	const struct export *first = list_first(&daemon->server.exports, struct export, node);
+	bool is_alone = first != NULL && first->node.next == first->node.prev &&
+			list_is_empty(&daemon->server.absent_exports);
 	char target[1024];
 
 	list_for_each(export, &daemon->server.exports, struct export, node)
@@ -236,8 +299,7 @@ static int announce(struct daemon *daemon, struct error *error)
 	if (daemon->keyring == NULL)
 		log_warning("with --no-auth, anybody who can reach this host can open its exports");
 	/* With several exports, --run gets the address alone. */
-	banner_target(daemon, first != NULL && first->node.next == first->node.prev ? first : NULL,
-		      target, sizeof(target));
+	banner_target(daemon, is_alone ? first : NULL, target, sizeof(target));
 	return service_ready(&daemon->service, "target", target, error);
 }
 
@@ -245,10 +307,13 @@ static int start_serving(struct daemon *daemon, const struct export_settings *ex
 			 unsigned export_count, struct error *error)
 {
 	const struct listen_addresses *listen = &daemon->settings.listen;
+	uint64_t start_time = clock_now();
 	int err = 0;
 
 	for (unsigned i = 0; i < export_count && err == 0; i++)
-		err = add_export(daemon, &exports[i], error);
+		err = add_export(daemon, &exports[i], start_time, error);
+	if (err == 0)
+		err = await_an_export(daemon, start_time, error);
 	for (unsigned i = 0; i < listen->count && err == 0; i++)
 		err = add_listener(daemon, i, error);
 	return err < 0 ? err : announce(daemon, error);
@@ -287,6 +352,12 @@ static void on_stopped(struct task *task)
 	loop_stop(container_of(task, struct daemon, stopped)->service.home);
 }
 
+static void begin_stop(struct daemon *daemon)
+{
+	absent_drop_all(daemon);
+	server_stop(&daemon->server, &daemon->stopped);
+}
+
 static void on_stop_asked(struct service *service)
 {
 	struct daemon *daemon = container_of(service, struct daemon, service);
@@ -296,7 +367,7 @@ static void on_stop_asked(struct service *service)
 	if (service->stop_count == 1)
 		daemon->since = clock_now();
 	if (daemon->server.stopped == NULL)
-		server_stop(&daemon->server, &daemon->stopped);
+		begin_stop(daemon);
 	else
 		log_info("still waiting for the disks; SIGKILL ends that, and loses no flushed "
 			 "write");
@@ -319,7 +390,7 @@ static void serve(struct daemon *daemon, const struct export_settings *exports, 
 	daemon->obstacle.text[0] = '\0';
 	log_forget_problem();
 	if (err < 0)
-		server_stop(&daemon->server, &daemon->stopped);
+		begin_stop(daemon);
 	daemon_resume_reloads(daemon);
 	loop_run(daemon->service.home);
 	if (daemon->server.stop_result < 0 && daemon->service.exit_status == EXIT_OK)

@@ -160,6 +160,14 @@ struct export *server_find_export(struct server *server, const char *name)
 	return NULL;
 }
 
+struct absent_export *server_find_absent(struct server *server, const char *name)
+{
+	list_for_each(absent, &server->absent_exports, struct absent_export, node)
+		if (strcmp(absent->settings.name, name) == 0)
+			return absent;
+	return NULL;
+}
+
 static void review(struct task *task)
 {
 	struct server *server = container_of(task, struct server, review);
@@ -221,5 +229,6 @@ void server_init(struct server *server, const struct server_world *world,
 		.review.run = review,
 	};
 	list_init(&server->exports);
+	list_init(&server->absent_exports);
 	list_init(&server->peers);
 }

@@ -36,6 +36,15 @@ struct server_listener {
 	struct link_listener *listener;
 };
 
+/* A configured export that cannot be opened yet. */
+struct absent_export {
+	struct list node;
+	struct export_settings settings;
+	int code;
+	struct error reason;
+	uint64_t since;
+};
+
 struct server {
 	struct server_world world;
 	struct server_settings settings;
@@ -44,6 +53,7 @@ struct server {
 	unsigned listener_count;
 	struct list exports;
 	unsigned closing_export_count; /* these have left the list */
+	struct list absent_exports;    /* the owner's, who empties it before a stop */
 	struct list peers;
 	unsigned next_worker;
 
@@ -64,6 +74,8 @@ int server_listen(struct server *server, const struct transport *transport,
 
 /* Includes one that is being retired, until its store is being closed. */
 struct export *server_find_export(struct server *server, const char *name);
+
+struct absent_export *server_find_absent(struct server *server, const char *name);
 
 /* Retires every export, closes every link, and then defers `stopped`. */
 void server_stop(struct server *server, struct task *stopped);

@@ -89,6 +89,8 @@ static int check_room(struct daemon *daemon, const char *name, struct error *err
 
 	list_for_each(export, &daemon->server.exports, struct export, node)
 		count++;
+	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
+		count++;
 	list_for_each(other, &daemon->changes, struct change, node) {
 		count += other->arrival_count;
 		for (unsigned i = 0; i < other->arrival_count; i++)
@@ -97,7 +99,7 @@ static int check_room(struct daemon *daemon, const char *name, struct error *err
 	if (is_arriving || (present != NULL && present->state != EXPORT_SERVING))
 		return error_set(error, -EAGAIN, "export '%s' is being %s; try again after that",
 				 name, is_arriving ? "added" : "removed");
-	if (present != NULL)
+	if (present != NULL || server_find_absent(&daemon->server, name) != NULL)
 		return error_set(error, -EEXIST,
 				 "there is an export '%s' already; remove it, or give NAME=SOURCE",
 				 name);

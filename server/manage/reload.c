@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
+#include "server/manage/absent.h"
 #include "server/manage/adopt.h"
 #include "server/manage/manage.h"
 
@@ -70,6 +71,9 @@ static void adopt_config(struct reload *reload)
 			adopt_export_settings(change, export, settings);
 		}
 	}
+	absent_adopt(daemon, reload->config);
+	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
+		change_note(change, "%s is not served yet; see 'status'", absent->settings.name);
 }
 
 static void commit(struct change *change)
@@ -86,17 +90,17 @@ static void commit(struct change *change)
 	change_await_retirements(change, finish);
 }
 
-static bool has_rule_for(const struct export *export, const char *identity)
+static bool has_rule_for(const struct access_rules *access, const char *identity)
 {
-	for (unsigned i = 0; export != NULL && i < export->access.count; i++)
-		if (strcmp(export->access.rules[i].identity, identity) == 0)
+	for (unsigned i = 0; access != NULL && i < access->count; i++)
+		if (strcmp(access->rules[i].identity, identity) == 0)
 			return true;
 	return false;
 }
 
 /* A new rule for nobody is a slip. An old one must not keep a key from being withdrawn. */
 static int check_rules(struct reload *reload, const struct export_settings *settings,
-		       const struct export *export)
+		       const struct access_rules *old)
 {
 	struct access_rules one = {.count = 1};
 	struct error *error = &reload->change.error;
@@ -105,13 +109,29 @@ static int check_rules(struct reload *reload, const struct export_settings *sett
 		one.rules[0] = settings->access.rules[i];
 		if (access_check_rules(&one, reload->keyring, error) == 0)
 			continue;
-		if (!has_rule_for(export, one.rules[0].identity))
+		if (!has_rule_for(old, one.rules[0].identity))
 			return -EINVAL;
 		change_note(&reload->change,
 			    "%s: the key of '%s' is gone; remove its rule, or the next start fails",
 			    settings->name, one.rules[0].identity);
 	}
 	return 0;
+}
+
+static int plan_export(struct reload *reload, const struct export_settings *settings)
+{
+	struct change *change = &reload->change;
+	struct server *server = &change->daemon->server;
+	const struct absent_export *absent = server_find_absent(server, settings->name);
+	const struct export *export = server_find_export(server, settings->name);
+
+	if (absent != NULL)
+		return check_rules(reload, settings, &absent->settings.access);
+	if (check_rules(reload, settings, export != NULL ? &export->access : NULL) < 0)
+		return -EINVAL;
+	if (export == NULL || export->state != EXPORT_SERVING)
+		return change_plan_arrival(change, settings);
+	return adopt_check_export(export, settings, &change->error);
 }
 
 /* Any other export can be put back. */
@@ -134,18 +154,9 @@ static int plan_exports(struct reload *reload)
 	struct server *server = &change->daemon->server;
 	const struct config *config = reload->config;
 
-	for (unsigned i = 0; i < config->export_count; i++) {
-		const struct export_settings *settings = &config->exports[i];
-		const struct export *export = server_find_export(server, settings->name);
-		bool is_new = export == NULL || export->state != EXPORT_SERVING;
-		int err = check_rules(reload, settings, export);
-
-		if (err == 0)
-			err = is_new ? change_plan_arrival(change, settings)
-				     : adopt_check_export(export, settings, &change->error);
-		if (err < 0)
+	for (unsigned i = 0; i < config->export_count; i++)
+		if (plan_export(reload, &config->exports[i]) < 0)
 			return config_blame(&config->export_places[i], &change->error);
-	}
 	list_for_each(export, &server->exports, struct export, node)
 		if (is_dropped(reload, export) && check_drop(export, &change->error) < 0)
 			return -EBUSY;

@@ -145,8 +145,34 @@ static void put_export(json_object *item, struct export *export)
 	put_io(item, export);
 }
 
+/* It has the fields of any export. */
+static void put_absent(json_object *item, const struct absent_export *absent)
+{
+	static const char *const unknowns[] = {"id", "restart_hazard", "data_path", "cache",
+					       "oldest_request_seconds"};
+	static const struct io_stats none;
+	const struct export_settings *settings = &absent->settings;
+
+	report_put_text(item, "name", settings->name);
+	report_put_flag(item, "healthy", false);
+	report_put_state(item, "failed", absent->since, absent->reason.text);
+	report_put_text(item, "source", settings->store.source);
+	report_put_flag(item, "memory", false);
+	report_put_flag(item, "added", false);
+	fields_put_number(item, "size_bytes", 0);
+	report_put_flag(item, "read_only", settings->store.is_read_only);
+	fields_put_number(item, "writers", settings->writers);
+	for (size_t i = 0; i < ARRAY_LENGTH(unknowns); i++)
+		report_put_text(item, unknowns[i], NULL);
+	report_add_list(item, "sessions");
+	report_put_counters(item, &none);
+	report_put_latency(item, "disk", &none.disk_time);
+}
+
 static void put_state(json_object *report, struct daemon *daemon)
 {
+	const struct absent_export *absent =
+		list_first(&daemon->server.absent_exports, struct absent_export, node);
 	struct error reason = daemon->obstacle;
 	const char *state = "serving";
 
@@ -161,6 +187,8 @@ static void put_state(json_object *report, struct daemon *daemon)
 		if (reason.text[0] != '\0')
 			error_prefix(&reason, -EIO, "%s", export->name);
 	}
+	if (reason.text[0] == '\0' && absent != NULL)
+		error_set(&reason, -EIO, "%s: %s", absent->settings.name, absent->reason.text);
 	report_put_flag(report, "healthy",
 			daemon->is_ready && daemon->service.stop_count == 0 &&
 				reason.text[0] == '\0');
@@ -190,5 +218,7 @@ json_object *daemon_report(struct daemon *daemon)
 	}
 	list_for_each(export, &daemon->server.exports, struct export, node)
 		put_export(report_add_item(exports), export);
+	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
+		put_absent(report_add_item(exports), absent);
 	return report;
 }

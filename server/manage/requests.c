@@ -5,6 +5,7 @@
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/status/report.h"
+#include "server/manage/absent.h"
 #include "server/manage/change.h"
 #include "server/manage/manage.h"
 
@@ -48,6 +49,9 @@ static int find_export(struct daemon *daemon, json_object *request, struct expor
 				 name);
 	if (*found != NULL)
 		return 0;
+	if (server_find_absent(&daemon->server, name) != NULL)
+		return error_set(error, -EAGAIN, "export '%s' is not served yet; see 'status'",
+				 name);
 	list_for_each(export, &daemon->server.exports, struct export, node)
 		text_append(names, sizeof(names), "%s%s", names[0] != '\0' ? ", " : "",
 			    export->name);
@@ -198,6 +202,21 @@ static int start_remove(struct errand *errand, json_object *request)
 	return 0;
 }
 
+static struct absent_export *find_absent(struct daemon *daemon, json_object *request)
+{
+	return server_find_absent(&daemon->server, report_text(request, "name").text);
+}
+
+static int remove_absent(struct errand *errand, json_object *request)
+{
+	struct absent_export *absent = find_absent(errand->change.daemon, request);
+
+	log_info("%s: removing the export", absent->settings.name);
+	absent_drop(absent);
+	errand_end(&errand->change);
+	return 0;
+}
+
 /* resize */
 
 static void resize_work(struct job *job)
@@ -292,7 +311,9 @@ static void handle_add(void *daemon, struct control_call *call, json_object *req
 
 static void handle_remove(void *daemon, struct control_call *call, json_object *request)
 {
-	errand_run(daemon, call, request, true, start_remove);
+	bool is_absent = find_absent(daemon, request) != NULL;
+
+	errand_run(daemon, call, request, !is_absent, is_absent ? remove_absent : start_remove);
 }
 
 static void handle_resize(void *daemon, struct control_call *call, json_object *request)

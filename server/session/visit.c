@@ -156,28 +156,70 @@ int visit_list(struct peer *peer, const void *message, size_t size, struct error
 	return 0;
 }
 
+static bool may_open_absent(const struct peer *peer, const struct absent_export *absent)
+{
+	return access_grade(&absent->settings.access, peer->identity, &peer->facts.peer) !=
+	       ACCESS_NONE;
+}
+
+/* The exports that a peer may name, whether or not they are served yet. */
+struct choices {
+	unsigned count;
+	char names[384]; /* as many as fit */
+	size_t length;
+	bool is_cut;
+};
+
+static void add_choice(struct choices *choices, const char *name)
+{
+	size_t room = sizeof(choices->names) - choices->length;
+	const char *comma = choices->count++ > 0 ? ", " : "";
+
+	if (choices->is_cut)
+		return;
+	choices->is_cut = strlen(comma) + strlen(name) + sizeof(", ...") > room;
+	text_format(choices->names + choices->length, room, "%s%s", comma,
+		    choices->is_cut ? "..." : name);
+	choices->length = strlen(choices->names);
+}
+
+static struct choices list_choices(const struct peer *peer)
+{
+	struct choices choices = {0};
+
+	list_for_each(export, &peer->server->exports, struct export, node)
+		if (export->state == EXPORT_SERVING && visit_grade(peer, export) != ACCESS_NONE)
+			add_choice(&choices, export->name);
+	list_for_each(absent, &peer->server->absent_exports, struct absent_export, node)
+		if (may_open_absent(peer, absent))
+			add_choice(&choices, absent->settings.name);
+	return choices;
+}
+
 /* Says the same of an export that is denied as of one that is missing. */
 static int refuse_lookup(const struct peer *peer, const char *name, struct error *error)
 {
-	char names[384] = "";
+	const struct absent_export *absent = server_find_absent(peer->server, name);
+	struct choices choices = list_choices(peer);
 
-	for (const struct export *export = next_visible(peer, ""); export != NULL;
-	     export = next_visible(peer, export->name))
-		text_append(names, sizeof(names), "%s%s", names[0] != '\0' ? ", " : "",
-			    export->name);
-	if (names[0] == '\0')
+	if (choices.count == 0)
 		return error_set(error, -EAGAIN,
 				 "the server has no export that this client may open; check its "
 				 "exports and --allow rules");
-	if (name[0] == '\0')
+	if (name[0] == '\0' && choices.count > 1)
 		return error_set(error, -EACCES,
 				 "the server has several exports; name one as ADDRESS/EXPORT: %s",
-				 names);
+				 choices.names);
+	if (name[0] == '\0' || (absent != NULL && may_open_absent(peer, absent)))
+		return error_set(error, -EAGAIN,
+				 "the server cannot open the source of '%s' yet; see the server's "
+				 "status",
+				 name[0] != '\0' ? name : choices.names);
 	return error_set(
 		error, -EAGAIN,
 		"the server has no export '%s' that this client may open; check its --allow "
 		"rules, or choose from: %s",
-		name, names);
+		name, choices.names);
 }
 
 /* The operator is told what the client is not. */
@@ -199,7 +241,8 @@ static struct export *find_visible(const struct peer *peer, const char *name)
 	if (export == NULL || export->state != EXPORT_SERVING ||
 	    visit_grade(peer, export) == ACCESS_NONE)
 		return NULL;
-	return name[0] != '\0' || next_visible(peer, export->name) == NULL ? export : NULL;
+	/* With no name, the one that is absent may be the one that is meant. */
+	return name[0] != '\0' || list_choices(peer).count == 1 ? export : NULL;
 }
 
 int visit_lookup(struct peer *peer, const void *message, size_t size, struct error *error)

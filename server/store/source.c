@@ -196,7 +196,7 @@ static int open_path(struct backing *backing, const struct store_settings *setti
 
 	if (path_fd >= 0)
 		err = open_existing(backing, path_fd, error);
-	else if (errno == ENOENT && settings->size > 0)
+	else if (errno == ENOENT && settings->size > 0 && !settings->must_exist)
 		err = create(backing, settings->size, error);
 	else
 		err = explain_bad_path(-errno, error);

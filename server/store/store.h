@@ -24,6 +24,7 @@ struct store_settings {
 	const char *source; /* a path, or memory:SIZE */
 	const char *id;     /* replaces the identity that the source has; or NULL */
 	uint64_t size;      /* creates a missing file; 0 for never */
+	bool must_exist;    /* whatever the size */
 	bool is_read_only;
 	enum data_path data_path;
 	enum store_cache cache;

@@ -1,0 +1,18 @@
+/*
+ * A note in the state directory that a configured image has existed. With it, an image that is gone
+ * counts as missing, not as new, so `size` makes no blank one. Every call blocks.
+ */
+#pragma once
+
+#include "server/export/export.h"
+
+struct image_note {
+	bool is_wanted; /* `size` could create this source at any start */
+	bool exists;
+	struct error loss; /* if it exists: what to say of an image that is gone */
+};
+
+int image_note_find(const struct keeper *keeper, const struct export_settings *settings,
+		    struct image_note *note, struct error *error);
+int image_note_write(const struct keeper *keeper, const char *source, struct error *error);
+void image_note_remove(const struct keeper *keeper, const char *source);
