@@ -18,6 +18,8 @@ enum medium {
 enum {
 	/* The helper threads that one store may hold up. Each has a bounce buffer for O_DIRECT. */
 	HELPER_SLOTS = 32,
+	/* Of those, the ones that trims and the like must leave to reads and writes. */
+	PAYLOAD_SLOTS = 8,
 	BOUNCE_BYTES = 64 * 1024,
 };
 
@@ -32,10 +34,12 @@ struct mapping {
 /* See gate.c. */
 struct gate {
 	pthread_mutex_t lock;
-	struct list waiting;
+	struct list payloads_awaiting_slot, others_awaiting_slot;
+	struct list awaiting_claim;
 	struct list sharing;
 	struct list excluding;
-	uint32_t busy_slots; /* a bit for each */
+	uint32_t busy_slots;  /* a bit for each */
+	unsigned other_count; /* of those, held by requests with no payload */
 };
 
 /* See sync.c. */

@@ -174,7 +174,9 @@ static struct backing *backing_create(const struct store_settings *settings)
 	backing->page_bytes = (size_t)sysconf(_SC_PAGESIZE);
 	pthread_mutex_init(&backing->resize_lock, NULL);
 	pthread_mutex_init(&backing->gate.lock, NULL);
-	list_init(&backing->gate.waiting);
+	list_init(&backing->gate.payloads_awaiting_slot);
+	list_init(&backing->gate.others_awaiting_slot);
+	list_init(&backing->gate.awaiting_claim);
 	list_init(&backing->gate.sharing);
 	list_init(&backing->gate.excluding);
 	pthread_mutex_init(&backing->syncer.turn, NULL);
