@@ -168,17 +168,14 @@ static int run_set(const struct command *command, int argc, char **argv)
 
 static bool session_answers_to(json_object *session, const char *word)
 {
-	struct report_text client = report_text(session, "client");
+	struct client_names names = client_names_get(session, report_text(session, "client").text);
 	size_t length = strlen(word);
 
 	if (length >= SESSION_DIGITS_MIN &&
 	    strncmp(report_text(session, "id").text, word, length) == 0)
 		return true;
-	/* "HOST (pid N) at ADDRESS as IDENTITY" */
-	for (char *rest = client.text, *each; (each = strsep(&rest, " ")) != NULL;)
-		if (strcmp(each, word) == 0 && strcmp(each, "at") != 0 && strcmp(each, "as") != 0)
-			return true;
-	return false;
+	return length > 0 && (strcmp(names.host, word) == 0 || strcmp(names.address, word) == 0 ||
+			      strcmp(names.identity, word) == 0);
 }
 
 static int choose_session(json_object *status, const char *export_name, const char *word,

@@ -74,6 +74,7 @@ static json_object *lease_fields(const struct lease_claim *claim)
 	fields_put_number(fields, "epoch", claim->epoch);
 	fields_put_number(fields, "duration_ns", claim->duration);
 	fields_put_text(fields, "holder", claim->holder);
+	client_names_put(fields, &claim->names);
 	return fields;
 }
 
@@ -81,13 +82,15 @@ static bool read_lease(json_object *fields, struct lease *lease)
 {
 	struct lease_claim *claim = &lease->claim;
 
+	if (!fields_get_text(fields, "holder", claim->holder, sizeof(claim->holder)))
+		return false;
+	claim->names = client_names_get(fields, claim->holder);
 	lease->is_used = lease->is_confirmed = true;
 	return fields_get_id(fields, "token", &claim->token) &&
 	       fields_get_number(fields, "run", &claim->run) &&
 	       fields_get_id(fields, "session", &claim->session) &&
 	       fields_get_number(fields, "epoch", &claim->epoch) &&
-	       fields_get_number(fields, "duration_ns", &claim->duration) &&
-	       fields_get_text(fields, "holder", claim->holder, sizeof(claim->holder));
+	       fields_get_number(fields, "duration_ns", &claim->duration);
 }
 
 json_object *history_fields(const struct history *history)

@@ -5,17 +5,12 @@
 #include "server/manage/manage.h"
 #include "server/session/peer.h"
 
-static bool is_in_session(const struct peer *peer, const struct id *session)
-{
-	return peer->state < PEER_PARTING && id_equal(&peer->claim.session, session);
-}
-
-static struct peer *first_peer(struct export *export, const struct id *session)
+static bool is_connected(struct export *export, const struct id *session)
 {
 	list_for_each(peer, &export->peers, struct peer, export_node)
-		if (is_in_session(peer, session))
-			return peer;
-	return NULL;
+		if (peer->state < PEER_PARTING && id_equal(&peer->claim.session, session))
+			return true;
+	return false;
 }
 
 static void put_path(json_object *item, const struct peer *peer)
@@ -35,34 +30,38 @@ static void put_path(json_object *item, const struct peer *peer)
 }
 
 static json_object *add_session(json_object *sessions, const struct lease_claim *claim,
-				const char *identity, bool is_writer)
+				bool is_writer)
 {
 	json_object *item = report_add_item(sessions);
 
 	fields_put_id(item, "id", &claim->session);
 	report_put_text(item, "client", claim->holder);
-	report_put_text(item, "identity", identity);
+	report_put_text(item, "host", claim->names.host);
+	report_put_text(item, "address", claim->names.address);
+	report_put_text(item, "identity", claim->names.identity);
 	report_put_flag(item, "writer", is_writer);
 	return item;
 }
 
 static void add_connected(json_object *sessions, const struct peer *first)
 {
-	json_object *item = add_session(sessions, &first->claim, first->identity, first->is_writer);
+	json_object *item = add_session(sessions, &first->claim, first->is_writer);
 
 	report_put_state(item, "connected", first->since, NULL);
 	report_put_duration(item, "lease_left_seconds", FOREVER);
 
 	json_object *paths = report_add_list(item, "paths");
 
-	list_for_each(peer, &first->export->peers, struct peer, export_node)
-		if (is_in_session(peer, &first->claim.session))
+	for (const struct peer *peer = first;
+	     peer != NULL && id_equal(&peer->claim.session, &first->claim.session);
+	     peer = list_after(&first->export->peers, &peer->export_node, struct peer, export_node))
+		if (peer->state < PEER_PARTING)
 			put_path(report_add_item(paths), peer);
 }
 
 static void add_away(json_object *sessions, const struct lease *lease, uint64_t now)
 {
-	json_object *item = add_session(sessions, &lease->claim, NULL, true);
+	json_object *item = add_session(sessions, &lease->claim, true);
 
 	report_put_state(item, "away", min_u64(lease->absent_since, now), NULL);
 	report_put_duration(item, "lease_left_seconds", lease_time_left(lease, now));
@@ -74,11 +73,10 @@ static void put_sessions(json_object *item, struct export *export)
 	const struct lease_table *writers = &export->history.writers;
 	json_object *sessions = report_add_list(item, "sessions");
 
-	list_for_each(peer, &export->peers, struct peer, export_node)
-		if (first_peer(export, &peer->claim.session) == peer)
-			add_connected(sessions, peer);
+	for (struct peer *peer = NULL; (peer = session_next(export, peer)) != NULL;)
+		add_connected(sessions, peer);
 	for (unsigned i = 0; i < writers->count; i++)
-		if (first_peer(export, &writers->leases[i].claim.session) == NULL)
+		if (!is_connected(export, &writers->leases[i].claim.session))
 			add_away(sessions, &writers->leases[i],
 				 loop_now(export->server->world.home));
 }

@@ -131,6 +131,8 @@ int session_open(struct peer *peer, const void *message, size_t size, struct err
 int session_ping(struct peer *peer, const void *message, size_t size, struct error *error);
 int session_fence(struct peer *peer, const void *message, size_t size, struct error *error);
 int session_close(struct peer *peer, const void *message, size_t size, struct error *error);
+/* The first peer that is not parting, of the next session. NULL begins and ends the round. */
+struct peer *session_next(struct export *export, const struct peer *previous);
 /* Moves on a peer that waits for others to go. */
 void session_review(struct peer *peer);
 /* Just before OPENED: makes its lease final. False if it has lost that meanwhile. */

@@ -102,12 +102,39 @@ int session_fence(struct peer *peer, const void *message, size_t size, struct er
 	return 0;
 }
 
-static bool is_first_of_session(const struct peer *peer)
+struct peer *session_next(struct export *export, const struct peer *previous)
 {
-	list_for_each(other, &peer->export->peers, struct peer, export_node)
-		if (same_session(peer, other) && other->state < PEER_PARTING)
-			return other == peer;
-	return false;
+	const struct list *node = previous != NULL ? &previous->export_node : &export->peers;
+
+	for (struct peer *peer;
+	     (peer = list_after(&export->peers, node, struct peer, export_node)) != NULL;
+	     node = &peer->export_node)
+		if (peer->state < PEER_PARTING &&
+		    (previous == NULL || !same_session(peer, previous)))
+			return peer;
+	return NULL;
+}
+
+/* A session's peers lie together, so that one pass finds every session. */
+static void join_export(struct peer *peer, struct export *export)
+{
+	struct list *place = export->peers.prev;
+
+	list_for_each(other, &export->peers, struct peer, export_node)
+		if (same_session(peer, other))
+			place = &other->export_node;
+	peer->export = export;
+	list_insert_after(place, &peer->export_node);
+}
+
+static unsigned count_sessions(struct server *server)
+{
+	unsigned count = 0;
+
+	list_for_each(export, &server->exports, struct export, node)
+		for (struct peer *peer = NULL; (peer = session_next(export, peer)) != NULL;)
+			count++;
+	return count;
 }
 
 /* A client that comes back, or restarts, takes its own place and needs no other. */
@@ -115,17 +142,13 @@ static int check_client_limit(const struct peer *peer, const struct export *expo
 			      struct error *error)
 {
 	unsigned limit = peer->server->settings.max_clients;
-	unsigned count = 0;
 
-	list_for_each(other, &peer->server->peers, struct peer, server_node) {
-		if (other->export == export &&
-		    (same_session(peer, other) ||
-		     (peer->is_writer && other->is_writer &&
-		      id_equal(&peer->claim.token, &other->claim.token))))
+	list_for_each(other, &export->peers, struct peer, export_node)
+		if (same_session(peer, other) ||
+		    (peer->is_writer && other->is_writer &&
+		     id_equal(&peer->claim.token, &other->claim.token)))
 			return 0;
-		count += other->export != NULL && is_first_of_session(other);
-	}
-	if (count < limit)
+	if (count_sessions(peer->server) < limit)
 		return 0;
 	return error_set(error, -EAGAIN,
 			 "the server is at its limit of %u clients; stop one, or raise its "
@@ -232,6 +255,10 @@ static void read_open(struct peer *peer, const struct wire_open *open)
 
 	text_escape(holder, sizeof(holder), open->holder);
 	text_format(claim.holder, sizeof(claim.holder), "%s at %s", holder, peer_name(peer));
+	client_names_take_host(&claim.names, holder);
+	text_copy(claim.names.address, sizeof(claim.names.address),
+		  address_of_socket(peer->facts.kind, &peer->facts.peer).host);
+	text_copy(claim.names.identity, sizeof(claim.names.identity), peer->identity);
 	peer->claim = claim;
 	peer->is_writer = wire_has_flag(&open->header, WIRE_OPEN_WRITE);
 	peer->path = from_le32(open->path);
@@ -269,8 +296,7 @@ int session_open(struct peer *peer, const void *message, size_t size, struct err
 				 error);
 	if (err < 0)
 		return err;
-	peer->export = export;
-	list_append(&export->peers, &peer->export_node);
+	join_export(peer, export);
 	peer_enter(peer, PEER_ADMITTED);
 	return 0;
 }

@@ -1,0 +1,19 @@
+/* The names by which an operator may pick a client. */
+#pragma once
+
+#include "common/auth/keyring.h"
+#include "common/state/fields.h"
+#include "common/wire/wire.h"
+
+struct client_names {
+	char host[WIRE_HOLDER_BYTES]; /* the client's own word */
+	char address[64];
+	char identity[IDENTITY_BYTES]; /* empty without authentication */
+};
+
+/* From the name in an OPEN, which is "HOST (pid N)". */
+void client_names_take_host(struct client_names *names, const char *name);
+
+void client_names_put(json_object *fields, const struct client_names *names);
+/* Reads those fields. The first release kept only a `description`, which it then takes apart. */
+struct client_names client_names_get(json_object *fields, const char *description);
