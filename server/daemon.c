@@ -12,6 +12,8 @@
 #define RETRY_PAUSE (50 * MILLISECOND)
 /* For a server that has just been killed to let go of its files and its port. */
 #define HANDOVER_TIME SECOND
+/* One whose writes outlived it gives up its locks first, and its hold on a device after them. */
+#define LATE_HANDOVER_TIME (3 * SECOND)
 
 enum {
 	WORKERS_DEFAULT_MAX = 8,
@@ -129,13 +131,18 @@ int daemon_open_export(struct daemon *daemon, const struct export_settings *sett
 
 struct patience {
 	uint64_t began;
+	uint64_t busy_until; /* -EBUSY may be a late handover until then */
 	bool has_said_why;
 };
 
 static bool wait_and_retry(struct daemon *daemon, struct patience *patience, uint64_t limit,
 			   int *err, const struct error *error)
 {
-	if (clock_now() - patience->began >= limit)
+	uint64_t now = clock_now();
+
+	if (*err == -EINPROGRESS)
+		patience->busy_until = now + LATE_HANDOVER_TIME;
+	if (now - patience->began >= limit && (*err != -EBUSY || now >= patience->busy_until))
 		return false;
 	if (limit > HANDOVER_TIME && !patience->has_said_why) {
 		log_info("waiting: %s", error->text);
