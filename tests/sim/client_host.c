@@ -100,9 +100,16 @@ static void on_review(struct task *task)
 static void on_stopped(struct task *task)
 {
 	struct client_host *host = container_of(task, struct client_host, stopped);
+	/*
+	 * A one-sided write can land after a stopping server's sync. Only memory takes such writes,
+	 * and there no sync makes them any safer.
+	 */
+	bool needs_sync =
+		!(server_host_is_volatile() && host->remote->continuity.is_synced_by_stop);
 	struct error error;
 
-	if (remote_destroy(host->remote, &error) == 0 && host->life->became_ready != FOREVER)
+	if (remote_destroy(host->remote, &error) == 0 && host->life->became_ready != FOREVER &&
+	    needs_sync)
 		model_expect_durable(host->life, "after a clean stop");
 	host->remote = NULL;
 	keyring_destroy(host->keyring);

@@ -364,6 +364,11 @@ bool server_host_is_down(void)
 	return host.process == NULL;
 }
 
+bool server_host_is_volatile(void)
+{
+	return host.plan.window == WINDOW_WRITES;
+}
+
 void server_host_end(void)
 {
 	keeper_wipe(&host.copy);

@@ -34,6 +34,7 @@ void server_host_begin(const struct server_plan *plan);
 /* Stops the server for good. */
 void server_host_retire(void);
 bool server_host_is_down(void);
+bool server_host_is_volatile(void);
 void server_host_end(void);
 
 /* Faults. Those that need a running server do nothing without one. */

@@ -130,6 +130,7 @@ def test_a_server_with_nothing_to_serve_fails_or_waits_for_a_lock(native):
 
 def test_a_refusal_lists_as_many_exports_as_fit(native):
     names = [f"volume{number}" for number in range(1000, 1100)]
-    server = configured(native, **dict.fromkeys(names, "source = memory:4K")).start()
+    native.image(KiB)
+    server = configured(native, **dict.fromkeys(names, "source = disk\nread-only = on")).start()
     listed = Client(native, server, export="gone").refused().split("choose from: ")[1].split()
     assert listed == [f"{name}," for name in names[:len(listed) - 1]] + ["..."]
