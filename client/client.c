@@ -1,6 +1,9 @@
 #include "client/client.h"
 
+#include <libgen.h>
+#include <string.h>
 #include <sys/prctl.h>
+#include <unistd.h>
 
 #include "client/manage/manage.h"
 #include "common/base/log.h"
@@ -38,6 +41,7 @@ void client_stop(struct client *client)
 	if (client->is_stopping)
 		return;
 	client->is_stopping = true;
+	timer_stop(&client->held_stop_timer);
 	limit_patience(client);
 	if (client->is_serving)
 		client->front_end->stop(client, &client->front_end_stopped);
@@ -45,21 +49,41 @@ void client_stop(struct client *client)
 		on_front_end_stopped(&client->front_end_stopped);
 }
 
+static void abandon(struct client *client, const char *cause)
+{
+	struct error error;
+
+	client->is_abandoned = true;
+	remote_fail(client->remote, error_set(&error, -EINTR, "%s; check the file system", cause),
+		    &error);
+	client_stop(client);
+}
+
+static void on_held_stop_timer(struct timer *timer)
+{
+	struct client *client = container_of(timer, struct client, held_stop_timer);
+
+	if (client->remote->state == REMOTE_STARTING)
+		abandon(client, "told to stop while the server is away, so writes may be lost");
+}
+
 static void on_stop_asked(struct service *service)
 {
 	struct client *client = container_of(service, struct client, service);
-	struct error error;
 
 	if (service->stop_count > 1)
-		remote_fail(
-			client->remote,
-			error_set(
-				&error, -EINTR,
-				"told again to stop before all was flushed; check the file system"),
-			&error);
-	else if (client->holds_stop)
-		return;
-	client_stop(client);
+		abandon(client, "told again to stop before all was flushed");
+	else if (client->holds_stop && !client->is_stopping)
+		timer_start(&client->held_stop_timer, service->home, STOP_PATIENCE);
+	else
+		client_stop(client);
+}
+
+void client_own_lease(struct client *client)
+{
+	client->keeps_lease = false;
+	if (client->is_stopping)
+		limit_patience(client);
 }
 
 void client_release_stop(struct client *client)
@@ -138,6 +162,28 @@ static void on_changed(void *context)
 		client->front_end->changed(client);
 }
 
+void client_set_reconnect_timeout(struct client *client, uint64_t timeout)
+{
+	client->settings.reconnect_timeout = timeout;
+	remote_set_reconnect_timeout(client->remote, timeout);
+	on_changed(client);
+}
+
+int client_check_pidfile(const struct client_settings *settings, struct error *error)
+{
+	const char *path = settings->service.pidfile;
+	char copy[PATH_MAX];
+
+	if (path == NULL)
+		return 0;
+	text_copy(copy, sizeof(copy), path);
+	if (eaccess(dirname(copy), W_OK | X_OK) == 0)
+		return 0;
+	return error_set(error, -errno,
+			 "cannot write %s: %s; mend its directory, or choose another --pidfile",
+			 path, strerror(errno));
+}
+
 static int start(struct client *client, struct error *error)
 {
 	static const struct service_events service_events = {.stop = on_stop_asked};
@@ -146,6 +192,9 @@ static int start(struct client *client, struct error *error)
 	struct remote_settings settings;
 	int err = service_open(&client->service, &client->settings.service, &service_events, error);
 
+	/* By the time that it is written, --takeover has ended another client's lease. */
+	if (err == 0)
+		err = client_check_pidfile(&client->settings, error);
 	if (err == 0)
 		err = service_listen(&client->service, "client", client_handlers, client, error);
 	if (err == 0)
@@ -180,6 +229,7 @@ int client_run(struct client *client)
 
 	client->front_end_stopped.run = on_front_end_stopped;
 	client->remote_stopped.run = on_remote_stopped;
+	client->held_stop_timer.expired = on_held_stop_timer;
 	/*
 	 * Memory reclaim may wait for write-back to our disk, so our own allocations must not wait
 	 * for reclaim's I/O. Threads inherit this. It takes the same privilege as attaching a

@@ -19,7 +19,7 @@ struct front_end {
 	/* The volume can be served. Calls client_ready(), now or later. On failure, no stop()
 	 * follows. */
 	int (*start)(struct client *client, struct error *error);
-	/* May be NULL. The remote's state or size has changed. */
+	/* May be NULL. The remote's state or size, or a setting, has changed. */
 	void (*changed)(struct client *client);
 	/* May be NULL. Adds fields, such as "device", to the status report. */
 	void (*describe)(struct client *client, json_object *report);
@@ -40,6 +40,8 @@ struct client {
 	struct remote *remote;
 	bool is_serving;
 	bool is_stopping;
+	bool is_abandoned; /* a stop has ended the session without the server */
+	struct timer held_stop_timer;
 	struct task front_end_stopped, remote_stopped;
 };
 
@@ -49,6 +51,13 @@ int client_run(struct client *client);
 /* Writes the pid file and starts --run, with `variable` set. Stops the client if that fails. */
 void client_ready(struct client *client, const char *variable, const char *value);
 
+void client_set_reconnect_timeout(struct client *client, uint64_t timeout);
+
 /* Stops the front end and then the remote. Harmless if it is stopping already. */
 void client_stop(struct client *client);
 void client_release_stop(struct client *client);
+/* Ends keeps_lease. */
+void client_own_lease(struct client *client);
+
+/* Blocks. Checks that a client with these settings could write its pid file. */
+int client_check_pidfile(const struct client_settings *settings, struct error *error);

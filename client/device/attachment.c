@@ -1,5 +1,6 @@
 #include "client/device/attachment.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/signalfd.h>
@@ -105,7 +106,7 @@ static void on_bound(struct attachment *attachment, int result, const struct err
 		_exit(EXIT_FAILED);
 	}
 	if (binding->state != NULL) {
-		attachment->client.keeps_lease = false;
+		client_own_lease(&attachment->client);
 		binding->device.driver->serve(binding);
 	}
 	if (result < 0)
@@ -129,6 +130,28 @@ static void on_grown(struct attachment *attachment, int result, const struct err
 			 size_text(attachment->size).text);
 }
 
+static int update_timeout(struct attachment *attachment, struct error *error)
+{
+	return attachment->binding.device.driver->update_timeout(&attachment->binding, error);
+}
+
+static void on_timeout_updated(struct attachment *attachment, int result, const struct error *error)
+{
+	if (result < 0)
+		log_warning("%s", error->text);
+}
+
+/* As flags, which a successor of any release understands. */
+static void pass_on_settings(struct attachment *attachment)
+{
+	uint64_t timeout = attachment->client.settings.reconnect_timeout;
+	char text[32] = "forever";
+
+	if (timeout != FOREVER)
+		text_format(text, sizeof(text), "%" PRIu64 "ms", timeout / MILLISECOND);
+	process_set_option(&attachment->process, "reconnect-timeout", text);
+}
+
 /* To the server, the successor is a client that was killed and has come back. */
 static void on_suspended(struct task *task)
 {
@@ -147,6 +170,7 @@ static void on_suspended(struct task *task)
 	if (attachment->stopped != NULL)
 		kill(getpid(), attachment->is_forced ? SIGNAL_FORCE_DETACH : SIGTERM);
 	text_copy(legacy.device, sizeof(legacy.device), path_of(attachment).text);
+	pass_on_settings(attachment);
 	log_info("restarting as %s", attachment->process.binary);
 	/*
 	 * execve() may cancel the workers' ublk commands before it ends their threads. A request
@@ -155,11 +179,6 @@ static void on_suspended(struct task *task)
 	 */
 	workers_stop(&attachment->client.workers);
 	process_replace(&attachment->process, &legacy);
-}
-
-static int check_successor(struct attachment *attachment, struct error *error)
-{
-	return process_check_successor(&attachment->process, error);
 }
 
 static int check_restartable(const struct attachment *attachment, struct error *error)
@@ -232,13 +251,19 @@ static void advance_stop(struct attachment *attachment)
 
 static void advance(struct attachment *attachment)
 {
-	static const struct attachment_step restart = {check_successor, on_successor_checked};
+	static const struct attachment_step restart = {attachment_check_successor,
+						       on_successor_checked};
 	static const struct attachment_step growth = {grow, on_grown};
+	static const struct attachment_step new_timeout = {update_timeout, on_timeout_updated};
+	uint64_t timeout = attachment->client.settings.reconnect_timeout;
 	bool is_serving = attachment->state == ATTACHMENT_SERVING;
 
 	if (attachment->state == ATTACHMENT_BUSY || attachment->state == ATTACHMENT_RELEASED)
 		return;
-	if (is_serving && attachment->should_restart) {
+	if (is_serving && attachment->stopped == NULL && attachment->binding.patience != timeout) {
+		attachment->binding.patience = timeout;
+		take_step(attachment, &new_timeout);
+	} else if (is_serving && attachment->should_restart) {
 		attachment->should_restart = false;
 		take_step(attachment, &restart);
 	} else if (attachment->stopped != NULL) {
@@ -353,6 +378,18 @@ static void stop(struct client *client, struct task *stopped)
 	advance(attachment_of(client));
 }
 
+/* A stop during a restart has ended us before we could serve, and nobody else is going to. */
+static void remove_unserved(struct attachment *attachment)
+{
+	struct error error;
+
+	fd_close(&attachment->binding.carried_fd);
+	if (attachment_remove(attachment, &error) < 0)
+		log_error("%s", error.text);
+	else
+		log_info("detached %s", path_of(attachment).text);
+}
+
 int attachment_run(struct attachment *attachment)
 {
 	attachment->front_end = (struct front_end){
@@ -369,5 +406,11 @@ int attachment_run(struct attachment *attachment)
 	attachment->signals.ready = on_signals;
 	attachment->user_timer.expired = on_user_timer;
 	attachment->force_timer.expired = on_force_timer;
-	return client_run(&attachment->client);
+
+	int status = client_run(&attachment->client);
+
+	if (attachment->is_restarted && attachment->client.is_abandoned &&
+	    attachment->stopped == NULL)
+		remove_unserved(attachment);
+	return status;
 }

@@ -67,6 +67,8 @@ int attachment_plan(struct attachment *attachment, struct remote_settings *setti
 int attachment_bind(struct attachment *attachment, struct error *error);
 /* Names the device, and reads from a new one. */
 int attachment_present(struct attachment *attachment, struct error *error);
+/* Checks all that a restart needs, and that can be checked while the old client serves. */
+int attachment_check_successor(struct attachment *attachment, struct error *error);
 int attachment_remove(struct attachment *attachment, struct error *error);
 /* Fails with -EBUSY, naming the user. */
 int attachment_remove_if_unused(struct attachment *attachment, struct error *error);

@@ -99,7 +99,8 @@ bool device_is_ours(struct device device)
 {
 	struct device_facts facts = device.driver->inspect(device.index);
 
-	return facts.is_attached && facts.mark >> 8 * MARK_ID_BYTES == MARK_PREFIX;
+	return (facts.is_attached || facts.is_half_made) &&
+	       facts.mark >> 8 * MARK_ID_BYTES == MARK_PREFIX;
 }
 
 int device_find(const char *path, struct device *device, struct error *error)

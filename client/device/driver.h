@@ -15,7 +15,8 @@ struct device {
 /* What the kernel remembers of a device, even after its client has died. */
 struct device_facts {
 	bool is_attached;
-	uint64_t mark; /* see device_mark() */
+	bool is_half_made; /* it takes up its index, but has no disk: remove() frees it */
+	uint64_t mark;     /* see device_mark() */
 	unsigned queue_count;
 };
 
@@ -45,6 +46,7 @@ struct block_driver {
 	/* These block, on a helper thread. -EBUSY means that another index may be tried. */
 	int (*bind)(struct binding *binding, struct error *error);
 	int (*grow)(struct binding *binding, uint64_t size, struct error *error);
+	int (*update_timeout)(struct binding *binding, struct error *error); /* to `patience` */
 
 	/* On the home loop, if bind() has left a state, as it may even when it fails. */
 	void (*serve)(struct binding *binding);

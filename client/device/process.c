@@ -27,6 +27,27 @@ void process_init(struct process *process, int argc, char **argv)
 	memcpy(process->arguments + 1, argv, (size_t)argc * sizeof(char *));
 }
 
+/* Of two flags the later wins. Dropping earlier ones only keeps the line from growing. */
+void process_set_option(struct process *process, const char *name, const char *value)
+{
+	size_t prefix_length = strlen("--=") + strlen(name);
+	size_t flag_size = prefix_length + strlen(value) + 1;
+	char *flag = allocate(flag_size);
+	char **old = process->arguments;
+	size_t count = 0, kept = 0, i = 0;
+
+	text_format(flag, flag_size, "--%s=%s", name, value);
+	while (old[count] != NULL)
+		count++;
+	process->arguments = allocate((count + 2) * sizeof(char *));
+	for (; i < count && strcmp(old[i], "--") != 0; i++)
+		if (strncmp(old[i], flag, prefix_length) != 0)
+			process->arguments[kept++] = old[i];
+	process->arguments[kept++] = flag;
+	memcpy(process->arguments + kept, old + i, (count - i) * sizeof(char *));
+	free((void *)old);
+}
+
 static _Noreturn void await_child(pid_t child, int fd)
 {
 	char byte;

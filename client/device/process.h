@@ -22,6 +22,9 @@ struct legacy {
 /* Before the arguments are parsed, which reorders them. argv[0] is the command's name. */
 void process_init(struct process *process, int argc, char **argv);
 
+/* Gives the successor --NAME=VALUE, in place of what this program was given. */
+void process_set_option(struct process *process, const char *name, const char *value);
+
 /* Before threads and RDMA. Returns in a child; the parent exits once that is ready, or as it does.
  */
 int process_fork(struct process *process, struct error *error);

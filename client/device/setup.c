@@ -86,17 +86,31 @@ int attachment_plan(struct attachment *attachment, struct remote_settings *setti
 	return 0;
 }
 
+/* What a client left that was killed while it made the device. We hold the lock that it held. */
+static int remove_half_made(const struct attachment *attachment, struct error *error)
+{
+	struct device device = attachment->binding.device;
+	struct device_facts facts = device.driver->inspect(device.index);
+	struct plate earlier = plate_read(attachment->plate_fd);
+
+	if (!facts.is_half_made || facts.mark != device_mark(&earlier.export))
+		return 0;
+	log_info("removing what an earlier client left of %s", device_path(device).text);
+	return device.driver->remove(device.index, error);
+}
+
 /* The plate comes first, so that there is never a device that cannot be taken back. */
 static int bind_new(struct attachment *attachment, struct error *error)
 {
 	struct binding *binding = &attachment->binding;
+	int err = remove_half_made(attachment, error);
 
+	if (err < 0)
+		return err;
 	attachment->plate =
 		(struct plate){.export = binding->volume->id, .epoch = attachment->epoch};
 	attachment->size = binding->volume->size;
-
-	int err = plate_write(attachment->plate_fd, &attachment->plate, error);
-
+	err = plate_write(attachment->plate_fd, &attachment->plate, error);
 	return err < 0 ? err : binding->device.driver->bind(binding, error);
 }
 
@@ -167,6 +181,43 @@ int attachment_present(struct attachment *attachment, struct error *error)
 			    "reach; use 'serve' if they matter",
 			    odd_bytes);
 	return read_first_sector(device, error);
+}
+
+static int check_key(const struct client *client, struct error *error)
+{
+	struct keyring *keyring;
+	int err = security_load(&client->settings.route.security, false, &keyring, error);
+
+	keyring_destroy(keyring);
+	return err;
+}
+
+/* The successor finds the lease in this file, and must replace the file before it connects. */
+static int check_lease_file(const struct client *client, struct error *error)
+{
+	const struct record *record = client->remote->ticket.record;
+
+	if (record == NULL ||
+	    (eaccess(record->place, W_OK) == 0 && eaccess(client->service.state.path, W_OK) == 0))
+		return 0;
+	return error_set(error, -errno,
+			 "a new client could not write %s: %s; mend that, or unmount and attach "
+			 "afresh",
+			 record->place, strerror(errno));
+}
+
+int attachment_check_successor(struct attachment *attachment, struct error *error)
+{
+	const struct client *client = &attachment->client;
+	int err = check_key(client, error);
+
+	if (err == 0)
+		err = check_lease_file(client, error);
+	if (err == 0)
+		err = client_check_pidfile(&client->settings, error);
+	if (err < 0)
+		return error_prefix(error, err, "the old client carries on");
+	return process_check_successor(&attachment->process, error);
 }
 
 int attachment_remove(struct attachment *attachment, struct error *error)

@@ -9,7 +9,8 @@ static void handle_status(void *context, struct control_call *call, json_object 
 
 static void handle_set(void *context, struct control_call *call, json_object *request)
 {
-	struct remote *remote = ((struct client *)context)->remote;
+	struct client *client = context;
+	struct remote *remote = client->remote;
 	struct error error;
 	const char *text;
 	uint64_t timeout = 0;
@@ -25,7 +26,7 @@ static void handle_set(void *context, struct control_call *call, json_object *re
 		return;
 	}
 	log_info("the reconnect time-out is now %s", duration_text(timeout).text);
-	remote_set_reconnect_timeout(remote, timeout);
+	client_set_reconnect_timeout(client, timeout);
 	control_answer(call, NULL);
 }
 

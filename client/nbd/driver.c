@@ -152,6 +152,14 @@ static int grow(struct binding *binding, uint64_t size, struct error *error)
 	return err < 0 ? refused(error, err, "resize", device.index) : 0;
 }
 
+static int update_timeout(struct binding *binding, struct error *error)
+{
+	struct nbd_netlink_device device = describe(binding->state, binding->volume->size);
+	int err = nbd_netlink_set_dead_timeout(&device);
+
+	return err < 0 ? refused(error, err, "change the time-out of", device.index) : 0;
+}
+
 static void on_hang_up(struct watch *watch, unsigned events)
 {
 	struct binding *binding = container_of(watch, struct nbd_binding, hang_up)->binding;
@@ -205,6 +213,7 @@ const struct block_driver nbd_driver = {
 	.remove = remove_device,
 	.bind = bind_device,
 	.grow = grow,
+	.update_timeout = update_timeout,
 	.serve = serve,
 	.release = release,
 	.suspend = suspend,

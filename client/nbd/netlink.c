@@ -115,6 +115,18 @@ int nbd_netlink_resize(const struct nbd_netlink_device *device)
 	return call_finish(&call);
 }
 
+int nbd_netlink_set_dead_timeout(const struct nbd_netlink_device *device)
+{
+	struct call call;
+	int err = call_begin(&call, NBD_CMD_RECONFIGURE, device->index);
+
+	if (err < 0)
+		return err;
+	nla_put_string(call.message, NBD_ATTR_BACKEND_IDENTIFIER, device->backend);
+	nla_put_u64(call.message, NBD_ATTR_DEAD_CONN_TIMEOUT, device->dead_seconds);
+	return call_finish(&call);
+}
+
 int nbd_netlink_disconnect(unsigned index)
 {
 	struct call call;

@@ -17,4 +17,5 @@ int nbd_netlink_connect(const struct nbd_netlink_device *device, int fd);
 /* Replaces a dead socket. If there is none, the kernel drops `fd` and reports success. */
 int nbd_netlink_reconnect(const struct nbd_netlink_device *device, int fd);
 int nbd_netlink_resize(const struct nbd_netlink_device *device);
+int nbd_netlink_set_dead_timeout(const struct nbd_netlink_device *device);
 int nbd_netlink_disconnect(unsigned index);

@@ -116,3 +116,10 @@ int ublk_delete(unsigned index)
 		err = ublk_command(index, UBLK_DELETE);
 	return err == -ENODEV ? 0 : err;
 }
+
+int ublk_delete_unstarted(unsigned index)
+{
+	int err = ublk_command(index, UBLK_DELETE);
+
+	return err == -ENODEV ? 0 : err;
+}

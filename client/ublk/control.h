@@ -21,3 +21,5 @@ int ublk_update_size(unsigned index, uint64_t sectors);
 int ublk_quiesce(unsigned index, unsigned timeout_ms);
 /* Removes the disk. Its index comes free when the last user has closed it. */
 int ublk_delete(unsigned index);
+/* For a device with no disk. Waits up to a second for its index to come free. */
+int ublk_delete_unstarted(unsigned index);

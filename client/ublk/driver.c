@@ -55,10 +55,18 @@ static int probe(struct error *error)
 static struct device_facts inspect(unsigned index)
 {
 	struct ublk_info info;
+	char node[48];
 
 	if (ublk_get_info(index, &info) < 0)
 		return (struct device_facts){0};
-	return (struct device_facts){info.state != UBLK_STATE_DEAD, info.mark, info.queue_count};
+	/* A deleted device answers too, until its last user has closed it. */
+	text_format(node, sizeof(node), "/sys/class/ublk-char/ublkc%u", index);
+	return (struct device_facts){
+		.is_attached = info.state != UBLK_STATE_DEAD,
+		.is_half_made = info.state == UBLK_STATE_DEAD && access(node, F_OK) == 0,
+		.mark = info.mark,
+		.queue_count = info.queue_count,
+	};
 }
 
 static int refused(struct error *error, int err, const char *action, unsigned index)
@@ -70,7 +78,7 @@ static int refused(struct error *error, int err, const char *action, unsigned in
 
 static int remove_device(unsigned index, struct error *error)
 {
-	int err = ublk_delete(index);
+	int err = inspect(index).is_half_made ? ublk_delete_unstarted(index) : ublk_delete(index);
 
 	return err < 0 ? refused(error, err, "remove", index) : 0;
 }
@@ -292,6 +300,12 @@ static int grow(struct binding *binding, uint64_t size, struct error *error)
 	return err < 0 ? refused(error, err, "resize", index) : 0;
 }
 
+/* I/O waits without limit for a client that has died. */
+static int update_timeout(struct binding *binding, struct error *error)
+{
+	return 0;
+}
+
 /* The queues had to run before the kernel would start the device. */
 static void serve(struct binding *binding)
 {
@@ -380,6 +394,7 @@ const struct block_driver ublk_driver = {
 	.remove = remove_device,
 	.bind = bind_device,
 	.grow = grow,
+	.update_timeout = update_timeout,
 	.serve = serve,
 	.release = release,
 	.suspend = suspend,

@@ -1,0 +1,118 @@
+"""An attach or a restart that fails leaves nothing behind, and one that works forgets nothing."""
+
+import signal
+import time
+
+import pytest
+
+from harness import Client, assert_explains
+from harness.devices import both_frontends, command, is_attached, refusal
+
+# Another process's open() of the file waits for as long as this runs.
+HOLD_LEASE = """
+import fcntl, signal, sys
+signal.signal(signal.SIGIO, signal.SIG_IGN)
+file = open(sys.argv[1], "w")
+fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+print("held", flush=True)
+signal.pause()
+"""
+
+
+@pytest.mark.parametrize("cure", ["attach", pytest.param("detach", marks=pytest.mark.soak)])
+def test_a_ublk_device_that_was_never_started_is_cleared_away(guest, cure):
+    client = Client(guest, guest.start_server("memory:1M"), command="attach", device="/dev/ublkb7")
+    holder = guest.spawn(["/usr/bin/python3", "-ISc", HOLD_LEASE, "/dev/ublkc7"])
+    guest.wait_for(lambda: "held" in holder.stdout, "the lease")
+    client.spawn().wait_for(lambda: guest.exists("/sys/class/ublk-char/ublkc7"), "the device")
+    client.kill()
+    holder.kill()
+    guest.os("unlink", "/dev/ublkc7")
+    assert guest.exists("/sys/class/ublk-char/ublkc7") and not guest.exists("/dev/ublkb7")
+
+    if cure == "detach":
+        command(guest, "detach", "--force", "/dev/ublkb7")
+        assert not guest.exists("/sys/class/ublk-char/ublkc7")
+    assert client.start().device == "/dev/ublkb7"
+
+
+def restart_without_a_server(guest, frontend):
+    """Returns the client, whose new program waits for a server that has gone."""
+    server = guest.start_server("memory:1M")
+    binary = guest.path("rdma-nbd-client")
+    guest.run(["install", guest.client_binary, binary])
+    client = Client(guest, server, command="attach", frontend=frontend,
+                    binaries=guest.folder).start()
+    guest.os("unlink", binary)
+    guest.write(binary, f'#!/bin/sh\n[ "$1 $2" = "attach {server.address}" ] && '
+                        f'kill -KILL {server.pid}\nexec {guest.client_binary} "$@"\n', mode=0o700)
+    guest.spawn([guest.client_binary, "restart", client.device])
+    server.wait()
+    client.wait_for(lambda: '"starting"' in client.control("status", json=True, check=False).stdout,
+                    "the new program")
+    return client
+
+
+@pytest.mark.soak
+@both_frontends
+def test_a_stop_during_a_restart_gives_up_on_a_server_that_is_away(guest, frontend):
+    client = restart_without_a_server(guest, frontend)
+    reader = guest.spawn(["dd", f"if={client.device}", "of=/dev/null", "iflag=direct"])
+    client.signal(signal.SIGTERM)
+    assert client.wait(timeout=60) == 1
+    assert "while the server is away" in client.log
+    assert reader.wait() != 0
+    guest.wait_for(lambda: not is_attached(guest, client.device), "the device to go")
+
+
+def test_a_second_stop_during_a_restart_removes_the_device(guest):
+    client = restart_without_a_server(guest, "ublk")
+    client.signal(signal.SIGTERM)
+    client.wait_for_log("stopping on SIGTERM")
+    client.signal(signal.SIGTERM)
+    assert client.wait() == 1 and not is_attached(guest, client.device)
+
+
+def test_restart_keeps_what_set_changed(guest):
+    client = guest.start_client(guest.start_server("memory:1M"), command="attach",
+                                reconnect_timeout="77s")
+    for text, seconds in ("forever", None), ("90500ms", 90.5):
+        client.control("set", reconnect_timeout=text)
+        command(guest, "restart", client.device)
+        assert client.status()["reconnect_timeout_seconds"] == seconds
+    assert guest.read_text(f"/proc/{client.pid}/cmdline").count("--reconnect-timeout") == 1
+
+
+@pytest.mark.soak
+def test_set_reaches_the_time_for_which_nbd_waits_for_a_dead_client(guest):
+    client = guest.start_client(guest.start_server("memory:1M"), command="attach",
+                                reconnect_timeout="60s")
+    device = client.options["device"] = client.device
+    client.control("set", reconnect_timeout="forever")
+    command(guest, "restart", device)  # after which the kernel has been told
+    client.kill()
+    reader = guest.spawn(["dd", f"if={device}", "of=/dev/null", "count=1", "iflag=direct"])
+    end = time.monotonic() + 70
+    guest.wait_for(lambda: not reader.running or time.monotonic() > end, "the old time-out to pass",
+                   timeout=100)
+    client.start()
+    assert reader.wait() == 0
+
+
+def test_restart_is_refused_if_the_new_client_could_not_start(guest):
+    guest.os("mkdir", guest.path("pids"))
+    client = guest.start_client(guest.start_server("memory:1M"), command="attach",
+                                pidfile=guest.path("pids/pid"))
+    for needed in guest.key, client.options["state_dir"], guest.path("pids"):
+        guest.os("rename", needed, f"{needed}.away")
+        assert_explains(refusal(guest, "restart", client.device), "carries on", needed)
+        guest.os("rename", f"{needed}.away", needed)
+    command(guest, "restart", client.device)
+
+
+def test_a_takeover_that_could_not_write_its_pid_file_takes_nothing(guest):
+    server = guest.start_server("memory:1M")
+    writer = guest.start_client(server)
+    rival = Client(guest, server, command="attach", takeover=True, pidfile=guest.path("no/pid"))
+    assert_explains(rival.refused(), "--pidfile")
+    writer.connect().pwrite(b"x" * 512, 0)
