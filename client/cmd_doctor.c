@@ -1,5 +1,8 @@
 /* `doctor`: checks this host and, given an address, the way to a server. */
+#include <stdlib.h>
+
 #include "client/commands.h"
+#include "client/device/orphans.h"
 #include "client/remote/inquiry.h"
 #include "client/settings.h"
 #include "common/base/quantity.h"
@@ -73,6 +76,16 @@ static void check_server(struct findings *findings, struct route_settings *route
 	keyring_destroy(keyring);
 }
 
+static void check_devices(struct findings *findings)
+{
+	struct orphan *orphans;
+	size_t count = orphans_find(&orphans);
+
+	for (size_t i = 0; i < count; i++)
+		finding(findings, VERDICT_FAILURE, "attached", "%s", orphans[i].cure.text);
+	free(orphans);
+}
+
 static int run_doctor(const struct command *command, int argc, char **argv)
 {
 	struct route_settings route = ROUTE_SETTINGS_DEFAULT;
@@ -95,6 +108,7 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	}
 	if (operands.count > 0 && !findings.has_failure)
 		check_server(&findings, &route, &address);
+	check_devices(&findings);
 	return findings_finish(&findings);
 }
 

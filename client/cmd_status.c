@@ -1,8 +1,10 @@
 /* `status`: how running clients are doing. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "client/commands.h"
+#include "client/device/orphans.h"
 #include "common/base/quantity.h"
 #include "common/status/status.h"
 
@@ -23,7 +25,15 @@ static void display_timeout(json_object *report)
 		display_line("reconnect", "time-out %s", duration_text(timeout).text);
 }
 
-static void display_client(const struct display *display)
+static void display_dead(json_object *report)
+{
+	printf("%s: dead: %s\n", report_text(report, "device").text,
+	       report_text(report, "reason").text);
+	display_field("name", report, "name");
+	display_line("disk", "%s", size_text(report_number(report, "device_size_bytes")).text);
+}
+
+static void display_living(const struct display *display)
 {
 	json_object *report = display->report;
 
@@ -46,6 +56,14 @@ static void display_client(const struct display *display)
 	display_io(display, report, display->earlier);
 	display_field("session", report, "session");
 	display_process(display);
+}
+
+static void display_client(const struct display *display)
+{
+	if (strcmp(report_text(display->report, "state").text, "dead") == 0)
+		display_dead(display->report);
+	else
+		display_living(display);
 }
 
 static void measure_client(struct metrics *metrics, const struct labels *of_program,
@@ -74,6 +92,49 @@ static void measure_client(struct metrics *metrics, const struct labels *of_prog
 	metrics_add_io(metrics, &labels, report);
 }
 
+static json_object *report_orphan(const struct orphan *orphan)
+{
+	static const char *const unknown[] = {"version", "pid", "control", "since", "export"};
+	json_object *report = report_create("client");
+
+	json_object_object_del(report, "pinned_bytes");
+	for (size_t i = 0; i < ARRAY_LENGTH(unknown); i++)
+		report_put_text(report, unknown[i], NULL);
+	report_put_flag(report, "healthy", false);
+	report_put_text(report, "state", "dead");
+	report_put_text(report, "reason", orphan->cure.text);
+	report_put_text(report, "device", device_path(orphan->device).text);
+	report_put_text(report, "name", orphan->name.text);
+	fields_put_id(report, "export_id", &orphan->export);
+	fields_put_number(report, "device_size_bytes", orphan->size);
+	report_add_list(report, "paths");
+	return report;
+}
+
+static bool is_selected(const struct orphan *orphan, const char *selector)
+{
+	struct device device;
+	struct error ignored;
+
+	if (selector == NULL || strcmp(selector, orphan->name.text) == 0)
+		return true;
+	return device_parse(selector, &device, &ignored) == 0 &&
+	       device_equal(device, orphan->device);
+}
+
+static json_object *find_dead(const char *selector)
+{
+	json_object *reports = json_object_new_array();
+	struct orphan *orphans;
+	size_t count = orphans_find(&orphans);
+
+	for (size_t i = 0; i < count; i++)
+		if (is_selected(&orphans[i], selector))
+			json_object_array_add(reports, report_orphan(&orphans[i]));
+	free(orphans);
+	return reports;
+}
+
 static int run_status(const struct command *command, int argc, char **argv)
 {
 	static const struct status_style style = {display_client, measure_client};
@@ -83,13 +144,14 @@ static int run_status(const struct command *command, int argc, char **argv)
 	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
 
 	settings.caller.selector = operands.count > 0 ? operands.values[0] : NULL;
+	settings.find_dead = find_dead;
 	return status_run(command, &settings, &style);
 }
 
 const struct command client_status_command = {
 	.name = "status",
 	.operands = "[DEVICE|SOCKET|EXPORT|PID]",
-	.summary = "Show running clients; fails unless all are healthy",
+	.summary = "Show clients, and devices that have lost theirs; fails unless all are healthy",
 	.examples = "rdma-nbd-client status\n"
 		    "rdma-nbd-client status /dev/nbd0 --watch\n"
 		    "rdma-nbd-client status --json\n",

@@ -64,6 +64,19 @@ struct device_text device_sysfs_path(struct device device, const char *attribute
 	return path;
 }
 
+uint64_t device_attribute(struct device device, const char *attribute)
+{
+	char text[32] = "";
+
+	host_read_text(device_sysfs_path(device, attribute).text, text, sizeof(text));
+	return strtoull(text, NULL, 10);
+}
+
+uint64_t device_size(struct device device)
+{
+	return device_attribute(device, "size") * SECTOR_BYTES;
+}
+
 static void load_module(const char *module)
 {
 	const char *const arguments[] = {"/sbin/modprobe", "-q", module, NULL};

@@ -11,10 +11,18 @@ struct device_name {
 	char text[EXPORT_NAME_BYTES];
 };
 
+static inline bool device_equal(struct device a, struct device b)
+{
+	return a.driver == b.driver && a.index == b.index;
+}
+
 /* Takes /dev/nbdN, /dev/ublkbN, or a link to one. The device need not exist. */
 int device_parse(const char *path, struct device *device, struct error *error);
 struct device_text device_path(struct device device);
 struct device_text device_sysfs_path(struct device device, const char *attribute);
+/* A number in sysfs; 0 if it is missing. */
+uint64_t device_attribute(struct device device, const char *attribute);
+uint64_t device_size(struct device device);
 
 /* Checks for privilege and for the driver, which it loads if need be. Call it before threads. */
 int block_driver_prepare(const struct block_driver *driver, struct error *error);

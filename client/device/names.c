@@ -41,11 +41,6 @@ static bool read_link(const char *path, struct device *device)
 	return device_parse(node, device, &ignored) == 0;
 }
 
-static bool is_same(struct device a, struct device b)
-{
-	return a.driver == b.driver && a.index == b.index;
-}
-
 bool device_of_name(const char *name, struct device *device)
 {
 	return read_link(path_of_name(name).text, device) && device_is_ours(*device);
@@ -67,7 +62,7 @@ int device_name_check(const char *name, const struct device *own, struct error *
 	struct name_path path = path_of_name(name);
 	struct device owner;
 
-	if (!device_of_name(name, &owner) || (own != NULL && is_same(owner, *own)))
+	if (!device_of_name(name, &owner) || (own != NULL && device_equal(owner, *own)))
 		return 0;
 	return error_set(error, -EEXIST, "%s already names %s; give --name another name", path.text,
 			 device_path(owner).text);
@@ -102,7 +97,7 @@ struct device_name device_name(struct device device)
 	if (glob(NAME_PREFIX "*", 0, NULL, &links) != 0)
 		return name;
 	for (size_t i = 0; i < links.gl_pathc; i++)
-		if (read_link(links.gl_pathv[i], &owner) && is_same(owner, device))
+		if (read_link(links.gl_pathv[i], &owner) && device_equal(owner, device))
 			text_copy(name.text, sizeof(name.text),
 				  links.gl_pathv[i] + strlen(NAME_PREFIX));
 	globfree(&links);

@@ -1,6 +1,8 @@
 #include "client/device/plate.h"
 
 #include <fcntl.h>
+#include <glob.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -78,4 +80,24 @@ pid_t plate_holder(struct device device)
 	if (!is_held)
 		return 0;
 	return lock.l_pid > 0 ? lock.l_pid : -1;
+}
+
+size_t plate_list(struct device **devices)
+{
+	size_t count = 0;
+	glob_t plates;
+
+	*devices = NULL;
+	if (glob(PLATE_FOLDER "/*", 0, NULL, &plates) != 0)
+		return 0;
+	*devices = allocate(plates.gl_pathc * sizeof(**devices));
+	for (size_t i = 0; i < plates.gl_pathc; i++) {
+		struct device_text node;
+		struct error ignored;
+
+		text_format(node.text, sizeof(node.text), "/dev/%s", basename(plates.gl_pathv[i]));
+		count += device_parse(node.text, &(*devices)[count], &ignored) == 0;
+	}
+	globfree(&plates);
+	return count;
 }

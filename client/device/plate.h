@@ -33,3 +33,5 @@ int plate_write(int fd, const struct plate *plate, struct error *error);
 struct plate plate_of(struct device device);
 /* The client's process, or 0 if there is none, or -1 if it is in another PID namespace. */
 pid_t plate_holder(struct device device);
+/* Every device that has had a plate since boot. Returns how many, in a list to be freed. */
+size_t plate_list(struct device **devices);

@@ -11,14 +11,6 @@ enum {
 	DEVICES_MAX = 1024
 };
 
-static uint64_t read_attribute(struct device device, const char *attribute)
-{
-	char text[32] = "";
-
-	host_read_text(device_sysfs_path(device, attribute).text, text, sizeof(text));
-	return strtoull(text, NULL, 10);
-}
-
 static int plan_take_back(struct attachment *attachment, const struct device_facts *facts,
 			  struct remote_settings *settings, struct error *error)
 {
@@ -30,7 +22,7 @@ static int plan_take_back(struct attachment *attachment, const struct device_fac
 				 "%s is in use by another program; pick another device",
 				 device_path(device).text);
 	attachment->binding.is_taken_back = true;
-	attachment->size = read_attribute(device, "size") * SECTOR_BYTES;
+	attachment->size = device_size(device);
 	/* If this start fails, the next must still be able to resume. */
 	attachment->client.keeps_lease = true;
 	settings->resume = attachment->plate.export;
@@ -141,7 +133,7 @@ int attachment_bind(struct attachment *attachment, struct error *error)
 	if (!binding->is_taken_back)
 		return attachment->has_index ? bind_new(attachment, error)
 					     : bind_any(attachment, error);
-	if (binding->volume->is_read_only && read_attribute(binding->device, "ro") == 0)
+	if (binding->volume->is_read_only && device_attribute(binding->device, "ro") == 0)
 		return error_set(error, -EROFS,
 				 "%s is writable, but this session is read-only; drop --read-only "
 				 "here and on the server",

@@ -6,6 +6,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "common/base/log.h"
+
 #define FIELD(name) .offset = offsetof(struct status_settings, name)
 #define CLEAR_SCREEN "\033[H\033[J"
 
@@ -36,14 +38,18 @@ struct round {
 	bool is_healthy;
 };
 
+static void measure_health(struct metrics *metrics, const struct labels *labels, bool is_healthy)
+{
+	metrics_add(metrics, "healthy", "1 if all is well.", labels, is_healthy);
+}
+
 /* `report` is NULL for a program that does not answer. */
 static void measure(struct round *round, const char *path, json_object *report)
 {
 	struct metrics *metrics = &round->metrics;
 	struct labels labels = labels_with(NULL, "control", basename(path));
 
-	metrics_add(metrics, "healthy", "1 if all is well.", &labels,
-		    report_flag(report, "healthy"));
+	measure_health(metrics, &labels, report_flag(report, "healthy"));
 	if (report == NULL)
 		return;
 
@@ -56,11 +62,11 @@ static void measure(struct round *round, const char *path, json_object *report)
 	round->style->measure(metrics, &labels, report);
 }
 
+/* Takes the report. `path` tells it from the others. */
 static void show(struct round *round, const char *path, json_object *report)
 {
 	struct display display = {report, report_part(round->earlier_reports, path)};
 
-	report_put_text(report, "control", path);
 	if (round->settings->is_json) {
 		puts(json_object_to_json_string_ext(report, JSON_C_TO_STRING_NOSLASHESCAPE));
 	} else if (!round->settings->is_prometheus) {
@@ -85,13 +91,45 @@ static void look_at(struct round *round, const char *path)
 		json_object_put(report);
 		report = NULL;
 	}
-	if (err < 0)
+	if (err < 0) {
 		command_failed(&error);
-	else
+	} else {
+		report_put_text(report, "control", path);
 		show(round, path, report);
+	}
 	if (round->settings->is_prometheus)
 		measure(round, path, report);
 	round->is_healthy &= report_flag(report, "healthy");
+}
+
+static void show_dead(struct round *round, json_object *report)
+{
+	struct report_text device = report_text(report, "device");
+	struct labels labels = labels_with(NULL, "device", device.text);
+
+	show(round, device.text, json_object_get(report));
+	if (round->settings->is_prometheus) {
+		measure_health(&round->metrics, &labels, false);
+		log_error("%s", report_text(report, "reason").text);
+	}
+	round->is_healthy = false;
+}
+
+/* Returns how many there are. --control asks about one program alone. */
+static size_t look_for_dead(struct round *round)
+{
+	const struct caller *caller = &round->settings->caller;
+
+	if (round->settings->find_dead == NULL || caller->control != NULL)
+		return 0;
+
+	json_object *reports = round->settings->find_dead(caller->selector);
+	size_t count = json_object_array_length(reports);
+
+	for (size_t i = 0; i < count; i++)
+		show_dead(round, json_object_array_get_idx(reports, i));
+	json_object_put(reports);
+	return count;
 }
 
 static void look_at_all(struct round *round)
@@ -103,11 +141,16 @@ static void look_at_all(struct round *round)
 	round->earlier_reports = round->reports;
 	round->reports = json_object_new_object();
 	metrics_init(&round->metrics, round->settings->caller.role);
-	round->is_healthy = caller_find_all(&round->settings->caller, &list, &error) == 0;
-	if (!round->is_healthy)
-		command_failed(&error);
+
+	int err = caller_find_all(&round->settings->caller, &list, &error);
+
+	round->is_healthy = err == 0;
 	for (unsigned i = 0; i < list.count; i++)
 		look_at(round, list.paths[i].text);
+	if (look_for_dead(round) > 0 && err == -ENOENT)
+		err = 0;
+	if (err < 0)
+		command_failed(&error);
 	metrics_finish(&round->metrics);
 	free(list.paths);
 }

@@ -9,6 +9,11 @@ struct status_settings {
 	struct caller caller;
 	bool is_json, is_prometheus, is_watching;
 	uint64_t interval;
+	/*
+	 * May be NULL. A list of reports, each with a "device", that stand in for programs that
+	 * have died. Only those that the selector names, if there is one.
+	 */
+	json_object *(*find_dead)(const char *selector);
 };
 
 extern const struct option_spec status_options[];

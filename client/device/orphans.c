@@ -1,0 +1,49 @@
+#include "client/device/orphans.h"
+
+#include <stdlib.h>
+
+#include "client/device/plate.h"
+
+/* Asks twice for the holder, so as not to mistake a client that is just leaving or arriving. */
+static bool is_orphan(struct device device, struct id *export)
+{
+	if (plate_holder(device) != 0)
+		return false;
+	*export = plate_of(device).export;
+
+	struct device_facts facts = device.driver->inspect(device.index);
+
+	return facts.is_attached && facts.mark == device_mark(export) && plate_holder(device) == 0;
+}
+
+static void describe(struct orphan *orphan)
+{
+	struct device_text path = device_path(orphan->device);
+
+	orphan->name = device_name(orphan->device);
+	orphan->size = device_size(orphan->device);
+	error_set(&orphan->cure, -ESRCH,
+		  "%s has lost its client, so its I/O waits or fails; start its unit again or run "
+		  "'rdma-nbd-client attach TARGET --device %s', or give it up with "
+		  "'rdma-nbd-client detach --force %s' and unmount it",
+		  path.text, path.text, path.text);
+}
+
+size_t orphans_find(struct orphan **orphans)
+{
+	struct device *devices;
+	size_t device_count = plate_list(&devices), count = 0;
+
+	*orphans = allocate((device_count + 1) * sizeof(**orphans));
+	for (size_t i = 0; i < device_count; i++) {
+		struct orphan *orphan = &(*orphans)[count];
+
+		orphan->device = devices[i];
+		if (is_orphan(orphan->device, &orphan->export)) {
+			describe(orphan);
+			count++;
+		}
+	}
+	free(devices);
+	return count;
+}
