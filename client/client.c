@@ -2,7 +2,6 @@
 
 #include <libgen.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "client/manage/manage.h"
@@ -101,9 +100,19 @@ static void give_up(struct client *client, const struct error *error)
 
 void client_ready(struct client *client, const char *variable, const char *value)
 {
+	bool starts_command = client->settings.service.run != NULL;
 	struct error error;
 
-	if (!client->is_stopping && service_ready(&client->service, variable, value, &error) < 0)
+	if (client->is_stopping)
+		return;
+	if (starts_command)
+		shield_lower(&client->shield);
+
+	int err = service_ready(&client->service, variable, value, &error);
+
+	if (starts_command)
+		shield_raise(&client->shield);
+	if (err < 0)
 		give_up(client, &error);
 }
 
@@ -222,6 +231,17 @@ static int start(struct client *client, struct error *error)
 	return remote_start(&settings, &world, &client->remote, error);
 }
 
+static void raise_shield(struct client *client)
+{
+	int err = shield_raise(&client->shield);
+
+	if (err < 0 && client->needs_shield)
+		log_warning(
+			"cannot shield the client from the OOM killer and from reclaim (%s), so "
+			"a shortage of memory may stall the device; give it CAP_SYS_RESOURCE",
+			strerror(-err));
+}
+
 int client_run(struct client *client)
 {
 	struct service *service = &client->service;
@@ -230,12 +250,7 @@ int client_run(struct client *client)
 	client->front_end_stopped.run = on_front_end_stopped;
 	client->remote_stopped.run = on_remote_stopped;
 	client->held_stop_timer.expired = on_held_stop_timer;
-	/*
-	 * Memory reclaim may wait for write-back to our disk, so our own allocations must not wait
-	 * for reclaim's I/O. Threads inherit this. It takes the same privilege as attaching a
-	 * device.
-	 */
-	prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0);
+	raise_shield(client);
 	if (start(client, &error) < 0) {
 		service_fail(service, &error);
 	} else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/settings.h"
+#include "client/shield.h"
 #include "common/loop/threads.h"
 
 enum {
@@ -31,9 +32,11 @@ struct client {
 	/* Set by the command, which embeds this in a struct of its own. */
 	struct client_settings settings;
 	const struct front_end *front_end;
-	bool keeps_lease; /* at the end, for a successor to resume */
-	bool holds_stop;  /* a first request to stop waits for client_release_stop() */
+	bool keeps_lease;  /* at the end, for a successor to resume */
+	bool holds_stop;   /* a first request to stop waits for client_release_stop() */
+	bool needs_shield; /* so its absence is worth a warning */
 
+	struct shield shield;
 	struct service service;
 	struct keyring *keyring;
 	struct workers workers;

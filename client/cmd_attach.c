@@ -1,11 +1,10 @@
 /* `attach`: the remote disk as a block device of this host. */
-#include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "client/commands.h"
 #include "client/config.h"
 #include "client/device/attachment.h"
+#include "client/device/surroundings.h"
 #include "common/base/log.h"
 
 enum frontend_choice {
@@ -68,31 +67,23 @@ static void choose_queues(struct attachment *attachment)
 	settings->queue_count = 1;
 }
 
-static bool is_relative(const char *path)
+static int prepare_process(struct attachment *attachment, struct config_files *files,
+			   struct error *error)
 {
-	return path != NULL && path[0] != '/';
-}
-
-/* A daemon should keep no folder busy, but a restart has to find its files again. */
-static void leave_folder(const struct client_settings *settings)
-{
-	const struct service_settings *service = &settings->service;
-
-	if (!is_relative(settings->route.security.key) && !is_relative(service->pidfile) &&
-	    !is_relative(service->control) && !is_relative(service->state_dir) && chdir("/") < 0)
-		log_warning("cannot change to /: %s; check its permissions", strerror(errno));
-}
-
-static int prepare_process(struct attachment *attachment, struct error *error)
-{
+	struct client_settings *settings = &attachment->client.settings;
 	int err = block_driver_prepare(attachment->binding.device.driver, error);
 
-	if (err == 0 && attachment->is_background && !attachment->is_restarted)
+	if (err == 0 && attachment->is_background && !attachment->is_restarted) {
+		surroundings_check_control_group();
 		err = process_fork(&attachment->process, error);
+	}
 	if (err < 0)
 		return err;
-	if (attachment->is_background)
-		leave_folder(&attachment->client.settings);
+	/* A --run command starts where its user is. */
+	if (settings->service.run == NULL)
+		surroundings_leave_directory(settings, &attachment->process, files);
+	surroundings_hold_mount_namespace();
+	attachment->client.needs_shield = true;
 	/* Under memory pressure, getting a page back could wait for write-back through us. */
 	if (host_pinnable_bytes() != UINT64_MAX ||
 	    mlockall(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT) < 0)
@@ -135,7 +126,7 @@ static int run_attach(const struct command *command, int argc, char **argv)
 	    choose_device(&attachment, &own, &error) < 0)
 		return command_misused(command, &error);
 	choose_queues(&attachment);
-	if (prepare_process(&attachment, &error) < 0)
+	if (prepare_process(&attachment, &files, &error) < 0)
 		return command_failed(&error);
 	return attachment_run(&attachment);
 }

@@ -5,12 +5,14 @@
 #include <unistd.h>
 
 #include "client/commands.h"
+#include "client/device/deadline.h"
 #include "client/device/plate.h"
 #include "common/base/log.h"
 
 enum {
 	PAUSE_US = 20 * 1000,
 	FLUSH_NOTICE_SECONDS = 3,
+	FORCE_SECONDS_MAX = 30,
 };
 
 /* udev looks into a device for a moment whenever a writer has closed it. */
@@ -136,20 +138,44 @@ static int detach_by_force(struct device device, uint64_t mark, struct error *er
 	return successor == 0 || successor == client ? remove_device(device, mark, error) : 0;
 }
 
+static int detach(const char *path, bool is_forced, struct error *error)
+{
+	struct device device;
+	int err = device_find(path, &device, error);
+
+	if (err < 0)
+		return err;
+
+	struct device_facts facts = device.driver->inspect(device.index);
+
+	return is_forced || facts.is_half_made ? detach_by_force(device, facts.mark, error)
+					       : detach_gently(device, facts.mark, error);
+}
+
+static int force(const void *path, struct error *error)
+{
+	return detach(path, true, error);
+}
+
+static int force_in_time(const char *path, struct error *error)
+{
+	int err = deadline_run(force, path, FORCE_SECONDS_MAX, error);
+
+	if (err != -ETIME)
+		return err;
+	return error_set(error, err,
+			 "the kernel has not let go of %s within %ds, and the removal goes on in "
+			 "the background; if the device stays, only a reboot frees it",
+			 path, FORCE_SECONDS_MAX);
+}
+
 static int run_detach(const struct command *command, int argc, char **argv)
 {
 	bool is_forced = false;
 	const struct option_group groups[] = {{detach_options, &is_forced}, {0}};
-	struct operands operands = command_parse(command, argc, argv, groups, 1, 1);
-	struct device device;
+	const char *path = command_parse(command, argc, argv, groups, 1, 1).values[0];
 	struct error error;
-
-	if (device_find(operands.values[0], &device, &error) < 0)
-		return command_failed(&error);
-
-	uint64_t mark = device.driver->inspect(device.index).mark;
-	int err = is_forced ? detach_by_force(device, mark, &error)
-			    : detach_gently(device, mark, &error);
+	int err = is_forced ? force_in_time(path, &error) : detach(path, false, &error);
 
 	return err < 0 ? command_failed(&error) : EXIT_OK;
 }

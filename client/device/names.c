@@ -68,6 +68,13 @@ int device_name_check(const char *name, const struct device *own, struct error *
 			 device_path(owner).text);
 }
 
+/* Whatever our umask. A failure shows when the link is made. */
+static void make_public_directory(const char *path)
+{
+	if (mkdir(path, 0755) == 0)
+		chmod(path, 0755);
+}
+
 int device_name_add(struct device device, const char *name, struct error *error)
 {
 	struct name_path path = path_of_name(name);
@@ -78,8 +85,8 @@ int device_name_add(struct device device, const char *name, struct error *error)
 		return err;
 	text_format(target, sizeof(target), TO_DEV "%s%u", device.driver->node_prefix,
 		    device.index);
-	mkdir("/dev/disk", 0755);
-	mkdir(NAME_FOLDER, 0755);
+	make_public_directory("/dev/disk");
+	make_public_directory(NAME_FOLDER);
 	unlink(path.text);
 	if (symlink(target, path.text) < 0)
 		return error_set(error, -errno, "cannot create %s: %s; use %s instead", path.text,

@@ -235,14 +235,12 @@ static int open_queues(struct ublk_binding *state, struct error *error)
  */
 static void shorten_time_out(struct device device)
 {
-	static const char milliseconds[] = "1000";
-	int fd = open(device_sysfs_path(device, "queue/io_timeout").text, O_WRONLY | O_CLOEXEC);
+	int err = host_write_text(device_sysfs_path(device, "queue/io_timeout").text, "1000");
 
-	if (fd < 0 || write(fd, milliseconds, strlen(milliseconds)) < 0)
+	if (err < 0)
 		log_warning("cannot set the io_timeout of %s (%s), so a restart may pause I/O for "
 			    "30s; make /sys writable",
-			    device_path(device).text, strerror(errno));
-	fd_close(&fd);
+			    device_path(device).text, strerror(-err));
 }
 
 static int start(struct ublk_binding *state, struct error *error)

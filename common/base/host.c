@@ -137,6 +137,15 @@ int host_read_text(const char *path, char *text, size_t size)
 	return err;
 }
 
+int host_write_text(const char *path, const char *text)
+{
+	int fd = open(path, O_WRONLY | O_CLOEXEC);
+	int err = fd < 0 || write(fd, text, strlen(text)) < 0 ? -errno : 0;
+
+	fd_close(&fd);
+	return err;
+}
+
 int host_make_folder(const char *path, struct error *error)
 {
 	char part[PATH_MAX];

@@ -39,8 +39,9 @@ uint64_t host_pinnable_bytes(void);
 #define MEMLOCK_ADVICE                                                                             \
 	"raise it with 'ulimit -l', LimitMEMLOCK= in the unit, or /etc/security/limits.conf"
 
-/* Reads a small file of /proc or /sys, without the final newline. */
+/* For the small files of /proc and /sys. Reading drops the final newline. */
 int host_read_text(const char *path, char *text, size_t size);
+int host_write_text(const char *path, const char *text);
 
 /* Like mkdir -p, with the last folder private. */
 int host_make_folder(const char *path, struct error *error);
