@@ -101,6 +101,7 @@ static int run_attach(const struct command *command, int argc, char **argv)
 	struct client_settings *settings = &attachment.client.settings;
 	const struct option_group groups[] = {{client_config_options, &files},
 					      {attach_options, &own},
+					      {sector_size_options, &settings->sector_bytes},
 					      CLIENT_OPTION_GROUPS(settings),
 					      {0}};
 	struct error error;

@@ -15,8 +15,6 @@ enum {
 	FORCE_SECONDS_MAX = 30,
 };
 
-/* udev looks into a device for a moment whenever a writer has closed it. */
-#define USER_PATIENCE SECOND
 #define FORCE_PATIENCE (3 * SECOND)
 
 static const struct option_spec detach_options[] = {
@@ -40,11 +38,12 @@ static bool await_end(struct device device, pid_t client, uint64_t patience)
 
 static int claim_patiently(struct device device, int *fd, struct error *error)
 {
-	uint64_t deadline = clock_now() + USER_PATIENCE;
+	struct user_wait wait = {0};
 	int err;
 
-	while ((err = device_claim(device, fd, error)) == -EBUSY && clock_now() < deadline)
-		usleep(5 * PAUSE_US);
+	do
+		err = device_claim(device, fd, error);
+	while (err == -EBUSY && device_wait_for_user(device, &wait));
 	if (err < 0)
 		return error_set(error, err, "%s; release it first, or give --force", error->text);
 	return 0;
@@ -148,8 +147,10 @@ static int detach(const char *path, bool is_forced, struct error *error)
 
 	struct device_facts facts = device.driver->inspect(device.index);
 
-	return is_forced || facts.is_half_made ? detach_by_force(device, facts.mark, error)
-					       : detach_gently(device, facts.mark, error);
+	err = is_forced || facts.is_half_made ? detach_by_force(device, facts.mark, error)
+					      : detach_gently(device, facts.mark, error);
+	device.driver->tidy(device.index);
+	return err;
 }
 
 static int force(const void *path, struct error *error)

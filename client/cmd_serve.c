@@ -76,11 +76,17 @@ static void log_nbd_client_lines(const struct serve *serve, const char *path)
 {
 	const struct remote *remote = serve->client.remote;
 	uint64_t seconds = min_u64(remote->settings.reconnect_timeout / SECOND + 60, 2000000);
+	uint32_t sector_bytes = serve->client.settings.sector_bytes ?: SECTOR_SIZE_DEFAULT;
+	char block_size[16] = "";
 
-	log_info("attach it with: nbd-client -u %s /dev/nbd0", shell_word(path).text);
+	if (sector_bytes != SECTOR_SIZE_DEFAULT)
+		text_format(block_size, sizeof(block_size), " -b %u", sector_bytes);
+	sector_size_check(&remote->volume, sector_bytes);
+	log_info("attach it with: nbd-client -u %s /dev/nbd0%s", shell_word(path).text, block_size);
 	if (remote->volume.queue_count > 1)
-		log_info("or, to use every queue: nbd-client -u %s /dev/nbd0 -C %u -t %u",
-			 shell_word(path).text, remote->volume.queue_count, (unsigned)seconds);
+		log_info("or, to use every queue: nbd-client -u %s /dev/nbd0%s -C %u -t %u",
+			 shell_word(path).text, block_size, remote->volume.queue_count,
+			 (unsigned)seconds);
 }
 
 static const char *socket_path(const struct serve *serve)
@@ -141,8 +147,10 @@ static int run_serve(const struct command *command, int argc, char **argv)
 		.socket = {.mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
 	};
 	struct client_settings *settings = &serve.client.settings;
-	const struct option_group groups[] = {
-		{socket_options, &serve.socket}, CLIENT_OPTION_GROUPS(settings), {0}};
+	const struct option_group groups[] = {{socket_options, &serve.socket},
+					      {sector_size_options, &settings->sector_bytes},
+					      CLIENT_OPTION_GROUPS(settings),
+					      {0}};
 	struct error error;
 
 	client_settings_init(settings);

@@ -1,4 +1,5 @@
 /* `status`: how running clients are doing. */
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,6 +26,25 @@ static void display_timeout(json_object *report)
 		display_line("reconnect", "time-out %s", duration_text(timeout).text);
 }
 
+static void display_disk(json_object *report)
+{
+	uint64_t export_size = report_number(report, "size_bytes");
+	uint64_t size = report_has(report, "device_size_bytes")
+				? report_number(report, "device_size_bytes")
+				: export_size;
+	char details[96] = "";
+
+	if (size != export_size)
+		text_format(details, sizeof(details), " of the export's %s",
+			    size_text(export_size).text);
+	if (report_number(report, "sector_bytes") > SECTOR_BYTES)
+		text_append(details, sizeof(details), ", %" PRIu64 "-byte sectors",
+			    report_number(report, "sector_bytes"));
+	display_line("disk", "%s%s, %s%s", size_text(size).text, details,
+		     report_flag(report, "read_only") ? "read-only" : "read-write",
+		     report_flag(report, "unflushed") ? ", with unflushed writes" : "");
+}
+
 static void display_dead(json_object *report)
 {
 	printf("%s: dead: %s\n", report_text(report, "device").text,
@@ -44,10 +64,7 @@ static void display_living(const struct display *display)
 	display_field("name", report, "name");
 	display_field("socket", report, "socket");
 	if (report_has(report, "export_id"))
-		display_line("disk", "%s, %s%s",
-			     size_text(report_number(report, "size_bytes")).text,
-			     report_flag(report, "read_only") ? "read-only" : "read-write",
-			     report_flag(report, "unflushed") ? ", with unflushed writes" : "");
+		display_disk(report);
 	report_for_each(path, report, "paths")
 		display_line("path", "%s %s%s%s", report_text(path.part, "address").text,
 			     display_state(display, path.part).text, is_up(path.part) ? ", " : "",
@@ -76,6 +93,9 @@ static void measure_client(struct metrics *metrics, const struct labels *of_prog
 		labels = labels_with(&labels, "device", report_text(report, "device").text);
 	metrics_add(metrics, "size_bytes", "Size of the export.", &labels,
 		    report_real(report, "size_bytes"));
+	if (report_has(report, "device_size_bytes"))
+		metrics_add(metrics, "device_size_bytes", "Size of the attached device.", &labels,
+			    report_real(report, "device_size_bytes"));
 	if (report_has(report, "reconnect_left_seconds"))
 		metrics_add(metrics, "reconnect_left_seconds", "Time until I/O fails.", &labels,
 			    report_real(report, "reconnect_left_seconds"));

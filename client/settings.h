@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/remote/remote.h"
+#include "client/sector_size.h"
 #include "common/cli/security.h"
 #include "common/cli/service.h"
 
@@ -28,6 +29,7 @@ struct client_settings {
 	unsigned queue_depth;
 	enum path_policy policy;
 	enum toggle poll;
+	uint32_t sector_bytes; /* 0 if not given */
 };
 
 #define ROUTE_SETTINGS_DEFAULT ((struct route_settings){.tos = TOS_DEFAULT})

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "common/base/host.h"
+#include "common/block_limits.h"
 #include "common/disk.h"
 #include "common/link/address.h"
 #include "common/loop/loop.h"
@@ -24,8 +25,9 @@ struct volume_queue {
 struct volume {
 	char name[EXPORT_NAME_BYTES];
 	struct id id;
-	_Atomic uint64_t size; /* may grow */
-	uint32_t block_bytes;  /* the smallest efficient write; any alignment works */
+	_Atomic uint64_t size;      /* may grow */
+	uint32_t block_bytes;       /* the smallest efficient write; any alignment works */
+	struct block_limits limits; /* of the server's disk */
 	bool is_read_only;
 	bool is_rotational;
 	unsigned queue_depth; /* how many operations each disk keeps in flight */

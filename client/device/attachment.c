@@ -81,6 +81,7 @@ static void on_presented(struct attachment *attachment, int result, const struct
 		return;
 	}
 	attachment->is_presented = true;
+	attachment->device_size = attachment->size;
 	client_ready(&attachment->client, "device", path.text);
 	if (attachment->client.is_stopping)
 		return;
@@ -123,11 +124,12 @@ static int grow(struct attachment *attachment, struct error *error)
 
 static void on_grown(struct attachment *attachment, int result, const struct error *error)
 {
-	if (result < 0)
+	if (result < 0) {
 		log_warning("%s", error->text);
-	else
-		log_info("%s has grown to %s", path_of(attachment).text,
-			 size_text(attachment->size).text);
+		return;
+	}
+	attachment->device_size = attachment->size;
+	log_info("%s has grown to %s", path_of(attachment).text, size_text(attachment->size).text);
 }
 
 static int update_timeout(struct attachment *attachment, struct error *error)
@@ -218,11 +220,11 @@ static void on_removed(struct attachment *attachment, int result, const struct e
 {
 	struct binding *binding = &attachment->binding;
 
-	if (result == -EBUSY) {
-		if (!attachment->has_reported_user)
+	if (result == -EBUSY || result == -EAGAIN) {
+		if (result == -EBUSY && !attachment->has_reported_user)
 			log_warning("%s, so the stop waits; release it, or use 'detach --force'",
 				    error->text);
-		attachment->has_reported_user = true;
+		attachment->has_reported_user |= result == -EBUSY;
 		timer_start(&attachment->user_timer, binding->home, USER_CHECK_INTERVAL);
 		return;
 	}
@@ -249,6 +251,11 @@ static void advance_stop(struct attachment *attachment)
 	}
 }
 
+static uint64_t usable_size(const struct attachment *attachment)
+{
+	return round_down(attachment->binding.volume->size, attachment->binding.sector_bytes);
+}
+
 static void advance(struct attachment *attachment)
 {
 	static const struct attachment_step restart = {attachment_check_successor,
@@ -268,9 +275,8 @@ static void advance(struct attachment *attachment)
 		take_step(attachment, &restart);
 	} else if (attachment->stopped != NULL) {
 		advance_stop(attachment);
-	} else if (is_serving && attachment->binding.volume->size / SECTOR_BYTES >
-					 attachment->size / SECTOR_BYTES) {
-		attachment->size = attachment->binding.volume->size;
+	} else if (is_serving && usable_size(attachment) > attachment->size) {
+		attachment->size = usable_size(attachment);
 		take_step(attachment, &growth);
 	}
 }
@@ -368,6 +374,8 @@ static void describe(struct client *client, json_object *report)
 	if (!attachment->is_presented)
 		return;
 	report_put_text(report, "device", path_of(attachment).text);
+	fields_put_number(report, "device_size_bytes", attachment->device_size);
+	fields_put_number(report, "sector_bytes", attachment->binding.sector_bytes);
 	if (attachment->linked_name.text[0] != '\0')
 		report_put_text(report, "name", attachment->linked_name.text);
 }

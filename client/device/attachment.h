@@ -37,8 +37,9 @@ struct attachment {
 	struct plate plate;
 	bool is_presented; /* from then on, the index and the name stay as they are */
 	struct device_name linked_name;
-	uint64_t epoch; /* the session's, for a helper thread to read */
-	uint64_t size;  /* the last that the device was told */
+	uint64_t epoch;       /* the session's, for a helper thread to read */
+	uint64_t size;        /* the last that the device was told */
+	uint64_t device_size; /* the last that it took */
 
 	enum attachment_state state;
 	const struct attachment_step *step;
@@ -70,5 +71,5 @@ int attachment_present(struct attachment *attachment, struct error *error);
 /* Checks all that a restart needs, and that can be checked while the old client serves. */
 int attachment_check_successor(struct attachment *attachment, struct error *error);
 int attachment_remove(struct attachment *attachment, struct error *error);
-/* Fails with -EBUSY, naming the user. */
+/* Fails with -EBUSY, naming the user, or with -EAGAIN while udev looks into the device. */
 int attachment_remove_if_unused(struct attachment *attachment, struct error *error);

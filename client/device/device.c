@@ -1,5 +1,6 @@
 #include "client/device/device.h"
 
+#include <glob.h>
 #include <limits.h>
 #include <spawn.h>
 #include <stdlib.h>
@@ -75,6 +76,17 @@ uint64_t device_attribute(struct device device, const char *attribute)
 uint64_t device_size(struct device device)
 {
 	return device_attribute(device, "size") * SECTOR_BYTES;
+}
+
+bool device_has_partitions(struct device device)
+{
+	glob_t partitions;
+
+	if (glob(device_sysfs_path(device, "*/partition").text, GLOB_NOSORT, NULL, &partitions) !=
+	    0)
+		return false;
+	globfree(&partitions);
+	return true;
 }
 
 static void load_module(const char *module)

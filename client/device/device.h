@@ -23,6 +23,7 @@ struct device_text device_sysfs_path(struct device device, const char *attribute
 /* A number in sysfs; 0 if it is missing. */
 uint64_t device_attribute(struct device device, const char *attribute);
 uint64_t device_size(struct device device);
+bool device_has_partitions(struct device device);
 
 /* Checks for privilege and for the driver, which it loads if need be. Call it before threads. */
 int block_driver_prepare(const struct block_driver *driver, struct error *error);
@@ -38,6 +39,20 @@ int device_find(const char *path, struct device *device, struct error *error);
  * names the user, without a next step.
  */
 int device_claim(struct device device, int *fd, struct error *error);
+bool device_is_open_in_udev(struct device device);
+
+/* Starts zeroed. */
+struct user_wait {
+	uint64_t start, last_udev_time;
+	bool has_told;
+};
+
+/*
+ * For a device that was found busy: pauses, and returns whether to try again. That is for a second,
+ * and then for as long as udev looks into the device, up to a minute.
+ */
+bool device_wait_for_user(struct device device, struct user_wait *wait);
+
 /*
  * Waits until the page cache holds nothing unwritten of a claimed device and its partitions. A
  * writer that is still inside close() no longer shows as a user, so a claim alone proves nothing.

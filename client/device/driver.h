@@ -4,7 +4,7 @@
 #include "client/volume.h"
 
 enum {
-	SECTOR_BYTES = 512
+	SECTOR_BYTES = 512 /* the kernel's unit, whatever the device's logical block size */
 };
 
 struct device {
@@ -25,7 +25,8 @@ struct binding {
 	struct device device;
 	struct loop *home;
 	struct volume *volume;
-	uint64_t patience; /* how long I/O may wait for a client that has died */
+	uint64_t patience;     /* how long I/O may wait for a client that has died */
+	uint32_t sector_bytes; /* the logical block size */
 	bool is_taken_back;
 	int carried_fd;    /* lives on through a restart; -1 if there is none */
 	struct task ended; /* posted to the home loop once the kernel has let go */
@@ -42,6 +43,8 @@ struct block_driver {
 	struct device_facts (*inspect)(unsigned index);
 	/* Fails further I/O. May wait for the requests that a living client has taken. */
 	int (*remove)(unsigned index, struct error *error);
+	/* After remove(), with the device closed: clears what the next user would inherit. */
+	void (*tidy)(unsigned index);
 
 	/* These block, on a helper thread. -EBUSY means that another index may be tried. */
 	int (*bind)(struct binding *binding, struct error *error);

@@ -1,5 +1,4 @@
 /* Stable names for attached devices. They are made here, so that they need no udev rule. */
-#include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
 #include <string.h>
@@ -46,15 +45,21 @@ bool device_of_name(const char *name, struct device *device)
 	return read_link(path_of_name(name).text, device) && device_is_ours(*device);
 }
 
-/* Where there is udev, our rule then tells systemd of the name. */
+/* Where there is udev, our rule then tells systemd of the name, and names the partitions. */
 static void announce(struct device device)
 {
-	int fd = open(device_sysfs_path(device, "uevent").text, O_WRONLY | O_CLOEXEC);
+	int err = host_write_text(device_sysfs_path(device, "uevent").text, "change");
+	glob_t partitions;
 
-	if (fd < 0 || write(fd, "change", strlen("change")) < 0)
+	if (err < 0)
 		log_warning("cannot tell udev the name of %s: %s; run 'udevadm trigger' for it",
-			    device_path(device).text, strerror(errno));
-	fd_close(&fd);
+			    device_path(device).text, strerror(-err));
+	if (glob(device_sysfs_path(device, "*p[0-9]*/uevent").text, 0, NULL, &partitions) != 0)
+		return;
+	/* One that has gone meanwhile needs no name. */
+	for (size_t i = 0; i < partitions.gl_pathc; i++)
+		host_write_text(partitions.gl_pathv[i], "change");
+	globfree(&partitions);
 }
 
 int device_name_check(const char *name, const struct device *own, struct error *error)
@@ -113,8 +118,9 @@ struct device_name device_name(struct device device)
 
 void device_name_remove(struct device device)
 {
-	struct device_name name = device_name(device);
+	struct device_name name;
 
-	if (name.text[0] != '\0')
-		unlink(path_of_name(name.text).text);
+	do
+		name = device_name(device);
+	while (name.text[0] != '\0' && unlink(path_of_name(name.text).text) == 0);
 }

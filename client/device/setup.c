@@ -11,6 +11,21 @@ enum {
 	DEVICES_MAX = 1024
 };
 
+static int keep_sector_size(struct attachment *attachment, struct error *error)
+{
+	struct binding *binding = &attachment->binding;
+	uint32_t given = attachment->client.settings.sector_bytes;
+
+	binding->sector_bytes = (uint32_t)max_u64(
+		device_attribute(binding->device, "queue/logical_block_size"), SECTOR_BYTES);
+	if (given == 0 || given == binding->sector_bytes)
+		return 0;
+	return error_set(error, -EINVAL,
+			 "%s has %u-byte sectors, which cannot change while it is attached; drop "
+			 "--sector-size, or detach it first",
+			 device_path(binding->device).text, binding->sector_bytes);
+}
+
 static int plan_take_back(struct attachment *attachment, const struct device_facts *facts,
 			  struct remote_settings *settings, struct error *error)
 {
@@ -35,7 +50,7 @@ static int plan_take_back(struct attachment *attachment, const struct device_fac
 	attachment->client.holds_stop = attachment->is_restarted;
 	if (attachment->is_restarted)
 		settings->wait = max_u64(settings->wait, settings->reconnect_timeout);
-	return 0;
+	return keep_sector_size(attachment, error);
 }
 
 /* A name whose client has died stands for its device, so a service takes that back by itself. */
@@ -54,6 +69,8 @@ static void adopt_orphan_of_name(struct attachment *attachment)
 int attachment_plan(struct attachment *attachment, struct remote_settings *settings,
 		    struct error *error)
 {
+	attachment->binding.sector_bytes =
+		attachment->client.settings.sector_bytes ?: SECTOR_SIZE_DEFAULT;
 	adopt_orphan_of_name(attachment);
 
 	struct device device = attachment->binding.device;
@@ -101,9 +118,25 @@ static int bind_new(struct attachment *attachment, struct error *error)
 		return err;
 	attachment->plate =
 		(struct plate){.export = binding->volume->id, .epoch = attachment->epoch};
-	attachment->size = binding->volume->size;
+	attachment->size = round_down(binding->volume->size, binding->sector_bytes);
+	/* A name that an earlier device of this number left must never lead to the new one. */
+	device_name_remove(binding->device);
 	err = plate_write(attachment->plate_fd, &attachment->plate, error);
 	return err < 0 ? err : binding->device.driver->bind(binding, error);
+}
+
+/* udev looks into an NBD device once more after a detach, and keeps its number taken meanwhile. */
+static int bind_chosen(struct attachment *attachment, struct error *error)
+{
+	struct user_wait wait = {0};
+	int err;
+
+	do
+		err = bind_new(attachment, error);
+	while (err == -EBUSY && device_wait_for_user(attachment->binding.device, &wait) &&
+	       !attachment->binding.device.driver->inspect(attachment->binding.device.index)
+			.is_attached);
+	return err;
 }
 
 static int bind_any(struct attachment *attachment, struct error *error)
@@ -131,7 +164,7 @@ int attachment_bind(struct attachment *attachment, struct error *error)
 	struct binding *binding = &attachment->binding;
 
 	if (!binding->is_taken_back)
-		return attachment->has_index ? bind_new(attachment, error)
+		return attachment->has_index ? bind_chosen(attachment, error)
 					     : bind_any(attachment, error);
 	if (binding->volume->is_read_only && device_attribute(binding->device, "ro") == 0)
 		return error_set(error, -EROFS,
@@ -143,7 +176,7 @@ int attachment_bind(struct attachment *attachment, struct error *error)
 
 static int read_first_sector(struct device device, struct error *error)
 {
-	_Alignas(SECTOR_BYTES) char sector[SECTOR_BYTES];
+	_Alignas(SECTOR_SIZE_MAX) char sector[SECTOR_SIZE_MAX];
 	int fd = open(device_path(device).text, O_RDONLY | O_DIRECT | O_CLOEXEC);
 	int err = fd < 0 || read(fd, sector, sizeof(sector)) < 0 ? -errno : 0;
 
@@ -158,9 +191,10 @@ int attachment_present(struct attachment *attachment, struct error *error)
 {
 	struct binding *binding = &attachment->binding;
 	struct device device = binding->device;
-	unsigned odd_bytes = binding->volume->size % SECTOR_BYTES;
+	unsigned odd_bytes = binding->volume->size % binding->sector_bytes;
 
-	if (!binding->is_taken_back || (attachment->name != NULL && !attachment->is_restarted))
+	sector_size_check(binding->volume, binding->sector_bytes);
+	if (binding->is_taken_back && attachment->name != NULL && !attachment->is_restarted)
 		device_name_remove(device);
 	if (device_name(device).text[0] == '\0' &&
 	    device_name_add(device, attachment->name ?: binding->volume->name, error) < 0)
@@ -212,7 +246,7 @@ int attachment_check_successor(struct attachment *attachment, struct error *erro
 	return process_check_successor(&attachment->process, error);
 }
 
-int attachment_remove(struct attachment *attachment, struct error *error)
+static int remove_device(struct attachment *attachment, struct error *error)
 {
 	struct device device = attachment->binding.device;
 
@@ -223,6 +257,15 @@ int attachment_remove(struct attachment *attachment, struct error *error)
 	return device.driver->remove(device.index, error);
 }
 
+int attachment_remove(struct attachment *attachment, struct error *error)
+{
+	struct device device = attachment->binding.device;
+	int err = remove_device(attachment, error);
+
+	device.driver->tidy(device.index);
+	return err;
+}
+
 int attachment_remove_if_unused(struct attachment *attachment, struct error *error)
 {
 	struct device device = attachment->binding.device;
@@ -230,16 +273,17 @@ int attachment_remove_if_unused(struct attachment *attachment, struct error *err
 	int err = device_claim(device, &fd, error);
 
 	if (err == -EBUSY)
-		return err;
+		return device_is_open_in_udev(device) ? -EAGAIN : err;
 
 	int written = err == 0 ? device_write_back(device, fd) : 0;
 
-	err = attachment_remove(attachment, error);
+	err = remove_device(attachment, error);
 	if (err == 0 && written < 0)
 		err = error_set(error, -EIO,
 				"%s is detached, but its last writes failed (%s); check the file "
 				"system",
 				device_path(device).text, strerror(-written));
 	fd_close(&fd);
+	device.driver->tidy(device.index);
 	return err;
 }

@@ -1,6 +1,7 @@
 /* Finds out who uses a device or one of its partitions, and waits for what they have written. */
 #include <ctype.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <glob.h>
 #include <limits.h>
 #include <mntent.h>
@@ -10,6 +11,15 @@
 #include <unistd.h>
 
 #include "client/device/device.h"
+#include "common/base/log.h"
+
+#define USER_PATIENCE SECOND
+#define UDEV_NOTICE_TIME (3 * SECOND)
+#define UDEV_PATIENCE (60 * SECOND)
+
+enum {
+	USER_PAUSE_US = 100 * 1000
+};
 
 static bool is_part_of(const char *path, const char *node)
 {
@@ -74,7 +84,9 @@ static bool find_loop(const char *node, struct error *error)
 	return is_found;
 }
 
-static void name_process(const char *descriptor_path, const char *node, struct error *error)
+/* Gives false for a process whose name does not match the pattern. */
+static bool name_process(const char *descriptor_path, const char *node, const char *pattern,
+			 struct error *error)
 {
 	long process = strtol(descriptor_path + strlen("/proc/"), NULL, 10);
 	char path[64], name[32] = "";
@@ -82,9 +94,10 @@ static void name_process(const char *descriptor_path, const char *node, struct e
 	text_format(path, sizeof(path), "/proc/%ld/comm", process);
 	host_read_text(path, name, sizeof(name));
 	error_set(error, -EBUSY, "%s is open in process %ld (%s)", node, process, name);
+	return fnmatch(pattern, name, FNM_EXTMATCH) == 0;
 }
 
-static bool find_process(const char *node, struct error *error)
+static bool find_process(const char *node, const char *pattern, struct error *error)
 {
 	bool is_found = false;
 	glob_t descriptors;
@@ -95,12 +108,38 @@ static bool find_process(const char *node, struct error *error)
 		char target[64] = "";
 
 		is_found = readlink(descriptors.gl_pathv[i], target, sizeof(target) - 1) > 0 &&
-			   is_part_of(target, node);
-		if (is_found)
-			name_process(descriptors.gl_pathv[i], target, error);
+			   is_part_of(target, node) &&
+			   name_process(descriptors.gl_pathv[i], target, pattern, error);
 	}
 	globfree(&descriptors);
 	return is_found;
+}
+
+/* A worker keeps the disk open for the whole of an event, also while it runs other programs. */
+bool device_is_open_in_udev(struct device device)
+{
+	struct error ignored;
+
+	return find_process(device_path(device).text, "@(?udev-worker?|systemd-udevd|udevd)",
+			    &ignored);
+}
+
+bool device_wait_for_user(struct device device, struct user_wait *wait)
+{
+	uint64_t now = clock_now();
+
+	if (wait->start == 0)
+		wait->start = now;
+	if (now == wait->start || device_is_open_in_udev(device))
+		wait->last_udev_time = now;
+	if (now - wait->last_udev_time > USER_PATIENCE || now - wait->start > UDEV_PATIENCE)
+		return false;
+	if (now - wait->start > UDEV_NOTICE_TIME && !wait->has_told) {
+		log_info("waiting for udev to finish with %s", device_path(device).text);
+		wait->has_told = true;
+	}
+	usleep(USER_PAUSE_US);
+	return true;
 }
 
 int device_claim(struct device device, int *fd, struct error *error)
@@ -109,7 +148,7 @@ int device_claim(struct device device, int *fd, struct error *error)
 
 	*fd = -1;
 	if (find_mount(node.text, error) || find_holder(device, error) ||
-	    find_loop(node.text, error) || find_process(node.text, error))
+	    find_loop(node.text, error) || find_process(node.text, "*", error))
 		return -EBUSY;
 	*fd = open(node.text, O_RDONLY | O_EXCL | O_CLOEXEC);
 	if (*fd >= 0)

@@ -1,14 +1,17 @@
 /* /dev/nbdN: gives one end of a socket pair to the kernel, and the other to a listener. */
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/fs.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "client/device/device.h"
 #include "client/nbd/handshake.h"
 #include "client/nbd/netlink.h"
 #include "client/nbd/socket.h"
+#include "common/base/log.h"
 
 #define BACKEND_PREFIX "rdma-nbd:"
 
@@ -65,6 +68,27 @@ static int remove_device(unsigned index, struct error *error)
 	return err < 0 ? refused(error, err, "disconnect", index) : 0;
 }
 
+/*
+ * The disk outlives a disconnect, with its partitions and any 'blockdev --setro'. The kernel drops
+ * the partitions when the empty disk is next opened.
+ */
+static void tidy(unsigned index)
+{
+	struct device device = {&nbd_driver, index};
+	int is_read_only = 0;
+
+	if (inspect(index).is_attached ||
+	    (!device_has_partitions(device) && device_attribute(device, "ro") == 0))
+		return;
+
+	int fd = open(device_path(device).text, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0 || ioctl(fd, BLKROSET, &is_read_only) < 0)
+		log_warning("cannot clear %s for its next use: %s; run 'blockdev --setrw' on it",
+			    device_path(device).text, strerror(errno));
+	fd_close(&fd);
+}
+
 static struct nbd_netlink_device describe(const struct nbd_binding *state, uint64_t size)
 {
 	const struct binding *binding = state->binding;
@@ -72,7 +96,8 @@ static struct nbd_netlink_device describe(const struct nbd_binding *state, uint6
 	return (struct nbd_netlink_device){
 		.index = binding->device.index,
 		.backend = state->backend,
-		.size = round_down(size, SECTOR_BYTES),
+		.size = round_down(size, binding->sector_bytes),
+		.block_bytes = binding->sector_bytes,
 		.flags = nbd_export_flags(binding->volume, &(struct nbd_terms){0}),
 		.dead_seconds = min_u64(max_u64(binding->patience / SECOND, DEAD_SECONDS_MIN),
 					DEAD_SECONDS_MAX),
@@ -114,6 +139,18 @@ static int check_mark(struct binding *binding, struct error *error)
 			 "'serve' with nbd-client");
 }
 
+/* Linux 6.1 ignores the export's flag, and 6.12 never clears what an earlier export has set. */
+static void set_rotational(const struct binding *binding)
+{
+	int err = host_write_text(device_sysfs_path(binding->device, "queue/rotational").text,
+				  binding->volume->is_rotational ? "1" : "0");
+
+	if (err < 0)
+		log_warning(
+			"cannot tell the kernel whether %s is rotational: %s; make /sys writable",
+			device_path(binding->device).text, strerror(-err));
+}
+
 static int bind_device(struct binding *binding, struct error *error)
 {
 	struct nbd_binding *state = allocate(sizeof(*state));
@@ -140,6 +177,8 @@ static int bind_device(struct binding *binding, struct error *error)
 		free(state);
 		return refused(error, err, "connect", binding->device.index);
 	}
+	if (!binding->is_taken_back)
+		set_rotational(binding);
 	binding->state = state;
 	return 0;
 }
@@ -211,6 +250,7 @@ const struct block_driver nbd_driver = {
 	.probe = probe,
 	.inspect = inspect,
 	.remove = remove_device,
+	.tidy = tidy,
 	.bind = bind_device,
 	.grow = grow,
 	.update_timeout = update_timeout,

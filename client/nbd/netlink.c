@@ -4,10 +4,6 @@
 #include <netlink/genl/ctrl.h>
 #include <netlink/genl/genl.h>
 
-enum {
-	BLOCK_BYTES = 512
-};
-
 struct call {
 	struct nl_sock *socket;
 	struct nl_msg *message;
@@ -84,7 +80,7 @@ int nbd_netlink_connect(const struct nbd_netlink_device *device, int fd)
 	if (err < 0)
 		return err;
 	nla_put_u64(call.message, NBD_ATTR_SIZE_BYTES, device->size);
-	nla_put_u64(call.message, NBD_ATTR_BLOCK_SIZE_BYTES, BLOCK_BYTES);
+	nla_put_u64(call.message, NBD_ATTR_BLOCK_SIZE_BYTES, device->block_bytes);
 	nla_put_u64(call.message, NBD_ATTR_SERVER_FLAGS, device->flags);
 	/* With one socket and no time-out, the kernel sits out any outage. */
 	nla_put_u64(call.message, NBD_ATTR_TIMEOUT, 0);

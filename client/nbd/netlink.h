@@ -7,6 +7,7 @@ struct nbd_netlink_device {
 	unsigned index;
 	const char *backend; /* shown in sysfs, and needed for any change */
 	uint64_t size;
+	uint32_t block_bytes;
 	uint16_t flags;
 	uint64_t dead_seconds; /* how long I/O waits for a new socket */
 };

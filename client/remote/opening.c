@@ -8,8 +8,32 @@
 #define JOIN_TIMEOUT (15 * SECOND)
 
 enum {
-	STAGING_BYTES_MAX = 1 << 30
+	STAGING_BYTES_MAX = 1 << 30,
+	BLOCK_BYTES_MAX = 64 * 1024,
 };
+
+/* Of an older server we know one size. Unless it is the usual one, it is that of its disk. */
+static struct block_limits limits_of(const struct wire_export *export)
+{
+	uint32_t block_bytes = from_le32(export->block_bytes);
+
+	if (wire_has_flag(&export->header, WIRE_EXPORT_LIMITS))
+		return wire_limits_read(&((const struct wire_export_with_limits *)export)->limits);
+	return (struct block_limits){.logical_block_size = block_bytes > 512 ? block_bytes : 0};
+}
+
+static bool has_sane_limits(const struct wire_export *export, size_t size)
+{
+	if (wire_has_flag(&export->header, WIRE_EXPORT_LIMITS) &&
+	    size < sizeof(struct wire_export_with_limits))
+		return false;
+
+	struct block_limits limits = limits_of(export);
+
+	return __builtin_popcount(limits.logical_block_size) <= 1 &&
+	       limits.logical_block_size % 512 == 0 &&
+	       __builtin_popcount(limits.physical_block_size) <= 1;
+}
 
 static void describe_volume(struct remote *remote, const struct wire_export *export)
 {
@@ -17,7 +41,10 @@ static void describe_volume(struct remote *remote, const struct wire_export *exp
 
 	text_copy(volume->name, sizeof(volume->name), export->name);
 	volume->id = export->id;
-	volume->block_bytes = from_le32(export->block_bytes);
+	volume->limits = limits_of(export);
+	volume->block_bytes =
+		(uint32_t)max_u64(from_le32(export->block_bytes),
+				  min_u64(volume->limits.physical_block_size, BLOCK_BYTES_MAX));
 	volume->is_rotational = wire_has_flag(&export->header, WIRE_EXPORT_ROTATIONAL);
 	volume->is_read_only = remote->settings.is_read_only ||
 			       wire_has_flag(&export->header, WIRE_EXPORT_READ_ONLY);
@@ -33,7 +60,7 @@ static bool is_sane_export(const struct wire_export *export)
 	text_escape(printable, sizeof(printable), export->name);
 	return id_is_set(&export->id) && export->name[0] != '\0' &&
 	       strcmp(printable, export->name) == 0 && __builtin_popcount(block_bytes) == 1 &&
-	       block_bytes <= 64 * KIB;
+	       block_bytes <= BLOCK_BYTES_MAX;
 }
 
 int opening_found(struct connection *connection, const struct wire_export *export, size_t size,
@@ -44,7 +71,8 @@ int opening_found(struct connection *connection, const struct wire_export *expor
 	size_t instance_bytes =
 		wire_has_flag(&export->header, WIRE_EXPORT_INSTANCE) ? sizeof(instance) : 0;
 
-	if (!is_sane_export(export) || size < sizeof(*export) + instance_bytes)
+	if (!is_sane_export(export) || size < sizeof(*export) + instance_bytes ||
+	    !has_sane_limits(export, size))
 		return wire_violation(error, "an export that could not exist");
 	memcpy(&instance, export + 1, instance_bytes);
 

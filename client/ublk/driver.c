@@ -83,6 +83,11 @@ static int remove_device(unsigned index, struct error *error)
 	return err < 0 ? refused(error, err, "remove", index) : 0;
 }
 
+/* Nothing of a ublk device outlives its removal. */
+static void tidy(unsigned index)
+{
+}
+
 static size_t smallest_pool_bytes(const struct volume *volume)
 {
 	size_t smallest = SIZE_MAX;
@@ -92,23 +97,40 @@ static size_t smallest_pool_bytes(const struct volume *volume)
 	return smallest;
 }
 
+/* ublk takes only powers of two, so a stripe of 192 KiB becomes 64 KiB, which divides it. */
+static uint8_t shift_of(uint32_t bytes, uint8_t lowest)
+{
+	return bytes == 0 ? lowest : (uint8_t)max_u64(__builtin_ctz(bytes), lowest);
+}
+
+static uint32_t discard_granularity(const struct binding *binding, uint32_t block_bytes)
+{
+	uint64_t bytes = round_up(binding->volume->limits.discard_granularity, block_bytes);
+
+	return (uint32_t)min_u64(max_u64(bytes, block_bytes),
+				 (uint64_t)SECTORS_WITHOUT_DATA_MAX * SECTOR_BYTES);
+}
+
 static int set_parameters(const struct ublk_binding *state)
 {
-	const struct volume *volume = state->binding->volume;
-	uint32_t block_bytes = (uint32_t)max_u64(volume->block_bytes, SECTOR_BYTES);
+	const struct binding *binding = state->binding;
+	const struct volume *volume = binding->volume;
+	uint8_t logical_shift = shift_of(binding->sector_bytes, 0);
+	uint8_t physical_shift = shift_of(volume->block_bytes, logical_shift);
+	uint8_t minimal_shift = shift_of(volume->limits.minimum_io_size, physical_shift);
 	struct ublk_parameters parameters = {
 		.size = sizeof(parameters),
 		.parts = UBLK_HAS_BASIC | (volume->is_read_only ? 0 : UBLK_HAS_DISCARD),
 		.attributes = UBLK_VOLATILE_CACHE | UBLK_TAKES_FUA |
 			      (volume->is_read_only ? UBLK_READ_ONLY : 0) |
 			      (volume->is_rotational ? UBLK_ROTATIONAL : 0),
-		.logical_shift = (uint8_t)__builtin_ctz(SECTOR_BYTES),
-		.physical_shift = (uint8_t)__builtin_ctz(block_bytes),
-		.minimal_shift = (uint8_t)__builtin_ctz(block_bytes),
-		.optimal_shift = (uint8_t)__builtin_ctz(block_bytes),
+		.logical_shift = logical_shift,
+		.physical_shift = physical_shift,
+		.minimal_shift = minimal_shift,
+		.optimal_shift = shift_of(volume->limits.optimal_io_size, minimal_shift),
 		.max_sectors = state->info.buffer_bytes / SECTOR_BYTES,
-		.sectors = volume->size / SECTOR_BYTES,
-		.discard_granularity = block_bytes,
+		.sectors = round_down(volume->size, binding->sector_bytes) / SECTOR_BYTES,
+		.discard_granularity = discard_granularity(binding, BIT(physical_shift)),
 		.max_discard_sectors = SECTORS_WITHOUT_DATA_MAX,
 		.max_zero_sectors = SECTORS_WITHOUT_DATA_MAX,
 		.max_discard_segments = 1,
@@ -390,6 +412,7 @@ const struct block_driver ublk_driver = {
 	.probe = probe,
 	.inspect = inspect,
 	.remove = remove_device,
+	.tidy = tidy,
 	.bind = bind_device,
 	.grow = grow,
 	.update_timeout = update_timeout,

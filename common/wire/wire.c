@@ -8,6 +8,7 @@ FROZEN_SIZE(struct wire_number, 16);
 FROZEN_SIZE(struct wire_test, 32);
 FROZEN_SIZE(struct wire_name, 264);
 FROZEN_SIZE(struct wire_export, 296);
+FROZEN_SIZE(struct wire_export_with_limits, 336);
 FROZEN_SIZE(struct wire_open, 232);
 FROZEN_SIZE(struct wire_opened, 992);
 FROZEN_SIZE(struct wire_addresses, 136);
@@ -125,4 +126,26 @@ const char *wire_data_path_name(bool reads_are_one_sided, bool all_is_one_sided)
 	if (!reads_are_one_sided)
 		return "staged";
 	return all_is_one_sided ? "one-sided" : "one-sided reads";
+}
+
+struct wire_limits wire_limits_of(const struct block_limits *limits)
+{
+	return (struct wire_limits){
+		.logical_block_size = to_le32(limits->logical_block_size),
+		.physical_block_size = to_le32(limits->physical_block_size),
+		.minimum_io_size = to_le32(limits->minimum_io_size),
+		.optimal_io_size = to_le32(limits->optimal_io_size),
+		.discard_granularity = to_le32(limits->discard_granularity),
+	};
+}
+
+struct block_limits wire_limits_read(const struct wire_limits *limits)
+{
+	return (struct block_limits){
+		.logical_block_size = from_le32(limits->logical_block_size),
+		.physical_block_size = from_le32(limits->physical_block_size),
+		.minimum_io_size = from_le32(limits->minimum_io_size),
+		.optimal_io_size = from_le32(limits->optimal_io_size),
+		.discard_granularity = from_le32(limits->discard_granularity),
+	};
 }

@@ -4,6 +4,7 @@
 #include <endian.h>
 
 #include "common/base/host.h"
+#include "common/block_limits.h"
 #include "common/link/link.h"
 
 /* Little-endian integers, as structs so that none can be used unconverted. */
@@ -162,6 +163,7 @@ enum {
 	WIRE_EXPORT_ONE_SIDED_READS = BIT(3),
 	WIRE_EXPORT_ONE_SIDED_WRITES = BIT(4),
 	WIRE_EXPORT_INSTANCE = BIT(5), /* the id that OPENED would give follows the message */
+	WIRE_EXPORT_LIMITS = BIT(6),   /* the message is a struct wire_export_with_limits */
 };
 
 struct wire_export {
@@ -172,6 +174,25 @@ struct wire_export {
 	le32 reserved;
 	char name[EXPORT_NAME_BYTES]; /* empty at the end of a list */
 };
+
+/* A struct block_limits. */
+struct wire_limits {
+	le32 logical_block_size;
+	le32 physical_block_size;
+	le32 minimum_io_size;
+	le32 optimal_io_size;
+	le32 discard_granularity;
+	le32 reserved;
+};
+
+struct wire_export_with_limits {
+	struct wire_export export;
+	struct id instance;
+	struct wire_limits limits;
+};
+
+struct wire_limits wire_limits_of(const struct block_limits *limits);
+struct block_limits wire_limits_read(const struct wire_limits *limits);
 
 enum {
 	WIRE_OPEN_WRITE = BIT(0),

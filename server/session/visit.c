@@ -131,20 +131,19 @@ static void describe(struct peer *peer, const struct export *export)
 	struct wire_export answer = {.header = wire_header(WIRE_EXPORT, 0)};
 
 	if (export != NULL) {
-		answer.header.flags = to_le32(export_flags(peer, export));
+		answer.header.flags = to_le32(export_flags(peer, export) | WIRE_EXPORT_LIMITS);
 		answer.id = export->store->id;
 		answer.size = to_le64(atomic_load(&export->store->size));
 		answer.block_bytes = to_le32(export->store->block_bytes);
 		text_copy(answer.name, sizeof(answer.name), export->name);
 	}
 
-	struct {
-		struct wire_export export;
-		struct id instance;
-	} message = {.export = answer};
+	struct wire_export_with_limits message = {.export = answer};
 
-	if (export != NULL)
+	if (export != NULL) {
 		message.instance = export->instance;
+		message.limits = wire_limits_of(&export->store->limits);
+	}
 	channel_send(&peer->channel, &message, sizeof(message));
 }
 

@@ -3,10 +3,12 @@
 #include <libgen.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
@@ -166,6 +168,37 @@ static int create(struct backing *backing, uint64_t size, struct error *error)
 	return 0;
 }
 
+/* No ioctl gives it. A partition has its disk's. */
+static uint32_t discard_granularity(int device_fd)
+{
+	static const char *const queues[] = {"queue", "../queue"};
+	struct stat status = {0};
+	char path[96], text[16] = "";
+
+	fstat(device_fd, &status);
+	for (size_t i = 0; i < ARRAY_LENGTH(queues) && text[0] == '\0'; i++) {
+		text_format(path, sizeof(path), "/sys/dev/block/%u:%u/%s/discard_granularity",
+			    major(status.st_rdev), minor(status.st_rdev), queues[i]);
+		host_read_text(path, text, sizeof(text));
+	}
+	return (uint32_t)strtoul(text, NULL, 10);
+}
+
+static void read_limits(struct backing *backing)
+{
+	struct block_limits *limits = &backing->store.limits;
+
+	if (backing->medium == MEDIUM_DEVICE) {
+		ioctl(backing->fd, BLKSSZGET, &limits->logical_block_size);
+		ioctl(backing->fd, BLKPBSZGET, &limits->physical_block_size);
+		ioctl(backing->fd, BLKIOMIN, &limits->minimum_io_size);
+		ioctl(backing->fd, BLKIOOPT, &limits->optimal_io_size);
+		limits->discard_granularity = discard_granularity(backing->fd);
+	}
+	/* Only whole pages are trimmed. */
+	limits->discard_granularity = (uint32_t)max_u64(limits->discard_granularity, getpagesize());
+}
+
 static int examine(struct backing *backing, struct error *error)
 {
 	struct statfs file_system = {0};
@@ -178,6 +211,7 @@ static int examine(struct backing *backing, struct error *error)
 		return error_set(error, err, "it cannot be examined: %s; check the kernel's log",
 				 strerror(-err));
 	backing->store.size = size;
+	read_limits(backing);
 	backing->file_system = (uint32_t)file_system.f_type;
 	if (backing->file_system == TMPFS_MAGIC)
 		backing->medium = MEDIUM_TMPFS;

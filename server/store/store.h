@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/host.h"
+#include "common/block_limits.h"
 #include "common/disk.h"
 #include "common/loop/loop.h"
 
@@ -95,6 +96,7 @@ struct store {
 	_Atomic uint64_t size;
 	_Atomic enum store_damage damage;
 	uint32_t block_bytes; /* the smallest write that needs no read first */
+	struct block_limits limits;
 	bool is_read_only;
 	bool is_rotational;
 	bool is_volatile; /* memory, tmpfs: a sync makes nothing durable */

@@ -1,0 +1,139 @@
+"""An attached device is like the server's disk, and owes nothing to the last one of its number."""
+
+import re
+import struct
+from uuid import uuid4
+
+import pytest
+
+from harness import CHECKOUT, UBLK, Client, KiB, MiB, assert_explains, pattern
+from harness.devices import attribute, both_frontends, command
+from harness.release import release_binaries
+
+DISK_SIGNATURE = 0x1234abcd
+
+
+def partitioned_image(node, sector_size=512, size=8 * MiB):
+    """One partition of 4 MiB, at 1 MiB."""
+    table = struct.pack("<440xI2x4xB3xII48xH", DISK_SIGNATURE, 0x83, MiB // sector_size,
+                        4 * MiB // sector_size, 0xaa55)
+    return node.image(size, data=table)
+
+
+def queue(guest, device, *names):
+    return [int(attribute(guest, device, f"queue/{name}")) for name in names]
+
+
+@both_frontends
+def test_a_4kn_disk_keeps_512_byte_sectors_with_a_warning_until_the_flag_is_given(guest, frontend):
+    server = guest.start_server(guest.loop(partitioned_image(guest, 4096), sector_size=4096))
+    client = guest.start_client(server, command="attach", frontend=frontend)
+    assert queue(guest, client.device, "logical_block_size") == [512]
+    assert "give --sector-size 4096" in client.log
+    client.stop()
+
+    client.options["sector_size"] = 4096
+    device = client.start().device
+    assert "warning" not in client.log
+    assert attribute(guest, f"{device}p1", "start") == str(MiB // 512)
+    client.connect().pwrite(pattern(8 * KiB), MiB)
+    assert guest.read(f"{device}p1", 0, 8 * KiB) == pattern(8 * KiB)
+
+
+@pytest.mark.soak
+@both_frontends
+def test_a_device_that_is_taken_back_keeps_its_sector_size(guest, frontend):
+    server = guest.start_server(guest.image(MiB + 512))
+    client = guest.start_client(server, command="attach", frontend=frontend, sector_size="4K")
+    assert "last 512 bytes" in client.log and "--sector-size" not in client.log
+    client.options.update(device=client.device, sector_size=512)
+    client.kill()
+    assert_explains(client.refused(), "4096-byte sectors")
+    client.options["sector_size"] = None
+    status = client.start().status()
+    assert (status["sector_bytes"], status["device_size_bytes"]) == (4096, MiB)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("age", ["new", "24c21db"])
+def test_serve_warns_of_a_4kn_disk_and_prints_the_block_size(guest, age):
+    server = guest.start_server(guest.loop(guest.image(MiB), sector_size=4096), read_only=True,
+                                binaries=None if age == "new" else release_binaries(age))
+    assert "give --sector-size 4096" in guest.start_client(server).log
+    client = guest.start_client(server, sector_size=4096, queues=2)
+    assert re.findall(r"/dev/nbd0 (-b \d+)", client.log) == ["-b 4096"] * 2
+
+
+@pytest.mark.soak
+def test_a_ublk_device_has_the_limits_of_the_servers_disk(guest):
+    guest.run("modprobe sd_mod && modprobe scsi_debug dev_size_mb=8 physblk_exp=4 lbpu=1 "
+              "opt_xferlen_exp=5 opt_blks=384 unmap_granularity=128")
+    guest.hold("scsi_debug", ["rmmod", "scsi_debug"])
+    guest.wait_for(lambda: guest.exists("/dev/sda"), "the disk")
+    names = "physical_block_size", "minimum_io_size", "optimal_io_size", "discard_granularity"
+    assert queue(guest, "/dev/sda", *names) == [8 * KiB, 16 * KiB, 192 * KiB, 64 * KiB]
+    client = guest.serve("/dev/sda", UBLK)
+    assert queue(guest, client.device, *names) == [8 * KiB, 16 * KiB, 64 * KiB, 64 * KiB]
+
+
+@pytest.mark.soak
+def test_status_shows_the_size_of_a_device_that_could_not_grow(guest):
+    client = guest.serve(guest.image(MiB), UBLK)
+    client.server.control("resize", "disk", "2M")
+    client.wait_for_log("Linux 6.16")
+    status = client.status()
+    assert (status["device_size_bytes"], status["size_bytes"]) == (MiB, 2 * MiB)
+    assert "1 MiB of the export's 2 MiB" in client.control("status").stdout
+
+
+@pytest.mark.parametrize("end", ["detach", pytest.param("stop", marks=pytest.mark.soak)])
+def test_an_nbd_device_carries_nothing_over(guest, end):
+    client = guest.serve(partitioned_image(guest), {"command": "attach"})
+    device = client.options["device"] = client.device
+    assert guest.exists(f"{device}p1")
+    guest.run(["blockdev", "--setro", device])
+    guest.write(f"/sys/block/{device[5:]}/queue/rotational", "1")
+    if end == "detach":
+        command(guest, "detach", device)
+        assert client.wait() == 0
+    else:
+        client.stop()
+    assert not guest.exists(f"{device}p1")
+    client.start()
+    assert [attribute(guest, device, name) for name in ("ro", "queue/rotational")] == ["0", "0"]
+
+
+def link_target(guest, link):
+    return guest.run(["readlink", "-e", f"/dev/disk/{link}"], check=False).stdout.strip()
+
+
+@pytest.mark.soak
+def test_udev_names_both_kinds_of_device_and_is_waited_for(systemd_guest):
+    guest = systemd_guest
+    guest.write("/etc/udev/rules.d/61-rdma-nbd.rules",
+                (CHECKOUT / "tools/package/61-rdma-nbd.rules").read_text())
+    guest.run("udevadm control --reload")
+    server = guest.start_server(partitioned_image(guest))
+    for frontend in "nbd", "ublk":
+        uuid = uuid4()
+        client = guest.start_client(server, command="attach", frontend=frontend)
+        partition = f"{client.device}p1"
+        guest.run("udevadm settle")
+        guest.run(["mkfs.ext4", "-qF", "-L", frontend, "-U", uuid, partition])
+        links = [f"by-uuid/{uuid}", f"by-label/{frontend}", "by-id/rdma-nbd-disk-part1",
+                 f"by-partuuid/{DISK_SIGNATURE:x}-01"]
+        for link in links:
+            guest.wait_for(lambda: link_target(guest, link) == partition, link)
+        command(guest, "detach", client.device)
+        assert client.wait() == 0
+        guest.run("udevadm settle")
+        assert guest.run("find /dev/disk -lname '*nbd*' -o -lname '*ublkb*' | grep -v diskseq",
+                         check=False).stdout == ""
+
+    guest.write("/etc/udev/rules.d/10-slow.rules",
+                'ACTION=="change", KERNEL=="nbd0", PROGRAM="/bin/sleep 4"\n')
+    guest.run("udevadm control --reload")
+    client = Client(guest, server, command="attach", device="/dev/nbd0")
+    for _ in range(2):
+        command(guest, "detach", client.start().device)
+        assert client.wait() == 0
