@@ -145,6 +145,21 @@ static void show_state(const struct remote *remote)
 	service_show_status(text.text);
 }
 
+/* `attach HOST EXPORT` is two targets, of which the second leads nowhere. */
+static void warn_of_export_as_host(const struct client *client)
+{
+	const struct remote *remote = client->remote;
+	const struct target *targets = client->settings.targets;
+
+	for (unsigned i = 1; i < client->settings.target_count; i++)
+		if (!path_is_up(&remote->paths[i]) && targets[i].export_name[0] == '\0' &&
+		    strcmp(targets[i].address.host, remote->volume.name) == 0)
+			log_warning("'%s' is taken for a second address of the server; if it means "
+				    "the export, write %s/%s as one word",
+				    remote->volume.name, address_text(&targets[0].address).text,
+				    remote->volume.name);
+}
+
 static void on_started(void *context, int result, const struct error *cause)
 {
 	struct client *client = context;
@@ -153,6 +168,7 @@ static void on_started(void *context, int result, const struct error *cause)
 	if (result == 0) {
 		log_session(client->remote);
 		show_state(client->remote);
+		warn_of_export_as_host(client);
 		client->is_serving = true;
 		result = client->front_end->start(client, &error);
 	}
@@ -175,7 +191,8 @@ void client_set_reconnect_timeout(struct client *client, uint64_t timeout)
 {
 	client->settings.reconnect_timeout = timeout;
 	remote_set_reconnect_timeout(client->remote, timeout);
-	on_changed(client);
+	if (client->is_serving)
+		on_changed(client);
 }
 
 int client_check_pidfile(const struct client_settings *settings, struct error *error)

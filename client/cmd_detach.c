@@ -183,9 +183,9 @@ static int run_detach(const struct command *command, int argc, char **argv)
 
 const struct command detach_command = {
 	.name = "detach",
-	.operands = "DEV",
+	.operands = "DEV|NAME",
 	.summary = "Flush and remove an attached device, and end its client",
 	.examples = "rdma-nbd-client detach /dev/nbd0\n"
-		    "rdma-nbd-client detach /dev/disk/by-id/rdma-nbd-vm --force\n",
+		    "rdma-nbd-client detach vm --force\n",
 	.run = run_detach,
 };

@@ -5,6 +5,7 @@
 #include "client/device/orphans.h"
 #include "client/remote/inquiry.h"
 #include "client/settings.h"
+#include "client/slips.h"
 #include "common/base/quantity.h"
 #include "common/doctor/host_checks.h"
 #include "common/doctor/loopback.h"
@@ -96,7 +97,8 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	struct address address = {.kind = LINK_RDMA};
 	struct error error;
 
-	if ((operands.count > 0 && address_parse(operands.values[0], &address, &error) < 0) ||
+	if ((operands.count > 0 &&
+	     slips_parse_address(command->name, operands.values[0], &address, &error) < 0) ||
 	    security_check(&route.security, &error) < 0)
 		return command_misused(command, &error);
 

@@ -5,6 +5,7 @@
 #include "client/commands.h"
 #include "client/remote/inquiry.h"
 #include "client/settings.h"
+#include "client/slips.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/state/fields.h"
@@ -78,7 +79,7 @@ static int run_list(const struct command *command, int argc, char **argv)
 	struct address address;
 	struct error error;
 
-	if (address_parse(operands.values[0], &address, &error) < 0 ||
+	if (slips_parse_address(command->name, operands.values[0], &address, &error) < 0 ||
 	    security_check(&listing.route.security, &error) < 0)
 		return command_misused(command, &error);
 

@@ -49,7 +49,7 @@ static int run_restart(const struct command *command, int argc, char **argv)
 
 const struct command restart_command = {
 	.name = "restart",
-	.operands = "DEV",
+	.operands = "DEV|NAME",
 	.summary = "Move an attached device to a newly installed client, with a short pause",
 	.examples = "rdma-nbd-client restart /dev/nbd0\n",
 	.run = run_restart,

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "client/slips.h"
 #include "common/wire/wire.h"
 
 enum {
@@ -30,7 +31,7 @@ static int count_target(const struct option_spec *spec, const char *text, void *
 	if (++*count > WIRE_PATHS_MAX)
 		return error_set(error, -E2BIG, "there are more than %d; remove one",
 				 WIRE_PATHS_MAX);
-	return target_parse(text, &target, error);
+	return slips_parse_target(text, NULL, &target, error);
 }
 
 static const struct option_spec target_options[] = {

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "client/slips.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 
@@ -55,7 +56,9 @@ int client_settings_finish(struct client_settings *settings, struct operands tar
 {
 	assert(targets.count <= WIRE_PATHS_MAX);
 	for (unsigned i = 0; i < targets.count; i++) {
-		int err = target_parse(targets.values[i], &settings->targets[i], error);
+		const struct address *server = i > 0 ? &settings->targets[0].address : NULL;
+		int err =
+			slips_parse_target(targets.values[i], server, &settings->targets[i], error);
 
 		if (err < 0)
 			return err;

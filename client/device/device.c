@@ -128,9 +128,23 @@ bool device_is_ours(struct device device)
 	       facts.mark >> 8 * MARK_ID_BYTES == MARK_PREFIX;
 }
 
+static int parse_path_or_name(const char *text, struct device *device, struct error *error)
+{
+	int err = device_parse(text, device, error);
+
+	if (err == 0 || text[0] == '/')
+		return err;
+	if (device_of_link(text, device))
+		return 0;
+	return error_set(error, err,
+			 "no attached device is named '%s'; give a path like /dev/nbd0, or a name "
+			 "that 'rdma-nbd-client status' shows",
+			 text);
+}
+
 int device_find(const char *path, struct device *device, struct error *error)
 {
-	int err = device_parse(path, device, error);
+	int err = parse_path_or_name(path, device, error);
 
 	if (err == 0)
 		err = block_driver_prepare(device->driver, error);

@@ -31,7 +31,7 @@ int block_driver_prepare(const struct block_driver *driver, struct error *error)
 /* A number that the kernel keeps with a device, to tell that it is ours, and of which export. */
 uint64_t device_mark(const struct id *export_id);
 bool device_is_ours(struct device device);
-/* Parses and prepares, and fails unless the device is ours. */
+/* Takes a path or a name. Prepares the driver, and fails unless the device is ours. */
 int device_find(const char *path, struct device *device, struct error *error);
 
 /*
@@ -60,6 +60,7 @@ bool device_wait_for_user(struct device device, struct user_wait *wait);
 int device_write_back(struct device device, int fd);
 
 /* The links /dev/disk/by-id/rdma-nbd-NAME. A name is free unless another of our devices has it. */
+bool device_of_link(const char *name, struct device *device); /* ours or not */
 bool device_of_name(const char *name, struct device *device);
 int device_name_check(const char *name, const struct device *own, struct error *error);
 int device_name_add(struct device device, const char *name, struct error *error);

@@ -40,9 +40,14 @@ static bool read_link(const char *path, struct device *device)
 	return device_parse(node, device, &ignored) == 0;
 }
 
+bool device_of_link(const char *name, struct device *device)
+{
+	return read_link(path_of_name(name).text, device);
+}
+
 bool device_of_name(const char *name, struct device *device)
 {
-	return read_link(path_of_name(name).text, device) && device_is_ours(*device);
+	return device_of_link(name, device) && device_is_ours(*device);
 }
 
 /* Where there is udev, our rule then tells systemd of the name, and names the partitions. */

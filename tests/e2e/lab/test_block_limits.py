@@ -94,7 +94,7 @@ def test_an_nbd_device_carries_nothing_over(guest, end):
     guest.run(["blockdev", "--setro", device])
     guest.write(f"/sys/block/{device[5:]}/queue/rotational", "1")
     if end == "detach":
-        command(guest, "detach", device)
+        command(guest, "detach", "disk")  # by its name
         assert client.wait() == 0
     else:
         client.stop()
