@@ -50,6 +50,10 @@ def export(text=b"disk", size=1 << 20, block_bytes=4096, flags=0):
     return header(EXPORT, flags) + pack("<16sQI4x256s", SOME_ID, size, block_bytes, text)
 
 
+def export_with_limits(logical=512, physical=4096):
+    return export(flags=64) + pack("<16x5I4x", logical, physical, 0, 0, 0)
+
+
 def open_(flags, session=SOME_ID, generation=1, path=0, queues=1, holder=b"rogue", features=0):
     checkpoint = bytes(24) if features & CHECKPOINTS else b""
     return header(OPEN, flags) + pack(

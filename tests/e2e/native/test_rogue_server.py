@@ -61,7 +61,10 @@ def server(native):
 
 @pytest.mark.parametrize("answer", [
     wire.export(block_bytes=0), wire.export(NASTY), wire.export()[:-1], wire.opened(),
-    wire.header(99)], ids=["no block size", "name", "short", "out of turn", "unknown"])
+    wire.header(99), wire.export_with_limits()[:-1], wire.export_with_limits(logical=256),
+    wire.export_with_limits(logical=1536), wire.export_with_limits(physical=3000)],
+    ids=["no block size", "name", "short", "out of turn", "unknown", "short limits",
+         "small sector", "odd sector", "odd physical block"])
 def test_a_bad_answer_to_a_lookup_is_refused(server, answer):
     client = server.client()
     server.greet()
