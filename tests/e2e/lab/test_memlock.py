@@ -6,6 +6,7 @@ from harness.node import CHECKOUT
 from harness.strict_card import StrictCard
 
 LIMIT = 8 * MiB
+RESERVE = 256 * KiB  # which the budget leaves alone
 
 
 def test_root_in_a_user_namespace_has_the_limit_all_the_same(guest):
@@ -29,6 +30,7 @@ def test_a_drivers_queues_are_counted(guest):
         if not client.running:
             break
     assert client.wait() == 1 and "past its memlock limit" in client.log and admitted >= 3
+    assert server.memory()["VmPin"] <= 4 * MiB - RESERVE
 
 
 def test_a_client_with_many_paths_counts_its_queues(guest):
