@@ -80,6 +80,15 @@ static int step_down(struct queues *queues, struct attempt *attempt, uint32_t de
 	}
 }
 
+/* Then the kernel refuses a queue pair's attributes, which is no fault of the card's. */
+static bool has_peer_given_up(struct rdma_cm_id *id)
+{
+	struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_INIT};
+	int mask;
+
+	return rdma_init_qp_attr(id, &attributes, &mask) != 0 && errno == EINVAL;
+}
+
 static int explain_refusal(int err, const struct rdma_domain *domain, const struct ibv_qp_cap *cap,
 			   struct error *error)
 {
@@ -139,6 +148,9 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 	const struct ibv_qp_cap *cap = &attempt.attributes.cap;
 
 	err = step_down(queues, &attempt, depth);
+	if (err < 0 && has_peer_given_up(id))
+		return error_set(error, -ECONNRESET,
+				 "the peer gave up before it was answered; see its log");
 	if (err < 0)
 		return explain_refusal(err, domain, cap, error);
 
