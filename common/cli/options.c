@@ -1,10 +1,12 @@
 #include "common/cli/options.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
@@ -303,10 +305,22 @@ static int run_named(const struct command *const *commands, int argc, char **arg
 	return EXIT_USAGE;
 }
 
+/*
+ * A file that took the number of a closed stdout or stderr would get our messages, and be replaced
+ * when we go into the background. The stand-ins face the wrong way, so using them still fails.
+ */
+static void reserve_standard_descriptors(void)
+{
+	for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+		if (fcntl(fd, F_GETFD) < 0)
+			open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+}
+
 int commands_run(const char *summary, const struct command *const *commands, int argc, char **argv)
 {
 	static char help_option[] = "--help";
 
+	reserve_standard_descriptors();
 	/* Both conditions then come back from the system call, as errors that can be answered. */
 	signal(SIGPIPE, SIG_IGN);
 	signal(SIGXFSZ, SIG_IGN);

@@ -3,6 +3,7 @@
  * the calls, one job at a time, and review() picks the next.
  */
 #include <netinet/in.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -352,10 +353,21 @@ static int listener_create(struct loop *home, const struct sockaddr_storage *soc
 	return 0;
 }
 
+/* On a cold host this takes a while, which must not count against a connect's deadline. */
+static void load_providers(void)
+{
+	struct ibv_device **devices = ibv_get_device_list(NULL);
+
+	if (devices != NULL)
+		ibv_free_device_list(devices);
+}
+
 static int resolve(const struct address *address, struct resolved *resolved, struct error *error)
 {
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	struct sockaddr_in6 any = {.sin6_family = AF_INET6, .sin6_port = htons(address->port)};
 
+	pthread_once(&once, load_providers);
 	if (address->host[0] != '\0')
 		return address_resolve_all(address, resolved, error);
 	*resolved = (struct resolved){1, {socket_copy((struct sockaddr *)&any)}};

@@ -137,3 +137,9 @@ def test_too_few_descriptors_name_that_limit_alone(native, role):
 
 def test_a_size_in_gb_gets_its_cure(native):
     assert_explains(Server(native, native.path("new"), size="1GB").refused(2), "write 1G for 1024")
+
+
+def test_no_file_of_the_server_takes_the_place_of_a_closed_stderr(native):
+    closing = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
+    server = native.start_server(native.image(MiB), wrapper=closing)
+    assert {os.readlink(f"/proc/{server.pid}/fd/{fd}") for fd in range(3)} == {"/dev/null"}
