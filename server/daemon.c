@@ -180,7 +180,7 @@ static int add_export(struct daemon *daemon, const struct export_settings *setti
 	bool is_configured = settings->origin == EXPORT_FROM_CONFIG;
 	struct patience patience = {.began = is_configured ? start_time : clock_now()};
 	uint64_t most = is_configured ? HANDOVER_TIME : FOREVER;
-	struct export *export;
+	struct export *export = NULL;
 	int err = access_check_rules(&settings->access, daemon->keyring, error);
 
 	if (err < 0)

@@ -62,8 +62,8 @@ def test_lines_past_the_bound_are_dropped_and_counted(native):
 
 def test_the_journal_gets_priorities_and_systemd_the_state(native):
     journal = native.path("journal")
-    wrapper = ["sh", "-c", f'exec 2>>{journal}; JOURNAL_STREAM=$(stat -c %d:%i {journal}) exec "$@"',
-               "sh"]
+    script = f'exec 2>>{journal}; JOURNAL_STREAM=$(stat -c %d:%i {journal}) exec "$@"'
+    wrapper = ["sh", "-c", script, "sh"]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(native.path("notify"))
         systemd.settimeout(60)
