@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/manage/manage.h"
+#include "client/admin/admin.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 

@@ -1,7 +1,7 @@
 /* An attached disk's config file. */
 #pragma once
 
-#include "common/config/apply.h"
+#include "common/cli/config/apply.h"
 
 /* --config, for --help. */
 extern const struct option_spec client_config_options[];

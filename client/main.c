@@ -1,4 +1,4 @@
-#include "client/commands.h"
+#include "client/cmd/commands.h"
 
 int main(int argc, char **argv)
 {

@@ -1,7 +1,7 @@
 /* The options of the commands that hold a session, and how they become a remote's settings. */
 #pragma once
 
-#include "client/remote/remote.h"
+#include "client/lib/session.h"
 #include "client/sector_size.h"
 #include "common/cli/security.h"
 #include "common/cli/service.h"

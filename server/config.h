@@ -1,7 +1,7 @@
 /* The server's config file with its drop-in folder, as settings. */
 #pragma once
 
-#include "common/config/apply.h"
+#include "common/cli/config/apply.h"
 #include "server/settings.h"
 
 /* What stays the same from one reading to the next. */

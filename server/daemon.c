@@ -6,8 +6,8 @@
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "server/export/image_note.h"
-#include "server/manage/absent.h"
-#include "server/manage/manage.h"
+#include "server/admin/absent.h"
+#include "server/admin/admin.h"
 
 #define RETRY_PAUSE (50 * MILLISECOND)
 /* For a server that has just been killed to let go of its files and its port. */

@@ -1,4 +1,4 @@
-#include "server/commands.h"
+#include "server/cmd/commands.h"
 
 int main(int argc, char **argv)
 {

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "client/volume.h"
+#include "client/lib/volume.h"
 #include "common/stats.h"
 
 struct load_plan {

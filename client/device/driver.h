@@ -1,7 +1,7 @@
 /* A way to make a volume into a block device of this host: the kernel's NBD driver, or ublk. */
 #pragma once
 
-#include "client/volume.h"
+#include "client/lib/volume.h"
 
 enum {
 	SECTOR_BYTES = 512 /* the kernel's unit, whatever the device's logical block size */

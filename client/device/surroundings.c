@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
-#include "common/config/apply.h"
+#include "common/cli/config/apply.h"
 
 #define RUNTIME_VARIABLE "RDMA_NBD_RUNTIME_DIR"
 #define SOCKET_PATH_BYTES sizeof(((struct sockaddr_un *)NULL)->sun_path)

@@ -3,7 +3,7 @@
 
 #include "client/device/process.h"
 #include "client/settings.h"
-#include "common/config/config_file.h"
+#include "common/cli/config/config_file.h"
 
 /* Makes the settings' paths absolute, for a successor too, and moves to "/". */
 void surroundings_leave_directory(struct client_settings *settings, struct process *process,

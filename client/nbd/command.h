@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/nbd/protocol.h"
-#include "client/volume.h"
+#include "client/lib/volume.h"
 
 struct nbd_command {
 	__be64 cookie;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/nbd/protocol.h"
-#include "client/volume.h"
+#include "client/lib/volume.h"
 
 enum nbd_handshake_state {
 	NBD_HANDSHAKE_AWAITS_FLAGS,

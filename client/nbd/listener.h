@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include "client/volume.h"
+#include "client/lib/volume.h"
 
 struct nbd_socket_settings {
 	const char *path;

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "client/volume.h"
+#include "client/lib/volume.h"
 #include "common/base/arena.h"
 
 /* A run of the pool, with the disk operation that uses it. One with no data takes a page. */

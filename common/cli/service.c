@@ -16,7 +16,7 @@
 
 #include "common/base/host.h"
 #include "common/base/log.h"
-#include "common/control/folder.h"
+#include "common/cli/control/directory.h"
 
 #define FIELD(name) .offset = offsetof(struct service_settings, name)
 

@@ -4,8 +4,8 @@
 #include <sys/types.h>
 
 #include "common/cli/options.h"
-#include "common/control/control.h"
-#include "common/state/folder.h"
+#include "common/cli/control/control.h"
+#include "common/state/directory.h"
 
 struct service_settings {
 	const char *run;

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "common/wire/channel.h"
+#include "common/wire/ctrl_msg.h"
 
 struct self_test;
 

@@ -6,7 +6,7 @@
 #include "common/stats.h"
 #include "server/access.h"
 #include "server/export/history.h"
-#include "server/store/store.h"
+#include "server/backend/store.h"
 
 struct server;
 

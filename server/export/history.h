@@ -1,9 +1,9 @@
 /* What a server remembers of a writable export, so that no restart hides a loss from a client. */
 #pragma once
 
-#include "common/state/fields.h"
+#include "common/state/state_json.h"
 #include "server/export/lease.h"
-#include "server/store/store.h"
+#include "server/backend/store.h"
 
 enum {
 	HISTORY_BRANCHES_MAX = 64

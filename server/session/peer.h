@@ -7,7 +7,7 @@
 
 #include "common/wire/self_test.h"
 #include "server/server.h"
-#include "server/session/lane.h"
+#include "server/session/io_queue.h"
 
 enum peer_state {            /* what it waits for; a peer only ever moves down this list */
 	PEER_NEW,            /* HELLO */

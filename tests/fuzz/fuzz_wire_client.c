@@ -6,7 +6,7 @@
 #include <netinet/in.h>
 #include <stdlib.h>
 
-#include "client/remote/remote.h"
+#include "client/lib/session.h"
 #include "tests/fuzz/puppet.h"
 
 static const struct disk_op examples[] = {

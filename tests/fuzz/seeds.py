@@ -55,7 +55,7 @@ def nbd_requests():
     yield b"\x03\xff" + request(0, 2**64 - 1, 2) + request(0, 2**21, 2) + request(1, 0, 2**20)
 
 
-def sealed_records():
+def encrypted_records():
     def record(kind, length, offset=0):
         return pack("<IIQ", kind, length, offset) + bytes(length + -length % 16)
 
@@ -123,7 +123,7 @@ def wire_client():
            + step(SEND, 0, wire.header(wire.TLS) + b"\x15\3\3\0\2\2\x28"))
 
 
-TARGETS = [tcp_framing, nbd_handshake, nbd_requests, sealed_records, wire_server, wire_client]
+TARGETS = [tcp_framing, nbd_handshake, nbd_requests, encrypted_records, wire_server, wire_client]
 
 if __name__ == "__main__":
     for target in TARGETS:

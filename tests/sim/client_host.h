@@ -1,9 +1,9 @@
 /* A client's machine: it runs the real remote disk, under an application that the model watches. */
 #pragma once
 
-#include "client/remote/remote.h"
+#include "client/lib/session.h"
 #include "tests/sim/model.h"
-#include "tests/sim/world/keeper.h"
+#include "tests/sim/world/state_store.h"
 #include "tests/sim/world/network.h"
 
 enum {

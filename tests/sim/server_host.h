@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server/server.h"
-#include "tests/sim/world/keeper.h"
+#include "tests/sim/world/state_store.h"
 #include "tests/sim/world/store.h"
 
 #define EXPORT_NAME "disk"

@@ -20,13 +20,13 @@ sim: $(SIM)
 
 # A mutant is the simulation with one safeguard taken out of a copy of one source file. Each has the
 # file, the edit, and the promise that the simulation must then report as broken.
-MUTANT_client-fence := client/remote/connection.c 2
+MUTANT_client-fence := client/lib/conn.c 2
 EDIT_client-fence := s/if (connection->slots\[0\].lane != NULL)/if (false)/
 MUTANT_server-fence := server/session/session.c 2
 EDIT_server-fence := s/if (close_generation(peer, peer->fences\[i\])/& || true/
 MUTANT_takeover-fence := server/session/session.c 2
 EDIT_takeover-fence := s/are_gone = false;//
-MUTANT_fua := client/remote/lane.c 1
+MUTANT_fua := client/lib/io_queue.c 1
 EDIT_fua := s/: op->flags & DISK_FUA)/: 0)/
 MUTANT_power-loss := server/export/history.c 4
 EDIT_power-loss := s/!history->is_clean && !id_equal(&history->boot, boot)/false/
@@ -40,7 +40,7 @@ MUTANT_earlier-checkpoint := server/export/history.c 4
 EDIT_earlier-checkpoint := s/checkpoint->serial <= history->branches\[i\].serial/true/
 MUTANT_refused-takeover := server/export/lease.c 3
 EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/
-MUTANT_two-disks := client/remote/survey.c 4
+MUTANT_two-disks := client/lib/survey.c 4
 EDIT_two-disks := s/remote->settings.path_count > 1/false/
 MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease other-branch \
 	earlier-checkpoint refused-takeover two-disks

@@ -12,7 +12,7 @@
 
 #include "common/base/log.h"
 #include "common/loop/driver.h"
-#include "server/store/store.h"
+#include "server/backend/store.h"
 
 #include <cmocka.h>
 

@@ -6,7 +6,7 @@
 
 #include <cmocka.h>
 
-#include "client/remote/lane.h"
+#include "client/lib/io_queue.h"
 #include "common/loop/driver.h"
 
 enum {

@@ -5,7 +5,7 @@
 #include <poll.h>
 #include <string.h>
 
-#include "common/link/rdma/explain.h"
+#include "common/link/rdma/strerror.h"
 #include "common/link/rdma/interfaces.h"
 
 static struct rdma_event_channel *create_channel(void)

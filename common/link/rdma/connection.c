@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/link/rdma/explain.h"
+#include "common/link/rdma/strerror.h"
 
 struct step {
 	int (*work)(struct connection *connection, struct error *error);

@@ -9,7 +9,7 @@
 
 #include "common/base/log.h"
 #include "common/link/rdma/connection.h"
-#include "common/link/rdma/explain.h"
+#include "common/link/rdma/strerror.h"
 #include "common/link/rdma/interfaces.h"
 
 #define CHECK_INTERVAL (2 * SECOND)

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/link/rdma/explain.h"
+#include "common/link/rdma/strerror.h"
 
 uint32_t mtu_bytes(unsigned code)
 {

@@ -6,7 +6,7 @@
 
 #include "common/base/host.h"
 #include "common/base/log.h"
-#include "common/link/rdma/explain.h"
+#include "common/link/rdma/strerror.h"
 #include "common/link/rdma/libraries.h"
 
 enum {

@@ -4,7 +4,7 @@
 #include <rdma/rdma_cma.h>
 
 #include "common/link/rdma/async_events.h"
-#include "common/link/rdma/domain.h"
+#include "common/link/rdma/pd.h"
 
 /* The send queue is split, so that transfers cannot crowd out messages. */
 struct queue_sizes {

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "common/link/rdma/connection.h"
-#include "common/link/rdma/explain.h"
+#include "common/link/rdma/strerror.h"
 
 enum {
 	COMPLETIONS_PER_POLL = 64

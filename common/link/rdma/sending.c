@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "common/link/rdma/connection.h"
-#include "common/link/rdma/explain.h"
+#include "common/link/rdma/strerror.h"
 
 enum {
 	/* Within a long chain, the user hears of progress about this often. */

@@ -1,7 +1,7 @@
 /* Whether a device can address a region from 0, as a peer of the first release expects. */
 #pragma once
 
-#include "common/link/rdma/domain.h"
+#include "common/link/rdma/pd.h"
 
 /*
  * Blocks. Some drivers accept such a region and then go by its true address, and no query says so.

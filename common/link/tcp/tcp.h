@@ -6,7 +6,7 @@
 
 #include <sys/uio.h>
 
-#include "common/link/tcp/domain.h"
+#include "common/link/tcp/pd.h"
 #include "common/link/tcp/frame.h"
 
 /* A write or read of ours. */

@@ -71,7 +71,7 @@ def build_without_true_addresses(folder):
     """Its regions count from 0, and lie where the kernel puts them, as in the first release."""
     return build_mutant(
         folder,
-        ("common/link/rdma/domain.c", "= link_region_address(base, uses);",
+        ("common/link/rdma/pd.c", "= link_region_address(base, uses);",
          "= uses & RDMA_USE_MESSAGES ? (uintptr_t)base : 0;"),
         ("common/base/pages.c", "map_at_random(size, alignment, PROT_READ | PROT_WRITE);",
          "pages_map(size);"))

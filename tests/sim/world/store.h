@@ -1,7 +1,7 @@
 /* A store over the medium, whose operations take effect and complete late, in any order. */
 #pragma once
 
-#include "server/store/store.h"
+#include "server/backend/store.h"
 #include "tests/sim/world/process.h"
 
 enum window_kind {

@@ -1,0 +1,37 @@
+#include "client/admin/admin.h"
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+
+static void handle_status(void *context, struct control_call *call, json_object *request)
+{
+	control_answer(call, client_report(context));
+}
+
+static void handle_set(void *context, struct control_call *call, json_object *request)
+{
+	struct client *client = context;
+	struct remote *remote = client->remote;
+	struct error error;
+	const char *text;
+	uint64_t timeout = 0;
+	int err = control_argument(request, "reconnect-timeout", &text, &error);
+
+	if (err == 0)
+		err = duration_parse(text, &timeout, &error);
+	if (err == 0 && remote->state == REMOTE_FAILED && timeout > 0)
+		err = error_set(&error, -EIO, "I/O has failed for good already: %s",
+				remote->last_error.text);
+	if (err < 0) {
+		control_refuse(call, &error);
+		return;
+	}
+	log_info("the reconnect time-out is now %s", duration_text(timeout).text);
+	client_set_reconnect_timeout(client, timeout);
+	control_answer(call, NULL);
+}
+
+const struct control_handler client_handlers[] = {
+	{"status", handle_status},
+	{"set", handle_set},
+	{0},
+};

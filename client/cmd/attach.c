@@ -1,0 +1,144 @@
+/* `attach`: the remote disk as a block device of this host. */
+#include <sys/mman.h>
+
+#include "client/cmd/commands.h"
+#include "client/config.h"
+#include "client/device/attachment.h"
+#include "client/device/surroundings.h"
+#include "common/base/log.h"
+
+enum frontend_choice {
+	FRONTEND_NBD,
+	FRONTEND_UBLK,
+	FRONTEND_UNSAID,
+};
+
+struct attach_settings {
+	enum frontend_choice frontend;
+	const char *device;
+	const char *name;
+	bool is_foreground;
+};
+
+#define FIELD(field) .offset = offsetof(struct attach_settings, field)
+
+static const struct option_spec attach_options[] = {
+	{"frontend", "nbd|ublk", "the kernel driver to use (default: nbd)", option_choice,
+	 FIELD(frontend)},
+	{"device", "DEV", "this device, which is taken back if its client has died", option_text,
+	 FIELD(device)},
+	{"name", "NAME", "for /dev/disk/by-id/rdma-nbd-NAME (default: the export's)", option_text,
+	 FIELD(name)},
+	{"foreground", NULL, "do not return, and log to stderr", option_switch,
+	 FIELD(is_foreground)},
+	{0},
+};
+
+static int choose_device(struct attachment *attachment, const struct attach_settings *settings,
+			 struct error *error)
+{
+	const struct block_driver *driver =
+		settings->frontend == FRONTEND_UBLK ? &ublk_driver : &nbd_driver;
+	struct device *device = &attachment->binding.device;
+
+	device->driver = driver;
+	attachment->has_index = settings->device != NULL;
+	if (!attachment->has_index)
+		return 0;
+
+	int err = device_parse(settings->device, device, error);
+
+	if (err == 0 && settings->frontend != FRONTEND_UNSAID && device->driver != driver)
+		return error_set(error, -EINVAL,
+				 "%s belongs to the other front end; drop --frontend",
+				 settings->device);
+	return err;
+}
+
+static void choose_queues(struct attachment *attachment)
+{
+	struct client_settings *settings = &attachment->client.settings;
+
+	if (attachment->binding.device.driver != &nbd_driver)
+		return;
+	if (settings->queue_count > 1)
+		log_warning("an NBD device has one connection, and so one queue; use --frontend "
+			    "ublk for more");
+	settings->queue_count = 1;
+}
+
+static int prepare_process(struct attachment *attachment, struct config_files *files,
+			   struct error *error)
+{
+	struct client_settings *settings = &attachment->client.settings;
+	int err = block_driver_prepare(attachment->binding.device.driver, error);
+
+	if (err == 0 && attachment->is_background && !attachment->is_restarted) {
+		surroundings_check_control_group();
+		err = process_fork(&attachment->process, error);
+	}
+	if (err < 0)
+		return err;
+	/* A --run command starts where its user is. */
+	if (settings->service.run == NULL)
+		surroundings_leave_directory(settings, &attachment->process, files);
+	surroundings_hold_mount_namespace();
+	attachment->client.needs_shield = true;
+	/* Under memory pressure, getting a page back could wait for write-back through us. */
+	if (host_pinnable_bytes() != UINT64_MAX ||
+	    mlockall(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT) < 0)
+		log_warning("cannot lock the client in memory, so a shortage of memory may stall "
+			    "the device; give it CAP_IPC_LOCK");
+	return 0;
+}
+
+static int run_attach(const struct command *command, int argc, char **argv)
+{
+	static struct attachment attachment;
+	static struct legacy legacy = {.plate_fd = -1, .carried_fd = -1};
+	static struct config_files files;
+	struct attach_settings own = {.frontend = FRONTEND_UNSAID};
+	struct client_settings *settings = &attachment.client.settings;
+	const struct option_group groups[] = {{client_config_options, &files},
+					      {attach_options, &own},
+					      {sector_size_options, &settings->sector_bytes},
+					      CLIENT_OPTION_GROUPS(settings),
+					      {0}};
+	struct error error;
+
+	client_settings_init(settings);
+	config_files_init(&files);
+	if (client_config_expand(&files, groups + 1, &argc, &argv, &error) < 0)
+		return command_failed(&error);
+	process_init(&attachment.process, argc, argv);
+
+	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
+
+	attachment.name = own.name;
+	attachment.is_background = !own.is_foreground && settings->service.run == NULL;
+	attachment.is_restarted = process_inherit(&legacy);
+	attachment.plate_fd = legacy.plate_fd;
+	attachment.binding.carried_fd = legacy.carried_fd;
+	if (attachment.is_restarted)
+		own.device = legacy.device;
+	if (attachment.is_restarted && attachment.is_background)
+		log_use_syslog();
+	if (client_settings_finish(settings, targets, &error) < 0 ||
+	    choose_device(&attachment, &own, &error) < 0)
+		return command_misused(command, &error);
+	choose_queues(&attachment);
+	if (prepare_process(&attachment, &files, &error) < 0)
+		return command_failed(&error);
+	return attachment_run(&attachment);
+}
+
+const struct command attach_command = {
+	.name = "attach",
+	.operands = "TARGET...",
+	.summary = "Make an export a block device, and print its path",
+	.examples = "rdma-nbd-client attach storage1/vm\n"
+		    "rdma-nbd-client attach storage1/vm --frontend ublk --name scratch\n"
+		    "rdma-nbd-client attach storage1/vm --device /dev/nbd0\n"
+		    "rdma-nbd-client attach --config /etc/rdma-nbd/disks/vm.conf\n",
+	.run = run_attach,
+};

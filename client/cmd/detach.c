@@ -1,0 +1,191 @@
+/* `detach`: removes a device that `attach` made, and sees its client out. */
+#include <pthread.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "client/cmd/commands.h"
+#include "client/device/deadline.h"
+#include "client/device/plate.h"
+#include "common/base/log.h"
+
+enum {
+	PAUSE_US = 20 * 1000,
+	FLUSH_NOTICE_SECONDS = 3,
+	FORCE_SECONDS_MAX = 30,
+};
+
+#define FORCE_PATIENCE (3 * SECOND)
+
+static const struct option_spec detach_options[] = {
+	{.name = "force",
+	 .help = "even if it is in use: pending I/O fails, and unwritten data is lost",
+	 .parse = option_switch},
+	{0},
+};
+
+static bool await_end(struct device device, pid_t client, uint64_t patience)
+{
+	uint64_t deadline = time_add(clock_now(), patience);
+
+	while (client != 0 && plate_holder(device) == client) {
+		if (clock_now() > deadline)
+			return false;
+		usleep(PAUSE_US);
+	}
+	return true;
+}
+
+static int claim_patiently(struct device device, int *fd, struct error *error)
+{
+	struct user_wait wait = {0};
+	int err;
+
+	do
+		err = device_claim(device, fd, error);
+	while (err == -EBUSY && device_wait_for_user(device, &wait));
+	if (err < 0)
+		return error_set(error, err, "%s; release it first, or give --force", error->text);
+	return 0;
+}
+
+struct flush {
+	struct device device;
+	int fd;
+	int result;
+};
+
+static void *run_flush(void *context)
+{
+	struct flush *flush = context;
+
+	flush->result = device_write_back(flush->device, flush->fd);
+	if (fsync(flush->fd) < 0)
+		flush->result = -errno;
+	return NULL;
+}
+
+static int flush_device(struct device device, int fd, struct error *error)
+{
+	struct timespec notice_time = {.tv_sec = time(NULL) + FLUSH_NOTICE_SECONDS};
+	struct flush flush = {.device = device, .fd = fd};
+	pthread_t thread;
+
+	if (pthread_create(&thread, NULL, run_flush, &flush) != 0) {
+		run_flush(&flush);
+	} else if (pthread_timedjoin_np(thread, NULL, &notice_time) != 0) {
+		log_warning("waiting for the server to flush %s; 'detach --force' would give up",
+			    device_path(device).text);
+		pthread_join(thread, NULL);
+	}
+	if (flush.result < 0)
+		return error_set(error, flush.result,
+				 "%s is detached, but its last flush failed (%s), so writes may be "
+				 "lost; see the client's log, and check the file system",
+				 device_path(device).text, strerror(-flush.result));
+	return 0;
+}
+
+static int remove_device(struct device device, uint64_t mark, struct error *error)
+{
+	if (device.driver->inspect(device.index).mark != mark)
+		return 0;
+	device_name_remove(device);
+	return device.driver->remove(device.index, error);
+}
+
+static int detach_gently(struct device device, uint64_t mark, struct error *error)
+{
+	int fd;
+	int err = claim_patiently(device, &fd, error);
+
+	if (err < 0)
+		return err;
+
+	pid_t client = plate_holder(device);
+	int flush_result = client != 0 ? flush_device(device, fd, error) : 0;
+
+	if (client == 0)
+		log_warning("the client of %s has died, so nothing can be flushed; check the file "
+			    "system if the server has lost power since",
+			    device_path(device).text);
+	err = remove_device(device, mark, error);
+	fd_close(&fd);
+	if (err < 0)
+		return err;
+	await_end(device, client, FOREVER);
+	return flush_result;
+}
+
+/* While a client lives, the kernel waits for it. So it goes first: by itself, if it can. */
+static int detach_by_force(struct device device, uint64_t mark, struct error *error)
+{
+	pid_t client = plate_holder(device);
+
+	if (client < 0)
+		return error_set(error, -ESRCH,
+				 "the client of %s is in another container; run this there",
+				 device_path(device).text);
+	if (client > 0 && kill(client, SIGNAL_FORCE_DETACH) == 0 &&
+	    !await_end(device, client, FORCE_PATIENCE)) {
+		kill(client, SIGKILL);
+		await_end(device, client, FORCE_PATIENCE);
+	}
+
+	pid_t successor = plate_holder(device);
+
+	return successor == 0 || successor == client ? remove_device(device, mark, error) : 0;
+}
+
+static int detach(const char *path, bool is_forced, struct error *error)
+{
+	struct device device;
+	int err = device_find(path, &device, error);
+
+	if (err < 0)
+		return err;
+
+	struct device_facts facts = device.driver->inspect(device.index);
+
+	err = is_forced || facts.is_half_made ? detach_by_force(device, facts.mark, error)
+					      : detach_gently(device, facts.mark, error);
+	device.driver->tidy(device.index);
+	return err;
+}
+
+static int force(const void *path, struct error *error)
+{
+	return detach(path, true, error);
+}
+
+static int force_in_time(const char *path, struct error *error)
+{
+	int err = deadline_run(force, path, FORCE_SECONDS_MAX, error);
+
+	if (err != -ETIME)
+		return err;
+	return error_set(error, err,
+			 "the kernel has not let go of %s within %ds, and the removal goes on in "
+			 "the background; if the device stays, only a reboot frees it",
+			 path, FORCE_SECONDS_MAX);
+}
+
+static int run_detach(const struct command *command, int argc, char **argv)
+{
+	bool is_forced = false;
+	const struct option_group groups[] = {{detach_options, &is_forced}, {0}};
+	const char *path = command_parse(command, argc, argv, groups, 1, 1).values[0];
+	struct error error;
+	int err = is_forced ? force_in_time(path, &error) : detach(path, false, &error);
+
+	return err < 0 ? command_failed(&error) : EXIT_OK;
+}
+
+const struct command detach_command = {
+	.name = "detach",
+	.operands = "DEV|NAME",
+	.summary = "Flush and remove an attached device, and end its client",
+	.examples = "rdma-nbd-client detach /dev/nbd0\n"
+		    "rdma-nbd-client detach vm --force\n",
+	.run = run_detach,
+};

@@ -1,0 +1,124 @@
+/* `doctor`: checks this host and, given an address, the way to a server. */
+#include <stdlib.h>
+
+#include "client/cmd/commands.h"
+#include "client/device/orphans.h"
+#include "client/lib/discovery.h"
+#include "client/settings.h"
+#include "client/slips.h"
+#include "common/base/quantity.h"
+#include "common/cli/doctor/host_checks.h"
+#include "common/cli/doctor/loopback.h"
+#include "common/link/rdma/doctor.h"
+
+static const struct option_spec doctor_options[] = {
+	{"json", NULL, "print JSON", option_switch, .offset = offsetof(struct findings, as_json)},
+	{0},
+};
+
+static void check_data_path(struct findings *findings, struct loop *loop,
+			    struct destination *destination)
+{
+	struct error error;
+	int err = 0;
+
+	for (unsigned layout = 0; layout < WIRE_LAYOUT_COUNT && err == 0; layout++)
+		err = inquire_self_test(loop, destination, layout, &error);
+	if (err == 0)
+		finding(findings, VERDICT_OK, "data_path", "to the server: " SELF_TEST_PASSED,
+			size_text(self_test_bytes()).text);
+	else if (err == -ENOTSUP || err == -EAGAIN || err == -ENOMEM)
+		finding(findings, VERDICT_WARNING, "data_path", "not tested: %s", error.text);
+	else
+		finding(findings, VERDICT_FAILURE, "data_path", "%s", error.text);
+}
+
+static int try_server(struct findings *findings, struct loop *loop, struct destination *destination,
+		      struct error *error)
+{
+	struct address_text address = address_text(&destination->address);
+	struct echo_report report;
+	int err = inquire_echo(loop, destination, &report, error);
+
+	if (err < 0)
+		return err;
+	if (report.facts.kind == LINK_RDMA)
+		finding(findings, VERDICT_OK, "server", "reached %s through %s, RDMA MTU %u",
+			address.text, report.facts.device, report.facts.mtu);
+	else
+		finding(findings, VERDICT_OK, "server", "reached %s", address.text);
+	finding(findings, VERDICT_OK, "latency", "the median round trip is %.1f us",
+		(double)report.round_trip / MICROSECOND);
+	finding(findings, VERDICT_OK, "transfer",
+		"%s went each way intact, one message at a time, in %.1f ms",
+		size_text(report.bytes).text, (double)report.transfer_time / MILLISECOND);
+	check_data_path(findings, loop, destination);
+	return 0;
+}
+
+static void check_server(struct findings *findings, struct route_settings *route,
+			 const struct address *address)
+{
+	struct destination destination;
+	struct keyring *keyring;
+	struct loop *loop = NULL;
+	struct error error;
+	int err = security_load(&route->security, false, &keyring, &error);
+
+	if (err == 0)
+		err = destination_init(&destination, address, route, keyring, &error);
+	if (err == 0)
+		err = loop_create(&loop, &error);
+	if (err == 0)
+		err = try_server(findings, loop, &destination, &error);
+	if (err < 0)
+		finding(findings, VERDICT_FAILURE, "server", "%s", error.text);
+	loop_destroy(loop);
+	keyring_destroy(keyring);
+}
+
+static void check_devices(struct findings *findings)
+{
+	struct orphan *orphans;
+	size_t count = orphans_find(&orphans);
+
+	for (size_t i = 0; i < count; i++)
+		finding(findings, VERDICT_FAILURE, "attached", "%s", orphans[i].cure.text);
+	free(orphans);
+}
+
+static int run_doctor(const struct command *command, int argc, char **argv)
+{
+	struct route_settings route = ROUTE_SETTINGS_DEFAULT;
+	struct findings findings = {0};
+	const struct option_group groups[] = {
+		{doctor_options, &findings}, ROUTE_OPTION_GROUPS(&route), {0}};
+	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
+	struct address address = {.kind = LINK_RDMA};
+	struct error error;
+
+	if ((operands.count > 0 &&
+	     slips_parse_address(command->name, operands.values[0], &address, &error) < 0) ||
+	    security_check(&route.security, &error) < 0)
+		return command_misused(command, &error);
+
+	check_io_uring(&findings);
+	check_block_drivers(&findings);
+	if (address.kind == LINK_RDMA) {
+		check_memlock(&findings);
+		rdma_checkup(&findings, check_loopback);
+	}
+	if (operands.count > 0 && !findings.has_failure)
+		check_server(&findings, &route, &address);
+	check_devices(&findings);
+	return findings_finish(&findings);
+}
+
+const struct command doctor_command = {
+	.name = "doctor",
+	.operands = "[ADDRESS]",
+	.summary = "Check this host, and the way to a server, and say how to mend them",
+	.examples = "rdma-nbd-client doctor\n"
+		    "rdma-nbd-client doctor storage1 --key alice.psk\n",
+	.run = run_doctor,
+};

@@ -1,0 +1,187 @@
+/* `serve`: the remote disk on a local NBD socket. */
+#include <ctype.h>
+#include <grp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "client/client.h"
+#include "client/cmd/commands.h"
+#include "client/nbd/listener.h"
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+#include "common/cli/status/report.h"
+
+#define MODE_DEFAULT ((mode_t)-1)
+#define GROUP_DEFAULT ((gid_t)-1)
+
+struct serve {
+	struct client client;
+	struct nbd_socket_settings socket;
+	struct nbd_listener *listener;
+	char real_socket[PATH_MAX]; /* empty until it exists */
+	char private_folder[64];    /* for --run without --socket */
+	char private_socket[96];
+};
+
+static int parse_mode(const struct option_spec *spec, const char *text, void *field,
+		      struct error *error)
+{
+	char *end;
+	unsigned long mode = strtoul(text, &end, 8);
+
+	if (!isdigit((unsigned char)text[0]) || *end != '\0' || mode > 0777)
+		return error_set(error, -EINVAL,
+				 "'%s' is not a mode; give one in octal, such as 660", text);
+	*(mode_t *)field = (mode_t)mode;
+	return 0;
+}
+
+static int parse_group(const struct option_spec *spec, const char *text, void *field,
+		       struct error *error)
+{
+	const struct group *group = getgrnam(text);
+	uint64_t number;
+
+	if (group == NULL && number_parse(text, 0, GROUP_DEFAULT - 1, &number, error) < 0)
+		return error_set(error, -EINVAL, "there is no group '%s'; see 'getent group'",
+				 text);
+	*(gid_t *)field = group != NULL ? group->gr_gid : (gid_t)number;
+	return 0;
+}
+
+#define FIELD(name) .offset = offsetof(struct nbd_socket_settings, name)
+
+static const struct option_spec socket_options[] = {
+	{"socket", "PATH", "the NBD socket to create", option_text, FIELD(path)},
+	{"socket-mode", "MODE", "its permissions (default: 600, or 660 with a group)", parse_mode,
+	 FIELD(mode)},
+	{"socket-group", "GROUP", "its group", parse_group, FIELD(group)},
+	{0},
+};
+
+static void format_uri(char *uri, size_t size, const char *path)
+{
+	text_copy(uri, size, "nbd+unix:///?socket=");
+	for (const unsigned char *next = (const unsigned char *)path; *next != '\0'; next++)
+		text_append(uri, size, isalnum(*next) || strchr("/-._~", *next) ? "%c" : "%%%02X",
+			    *next);
+}
+
+/*
+ * With one connection and no time-out the kernel waits through any outage. With several it gives a
+ * connection up after -t, so that must be longer than we wait ourselves.
+ */
+static void log_nbd_client_lines(const struct serve *serve, const char *path)
+{
+	const struct remote *remote = serve->client.remote;
+	uint64_t seconds = min_u64(remote->settings.reconnect_timeout / SECOND + 60, 2000000);
+	uint32_t sector_bytes = serve->client.settings.sector_bytes ?: SECTOR_SIZE_DEFAULT;
+	char block_size[16] = "";
+
+	if (sector_bytes != SECTOR_SIZE_DEFAULT)
+		text_format(block_size, sizeof(block_size), " -b %u", sector_bytes);
+	sector_size_check(&remote->volume, sector_bytes);
+	log_info("attach it with: nbd-client -u %s /dev/nbd0%s", shell_word(path).text, block_size);
+	if (remote->volume.queue_count > 1)
+		log_info("or, to use every queue: nbd-client -u %s /dev/nbd0%s -C %u -t %u",
+			 shell_word(path).text, block_size, remote->volume.queue_count,
+			 (unsigned)seconds);
+}
+
+static const char *socket_path(const struct serve *serve)
+{
+	return serve->real_socket[0] != '\0' ? serve->real_socket : serve->socket.path;
+}
+
+static int start_serving(struct client *client, struct error *error)
+{
+	struct serve *serve = container_of(client, struct serve, client);
+	char uri[512];
+	int err = nbd_listener_start(client->service.home, &client->remote->volume, &serve->socket,
+				     &serve->listener, error);
+
+	if (err < 0)
+		return err;
+	if (realpath(serve->socket.path, serve->real_socket) == NULL)
+		serve->real_socket[0] = '\0';
+	format_uri(uri, sizeof(uri), socket_path(serve));
+	log_info("serving %s", uri);
+	log_nbd_client_lines(serve, socket_path(serve));
+	client_ready(client, "uri", uri);
+	return 0;
+}
+
+static void stop_serving(struct client *client, struct task *stopped)
+{
+	nbd_listener_stop(container_of(client, struct serve, client)->listener, stopped);
+}
+
+static void describe(struct client *client, json_object *report)
+{
+	report_put_text(report, "socket", socket_path(container_of(client, struct serve, client)));
+}
+
+static int choose_private_socket(struct serve *serve, struct error *error)
+{
+	text_copy(serve->private_folder, sizeof(serve->private_folder), "/tmp/rdma-nbd-XXXXXX");
+	if (mkdtemp(serve->private_folder) == NULL)
+		return error_set(error, -errno, "cannot create a folder in /tmp: %s; give --socket",
+				 strerror(errno));
+	text_format(serve->private_socket, sizeof(serve->private_socket), "%s/nbd.sock",
+		    serve->private_folder);
+	serve->socket.path = serve->private_socket;
+	return 0;
+}
+
+static int run_serve(const struct command *command, int argc, char **argv)
+{
+	static const struct front_end front_end = {
+		.pool_bytes = CLIENT_POOL_BYTES_DEFAULT,
+		.start = start_serving,
+		.describe = describe,
+		.stop = stop_serving,
+	};
+	struct serve serve = {
+		.client.front_end = &front_end,
+		.socket = {.mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
+	};
+	struct client_settings *settings = &serve.client.settings;
+	const struct option_group groups[] = {{socket_options, &serve.socket},
+					      {sector_size_options, &settings->sector_bytes},
+					      CLIENT_OPTION_GROUPS(settings),
+					      {0}};
+	struct error error;
+
+	client_settings_init(settings);
+
+	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
+	int err = client_settings_finish(settings, targets, &error);
+
+	if (err == 0 && serve.socket.path == NULL && settings->service.run == NULL)
+		err = error_set(&error, -EINVAL, "there is no socket to serve; give --socket PATH");
+	if (err < 0)
+		return command_misused(command, &error);
+	if (serve.socket.mode == MODE_DEFAULT)
+		serve.socket.mode = serve.socket.group == GROUP_DEFAULT ? 0600 : 0660;
+	err = serve.socket.path == NULL ? choose_private_socket(&serve, &error)
+					: nbd_socket_check(serve.socket.path, &error);
+	if (err < 0)
+		return command_failed(&error);
+
+	int status = client_run(&serve.client);
+
+	if (serve.private_folder[0] != '\0')
+		rmdir(serve.private_folder);
+	return status;
+}
+
+const struct command serve_command = {
+	.name = "serve",
+	.operands = "TARGET... --socket PATH",
+	.summary = "Serve an export on a local NBD socket",
+	.examples = "rdma-nbd-client serve storage1 --socket /run/disk.sock\n"
+		    "rdma-nbd-client serve 192.0.2.1/vm 198.51.100.1/vm --socket /run/vm.sock\n"
+		    "rdma-nbd-client serve tcp://127.0.0.1 --run 'nbdinfo \"$uri\"'\n",
+	.run = run_serve,
+};

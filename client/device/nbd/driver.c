@@ -1,0 +1,260 @@
+/* /dev/nbdN: gives one end of a socket pair to the kernel, and the other to a listener. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/fs.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "client/device/device.h"
+#include "client/nbd/handshake.h"
+#include "client/device/nbd/netlink.h"
+#include "client/nbd/socket.h"
+#include "common/base/log.h"
+
+#define BACKEND_PREFIX "rdma-nbd:"
+
+enum {
+	DEAD_SECONDS_MIN = 60,
+	DEAD_SECONDS_MAX = 1000 * 1000 * 1000,
+	RECONNECT_TRIES = 100,
+	RECONNECT_PAUSE_US = 50 * 1000,
+};
+
+/* Our end of the pair is the binding's carried_fd. The listener gets a duplicate. */
+struct nbd_binding {
+	struct binding *binding;
+	char backend[32];
+	int listener_fd;
+	struct nbd_listener *listener;
+	struct watch hang_up;
+};
+
+static int probe(struct error *error)
+{
+	if (nbd_netlink_probe() == 0)
+		return 0;
+	return error_set(error, -ENODEV,
+			 "this kernel has no NBD driver loaded; run 'modprobe nbd' on the host, or "
+			 "use --frontend ublk");
+}
+
+static struct device_facts inspect(unsigned index)
+{
+	struct device device = {&nbd_driver, index};
+	struct device_facts facts = {.queue_count = 1};
+	char text[64];
+
+	facts.is_attached = access(device_sysfs_path(device, "pid").text, F_OK) == 0;
+	if (host_read_text(device_sysfs_path(device, "backend").text, text, sizeof(text)) == 0 &&
+	    strncmp(text, BACKEND_PREFIX, strlen(BACKEND_PREFIX)) == 0)
+		facts.mark = strtoull(text + strlen(BACKEND_PREFIX), NULL, 16);
+	return facts;
+}
+
+static int refused(struct error *error, int err, const char *action, unsigned index)
+{
+	if (err == -EBUSY)
+		return error_set(error, err, "/dev/nbd%u is in use; pick another device", index);
+	return error_set(error, err, "the kernel refuses to %s /dev/nbd%u: %s; see dmesg", action,
+			 index, strerror(-err));
+}
+
+static int remove_device(unsigned index, struct error *error)
+{
+	int err = nbd_netlink_disconnect(index);
+
+	return err < 0 ? refused(error, err, "disconnect", index) : 0;
+}
+
+/*
+ * The disk outlives a disconnect, with its partitions and any 'blockdev --setro'. The kernel drops
+ * the partitions when the empty disk is next opened.
+ */
+static void tidy(unsigned index)
+{
+	struct device device = {&nbd_driver, index};
+	int is_read_only = 0;
+
+	if (inspect(index).is_attached ||
+	    (!device_has_partitions(device) && device_attribute(device, "ro") == 0))
+		return;
+
+	int fd = open(device_path(device).text, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0 || ioctl(fd, BLKROSET, &is_read_only) < 0)
+		log_warning("cannot clear %s for its next use: %s; run 'blockdev --setrw' on it",
+			    device_path(device).text, strerror(errno));
+	fd_close(&fd);
+}
+
+static struct nbd_netlink_device describe(const struct nbd_binding *state, uint64_t size)
+{
+	const struct binding *binding = state->binding;
+
+	return (struct nbd_netlink_device){
+		.index = binding->device.index,
+		.backend = state->backend,
+		.size = round_down(size, binding->sector_bytes),
+		.block_bytes = binding->sector_bytes,
+		.flags = nbd_export_flags(binding->volume, &(struct nbd_terms){0}),
+		.dead_seconds = min_u64(max_u64(binding->patience / SECOND, DEAD_SECONDS_MIN),
+					DEAD_SECONDS_MAX),
+	};
+}
+
+/* -EAGAIN: the kernel has yet to notice that the previous socket is dead. */
+static int offer_socket(struct nbd_binding *state)
+{
+	struct binding *binding = state->binding;
+	struct nbd_netlink_device device = describe(state, binding->volume->size);
+	int fds[2];
+
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds) < 0)
+		return -errno;
+	nbd_socket_enlarge(fds[1]);
+
+	int err = binding->is_taken_back ? nbd_netlink_reconnect(&device, fds[1])
+					 : nbd_netlink_connect(&device, fds[1]);
+
+	fd_close(&fds[1]);
+	if (err == 0 && poll(&(struct pollfd){.fd = fds[0]}, 1, 0) > 0)
+		err = -EAGAIN;
+	if (err < 0)
+		fd_close(&fds[0]);
+	binding->carried_fd = fds[0];
+	return err;
+}
+
+/* An older kernel ignores the mark, and the device could then never be told from another's. */
+static int check_mark(struct binding *binding, struct error *error)
+{
+	if (inspect(binding->device.index).mark != 0)
+		return 0;
+	nbd_netlink_disconnect(binding->device.index);
+	fd_close(&binding->carried_fd);
+	return error_set(error, -EOPNOTSUPP,
+			 "this kernel cannot label an NBD device; use Linux 5.14 or later, or "
+			 "'serve' with nbd-client");
+}
+
+/* Linux 6.1 ignores the export's flag, and 6.12 never clears what an earlier export has set. */
+static void set_rotational(const struct binding *binding)
+{
+	int err = host_write_text(device_sysfs_path(binding->device, "queue/rotational").text,
+				  binding->volume->is_rotational ? "1" : "0");
+
+	if (err < 0)
+		log_warning(
+			"cannot tell the kernel whether %s is rotational: %s; make /sys writable",
+			device_path(binding->device).text, strerror(-err));
+}
+
+static int bind_device(struct binding *binding, struct error *error)
+{
+	struct nbd_binding *state = allocate(sizeof(*state));
+
+	state->binding = binding;
+	text_format(state->backend, sizeof(state->backend), BACKEND_PREFIX "%016" PRIx64,
+		    device_mark(&binding->volume->id));
+
+	int err = binding->carried_fd >= 0 ? 0 : offer_socket(state);
+
+	for (int tries = 1; err == -EAGAIN && tries < RECONNECT_TRIES; tries++) {
+		usleep(RECONNECT_PAUSE_US);
+		err = offer_socket(state);
+	}
+	if (err == 0 && !binding->is_taken_back && check_mark(binding, error) < 0) {
+		free(state);
+		return -EOPNOTSUPP;
+	}
+	if (err == 0) {
+		state->listener_fd = fcntl(binding->carried_fd, F_DUPFD_CLOEXEC, 0);
+		err = state->listener_fd < 0 ? -errno : 0;
+	}
+	if (err < 0) {
+		free(state);
+		return refused(error, err, "connect", binding->device.index);
+	}
+	if (!binding->is_taken_back)
+		set_rotational(binding);
+	binding->state = state;
+	return 0;
+}
+
+static int grow(struct binding *binding, uint64_t size, struct error *error)
+{
+	struct nbd_netlink_device device = describe(binding->state, size);
+	int err = nbd_netlink_resize(&device);
+
+	return err < 0 ? refused(error, err, "resize", device.index) : 0;
+}
+
+static int update_timeout(struct binding *binding, struct error *error)
+{
+	struct nbd_netlink_device device = describe(binding->state, binding->volume->size);
+	int err = nbd_netlink_set_dead_timeout(&device);
+
+	return err < 0 ? refused(error, err, "change the time-out of", device.index) : 0;
+}
+
+static void on_hang_up(struct watch *watch, unsigned events)
+{
+	struct binding *binding = container_of(watch, struct nbd_binding, hang_up)->binding;
+
+	watch_stop(watch);
+	loop_post(binding->home, &binding->ended);
+}
+
+static void serve(struct binding *binding)
+{
+	struct nbd_binding *state = binding->state;
+	struct error error;
+	int err =
+		nbd_listener_start(binding->home, binding->volume, NULL, &state->listener, &error);
+
+	assert(err == 0); /* only a named socket can fail */
+	nbd_listener_adopt(state->listener, state->listener_fd);
+	state->hang_up.ready = on_hang_up;
+	watch_start(&state->hang_up, binding->home, binding->carried_fd, POLLRDHUP);
+}
+
+static struct nbd_listener *dissolve(struct binding *binding)
+{
+	struct nbd_binding *state = binding->state;
+	struct nbd_listener *listener = state->listener;
+
+	watch_stop(&state->hang_up);
+	free(state);
+	binding->state = NULL;
+	return listener;
+}
+
+static void release(struct binding *binding, struct task *done)
+{
+	nbd_listener_stop(dissolve(binding), done);
+	fd_close(&binding->carried_fd);
+}
+
+/* The kernel would take 30 seconds to send again what a closed socket had swallowed. */
+static void suspend(struct binding *binding, struct task *done)
+{
+	nbd_listener_hand_over(dissolve(binding), done);
+}
+
+const struct block_driver nbd_driver = {
+	.node_prefix = "nbd",
+	.module = "nbd",
+	.pool_bytes = 8 * MIB,
+	.probe = probe,
+	.inspect = inspect,
+	.remove = remove_device,
+	.tidy = tidy,
+	.bind = bind_device,
+	.grow = grow,
+	.update_timeout = update_timeout,
+	.serve = serve,
+	.release = release,
+	.suspend = suspend,
+};

@@ -1,0 +1,125 @@
+#include "client/device/ublk/control.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+static int run_on_ring(struct io_uring *ring, int fd, uint32_t opcode,
+		       const struct ublk_control_command *command)
+{
+	/* A plain delete does its work, and then waits for the disk's last user. We need not. */
+	struct __kernel_timespec limit = {.tv_sec = 1};
+	struct io_uring_sqe *sqe = io_uring_get_sqe(ring);
+	struct io_uring_cqe *cqe;
+
+	if (sqe == NULL)
+		return -EAGAIN;
+	memset(sqe, 0, 2 * sizeof(*sqe));
+	ublk_prepare(sqe, fd, opcode, command, sizeof(*command));
+
+	int err = io_uring_submit(ring);
+
+	if (err < 0)
+		return err;
+	do
+		err = io_uring_wait_cqe_timeout(ring, &cqe, opcode == UBLK_DELETE ? &limit : NULL);
+	while (err == -EINTR);
+	if (err < 0)
+		return err == -ETIME ? 0 : err;
+	return cqe->res;
+}
+
+static int run_with_argument(unsigned index, uint32_t opcode, void *buffer, uint16_t buffer_bytes,
+			     uint64_t argument)
+{
+	struct ublk_control_command command = {
+		.index = index,
+		.queue = UINT16_MAX,
+		.buffer_bytes = buffer_bytes,
+		.buffer = (uintptr_t)buffer,
+		.argument = argument,
+	};
+	struct io_uring ring;
+	int fd = open("/dev/ublk-control", O_RDWR | O_CLOEXEC);
+	int err = fd < 0 ? -errno : io_uring_queue_init(1, &ring, IORING_SETUP_SQE128);
+
+	if (fd >= 0 && err == 0) {
+		err = run_on_ring(&ring, fd, opcode, &command);
+		io_uring_queue_exit(&ring);
+	}
+	fd_close(&fd);
+	return err;
+}
+
+static int run(unsigned index, uint32_t opcode, void *buffer, uint16_t buffer_bytes)
+{
+	return run_with_argument(index, opcode, buffer, buffer_bytes, (uint64_t)getpid());
+}
+
+/*
+ * For any opcode but an add, even an unknown one, a driver first looks for the device. So only one
+ * that understands this add misses its buffer instead.
+ */
+int ublk_check_opcodes(void)
+{
+	int err = run(UINT32_MAX, UBLK_ADD, NULL, 0);
+
+	if (err == -EINVAL)
+		return 0;
+	return err == -ENODEV ? -EOPNOTSUPP : err;
+}
+
+uint64_t ublk_features(void)
+{
+	uint64_t features = 0;
+
+	run(UINT32_MAX, UBLK_U_CMD_GET_FEATURES, &features, sizeof(features));
+	return features;
+}
+
+int ublk_add(struct ublk_info *info)
+{
+	return run(info->index, UBLK_ADD, info, sizeof(*info));
+}
+
+int ublk_get_info(unsigned index, struct ublk_info *info)
+{
+	*info = (struct ublk_info){0};
+	return run(index, UBLK_GET_INFO, info, sizeof(*info));
+}
+
+int ublk_set_parameters(unsigned index, struct ublk_parameters *parameters)
+{
+	return run(index, UBLK_SET_PARAMETERS, parameters, sizeof(*parameters));
+}
+
+int ublk_command(unsigned index, uint32_t opcode)
+{
+	return run(index, opcode, NULL, 0);
+}
+
+int ublk_update_size(unsigned index, uint64_t sectors)
+{
+	return run_with_argument(index, UBLK_U_CMD_UPDATE_SIZE, NULL, 0, sectors);
+}
+
+int ublk_quiesce(unsigned index, unsigned timeout_ms)
+{
+	return run_with_argument(index, UBLK_U_CMD_QUIESCE_DEV, NULL, 0, timeout_ms);
+}
+
+int ublk_delete(unsigned index)
+{
+	/* A delete would stop it too, but under a lock that all ublk devices share. */
+	int err = ublk_command(index, UBLK_STOP);
+
+	if (err == 0 && ublk_command(index, UBLK_DELETE_WITHOUT_WAITING) < 0)
+		err = ublk_command(index, UBLK_DELETE);
+	return err == -ENODEV ? 0 : err;
+}
+
+int ublk_delete_unstarted(unsigned index)
+{
+	int err = ublk_command(index, UBLK_DELETE);
+
+	return err == -ENODEV ? 0 : err;
+}

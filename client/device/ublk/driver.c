@@ -1,0 +1,422 @@
+/* /dev/ublkbN: creates or recovers the device, and runs a ublk queue on each of the volume's. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "client/device/device.h"
+#include "client/device/ublk/control.h"
+#include "client/device/ublk/queue.h"
+#include "common/base/log.h"
+
+enum {
+	QUEUE_DEPTH = 64,
+	TAG_BYTES = 256 * 1024,
+	SECTORS_WITHOUT_DATA_MAX = 1 << 21, /* 1 GiB for each discard or zeroing */
+	RECOVERY_TRIES = 2000,
+	RECOVERY_PAUSE_US = 20 * 1000,
+	QUIESCE_PATIENCE_MS = 5000,
+	QUIESCE_PAUSE_US = 5 * 1000,
+};
+
+struct ublk_binding {
+	struct binding *binding;
+	struct ublk_info info;
+	int fd;
+	struct ublk_queue queues[VOLUME_QUEUES_MAX];
+	atomic_uint running_count;
+	struct task all_ended;
+	bool has_ended;
+	struct task *released;
+	struct job quiesce;
+	struct task *suspended;
+};
+
+static int probe(struct error *error)
+{
+	int err = ublk_check_opcodes();
+
+	if (err == 0)
+		return 0;
+	if (err == -EOPNOTSUPP)
+		return error_set(
+			error, err,
+			"this kernel's ublk driver is too old; boot Linux 6.4 or later, or "
+			"use --frontend nbd");
+	if (err == -ENOENT)
+		return error_set(error, err,
+				 "this kernel has no ublk driver (ublk_drv, in Debian's since "
+				 "6.12); boot one that has, or use --frontend nbd");
+	return error_set(error, err,
+			 "cannot use /dev/ublk-control: %s; ublk needs Linux 6.4 or later with "
+			 "io_uring allowed, so use --frontend nbd",
+			 strerror(-err));
+}
+
+static struct device_facts inspect(unsigned index)
+{
+	struct ublk_info info;
+	char node[48];
+
+	if (ublk_get_info(index, &info) < 0)
+		return (struct device_facts){0};
+	/* A deleted device answers too, until its last user has closed it. */
+	text_format(node, sizeof(node), "/sys/class/ublk-char/ublkc%u", index);
+	return (struct device_facts){
+		.is_attached = info.state != UBLK_STATE_DEAD,
+		.is_half_made = info.state == UBLK_STATE_DEAD && access(node, F_OK) == 0,
+		.mark = info.mark,
+		.queue_count = info.queue_count,
+	};
+}
+
+static int refused(struct error *error, int err, const char *action, unsigned index)
+{
+	return error_set(error, err == -EBUSY ? -EIO : err,
+			 "the kernel refuses to %s /dev/ublkb%u: %s; see dmesg", action, index,
+			 strerror(-err));
+}
+
+static int remove_device(unsigned index, struct error *error)
+{
+	int err = inspect(index).is_half_made ? ublk_delete_unstarted(index) : ublk_delete(index);
+
+	return err < 0 ? refused(error, err, "remove", index) : 0;
+}
+
+/* Nothing of a ublk device outlives its removal. */
+static void tidy(unsigned index)
+{
+}
+
+static size_t smallest_pool_bytes(const struct volume *volume)
+{
+	size_t smallest = SIZE_MAX;
+
+	for (unsigned i = 0; i < volume->queue_count; i++)
+		smallest = min_u64(smallest, volume->queues[i].pool_bytes);
+	return smallest;
+}
+
+/* ublk takes only powers of two, so a stripe of 192 KiB becomes 64 KiB, which divides it. */
+static uint8_t shift_of(uint32_t bytes, uint8_t lowest)
+{
+	return bytes == 0 ? lowest : (uint8_t)max_u64(__builtin_ctz(bytes), lowest);
+}
+
+static uint32_t discard_granularity(const struct binding *binding, uint32_t block_bytes)
+{
+	uint64_t bytes = round_up(binding->volume->limits.discard_granularity, block_bytes);
+
+	return (uint32_t)min_u64(max_u64(bytes, block_bytes),
+				 (uint64_t)SECTORS_WITHOUT_DATA_MAX * SECTOR_BYTES);
+}
+
+static int set_parameters(const struct ublk_binding *state)
+{
+	const struct binding *binding = state->binding;
+	const struct volume *volume = binding->volume;
+	uint8_t logical_shift = shift_of(binding->sector_bytes, 0);
+	uint8_t physical_shift = shift_of(volume->block_bytes, logical_shift);
+	uint8_t minimal_shift = shift_of(volume->limits.minimum_io_size, physical_shift);
+	struct ublk_parameters parameters = {
+		.size = sizeof(parameters),
+		.parts = UBLK_HAS_BASIC | (volume->is_read_only ? 0 : UBLK_HAS_DISCARD),
+		.attributes = UBLK_VOLATILE_CACHE | UBLK_TAKES_FUA |
+			      (volume->is_read_only ? UBLK_READ_ONLY : 0) |
+			      (volume->is_rotational ? UBLK_ROTATIONAL : 0),
+		.logical_shift = logical_shift,
+		.physical_shift = physical_shift,
+		.minimal_shift = minimal_shift,
+		.optimal_shift = shift_of(volume->limits.optimal_io_size, minimal_shift),
+		.max_sectors = state->info.buffer_bytes / SECTOR_BYTES,
+		.sectors = round_down(volume->size, binding->sector_bytes) / SECTOR_BYTES,
+		.discard_granularity = discard_granularity(binding, BIT(physical_shift)),
+		.max_discard_sectors = SECTORS_WITHOUT_DATA_MAX,
+		.max_zero_sectors = SECTORS_WITHOUT_DATA_MAX,
+		.max_discard_segments = 1,
+	};
+
+	return ublk_set_parameters(state->info.index, &parameters);
+}
+
+static int create(struct ublk_binding *state, struct error *error)
+{
+	const struct volume *volume = state->binding->volume;
+	unsigned index = state->binding->device.index;
+
+	state->info = (struct ublk_info){
+		.queue_count = (uint16_t)volume->queue_count,
+		.queue_depth = QUEUE_DEPTH,
+		.buffer_bytes = (uint32_t)(smallest_pool_bytes(volume) / QUEUE_DEPTH),
+		.index = index,
+		/* The kernel clears those that it lacks. */
+		.features = UBLK_FEATURE_RECOVERY | UBLK_FEATURE_REISSUE | UBLK_F_UPDATE_SIZE |
+			    UBLK_F_QUIESCE,
+		.mark = device_mark(&volume->id),
+	};
+
+	int err = ublk_add(&state->info);
+
+	if (err == -EEXIST)
+		return error_set(error, -EBUSY, "/dev/ublkb%u is in use; pick another device",
+				 index);
+	if (err < 0)
+		return refused(error, err, "create", index);
+	err = set_parameters(state);
+	if (err == 0)
+		return 0;
+	ublk_delete(index);
+	return refused(error, err, "configure", index);
+}
+
+static int begin_recovery(struct ublk_binding *state, struct error *error)
+{
+	const struct volume *volume = state->binding->volume;
+	struct ublk_info *info = &state->info;
+	unsigned index = state->binding->device.index;
+	int err = ublk_get_info(index, info);
+
+	if (err < 0)
+		return refused(error, err, "describe", index);
+	if (info->queue_count > volume->queue_count ||
+	    (size_t)info->queue_depth * info->buffer_bytes > smallest_pool_bytes(volume))
+		return error_set(error, -ENOMEM,
+				 "/dev/ublkb%u has more queues or buffers than this client could "
+				 "get; restore the limits under which it was attached",
+				 index);
+	/* The kernel is busy until it has cleared away the previous client. */
+	for (int tries = 0; tries < RECOVERY_TRIES; tries++) {
+		err = ublk_command(index, UBLK_BEGIN_RECOVERY);
+		if (err != -EBUSY)
+			break;
+		usleep(RECOVERY_PAUSE_US);
+	}
+	/* -EINVAL: a client that died in its turn has taken this step already. */
+	return err < 0 && err != -EINVAL ? refused(error, err, "recover", index) : 0;
+}
+
+static void dissolve(struct ublk_binding *state)
+{
+	for (unsigned i = 0; i < ARRAY_LENGTH(state->queues); i++)
+		ublk_queue_close(&state->queues[i]);
+	fd_close(&state->fd);
+	if (state->released != NULL)
+		loop_post(state->binding->home, state->released);
+	free(state);
+}
+
+static void on_all_ended(struct task *task)
+{
+	struct ublk_binding *state = container_of(task, struct ublk_binding, all_ended);
+
+	state->has_ended = true;
+	if (state->released != NULL)
+		dissolve(state);
+	else if (state->suspended == NULL)
+		loop_post(state->binding->home, &state->binding->ended);
+}
+
+static void on_queue_ended(struct ublk_queue *queue)
+{
+	struct ublk_binding *state = queue->owner;
+
+	if (--state->running_count == 0)
+		loop_post(state->binding->home, &state->all_ended);
+}
+
+static int open_queues(struct ublk_binding *state, struct error *error)
+{
+	char path[32];
+
+	text_format(path, sizeof(path), "/dev/ublkc%u", state->info.index);
+	state->fd = open(path, O_RDWR | O_CLOEXEC);
+
+	int err = state->fd < 0 ? -errno : 0;
+
+	for (uint16_t i = 0; err == 0 && i < state->info.queue_count; i++) {
+		state->queues[i] = (struct ublk_queue){
+			.volume = state->binding->volume,
+			.fd = state->fd,
+			.number = i,
+			.ended = on_queue_ended,
+			.owner = state,
+		};
+		err = ublk_queue_open(&state->queues[i], &state->info);
+	}
+	if (err == 0)
+		return 0;
+	if (!state->binding->is_taken_back)
+		ublk_delete(state->info.index);
+	return error_set(error, -EIO, "cannot map %s: %s; check that /dev is a devtmpfs", path,
+			 strerror(-err));
+}
+
+/*
+ * If a client dies with every tag of a queue taken, only a time-out tells the kernel. While the
+ * client lives, a time-out has no effect, so it can be short.
+ */
+static void shorten_time_out(struct device device)
+{
+	int err = host_write_text(device_sysfs_path(device, "queue/io_timeout").text, "1000");
+
+	if (err < 0)
+		log_warning("cannot set the io_timeout of %s (%s), so a restart may pause I/O for "
+			    "30s; make /sys writable",
+			    device_path(device).text, strerror(-err));
+}
+
+static int start(struct ublk_binding *state, struct error *error)
+{
+	struct binding *binding = state->binding;
+	unsigned index = state->info.index;
+
+	state->running_count = state->info.queue_count;
+	for (unsigned i = 0; i < state->info.queue_count; i++)
+		ublk_queue_start(&state->queues[i]);
+
+	int err = ublk_command(index, binding->is_taken_back ? UBLK_END_RECOVERY : UBLK_START);
+
+	if (err < 0)
+		return refused(error, err, "start", index);
+	if (!binding->is_taken_back)
+		shorten_time_out(binding->device);
+	return 0;
+}
+
+static int bind_device(struct binding *binding, struct error *error)
+{
+	struct ublk_binding *state = allocate(sizeof(*state));
+
+	state->binding = binding;
+	state->fd = -1;
+	state->all_ended.run = on_all_ended;
+
+	int err = binding->is_taken_back ? begin_recovery(state, error) : create(state, error);
+
+	if (err == 0)
+		err = open_queues(state, error);
+	if (err < 0) {
+		dissolve(state);
+		return err;
+	}
+	binding->state = state;
+	return start(state, error);
+}
+
+/* Asks the driver and not the device, which grows even if it was created without the feature. */
+static int grow(struct binding *binding, uint64_t size, struct error *error)
+{
+	unsigned index = binding->device.index;
+
+	if (!(ublk_features() & UBLK_F_UPDATE_SIZE))
+		return error_set(
+			error, -EOPNOTSUPP,
+			"the export has grown, but a ublk device needs Linux 6.16 or later "
+			"to follow; detach %s and attach it again to use the new space",
+			device_path(binding->device).text);
+
+	int err = ublk_update_size(index, size / SECTOR_BYTES);
+
+	return err < 0 ? refused(error, err, "resize", index) : 0;
+}
+
+/* I/O waits without limit for a client that has died. */
+static int update_timeout(struct binding *binding, struct error *error)
+{
+	return 0;
+}
+
+/* The queues had to run before the kernel would start the device. */
+static void serve(struct binding *binding)
+{
+}
+
+static void release(struct binding *binding, struct task *done)
+{
+	struct ublk_binding *state = binding->state;
+
+	binding->state = NULL;
+	state->released = done;
+	if (state->has_ended)
+		dissolve(state);
+}
+
+/* A tag that had a request is called off only by a later quiesce, once that is answered. */
+static int quiesce_all_tags(const struct ublk_binding *state)
+{
+	uint64_t deadline = clock_now() + QUIESCE_PATIENCE_MS * MILLISECOND;
+
+	while (state->running_count > 0) {
+		if (clock_now() >= deadline)
+			return -EBUSY;
+
+		int err = ublk_quiesce(state->info.index, QUIESCE_PATIENCE_MS);
+
+		if (err < 0)
+			return err;
+		usleep(QUIESCE_PAUSE_US);
+	}
+	return 0;
+}
+
+/* A quiesce cannot be undone, so the restart goes on whatever comes of it. */
+static void quiesce(struct job *job)
+{
+	struct ublk_binding *state = container_of(job, struct ublk_binding, quiesce);
+	struct device_text path = device_path(state->binding->device);
+
+	log_info("quiescing %s", path.text);
+
+	int err = quiesce_all_tags(state);
+
+	if (err == 0)
+		log_info("quiesced %s", path.text);
+	else if (err == -EBUSY)
+		log_warning("%s still has requests in flight after %ds, so they will be issued "
+			    "again; check the server and its disk",
+			    path.text, QUIESCE_PATIENCE_MS / 1000);
+	else
+		log_warning("the kernel refuses to quiesce %s (%s), so requests in flight will be "
+			    "issued again; see dmesg",
+			    path.text, strerror(-err));
+}
+
+static void on_quiesced(struct job *job)
+{
+	struct ublk_binding *state = container_of(job, struct ublk_binding, quiesce);
+
+	loop_post(state->binding->home, state->suspended);
+}
+
+/* The kernel issues again whatever the old program had taken, and has not answered. */
+static void suspend(struct binding *binding, struct task *done)
+{
+	struct ublk_binding *state = binding->state;
+
+	if (!(state->info.features & UBLK_F_QUIESCE)) {
+		log_info(
+			"requests in flight will be issued again; a device can be quiesced only if "
+			"this version or a later one attached it, on Linux 6.16 or later");
+		loop_post(binding->home, done);
+		return;
+	}
+	state->suspended = done;
+	state->quiesce = (struct job){.work = quiesce, .done = on_quiesced};
+	loop_offload(binding->home, &state->quiesce);
+}
+
+const struct block_driver ublk_driver = {
+	.node_prefix = "ublkb",
+	.module = "ublk_drv",
+	.pool_bytes = (size_t)QUEUE_DEPTH * TAG_BYTES,
+	.probe = probe,
+	.inspect = inspect,
+	.remove = remove_device,
+	.tidy = tidy,
+	.bind = bind_device,
+	.grow = grow,
+	.update_timeout = update_timeout,
+	.serve = serve,
+	.release = release,
+	.suspend = suspend,
+};

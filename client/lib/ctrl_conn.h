@@ -1,0 +1,84 @@
+/*
+ * The client's end of a control link, on the home loop: it resolves, connects, agrees on a version,
+ * authenticates, proves that a full packet gets through, and then keeps the heartbeat.
+ */
+#pragma once
+
+#include "common/wire/ctrl_msg.h"
+
+/* How to reach a server. It outlives the dialogues that use it. */
+struct destination {
+	struct address address;
+	const struct transport *transport;
+	const struct keyring *keyring; /* NULL for --no-auth */
+	struct link_route route;       /* the peer is the last address that the name had */
+	struct sockaddr_storage last_reached;
+};
+
+struct dialogue_events {
+	void (*ready)(void *context);
+	/* After ready(): every message but a refusal. An error fails the dialogue. */
+	int (*received)(void *context, enum wire_type type, const void *message, size_t size,
+			struct error *error);
+	/* Once and last. A refusal has the code of wire_reason_code(). May end the dialogue. */
+	void (*failed)(void *context, int code, const struct error *error);
+};
+
+/* The owner may change these at any time. */
+struct heartbeat {
+	uint64_t interval;
+	uint64_t patience; /* for an answer */
+	uint64_t lease;    /* what each ping asks for */
+};
+
+#define HEARTBEAT_DEFAULT ((struct heartbeat){SECOND, 3 * SECOND, 0})
+#define CONNECT_TIMEOUT_DEFAULT (5 * SECOND)
+
+enum dialogue_state { /* what it waits for */
+	DIALOGUE_RESOLVING,
+	DIALOGUE_CONNECTING,
+	DIALOGUE_MOVING_ON, /* to the name's next address */
+	DIALOGUE_GREETING,
+	DIALOGUE_AUTHENTICATING,
+	DIALOGUE_PROBING,
+	DIALOGUE_READY,
+};
+
+struct lookup;
+
+struct dialogue {
+	struct channel channel;
+	struct destination *destination;
+	const struct dialogue_events *events;
+	void *context;
+	enum dialogue_state state;
+	struct lookup *lookup;
+	struct resolved resolved; /* the name's addresses, which are tried in turn */
+	unsigned tried_count;
+	struct error failures;       /* of those tried so far */
+	struct wait_group replacing; /* the link of the last try */
+	struct task try_next;
+	struct wait_group *ending; /* the owner's, if it has ended us meanwhile */
+	struct timer timer;        /* the present step's deadline, and then the heartbeat */
+	uint64_t connect_timeout;
+	uint64_t connect_time; /* how long that took; 0 until it has worked */
+	uint64_t step_started;
+	struct heartbeat heartbeat;
+	bool has_self_test; /* the server has */
+	bool awaits_pong;
+	uint64_t silence;
+};
+
+void dialogue_start(struct dialogue *dialogue, struct loop *home, struct destination *destination,
+		    uint64_t connect_timeout, const struct dialogue_events *events, void *context);
+/* Destroys the link and its domain, as link_destroy() does. Not within ready() or received(). */
+void dialogue_end(struct dialogue *dialogue, struct wait_group *group);
+
+/* With the signature of a link's failure callbacks. */
+void dialogue_fail(void *context, int code, const struct error *error);
+
+/* For LIST and LOOKUP. */
+void dialogue_send_name(struct dialogue *dialogue, enum wire_type type, const char *name);
+/* Sends an ECHO of WIRE_ECHO_BYTES, and checks its answer. */
+void dialogue_send_echo(struct dialogue *dialogue);
+int dialogue_check_echo(const void *message, size_t size, struct error *error);

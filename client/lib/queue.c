@@ -1,0 +1,312 @@
+#include "client/lib/queue.h"
+
+#include <stdlib.h>
+
+#include "client/lib/io_queue.h"
+
+enum {
+	GATHERED_BYTES_MAX = 56 * 1024
+};
+
+/* Kept in an operation's scratch space. */
+struct progress {
+	struct list active_node;
+	uint64_t submitted;
+	uint32_t cut_bytes;
+	uint32_t piece_count; /* unfinished */
+	int result;
+};
+
+static_assert(sizeof(struct progress) <= sizeof(((struct disk_op *)0)->scratch), "it must fit");
+
+static struct progress *progress_of(struct disk_op *op)
+{
+	return (struct progress *)op->scratch;
+}
+
+static void sum_add(struct op_sum *sum, const struct disk_op *op)
+{
+	sum->count++;
+	sum->load += disk_op_load(op);
+}
+
+static void sum_remove(struct op_sum *sum, const struct disk_op *op)
+{
+	sum->count--;
+	sum->load -= disk_op_load(op);
+}
+
+void queue_schedule(struct queue *queue)
+{
+	loop_defer(queue->loop, &queue->pump);
+}
+
+static void submit(struct disk *disk, struct disk_op *op)
+{
+	struct queue *queue = container_of(disk, struct queue, disk);
+
+	*progress_of(op) = (struct progress){.submitted = loop_now(queue->loop)};
+	op->node = (struct list){0};
+	list_append(&queue->uncut, &op->node);
+	list_append(&queue->active, &progress_of(op)->active_node);
+	sum_add(&queue->active_sum, op);
+	sum_add(&queue->uncut_sum, op);
+	queue_schedule(queue);
+}
+
+static void note_durability(struct ledger *ledger, const struct piece *piece)
+{
+	if (disk_command_modifies(piece->op->command) && !(piece->op->flags & DISK_FUA))
+		atomic_fetch_add(&ledger->written, 1);
+	if (piece->op->command != DISK_FLUSH)
+		return;
+
+	uint64_t flushed = atomic_load(&ledger->flushed);
+
+	while (flushed < piece->flush_mark &&
+	       !atomic_compare_exchange_weak(&ledger->flushed, &flushed, piece->flush_mark))
+		continue;
+}
+
+static void finish_op(struct queue *queue, struct disk_op *op)
+{
+	struct progress *progress = progress_of(op);
+
+	list_remove(&progress->active_node);
+	sum_remove(&queue->active_sum, op);
+	io_stats_count(&queue->stats, op, progress->result);
+	histogram_add(&queue->stats.total_time, loop_now(queue->loop) - progress->submitted);
+	op->done(op, progress->result);
+}
+
+static void finish_piece(struct queue *queue, struct piece *piece, int result)
+{
+	struct disk_op *op = piece->op;
+	struct progress *progress = progress_of(op);
+
+	if (result == 0)
+		note_durability(queue->ledger, piece);
+	else if (progress->result == 0)
+		progress->result = result;
+	list_remove(&piece->node);
+	*piece = (struct piece){.state = PIECE_FREE};
+	list_insert_after(&queue->free_pieces, &piece->node);
+	if (--progress->piece_count == 0 && !list_is_linked(&op->node))
+		finish_op(queue, op);
+}
+
+void queue_complete(struct queue *queue, struct piece *piece, int result, uint64_t disk_time)
+{
+	uint64_t round_trip = loop_now(queue->loop) - piece->sent;
+	uint64_t network_time = round_trip - min_u64(round_trip, disk_time);
+
+	if (piece->state == PIECE_DIRECT)
+		counter_add(&queue->stats.one_sided_count, 1);
+	else
+		histogram_add(&queue->stats.disk_time, disk_time);
+	histogram_add(&queue->stats.network_time, network_time);
+	backlog_note(&piece->lane->backlog, network_time);
+	finish_piece(queue, piece, result);
+	queue_schedule(queue);
+}
+
+void queue_replay(struct queue *queue, struct list *pieces)
+{
+	list_for_each(piece, pieces, struct piece, node) {
+		piece->state = PIECE_UNSENT;
+		piece->lane = NULL;
+		counter_add(&queue->stats.replay_count, !queue->has_failed);
+	}
+	list_splice(&queue->unsent, pieces);
+	queue_schedule(queue);
+}
+
+static void cut_piece(struct queue *queue)
+{
+	struct disk_op *op = list_first(&queue->uncut, struct disk_op, node);
+	struct piece *piece = op != NULL ? list_pop(&queue->free_pieces, struct piece, node) : NULL;
+
+	if (piece == NULL)
+		return;
+
+	struct progress *progress = progress_of(op);
+	bool has_payload = disk_op_has_payload(op);
+	uint32_t left = op->command == DISK_FLUSH ? 0 : op->length - progress->cut_bytes;
+
+	piece->state = PIECE_UNSENT;
+	piece->op = op;
+	piece->start = progress->cut_bytes;
+	piece->length = has_payload ? (uint32_t)min_u64(left, WIRE_PIECE_BYTES) : left;
+	list_append(&queue->unsent, &piece->node);
+	progress->cut_bytes += piece->length;
+	progress->piece_count++;
+	if (piece->length == left) {
+		list_remove(&op->node);
+		sum_remove(&queue->uncut_sum, op);
+	}
+}
+
+static struct piece *next_unsent(struct queue *queue)
+{
+	if (list_is_empty(&queue->unsent))
+		cut_piece(queue);
+	return list_first(&queue->unsent, struct piece, node);
+}
+
+/* Among the paths not in `blocked`. Equally busy ones take turns. */
+static struct lane *choose_lane(struct queue *queue, unsigned blocked)
+{
+	unsigned first = queue->policy == PATH_FAILOVER ? 0 : queue->next_path;
+	struct lane *best = NULL;
+
+	for (unsigned i = 0; i < WIRE_PATHS_MAX; i++) {
+		unsigned path = (first + i) % WIRE_PATHS_MAX;
+		struct lane *lane = queue->lanes[path];
+
+		if (lane == NULL)
+			continue;
+		if (queue->policy == PATH_FAILOVER)
+			return blocked & BIT(path) ? NULL : lane;
+		if (!(blocked & BIT(path)) &&
+		    (best == NULL || lane->piece_count < best->piece_count))
+			best = lane;
+	}
+	return best;
+}
+
+static void send_pieces(struct queue *queue)
+{
+	unsigned blocked = 0;
+	struct piece *piece;
+	struct lane *lane;
+
+	while ((piece = next_unsent(queue)) != NULL &&
+	       (lane = choose_lane(queue, blocked)) != NULL) {
+		if (piece->op->command == DISK_FLUSH)
+			piece->flush_mark = atomic_load(&queue->ledger->written);
+		if (!lane_send(lane, piece))
+			blocked |= BIT(lane->setup.path);
+		queue->next_path = lane->setup.path + 1;
+	}
+	for (unsigned path = 0; path < WIRE_PATHS_MAX; path++)
+		if (queue->lanes[path] != NULL)
+			lane_flush(queue->lanes[path]);
+}
+
+/* That of the lane with the least, since no other need be waited for. */
+static uint64_t least_backlog(const struct queue *queue)
+{
+	uint64_t least = FOREVER;
+
+	for (unsigned path = 0; path < WIRE_PATHS_MAX; path++)
+		if (queue->lanes[path] != NULL) {
+			least = min_u64(least, backlog_time(&queue->lanes[path]->backlog));
+			if (queue->policy == PATH_FAILOVER)
+				break;
+		}
+	return least == FOREVER ? 0 : least;
+}
+
+/* New operations gather until they are half as many as those in flight, or fill a message. */
+static bool should_gather(const struct queue *queue)
+{
+	unsigned waiting = queue->uncut_sum.count, in_flight = queue->active_sum.count - waiting;
+
+	return queue->disk.backlog > 0 && list_is_empty(&queue->unsent) &&
+	       in_flight >= DISK_LONG_QUEUE_OPS && waiting > 0 && waiting < in_flight / 2 &&
+	       queue->uncut_sum.load < GATHERED_BYTES_MAX;
+}
+
+static void on_gathered(struct timer *timer)
+{
+	struct queue *queue = container_of(timer, struct queue, gathering);
+
+	if (!queue->has_failed)
+		send_pieces(queue);
+}
+
+static void pump(struct task *task)
+{
+	struct queue *queue = container_of(task, struct queue, pump);
+
+	queue->disk.backlog = least_backlog(queue);
+	if (queue->has_failed) {
+		for (struct piece *piece; (piece = next_unsent(queue)) != NULL;)
+			finish_piece(queue, piece, -EIO);
+	} else if (!should_gather(queue)) {
+		timer_stop(&queue->gathering);
+		send_pieces(queue);
+	} else if (!timer_is_running(&queue->gathering)) {
+		timer_start(&queue->gathering, queue->loop, queue->disk.backlog);
+	}
+	loop_note_load(queue->loop, queue->active_sum.load);
+
+	const struct progress *oldest = list_first(&queue->active, struct progress, active_node);
+
+	counter_set(&queue->oldest_request, oldest != NULL ? oldest->submitted : FOREVER);
+}
+
+static void on_fail(struct task *task)
+{
+	struct queue *queue = container_of(task, struct queue, fail);
+
+	queue->has_failed = true;
+	queue_schedule(queue);
+}
+
+static void on_stop(struct task *task)
+{
+	struct queue *queue = container_of(task, struct queue, stop);
+
+	assert(list_is_empty(&queue->active));
+	task_cancel(&queue->pump);
+	timer_stop(&queue->gathering);
+	loop_post(queue->home, queue->stopped);
+}
+
+void queue_fail(struct queue *queue)
+{
+	loop_post(queue->loop, &queue->fail);
+}
+
+void queue_stop(struct queue *queue, struct task *stopped)
+{
+	queue->stopped = stopped;
+	loop_post(queue->loop, &queue->stop);
+}
+
+int queue_init(struct queue *queue, struct loop *home, struct loop *worker, size_t pool_bytes,
+	       unsigned depth, struct error *error)
+{
+	/* Any connection may turn out to lead to a server that counts from 0. */
+	queue->pool =
+		pages_map_at_random(pool_bytes + QUEUE_SCRATCH_BYTES, LINK_ZERO_BASED_ALIGNMENT);
+	if (queue->pool == NULL)
+		return error_set(
+			error, -ENOMEM,
+			"there is no memory for buffers; free some, or use fewer --queues");
+	queue->disk.submit = submit;
+	queue->home = home;
+	queue->loop = worker;
+	queue->pool_bytes = pool_bytes;
+	queue->depth = depth;
+	queue->pieces = allocate(depth * sizeof(*queue->pieces));
+	queue->pump.run = pump;
+	queue->gathering.expired = on_gathered;
+	queue->fail.run = on_fail;
+	queue->stop.run = on_stop;
+	queue->oldest_request = FOREVER;
+	list_init(&queue->free_pieces);
+	list_init(&queue->unsent);
+	list_init(&queue->uncut);
+	list_init(&queue->active);
+	for (unsigned tag = 0; tag < depth; tag++)
+		list_append(&queue->free_pieces, &queue->pieces[tag].node);
+	return 0;
+}
+
+void queue_destroy(struct queue *queue)
+{
+	pages_unmap(queue->pool, queue->pool_bytes + QUEUE_SCRATCH_BYTES);
+	free(queue->pieces);
+}

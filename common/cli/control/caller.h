@@ -1,0 +1,36 @@
+/* The other end of the control socket: for commands that talk to a running program. All block. */
+#pragma once
+
+#include "common/cli/options.h"
+#include "common/cli/control/directory.h"
+#include "common/state/state_json.h"
+
+#define CALLER_STATUS_TIMEOUT (10 * SECOND)
+
+struct caller {
+	const char *role;     /* "server" or "client" */
+	const char *control;  /* --control, or NULL to look in the runtime folder */
+	const char *selector; /* a pid, or a status field such as the device; or NULL for any */
+	uint64_t timeout;
+};
+
+/* --control and --timeout. */
+extern const struct option_spec caller_options[];
+
+json_object *request_create(const char *name);
+
+/*
+ * Frees the request, and gives a result to be freed unless `result` is NULL. Fails with -EREMOTE if
+ * the program refuses, -ENOENT if none listens, and -ECONNRESET if it ends without an answer.
+ */
+int caller_ask_at(const char *path, json_object *request, uint64_t timeout, json_object **result,
+		  struct error *error);
+
+/* The programs that the caller may mean, in a list to be freed. Fails with -ENOENT if none. */
+int caller_find_all(const struct caller *caller, struct socket_paths *list, struct error *error);
+/* The same, but several are an error that lists them. */
+int caller_find(const struct caller *caller, struct socket_path *path, struct error *error);
+
+/* caller_find(), then caller_ask_at(). */
+int caller_ask(const struct caller *caller, json_object *request, json_object **result,
+	       struct error *error);

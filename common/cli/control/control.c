@@ -1,0 +1,273 @@
+#include "common/cli/control/control.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+
+/* For the caller to send its request, and again to read the reply. */
+#define TRANSFER_TIMEOUT (2 * SECOND)
+#define ACCEPT_RETRY_DELAY (100 * MILLISECOND)
+/* For the kernel to close the socket of a program that has just been killed. */
+#define HANDOVER_TIME SECOND
+
+enum call_state { /* what it waits for */
+	CALL_READING,
+	CALL_WORKING, /* its handler's answer */
+	CALL_WRITING,
+};
+
+struct control_call {
+	struct control *control;
+	struct list node;
+	enum call_state state;
+	int fd;
+	struct watch watch;
+	struct timer deadline;
+	json_object *request, *reply;
+	const char *unsent; /* in `reply` */
+	size_t unsent_bytes;
+	size_t received_bytes;
+	char received[CONTROL_REQUEST_BYTES_MAX + 1];
+};
+
+static void call_free(struct control_call *call)
+{
+	watch_stop(&call->watch);
+	timer_stop(&call->deadline);
+	fd_close(&call->fd);
+	json_object_put(call->request);
+	json_object_put(call->reply);
+	list_remove(&call->node);
+	call->control->call_count--;
+	free(call);
+}
+
+static void call_end(struct control_call *call)
+{
+	struct control *control = call->control;
+
+	if (control->call_count == CONTROL_CALLS_MAX)
+		timer_start(&control->accept_timer, control->home, 0);
+	call_free(call);
+}
+
+static void call_write(struct control_call *call)
+{
+	while (call->unsent_bytes > 0) {
+		ssize_t count = send(call->fd, call->unsent, call->unsent_bytes, MSG_NOSIGNAL);
+
+		if (count < 0 && errno == EAGAIN)
+			return;
+		if (count < 0)
+			break;
+		call->unsent += count;
+		call->unsent_bytes -= (size_t)count;
+	}
+	call_end(call);
+}
+
+static void call_reply(struct control_call *call, const char *name, json_object *value)
+{
+	struct loop *home = call->control->home;
+
+	assert(call->state != CALL_WRITING);
+	call->state = CALL_WRITING;
+	call->reply = json_object_new_object();
+	json_object_object_add(call->reply, name, value);
+	call->unsent = json_object_to_json_string_length(call->reply, JSON_C_TO_STRING_PLAIN,
+							 &call->unsent_bytes);
+	timer_start(&call->deadline, home, TRANSFER_TIMEOUT);
+	watch_start(&call->watch, home, call->fd, POLLOUT);
+	call_write(call);
+}
+
+void control_answer(struct control_call *call, json_object *result)
+{
+	call_reply(call, "result", result != NULL ? result : json_object_new_object());
+}
+
+void control_refuse(struct control_call *call, const struct error *error)
+{
+	struct error escaped;
+
+	text_escape(escaped.text, sizeof(escaped.text), error->text);
+	call_reply(call, "error", json_object_new_string(escaped.text));
+}
+
+int control_argument(json_object *request, const char *name, const char **text, struct error *error)
+{
+	json_object *field;
+
+	*text = "";
+	if (!json_object_object_get_ex(request, name, &field) ||
+	    !json_object_is_type(field, json_type_string))
+		return error_set(error, -EINVAL,
+				 "the request has no text named '%s'; send a JSON object with one",
+				 name);
+	*text = json_object_get_string(field);
+	return 0;
+}
+
+static int check_workload(struct control *control, struct error *error)
+{
+	unsigned count = 0;
+
+	list_for_each(call, &control->calls, struct control_call, node)
+		count += call->state == CALL_WORKING;
+	if (count < CONTROL_WORKING_CALLS_MAX)
+		return 0;
+	return error_set(error, -EAGAIN, "%u commands are under way; wait for one to end", count);
+}
+
+static const struct control_handler *find_handler(struct control_call *call, struct error *error)
+{
+	const char *name;
+
+	if (control_argument(call->request, "request", &name, error) < 0 ||
+	    (strcmp(name, "status") != 0 && check_workload(call->control, error) < 0))
+		return NULL;
+	for (const struct control_handler *each = call->control->handlers; each->name; each++)
+		if (strcmp(each->name, name) == 0)
+			return each;
+	error_set(error, -ENOENT,
+		  "this %s " VERSION " knows no request '%.64s'; check that --control leads to the "
+		  "right program",
+		  program_invocation_short_name, name);
+	return NULL;
+}
+
+static void call_dispatch(struct control_call *call)
+{
+	struct error error;
+
+	call->request = json_tokener_parse(call->received);
+
+	const struct control_handler *handler = find_handler(call, &error);
+
+	if (handler == NULL) {
+		control_refuse(call, &error);
+		return;
+	}
+	call->state = CALL_WORKING;
+	watch_stop(&call->watch);
+	timer_stop(&call->deadline);
+	handler->handle(call->control->context, call, call->request);
+}
+
+static void call_read(struct control_call *call)
+{
+	struct error error;
+
+	while (call->received_bytes < CONTROL_REQUEST_BYTES_MAX) {
+		char *end = call->received + call->received_bytes;
+		ssize_t count =
+			recv(call->fd, end, CONTROL_REQUEST_BYTES_MAX - call->received_bytes, 0);
+
+		if (count < 0 && errno == EAGAIN)
+			return;
+		if (count < 0 || (count == 0 && call->received_bytes == 0)) {
+			call_end(call);
+			return;
+		}
+		call->received_bytes += (size_t)count;
+		if (count == 0 || memchr(end, '\n', (size_t)count) != NULL) {
+			call_dispatch(call);
+			return;
+		}
+	}
+	error_set(&error, -E2BIG, "the request is too long; send at most %d bytes",
+		  CONTROL_REQUEST_BYTES_MAX);
+	control_refuse(call, &error);
+}
+
+static void on_call_ready(struct watch *watch, unsigned events)
+{
+	struct control_call *call = container_of(watch, struct control_call, watch);
+
+	if (call->state == CALL_READING)
+		call_read(call);
+	else
+		call_write(call);
+}
+
+static void on_deadline(struct timer *timer)
+{
+	call_end(container_of(timer, struct control_call, deadline));
+}
+
+static void call_start(struct control *control, int fd)
+{
+	struct control_call *call = allocate(sizeof(*call));
+
+	call->control = control;
+	call->fd = fd;
+	call->watch.ready = on_call_ready;
+	call->deadline.expired = on_deadline;
+	list_append(&control->calls, &call->node);
+	control->call_count++;
+	timer_start(&call->deadline, control->home, TRANSFER_TIMEOUT);
+	watch_start(&call->watch, control->home, fd, POLLIN);
+}
+
+/* Callers past the limit wait in the kernel's backlog. */
+static void accept_calls(struct timer *timer)
+{
+	struct control *control = container_of(timer, struct control, accept_timer);
+
+	while (control->call_count < CONTROL_CALLS_MAX) {
+		int fd = accept4(control->socket.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+
+		if (fd < 0 && errno != EAGAIN) {
+			log_limited(
+				LOG_LEVEL_WARNING,
+				"cannot take a call on the control socket: %s; check 'ulimit -n'",
+				strerror(errno));
+			timer_start(timer, control->home, ACCEPT_RETRY_DELAY);
+		}
+		if (fd < 0)
+			return;
+		call_start(control, fd);
+	}
+}
+
+static void on_socket_ready(struct watch *watch, unsigned events)
+{
+	accept_calls(&container_of(watch, struct control, watch)->accept_timer);
+}
+
+int control_open(struct control *control, struct loop *home, const char *path,
+		 const struct control_handler *handlers, void *context, struct error *error)
+{
+	uint64_t end = clock_now() + HANDOVER_TIME;
+	int err;
+
+	while ((err = unix_socket_open(&control->socket, path, "--control", error)) ==
+		       -EADDRINUSE &&
+	       clock_now() < end)
+		usleep(20 * 1000);
+	if (err < 0)
+		return err;
+	control->home = home;
+	control->handlers = handlers;
+	control->context = context;
+	control->watch.ready = on_socket_ready;
+	control->accept_timer.expired = accept_calls;
+	list_init(&control->calls);
+	watch_start(&control->watch, home, control->socket.fd, POLLIN);
+	return 0;
+}
+
+void control_close(struct control *control)
+{
+	if (control->home == NULL)
+		return;
+	list_for_each(call, &control->calls, struct control_call, node)
+		call_free(call);
+	timer_stop(&control->accept_timer);
+	watch_stop(&control->watch);
+	unix_socket_close(&control->socket);
+	control->home = NULL;
+}

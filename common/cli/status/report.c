@@ -1,0 +1,222 @@
+#include "common/cli/status/report.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+
+static void put_null(json_object *report, const char *name)
+{
+	json_object_object_add(report, name, NULL);
+}
+
+void report_put_text(json_object *report, const char *name, const char *text)
+{
+	char escaped[PATH_MAX];
+
+	if (text == NULL || text[0] == '\0') {
+		put_null(report, name);
+		return;
+	}
+	text_escape(escaped, sizeof(escaped), text);
+	fields_put_text(report, name, escaped);
+}
+
+void report_put_flag(json_object *report, const char *name, bool flag)
+{
+	json_object_object_add(report, name, json_object_new_boolean(flag));
+}
+
+void report_put_duration(json_object *report, const char *name, uint64_t duration)
+{
+	char text[32];
+
+	if (duration == FOREVER) {
+		put_null(report, name);
+		return;
+	}
+	text_format(text, sizeof(text), "%" PRIu64 ".%09" PRIu64, duration / SECOND,
+		    duration % SECOND);
+	for (char *end = text + strlen(text) - 1; end[0] == '0' && end[-1] != '.'; end--)
+		*end = '\0';
+	json_object_object_add(report, name, json_object_new_double_s(strtod(text, NULL), text));
+}
+
+static uint64_t age_of(uint64_t time)
+{
+	uint64_t now = clock_now();
+
+	return now - min_u64(time, now);
+}
+
+void report_put_age(json_object *report, const char *name, uint64_t time)
+{
+	report_put_duration(report, name, time == FOREVER ? FOREVER : age_of(time));
+}
+
+static void put_unix_time(json_object *report, const char *name, uint64_t time)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_REALTIME, &now);
+
+	uint64_t wall = (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+
+	report_put_duration(report, name,
+			    round_down(wall - min_u64(age_of(time), wall), MILLISECOND));
+}
+
+/* The kernel's own count, which includes what drivers pin for us. */
+static uint64_t pinned_bytes(void)
+{
+	char text[4096] = "";
+
+	host_read_text("/proc/self/status", text, sizeof(text));
+
+	const char *line = strstr(text, "\nVmPin:");
+
+	return line != NULL ? strtoull(line + strlen("\nVmPin:"), NULL, 10) * KIB : 0;
+}
+
+json_object *report_create(const char *role)
+{
+	json_object *report = json_object_new_object();
+
+	report_put_text(report, "role", role);
+	report_put_text(report, "version", VERSION);
+	fields_put_number(report, "pid", (uint64_t)getpid());
+	put_unix_time(report, "time", clock_now());
+	fields_put_number(report, "pinned_bytes", pinned_bytes());
+	return report;
+}
+
+void report_put_state(json_object *report, const char *state, uint64_t since, const char *reason)
+{
+	report_put_text(report, "state", state);
+	put_unix_time(report, "since", since);
+	report_put_text(report, "reason", reason);
+}
+
+void report_put_link(json_object *report, const struct link_facts *facts)
+{
+	report_put_text(report, "rdma_device", facts != NULL ? facts->device : NULL);
+	if (facts != NULL && facts->mtu != 0)
+		fields_put_number(report, "mtu", facts->mtu);
+	else
+		put_null(report, "mtu");
+}
+
+static json_object *find_or_add_object(json_object *report, const char *name)
+{
+	if (!report_has(report, name))
+		json_object_object_add(report, name, json_object_new_object());
+	return report_part(report, name);
+}
+
+json_object *report_put_counters(json_object *report, const struct io_stats *stats)
+{
+	static const char *const names[DISK_COMMAND_COUNT] = {
+		[DISK_READ] = "reads",
+		[DISK_WRITE] = "writes",
+		[DISK_FLUSH] = "flushes",
+		[DISK_TRIM] = "trims",
+		[DISK_ZERO] = "zeroes",
+		[DISK_CACHE] = "prefetches",
+		[DISK_EXTENTS] = "extent_queries",
+	};
+	json_object *counters = find_or_add_object(report, "counters");
+
+	for (int command = 0; command < DISK_COMMAND_COUNT; command++)
+		fields_put_number(counters, names[command],
+				  counter_get(&stats->op_counts[command]));
+	fields_put_number(counters, "read_bytes", counter_get(&stats->byte_counts[DISK_READ]));
+	fields_put_number(counters, "written_bytes", counter_get(&stats->byte_counts[DISK_WRITE]));
+	fields_put_number(counters, "errors", counter_get(&stats->error_count));
+	return counters;
+}
+
+void report_put_latency(json_object *report, const char *name, const struct histogram *histogram)
+{
+	static const struct {
+		const char *name;
+		double fraction;
+	} marks[] = {{"p50", 0.5}, {"p99", 0.99}, {"p999", 0.999}};
+	json_object *part = find_or_add_object(find_or_add_object(report, "latency_seconds"), name);
+
+	for (size_t i = 0; i < ARRAY_LENGTH(marks); i++)
+		report_put_duration(part, marks[i].name,
+				    histogram_percentile(histogram, marks[i].fraction));
+}
+
+json_object *report_add_list(json_object *report, const char *name)
+{
+	json_object *list = json_object_new_array();
+
+	json_object_object_add(report, name, list);
+	return list;
+}
+
+json_object *report_add_item(json_object *list)
+{
+	json_object *item = json_object_new_object();
+
+	json_object_array_add(list, item);
+	return item;
+}
+
+json_object *report_part(json_object *report, const char *name)
+{
+	json_object *part = NULL;
+
+	json_object_object_get_ex(report, name, &part);
+	return part;
+}
+
+bool report_has(json_object *report, const char *name)
+{
+	return report_part(report, name) != NULL;
+}
+
+struct report_text report_text(json_object *report, const char *name)
+{
+	const char *raw = json_object_get_string(report_part(report, name));
+	struct report_text result;
+
+	text_escape(result.text, sizeof(result.text), raw != NULL ? raw : "");
+	return result;
+}
+
+bool report_flag(json_object *report, const char *name)
+{
+	return json_object_get_boolean(report_part(report, name));
+}
+
+uint64_t report_number(json_object *report, const char *name)
+{
+	return json_object_get_uint64(report_part(report, name));
+}
+
+double report_real(json_object *report, const char *name)
+{
+	return json_object_get_double(report_part(report, name));
+}
+
+uint64_t report_duration(json_object *report, const char *name)
+{
+	double nanoseconds = report_real(report, name) * (double)SECOND + 0.5;
+	bool fits = nanoseconds >= 0 && nanoseconds < (double)FOREVER;
+
+	return report_has(report, name) && fits ? (uint64_t)nanoseconds : FOREVER;
+}
+
+json_object *report_item(json_object *report, const char *name, size_t index)
+{
+	json_object *list = report_part(report, name);
+
+	return json_object_is_type(list, json_type_array) ? json_object_array_get_idx(list, index)
+							  : NULL;
+}

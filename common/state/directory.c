@@ -1,0 +1,185 @@
+#include "common/state/directory.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "common/base/host.h"
+
+enum {
+	LOCK_TRIES = 50,
+	LOCK_PAUSE_US = 20000,
+};
+
+struct file_record {
+	struct record record;
+	const struct state_folder *folder;
+	int fd; /* holds the lock */
+	char path[PATH_MAX];
+	char text[RECORD_BYTES_MAX + 1];
+};
+
+static int explain(const struct file_record *file, int code, const char *verb, struct error *error)
+{
+	return error_set(error, code,
+			 "cannot %s the state file %s: %s; fix that, or choose another --state-dir",
+			 verb, file->path, strerror(-code));
+}
+
+static int sync_folder(const char *path)
+{
+	int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	int err = fd >= 0 && fsync(fd) == 0 ? 0 : -errno;
+
+	fd_close(&fd);
+	return err;
+}
+
+static int write_locked(int fd, const char *text)
+{
+	if (flock(fd, LOCK_EX | LOCK_NB) != 0 || dprintf(fd, "%s\n", text) < 0 || fsync(fd) != 0)
+		return -errno;
+	return 0;
+}
+
+/* The new file is locked before it takes the name, so the name is never unlocked. */
+static int save_file(struct record *record, const char *text, struct error *error)
+{
+	struct file_record *file = container_of(record, struct file_record, record);
+	char draft[PATH_MAX + 8];
+
+	text_format(draft, sizeof(draft), "%s.new", file->path);
+
+	int fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
+	int err = fd >= 0 ? write_locked(fd, text) : -errno;
+
+	if (err == 0 && rename(draft, file->path) != 0)
+		err = -errno;
+	if (err < 0) {
+		unlink(draft);
+		fd_close(&fd);
+		return explain(file, err, "write", error);
+	}
+	close(file->fd);
+	file->fd = fd;
+	err = sync_folder(file->folder->path);
+	return err < 0 ? explain(file, err, "sync", error) : 0;
+}
+
+static void close_file(struct record *record, bool should_remove)
+{
+	struct file_record *file = container_of(record, struct file_record, record);
+
+	if (should_remove)
+		unlink(file->path);
+	fd_close(&file->fd);
+	free(file);
+}
+
+static bool has_its_name(const struct file_record *file)
+{
+	struct stat locked, named;
+
+	return fstat(file->fd, &locked) == 0 && stat(file->path, &named) == 0 &&
+	       locked.st_ino == named.st_ino;
+}
+
+static bool looks_sound(struct record *record)
+{
+	const struct file_record *file = container_of(record, struct file_record, record);
+	struct statvfs space;
+
+	return has_its_name(file) &&
+	       faccessat(AT_FDCWD, file->folder->path, W_OK, AT_EACCESS) == 0 &&
+	       fstatvfs(file->fd, &space) == 0 &&
+	       (space.f_blocks == 0 || (geteuid() == 0 ? space.f_bfree : space.f_bavail) > 0);
+}
+
+static int try_lock(struct file_record *file, bool may_create)
+{
+	file->fd = open(file->path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | (may_create ? O_CREAT : 0),
+			0600);
+	if (file->fd < 0)
+		return -errno;
+
+	int err = flock(file->fd, LOCK_EX | LOCK_NB) == 0 ? 0 : -errno;
+
+	/* The holder may have replaced or removed the file since we opened it. */
+	if (err == 0 && !has_its_name(file))
+		err = -EWOULDBLOCK;
+	if (err < 0)
+		fd_close(&file->fd);
+	return err == -EWOULDBLOCK ? -EBUSY : err;
+}
+
+static int lock_and_read(struct file_record *file, unsigned flags)
+{
+	unsigned tries_left = flags & RECORD_NO_WAIT ? 1 : LOCK_TRIES;
+	int err = try_lock(file, flags & RECORD_CREATE);
+
+	while (err == -EBUSY && --tries_left > 0) {
+		usleep(LOCK_PAUSE_US);
+		err = try_lock(file, flags & RECORD_CREATE);
+	}
+	if (err < 0)
+		return err;
+
+	ssize_t size = read(file->fd, file->text, sizeof(file->text));
+
+	if (size < 0)
+		return -errno;
+	return size > RECORD_BYTES_MAX ? -EFBIG : 0;
+}
+
+static int open_file(const struct keeper *keeper, const char *name, unsigned flags,
+		     struct record **record, struct error *error)
+{
+	const struct state_folder *folder = container_of(keeper, struct state_folder, keeper);
+	int err = flags & RECORD_CREATE ? host_make_folder(folder->path, error) : 0;
+
+	if (err < 0)
+		return error_prefix(error, err, "--state-dir");
+
+	struct file_record *file = allocate(sizeof(*file));
+
+	file->record = (struct record){save_file, close_file, file->path, file->text, looks_sound};
+	file->folder = folder;
+	text_format(file->path, sizeof(file->path), "%s/%s.json", folder->path, name);
+	err = lock_and_read(file, flags);
+	if (err < 0) {
+		explain(file, err, "open", error);
+		close_file(&file->record, false);
+		return err;
+	}
+	*record = &file->record;
+	return 0;
+}
+
+int state_folder_init(struct state_folder *folder, const char *path, struct error *error)
+{
+	const char *state_home = getenv("XDG_STATE_HOME");
+	const char *home = getenv("HOME");
+	char working[PATH_MAX];
+
+	folder->keeper.open = open_file;
+	if (path != NULL && path[0] != '/' && getcwd(working, sizeof(working)) != NULL)
+		text_format(folder->path, sizeof(folder->path), "%s/%s", working, path);
+	else if (path != NULL)
+		text_copy(folder->path, sizeof(folder->path), path);
+	else if (geteuid() == 0)
+		text_copy(folder->path, sizeof(folder->path), "/var/lib/rdma-nbd");
+	else if (state_home != NULL && state_home[0] == '/')
+		text_format(folder->path, sizeof(folder->path), "%s/rdma-nbd", state_home);
+	else if (home != NULL && home[0] == '/')
+		text_format(folder->path, sizeof(folder->path), "%s/.local/state/rdma-nbd", home);
+	else
+		return error_set(error, -ENOENT,
+				 "HOME is not set, so there is no default state folder; give "
+				 "--state-dir");
+	return 0;
+}

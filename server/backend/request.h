@@ -1,0 +1,65 @@
+/* An operation on its way through a store. The outline is at the top of disk.c. */
+#pragma once
+
+#include "server/backend/backing.h"
+
+struct store_disk {
+	struct disk disk;
+	struct backing *backing;
+	struct loop *loop;
+	struct list submitted;
+	struct task start_task;
+};
+
+enum claim {
+	CLAIM_NONE,
+	CLAIM_SHARED,    /* changes whole blocks */
+	CLAIM_EXCLUSIVE, /* reads blocks and writes them back */
+};
+
+/* Lives in the op's scratch space. */
+struct request {
+	struct store_disk *disk;
+	struct completion completion;
+	struct job job;
+	struct task task; /* brings it back to its own loop */
+	enum claim claim;
+	uint64_t claim_start, claim_end;
+	uint32_t done_bytes;
+	int result;
+	bool needs_helper;
+	uint8_t helper_slot;
+};
+
+static_assert(sizeof(struct request) <= sizeof(((struct disk_op *)0)->scratch),
+	      "a request must fit in its op");
+
+static inline struct request *request_of(struct disk_op *op)
+{
+	return (struct request *)op->scratch;
+}
+
+static inline struct disk_op *op_of(struct request *request)
+{
+	return container_of(request, struct disk_op, scratch);
+}
+
+/* From any thread: continues with `run` on the request's loop. */
+static inline void request_post(struct request *request, void (*run)(struct task *task))
+{
+	request->task.run = run;
+	loop_post(request->disk->loop, &request->task);
+}
+
+/* Hands the op back to its caller. */
+void request_finish(struct request *request, int result);
+
+/*
+ * Takes the request's claim, and a helper slot if it needs one. If that gives false, the request
+ * waits, and `admitted` runs as its task once it has both.
+ */
+bool gate_enter(struct gate *gate, struct request *request, void (*admitted)(struct task *task));
+void gate_leave(struct gate *gate, struct request *request);
+
+/* Finishes the request with the result of a sync that begins after this call. */
+void sync_then_finish(struct request *request);

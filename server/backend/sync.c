@@ -1,0 +1,118 @@
+/*
+ * Flushes. One request leads: on a helper thread it takes along all that are waiting, from any
+ * loop, and syncs once for them. Those that arrive meanwhile wait for the next leader, since the
+ * sync under way may have missed their writes.
+ */
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "server/backend/request.h"
+
+static int sync_in_turn(struct backing *backing, int (*sync_call)(int fd))
+{
+	if (backing_is_damaged(backing))
+		return -EIO;
+
+	int err = backing->store.is_read_only ? 0 : errno_unless(sync_call(backing->fd) == 0);
+
+	if (err < 0 && backing_damage(backing, STORE_SYNC_FAILED))
+		log_error("cannot sync %s: %s, so acknowledged writes may be lost and all its I/O "
+			  "now fails; repair the disk, check the data, then export it again",
+			  backing->name, strerror(-err));
+	size_detect_shrink(backing);
+	return err == 0 && backing_is_damaged(backing) ? -EIO : err;
+}
+
+/* The kernel reports a write-back error once, so a sync beside the failing one would succeed. */
+static int sync_alone(struct backing *backing, int (*sync_call)(int fd))
+{
+	pthread_mutex_lock(&backing->syncer.turn);
+	int err = sync_in_turn(backing, sync_call);
+
+	pthread_mutex_unlock(&backing->syncer.turn);
+	return err;
+}
+
+int sync_now(struct store *store)
+{
+	return sync_alone(backing_of(store), fdatasync);
+}
+
+int sync_with_times(struct store *store)
+{
+	return sync_alone(backing_of(store), fsync);
+}
+
+static void finish_follower(struct task *task)
+{
+	struct request *request = container_of(task, struct request, task);
+
+	request_finish(request, request->result);
+}
+
+static void finish_leader(struct job *job)
+{
+	struct request *request = container_of(job, struct request, job);
+
+	request_finish(request, request->result);
+}
+
+static void lead(struct task *task);
+
+static void choose_next_leader(struct syncer *syncer)
+{
+	pthread_mutex_lock(&syncer->lock);
+	struct disk_op *next = list_pop(&syncer->waiting, struct disk_op, node);
+
+	syncer->has_leader = next != NULL;
+	pthread_mutex_unlock(&syncer->lock);
+	if (next != NULL)
+		request_post(request_of(next), lead);
+}
+
+static void sync_for_all_waiting(struct job *job)
+{
+	struct request *leader = container_of(job, struct request, job);
+	struct backing *backing = leader->disk->backing;
+	struct list followers;
+
+	list_init(&followers);
+	pthread_mutex_lock(&backing->syncer.lock);
+	list_splice(&followers, &backing->syncer.waiting);
+	pthread_mutex_unlock(&backing->syncer.lock);
+
+	leader->result = sync_now(&backing->store);
+
+	choose_next_leader(&backing->syncer);
+	for (struct disk_op *op; (op = list_pop(&followers, struct disk_op, node)) != NULL;) {
+		request_of(op)->result = leader->result;
+		request_post(request_of(op), finish_follower);
+	}
+}
+
+static void lead(struct task *task)
+{
+	struct request *leader = container_of(task, struct request, task);
+
+	leader->job = (struct job){.work = sync_for_all_waiting, .done = finish_leader};
+	loop_offload(leader->disk->loop, &leader->job);
+}
+
+void sync_then_finish(struct request *request)
+{
+	struct syncer *syncer = &request->disk->backing->syncer;
+
+	pthread_mutex_lock(&syncer->lock);
+	bool is_leader = !syncer->has_leader;
+
+	syncer->has_leader = true;
+	if (!is_leader)
+		list_append(&syncer->waiting, &op_of(request)->node);
+	pthread_mutex_unlock(&syncer->lock);
+	/* At the end of the turn, so that the rest of this turn's flushes come along. */
+	if (is_leader) {
+		request->task.run = lead;
+		loop_defer(request->disk->loop, &request->task);
+	}
+}

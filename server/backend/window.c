@@ -1,0 +1,186 @@
+/* Decides whether a store has a window for the one-sided path, and keeps its mapping. */
+#include <linux/magic.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include "common/base/quantity.h"
+#include "common/link/link.h"
+#include "server/backend/backing.h"
+
+/* Room to grow in. It costs nothing, unless address space is rationed. */
+static uint64_t wanted_headroom(uint64_t size)
+{
+	uint64_t headroom = max_u64(min_u64(3 * size, KIB * GIB), 64 * GIB);
+	struct rlimit limit;
+
+	if (getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+		headroom = min_u64(headroom, limit.rlim_cur / 16);
+	return min_u64(headroom, SIZE_MAX / 16);
+}
+
+static int reserve(struct backing *backing, uint64_t size, struct error *error)
+{
+	struct mapping *mapping = &backing->mapping;
+	size_t page = backing->page_bytes;
+
+	for (uint64_t headroom = wanted_headroom(size); size < SIZE_MAX / 2; headroom /= 4) {
+		size_t room = round_up(size + headroom, page);
+
+		/* Aligned for every page size too. */
+		mapping->base = pages_reserve_at_random(room, LINK_ZERO_BASED_ALIGNMENT);
+		if (mapping->base != NULL) {
+			mapping->room_bytes = room;
+			return 0;
+		}
+		if (headroom == 0)
+			break;
+	}
+	return error_set(error, -ENOMEM,
+			 "there is no address space to map its %s; raise 'ulimit -v' or LimitAS=",
+			 size_text(size).text);
+}
+
+int window_check_room(const struct backing *backing, uint64_t size, struct error *error)
+{
+	if (backing->mapping.base == NULL || size <= backing->mapping.room_bytes)
+		return 0;
+	return error_set(error, -ENOMEM,
+			 "its mapping has room for only %s; export it again at the new size",
+			 size_text(backing->mapping.room_bytes).text);
+}
+
+/* It is clients that order access to an export's contents, where ThreadSanitizer cannot see it. */
+#ifdef __SANITIZE_THREAD__
+void AnnotateBenignRaceSized(const char *file, int line, const void *start, size_t size,
+			     const char *description);
+#define ORDERED_BY_CLIENTS(start, size)                                                            \
+	AnnotateBenignRaceSized(__FILE__, __LINE__, start, size, "an export's contents")
+#else
+#define ORDERED_BY_CLIENTS(start, size)
+#endif
+
+int window_extend(struct backing *backing, uint64_t size, struct error *error)
+{
+	struct mapping *mapping = &backing->mapping;
+	size_t end = round_up(size, backing->page_bytes);
+
+	if (mapping->base == NULL || end <= mapping->mapped_bytes)
+		return 0;
+
+	uint8_t *start = mapping->base + mapping->mapped_bytes;
+	size_t length = end - mapping->mapped_bytes;
+
+	if (mmap(start, length, PROT_READ | (mapping->is_writable ? PROT_WRITE : 0),
+		 MAP_SHARED | MAP_FIXED | MAP_NORESERVE, backing->fd,
+		 (off_t)mapping->mapped_bytes) == MAP_FAILED)
+		return error_set(error, -errno,
+				 "it cannot be mapped (%s); check 'ulimit -v' and vm.max_map_count",
+				 strerror(errno));
+	madvise(start, length, MADV_DONTDUMP);
+	/* In a child, the mapping would keep the source's locks alive. */
+	madvise(start, length, MADV_DONTFORK);
+	ORDERED_BY_CLIENTS(start, length);
+	mapping->mapped_bytes = end;
+	return 0;
+}
+
+void window_close(struct backing *backing)
+{
+	pages_unmap(backing->mapping.base, backing->mapping.room_bytes);
+	backing->mapping = (struct mapping){0};
+}
+
+static int map(struct backing *backing, struct error *error)
+{
+	if (backing->mapping.base != NULL)
+		return 0;
+	/* Never for a disk: where a writable pin of one succeeds, fsync misses what it writes. */
+	backing->mapping.is_writable =
+		backing_is_in_memory(backing) && !backing->store.is_read_only;
+
+	int err = reserve(backing, backing->store.size, error);
+
+	if (err == 0)
+		err = window_extend(backing, backing->store.size, error);
+	if (err < 0)
+		window_close(backing);
+	return err;
+}
+
+static int check_disk(const struct backing *backing, bool is_demanded, struct error *error)
+{
+	uint64_t available = memory_available_bytes();
+
+	if (backing->medium == MEDIUM_FILE && backing->file_system != EXT4_SUPER_MAGIC &&
+	    backing->file_system != XFS_SUPER_MAGIC)
+		return error_set(error, -ENOTSUP,
+				 "its file system is not ext4, XFS, tmpfs or hugetlbfs; move it");
+	if (!is_demanded)
+		return error_set(error, -ENOTSUP, "a pin would hold all of it in RAM");
+	if (backing->store.size > available)
+		return error_set(error, -ENOMEM,
+				 "a pin would hold all its %s in RAM, and only %s is available; "
+				 "free some",
+				 size_text(backing->store.size).text, size_text(available).text);
+	return 0;
+}
+
+/* A pin allocates every hole. Doing so here finds out in time whether there is room. */
+static int fill_holes(const struct backing *backing, bool is_demanded, struct error *error)
+{
+	uint64_t missing = memory_missing_bytes(backing, backing->store.size);
+
+	if (missing > 0 && (!is_demanded || backing->store.is_read_only))
+		return error_set(error, -ENOTSUP,
+				 "it is sparse, and a pin would allocate all of it; do that first "
+				 "with 'fallocate -l'");
+	return missing > 0 ? memory_allocate(backing, backing->store.size, error) : 0;
+}
+
+static int prepare(struct backing *backing, const struct store_settings *settings,
+		   struct error *error)
+{
+	bool is_demanded = settings->data_path == DATA_PATH_ONE_SIDED;
+	uint64_t size = backing->store.size;
+	int err = backing_is_in_memory(backing) ? 0 : check_disk(backing, is_demanded, error);
+
+	if (err < 0)
+		return err;
+	if (size == 0)
+		return error_set(error, -EINVAL, "it is empty; give it a size");
+	if (round_up(size, backing->page_bytes) > settings->pinnable_bytes)
+		return error_set(error, -ENOMEM,
+				 "it needs %s pinned, and the memlock limit leaves %s; %s",
+				 size_text(size).text, size_text(settings->pinnable_bytes).text,
+				 MEMLOCK_ADVICE);
+	if (backing_is_in_memory(backing))
+		err = fill_holes(backing, is_demanded, error);
+	return err < 0 ? err : map(backing, error);
+}
+
+int window_open(struct backing *backing, const struct store_settings *settings, struct error *error)
+{
+	struct store_window *window = &backing->store.window;
+	bool io_needs_mapping = backing->medium == MEDIUM_MEMORY ||
+				(backing->medium == MEDIUM_HUGETLBFS && !settings->is_read_only);
+	int err = io_needs_mapping ? map(backing, error) : 0;
+
+	if (err < 0 || settings->data_path == DATA_PATH_STAGED)
+		return err;
+	err = prepare(backing, settings, error);
+	if (err == 0) {
+		window->base = backing->mapping.base;
+		window->is_writable = backing->mapping.is_writable;
+	} else if (settings->data_path == DATA_PATH_ONE_SIDED) {
+		return error_set(error, err,
+				 "the one-sided path is not possible, as %s, or use --data-path "
+				 "staged",
+				 error->text);
+	} else {
+		/* The cause, without the next step. */
+		text_format(window->why_staged, sizeof(window->why_staged), "%.*s",
+			    (int)strcspn(error->text, ";"), error->text);
+	}
+	return 0;
+}

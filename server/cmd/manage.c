@@ -1,0 +1,286 @@
+/* `add`, `remove`, `resize`, `set`, `evict` and `reload`: commands for a running server. */
+#include <string.h>
+
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+#include "common/cli/config/apply.h"
+#include "common/cli/control/caller.h"
+#include "common/cli/status/report.h"
+#include "server/cmd/commands.h"
+#include "server/settings.h"
+
+#define SERVER_CALLER ((struct caller){.role = "server", .timeout = FOREVER})
+
+enum {
+	EXPORT_OPTIONS_MAX = 32,
+	SESSION_DIGITS_MIN = 8,
+};
+
+/* Takes the request, and gives the exit status. */
+static int ask(const struct caller *caller, json_object *request)
+{
+	json_object *result;
+	struct error error;
+
+	if (caller_ask(caller, request, &result, &error) < 0)
+		return command_failed(&error);
+	report_for_each(note, result, "notes")
+		log_warning("%s", report_text(note.part, "text").text);
+	json_object_put(result);
+	return EXIT_OK;
+}
+
+static json_object *request_about(const struct command *command, const char *export_name)
+{
+	json_object *request = request_create(command->name);
+
+	fields_put_text(request, "name", export_name);
+	return request;
+}
+
+/* `add` checks an export's options here, and passes on their text. */
+struct addition {
+	struct option_spec specs[EXPORT_OPTIONS_MAX];
+	struct export_settings settings;
+	json_object *options;
+};
+
+static int record_option(const struct option_spec *spec, const char *text, void *field,
+			 struct error *error)
+{
+	struct addition *addition = field;
+	const struct option_spec *original = &export_options[spec - addition->specs];
+	json_object *option = report_add_item(addition->options);
+
+	fields_put_text(option, "name", spec->name);
+	fields_put_text(option, "value", text);
+	return original->parse(original, text, (char *)&addition->settings + original->offset,
+			       error);
+}
+
+static void addition_init(struct addition *addition)
+{
+	*addition = (struct addition){.options = json_object_new_array()};
+	export_settings_init(&addition->settings);
+	for (unsigned i = 0; export_options[i].name != NULL; i++) {
+		assert(i + 1 < EXPORT_OPTIONS_MAX);
+		addition->specs[i] = export_options[i];
+		addition->specs[i].parse = record_option;
+		addition->specs[i].offset = 0;
+	}
+}
+
+/* The server's current folder is not ours. */
+static int put_source(json_object *request, const char *source, struct error *error)
+{
+	struct config_files texts;
+
+	config_files_init(&texts);
+
+	int err =
+		source_is_memory(source) ? 0 : config_absolute_path(&texts, source, &source, error);
+
+	fields_put_text(request, "source", source);
+	config_files_free(&texts);
+	return err;
+}
+
+static int run_add(const struct command *command, int argc, char **argv)
+{
+	struct caller caller = SERVER_CALLER;
+	struct addition addition;
+	const struct option_group groups[] = {
+		{addition.specs, &addition}, {caller_options, &caller}, {0}};
+	struct error error;
+
+	addition_init(&addition);
+
+	char *operand = command_parse(command, argc, argv, groups, 1, 1).values[0];
+	int err = export_settings_take_operand(&addition.settings, operand, &error);
+	json_object *request = request_about(command, addition.settings.name);
+
+	json_object_object_add(request, "options", addition.options);
+	if (err == 0 && put_source(request, addition.settings.store.source, &error) == 0)
+		return ask(&caller, request);
+	json_object_put(request);
+	return command_misused(command, &error);
+}
+
+static int run_remove(const struct command *command, int argc, char **argv)
+{
+	static const struct option_spec options[] = {
+		{"force", NULL, "even if it is in use: its clients wait for it to come back",
+		 option_switch, .offset = 0},
+		{0},
+	};
+	struct caller caller = SERVER_CALLER;
+	bool is_forced = false;
+	const struct option_group groups[] = {
+		{options, &is_forced}, {caller_options, &caller}, {0}};
+	struct operands operands = command_parse(command, argc, argv, groups, 1, 1);
+	json_object *request = request_about(command, operands.values[0]);
+
+	report_put_flag(request, "force", is_forced);
+	return ask(&caller, request);
+}
+
+static int run_resize(const struct command *command, int argc, char **argv)
+{
+	static const struct option_spec size_spec = {.lowest = 1};
+	struct caller caller = SERVER_CALLER;
+	const struct option_group groups[] = {{caller_options, &caller}, {0}};
+	struct operands operands = command_parse(command, argc, argv, groups, 1, 2);
+	struct error error;
+	uint64_t size = 0;
+
+	if (operands.count == 2 && option_size(&size_spec, operands.values[1], &size, &error) < 0)
+		return command_misused(command, &error);
+
+	json_object *request = request_about(command, operands.values[0]);
+
+	fields_put_number(request, "size", size);
+	return ask(&caller, request);
+}
+
+static int run_set(const struct command *command, int argc, char **argv)
+{
+	static const struct option_spec options[] = {
+		{"writers", "N", "clients that may write at once", option_number, 0, 1,
+		 WRITERS_MAX},
+		{0},
+	};
+	struct caller caller = SERVER_CALLER;
+	unsigned writers = 0;
+	const struct option_group groups[] = {{options, &writers}, {caller_options, &caller}, {0}};
+	struct operands operands = command_parse(command, argc, argv, groups, 1, 1);
+	struct error error;
+
+	if (writers == 0) {
+		error_set(&error, -EINVAL, "there is nothing to set; give --writers N");
+		return command_misused(command, &error);
+	}
+
+	json_object *request = request_about(command, operands.values[0]);
+
+	fields_put_number(request, "writers", writers);
+	return ask(&caller, request);
+}
+
+static bool session_answers_to(json_object *session, const char *word)
+{
+	struct client_names names = client_names_get(session, report_text(session, "client").text);
+	size_t length = strlen(word);
+
+	if (length >= SESSION_DIGITS_MIN &&
+	    strncmp(report_text(session, "id").text, word, length) == 0)
+		return true;
+	return length > 0 && (strcmp(names.host, word) == 0 || strcmp(names.address, word) == 0 ||
+			      strcmp(names.identity, word) == 0);
+}
+
+static int choose_session(json_object *status, const char *export_name, const char *word,
+			  struct report_text *id, struct error *error)
+{
+	char choices[512] = "";
+	unsigned match_count = 0;
+
+	report_for_each(export, status, "exports") {
+		if (strcmp(report_text(export.part, "name").text, export_name) != 0)
+			continue;
+		report_for_each(session, export.part, "sessions") {
+			text_append(choices, sizeof(choices), " %.8s (%s)",
+				    report_text(session.part, "id").text,
+				    report_text(session.part, "client").text);
+			if (session_answers_to(session.part, word) && ++match_count == 1)
+				*id = report_text(session.part, "id");
+		}
+	}
+	if (match_count == 1)
+		return 0;
+	if (choices[0] == '\0')
+		return error_set(error, -ENOENT, "no export '%s' has clients; see 'status'",
+				 export_name);
+	return error_set(error, -EINVAL, "'%s' names %u clients of '%s'; give one session:%s", word,
+			 match_count, export_name, choices);
+}
+
+static int run_evict(const struct command *command, int argc, char **argv)
+{
+	struct caller caller = SERVER_CALLER;
+	const struct option_group groups[] = {{caller_options, &caller}, {0}};
+	struct operands operands = command_parse(command, argc, argv, groups, 2, 2);
+	json_object *status = NULL;
+	struct report_text id;
+	struct error error;
+	int err = caller_ask(&caller, request_create("status"), &status, &error);
+
+	if (err == 0)
+		err = choose_session(status, operands.values[0], operands.values[1], &id, &error);
+	json_object_put(status);
+	if (err < 0)
+		return command_failed(&error);
+
+	json_object *request = request_about(command, operands.values[0]);
+
+	fields_put_text(request, "session", id.text);
+	return ask(&caller, request);
+}
+
+static int run_reload(const struct command *command, int argc, char **argv)
+{
+	struct caller caller = SERVER_CALLER;
+	const struct option_group groups[] = {{caller_options, &caller}, {0}};
+
+	command_parse(command, argc, argv, groups, 0, 0);
+	return ask(&caller, request_create("reload"));
+}
+
+const struct command add_command = {
+	.name = "add",
+	.operands = "[NAME=]SOURCE",
+	.summary = "Add an export to a running server",
+	.examples = "rdma-nbd-server add vm2=/dev/vg0/vm2\n"
+		    "rdma-nbd-server add new.img --size 10G --allow 192.0.2.0/24\n",
+	.run = run_add,
+};
+
+const struct command remove_command = {
+	.name = "remove",
+	.operands = "EXPORT",
+	.summary = "Sync and close an export; its source stays",
+	.examples = "rdma-nbd-server remove vm2\n",
+	.run = run_remove,
+};
+
+const struct command resize_command = {
+	.name = "resize",
+	.operands = "EXPORT [SIZE]",
+	.summary = "Grow an export to SIZE, or to the size of its source",
+	.examples = "rdma-nbd-server resize disk.img 20G\n"
+		    "lvextend -L +10G vg0/vm && rdma-nbd-server resize vm\n",
+	.run = run_resize,
+};
+
+const struct command server_set_command = {
+	.name = "set",
+	.operands = "EXPORT --writers N",
+	.summary = "Change how many clients may write to an export",
+	.examples = "rdma-nbd-server set vm --writers 2\n",
+	.run = run_set,
+};
+
+const struct command evict_command = {
+	.name = "evict",
+	.operands = "EXPORT SESSION|HOST|ADDRESS|IDENTITY",
+	.summary = "End a client's session for good, and free its lease",
+	.examples = "rdma-nbd-server evict vm 36ba8deb\n"
+		    "rdma-nbd-server evict vm 192.0.2.7\n",
+	.run = run_evict,
+};
+
+const struct command reload_command = {
+	.name = "reload",
+	.summary = "Read the config file and the key file again",
+	.examples = "rdma-nbd-server reload\n",
+	.run = run_reload,
+};

@@ -1,0 +1,161 @@
+/* `run`: a server whose exports are in a config file. */
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "server/cmd/commands.h"
+#include "server/daemon.h"
+#include "server/export/image_note.h"
+
+struct run_settings {
+	const char *config;
+	bool only_checks;
+};
+
+#define FIELD(name) .offset = offsetof(struct run_settings, name)
+
+static const struct option_spec run_options[] = {
+	{"config", "FILE", "read with FILE.d/*.conf; flags win over both", option_text,
+	 FIELD(config)},
+	{"check", NULL, "check and print the settings, and start nothing", option_switch,
+	 FIELD(only_checks)},
+	{0},
+};
+
+static bool is_same_file(const char *a, const char *b)
+{
+	struct stat of_a, of_b;
+
+	if (source_is_memory(a) || source_is_memory(b))
+		return false;
+	if (stat(a, &of_a) != 0 || stat(b, &of_b) != 0)
+		return strcmp(a, b) == 0;
+	return of_a.st_dev == of_b.st_dev && of_a.st_ino == of_b.st_ino;
+}
+
+static int check_not_lost(const struct config *config, const struct export_settings *settings,
+			  struct error *error)
+{
+	struct state_folder state;
+	struct image_note note;
+
+	if (source_is_memory(settings->store.source) || access(settings->store.source, F_OK) == 0)
+		return 0;
+	if (state_folder_init(&state, config->settings.service.state_dir, error) < 0 ||
+	    image_note_find(&state.keeper, settings, &note, error) < 0)
+		return -EINVAL;
+	return note.exists ? error_set(error, -ENOENT, "%s", note.loss.text) : 0;
+}
+
+/* It opens no source, since the server may be running. */
+static int check_source(const struct config *config, unsigned index, struct error *error)
+{
+	const struct store_settings *store = &config->exports[index].store;
+
+	if (check_not_lost(config, &config->exports[index], error) < 0)
+		return -EINVAL;
+	if (source_check(store, error) < 0)
+		return error_prefix(error, -EINVAL, "source %s", store->source);
+	for (unsigned i = 0; i < index; i++) {
+		const struct export_settings *other = &config->exports[i];
+
+		if (!(store->is_read_only && other->store.is_read_only) &&
+		    is_same_file(store->source, other->store.source))
+			return error_set(
+				error, -EINVAL,
+				"export '%s' has the same source; remove one, or make both "
+				"read-only",
+				other->name);
+	}
+	return 0;
+}
+
+static int check_surroundings(const struct config *config, struct error *error)
+{
+	const struct security_settings *security = &config->settings.security;
+	struct keyring *keyring;
+	int err = security_load(security, false, &keyring, error);
+	bool will_make_key = err == -ENOENT && security->key == NULL;
+
+	if (will_make_key)
+		err = 0;
+	for (unsigned i = 0; i < config->export_count && err == 0; i++)
+		if (check_source(config, i, error) < 0 ||
+		    (!will_make_key &&
+		     access_check_rules(&config->exports[i].access, keyring, error) < 0))
+			err = config_blame(&config->export_places[i], error);
+	keyring_destroy(keyring);
+	return err;
+}
+
+static void print_escaped(const char *before, const char *text, const char *after)
+{
+	char escaped[PATH_MAX];
+
+	text_escape(escaped, sizeof(escaped), text);
+	printf("%s%s%s", before, escaped, after);
+}
+
+static void print_settings(const struct config *config)
+{
+	list_for_each(section, &config->files.sections, struct config_section, node) {
+		print_escaped("[", section->kind, section->name[0] != '\0' ? " " : "");
+		print_escaped("", section->name, "]\n");
+		list_for_each(entry, &section->entries, struct config_entry, node) {
+			print_escaped("", entry->name, " = ");
+			print_escaped("", entry->value, "\n");
+		}
+	}
+}
+
+static int check(const struct config *config)
+{
+	struct error error;
+
+	if (check_surroundings(config, &error) < 0)
+		return command_failed(&error);
+	print_settings(config);
+	return EXIT_OK;
+}
+
+static int run_configured(const struct command *command, int argc, char **argv)
+{
+	struct config_origin origin = {.flags = {argv, argc}, .settings = DAEMON_SETTINGS_DEFAULT};
+	struct run_settings own = {0};
+	const struct option_group groups[] = {
+		{run_options, &own}, DAEMON_OPTION_GROUPS(&origin.settings), {0}};
+	struct error error;
+
+	command_parse(command, argc, argv, groups, 0, 0);
+
+	int err = own.config == NULL ? error_set(&error, -EINVAL, "'run' needs --config FILE")
+				     : security_check(&origin.settings.security, &error);
+
+	if (err < 0)
+		return command_misused(command, &error);
+
+	struct config *config = config_create(&origin);
+	int status;
+
+	if (config_absolute_path(&config->files, own.config, &origin.path, &error) < 0 ||
+	    config_load(config, &error) < 0)
+		status = command_failed(&error);
+	else if (own.only_checks)
+		status = check(config);
+	else
+		status = daemon_run(&config->settings, config->exports, config->export_count,
+				    &origin);
+	config_destroy(config);
+	return status;
+}
+
+const struct command run_command = {
+	.name = "run",
+	.operands = "--config FILE",
+	.summary = "Export what a config file lists",
+	.examples = "rdma-nbd-server run --config /etc/rdma-nbd/server.conf\n"
+		    "rdma-nbd-server run --config /etc/rdma-nbd/server.conf --check\n",
+	.run = run_configured,
+};
