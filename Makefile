@@ -1,4 +1,4 @@
-# VARIANT picks a sanitizer build, each in its own folder: asan (with UBSan) or tsan.
+# VARIANT picks a sanitizer build, each in its own directory: asan (with UBSan) or tsan.
 VARIANT ?=
 BUILD := build$(if $(VARIANT),/$(VARIANT))
 VERSION := 0.1.0
@@ -160,7 +160,7 @@ bench:
 	@$(MAKE) $(SUBMAKE_FLAGS) VARIANT= bench-tools
 	tools/bench $(BENCH)
 
-# FILES holds the files or folders to lint; the default is all.
+# FILES holds the files or directories to lint; the default is all.
 lint:
 	@tools/setup lint
 	@$(MAKE) --no-print-directory run-linters

@@ -9,11 +9,11 @@
 #include "common/base/quantity.h"
 
 /* How long a stop waits for a server that is away. */
-#define STOP_PATIENCE (10 * SECOND)
+#define STOP_TIMEOUT (10 * SECOND)
 
-static void on_remote_stopped(struct task *task)
+static void on_session_stopped(struct task *task)
 {
-	loop_stop(container_of(task, struct client, remote_stopped)->service.home);
+	loop_stop(container_of(task, struct client, session_stopped)->service.main_loop);
 }
 
 static void on_front_end_stopped(struct task *task)
@@ -21,18 +21,18 @@ static void on_front_end_stopped(struct task *task)
 	struct client *client = container_of(task, struct client, front_end_stopped);
 
 	client->is_serving = false;
-	remote_stop(client->remote, client->keeps_lease, &client->remote_stopped);
+	client_session_stop(client->session, client->keeps_lease, &client->session_stopped);
 }
 
-static void limit_patience(struct client *client)
+static void limit_timeout(struct client *client)
 {
-	struct remote *remote = client->remote;
-	uint64_t now = loop_now(client->service.home);
-	uint64_t limit =
-		STOP_PATIENCE + (remote->state == REMOTE_RECONNECTING ? now - remote->since : 0);
+	struct client_session *session = client->session;
+	uint64_t now = loop_now(client->service.main_loop);
+	uint64_t limit = STOP_TIMEOUT +
+			 (session->state == CLIENT_SESSION_RECONNECTING ? now - session->since : 0);
 
-	if (!client->keeps_lease && limit < remote->settings.reconnect_timeout)
-		remote_set_reconnect_timeout(remote, limit);
+	if (!client->keeps_lease && limit < session->settings.reconnect_timeout)
+		client_session_set_reconnect_timeout(session, limit);
 }
 
 void client_stop(struct client *client)
@@ -41,7 +41,7 @@ void client_stop(struct client *client)
 		return;
 	client->is_stopping = true;
 	timer_stop(&client->held_stop_timer);
-	limit_patience(client);
+	limit_timeout(client);
 	if (client->is_serving)
 		client->front_end->stop(client, &client->front_end_stopped);
 	else
@@ -53,8 +53,8 @@ static void abandon(struct client *client, const char *cause)
 	struct error error;
 
 	client->is_abandoned = true;
-	remote_fail(client->remote, error_set(&error, -EINTR, "%s; check the file system", cause),
-		    &error);
+	client_session_fail(client->session,
+			    error_set(&error, -EINTR, "%s; check the file system", cause), &error);
 	client_stop(client);
 }
 
@@ -62,7 +62,7 @@ static void on_held_stop_timer(struct timer *timer)
 {
 	struct client *client = container_of(timer, struct client, held_stop_timer);
 
-	if (client->remote->state == REMOTE_STARTING)
+	if (client->session->state == CLIENT_SESSION_STARTING)
 		abandon(client, "told to stop while the server is away, so writes may be lost");
 }
 
@@ -73,7 +73,7 @@ static void on_stop_asked(struct service *service)
 	if (service->stop_count > 1)
 		abandon(client, "told again to stop before all was flushed");
 	else if (client->holds_stop && !client->is_stopping)
-		timer_start(&client->held_stop_timer, service->home, STOP_PATIENCE);
+		timer_start(&client->held_stop_timer, service->main_loop, STOP_TIMEOUT);
 	else
 		client_stop(client);
 }
@@ -82,7 +82,7 @@ void client_own_lease(struct client *client)
 {
 	client->keeps_lease = false;
 	if (client->is_stopping)
-		limit_patience(client);
+		limit_timeout(client);
 }
 
 void client_release_stop(struct client *client)
@@ -116,48 +116,48 @@ void client_ready(struct client *client, const char *variable, const char *value
 		give_up(client, &error);
 }
 
-static void log_session(const struct remote *remote)
+static void log_session(const struct client_session *session)
 {
-	const struct volume *volume = &remote->volume;
+	const struct volume *volume = &session->volume;
 
-	for (unsigned i = 0; i < remote->settings.path_count; i++) {
-		const struct path *path = &remote->paths[i];
+	for (unsigned i = 0; i < session->settings.path_count; i++) {
+		const struct path *path = &session->paths[i];
 
 		if (!path_is_up(path))
 			continue;
 		log_info("%s: %s, %s, from %s, %s%s, %u queue%s", volume->name,
 			 size_text(volume->size).text,
 			 volume->is_read_only ? "read-only" : "read-write", path_name(path).text,
-			 connection_data_path(path->connection),
-			 connection_is_encrypted(path->connection) ? ", encrypted" : "",
+			 client_conn_data_path(path->conn),
+			 client_conn_is_encrypted(path->conn) ? ", encrypted" : "",
 			 volume->queue_count, volume->queue_count == 1 ? "" : "s");
 	}
 }
 
-static void show_state(const struct remote *remote)
+static void show_state(const struct client_session *session)
 {
 	struct error text = {"connected"};
 
-	if (remote->state != REMOTE_LIVE)
+	if (session->state != CLIENT_SESSION_LIVE)
 		text_format(text.text, sizeof(text.text), "%s: %s",
-			    remote->state == REMOTE_FAILED ? "failed" : "reconnecting",
-			    remote->last_error.text);
+			    session->state == CLIENT_SESSION_FAILED ? "failed" : "reconnecting",
+			    session->last_error.text);
 	service_show_status(text.text);
 }
 
 /* `attach HOST EXPORT` is two targets, of which the second leads nowhere. */
 static void warn_of_export_as_host(const struct client *client)
 {
-	const struct remote *remote = client->remote;
+	const struct client_session *session = client->session;
 	const struct target *targets = client->settings.targets;
 
 	for (unsigned i = 1; i < client->settings.target_count; i++)
-		if (!path_is_up(&remote->paths[i]) && targets[i].export_name[0] == '\0' &&
-		    strcmp(targets[i].address.host, remote->volume.name) == 0)
+		if (!path_is_up(&session->paths[i]) && targets[i].export_name[0] == '\0' &&
+		    strcmp(targets[i].address.host, session->volume.name) == 0)
 			log_warning("'%s' is taken for a second address of the server; if it means "
 				    "the export, write %s/%s as one word",
-				    remote->volume.name, address_text(&targets[0].address).text,
-				    remote->volume.name);
+				    session->volume.name, address_text(&targets[0].address).text,
+				    session->volume.name);
 }
 
 static void on_started(void *context, int result, const struct error *cause)
@@ -166,8 +166,8 @@ static void on_started(void *context, int result, const struct error *cause)
 	struct error error = *cause;
 
 	if (result == 0) {
-		log_session(client->remote);
-		show_state(client->remote);
+		log_session(client->session);
+		show_state(client->session);
 		warn_of_export_as_host(client);
 		client->is_serving = true;
 		result = client->front_end->start(client, &error);
@@ -182,7 +182,7 @@ static void on_changed(void *context)
 {
 	struct client *client = context;
 
-	show_state(client->remote);
+	show_state(client->session);
 	if (client->is_serving && client->front_end->changed != NULL)
 		client->front_end->changed(client);
 }
@@ -190,7 +190,7 @@ static void on_changed(void *context)
 void client_set_reconnect_timeout(struct client *client, uint64_t timeout)
 {
 	client->settings.reconnect_timeout = timeout;
-	remote_set_reconnect_timeout(client->remote, timeout);
+	client_session_set_reconnect_timeout(client->session, timeout);
 	if (client->is_serving)
 		on_changed(client);
 }
@@ -213,9 +213,9 @@ int client_check_pidfile(const struct client_settings *settings, struct error *e
 static int start(struct client *client, struct error *error)
 {
 	static const struct service_events service_events = {.stop = on_stop_asked};
-	static const struct remote_events remote_events = {on_started, on_changed};
+	static const struct client_session_events client_session_events = {on_started, on_changed};
 	const struct front_end *front_end = client->front_end;
-	struct remote_settings settings;
+	struct client_session_settings settings;
 	int err = service_open(&client->service, &client->settings.service, &service_events, error);
 
 	/* By the time that it is written, --takeover has ended another client's lease. */
@@ -237,15 +237,15 @@ static int start(struct client *client, struct error *error)
 	if (err < 0)
 		return err;
 
-	struct remote_world world = {
-		.home = client->service.home,
+	struct client_session_world world = {
+		.main_loop = client->service.main_loop,
 		.workers = client->workers.loops,
-		.keeper = &client->service.state.keeper,
-		.events = &remote_events,
+		.state_store = &client->service.state.state_store,
+		.events = &client_session_events,
 		.context = client,
 	};
 
-	return remote_start(&settings, &world, &client->remote, error);
+	return client_session_start(&settings, &world, &client->session, error);
 }
 
 static void raise_shield(struct client *client)
@@ -265,14 +265,15 @@ int client_run(struct client *client)
 	struct error error;
 
 	client->front_end_stopped.run = on_front_end_stopped;
-	client->remote_stopped.run = on_remote_stopped;
+	client->session_stopped.run = on_session_stopped;
 	client->held_stop_timer.expired = on_held_stop_timer;
 	raise_shield(client);
 	if (start(client, &error) < 0) {
 		service_fail(service, &error);
 	} else {
-		loop_run(service->home);
-		if (remote_destroy(client->remote, &error) < 0 && service->exit_status == EXIT_OK)
+		loop_run(service->main_loop);
+		if (client_session_destroy(client->session, &error) < 0 &&
+		    service->exit_status == EXIT_OK)
 			service_fail(service, &error);
 	}
 	workers_stop(&client->workers);

@@ -1,4 +1,4 @@
-/* A running client: the remote disk on its workers, with a front end before it. */
+/* A running client: the session on its workers, with a front end before it. */
 #pragma once
 
 #include "client/settings.h"
@@ -11,16 +11,16 @@ enum {
 
 struct client;
 
-/* Called on the home loop. */
+/* Called on the main loop. */
 struct front_end {
 	size_t pool_bytes; /* wished for each queue; a power of two */
-	/* May be NULL. Adjusts what the remote is started with. */
-	int (*prepare)(struct client *client, struct remote_settings *settings,
+	/* May be NULL. Adjusts what the session is started with. */
+	int (*prepare)(struct client *client, struct client_session_settings *settings,
 		       struct error *error);
 	/* The volume can be served. Calls client_ready(), now or later. On failure, no stop()
 	 * follows. */
 	int (*start)(struct client *client, struct error *error);
-	/* May be NULL. The remote's state or size, or a setting, has changed. */
+	/* May be NULL. The session's state or size, or a setting, has changed. */
 	void (*changed)(struct client *client);
 	/* May be NULL. Adds fields, such as "device", to the status report. */
 	void (*describe)(struct client *client, json_object *report);
@@ -40,12 +40,12 @@ struct client {
 	struct service service;
 	struct keyring *keyring;
 	struct workers workers;
-	struct remote *remote;
+	struct client_session *session;
 	bool is_serving;
 	bool is_stopping;
 	bool is_abandoned; /* a stop has ended the session without the server */
 	struct timer held_stop_timer;
-	struct task front_end_stopped, remote_stopped;
+	struct task front_end_stopped, session_stopped;
 };
 
 /* Runs until it is stopped, and gives the exit status. */
@@ -56,7 +56,7 @@ void client_ready(struct client *client, const char *variable, const char *value
 
 void client_set_reconnect_timeout(struct client *client, uint64_t timeout);
 
-/* Stops the front end and then the remote. Harmless if it is stopping already. */
+/* Stops the front end and then the session. Harmless if it is stopping already. */
 void client_stop(struct client *client);
 void client_release_stop(struct client *client);
 /* Ends keeps_lease. */

@@ -100,53 +100,54 @@ int destination_init(struct destination *destination, const struct address *addr
 }
 
 /* Each RDMA path pins its own messages, and every pool once more. */
-static uint64_t pinned_bytes(const struct remote_settings *remote)
+static uint64_t pinned_bytes(const struct client_session_settings *session)
 {
-	uint64_t queue_bytes =
-		remote->pool_bytes + QUEUE_SCRATCH_BYTES + link_shape_pinned_bytes(&remote->shape);
+	uint64_t queue_bytes = session->pool_bytes + QUEUE_SCRATCH_BYTES +
+			       queue_params_pinned_bytes(&session->queue_params);
 	uint64_t total = 0;
 
-	for (unsigned i = 0; i < remote->path_count; i++)
-		if (remote->destinations[i].transport->pins_memory)
-			total += link_shape_pinned_bytes(&wire_control_shape) +
-				 remote->queue_count * queue_bytes;
+	for (unsigned i = 0; i < session->path_count; i++)
+		if (session->destinations[i].transport->pins_memory)
+			total += queue_params_pinned_bytes(&wire_control_params) +
+				 session->queue_count * queue_bytes;
 	return total;
 }
 
-static bool shrink_buffers(struct remote_settings *remote)
+static bool shrink_buffers(struct client_session_settings *session)
 {
-	bool is_lean = remote->pool_bytes <= POOL_BYTES_AMPLE;
+	bool is_lean = session->pool_bytes <= POOL_BYTES_AMPLE;
 
-	if (is_lean && remote->queue_count > 1)
-		remote->queue_count--;
-	else if (is_lean && remote->shape.message_bytes > wire_lane_shape_min.message_bytes)
-		remote->shape = wire_lane_shape_min;
-	else if (remote->pool_bytes / 2 >= VOLUME_POOL_BYTES_MIN)
-		remote->pool_bytes /= 2;
+	if (is_lean && session->queue_count > 1)
+		session->queue_count--;
+	else if (is_lean &&
+		 session->queue_params.message_bytes > wire_io_queue_params_min.message_bytes)
+		session->queue_params = wire_io_queue_params_min;
+	else if (session->pool_bytes / 2 >= VOLUME_POOL_BYTES_MIN)
+		session->pool_bytes /= 2;
 	else
 		return false;
 	return true;
 }
 
-static int fit_memlock(struct remote_settings *remote, struct error *error)
+static int fit_memlock(struct client_session_settings *session, struct error *error)
 {
 	uint64_t limit = host_pinnable_bytes();
-	uint64_t wished_bytes = pinned_bytes(remote);
+	uint64_t wished_bytes = pinned_bytes(session);
 
 	if (wished_bytes <= limit)
 		return 0;
-	while (pinned_bytes(remote) > limit)
-		if (!shrink_buffers(remote))
+	while (pinned_bytes(session) > limit)
+		if (!shrink_buffers(session))
 			return error_set(
 				error, -ENOMEM,
 				"RDMA needs %s of locked memory and the memlock limit is "
 				"%s; " MEMLOCK_ADVICE,
-				size_text(pinned_bytes(remote) + MEMLOCK_RESERVE_BYTES).text,
+				size_text(pinned_bytes(session) + MEMLOCK_RESERVE_BYTES).text,
 				size_text(host_memlock_limit()).text);
 	log_warning(
 		"using smaller buffers, %u x %s, since full speed needs %s and the memlock limit "
 		"is %s; " MEMLOCK_ADVICE,
-		remote->queue_count, size_text(remote->pool_bytes).text,
+		session->queue_count, size_text(session->pool_bytes).text,
 		size_text(wished_bytes + MEMLOCK_RESERVE_BYTES).text,
 		size_text(host_memlock_limit()).text);
 	return 0;
@@ -162,12 +163,13 @@ static unsigned clamp_depth(unsigned depth)
 }
 
 int client_settings_plan(const struct client_settings *settings, const struct keyring *keyring,
-			 size_t pool_bytes, struct remote_settings *remote, struct error *error)
+			 size_t pool_bytes, struct client_session_settings *session,
+			 struct error *error)
 {
 	char host[HOST_NAME_MAX + 1] = "";
 	unsigned default_queues = (unsigned)min_u64(host_cpu_count(), QUEUES_DEFAULT_MAX);
 
-	*remote = (struct remote_settings){
+	*session = (struct client_session_settings){
 		.path_count = settings->target_count,
 		.policy = settings->policy,
 		.is_read_only = settings->is_read_only,
@@ -178,18 +180,18 @@ int client_settings_plan(const struct client_settings *settings, const struct ke
 		.queue_count = settings->queue_count > 0 ? settings->queue_count : default_queues,
 		.queue_depth = clamp_depth(settings->queue_depth),
 		.pool_bytes = pool_bytes,
-		.shape = wire_lane_shape,
+		.queue_params = wire_io_queue_params,
 	};
 	gethostname(host, sizeof(host) - 1);
-	text_format(remote->holder, sizeof(remote->holder), "%s (pid %d)", host, getpid());
+	text_format(session->holder, sizeof(session->holder), "%s (pid %d)", host, getpid());
 	for (unsigned i = 0; i < settings->target_count; i++) {
 		const struct target *target = &settings->targets[i];
-		int err = destination_init(&remote->destinations[i], &target->address,
+		int err = destination_init(&session->destinations[i], &target->address,
 					   &settings->route, keyring, error);
 
 		if (err < 0)
 			return err;
-		text_copy(remote->export_names[i], EXPORT_NAME_BYTES, target->export_name);
+		text_copy(session->export_names[i], EXPORT_NAME_BYTES, target->export_name);
 	}
-	return fit_memlock(remote, error);
+	return fit_memlock(session, error);
 }

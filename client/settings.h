@@ -1,4 +1,4 @@
-/* The options of the commands that hold a session, and how they become a remote's settings. */
+/* The options of the commands that hold a session, and how they become a session's settings. */
 #pragma once
 
 #include "client/lib/session.h"
@@ -60,4 +60,5 @@ int destination_init(struct destination *destination, const struct address *addr
 
 /* Fits queues with pools of `pool_bytes` into the memlock limit, with a notice if they shrink. */
 int client_settings_plan(const struct client_settings *settings, const struct keyring *keyring,
-			 size_t pool_bytes, struct remote_settings *remote, struct error *error);
+			 size_t pool_bytes, struct client_session_settings *session,
+			 struct error *error);

@@ -1,6 +1,6 @@
 /*
- * The disk interface. Front ends and server lanes call it; the client's queues and the server's
- * stores implement it. A disk belongs to one loop. Operations in flight are not ordered.
+ * The disk interface. Front ends and server I/O queues call it; the client's queues and the
+ * server's stores implement it. A disk belongs to one loop. Operations in flight are not ordered.
  */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* The server's config file with its drop-in folder, as settings. */
+/* The server's config file with its drop-in directory, as settings. */
 #pragma once
 
 #include "common/cli/config/apply.h"

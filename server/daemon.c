@@ -5,9 +5,9 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "server/export/image_note.h"
 #include "server/admin/absent.h"
 #include "server/admin/admin.h"
+#include "server/export/image_note.h"
 
 #define RETRY_PAUSE (50 * MILLISECOND)
 /* For a server that has just been killed to let go of its files and its port. */
@@ -32,8 +32,8 @@ bool daemon_listens_on_rdma(const struct daemon *daemon)
 /* What the smallest client pins, apart from any window. */
 static uint64_t least_client_bytes(void)
 {
-	return link_shape_pinned_bytes(&wire_control_shape) +
-	       link_shape_pinned_bytes(&wire_lane_shape_min) + WIRE_PIECE_BYTES;
+	return queue_params_pinned_bytes(&wire_control_params) +
+	       queue_params_pinned_bytes(&wire_io_queue_params_min) + WIRE_IO_BYTES_MAX;
 }
 
 static int check_memlock(const struct daemon *daemon, struct error *error)
@@ -49,10 +49,10 @@ static int check_memlock(const struct daemon *daemon, struct error *error)
 
 /* Drivers check a region's size before they pin it, so memory that cannot be pinned tells at once.
  */
-static int try_region_size(uint64_t size, unsigned uses, struct error *error)
+static int try_mr_size(uint64_t size, unsigned uses, struct error *error)
 {
 	void *nothing = pages_reserve_at_random(size, HUGE_PAGE_BYTES);
-	int err = nothing != NULL ? rdma_transport.try_region(nothing, size, uses, error) : 0;
+	int err = nothing != NULL ? rdma_transport.try_mr(nothing, size, uses, error) : 0;
 
 	pages_unmap(nothing, size);
 	return err == -E2BIG ? err : 0;
@@ -68,10 +68,10 @@ static int try_window(const struct daemon *daemon, const struct store *store, st
 	if (!daemon_listens_on_rdma(daemon) || store->window.base == NULL || bytes == 0)
 		return 0;
 
-	int err = rdma_transport.try_region(store->window.base, bytes, uses, error);
+	int err = rdma_transport.try_mr(store->window.base, bytes, uses, error);
 
 	if (err == 0)
-		err = try_region_size(store->size, uses, error);
+		err = try_mr_size(store->size, uses, error);
 	/* A missing device is the listener's to report, or to wait for. */
 	return err < 0 && err != -ENODEV ? error_prefix(error, err, "--data-path one-sided") : 0;
 }
@@ -97,11 +97,11 @@ static int open_store(const struct daemon *daemon, const struct export_settings 
 int daemon_open_export(struct daemon *daemon, const struct export_settings *settings,
 		       struct export **export, struct error *error)
 {
-	const struct keeper *keeper = daemon->server.world.keeper;
+	const struct state_store *state_store = daemon->server.world.state_store;
 	const char *source = settings->store.source;
 	struct image_note note;
 	struct store *store;
-	int err = image_note_find(keeper, settings, &note, error);
+	int err = image_note_find(state_store, settings, &note, error);
 
 	if (err < 0)
 		return err;
@@ -114,7 +114,7 @@ int daemon_open_export(struct daemon *daemon, const struct export_settings *sett
 	if (settings->store.data_path == DATA_PATH_ONE_SIDED)
 		err = try_window(daemon, store, error);
 	if (err == 0 && note.is_wanted && !note.exists)
-		err = image_note_write(keeper, source, error);
+		err = image_note_write(state_store, source, error);
 	if (err < 0)
 		store->ops->close(store);
 	else
@@ -123,30 +123,30 @@ int daemon_open_export(struct daemon *daemon, const struct export_settings *sett
 	if (err < 0 && was_created)
 		unlink(source);
 	if (err < 0 && was_created && note.is_wanted)
-		image_note_remove(keeper, source);
+		image_note_remove(state_store, source);
 	return err;
 }
 
 /* Start-up. Each step that may have to wait is a try, and gives -ECANCELED if told to stop. */
 
-struct patience {
+struct timeout {
 	uint64_t began;
 	uint64_t busy_until; /* -EBUSY may be a late handover until then */
 	bool has_said_why;
 };
 
-static bool wait_and_retry(struct daemon *daemon, struct patience *patience, uint64_t limit,
-			   int *err, const struct error *error)
+static bool wait_and_retry(struct daemon *daemon, struct timeout *timeout, uint64_t limit, int *err,
+			   const struct error *error)
 {
 	uint64_t now = clock_now();
 
 	if (*err == -EINPROGRESS)
-		patience->busy_until = now + LATE_HANDOVER_TIME;
-	if (now - patience->began >= limit && (*err != -EBUSY || now >= patience->busy_until))
+		timeout->busy_until = now + LATE_HANDOVER_TIME;
+	if (now - timeout->began >= limit && (*err != -EBUSY || now >= timeout->busy_until))
 		return false;
-	if (limit > HANDOVER_TIME && !patience->has_said_why) {
+	if (limit > HANDOVER_TIME && !timeout->has_said_why) {
 		log_info("waiting: %s", error->text);
-		patience->has_said_why = true;
+		timeout->has_said_why = true;
 	}
 	daemon->obstacle = *error;
 	if (service_pause(&daemon->service, RETRY_PAUSE))
@@ -155,7 +155,7 @@ static bool wait_and_retry(struct daemon *daemon, struct patience *patience, uin
 	return false;
 }
 
-static uint64_t patience_for(const struct daemon *daemon, int code)
+static uint64_t timeout_for(const struct daemon *daemon, int code)
 {
 	uint64_t wait = daemon->settings.service.wait;
 
@@ -178,7 +178,7 @@ static int add_export(struct daemon *daemon, const struct export_settings *setti
 		      uint64_t start_time, struct error *error)
 {
 	bool is_configured = settings->origin == EXPORT_FROM_CONFIG;
-	struct patience patience = {.began = is_configured ? start_time : clock_now()};
+	struct timeout timeout = {.began = is_configured ? start_time : clock_now()};
 	uint64_t most = is_configured ? HANDOVER_TIME : FOREVER;
 	struct export *export = NULL;
 	int err = access_check_rules(&settings->access, daemon->keyring, error);
@@ -187,8 +187,8 @@ static int add_export(struct daemon *daemon, const struct export_settings *setti
 		return err;
 	do
 		err = daemon_open_export(daemon, settings, &export, error);
-	while (err < 0 && wait_and_retry(daemon, &patience,
-					 min_u64(patience_for(daemon, err), most), &err, error));
+	while (err < 0 && wait_and_retry(daemon, &timeout, min_u64(timeout_for(daemon, err), most),
+					 &err, error));
 	if (err == 0)
 		export_start(export);
 	if (err == 0 || err == -ECANCELED || !is_configured)
@@ -206,7 +206,7 @@ static const struct absent_export *most_hopeful_absent(const struct daemon *daem
 		return NULL;
 	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
 		if (best == NULL ||
-		    patience_for(daemon, absent->code) > patience_for(daemon, best->code))
+		    timeout_for(daemon, absent->code) > timeout_for(daemon, best->code))
 			best = absent;
 	return best;
 }
@@ -214,7 +214,7 @@ static const struct absent_export *most_hopeful_absent(const struct daemon *daem
 /* Fails if no export can be served. It logs the absent ones, but for the one in the error. */
 static int await_an_export(struct daemon *daemon, uint64_t start_time, struct error *error)
 {
-	struct patience patience = {.began = start_time};
+	struct timeout timeout = {.began = start_time};
 	const struct absent_export *best;
 	int err;
 
@@ -222,7 +222,7 @@ static int await_an_export(struct daemon *daemon, uint64_t start_time, struct er
 		best = most_hopeful_absent(daemon);
 		err = best != NULL ? error_set(error, best->code, "%s", best->reason.text) : 0;
 	} while (err < 0 &&
-		 wait_and_retry(daemon, &patience, patience_for(daemon, err), &err, error));
+		 wait_and_retry(daemon, &timeout, timeout_for(daemon, err), &err, error));
 	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
 		if (absent != best)
 			absent_log(absent);
@@ -283,13 +283,12 @@ static int check_shared_port(const struct daemon *daemon, unsigned index, int er
 static int add_listener(struct daemon *daemon, unsigned index, struct error *error)
 {
 	const struct address *address = &daemon->settings.listen.addresses[index];
-	struct patience patience = {.began = clock_now()};
+	struct timeout timeout = {.began = clock_now()};
 	int err;
 
 	do
 		err = try_listener(daemon, address, error);
-	while (err < 0 &&
-	       wait_and_retry(daemon, &patience, patience_for(daemon, err), &err, error));
+	while (err < 0 && wait_and_retry(daemon, &timeout, timeout_for(daemon, err), &err, error));
 	return check_shared_port(daemon, index, err, error);
 }
 
@@ -339,10 +338,10 @@ static int create_server(struct daemon *daemon, struct error *error)
 		.limits.window_bytes = WINDOW_LIMIT_IN_RAMS * ram,
 	};
 	struct server_world world = {
-		.home = daemon->service.home,
+		.main_loop = daemon->service.main_loop,
 		.workers = daemon->workers.loops,
 		.worker_count = given->worker_count,
-		.keeper = &daemon->service.state.keeper,
+		.state_store = &daemon->service.state.state_store,
 	};
 	int err = host_boot_id(&world.boot, error);
 
@@ -356,7 +355,7 @@ static int create_server(struct daemon *daemon, struct error *error)
 
 static void on_stopped(struct task *task)
 {
-	loop_stop(container_of(task, struct daemon, stopped)->service.home);
+	loop_stop(container_of(task, struct daemon, stopped)->service.main_loop);
 }
 
 static void begin_stop(struct daemon *daemon)
@@ -399,7 +398,7 @@ static void serve(struct daemon *daemon, const struct export_settings *exports, 
 	if (err < 0)
 		begin_stop(daemon);
 	daemon_resume_reloads(daemon);
-	loop_run(daemon->service.home);
+	loop_run(daemon->service.main_loop);
 	if (daemon->server.stop_result < 0 && daemon->service.exit_status == EXIT_OK)
 		daemon->service.exit_status = EXIT_FAILED;
 }

@@ -13,7 +13,7 @@ static int check_visitor_limit(struct server *server, const struct link *link, s
 		if (peer->export != NULL)
 			continue;
 		count++;
-		count_of_host += socket_same_host(&peer->facts.peer, &link->facts.peer);
+		count_of_host += socket_same_host(&peer->info.peer, &link->info.peer);
 	}
 
 	bool is_host_full = count_of_host >= SERVER_VISITORS_OF_HOST_MAX;
@@ -51,7 +51,7 @@ static struct peer *oldest_stranger_of_busiest_host(const struct server *server,
 			continue;
 		list_for_each(other, &server->peers, struct peer, server_node)
 			count += is_open_stranger_on(other, transport) &&
-				 socket_same_host(&other->facts.peer, &peer->facts.peer);
+				 socket_same_host(&other->info.peer, &peer->info.peer);
 		if (count > most) {
 			most = count;
 			oldest = peer;
@@ -89,8 +89,8 @@ static int make_room_for_stranger(struct server *server, const struct transport 
 	return 0;
 }
 
-static int join_lane(struct server *server, struct link *link, const struct id *token,
-		     struct error *error)
+static int join_io_queue(struct server *server, struct link *link, const struct id *token,
+			 struct error *error)
 {
 	list_for_each(peer, &server->peers, struct peer, server_node)
 		if (grant_join(peer, link, token))
@@ -100,16 +100,16 @@ static int join_lane(struct server *server, struct link *link, const struct id *
 
 /* On success, somebody else has taken the link. */
 static int route_request(struct server_listener *listener, struct link *link,
-			 const struct wire_greeting *greeting, struct error *error)
+			 const struct wire_private_data *private_data, struct error *error)
 {
 	struct server *server = listener->server;
 
-	if (from_le32(greeting->magic) != WIRE_MAGIC)
+	if (from_le32(private_data->magic) != WIRE_MAGIC)
 		return error_set(error, -EPROTO, "this port speaks rdma-nbd; use rdma-nbd-client");
 	if (server->stopped != NULL)
 		return error_set(error, -EAGAIN, "the server is stopping; try again later");
-	if (id_is_set(&greeting->token))
-		return join_lane(server, link, &greeting->token, error);
+	if (id_is_set(&private_data->token))
+		return join_io_queue(server, link, &private_data->token, error);
 
 	int err = check_visitor_limit(server, link, error);
 
@@ -118,17 +118,18 @@ static int route_request(struct server_listener *listener, struct link *link,
 	return err < 0 ? err : peer_create(server, listener->transport, link, error);
 }
 
-static void on_request(void *context, struct link *link, const uint8_t bytes[LINK_GREETING_BYTES])
+static void on_request(void *context, struct link *link,
+		       const uint8_t bytes[LINK_PRIVATE_DATA_BYTES])
 {
 	struct server_listener *listener = context;
-	struct wire_greeting greeting;
+	struct wire_private_data private_data;
 	struct error error;
 
-	memcpy(&greeting, bytes, sizeof(greeting));
-	if (route_request(listener, link, &greeting, &error) == 0)
+	memcpy(&private_data, bytes, sizeof(private_data));
+	if (route_request(listener, link, &private_data, &error) == 0)
 		return;
 
-	struct address address = address_of_socket(link->facts.kind, &link->facts.peer);
+	struct address address = address_of_socket(link->info.kind, &link->info.peer);
 
 	log_limited(LOG_LEVEL_WARNING, "refused %s: %s", address.host, error.text);
 	link_reject(link, error.text);
@@ -144,8 +145,8 @@ int server_listen(struct server *server, const struct transport *transport,
 
 	*slot = (struct server_listener){.server = server, .transport = transport};
 
-	int err = transport->listen(server->world.home, socket, on_request, slot, &slot->listener,
-				    error);
+	int err = transport->listen(server->world.main_loop, socket, on_request, slot,
+				    &slot->listener, error);
 
 	if (err == 0)
 		server->listener_count++;
@@ -183,13 +184,13 @@ static void review(struct task *task)
 		listener->destroy(listener, &server->destroying);
 	}
 	if (server->destroying.count == 0)
-		loop_defer(server->world.home, server->stopped);
+		loop_defer(server->world.main_loop, server->stopped);
 }
 
 void server_review(struct server *server)
 {
 	if (server->stopped != NULL)
-		loop_defer(server->world.home, &server->review);
+		loop_defer(server->world.main_loop, &server->review);
 }
 
 static void on_retired(void *context, int result, const struct error *error)

@@ -1,4 +1,4 @@
-/* The server: listeners, exports and peers. It starts no threads; all calls are on the home loop.
+/* The server: listeners, exports and peers. It starts no threads; all calls are on the main loop.
  */
 #pragma once
 
@@ -16,10 +16,10 @@ enum {
 
 /* What the server runs on: the real thing, or a simulation. */
 struct server_world {
-	struct loop *home;
+	struct loop *main_loop;
 	struct loop *const *workers;
 	unsigned worker_count;
-	const struct keeper *keeper;
+	const struct state_store *state_store;
 	struct id boot;
 };
 
@@ -68,7 +68,7 @@ struct server {
 void server_init(struct server *server, const struct server_world *world,
 		 const struct server_settings *settings);
 
-/* From outside the home loop, which it may turn while it waits. */
+/* From outside the main loop, which it may turn while it waits. */
 int server_listen(struct server *server, const struct transport *transport,
 		  const struct sockaddr_storage *socket, struct error *error);
 

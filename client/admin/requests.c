@@ -10,7 +10,7 @@ static void handle_status(void *context, struct control_call *call, json_object 
 static void handle_set(void *context, struct control_call *call, json_object *request)
 {
 	struct client *client = context;
-	struct remote *remote = client->remote;
+	struct client_session *session = client->session;
 	struct error error;
 	const char *text;
 	uint64_t timeout = 0;
@@ -18,9 +18,9 @@ static void handle_set(void *context, struct control_call *call, json_object *re
 
 	if (err == 0)
 		err = duration_parse(text, &timeout, &error);
-	if (err == 0 && remote->state == REMOTE_FAILED && timeout > 0)
+	if (err == 0 && session->state == CLIENT_SESSION_FAILED && timeout > 0)
 		err = error_set(&error, -EIO, "I/O has failed for good already: %s",
-				remote->last_error.text);
+				session->last_error.text);
 	if (err < 0) {
 		control_refuse(call, &error);
 		return;

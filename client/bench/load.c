@@ -66,7 +66,7 @@ static void on_done(struct disk_op *op, int result)
 	if (!load->is_stopping)
 		submit(request, now);
 	else if (--load->busy_count == 0)
-		loop_post(load->home, &load->drained);
+		loop_post(load->main_loop, &load->drained);
 }
 
 static void begin(struct task *task)
@@ -85,12 +85,12 @@ static void halt(struct task *task)
 }
 
 void load_start(struct load *load, const struct load_plan *plan, struct volume_queue *queue,
-		struct loop *home)
+		struct loop *main_loop)
 {
 	assert(plan->depth > 0 && load_pool_bytes(plan) <= queue->pool_bytes);
 	load->plan = *plan;
 	load->queue = queue;
-	load->home = home;
+	load->main_loop = main_loop;
 	load->cursor = plan->is_random ? random_u64() | 1 : plan->first_block;
 	load->begin.run = begin;
 	load->halt.run = halt;

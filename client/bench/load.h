@@ -19,7 +19,7 @@ struct load_request;
 struct load {
 	struct load_plan plan;
 	struct volume_queue *queue;
-	struct loop *home;
+	struct loop *main_loop;
 	struct io_stats stats;
 
 	/* Set by the owner. Posted home once, when a stop or a failure has emptied the queue. */
@@ -40,7 +40,7 @@ uint64_t load_pool_bytes(const struct load_plan *plan);
 
 /* These two are called on `home`. Stopping a drained load does nothing. */
 void load_start(struct load *load, const struct load_plan *plan, struct volume_queue *queue,
-		struct loop *home);
+		struct loop *main_loop);
 void load_stop(struct load *load);
 
 /* Once the queue's loop has ended. */

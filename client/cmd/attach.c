@@ -1,4 +1,4 @@
-/* `attach`: the remote disk as a block device of this host. */
+/* `attach`: the session as a block device of this host. */
 #include <sys/mman.h>
 
 #include "client/cmd/commands.h"

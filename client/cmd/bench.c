@@ -1,4 +1,4 @@
-/* `bench`: load straight on the remote disk, with no NBD and no kernel device before it. */
+/* `bench`: load straight on the session, with no NBD and no kernel device before it. */
 #include <inttypes.h>
 #include <string.h>
 
@@ -93,7 +93,7 @@ static void on_progress_due(struct timer *timer)
 			   count - bench->progress_count, bench->settings.block_bytes);
 	bench->progress_at = now;
 	bench->progress_count = count;
-	timer_start(timer, bench->client.service.home, PROGRESS_INTERVAL);
+	timer_start(timer, bench->client.service.main_loop, PROGRESS_INTERVAL);
 }
 
 static void on_time_up(struct timer *timer)
@@ -124,7 +124,7 @@ static void on_drained(struct task *task)
 	if (++bench->drained_count < bench->queue_count)
 		return;
 	bench->drained_at = clock_now();
-	loop_defer(bench->client.service.home, bench->stopped);
+	loop_defer(bench->client.service.main_loop, bench->stopped);
 }
 
 /* The first queues take what does not divide, so none needs more of its pool than queue 0. */
@@ -164,8 +164,8 @@ static int check_volume(const struct volume *volume, const struct load_plan *pla
 static int start_load(struct client *client, struct error *error)
 {
 	struct bench *bench = container_of(client, struct bench, client);
-	struct volume *volume = &client->remote->volume;
-	struct loop *home = client->service.home;
+	struct volume *volume = &client->session->volume;
+	struct loop *main_loop = client->service.main_loop;
 	unsigned count = (unsigned)min_u64(volume->queue_count, bench->settings.depth);
 	struct load_plan plan = plan_queue(&bench->settings, volume->size, 0, count);
 	int err = check_volume(volume, &plan, error);
@@ -180,12 +180,12 @@ static int start_load(struct client *client, struct error *error)
 		plan = plan_queue(&bench->settings, volume->size, i, count);
 		queue->bench = bench;
 		queue->load.drained.run = on_drained;
-		load_start(&queue->load, &plan, &volume->queues[i], home);
+		load_start(&queue->load, &plan, &volume->queues[i], main_loop);
 	}
 	bench->progress.expired = on_progress_due;
 	bench->end.expired = on_time_up;
-	timer_start(&bench->progress, home, PROGRESS_INTERVAL);
-	timer_start(&bench->end, home, bench->settings.duration);
+	timer_start(&bench->progress, main_loop, PROGRESS_INTERVAL);
+	timer_start(&bench->end, main_loop, bench->settings.duration);
 	client_ready(client, "export", volume->name);
 	return 0;
 }

@@ -15,7 +15,7 @@ enum {
 	FORCE_SECONDS_MAX = 30,
 };
 
-#define FORCE_PATIENCE (3 * SECOND)
+#define FORCE_TIMEOUT (3 * SECOND)
 
 static const struct option_spec detach_options[] = {
 	{.name = "force",
@@ -24,9 +24,9 @@ static const struct option_spec detach_options[] = {
 	{0},
 };
 
-static bool await_end(struct device device, pid_t client, uint64_t patience)
+static bool await_end(struct device device, pid_t client, uint64_t timeout)
 {
-	uint64_t deadline = time_add(clock_now(), patience);
+	uint64_t deadline = time_add(clock_now(), timeout);
 
 	while (client != 0 && plate_holder(device) == client) {
 		if (clock_now() > deadline)
@@ -127,9 +127,9 @@ static int detach_by_force(struct device device, uint64_t mark, struct error *er
 				 "the client of %s is in another container; run this there",
 				 device_path(device).text);
 	if (client > 0 && kill(client, SIGNAL_FORCE_DETACH) == 0 &&
-	    !await_end(device, client, FORCE_PATIENCE)) {
+	    !await_end(device, client, FORCE_TIMEOUT)) {
 		kill(client, SIGKILL);
-		await_end(device, client, FORCE_PATIENCE);
+		await_end(device, client, FORCE_TIMEOUT);
 	}
 
 	pid_t successor = plate_holder(device);

@@ -42,9 +42,9 @@ static int try_server(struct findings *findings, struct loop *loop, struct desti
 
 	if (err < 0)
 		return err;
-	if (report.facts.kind == LINK_RDMA)
+	if (report.info.kind == LINK_RDMA)
 		finding(findings, VERDICT_OK, "server", "reached %s through %s, RDMA MTU %u",
-			address.text, report.facts.device, report.facts.mtu);
+			address.text, report.info.device, report.info.mtu);
 	else
 		finding(findings, VERDICT_OK, "server", "reached %s", address.text);
 	finding(findings, VERDICT_OK, "latency", "the median round trip is %.1f us",
@@ -106,7 +106,7 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	check_block_drivers(&findings);
 	if (address.kind == LINK_RDMA) {
 		check_memlock(&findings);
-		rdma_checkup(&findings, check_loopback);
+		rdma_doctor(&findings, check_loopback);
 	}
 	if (operands.count > 0 && !findings.has_failure)
 		check_server(&findings, &route, &address);

@@ -43,11 +43,11 @@ static void show_export(void *context, const struct wire_export *export)
 
 	json_object *fields = json_object_new_object();
 
-	fields_put_text(fields, "name", name);
-	fields_put_id(fields, "id", &export->id);
-	fields_put_number(fields, "size", from_le64(export->size));
+	state_json_put_text(fields, "name", name);
+	state_json_put_id(fields, "id", &export->id);
+	state_json_put_number(fields, "size", from_le64(export->size));
 	json_object_object_add(fields, "read_only", json_object_new_boolean(is_read_only));
-	fields_put_text(fields, "data_path", data_path);
+	state_json_put_text(fields, "data_path", data_path);
 	json_object_array_add(listing->exports, fields);
 }
 

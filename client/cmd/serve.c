@@ -1,4 +1,4 @@
-/* `serve`: the remote disk on a local NBD socket. */
+/* `serve`: the session on a local NBD socket. */
 #include <ctype.h>
 #include <grp.h>
 #include <stdlib.h>
@@ -20,7 +20,7 @@ struct serve {
 	struct nbd_socket_settings socket;
 	struct nbd_listener *listener;
 	char real_socket[PATH_MAX]; /* empty until it exists */
-	char private_folder[64];    /* for --run without --socket */
+	char private_directory[64]; /* for --run without --socket */
 	char private_socket[96];
 };
 
@@ -74,18 +74,18 @@ static void format_uri(char *uri, size_t size, const char *path)
  */
 static void log_nbd_client_lines(const struct serve *serve, const char *path)
 {
-	const struct remote *remote = serve->client.remote;
-	uint64_t seconds = min_u64(remote->settings.reconnect_timeout / SECOND + 60, 2000000);
+	const struct client_session *session = serve->client.session;
+	uint64_t seconds = min_u64(session->settings.reconnect_timeout / SECOND + 60, 2000000);
 	uint32_t sector_bytes = serve->client.settings.sector_bytes ?: SECTOR_SIZE_DEFAULT;
 	char block_size[16] = "";
 
 	if (sector_bytes != SECTOR_SIZE_DEFAULT)
 		text_format(block_size, sizeof(block_size), " -b %u", sector_bytes);
-	sector_size_check(&remote->volume, sector_bytes);
+	sector_size_check(&session->volume, sector_bytes);
 	log_info("attach it with: nbd-client -u %s /dev/nbd0%s", shell_word(path).text, block_size);
-	if (remote->volume.queue_count > 1)
+	if (session->volume.queue_count > 1)
 		log_info("or, to use every queue: nbd-client -u %s /dev/nbd0%s -C %u -t %u",
-			 shell_word(path).text, block_size, remote->volume.queue_count,
+			 shell_word(path).text, block_size, session->volume.queue_count,
 			 (unsigned)seconds);
 }
 
@@ -98,8 +98,8 @@ static int start_serving(struct client *client, struct error *error)
 {
 	struct serve *serve = container_of(client, struct serve, client);
 	char uri[512];
-	int err = nbd_listener_start(client->service.home, &client->remote->volume, &serve->socket,
-				     &serve->listener, error);
+	int err = nbd_listener_start(client->service.main_loop, &client->session->volume,
+				     &serve->socket, &serve->listener, error);
 
 	if (err < 0)
 		return err;
@@ -124,12 +124,14 @@ static void describe(struct client *client, json_object *report)
 
 static int choose_private_socket(struct serve *serve, struct error *error)
 {
-	text_copy(serve->private_folder, sizeof(serve->private_folder), "/tmp/rdma-nbd-XXXXXX");
-	if (mkdtemp(serve->private_folder) == NULL)
-		return error_set(error, -errno, "cannot create a folder in /tmp: %s; give --socket",
+	text_copy(serve->private_directory, sizeof(serve->private_directory),
+		  "/tmp/rdma-nbd-XXXXXX");
+	if (mkdtemp(serve->private_directory) == NULL)
+		return error_set(error, -errno,
+				 "cannot create a directory in /tmp: %s; give --socket",
 				 strerror(errno));
 	text_format(serve->private_socket, sizeof(serve->private_socket), "%s/nbd.sock",
-		    serve->private_folder);
+		    serve->private_directory);
 	serve->socket.path = serve->private_socket;
 	return 0;
 }
@@ -171,8 +173,8 @@ static int run_serve(const struct command *command, int argc, char **argv)
 
 	int status = client_run(&serve.client);
 
-	if (serve.private_folder[0] != '\0')
-		rmdir(serve.private_folder);
+	if (serve.private_directory[0] != '\0')
+		rmdir(serve.private_directory);
 	return status;
 }
 

@@ -36,7 +36,7 @@ static int run_set(const struct command *command, int argc, char **argv)
 
 	json_object *request = request_create("set");
 
-	fields_put_text(request, "reconnect-timeout", timeout);
+	state_json_put_text(request, "reconnect-timeout", timeout);
 	caller.selector = operands.count > 0 ? operands.values[0] : NULL;
 	return caller_ask(&caller, request, NULL, &error) < 0 ? command_failed(&error) : EXIT_OK;
 }

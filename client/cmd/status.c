@@ -125,8 +125,8 @@ static json_object *report_orphan(const struct orphan *orphan)
 	report_put_text(report, "reason", orphan->cure.text);
 	report_put_text(report, "device", device_path(orphan->device).text);
 	report_put_text(report, "name", orphan->name.text);
-	fields_put_id(report, "export_id", &orphan->export);
-	fields_put_number(report, "device_size_bytes", orphan->size);
+	state_json_put_id(report, "export_id", &orphan->export);
+	state_json_put_number(report, "device_size_bytes", orphan->size);
 	report_add_list(report, "paths");
 	return report;
 }

@@ -8,12 +8,12 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/link/rdma/abandoned.h"
 #include "common/cli/status/report.h"
+#include "common/link/rdma/abandoned.h"
 
 #define USER_CHECK_INTERVAL (500 * MILLISECOND)
 /* In a forced detach, the time that a healthy server gets to flush and free the lease. */
-#define FORCE_PATIENCE SECOND
+#define FORCE_TIMEOUT SECOND
 
 static void advance(struct attachment *attachment);
 
@@ -49,7 +49,7 @@ static void take_step(struct attachment *attachment, const struct attachment_ste
 	attachment->state = ATTACHMENT_BUSY;
 	attachment->step = step;
 	attachment->job = (struct job){.work = step_work, .done = step_done};
-	loop_offload(attachment->binding.home, &attachment->job);
+	loop_offload(attachment->binding.main_loop, &attachment->job);
 }
 
 static void give_up(struct attachment *attachment, const struct error *error)
@@ -163,8 +163,8 @@ static void on_suspended(struct task *task)
 	struct error error;
 
 	/* A failure must stay one, and the successor would not know of it. */
-	if (attachment->client.remote->state == REMOTE_FAILED) {
-		log_error("not restarting: %s", attachment->client.remote->last_error.text);
+	if (attachment->client.session->state == CLIENT_SESSION_FAILED) {
+		log_error("not restarting: %s", attachment->client.session->last_error.text);
 		attachment_remove(attachment, &error);
 		log_flush();
 		_exit(EXIT_FAILED);
@@ -192,7 +192,7 @@ static int check_restartable(const struct attachment *attachment, struct error *
 	if (client->settings.service.run != NULL)
 		return error_set(error, -EBUSY,
 				 "the client has a --run command; wait for that to end");
-	if (client->remote->state != REMOTE_LIVE)
+	if (client->session->state != CLIENT_SESSION_LIVE)
 		return error_set(error, -ENOTCONN,
 				 "the client has lost its server; bring that back first");
 	if (abandoned_connects_exist())
@@ -225,7 +225,7 @@ static void on_removed(struct attachment *attachment, int result, const struct e
 			log_warning("%s, so the stop waits; release it, or use 'detach --force'",
 				    error->text);
 		attachment->has_reported_user |= result == -EBUSY;
-		timer_start(&attachment->user_timer, binding->home, USER_CHECK_INTERVAL);
+		timer_start(&attachment->user_timer, binding->main_loop, USER_CHECK_INTERVAL);
 		return;
 	}
 	if (result < 0)
@@ -243,8 +243,9 @@ static void advance_stop(struct attachment *attachment)
 
 	if (attachment->state == ATTACHMENT_UNBOUND) {
 		attachment->state = ATTACHMENT_RELEASED;
-		loop_post(attachment->binding.home, attachment->stopped);
-	} else if (attachment->is_forced || attachment->client.remote->state == REMOTE_FAILED) {
+		loop_post(attachment->binding.main_loop, attachment->stopped);
+	} else if (attachment->is_forced ||
+		   attachment->client.session->state == CLIENT_SESSION_FAILED) {
 		take_step(attachment, &forced);
 	} else if (!timer_is_running(&attachment->user_timer)) {
 		take_step(attachment, &gentle);
@@ -267,8 +268,8 @@ static void advance(struct attachment *attachment)
 
 	if (attachment->state == ATTACHMENT_BUSY || attachment->state == ATTACHMENT_RELEASED)
 		return;
-	if (is_serving && attachment->stopped == NULL && attachment->binding.patience != timeout) {
-		attachment->binding.patience = timeout;
+	if (is_serving && attachment->stopped == NULL && attachment->binding.timeout != timeout) {
+		attachment->binding.timeout = timeout;
 		take_step(attachment, &new_timeout);
 	} else if (is_serving && attachment->should_restart) {
 		attachment->should_restart = false;
@@ -305,7 +306,7 @@ static void on_force_timer(struct timer *timer)
 
 	error_set(&error, -ECANCELED,
 		  "detached by force, so writes may be lost; check the file system");
-	remote_fail(attachment->client.remote, -ECANCELED, &error);
+	client_session_fail(attachment->client.session, -ECANCELED, &error);
 }
 
 static void on_signals(struct watch *watch, unsigned events)
@@ -318,7 +319,7 @@ static void on_signals(struct watch *watch, unsigned events)
 			attachment->should_restart = true;
 			advance(attachment);
 		} else {
-			timer_start(&attachment->force_timer, watch->loop, FORCE_PATIENCE);
+			timer_start(&attachment->force_timer, watch->loop, FORCE_TIMEOUT);
 			stop_regardless(attachment);
 		}
 	}
@@ -336,16 +337,18 @@ static int catch_signals(struct attachment *attachment, struct error *error)
 	if (attachment->signal_fd < 0)
 		return error_set(error, -errno, "cannot catch signals: %s; check 'ulimit -n'",
 				 strerror(errno));
-	watch_start(&attachment->signals, attachment->binding.home, attachment->signal_fd, POLLIN);
+	watch_start(&attachment->signals, attachment->binding.main_loop, attachment->signal_fd,
+		    POLLIN);
 	return 0;
 }
 
-static int prepare(struct client *client, struct remote_settings *settings, struct error *error)
+static int prepare(struct client *client, struct client_session_settings *settings,
+		   struct error *error)
 {
 	struct attachment *attachment = attachment_of(client);
 
-	attachment->binding.home = client->service.home;
-	attachment->binding.patience = settings->reconnect_timeout;
+	attachment->binding.main_loop = client->service.main_loop;
+	attachment->binding.timeout = settings->reconnect_timeout;
 
 	int err = catch_signals(attachment, error);
 
@@ -356,13 +359,13 @@ static int start(struct client *client, struct error *error)
 {
 	static const struct attachment_step bind = {attachment_bind, on_bound};
 
-	attachment_of(client)->binding.volume = &client->remote->volume;
-	attachment_of(client)->epoch = client->remote->continuity.epoch;
+	attachment_of(client)->binding.volume = &client->session->volume;
+	attachment_of(client)->epoch = client->session->resume_check.epoch;
 	take_step(attachment_of(client), &bind);
 	return 0;
 }
 
-static void on_remote_changed(struct client *client)
+static void on_session_changed(struct client *client)
 {
 	advance(attachment_of(client));
 }
@@ -374,8 +377,8 @@ static void describe(struct client *client, json_object *report)
 	if (!attachment->is_presented)
 		return;
 	report_put_text(report, "device", path_of(attachment).text);
-	fields_put_number(report, "device_size_bytes", attachment->device_size);
-	fields_put_number(report, "sector_bytes", attachment->binding.sector_bytes);
+	state_json_put_number(report, "device_size_bytes", attachment->device_size);
+	state_json_put_number(report, "sector_bytes", attachment->binding.sector_bytes);
 	if (attachment->linked_name.text[0] != '\0')
 		report_put_text(report, "name", attachment->linked_name.text);
 }
@@ -404,7 +407,7 @@ int attachment_run(struct attachment *attachment)
 		.pool_bytes = attachment->binding.device.driver->pool_bytes,
 		.prepare = prepare,
 		.start = start,
-		.changed = on_remote_changed,
+		.changed = on_session_changed,
 		.describe = describe,
 		.stop = stop,
 	};

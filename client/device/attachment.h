@@ -1,6 +1,6 @@
 /*
  * The front end of `attach`: a client with a block device. setup.c has the steps that block, and
- * attachment.c runs them, one at a time, off the home loop.
+ * attachment.c runs them, one at a time, off the main loop.
  */
 #pragma once
 
@@ -18,7 +18,7 @@ enum attachment_state {
 struct attachment;
 
 struct attachment_step {
-	int (*work)(struct attachment *attachment, struct error *error); /* on a helper thread */
+	int (*work)(struct attachment *attachment, struct error *error); /* in the blocking pool */
 	void (*done)(struct attachment *attachment, int result, const struct error *error);
 };
 
@@ -37,7 +37,7 @@ struct attachment {
 	struct plate plate;
 	bool is_presented; /* from then on, the index and the name stay as they are */
 	struct device_name linked_name;
-	uint64_t epoch;       /* the session's, for a helper thread to read */
+	uint64_t epoch;       /* the session's, for a thread of the blocking pool to read */
 	uint64_t size;        /* the last that the device was told */
 	uint64_t device_size; /* the last that it took */
 
@@ -63,7 +63,7 @@ struct attachment {
 int attachment_run(struct attachment *attachment);
 
 /* Before connecting: checks the device and the name, and plans a resume for a device taken back. */
-int attachment_plan(struct attachment *attachment, struct remote_settings *settings,
+int attachment_plan(struct attachment *attachment, struct client_session_settings *settings,
 		    struct error *error);
 int attachment_bind(struct attachment *attachment, struct error *error);
 /* Names the device, and reads from a new one. */

@@ -23,13 +23,13 @@ struct device_facts {
 /* A device as its client serves it. */
 struct binding {
 	struct device device;
-	struct loop *home;
+	struct loop *main_loop;
 	struct volume *volume;
-	uint64_t patience;     /* how long I/O may wait for a client that has died */
+	uint64_t timeout;      /* how long I/O may wait for a client that has died */
 	uint32_t sector_bytes; /* the logical block size */
 	bool is_taken_back;
 	int carried_fd;    /* lives on through a restart; -1 if there is none */
-	struct task ended; /* posted to the home loop once the kernel has let go */
+	struct task ended; /* posted to the main loop once the kernel has let go */
 	void *state;       /* the driver's */
 };
 
@@ -46,12 +46,12 @@ struct block_driver {
 	/* After remove(), with the device closed: clears what the next user would inherit. */
 	void (*tidy)(unsigned index);
 
-	/* These block, on a helper thread. -EBUSY means that another index may be tried. */
+	/* These block, in the blocking pool. -EBUSY means that another index may be tried. */
 	int (*bind)(struct binding *binding, struct error *error);
 	int (*grow)(struct binding *binding, uint64_t size, struct error *error);
 	int (*update_timeout)(struct binding *binding, struct error *error); /* to `patience` */
 
-	/* On the home loop, if bind() has left a state, as it may even when it fails. */
+	/* On the main loop, if bind() has left a state, as it may even when it fails. */
 	void (*serve)(struct binding *binding);
 	/* After remove(). Frees the state, and posts `done`. */
 	void (*release)(struct binding *binding, struct task *done);

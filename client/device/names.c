@@ -8,12 +8,12 @@
 #include "client/device/device.h"
 #include "common/base/log.h"
 
-#define NAME_FOLDER "/dev/disk/by-id"
-#define NAME_PREFIX NAME_FOLDER "/rdma-nbd-"
+#define NAME_DIRECTORY "/dev/disk/by-id"
+#define NAME_PREFIX NAME_DIRECTORY "/rdma-nbd-"
 #define TO_DEV "../../"
 
 struct name_path {
-	char text[sizeof(NAME_FOLDER) + NAME_MAX + 1];
+	char text[sizeof(NAME_DIRECTORY) + NAME_MAX + 1];
 };
 
 /* As udev does, turns what would be awkward in a path into underscores. */
@@ -96,7 +96,7 @@ int device_name_add(struct device device, const char *name, struct error *error)
 	text_format(target, sizeof(target), TO_DEV "%s%u", device.driver->node_prefix,
 		    device.index);
 	make_public_directory("/dev/disk");
-	make_public_directory(NAME_FOLDER);
+	make_public_directory(NAME_DIRECTORY);
 	unlink(path.text);
 	if (symlink(target, path.text) < 0)
 		return error_set(error, -errno, "cannot create %s: %s; use %s instead", path.text,

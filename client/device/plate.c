@@ -6,14 +6,14 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Not in a service's runtime folder, which goes when the service does. */
-#define PLATE_FOLDER "/run/rdma-nbd-devices"
+/* Not in a service's runtime directory, which goes when the service does. */
+#define PLATE_DIRECTORY "/run/rdma-nbd-devices"
 
 static int open_plate(struct device device, int flags)
 {
 	char path[64];
 
-	text_format(path, sizeof(path), PLATE_FOLDER "/%s%u", device.driver->node_prefix,
+	text_format(path, sizeof(path), PLATE_DIRECTORY "/%s%u", device.driver->node_prefix,
 		    device.index);
 	return open(path, flags | O_CLOEXEC, 0600);
 }
@@ -21,14 +21,14 @@ static int open_plate(struct device device, int flags)
 static int cannot_write(int err, struct error *error)
 {
 	return error_set(error, err,
-			 "cannot write in " PLATE_FOLDER ": %s; make that folder writable",
+			 "cannot write in " PLATE_DIRECTORY ": %s; make that directory writable",
 			 strerror(-err));
 }
 
 int plate_lock(struct device device, int *fd, struct error *error)
 {
 	struct flock lock = {.l_type = F_WRLCK};
-	int err = host_make_folder(PLATE_FOLDER, error);
+	int err = host_make_directory(PLATE_DIRECTORY, error);
 
 	if (err < 0)
 		return err;
@@ -88,7 +88,7 @@ size_t plate_list(struct device **devices)
 	glob_t plates;
 
 	*devices = NULL;
-	if (glob(PLATE_FOLDER "/*", 0, NULL, &plates) != 0)
+	if (glob(PLATE_DIRECTORY "/*", 0, NULL, &plates) != 0)
 		return 0;
 	*devices = allocate(plates.gl_pathc * sizeof(**devices));
 	for (size_t i = 0; i < plates.gl_pathc; i++) {

@@ -27,7 +27,7 @@ static int keep_sector_size(struct attachment *attachment, struct error *error)
 }
 
 static int plan_take_back(struct attachment *attachment, const struct device_facts *facts,
-			  struct remote_settings *settings, struct error *error)
+			  struct client_session_settings *settings, struct error *error)
 {
 	struct device device = attachment->binding.device;
 
@@ -66,7 +66,7 @@ static void adopt_orphan_of_name(struct attachment *attachment)
 	attachment->has_index = true;
 }
 
-int attachment_plan(struct attachment *attachment, struct remote_settings *settings,
+int attachment_plan(struct attachment *attachment, struct client_session_settings *settings,
 		    struct error *error)
 {
 	attachment->binding.sector_bytes =
@@ -221,15 +221,15 @@ static int check_key(const struct client *client, struct error *error)
 /* The successor finds the lease in this file, and must replace the file before it connects. */
 static int check_lease_file(const struct client *client, struct error *error)
 {
-	const struct record *record = client->remote->ticket.record;
+	const struct state_file *file = client->session->lease_state.file;
 
-	if (record == NULL ||
-	    (eaccess(record->place, W_OK) == 0 && eaccess(client->service.state.path, W_OK) == 0))
+	if (file == NULL ||
+	    (eaccess(file->place, W_OK) == 0 && eaccess(client->service.state.path, W_OK) == 0))
 		return 0;
 	return error_set(error, -errno,
 			 "a new client could not write %s: %s; mend that, or unmount and attach "
 			 "afresh",
-			 record->place, strerror(errno));
+			 file->place, strerror(errno));
 }
 
 int attachment_check_successor(struct attachment *attachment, struct error *error)

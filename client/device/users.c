@@ -13,9 +13,9 @@
 #include "client/device/device.h"
 #include "common/base/log.h"
 
-#define USER_PATIENCE SECOND
+#define USER_TIMEOUT SECOND
 #define UDEV_NOTICE_TIME (3 * SECOND)
-#define UDEV_PATIENCE (60 * SECOND)
+#define UDEV_TIMEOUT (60 * SECOND)
 
 enum {
 	USER_PAUSE_US = 100 * 1000
@@ -132,7 +132,7 @@ bool device_wait_for_user(struct device device, struct user_wait *wait)
 		wait->start = now;
 	if (now == wait->start || device_is_open_in_udev(device))
 		wait->last_udev_time = now;
-	if (now - wait->last_udev_time > USER_PATIENCE || now - wait->start > UDEV_PATIENCE)
+	if (now - wait->last_udev_time > USER_TIMEOUT || now - wait->start > UDEV_TIMEOUT)
 		return false;
 	if (now - wait->start > UDEV_NOTICE_TIME && !wait->has_told) {
 		log_info("waiting for udev to finish with %s", device_path(device).text);

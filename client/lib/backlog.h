@@ -1,5 +1,5 @@
 /*
- * How long requests on one lane wait behind each other, in the network and for the CPUs at its
+ * How long requests on one I/O queue wait behind each other, in the network and for the CPUs at its
  * ends: the usual time of a round trip, less the best. The server's disk is left out of both.
  */
 #pragma once

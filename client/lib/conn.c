@@ -13,235 +13,234 @@ enum {
 	FENCES_AT_ONCE = 2 * WIRE_PATHS_MAX
 };
 
-bool connection_is_encrypted(const struct connection *connection)
+bool client_conn_is_encrypted(const struct client_conn *conn)
 {
-	return wire_has_flag(&connection->opened.header, WIRE_OPENED_ENCRYPTED);
+	return wire_has_flag(&conn->opened.header, WIRE_OPENED_ENCRYPTED);
 }
 
-const char *connection_data_path(const struct connection *connection)
+const char *client_conn_data_path(const struct client_conn *conn)
 {
-	const struct wire_header *header = &connection->opened.header;
+	const struct wire_header *header = &conn->opened.header;
 
 	return wire_data_path_name(wire_has_flag(header, WIRE_OPENED_WINDOW_READS),
 				   wire_has_flag(header, WIRE_OPENED_WINDOW_WRITES) ||
-					   connection->remote->volume.is_read_only);
+					   conn->session->volume.is_read_only);
 }
 
 /* Closing. */
 
-void connection_release(struct connection *connection)
+void client_conn_release(struct client_conn *conn)
 {
-	assert(connection->state == CONNECTION_CLOSED);
-	for (unsigned i = 0; i < connection->slot_count; i++)
-		if (connection->slots[i].lane != NULL)
-			lane_release(connection->slots[i].lane);
-	list_remove(&connection->unfenced_node);
-	free(connection);
+	assert(conn->state == CLIENT_CONN_CLOSED);
+	for (unsigned i = 0; i < conn->slot_count; i++)
+		if (conn->slots[i].io_queue != NULL)
+			client_io_queue_release(conn->slots[i].io_queue);
+	list_remove(&conn->unfenced_node);
+	free(conn);
 }
 
-void connection_run_job(struct connection *connection, void (*work)(struct job *job),
-			void (*done)(struct job *job))
+void client_conn_run_job(struct client_conn *conn, void (*work)(struct job *job),
+			 void (*done)(struct job *job))
 {
-	connection->is_job_running = true;
-	connection->job.work = work;
-	connection->job.done = done;
-	loop_offload(connection->remote->world.home, &connection->job);
+	conn->is_job_running = true;
+	conn->job.work = work;
+	conn->job.done = done;
+	loop_offload(conn->session->world.main_loop, &conn->job);
 }
 
-bool connection_end_job(struct connection *connection)
+bool client_conn_end_job(struct client_conn *conn)
 {
-	connection->is_job_running = false;
-	if (connection->state < CONNECTION_DETACHING)
+	conn->is_job_running = false;
+	if (conn->state < CLIENT_CONN_DETACHING)
 		return true;
-	loop_defer(connection->remote->world.home, &connection->teardown);
+	loop_defer(conn->session->world.main_loop, &conn->teardown);
 	return false;
 }
 
 static void deregister_work(struct job *job)
 {
-	struct connection *connection = container_of(job, struct connection, job);
-	struct link_domain *domain = connection->dialogue.channel.link->domain;
+	struct client_conn *conn = container_of(job, struct client_conn, job);
+	struct link_pd *pd = conn->ctrl.msgs.link->pd;
 
-	for (unsigned i = 0; i < connection->slot_count; i++)
-		if (connection->slots[i].pool_region != NULL)
-			domain->remove_region(domain, connection->slots[i].pool_region);
+	for (unsigned i = 0; i < conn->slot_count; i++)
+		if (conn->slots[i].pool_mr != NULL)
+			pd->dereg_mr(pd, conn->slots[i].pool_mr);
 }
 
 static void deregister_done(struct job *job)
 {
-	connection_end_job(container_of(job, struct connection, job));
+	client_conn_end_job(container_of(job, struct client_conn, job));
 }
 
-static void finish_closing(struct connection *connection)
+static void finish_closing(struct client_conn *conn)
 {
-	struct path *path = connection->path;
+	struct path *path = conn->path;
 
-	connection->state = CONNECTION_CLOSED;
-	if (connection->slots[0].lane != NULL)
-		list_append(&connection->remote->unfenced, &connection->unfenced_node);
+	conn->state = CLIENT_CONN_CLOSED;
+	if (conn->slots[0].io_queue != NULL)
+		list_append(&conn->session->unfenced, &conn->unfenced_node);
 	else
-		connection_release(connection);
+		client_conn_release(conn);
 	path_closed(path);
 }
 
-static bool is_waiting(const struct connection *connection)
+static bool is_waiting(const struct client_conn *conn)
 {
-	return connection->is_job_running || connection->attached_count > 0 ||
-	       connection->destroying.count > 0;
+	return conn->is_job_running || conn->attached_count > 0 || conn->destroying.count > 0;
 }
 
 static void tear_down(struct task *task)
 {
-	struct connection *connection = container_of(task, struct connection, teardown);
+	struct client_conn *conn = container_of(task, struct client_conn, teardown);
 
-	if (connection->state == CONNECTION_DETACHING && !is_waiting(connection)) {
-		connection->state = CONNECTION_DESTROYING;
-		for (unsigned i = 0; i < connection->slot_count; i++)
-			link_destroy(connection->slots[i].link, &connection->destroying);
+	if (conn->state == CLIENT_CONN_DETACHING && !is_waiting(conn)) {
+		conn->state = CLIENT_CONN_DESTROYING;
+		for (unsigned i = 0; i < conn->slot_count; i++)
+			link_destroy(conn->slots[i].link, &conn->destroying);
 	}
-	if (connection->state == CONNECTION_DESTROYING && !is_waiting(connection)) {
-		connection->state = CONNECTION_RELEASING;
-		if (connection->slot_count > 0)
-			connection_run_job(connection, deregister_work, deregister_done);
+	if (conn->state == CLIENT_CONN_DESTROYING && !is_waiting(conn)) {
+		conn->state = CLIENT_CONN_RELEASING;
+		if (conn->slot_count > 0)
+			client_conn_run_job(conn, deregister_work, deregister_done);
 	}
-	if (connection->state == CONNECTION_RELEASING && !is_waiting(connection)) {
-		connection->state = CONNECTION_HANGING_UP;
-		dialogue_end(&connection->dialogue, &connection->destroying);
+	if (conn->state == CLIENT_CONN_RELEASING && !is_waiting(conn)) {
+		conn->state = CLIENT_CONN_HANGING_UP;
+		ctrl_conn_end(&conn->ctrl, &conn->destroying);
 	}
-	if (connection->state == CONNECTION_HANGING_UP && !is_waiting(connection))
-		finish_closing(connection);
+	if (conn->state == CLIENT_CONN_HANGING_UP && !is_waiting(conn))
+		finish_closing(conn);
 }
 
-void connection_close(struct connection *connection)
+void client_conn_close(struct client_conn *conn)
 {
-	if (connection->state >= CONNECTION_DETACHING)
+	if (conn->state >= CLIENT_CONN_DETACHING)
 		return;
-	connection->state = CONNECTION_DETACHING;
-	timer_stop(&connection->join_deadline);
-	for (unsigned i = 0; i < connection->attached_count; i++)
-		lane_detach(connection->slots[i].lane);
-	loop_defer(connection->remote->world.home, &connection->teardown);
-	remote_review(connection->remote);
+	conn->state = CLIENT_CONN_DETACHING;
+	timer_stop(&conn->join_deadline);
+	for (unsigned i = 0; i < conn->attached_count; i++)
+		client_io_queue_detach(conn->slots[i].io_queue);
+	loop_defer(conn->session->world.main_loop, &conn->teardown);
+	client_session_review(conn->session);
 }
 
-static void close_for(struct connection *connection, int code, const struct error *error)
+static void close_for(struct client_conn *conn, int code, const struct error *error)
 {
-	bool was_up = connection->state == CONNECTION_UP;
+	bool was_up = conn->state == CLIENT_CONN_UP;
 
-	if (connection->state >= CONNECTION_DETACHING)
+	if (conn->state >= CLIENT_CONN_DETACHING)
 		return;
-	if (connection->dialogue.connect_time > 0)
-		path_note_connect_time(connection->path, connection->dialogue.connect_time);
-	connection_close(connection);
-	path_failed(connection->path, was_up, code, error);
+	if (conn->ctrl.connect_time > 0)
+		path_note_connect_time(conn->path, conn->ctrl.connect_time);
+	client_conn_close(conn);
+	path_failed(conn->path, was_up, code, error);
 }
 
-void connection_fail(void *context, int code, const struct error *error)
+void client_conn_fail(void *context, int code, const struct error *error)
 {
-	struct connection *connection = context;
+	struct client_conn *conn = context;
 
-	dialogue_fail(&connection->dialogue, code, error);
+	ctrl_conn_fail(&conn->ctrl, code, error);
 }
 
-static void on_dialogue_failed(void *context, int code, const struct error *error)
+static void on_ctrl_conn_failed(void *context, int code, const struct error *error)
 {
-	struct connection *connection = context;
+	struct client_conn *conn = context;
 
 	/* It has had an OPENED that we adopted, and no other instance is adopted while it is open.
 	 */
-	if (code == -ESHUTDOWN && connection->state == CONNECTION_UP)
-		connection->remote->continuity.is_synced_by_stop = true;
-	close_for(connection, code, error);
+	if (code == -ESHUTDOWN && conn->state == CLIENT_CONN_UP)
+		conn->session->resume_check.is_synced_by_stop = true;
+	close_for(conn, code, error);
 }
 
-/* Lanes. */
+/* I/O queues. */
 
-static void on_lane_broken(void *context, int code, const struct error *error)
+static void on_io_queue_broken(void *context, int code, const struct error *error)
 {
-	struct connection *connection = context;
+	struct client_conn *conn = context;
 
 	/* A reply told of lost writes, which holds whatever has become of the connection. */
 	if (code == -ESTALE)
-		remote_fail(connection->remote, code, error);
+		client_session_fail(conn->session, code, error);
 	else
-		connection_fail(connection, code, error);
+		client_conn_fail(conn, code, error);
 }
 
-static void on_lane_detached(void *context)
+static void on_io_queue_detached(void *context)
 {
-	struct connection *connection = context;
+	struct client_conn *conn = context;
 
-	connection->attached_count--;
-	loop_defer(connection->remote->world.home, &connection->teardown);
+	conn->attached_count--;
+	loop_defer(conn->session->world.main_loop, &conn->teardown);
 }
 
-void connection_attach_lanes(struct connection *connection)
+void client_conn_attach_io_queues(struct client_conn *conn)
 {
-	static const struct lane_events events = {on_lane_broken, on_lane_detached};
-	const struct wire_opened *opened = &connection->opened;
+	static const struct client_io_queue_events events = {on_io_queue_broken,
+							     on_io_queue_detached};
+	const struct wire_opened *opened = &conn->opened;
 	bool has_window = wire_has_flag(&opened->header, WIRE_OPENED_WINDOW_READS);
-	struct lane_setup setup = {
-		.path = connection->path->index,
+	struct client_io_queue_setup setup = {
+		.path = conn->path->index,
 		.staging_bytes = from_le32(opened->staging_bytes),
 		.window.bytes = has_window ? from_le64(opened->window_bytes) : 0,
 		.window.key = from_le32(opened->window_key),
-		.window.address = from_le64(connection->addresses.window),
+		.window.address = from_le64(conn->addresses.window),
 		.window.is_writable = wire_has_flag(&opened->header, WIRE_OPENED_WINDOW_WRITES),
 		.events = &events,
-		.context = connection,
+		.context = conn,
 	};
 
-	for (unsigned i = 0; i < connection->slot_count; i++) {
-		setup.queue = &connection->remote->queues[i];
-		setup.link = connection->slots[i].link;
-		setup.pool_region = connection->slots[i].pool_region;
-		setup.staging_key = from_le32(opened->lanes[i].staging_key);
-		setup.staging_address = from_le64(connection->addresses.staging[i]);
-		connection->slots[i].lane = lane_attach(&setup);
+	for (unsigned i = 0; i < conn->slot_count; i++) {
+		setup.queue = &conn->session->queues[i];
+		setup.link = conn->slots[i].link;
+		setup.pool_mr = conn->slots[i].pool_mr;
+		setup.staging_key = from_le32(opened->io_queues[i].staging_key);
+		setup.staging_address = from_le64(conn->addresses.staging[i]);
+		conn->slots[i].io_queue = client_io_queue_attach(&setup);
 	}
-	connection->attached_count = connection->slot_count;
-	connection->state = CONNECTION_UP;
-	timer_stop(&connection->join_deadline);
-	path_came_up(connection->path);
+	conn->attached_count = conn->slot_count;
+	conn->state = CLIENT_CONN_UP;
+	timer_stop(&conn->join_deadline);
+	path_came_up(conn->path);
 }
 
 /* Fences. Every path that is up asks, once, and the first answer counts. */
 
-static void ask_for_fences(struct connection *connection)
+static void ask_for_fences(struct client_conn *conn)
 {
 	unsigned count = 0;
 
-	list_for_each(closed, &connection->remote->unfenced, struct connection, unfenced_node) {
-		uint64_t *asker = &closed->fence_askers[connection->path->index];
+	list_for_each(closed, &conn->session->unfenced, struct client_conn, unfenced_node) {
+		uint64_t *asker = &closed->fence_askers[conn->path->index];
 
 		if (++count > FENCES_AT_ONCE)
 			break;
-		if (*asker != connection->generation)
-			channel_send_number(&connection->dialogue.channel, WIRE_FENCE,
-					    closed->generation);
-		*asker = connection->generation;
+		if (*asker != conn->generation)
+			ctrl_msg_send_number(&conn->ctrl.msgs, WIRE_FENCE, closed->generation);
+		*asker = conn->generation;
 	}
 }
 
-static void on_fenced(struct connection *connection, uint64_t generation)
+static void on_fenced(struct client_conn *conn, uint64_t generation)
 {
-	list_for_each(closed, &connection->remote->unfenced, struct connection, unfenced_node)
+	list_for_each(closed, &conn->session->unfenced, struct client_conn, unfenced_node)
 		if (closed->generation == generation)
-			connection_release(closed);
-	remote_review(connection->remote);
+			client_conn_release(closed);
+	client_session_review(conn->session);
 }
 
-void connection_review(struct connection *connection)
+void client_conn_review(struct client_conn *conn)
 {
-	const struct remote *remote = connection->remote;
-	bool has_standby = connection->state == CONNECTION_UP && remote_paths_up(remote) > 1;
+	const struct client_session *session = conn->session;
+	bool has_standby = conn->state == CLIENT_CONN_UP && client_session_paths_up(session) > 1;
 
-	connection->dialogue.heartbeat = has_standby ? MULTIPATH_HEARTBEAT : HEARTBEAT_DEFAULT;
-	connection->dialogue.heartbeat.lease = remote->settings.reconnect_timeout;
-	if (connection->state == CONNECTION_FOUND && remote_may_open(remote))
-		opening_send(connection);
-	if (connection->state == CONNECTION_UP)
-		ask_for_fences(connection);
+	conn->ctrl.heartbeat = has_standby ? MULTIPATH_HEARTBEAT : HEARTBEAT_DEFAULT;
+	conn->ctrl.heartbeat.lease = session->settings.reconnect_timeout;
+	if (conn->state == CLIENT_CONN_FOUND && client_session_may_open(session))
+		opening_send(conn);
+	if (conn->state == CLIENT_CONN_UP)
+		ask_for_fences(conn);
 }
 
 /* Messages. */
@@ -263,24 +262,24 @@ static const struct wire_checkpoint *checkpoint_in(const void *message)
 static int on_received(void *context, enum wire_type type, const void *message, size_t size,
 		       struct error *error)
 {
-	struct connection *connection = context;
-	struct remote *remote = connection->remote;
-	enum connection_state state = connection->state;
+	struct client_conn *conn = context;
+	struct client_session *session = conn->session;
+	enum client_conn_state state = conn->state;
 
-	if (state >= CONNECTION_DETACHING || (type == WIRE_PONG && state != CONNECTION_UP))
+	if (state >= CLIENT_CONN_DETACHING || (type == WIRE_PONG && state != CLIENT_CONN_UP))
 		return 0;
-	if (type == WIRE_EXPORT && state == CONNECTION_LOOKING_UP)
-		return opening_found(connection, message, size, error);
-	if (type == WIRE_OPENED && state == CONNECTION_OPENING)
-		return opening_opened(connection, message, size, error);
+	if (type == WIRE_EXPORT && state == CLIENT_CONN_LOOKING_UP)
+		return opening_found(conn, message, size, error);
+	if (type == WIRE_OPENED && state == CLIENT_CONN_OPENING)
+		return opening_opened(conn, message, size, error);
 	if (type == WIRE_PONG)
-		remote_note_size(remote, number_in(message));
-	else if (type == WIRE_CHECKPOINT && state > CONNECTION_OPENING)
-		continuity_note_checkpoint(&remote->continuity, checkpoint_in(message));
-	else if (type == WIRE_FENCED && state == CONNECTION_UP)
-		on_fenced(connection, number_in(message));
-	else if (type == WIRE_CLOSED && remote->stop_step == STOP_LEAVING)
-		remote_note_lease_free(remote);
+		client_session_note_size(session, number_in(message));
+	else if (type == WIRE_CHECKPOINT && state > CLIENT_CONN_OPENING)
+		resume_check_note_checkpoint(&session->resume_check, checkpoint_in(message));
+	else if (type == WIRE_FENCED && state == CLIENT_CONN_UP)
+		on_fenced(conn, number_in(message));
+	else if (type == WIRE_CLOSED && session->stop_step == STOP_LEAVING)
+		client_session_note_lease_free(session);
 	else
 		return wire_violation(error, "a message out of turn");
 	return 0;
@@ -288,28 +287,28 @@ static int on_received(void *context, enum wire_type type, const void *message, 
 
 static void on_ready(void *context)
 {
-	struct connection *connection = context;
+	struct client_conn *conn = context;
 
-	if (connection->state != CONNECTION_DIALLING)
+	if (conn->state != CLIENT_CONN_DIALLING)
 		return;
-	connection->state = CONNECTION_LOOKING_UP;
-	dialogue_send_name(&connection->dialogue, WIRE_LOOKUP,
-			   connection->remote->settings.export_names[connection->path->index]);
+	conn->state = CLIENT_CONN_LOOKING_UP;
+	ctrl_conn_send_name(&conn->ctrl, WIRE_LOOKUP,
+			    conn->session->settings.export_names[conn->path->index]);
 }
 
-struct connection *connection_start(struct path *path, uint64_t connect_timeout)
+struct client_conn *client_conn_start(struct path *path, uint64_t connect_timeout)
 {
-	static const struct dialogue_events events = {on_ready, on_received, on_dialogue_failed};
-	struct connection *connection = allocate(sizeof(*connection));
-	struct remote *remote = path->remote;
+	static const struct ctrl_conn_events events = {on_ready, on_received, on_ctrl_conn_failed};
+	struct client_conn *conn = allocate(sizeof(*conn));
+	struct client_session *session = path->session;
 
-	connection->remote = remote;
-	connection->path = path;
-	connection->teardown.run = tear_down;
-	connection->destroying.task = &connection->teardown;
-	dialogue_start(&connection->dialogue, remote->world.home,
-		       &remote->settings.destinations[path->index], connect_timeout, &events,
-		       connection);
-	connection_review(connection);
-	return connection;
+	conn->session = session;
+	conn->path = path;
+	conn->teardown.run = tear_down;
+	conn->destroying.task = &conn->teardown;
+	ctrl_conn_start(&conn->ctrl, session->world.main_loop,
+			&session->settings.destinations[path->index], connect_timeout, &events,
+			conn);
+	client_conn_review(conn);
+	return conn;
 }

@@ -1,6 +1,7 @@
 /*
- * One try of a path: a dialogue, and a lane for each queue in its domain. It fails as a whole. Once
- * closed, it lives on in remote->unfenced until the server has finished with what its lanes sent.
+ * One try of a path: a control connection, and an I/O queue for each queue in its domain. It fails
+ * as a whole. Once closed, it lives on in remote->unfenced until the server has finished with what
+ * its I/O queues sent.
  */
 #pragma once
 
@@ -8,39 +9,39 @@
 #include "client/lib/io_queue.h"
 
 struct path;
-struct remote;
+struct client_session;
 
-enum connection_state { /* what it waits for; it only ever moves down this list */
-	CONNECTION_DIALLING,
-	CONNECTION_LOOKING_UP,
-	CONNECTION_FOUND, /* the other paths' look-ups, and the remote's ticket */
-	CONNECTION_OPENING,
-	CONNECTION_REGISTERING,
-	CONNECTION_JOINING,
-	CONNECTION_UP,
-	CONNECTION_DETACHING,  /* its lanes to leave their links */
-	CONNECTION_DESTROYING, /* those links to be destroyed */
-	CONNECTION_RELEASING,  /* the pools to be deregistered */
-	CONNECTION_HANGING_UP, /* the control link to be destroyed */
-	CONNECTION_CLOSED,     /* the fence */
+enum client_conn_state { /* what it waits for; it only ever moves down this list */
+	CLIENT_CONN_DIALLING,
+	CLIENT_CONN_LOOKING_UP,
+	CLIENT_CONN_FOUND, /* the other paths' look-ups, and the session's lease state */
+	CLIENT_CONN_OPENING,
+	CLIENT_CONN_REGISTERING,
+	CLIENT_CONN_JOINING,
+	CLIENT_CONN_UP,
+	CLIENT_CONN_DETACHING,  /* its I/O queues to leave their links */
+	CLIENT_CONN_DESTROYING, /* those links to be destroyed */
+	CLIENT_CONN_RELEASING,  /* the pools to be deregistered */
+	CLIENT_CONN_HANGING_UP, /* the control link to be destroyed */
+	CLIENT_CONN_CLOSED,     /* the fence */
 };
 
-struct connection_slot {
-	struct link_region *pool_region;
+struct client_conn_slot {
+	struct link_mr *pool_mr;
 	struct link *link;
-	struct lane *lane;
+	struct client_io_queue *io_queue;
 };
 
-struct connection {
-	struct remote *remote;
+struct client_conn {
+	struct client_session *session;
 	struct path *path;
-	enum connection_state state;
-	struct dialogue dialogue;
+	enum client_conn_state state;
+	struct ctrl_conn ctrl;
 	struct wire_opened opened;
 	struct wire_addresses addresses; /* all 0 if the server sends none */
 	uint64_t generation;
 	uint64_t shown_serial; /* of the checkpoint in its OPEN */
-	struct connection_slot slots[WIRE_QUEUES_MAX];
+	struct client_conn_slot slots[WIRE_QUEUES_MAX];
 	unsigned slot_count;
 	unsigned joined_count, attached_count;
 	struct timer join_deadline;
@@ -56,30 +57,30 @@ struct connection {
 	uint64_t fence_askers[WIRE_PATHS_MAX]; /* the generation on each path that has asked */
 };
 
-struct connection *connection_start(struct path *path, uint64_t connect_timeout);
-/* Moves on from what the remote has held up: the ticket, fences, and the heartbeat's pace. */
-void connection_review(struct connection *connection);
-void connection_close(struct connection *connection);
-/* Ends a closed one: its pieces are sent again, or fail if the remote has. */
-void connection_release(struct connection *connection);
+struct client_conn *client_conn_start(struct path *path, uint64_t connect_timeout);
+/* Moves on from what the session has held up: the lease state, fences, and the heartbeat's pace. */
+void client_conn_review(struct client_conn *conn);
+void client_conn_close(struct client_conn *conn);
+/* Ends a closed one: its requests are sent again, or fail if the session has. */
+void client_conn_release(struct client_conn *conn);
 
 /* For one that has been opened. */
-bool connection_is_encrypted(const struct connection *connection);
-const char *connection_data_path(const struct connection *connection);
+bool client_conn_is_encrypted(const struct client_conn *conn);
+const char *client_conn_data_path(const struct client_conn *conn);
 
-/* opening.c: from LOOKUP to the lanes. An error fails the connection. */
+/* opening.c: from LOOKUP to the I/O queues. An error fails the connection. */
 
-int opening_found(struct connection *connection, const struct wire_export *export, size_t size,
+int opening_found(struct client_conn *conn, const struct wire_export *export, size_t size,
 		  struct error *error);
-void opening_send(struct connection *connection);
-int opening_opened(struct connection *connection, const struct wire_opened *opened, size_t size,
+void opening_send(struct client_conn *conn);
+int opening_opened(struct client_conn *conn, const struct wire_opened *opened, size_t size,
 		   struct error *error);
 
 /* For opening.c. */
 
-void connection_fail(void *context, int code, const struct error *error);
-void connection_run_job(struct connection *connection, void (*work)(struct job *job),
-			void (*done)(struct job *job));
+void client_conn_fail(void *context, int code, const struct error *error);
+void client_conn_run_job(struct client_conn *conn, void (*work)(struct job *job),
+			 void (*done)(struct job *job));
 /* For a job's done(): false if the connection is closing, which then goes on. */
-bool connection_end_job(struct connection *connection);
-void connection_attach_lanes(struct connection *connection);
+bool client_conn_end_job(struct client_conn *conn);
+void client_conn_attach_io_queues(struct client_conn *conn);

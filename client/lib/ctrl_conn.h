@@ -1,12 +1,12 @@
 /*
- * The client's end of a control link, on the home loop: it resolves, connects, agrees on a version,
+ * The client's end of a control link, on the main loop: it resolves, connects, agrees on a version,
  * authenticates, proves that a full packet gets through, and then keeps the heartbeat.
  */
 #pragma once
 
 #include "common/wire/ctrl_msg.h"
 
-/* How to reach a server. It outlives the dialogues that use it. */
+/* How to reach a server. It outlives the control connections that use it. */
 struct destination {
 	struct address address;
 	const struct transport *transport;
@@ -15,43 +15,44 @@ struct destination {
 	struct sockaddr_storage last_reached;
 };
 
-struct dialogue_events {
+struct ctrl_conn_events {
 	void (*ready)(void *context);
-	/* After ready(): every message but a refusal. An error fails the dialogue. */
+	/* After ready(): every message but a refusal. An error fails the control connection. */
 	int (*received)(void *context, enum wire_type type, const void *message, size_t size,
 			struct error *error);
-	/* Once and last. A refusal has the code of wire_reason_code(). May end the dialogue. */
+	/* Once and last. A refusal has the code of wire_reason_code(). May end the control
+	 * connection. */
 	void (*failed)(void *context, int code, const struct error *error);
 };
 
 /* The owner may change these at any time. */
 struct heartbeat {
 	uint64_t interval;
-	uint64_t patience; /* for an answer */
-	uint64_t lease;    /* what each ping asks for */
+	uint64_t timeout; /* for an answer */
+	uint64_t lease;   /* what each ping asks for */
 };
 
 #define HEARTBEAT_DEFAULT ((struct heartbeat){SECOND, 3 * SECOND, 0})
 #define CONNECT_TIMEOUT_DEFAULT (5 * SECOND)
 
-enum dialogue_state { /* what it waits for */
-	DIALOGUE_RESOLVING,
-	DIALOGUE_CONNECTING,
-	DIALOGUE_MOVING_ON, /* to the name's next address */
-	DIALOGUE_GREETING,
-	DIALOGUE_AUTHENTICATING,
-	DIALOGUE_PROBING,
-	DIALOGUE_READY,
+enum ctrl_conn_state { /* what it waits for */
+	CTRL_CONN_RESOLVING,
+	CTRL_CONN_CONNECTING,
+	CTRL_CONN_MOVING_ON, /* to the name's next address */
+	CTRL_CONN_HELLO,
+	CTRL_CONN_AUTHENTICATING,
+	CTRL_CONN_PROBING,
+	CTRL_CONN_READY,
 };
 
 struct lookup;
 
-struct dialogue {
-	struct channel channel;
+struct ctrl_conn {
+	struct ctrl_msgs msgs;
 	struct destination *destination;
-	const struct dialogue_events *events;
+	const struct ctrl_conn_events *events;
 	void *context;
-	enum dialogue_state state;
+	enum ctrl_conn_state state;
 	struct lookup *lookup;
 	struct resolved resolved; /* the name's addresses, which are tried in turn */
 	unsigned tried_count;
@@ -69,16 +70,17 @@ struct dialogue {
 	uint64_t silence;
 };
 
-void dialogue_start(struct dialogue *dialogue, struct loop *home, struct destination *destination,
-		    uint64_t connect_timeout, const struct dialogue_events *events, void *context);
+void ctrl_conn_start(struct ctrl_conn *ctrl, struct loop *main_loop,
+		     struct destination *destination, uint64_t connect_timeout,
+		     const struct ctrl_conn_events *events, void *context);
 /* Destroys the link and its domain, as link_destroy() does. Not within ready() or received(). */
-void dialogue_end(struct dialogue *dialogue, struct wait_group *group);
+void ctrl_conn_end(struct ctrl_conn *ctrl, struct wait_group *group);
 
 /* With the signature of a link's failure callbacks. */
-void dialogue_fail(void *context, int code, const struct error *error);
+void ctrl_conn_fail(void *context, int code, const struct error *error);
 
 /* For LIST and LOOKUP. */
-void dialogue_send_name(struct dialogue *dialogue, enum wire_type type, const char *name);
+void ctrl_conn_send_name(struct ctrl_conn *ctrl, enum wire_type type, const char *name);
 /* Sends an ECHO of WIRE_ECHO_BYTES, and checks its answer. */
-void dialogue_send_echo(struct dialogue *dialogue);
-int dialogue_check_echo(const void *message, size_t size, struct error *error);
+void ctrl_conn_send_echo(struct ctrl_conn *ctrl);
+int ctrl_conn_check_echo(const void *message, size_t size, struct error *error);

@@ -13,11 +13,11 @@ enum {
 	LARGE_ECHO_COUNT = 420, /* 4 MiB */
 };
 
-struct inquiry {
-	struct dialogue dialogue;
-	struct loop *home;
+struct discovery {
+	struct ctrl_conn ctrl;
+	struct loop *main_loop;
 	struct destination *destination;
-	const struct dialogue_events *events;
+	const struct ctrl_conn_events *events;
 	uint64_t give_up_at;
 	struct timer retry;
 	bool may_retry;
@@ -43,98 +43,99 @@ struct inquiry {
 
 static void ask(struct timer *timer)
 {
-	struct inquiry *inquiry = container_of(timer, struct inquiry, retry);
+	struct discovery *discovery = container_of(timer, struct discovery, retry);
 
-	inquiry->is_closed = false;
-	dialogue_start(&inquiry->dialogue, inquiry->home, inquiry->destination,
-		       CONNECT_TIMEOUT_DEFAULT, inquiry->events, inquiry);
+	discovery->is_closed = false;
+	ctrl_conn_start(&discovery->ctrl, discovery->main_loop, discovery->destination,
+			CONNECT_TIMEOUT_DEFAULT, discovery->events, discovery);
 }
 
-static void retry_or_stop(struct inquiry *inquiry)
+static void retry_or_stop(struct discovery *discovery)
 {
-	if (!inquiry->may_retry) {
-		loop_stop(inquiry->home);
+	if (!discovery->may_retry) {
+		loop_stop(discovery->main_loop);
 		return;
 	}
-	if (!inquiry->has_said_why)
-		log_info("waiting for %s", inquiry->error->text);
-	inquiry->has_said_why = true;
-	timer_start(&inquiry->retry, inquiry->home, RETRY_PAUSE);
+	if (!discovery->has_said_why)
+		log_info("waiting for %s", discovery->error->text);
+	discovery->has_said_why = true;
+	timer_start(&discovery->retry, discovery->main_loop, RETRY_PAUSE);
 }
 
-static void close_dialogue(struct task *task)
+static void close_ctrl_conn(struct task *task)
 {
-	struct inquiry *inquiry = container_of(task, struct inquiry, close);
+	struct discovery *discovery = container_of(task, struct discovery, close);
 
-	if (inquiry->closing.count == 0 && !inquiry->is_closed) {
-		inquiry->is_closed = true;
-		dialogue_end(&inquiry->dialogue, &inquiry->closing);
+	if (discovery->closing.count == 0 && !discovery->is_closed) {
+		discovery->is_closed = true;
+		ctrl_conn_end(&discovery->ctrl, &discovery->closing);
 	}
-	if (inquiry->closing.count == 0)
-		retry_or_stop(inquiry);
+	if (discovery->closing.count == 0)
+		retry_or_stop(discovery);
 }
 
 static void on_failed(void *context, int code, const struct error *error)
 {
-	struct inquiry *inquiry = context;
+	struct discovery *discovery = context;
 
-	inquiry->may_retry = code != -EACCES && inquiry->dialogue.state != DIALOGUE_READY &&
-			     loop_now(inquiry->home) < inquiry->give_up_at;
-	*inquiry->error = *error;
-	error_prefix(inquiry->error, code, "%s", address_text(&inquiry->destination->address).text);
-	inquiry->result = inquiry->is_answered ? 0 : code;
-	self_test_end(inquiry->test, &inquiry->closing);
-	close_dialogue(&inquiry->close);
+	discovery->may_retry = code != -EACCES && discovery->ctrl.state != CTRL_CONN_READY &&
+			       loop_now(discovery->main_loop) < discovery->give_up_at;
+	*discovery->error = *error;
+	error_prefix(discovery->error, code, "%s",
+		     address_text(&discovery->destination->address).text);
+	discovery->result = discovery->is_answered ? 0 : code;
+	self_test_end(discovery->test, &discovery->closing);
+	close_ctrl_conn(&discovery->close);
 }
 
-/* A dialogue has one way out, so success takes it too. */
-static int conclude(struct inquiry *inquiry, struct error *error)
+/* A control connection has one way out, so success takes it too. */
+static int conclude(struct discovery *discovery, struct error *error)
 {
-	inquiry->is_answered = true;
+	discovery->is_answered = true;
 	return error_set(error, -ECANCELED, "done");
 }
 
-static int run(struct inquiry *inquiry)
+static int run(struct discovery *discovery)
 {
-	inquiry->retry.expired = ask;
-	inquiry->close.run = close_dialogue;
-	inquiry->closing.task = &inquiry->close;
-	timer_start(&inquiry->retry, inquiry->home, 0);
-	loop_run(inquiry->home);
-	return inquiry->result;
+	discovery->retry.expired = ask;
+	discovery->close.run = close_ctrl_conn;
+	discovery->closing.task = &discovery->close;
+	timer_start(&discovery->retry, discovery->main_loop, 0);
+	loop_run(discovery->main_loop);
+	return discovery->result;
 }
 
 static void begin_list(void *context)
 {
-	struct inquiry *inquiry = context;
+	struct discovery *discovery = context;
 
-	dialogue_send_name(&inquiry->dialogue, WIRE_LIST, "");
+	ctrl_conn_send_name(&discovery->ctrl, WIRE_LIST, "");
 }
 
 static int on_listed(void *context, enum wire_type type, const void *message, size_t size,
 		     struct error *error)
 {
-	struct inquiry *inquiry = context;
+	struct discovery *discovery = context;
 	const struct wire_export *export = message;
 
 	if (type == WIRE_PONG)
 		return 0;
-	if (type != WIRE_EXPORT || ++inquiry->answer_count > EXPORTS_MAX)
+	if (type != WIRE_EXPORT || ++discovery->answer_count > EXPORTS_MAX)
 		return wire_violation(error, "something other than a list of exports");
 	if (export->name[0] == '\0')
-		return conclude(inquiry, error);
-	inquiry->each(inquiry->context, export);
-	dialogue_send_name(&inquiry->dialogue, WIRE_LIST, export->name);
+		return conclude(discovery, error);
+	discovery->each(discovery->context, export);
+	ctrl_conn_send_name(&discovery->ctrl, WIRE_LIST, export->name);
 	return 0;
 }
 
-int inquire_exports(struct loop *home, struct destination *destination, uint64_t wait,
+int inquire_exports(struct loop *main_loop, struct destination *destination, uint64_t wait,
 		    void (*each)(void *context, const struct wire_export *export), void *context,
 		    struct error *error)
 {
-	static const struct dialogue_events events = {begin_list, on_listed, on_failed};
-	struct inquiry inquiry = {
-		.home = home,
+	static const struct ctrl_conn_events events = {begin_list, on_listed, on_failed};
+	struct discovery discovery = {
+		.main_loop = main_loop,
 		.destination = destination,
 		.events = &events,
 		.give_up_at = time_add(clock_now(), wait),
@@ -143,53 +144,53 @@ int inquire_exports(struct loop *home, struct destination *destination, uint64_t
 		.context = context,
 	};
 
-	return run(&inquiry);
+	return run(&discovery);
 }
 
 static void send_echo(void *context)
 {
-	struct inquiry *inquiry = context;
+	struct discovery *discovery = context;
 	struct wire_header small = wire_header(WIRE_ECHO, 0);
 
-	inquiry->asked_at = clock_now();
-	if (inquiry->answer_count < SMALL_ECHO_COUNT)
-		channel_send(&inquiry->dialogue.channel, &small, sizeof(small));
+	discovery->asked_at = clock_now();
+	if (discovery->answer_count < SMALL_ECHO_COUNT)
+		ctrl_msg_send(&discovery->ctrl.msgs, &small, sizeof(small));
 	else
-		dialogue_send_echo(&inquiry->dialogue);
+		ctrl_conn_send_echo(&discovery->ctrl);
 }
 
 static int on_echoed(void *context, enum wire_type type, const void *message, size_t size,
 		     struct error *error)
 {
-	struct inquiry *inquiry = context;
-	struct echo_report *report = inquiry->report;
-	uint64_t round_trip = clock_now() - inquiry->asked_at;
+	struct discovery *discovery = context;
+	struct echo_report *report = discovery->report;
+	uint64_t round_trip = clock_now() - discovery->asked_at;
 
 	if (type == WIRE_PONG)
 		return 0;
-	if (inquiry->answer_count++ < SMALL_ECHO_COUNT) {
-		histogram_add(&inquiry->round_trips, round_trip);
-	} else if (dialogue_check_echo(message, size, error) == 0) {
+	if (discovery->answer_count++ < SMALL_ECHO_COUNT) {
+		histogram_add(&discovery->round_trips, round_trip);
+	} else if (ctrl_conn_check_echo(message, size, error) == 0) {
 		report->bytes += size;
 		report->transfer_time += round_trip;
 	} else {
 		return -EPROTO;
 	}
-	if (inquiry->answer_count < SMALL_ECHO_COUNT + LARGE_ECHO_COUNT) {
-		send_echo(inquiry);
+	if (discovery->answer_count < SMALL_ECHO_COUNT + LARGE_ECHO_COUNT) {
+		send_echo(discovery);
 		return 0;
 	}
-	report->facts = inquiry->dialogue.channel.link->facts;
-	report->round_trip = histogram_percentile(&inquiry->round_trips, 0.5);
-	return conclude(inquiry, error);
+	report->info = discovery->ctrl.msgs.link->info;
+	report->round_trip = histogram_percentile(&discovery->round_trips, 0.5);
+	return conclude(discovery, error);
 }
 
-int inquire_echo(struct loop *home, struct destination *destination, struct echo_report *report,
-		 struct error *error)
+int inquire_echo(struct loop *main_loop, struct destination *destination,
+		 struct echo_report *report, struct error *error)
 {
-	static const struct dialogue_events events = {send_echo, on_echoed, on_failed};
-	struct inquiry inquiry = {
-		.home = home,
+	static const struct ctrl_conn_events events = {send_echo, on_echoed, on_failed};
+	struct discovery discovery = {
+		.main_loop = main_loop,
 		.destination = destination,
 		.events = &events,
 		.error = error,
@@ -197,28 +198,28 @@ int inquire_echo(struct loop *home, struct destination *destination, struct echo
 	};
 
 	*report = (struct echo_report){0};
-	return run(&inquiry);
+	return run(&discovery);
 }
 
 static void on_tested(void *context, int result, const struct error *cause)
 {
-	struct inquiry *inquiry = context;
+	struct discovery *discovery = context;
 	struct error error = *cause;
 
-	dialogue_fail(&inquiry->dialogue, result < 0 ? result : conclude(inquiry, &error), &error);
+	ctrl_conn_fail(&discovery->ctrl, result < 0 ? result : conclude(discovery, &error), &error);
 }
 
 static void begin_self_test(void *context)
 {
-	struct inquiry *inquiry = context;
-	struct self_test_setup setup = {&inquiry->dialogue.channel, on_tested, inquiry};
+	struct discovery *discovery = context;
+	struct self_test_setup setup = {&discovery->ctrl.msgs, on_tested, discovery};
 	struct error error;
 
-	if (inquiry->dialogue.has_self_test)
-		inquiry->test = self_test_ask(&setup, inquiry->layout, self_test_bytes());
+	if (discovery->ctrl.has_self_test)
+		discovery->test = self_test_ask(&setup, discovery->layout, self_test_bytes());
 	else
 		on_tested(
-			inquiry,
+			discovery,
 			error_set(&error, -ENOTSUP,
 				  "the server is an older release, with no self-test; upgrade it"),
 			&error);
@@ -227,22 +228,22 @@ static void begin_self_test(void *context)
 static int on_test_message(void *context, enum wire_type type, const void *message, size_t size,
 			   struct error *error)
 {
-	struct inquiry *inquiry = context;
+	struct discovery *discovery = context;
 
-	return type == WIRE_PONG ? 0 : self_test_receive(inquiry->test, type, message, error);
+	return type == WIRE_PONG ? 0 : self_test_receive(discovery->test, type, message, error);
 }
 
-int inquire_self_test(struct loop *home, struct destination *destination, enum wire_layout layout,
-		      struct error *error)
+int inquire_self_test(struct loop *main_loop, struct destination *destination,
+		      enum wire_layout layout, struct error *error)
 {
-	static const struct dialogue_events events = {begin_self_test, on_test_message, on_failed};
-	struct inquiry inquiry = {
-		.home = home,
+	static const struct ctrl_conn_events events = {begin_self_test, on_test_message, on_failed};
+	struct discovery discovery = {
+		.main_loop = main_loop,
 		.destination = destination,
 		.events = &events,
 		.error = error,
 		.layout = layout,
 	};
 
-	return run(&inquiry);
+	return run(&discovery);
 }

@@ -10,158 +10,161 @@ enum {
 
 static_assert((int)DIRECT_ROOM <= (int)LINK_ROOM_MIN, "an idle link must take a piece");
 
-static uint8_t *piece_data(const struct piece *piece)
+static uint8_t *request_data(const struct io_request *req)
 {
-	return (uint8_t *)piece->op->data + piece->start;
+	return (uint8_t *)req->op->data + req->start;
 }
 
-static uint64_t piece_offset(const struct piece *piece)
+static uint64_t request_offset(const struct io_request *req)
 {
-	return piece->op->command == DISK_FLUSH ? 0 : piece->op->offset + piece->start;
+	return req->op->command == DISK_FLUSH ? 0 : req->op->offset + req->start;
 }
 
-static void take_piece(struct lane *lane, struct piece *piece, enum piece_state state)
+static void take_request(struct client_io_queue *io_queue, struct io_request *req,
+			 enum io_request_state state)
 {
-	assert(piece->state == PIECE_UNSENT);
-	piece->state = state;
-	piece->lane = lane;
-	piece->sent = loop_now(lane->setup.queue->loop);
-	list_remove(&piece->node);
-	list_append(state == PIECE_DIRECT ? &lane->direct : &lane->staged, &piece->node);
-	lane->piece_count++;
+	assert(req->state == REQUEST_UNSENT);
+	req->state = state;
+	req->io_queue = io_queue;
+	req->sent = loop_now(io_queue->setup.queue->loop);
+	list_remove(&req->node);
+	list_append(state == REQUEST_DIRECT ? &io_queue->direct : &io_queue->staged, &req->node);
+	io_queue->request_count++;
 }
 
-static void break_lane(void *context, int code, const struct error *error)
+static void break_io_queue(void *context, int code, const struct error *error)
 {
-	struct lane *lane = context;
+	struct client_io_queue *io_queue = context;
 
-	if (lane->failure != 0)
+	if (io_queue->failure != 0)
 		return;
-	lane->failure = code;
-	lane->error = *error;
-	lane->setup.queue->lanes[lane->setup.path] = NULL;
-	queue_schedule(lane->setup.queue);
-	loop_post(lane->setup.queue->home, &lane->broken);
+	io_queue->failure = code;
+	io_queue->error = *error;
+	io_queue->setup.queue->io_queues[io_queue->setup.path] = NULL;
+	queue_schedule(io_queue->setup.queue);
+	loop_post(io_queue->setup.queue->main_loop, &io_queue->broken);
 }
 
 /* The one-sided path. */
 
-static bool can_go_direct(const struct lane *lane, const struct piece *piece)
+static bool can_go_direct(const struct client_io_queue *io_queue, const struct io_request *req)
 {
-	const struct lane_window *window = &lane->setup.window;
-	const struct disk_op *op = piece->op;
+	const struct client_io_queue_window *window = &io_queue->setup.window;
+	const struct disk_op *op = req->op;
 	bool is_plain_write = op->command == DISK_WRITE && !(op->flags & DISK_FUA);
 
 	return (op->command == DISK_READ || (is_plain_write && window->is_writable)) &&
-	       range_fits(piece_offset(piece), piece->length, window->bytes);
+	       range_fits(request_offset(req), req->length, window->bytes);
 }
 
-static bool proves_itself(const struct lane *lane, const struct piece *piece)
+static bool proves_itself(const struct client_io_queue *io_queue, const struct io_request *req)
 {
-	const struct link_facts *facts = &lane->setup.link->facts;
+	const struct link_info *info = &io_queue->setup.link->info;
 
-	return piece->op->command == DISK_READ &&
-	       (!facts->has_unsure_reads || piece->length <= facts->mtu);
+	return req->op->command == DISK_READ &&
+	       (!info->has_unsure_reads || req->length <= info->mtu);
 }
 
-static void read_back(struct lane *lane, struct link_transfer transfer)
+static void read_back(struct client_io_queue *io_queue, struct link_transfer transfer)
 {
-	transfer.data = lane->setup.queue->pool + lane->setup.queue->pool_bytes;
+	transfer.data = io_queue->setup.queue->pool + io_queue->setup.queue->pool_bytes;
 	transfer.peer_address += transfer.length - 1;
 	transfer.length = 1;
 	transfer.notify = true;
-	link_read(lane->setup.link, &transfer);
+	link_read(io_queue->setup.link, &transfer);
 }
 
 /* A batch ends in a read, whose completion proves that all before it is in place. */
-static void post_held(struct lane *lane, bool ends_batch)
+static void post_held(struct client_io_queue *io_queue, bool ends_batch)
 {
-	const struct lane_setup *setup = &lane->setup;
-	struct piece *piece = lane->held;
+	const struct client_io_queue_setup *setup = &io_queue->setup;
+	struct io_request *req = io_queue->held;
 	struct link_transfer transfer = {
-		.region = setup->pool_region,
-		.data = piece_data(piece),
-		.length = piece->length,
+		.mr = setup->pool_mr,
+		.data = request_data(req),
+		.length = req->length,
 		.peer_key = setup->window.key,
-		.peer_address = setup->window.address + piece_offset(piece),
+		.peer_address = setup->window.address + request_offset(req),
 	};
 
-	lane->held = NULL;
-	lane->batch_bytes = ends_batch ? 0 : lane->batch_bytes;
-	piece->ends_batch = ends_batch;
-	transfer.notify = ends_batch && proves_itself(lane, piece);
-	if (piece->op->command == DISK_WRITE)
+	io_queue->held = NULL;
+	io_queue->batch_bytes = ends_batch ? 0 : io_queue->batch_bytes;
+	req->ends_batch = ends_batch;
+	transfer.notify = ends_batch && proves_itself(io_queue, req);
+	if (req->op->command == DISK_WRITE)
 		link_write(setup->link, &transfer);
 	else
 		link_read(setup->link, &transfer);
 	if (ends_batch && !transfer.notify)
-		read_back(lane, transfer);
+		read_back(io_queue, transfer);
 }
 
-static bool send_direct(struct lane *lane, struct piece *piece)
+static bool send_direct(struct client_io_queue *io_queue, struct io_request *req)
 {
-	if (link_room(lane->setup.link) < DIRECT_ROOM)
+	if (link_room(io_queue->setup.link) < DIRECT_ROOM)
 		return false;
-	if (lane->held != NULL)
-		post_held(lane, lane->batch_bytes >= BATCH_BYTES);
-	take_piece(lane, piece, PIECE_DIRECT);
-	lane->held = piece;
-	lane->batch_bytes += piece->length;
+	if (io_queue->held != NULL)
+		post_held(io_queue, io_queue->batch_bytes >= BATCH_BYTES);
+	take_request(io_queue, req, REQUEST_DIRECT);
+	io_queue->held = req;
+	io_queue->batch_bytes += req->length;
 	return true;
 }
 
 static void on_transferred(void *context)
 {
-	struct lane *lane = context;
+	struct client_io_queue *io_queue = context;
 
-	for (bool is_done = lane->failure != 0; !is_done;) {
-		struct piece *piece = list_first(&lane->direct, struct piece, node);
+	for (bool is_done = io_queue->failure != 0; !is_done;) {
+		struct io_request *req = list_first(&io_queue->direct, struct io_request, node);
 
-		assert(piece != NULL && piece != lane->held);
-		is_done = piece->ends_batch;
-		lane->piece_count--;
-		queue_complete(lane->setup.queue, piece, 0, 0);
+		assert(req != NULL && req != io_queue->held);
+		is_done = req->ends_batch;
+		io_queue->request_count--;
+		queue_complete(io_queue->setup.queue, req, 0, 0);
 	}
 }
 
 /* The staged path. */
 
-static size_t staging_need(const struct piece *piece)
+static size_t staging_need(const struct io_request *req)
 {
-	const struct disk_op *op = piece->op;
+	const struct disk_op *op = req->op;
 
 	if (op->command == DISK_EXTENTS)
 		return op->extent_count * sizeof(struct disk_extent);
-	return disk_op_has_payload(op) ? piece->length : 0;
+	return disk_op_has_payload(op) ? req->length : 0;
 }
 
-static bool is_inline(const struct piece *piece)
+static bool is_inline(const struct io_request *req)
 {
-	return staging_need(piece) > 0 && staging_need(piece) <= WIRE_INLINE_BYTES;
+	return staging_need(req) > 0 && staging_need(req) <= WIRE_INLINE_BYTES;
 }
 
-/* On a sealed link the pool is not registered, and has the address 0. */
-static void name_buffer(const struct lane *lane, const uint8_t *data, struct wire_request *request)
+/* On an encrypted link the pool is not registered, and has the address 0. */
+static void name_buffer(const struct client_io_queue *io_queue, const uint8_t *data,
+			struct wire_request *request)
 {
-	const struct link_region *region = lane->setup.pool_region;
+	const struct link_mr *mr = io_queue->setup.pool_mr;
 
-	request->buffer_key = to_le32(region != NULL ? region->key : 0);
+	request->buffer_key = to_le32(mr != NULL ? mr->key : 0);
 	request->buffer_address =
-		to_le64(region != NULL ? link_address_of(region, data)
-				       : (uint64_t)(data - lane->setup.queue->pool));
+		to_le64(mr != NULL ? link_address_of(mr, data)
+				   : (uint64_t)(data - io_queue->setup.queue->pool));
 }
 
-static struct wire_request encode_request(const struct lane *lane, const struct piece *piece)
+static struct wire_request encode_request(const struct client_io_queue *io_queue,
+					  const struct io_request *req)
 {
-	const struct queue *queue = lane->setup.queue;
-	const struct disk_op *op = piece->op;
+	const struct queue *queue = io_queue->setup.queue;
+	const struct disk_op *op = req->op;
 	struct wire_request request = {
 		.command = (uint8_t)op->command,
-		.flags = is_inline(piece) ? WIRE_REQUEST_INLINE : 0,
-		.tag = to_le16((uint16_t)(piece - queue->pieces)),
-		.length = to_le32(piece->length),
-		.offset = to_le64(piece_offset(piece)),
-		.staging_offset = to_le32((uint32_t)piece->staging_offset),
+		.flags = is_inline(req) ? WIRE_REQUEST_INLINE : 0,
+		.tag = to_le16((uint16_t)(req - queue->requests)),
+		.length = to_le32(req->length),
+		.offset = to_le64(request_offset(req)),
+		.staging_offset = to_le32((uint32_t)req->staging_offset),
 	};
 
 	if (disk_command_modifies(op->command))
@@ -169,70 +172,72 @@ static struct wire_request encode_request(const struct lane *lane, const struct 
 			(uint8_t)(op->command == DISK_ZERO ? op->flags : op->flags & DISK_FUA);
 	if (op->command == DISK_EXTENTS)
 		request.extent_count = to_le32(op->extent_count);
-	if (op->command == DISK_READ && !is_inline(piece))
-		name_buffer(lane, piece_data(piece), &request);
+	if (op->command == DISK_READ && !is_inline(req))
+		name_buffer(io_queue, request_data(req), &request);
 	return request;
 }
 
-static bool pack_request(struct lane *lane, const struct piece *piece)
+static bool pack_request(struct client_io_queue *io_queue, const struct io_request *req)
 {
-	bool is_write = piece->op->command == DISK_WRITE;
-	size_t inline_bytes = is_write && is_inline(piece) ? piece->length : 0;
-	bool needs_transfer = is_write && !is_inline(piece);
+	bool is_write = req->op->command == DISK_WRITE;
+	size_t inline_bytes = is_write && is_inline(req) ? req->length : 0;
+	bool needs_transfer = is_write && !is_inline(req);
 
-	if (needs_transfer && link_room(lane->setup.link) < DIRECT_ROOM)
+	if (needs_transfer && link_room(io_queue->setup.link) < DIRECT_ROOM)
 		return false;
 
-	struct wire_request *record = packer_add(&lane->packer, sizeof(*record) + inline_bytes);
+	struct wire_request *record = packer_add(&io_queue->packer, sizeof(*record) + inline_bytes);
 
 	if (record == NULL)
 		return false;
-	*record = encode_request(lane, piece);
+	*record = encode_request(io_queue, req);
 	if (needs_transfer)
-		packer_write(&lane->packer, &(struct link_transfer){
-						    .region = lane->setup.pool_region,
-						    .data = piece_data(piece),
-						    .length = piece->length,
-						    .peer_key = lane->setup.staging_key,
-						    .peer_address = lane->setup.staging_address +
-								    piece->staging_offset,
-					    });
+		packer_write(&io_queue->packer,
+			     &(struct link_transfer){
+				     .mr = io_queue->setup.pool_mr,
+				     .data = request_data(req),
+				     .length = req->length,
+				     .peer_key = io_queue->setup.staging_key,
+				     .peer_address =
+					     io_queue->setup.staging_address + req->staging_offset,
+			     });
 	else if (inline_bytes > 0)
-		memcpy(record + 1, piece_data(piece), inline_bytes);
+		memcpy(record + 1, request_data(req), inline_bytes);
 	return true;
 }
 
-static void return_staging(struct lane *lane, const struct piece *piece)
+static void return_staging(struct client_io_queue *io_queue, const struct io_request *req)
 {
-	if (staging_need(piece) > 0)
-		arena_give_back(&lane->staging, piece->staging_offset, staging_need(piece));
+	if (staging_need(req) > 0)
+		arena_give_back(&io_queue->staging, req->staging_offset, staging_need(req));
 }
 
-static bool send_staged(struct lane *lane, struct piece *piece)
+static bool send_staged(struct client_io_queue *io_queue, struct io_request *req)
 {
-	size_t need = staging_need(piece);
+	size_t need = staging_need(req);
 
-	piece->staging_offset = 0;
-	if (need > 0 && !arena_take(&lane->staging, need, &piece->staging_offset))
+	req->staging_offset = 0;
+	if (need > 0 && !arena_take(&io_queue->staging, need, &req->staging_offset))
 		return false;
-	if (!pack_request(lane, piece)) {
-		return_staging(lane, piece);
+	if (!pack_request(io_queue, req)) {
+		return_staging(io_queue, req);
 		return false;
 	}
-	take_piece(lane, piece, PIECE_STAGED);
+	take_request(io_queue, req, REQUEST_STAGED);
 	return true;
 }
 
-bool lane_send(struct lane *lane, struct piece *piece)
+bool client_io_queue_send(struct client_io_queue *io_queue, struct io_request *req)
 {
-	return can_go_direct(lane, piece) ? send_direct(lane, piece) : send_staged(lane, piece);
+	return can_go_direct(io_queue, req) ? send_direct(io_queue, req)
+					    : send_staged(io_queue, req);
 }
 
-void lane_flush(struct lane *lane)
+void client_io_queue_flush(struct client_io_queue *io_queue)
 {
-	if (lane->held != NULL)
-		post_held(lane, true);
-	packer_flush(&lane->packer);
+	if (io_queue->held != NULL)
+		post_held(io_queue, true);
+	packer_flush(&io_queue->packer);
 }
 
 /* Gives the number of extents, or 0 if they are not a valid answer to the operation. */
@@ -255,29 +260,29 @@ static uint32_t decode_extents(struct disk_op *op, const struct wire_extent *fro
 }
 
 /* Finishes with the staging area, and delivers what came inline. False if that is wrong. */
-static bool take_payload(struct lane *lane, struct piece *piece, int result, const void *payload,
-			 size_t bytes)
+static bool take_payload(struct client_io_queue *io_queue, struct io_request *req, int result,
+			 const void *payload, size_t bytes)
 {
-	struct disk_op *op = piece->op;
+	struct disk_op *op = req->op;
 
-	return_staging(lane, piece);
+	return_staging(io_queue, req);
 	if (result == 0 && op->command == DISK_EXTENTS) {
 		uint32_t count = decode_extents(op, payload, bytes);
 
 		op->extent_count = count > 0 ? count : op->extent_count;
 		return count > 0;
 	}
-	if (bytes !=
-	    (result == 0 && op->command == DISK_READ && is_inline(piece) ? piece->length : 0))
+	if (bytes != (result == 0 && op->command == DISK_READ && is_inline(req) ? req->length : 0))
 		return false;
 	if (bytes > 0)
-		memcpy(piece_data(piece), payload, bytes);
+		memcpy(request_data(req), payload, bytes);
 	return true;
 }
 
-static int take_reply(struct lane *lane, struct unpacker *message, struct error *error)
+static int take_reply(struct client_io_queue *io_queue, struct unpacker *message,
+		      struct error *error)
 {
-	struct queue *queue = lane->setup.queue;
+	struct queue *queue = io_queue->setup.queue;
 	const struct wire_reply *reply = unpacker_take(message, sizeof(*reply));
 	size_t bytes = reply != NULL ? from_le32(reply->inline_bytes) : 0;
 	const void *payload = unpacker_take(message, bytes);
@@ -286,9 +291,9 @@ static int take_reply(struct lane *lane, struct unpacker *message, struct error 
 		return wire_violation(error, "a reply that is cut short");
 
 	unsigned tag = from_le16(reply->tag), status = from_le16(reply->status);
-	struct piece *piece = tag < queue->depth ? &queue->pieces[tag] : NULL;
+	struct io_request *req = tag < queue->depth ? &queue->requests[tag] : NULL;
 
-	if (piece == NULL || piece->state != PIECE_STAGED || piece->lane != lane)
+	if (req == NULL || req->state != REQUEST_STAGED || req->io_queue != io_queue)
 		return wire_violation(error, "a reply to no request");
 	if (status == WIRE_SYNC_FAILED || status == WIRE_SHRUNK)
 		return error_set(error, -ESTALE,
@@ -296,108 +301,110 @@ static int take_reply(struct lane *lane, struct unpacker *message, struct error 
 				 "then attach afresh and check the file system",
 				 status == WIRE_SHRUNK ? "the export has shrunk"
 						       : "a sync of the export failed");
-	if (!take_payload(lane, piece, wire_status_code(status), payload, bytes))
+	if (!take_payload(io_queue, req, wire_status_code(status), payload, bytes))
 		return wire_violation(error, "a reply whose payload does not fit its request");
-	lane->piece_count--;
-	queue_complete(queue, piece, wire_status_code(status),
+	io_queue->request_count--;
+	queue_complete(queue, req, wire_status_code(status),
 		       from_le32(reply->disk_us) * MICROSECOND);
 	return 0;
 }
 
 static void on_received(void *context, void *bytes, size_t size)
 {
-	struct lane *lane = context;
+	struct client_io_queue *io_queue = context;
 	struct unpacker message = {bytes, size};
 	struct error error;
 
-	while (message.left > 0 && lane->failure == 0) {
-		int err = take_reply(lane, &message, &error);
+	while (message.left > 0 && io_queue->failure == 0) {
+		int err = take_reply(io_queue, &message, &error);
 
 		if (err < 0)
-			break_lane(lane, err, &error);
+			break_io_queue(io_queue, err, &error);
 	}
 }
 
 static void on_writable(void *context)
 {
-	struct lane *lane = context;
+	struct client_io_queue *io_queue = context;
 
-	queue_schedule(lane->setup.queue);
+	queue_schedule(io_queue->setup.queue);
 }
 
 /* Orders from home, and reports to it. */
 
 static void on_attach(struct task *task)
 {
-	static const struct link_user user = {on_received, on_transferred, on_writable, break_lane};
-	struct lane *lane = container_of(task, struct lane, attach);
-	struct queue *queue = lane->setup.queue;
+	static const struct link_user user = {on_received, on_transferred, on_writable,
+					      break_io_queue};
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, attach);
+	struct queue *queue = io_queue->setup.queue;
 
-	queue->lanes[lane->setup.path] = lane;
-	link_start(lane->setup.link, queue->loop, &user, lane);
+	queue->io_queues[io_queue->setup.path] = io_queue;
+	link_start(io_queue->setup.link, queue->loop, &user, io_queue);
 	queue_schedule(queue);
 }
 
 static void on_detach(struct task *task)
 {
-	struct lane *lane = container_of(task, struct lane, detach);
-	struct queue *queue = lane->setup.queue;
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, detach);
+	struct queue *queue = io_queue->setup.queue;
 
-	link_stop(lane->setup.link);
-	queue->lanes[lane->setup.path] = NULL;
+	link_stop(io_queue->setup.link);
+	queue->io_queues[io_queue->setup.path] = NULL;
 	queue_schedule(queue);
-	loop_post(queue->home, &lane->detached);
+	loop_post(queue->main_loop, &io_queue->detached);
 }
 
 static void on_release(struct task *task)
 {
-	struct lane *lane = container_of(task, struct lane, release);
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, release);
 
-	queue_replay(lane->setup.queue, &lane->staged);
-	queue_replay(lane->setup.queue, &lane->direct);
-	arena_destroy(&lane->staging);
-	free(lane);
+	queue_replay(io_queue->setup.queue, &io_queue->staged);
+	queue_replay(io_queue->setup.queue, &io_queue->direct);
+	arena_destroy(&io_queue->staging);
+	free(io_queue);
 }
 
 static void report_broken(struct task *task)
 {
-	struct lane *lane = container_of(task, struct lane, broken);
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, broken);
 
-	lane->setup.events->broken(lane->setup.context, lane->failure, &lane->error);
+	io_queue->setup.events->broken(io_queue->setup.context, io_queue->failure,
+				       &io_queue->error);
 }
 
 static void report_detached(struct task *task)
 {
-	struct lane *lane = container_of(task, struct lane, detached);
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, detached);
 
-	lane->setup.events->detached(lane->setup.context);
+	io_queue->setup.events->detached(io_queue->setup.context);
 }
 
-struct lane *lane_attach(const struct lane_setup *setup)
+struct client_io_queue *client_io_queue_attach(const struct client_io_queue_setup *setup)
 {
-	struct lane *lane = allocate(sizeof(*lane));
+	struct client_io_queue *io_queue = allocate(sizeof(*io_queue));
 
-	lane->setup = *setup;
-	lane->packer.link = setup->link;
-	lane->backlog.best = FOREVER;
-	lane->attach.run = on_attach;
-	lane->detach.run = on_detach;
-	lane->release.run = on_release;
-	lane->broken.run = report_broken;
-	lane->detached.run = report_detached;
-	arena_init(&lane->staging, setup->staging_bytes);
-	list_init(&lane->staged);
-	list_init(&lane->direct);
-	loop_post(setup->queue->loop, &lane->attach);
-	return lane;
+	io_queue->setup = *setup;
+	io_queue->packer.link = setup->link;
+	io_queue->backlog.best = FOREVER;
+	io_queue->attach.run = on_attach;
+	io_queue->detach.run = on_detach;
+	io_queue->release.run = on_release;
+	io_queue->broken.run = report_broken;
+	io_queue->detached.run = report_detached;
+	arena_init(&io_queue->staging, setup->staging_bytes);
+	list_init(&io_queue->staged);
+	list_init(&io_queue->direct);
+	loop_post(setup->queue->loop, &io_queue->attach);
+	return io_queue;
 }
 
-void lane_detach(struct lane *lane)
+void client_io_queue_detach(struct client_io_queue *io_queue)
 {
-	loop_post(lane->setup.queue->loop, &lane->detach);
+	loop_post(io_queue->setup.queue->loop, &io_queue->detach);
 }
 
-void lane_release(struct lane *lane)
+void client_io_queue_release(struct client_io_queue *io_queue)
 {
-	loop_post(lane->setup.queue->loop, &lane->release);
+	loop_post(io_queue->setup.queue->loop, &io_queue->release);
 }

@@ -1,120 +1,123 @@
 #include "client/lib/lease_state.h"
 
 enum {
-	TICKETS_MAX = 64 /* for one export, on one host */
+	LEASE_STATES_MAX = 64 /* for one export, on one host */
 };
 
-/* One wait serves every holder that is dying, so `flags` gains RECORD_NO_WAIT after the first. */
-static int open_record(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
-		       unsigned number, unsigned *flags, struct error *error)
+/* One wait serves every holder that is dying, so `flags` gains STATE_FILE_NO_WAIT after the first.
+ */
+static int open_state_file(struct lease_state *lease_state, const struct state_store *state_store,
+			   const struct id *export, unsigned number, unsigned *flags,
+			   struct error *error)
 {
 	char name[64];
 
-	*ticket = (struct ticket){0};
+	*lease_state = (struct lease_state){0};
 	text_format(name, sizeof(name), "writer-%s-%u", id_text(export).text, number);
 
-	int err = keeper->open(keeper, name, *flags, &ticket->record, error);
+	int err = state_store->open(state_store, name, *flags, &lease_state->file, error);
 
 	if (err == -EBUSY)
-		*flags |= RECORD_NO_WAIT;
+		*flags |= STATE_FILE_NO_WAIT;
 	return err;
 }
 
 /* Gives -EBUSY if there is none. */
-static int open_free_record(struct ticket *ticket, const struct keeper *keeper,
-			    const struct id *export, unsigned flags, struct error *error)
+static int open_free_state_file(struct lease_state *lease_state,
+				const struct state_store *state_store, const struct id *export,
+				unsigned flags, struct error *error)
 {
-	for (unsigned i = 0; i < TICKETS_MAX; i++) {
-		int err = open_record(ticket, keeper, export, i, &flags, error);
+	for (unsigned i = 0; i < LEASE_STATES_MAX; i++) {
+		int err = open_state_file(lease_state, state_store, export, i, &flags, error);
 
-		if (err != -EBUSY && (err != -ENOENT || (flags & RECORD_CREATE)))
+		if (err != -EBUSY && (err != -ENOENT || (flags & STATE_FILE_CREATE)))
 			return err;
 	}
 	return error_set(error, -EBUSY,
 			 "%d clients on this host write to this export; stop one of them",
-			 TICKETS_MAX);
+			 LEASE_STATES_MAX);
 }
 
-static int load(struct ticket *ticket, struct error *error)
+static int load(struct lease_state *lease_state, struct error *error)
 {
 	json_object *fields;
-	int err = fields_load(ticket->record, &fields, error);
+	int err = state_json_load(lease_state->file, &fields, error);
 
 	if (err < 0)
 		return err;
-	ticket->is_new = fields == NULL;
-	if (ticket->is_new)
-		ticket->token = id_random();
-	else if (!fields_get_id(fields, "token", &ticket->token) ||
-		 !fields_get_number(fields, "run", &ticket->run) ||
-		 !fields_get_number(fields, "epoch", &ticket->epoch) ||
-		 !fields_get_id(fields, "cache", &ticket->cache))
-		err = fields_damaged(ticket->record, error);
+	lease_state->is_new = fields == NULL;
+	if (lease_state->is_new)
+		lease_state->token = id_random();
+	else if (!state_json_get_id(fields, "token", &lease_state->token) ||
+		 !state_json_get_number(fields, "run", &lease_state->run) ||
+		 !state_json_get_number(fields, "epoch", &lease_state->epoch) ||
+		 !state_json_get_id(fields, "cache", &lease_state->cache))
+		err = state_json_damaged(lease_state->file, error);
 	/* The first release kept none. */
-	if (fields_get_id(fields, "branch", &ticket->checkpoint.branch))
-		fields_get_number(fields, "serial", &ticket->checkpoint.serial);
+	if (state_json_get_id(fields, "branch", &lease_state->checkpoint.branch))
+		state_json_get_number(fields, "serial", &lease_state->checkpoint.serial);
 	json_object_put(fields);
 	return err;
 }
 
-int ticket_save(const struct ticket *ticket, struct error *error)
+int lease_state_save(const struct lease_state *lease_state, struct error *error)
 {
-	json_object *fields = fields_create();
+	json_object *fields = state_json_create();
 
-	fields_put_id(fields, "token", &ticket->token);
-	fields_put_number(fields, "run", ticket->run);
-	fields_put_number(fields, "epoch", ticket->epoch);
-	fields_put_id(fields, "cache", &ticket->cache);
-	fields_put_id(fields, "branch", &ticket->checkpoint.branch);
-	fields_put_number(fields, "serial", ticket->checkpoint.serial);
-	return fields_save(ticket->record, fields, error);
+	state_json_put_id(fields, "token", &lease_state->token);
+	state_json_put_number(fields, "run", lease_state->run);
+	state_json_put_number(fields, "epoch", lease_state->epoch);
+	state_json_put_id(fields, "cache", &lease_state->cache);
+	state_json_put_id(fields, "branch", &lease_state->checkpoint.branch);
+	state_json_put_number(fields, "serial", lease_state->checkpoint.serial);
+	return state_json_save(lease_state->file, fields, error);
 }
 
-static int begin_run(struct ticket *ticket, uint64_t epoch, struct error *error)
+static int begin_run(struct lease_state *lease_state, uint64_t epoch, struct error *error)
 {
-	ticket->run++;
-	ticket->epoch = epoch;
-	return ticket_save(ticket, error);
+	lease_state->run++;
+	lease_state->epoch = epoch;
+	return lease_state_save(lease_state, error);
 }
 
-int ticket_take(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
-		struct error *error)
+int lease_state_take(struct lease_state *lease_state, const struct state_store *state_store,
+		     const struct id *export, struct error *error)
 {
-	int err = open_free_record(ticket, keeper, export, 0, error);
+	int err = open_free_state_file(lease_state, state_store, export, 0, error);
 
 	if (err == -EBUSY)
-		err = open_free_record(ticket, keeper, export, RECORD_CREATE | RECORD_NO_WAIT,
-				       error);
+		err = open_free_state_file(lease_state, state_store, export,
+					   STATE_FILE_CREATE | STATE_FILE_NO_WAIT, error);
 	if (err == 0)
-		err = load(ticket, error);
+		err = load(lease_state, error);
 	if (err == 0)
-		err = begin_run(ticket, 0, error);
+		err = begin_run(lease_state, 0, error);
 	if (err < 0)
-		ticket_put_back(ticket, ticket->is_new);
+		lease_state_put_back(lease_state, lease_state->is_new);
 	return err;
 }
 
-int ticket_resume(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
-		  uint64_t epoch, struct error *error)
+int lease_state_resume(struct lease_state *lease_state, const struct state_store *state_store,
+		       const struct id *export, uint64_t epoch, struct error *error)
 {
 	bool has_seen_other = false;
 	unsigned flags = 0;
 
-	for (unsigned i = 0; i < TICKETS_MAX; i++) {
-		int err = open_record(ticket, keeper, export, i, &flags, error);
+	for (unsigned i = 0; i < LEASE_STATES_MAX; i++) {
+		int err = open_state_file(lease_state, state_store, export, i, &flags, error);
 
 		if (err == -EBUSY || err == -ENOENT)
 			continue;
 		if (err == 0)
-			err = load(ticket, error);
+			err = load(lease_state, error);
 
-		bool is_match = err == 0 && epoch != 0 && ticket->epoch == epoch;
+		bool is_match = err == 0 && epoch != 0 && lease_state->epoch == epoch;
 
 		if (is_match)
-			err = begin_run(ticket, epoch, error);
+			err = begin_run(lease_state, epoch, error);
 		if (is_match && err == 0)
 			return 0;
-		ticket_put_back(ticket, ticket->is_new);
+		lease_state_put_back(lease_state, lease_state->is_new);
 		if (err < 0)
 			return err;
 		has_seen_other = true;
@@ -129,9 +132,9 @@ int ticket_resume(struct ticket *ticket, const struct keeper *keeper, const stru
 		"resumed; give the same --state-dir, or unmount and attach afresh");
 }
 
-void ticket_put_back(struct ticket *ticket, bool should_destroy)
+void lease_state_put_back(struct lease_state *lease_state, bool should_destroy)
 {
-	if (ticket->record != NULL)
-		ticket->record->close(ticket->record, should_destroy);
-	ticket->record = NULL;
+	if (lease_state->file != NULL)
+		lease_state->file->close(lease_state->file, should_destroy);
+	lease_state->file = NULL;
 }

@@ -4,8 +4,8 @@
 #include "common/state/state_json.h"
 #include "common/wire/wire.h"
 
-struct ticket {
-	struct record *record; /* NULL if there is none */
+struct lease_state {
+	struct state_file *file; /* NULL if there is none */
 	bool is_new;
 	struct id token;
 	uint64_t run;
@@ -14,16 +14,18 @@ struct ticket {
 	struct checkpoint checkpoint;
 };
 
-/* Both take a ticket for this export that no running client holds, and count a new run in it. */
-
-/* For a new lease. Makes a ticket if there is none. */
-int ticket_take(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
-		struct error *error);
-/* Only the ticket of that lease will do: one that has served a later writer here is no longer it.
+/* Both take a lease state for this export that no running client holds, and count a new run in it.
  */
-int ticket_resume(struct ticket *ticket, const struct keeper *keeper, const struct id *export,
-		  uint64_t epoch, struct error *error);
 
-int ticket_save(const struct ticket *ticket, struct error *error);
+/* For a new lease. Makes a lease state if there is none. */
+int lease_state_take(struct lease_state *lease_state, const struct state_store *state_store,
+		     const struct id *export, struct error *error);
+/* Only the lease state of that lease will do: one that has served a later writer here is no longer
+ * it.
+ */
+int lease_state_resume(struct lease_state *lease_state, const struct state_store *state_store,
+		       const struct id *export, uint64_t epoch, struct error *error);
+
+int lease_state_save(const struct lease_state *lease_state, struct error *error);
 /* Destroy it once no lease can be held with it. */
-void ticket_put_back(struct ticket *ticket, bool should_destroy);
+void lease_state_put_back(struct lease_state *lease_state, bool should_destroy);

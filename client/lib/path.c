@@ -18,12 +18,12 @@ enum {
 
 bool path_is_up(const struct path *path)
 {
-	return path->connection != NULL && path->connection->state == CONNECTION_UP;
+	return path->conn != NULL && path->conn->state == CLIENT_CONN_UP;
 }
 
 struct address_text path_name(const struct path *path)
 {
-	return address_text(&path->remote->settings.destinations[path->index].address);
+	return address_text(&path->session->settings.destinations[path->index].address);
 }
 
 static uint64_t short_timeout(const struct path *path)
@@ -54,46 +54,46 @@ static void dial(struct timer *timer)
 {
 	struct path *path = container_of(timer, struct path, retry);
 
-	path->dialled = loop_now(path->remote->world.home);
-	path->connection = connection_start(path, connect_timeout(path));
+	path->dialled = loop_now(path->session->world.main_loop);
+	path->conn = client_conn_start(path, connect_timeout(path));
 }
 
-void path_start(struct path *path, struct remote *remote, unsigned index)
+void path_start(struct path *path, struct client_session *session, unsigned index)
 {
-	path->remote = remote;
+	path->session = session;
 	path->index = index;
-	path->since = loop_now(remote->world.home);
+	path->since = loop_now(session->world.main_loop);
 	path->retry.expired = dial;
-	timer_start(&path->retry, remote->world.home, 0);
+	timer_start(&path->retry, session->world.main_loop, 0);
 }
 
 void path_stop(struct path *path)
 {
 	timer_stop(&path->retry);
-	if (path->connection != NULL)
-		connection_close(path->connection);
+	if (path->conn != NULL)
+		client_conn_close(path->conn);
 }
 
 void path_came_up(struct path *path)
 {
-	struct remote *remote = path->remote;
-	const char *notice = path->connection->opened.notice;
+	struct client_session *session = path->session;
+	const char *notice = path->conn->opened.notice;
 
-	if (remote->state == REMOTE_LIVE)
+	if (session->state == CLIENT_SESSION_LIVE)
 		log_limited(LOG_LEVEL_INFO, "path %s is up", path_name(path).text);
 	if (notice[0] != '\0' && strcmp(notice, path->notice.text) != 0)
 		log_warning("%s: %s", path_name(path).text, notice);
 	text_copy(path->notice.text, sizeof(path->notice.text), notice);
 	path->has_been_up = true;
-	path->since = loop_now(remote->world.home);
-	remote_review(remote);
+	path->since = loop_now(session->world.main_loop);
+	client_session_review(session);
 }
 
 void path_log_start(const struct path *path)
 {
-	const struct remote *remote = path->remote;
-	bool is_told = remote->state == REMOTE_FAILED &&
-		       strcmp(path->last_error.text, remote->last_error.text) == 0;
+	const struct client_session *session = path->session;
+	bool is_told = session->state == CLIENT_SESSION_FAILED &&
+		       strcmp(path->last_error.text, session->last_error.text) == 0;
 
 	if (path->last_code != 0 && !path_is_up(path) && !is_told)
 		log_warning("path down: %s", path->last_error.text);
@@ -101,13 +101,13 @@ void path_log_start(const struct path *path)
 
 static void log_failure(const struct path *path, bool was_up, const struct error *error)
 {
-	const struct remote *remote = path->remote;
+	const struct client_session *session = path->session;
 	bool is_news = strcmp(error->text, path->last_error.text) != 0;
 
-	if (remote->state == REMOTE_STARTING) {
-		if (is_news && timer_is_running(&remote->give_up) && path->last_code != -EACCES)
+	if (session->state == CLIENT_SESSION_STARTING) {
+		if (is_news && timer_is_running(&session->give_up) && path->last_code != -EACCES)
 			log_limited(LOG_LEVEL_INFO, "waiting for %s", error->text);
-	} else if (remote_paths_up(remote) > 0) {
+	} else if (client_session_paths_up(session) > 0) {
 		if (was_up || is_news)
 			log_limited(path->last_code == -ESHUTDOWN ? LOG_LEVEL_INFO
 								  : LOG_LEVEL_WARNING,
@@ -119,11 +119,11 @@ static void log_failure(const struct path *path, bool was_up, const struct error
 
 void path_failed(struct path *path, bool was_up, int code, const struct error *cause)
 {
-	struct remote *remote = path->remote;
-	uint64_t now = loop_now(remote->world.home);
+	struct client_session *session = path->session;
+	uint64_t now = loop_now(session->world.main_loop);
 	struct error error;
 
-	if (!remote_may_connect(remote))
+	if (!client_session_may_connect(session))
 		return;
 	/* It may quote the server, and is kept for more than the log. */
 	text_escape(error.text, sizeof(error.text), cause->text);
@@ -134,12 +134,13 @@ void path_failed(struct path *path, bool was_up, int code, const struct error *c
 	path->last_code = code;
 	survey_note_failure(path);
 	/* A target that has never worked may be a mistake, and one that works has the last word. */
-	if (code == -ESTALE && (was_up || (path->has_been_up && remote_paths_up(remote) == 0)))
-		remote_fail(remote, code, &error);
+	if (code == -ESTALE &&
+	    (was_up || (path->has_been_up && client_session_paths_up(session) == 0)))
+		client_session_fail(session, code, &error);
 	else
 		log_failure(path, was_up, &error);
 	path->last_error = error;
-	remote_note_failure(remote, code, &error);
+	client_session_note_failure(session, code, &error);
 }
 
 static uint64_t backoff(const struct path *path)
@@ -154,12 +155,12 @@ static uint64_t backoff(const struct path *path)
 
 void path_closed(struct path *path)
 {
-	struct remote *remote = path->remote;
-	uint64_t now = loop_now(remote->world.home);
+	struct client_session *session = path->session;
+	uint64_t now = loop_now(session->world.main_loop);
 	uint64_t next = path->dialled + backoff(path);
 
-	path->connection = NULL;
-	if (remote_may_connect(remote))
-		timer_start(&path->retry, remote->world.home, next - min_u64(next, now));
-	remote_review(remote);
+	path->conn = NULL;
+	if (client_session_may_connect(session))
+		timer_start(&path->retry, session->world.main_loop, next - min_u64(next, now));
+	client_session_review(session);
 }

@@ -4,9 +4,9 @@
 #include "client/lib/conn.h"
 
 struct path {
-	struct remote *remote;
+	struct client_session *session;
 	unsigned index;
-	struct connection *connection; /* NULL between tries */
+	struct client_conn *conn; /* NULL between tries */
 	struct timer retry;
 	uint64_t dialled;
 	unsigned failure_count; /* since it was last up for a while */
@@ -18,10 +18,10 @@ struct path {
 	struct error notice; /* the server's, as last logged */
 };
 
-void path_start(struct path *path, struct remote *remote, unsigned index);
+void path_start(struct path *path, struct client_session *session, unsigned index);
 /* Dials no more. It has ended once `connection` is NULL. */
 void path_stop(struct path *path);
-/* For the end of a start: logs why it is down, unless that is the remote's own failure. */
+/* For the end of a start: logs why it is down, unless that is the session's own failure. */
 void path_log_start(const struct path *path);
 bool path_is_up(const struct path *path);
 struct address_text path_name(const struct path *path);

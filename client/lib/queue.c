@@ -13,7 +13,7 @@ struct progress {
 	struct list active_node;
 	uint64_t submitted;
 	uint32_t cut_bytes;
-	uint32_t piece_count; /* unfinished */
+	uint32_t request_count; /* unfinished */
 	int result;
 };
 
@@ -54,17 +54,17 @@ static void submit(struct disk *disk, struct disk_op *op)
 	queue_schedule(queue);
 }
 
-static void note_durability(struct ledger *ledger, const struct piece *piece)
+static void note_durability(struct flush_tracker *flush_tracker, const struct io_request *req)
 {
-	if (disk_command_modifies(piece->op->command) && !(piece->op->flags & DISK_FUA))
-		atomic_fetch_add(&ledger->written, 1);
-	if (piece->op->command != DISK_FLUSH)
+	if (disk_command_modifies(req->op->command) && !(req->op->flags & DISK_FUA))
+		atomic_fetch_add(&flush_tracker->written, 1);
+	if (req->op->command != DISK_FLUSH)
 		return;
 
-	uint64_t flushed = atomic_load(&ledger->flushed);
+	uint64_t flushed = atomic_load(&flush_tracker->flushed);
 
-	while (flushed < piece->flush_mark &&
-	       !atomic_compare_exchange_weak(&ledger->flushed, &flushed, piece->flush_mark))
+	while (flushed < req->flush_mark &&
+	       !atomic_compare_exchange_weak(&flush_tracker->flushed, &flushed, req->flush_mark))
 		continue;
 }
 
@@ -79,128 +79,129 @@ static void finish_op(struct queue *queue, struct disk_op *op)
 	op->done(op, progress->result);
 }
 
-static void finish_piece(struct queue *queue, struct piece *piece, int result)
+static void finish_request(struct queue *queue, struct io_request *req, int result)
 {
-	struct disk_op *op = piece->op;
+	struct disk_op *op = req->op;
 	struct progress *progress = progress_of(op);
 
 	if (result == 0)
-		note_durability(queue->ledger, piece);
+		note_durability(queue->flush_tracker, req);
 	else if (progress->result == 0)
 		progress->result = result;
-	list_remove(&piece->node);
-	*piece = (struct piece){.state = PIECE_FREE};
-	list_insert_after(&queue->free_pieces, &piece->node);
-	if (--progress->piece_count == 0 && !list_is_linked(&op->node))
+	list_remove(&req->node);
+	*req = (struct io_request){.state = REQUEST_FREE};
+	list_insert_after(&queue->free_requests, &req->node);
+	if (--progress->request_count == 0 && !list_is_linked(&op->node))
 		finish_op(queue, op);
 }
 
-void queue_complete(struct queue *queue, struct piece *piece, int result, uint64_t disk_time)
+void queue_complete(struct queue *queue, struct io_request *req, int result, uint64_t disk_time)
 {
-	uint64_t round_trip = loop_now(queue->loop) - piece->sent;
+	uint64_t round_trip = loop_now(queue->loop) - req->sent;
 	uint64_t network_time = round_trip - min_u64(round_trip, disk_time);
 
-	if (piece->state == PIECE_DIRECT)
+	if (req->state == REQUEST_DIRECT)
 		counter_add(&queue->stats.one_sided_count, 1);
 	else
 		histogram_add(&queue->stats.disk_time, disk_time);
 	histogram_add(&queue->stats.network_time, network_time);
-	backlog_note(&piece->lane->backlog, network_time);
-	finish_piece(queue, piece, result);
+	backlog_note(&req->io_queue->backlog, network_time);
+	finish_request(queue, req, result);
 	queue_schedule(queue);
 }
 
-void queue_replay(struct queue *queue, struct list *pieces)
+void queue_replay(struct queue *queue, struct list *requests)
 {
-	list_for_each(piece, pieces, struct piece, node) {
-		piece->state = PIECE_UNSENT;
-		piece->lane = NULL;
+	list_for_each(req, requests, struct io_request, node) {
+		req->state = REQUEST_UNSENT;
+		req->io_queue = NULL;
 		counter_add(&queue->stats.replay_count, !queue->has_failed);
 	}
-	list_splice(&queue->unsent, pieces);
+	list_splice(&queue->unsent, requests);
 	queue_schedule(queue);
 }
 
-static void cut_piece(struct queue *queue)
+static void cut_request(struct queue *queue)
 {
 	struct disk_op *op = list_first(&queue->uncut, struct disk_op, node);
-	struct piece *piece = op != NULL ? list_pop(&queue->free_pieces, struct piece, node) : NULL;
+	struct io_request *req =
+		op != NULL ? list_pop(&queue->free_requests, struct io_request, node) : NULL;
 
-	if (piece == NULL)
+	if (req == NULL)
 		return;
 
 	struct progress *progress = progress_of(op);
 	bool has_payload = disk_op_has_payload(op);
 	uint32_t left = op->command == DISK_FLUSH ? 0 : op->length - progress->cut_bytes;
 
-	piece->state = PIECE_UNSENT;
-	piece->op = op;
-	piece->start = progress->cut_bytes;
-	piece->length = has_payload ? (uint32_t)min_u64(left, WIRE_PIECE_BYTES) : left;
-	list_append(&queue->unsent, &piece->node);
-	progress->cut_bytes += piece->length;
-	progress->piece_count++;
-	if (piece->length == left) {
+	req->state = REQUEST_UNSENT;
+	req->op = op;
+	req->start = progress->cut_bytes;
+	req->length = has_payload ? (uint32_t)min_u64(left, WIRE_IO_BYTES_MAX) : left;
+	list_append(&queue->unsent, &req->node);
+	progress->cut_bytes += req->length;
+	progress->request_count++;
+	if (req->length == left) {
 		list_remove(&op->node);
 		sum_remove(&queue->uncut_sum, op);
 	}
 }
 
-static struct piece *next_unsent(struct queue *queue)
+static struct io_request *next_unsent(struct queue *queue)
 {
 	if (list_is_empty(&queue->unsent))
-		cut_piece(queue);
-	return list_first(&queue->unsent, struct piece, node);
+		cut_request(queue);
+	return list_first(&queue->unsent, struct io_request, node);
 }
 
 /* Among the paths not in `blocked`. Equally busy ones take turns. */
-static struct lane *choose_lane(struct queue *queue, unsigned blocked)
+static struct client_io_queue *choose_io_queue(struct queue *queue, unsigned blocked)
 {
 	unsigned first = queue->policy == PATH_FAILOVER ? 0 : queue->next_path;
-	struct lane *best = NULL;
+	struct client_io_queue *best = NULL;
 
 	for (unsigned i = 0; i < WIRE_PATHS_MAX; i++) {
 		unsigned path = (first + i) % WIRE_PATHS_MAX;
-		struct lane *lane = queue->lanes[path];
+		struct client_io_queue *io_queue = queue->io_queues[path];
 
-		if (lane == NULL)
+		if (io_queue == NULL)
 			continue;
 		if (queue->policy == PATH_FAILOVER)
-			return blocked & BIT(path) ? NULL : lane;
+			return blocked & BIT(path) ? NULL : io_queue;
 		if (!(blocked & BIT(path)) &&
-		    (best == NULL || lane->piece_count < best->piece_count))
-			best = lane;
+		    (best == NULL || io_queue->request_count < best->request_count))
+			best = io_queue;
 	}
 	return best;
 }
 
-static void send_pieces(struct queue *queue)
+static void send_requests(struct queue *queue)
 {
 	unsigned blocked = 0;
-	struct piece *piece;
-	struct lane *lane;
+	struct io_request *req;
+	struct client_io_queue *io_queue;
 
-	while ((piece = next_unsent(queue)) != NULL &&
-	       (lane = choose_lane(queue, blocked)) != NULL) {
-		if (piece->op->command == DISK_FLUSH)
-			piece->flush_mark = atomic_load(&queue->ledger->written);
-		if (!lane_send(lane, piece))
-			blocked |= BIT(lane->setup.path);
-		queue->next_path = lane->setup.path + 1;
+	while ((req = next_unsent(queue)) != NULL &&
+	       (io_queue = choose_io_queue(queue, blocked)) != NULL) {
+		if (req->op->command == DISK_FLUSH)
+			req->flush_mark = atomic_load(&queue->flush_tracker->written);
+		if (!client_io_queue_send(io_queue, req))
+			blocked |= BIT(io_queue->setup.path);
+		queue->next_path = io_queue->setup.path + 1;
 	}
 	for (unsigned path = 0; path < WIRE_PATHS_MAX; path++)
-		if (queue->lanes[path] != NULL)
-			lane_flush(queue->lanes[path]);
+		if (queue->io_queues[path] != NULL)
+			client_io_queue_flush(queue->io_queues[path]);
 }
 
-/* That of the lane with the least, since no other need be waited for. */
+/* That of the I/O queue with the least, since no other need be waited for. */
 static uint64_t least_backlog(const struct queue *queue)
 {
 	uint64_t least = FOREVER;
 
 	for (unsigned path = 0; path < WIRE_PATHS_MAX; path++)
-		if (queue->lanes[path] != NULL) {
-			least = min_u64(least, backlog_time(&queue->lanes[path]->backlog));
+		if (queue->io_queues[path] != NULL) {
+			least = min_u64(least, backlog_time(&queue->io_queues[path]->backlog));
 			if (queue->policy == PATH_FAILOVER)
 				break;
 		}
@@ -222,7 +223,7 @@ static void on_gathered(struct timer *timer)
 	struct queue *queue = container_of(timer, struct queue, gathering);
 
 	if (!queue->has_failed)
-		send_pieces(queue);
+		send_requests(queue);
 }
 
 static void pump(struct task *task)
@@ -231,11 +232,11 @@ static void pump(struct task *task)
 
 	queue->disk.backlog = least_backlog(queue);
 	if (queue->has_failed) {
-		for (struct piece *piece; (piece = next_unsent(queue)) != NULL;)
-			finish_piece(queue, piece, -EIO);
+		for (struct io_request *req; (req = next_unsent(queue)) != NULL;)
+			finish_request(queue, req, -EIO);
 	} else if (!should_gather(queue)) {
 		timer_stop(&queue->gathering);
-		send_pieces(queue);
+		send_requests(queue);
 	} else if (!timer_is_running(&queue->gathering)) {
 		timer_start(&queue->gathering, queue->loop, queue->disk.backlog);
 	}
@@ -261,7 +262,7 @@ static void on_stop(struct task *task)
 	assert(list_is_empty(&queue->active));
 	task_cancel(&queue->pump);
 	timer_stop(&queue->gathering);
-	loop_post(queue->home, queue->stopped);
+	loop_post(queue->main_loop, queue->stopped);
 }
 
 void queue_fail(struct queue *queue)
@@ -275,7 +276,7 @@ void queue_stop(struct queue *queue, struct task *stopped)
 	loop_post(queue->loop, &queue->stop);
 }
 
-int queue_init(struct queue *queue, struct loop *home, struct loop *worker, size_t pool_bytes,
+int queue_init(struct queue *queue, struct loop *main_loop, struct loop *worker, size_t pool_bytes,
 	       unsigned depth, struct error *error)
 {
 	/* Any connection may turn out to lead to a server that counts from 0. */
@@ -286,27 +287,27 @@ int queue_init(struct queue *queue, struct loop *home, struct loop *worker, size
 			error, -ENOMEM,
 			"there is no memory for buffers; free some, or use fewer --queues");
 	queue->disk.submit = submit;
-	queue->home = home;
+	queue->main_loop = main_loop;
 	queue->loop = worker;
 	queue->pool_bytes = pool_bytes;
 	queue->depth = depth;
-	queue->pieces = allocate(depth * sizeof(*queue->pieces));
+	queue->requests = allocate(depth * sizeof(*queue->requests));
 	queue->pump.run = pump;
 	queue->gathering.expired = on_gathered;
 	queue->fail.run = on_fail;
 	queue->stop.run = on_stop;
 	queue->oldest_request = FOREVER;
-	list_init(&queue->free_pieces);
+	list_init(&queue->free_requests);
 	list_init(&queue->unsent);
 	list_init(&queue->uncut);
 	list_init(&queue->active);
 	for (unsigned tag = 0; tag < depth; tag++)
-		list_append(&queue->free_pieces, &queue->pieces[tag].node);
+		list_append(&queue->free_requests, &queue->requests[tag].node);
 	return 0;
 }
 
 void queue_destroy(struct queue *queue)
 {
 	pages_unmap(queue->pool, queue->pool_bytes + QUEUE_SCRATCH_BYTES);
-	free(queue->pieces);
+	free(queue->requests);
 }

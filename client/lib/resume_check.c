@@ -4,22 +4,24 @@
 
 #define ADVICE "unmount, attach afresh and check the file system"
 
-bool continuity_is_dirty(const struct continuity *continuity)
+bool resume_check_is_dirty(const struct resume_check *resume_check)
 {
-	return !continuity->is_synced_by_stop &&
-	       atomic_load(&continuity->ledger.flushed) < atomic_load(&continuity->ledger.written);
+	return !resume_check->is_synced_by_stop &&
+	       atomic_load(&resume_check->flush_tracker.flushed) <
+		       atomic_load(&resume_check->flush_tracker.written);
 }
 
-void continuity_note_checkpoint(struct continuity *continuity, const struct wire_checkpoint *given)
+void resume_check_note_checkpoint(struct resume_check *resume_check,
+				  const struct wire_checkpoint *given)
 {
-	if (from_le64(given->serial) > continuity->checkpoint.serial)
-		continuity->checkpoint = checkpoint_from_wire(given);
+	if (from_le64(given->serial) > resume_check->checkpoint.serial)
+		resume_check->checkpoint = checkpoint_from_wire(given);
 }
 
-int continuity_check_export(const struct continuity *continuity, const struct id *export,
-			    struct error *error)
+int resume_check_check_export(const struct resume_check *resume_check, const struct id *export,
+			      struct error *error)
 {
-	if (!id_is_set(&continuity->export) || id_equal(&continuity->export, export))
+	if (!id_is_set(&resume_check->export) || id_equal(&resume_check->export, export))
 		return 0;
 	return error_set(
 		error, -ESTALE,
@@ -28,31 +30,32 @@ int continuity_check_export(const struct continuity *continuity, const struct id
 		"afresh");
 }
 
-int continuity_adopt(struct continuity *continuity, const struct wire_opened *opened,
-		     struct error *error)
+int resume_check_adopt(struct resume_check *resume_check, const struct wire_opened *opened,
+		       struct error *error)
 {
 	uint64_t size = from_le64(opened->size);
 	uint64_t epoch = from_le64(opened->epoch);
 
-	if (continuity->epoch != 0 && epoch != continuity->epoch)
+	if (resume_check->epoch != 0 && epoch != resume_check->epoch)
 		return error_set(error, -ESTALE, "another writer has had the export; " ADVICE);
-	if (size < continuity->size)
+	if (size < resume_check->size)
 		return error_set(error, -ESTALE, "the export has shrunk from %s to %s; " ADVICE,
-				 size_text(continuity->size).text, size_text(size).text);
-	if (continuity_is_dirty(continuity) && !id_equal(&continuity->cache, &opened->cache))
+				 size_text(resume_check->size).text, size_text(size).text);
+	if (resume_check_is_dirty(resume_check) && !id_equal(&resume_check->cache, &opened->cache))
 		return error_set(error, -ESTALE,
 				 "the server's host restarted before acknowledged writes were "
 				 "flushed, so they may be gone; " ADVICE);
-	if (continuity->is_synced_by_stop) {
-		assert(!id_equal(&continuity->instance, &opened->instance));
-		atomic_store(&continuity->ledger.flushed, atomic_load(&continuity->ledger.written));
-		continuity->is_synced_by_stop = false;
+	if (resume_check->is_synced_by_stop) {
+		assert(!id_equal(&resume_check->instance, &opened->instance));
+		atomic_store(&resume_check->flush_tracker.flushed,
+			     atomic_load(&resume_check->flush_tracker.written));
+		resume_check->is_synced_by_stop = false;
 	}
 	/* An older server drops the checkpoints from its state, so no later one would know ours. */
 	if (!(wire_common_features(opened->features) & WIRE_FEATURE_CHECKPOINTS))
-		continuity->checkpoint = (struct checkpoint){0};
-	continuity->instance = opened->instance;
-	continuity->cache = opened->cache;
-	continuity->epoch = epoch;
+		resume_check->checkpoint = (struct checkpoint){0};
+	resume_check->instance = opened->instance;
+	resume_check->cache = opened->cache;
+	resume_check->epoch = epoch;
 	return 0;
 }

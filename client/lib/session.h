@@ -1,17 +1,17 @@
 /*
- * The remote disk: one session with an export, over one or more paths, across reconnects. It starts
- * no threads. All calls and events are on the home loop.
+ * The session: one session with an export, over one or more paths, across reconnects. It starts
+ * no threads. All calls and events are on the main loop.
  */
 #pragma once
 
-#include "client/lib/resume_check.h"
-#include "client/lib/path.h"
-#include "client/lib/survey.h"
 #include "client/lib/lease_state.h"
+#include "client/lib/path.h"
+#include "client/lib/resume_check.h"
+#include "client/lib/survey.h"
 #include "client/lib/volume.h"
 #include "common/cli/options.h"
 
-struct remote_settings {
+struct client_session_settings {
 	struct destination destinations[WIRE_PATHS_MAX];
 	char export_names[WIRE_PATHS_MAX][EXPORT_NAME_BYTES];
 	unsigned path_count;
@@ -30,10 +30,10 @@ struct remote_settings {
 	bool needs_all_queues; /* else the server may grant fewer */
 	unsigned queue_depth;
 	size_t pool_bytes; /* for each queue */
-	struct link_shape shape;
+	struct queue_params queue_params;
 };
 
-struct remote_events {
+struct client_session_events {
 	/* Once, unless remote_stop() comes first. After a failure, stop it. */
 	void (*started)(void *context, int result, const struct error *error);
 	/* Its state or the volume's size has changed. May be NULL. */
@@ -41,22 +41,22 @@ struct remote_events {
 };
 
 /* What it runs on: the real thing, or a simulation. */
-struct remote_world {
-	struct loop *home;
+struct client_session_world {
+	struct loop *main_loop;
 	struct loop *const *workers; /* one for each queue */
-	const struct keeper *keeper;
-	const struct remote_events *events;
+	const struct state_store *state_store;
+	const struct client_session_events *events;
 	void *context;
 };
 
-enum remote_state {
-	REMOTE_STARTING,     /* no path has been up yet */
-	REMOTE_LIVE,         /* at least one is */
-	REMOTE_RECONNECTING, /* none is, and I/O waits */
-	REMOTE_FAILED,       /* I/O fails, for good */
+enum client_session_state {
+	CLIENT_SESSION_STARTING,     /* no path has been up yet */
+	CLIENT_SESSION_LIVE,         /* at least one is */
+	CLIENT_SESSION_RECONNECTING, /* none is, and I/O waits */
+	CLIENT_SESSION_FAILED,       /* I/O fails, for good */
 };
 
-enum remote_stop_step { /* what a remote that is stopping waits for */
+enum client_session_stop_step { /* what a session that is stopping waits for */
 	STOP_NOT_ASKED,
 	STOP_FLUSHING,
 	STOP_LEAVING, /* the server to confirm that the lease is free */
@@ -64,11 +64,11 @@ enum remote_stop_step { /* what a remote that is stopping waits for */
 	STOP_QUEUES,
 };
 
-struct remote {
-	struct remote_settings settings;
-	struct remote_world world;
+struct client_session {
+	struct client_session_settings settings;
+	struct client_session_world world;
 	struct volume volume; /* valid once started */
-	enum remote_state state;
+	enum client_session_state state;
 	uint64_t since;
 	int last_code;
 	struct error last_error; /* the latest failure; in REMOTE_FAILED, the final one */
@@ -76,20 +76,20 @@ struct remote {
 	struct timer give_up; /* --wait, and then --reconnect-timeout */
 	struct task review;
 
-	struct id session;
+	struct id id;
 	uint64_t generation;
 	struct survey survey;
-	struct continuity continuity;
+	struct resume_check resume_check;
 	struct queue queues[VOLUME_QUEUES_MAX];
 	struct path paths[WIRE_PATHS_MAX];
-	struct list unfenced; /* closed connections whose lanes hold pieces */
+	struct list unfenced; /* closed connections whose I/O queues hold requests */
 
-	struct ticket ticket; /* the job's, while that runs */
-	struct job ticket_job;
-	bool has_ticket;
-	bool is_ticket_busy;
-	int ticket_result;
-	struct error ticket_error;
+	struct lease_state lease_state; /* the job's, while that runs */
+	struct job lease_state_job;
+	bool has_lease_state;
+	bool is_lease_state_busy;
+	int lease_state_result;
+	struct error lease_state_error;
 
 	struct timer flush_timer;
 	uint64_t written_at_last_tick;
@@ -98,7 +98,7 @@ struct remote {
 	bool is_flushing;
 	int flush_result;
 
-	enum remote_stop_step stop_step;
+	enum client_session_stop_step stop_step;
 	bool keeps_lease;
 	bool is_lease_free;
 	struct timer leave_timer;
@@ -107,31 +107,33 @@ struct remote {
 	struct task *stopped;
 };
 
-int remote_start(const struct remote_settings *settings, const struct remote_world *world,
-		 struct remote **started, struct error *error);
+int client_session_start(const struct client_session_settings *settings,
+			 const struct client_session_world *world, struct client_session **started,
+			 struct error *error);
 
 /* It counts from the start of an outage, so 0 ends one that is under way. */
-void remote_set_reconnect_timeout(struct remote *remote, uint64_t timeout);
+void client_session_set_reconnect_timeout(struct client_session *session, uint64_t timeout);
 
 /* Fails pending and later I/O, for good. */
-void remote_fail(struct remote *remote, int code, const struct error *error);
+void client_session_fail(struct client_session *session, int code, const struct error *error);
 
 /*
- * For a remote whose disks are idle: flushes, frees the lease unless a successor is to resume it,
+ * For a session whose disks are idle: flushes, frees the lease unless a successor is to resume it,
  * closes the paths and defers `stopped`. An outage delays the flush as it does any other.
  */
-void remote_stop(struct remote *remote, bool keeps_lease, struct task *stopped);
+void client_session_stop(struct client_session *session, bool keeps_lease, struct task *stopped);
 
 /* Frees a stopped remote. Fails if it had failed, which means that writes may have been lost. */
-int remote_destroy(struct remote *remote, struct error *error);
+int client_session_destroy(struct client_session *session, struct error *error);
 
 /* For its paths. */
 
-void remote_review(struct remote *remote);
-void remote_note_failure(struct remote *remote, int code, const struct error *error);
-void remote_note_size(struct remote *remote, uint64_t size);
-void remote_note_lease_free(struct remote *remote);
-unsigned remote_paths_up(const struct remote *remote);
-bool remote_may_connect(const struct remote *remote);
-/* Whether OPEN can be sent: the survey must be over, and a writer needs its ticket. */
-bool remote_may_open(const struct remote *remote);
+void client_session_review(struct client_session *session);
+void client_session_note_failure(struct client_session *session, int code,
+				 const struct error *error);
+void client_session_note_size(struct client_session *session, uint64_t size);
+void client_session_note_lease_free(struct client_session *session);
+unsigned client_session_paths_up(const struct client_session *session);
+bool client_session_may_connect(const struct client_session *session);
+/* Whether OPEN can be sent: the survey must be over, and a writer needs its lease state. */
+bool client_session_may_open(const struct client_session *session);

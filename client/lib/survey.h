@@ -7,7 +7,7 @@
 #include "common/wire/wire.h"
 
 struct path;
-struct remote;
+struct client_session;
 
 struct survey_answer {
 	bool is_in; /* it has answered, or failed, since the first one answered */
@@ -23,12 +23,12 @@ struct survey {
 	struct survey_answer answers[WIRE_PATHS_MAX];
 };
 
-void survey_start(struct remote *remote);
-void survey_end(struct remote *remote);
+void survey_start(struct client_session *session);
+void survey_end(struct client_session *session);
 
 /* If two targets differ, it fails the whole remote, and gives that error. */
 int survey_note_answer(struct path *path, const struct wire_export *export,
 		       const struct id *instance, struct error *error);
 void survey_note_failure(struct path *path);
 /* Ends it once all have been heard from. */
-void survey_review(struct remote *remote);
+void survey_review(struct client_session *session);

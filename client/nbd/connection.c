@@ -7,7 +7,7 @@
 
 /* How long a stop waits for a peer that takes none of its replies. */
 #define VAIN_LOOKS_MAX 4
-#define STOP_PATIENCE SECOND
+#define STOP_TIMEOUT SECOND
 
 static struct loop *loop_of(const struct nbd_connection *connection)
 {
@@ -213,7 +213,7 @@ static void on_stop_timer(struct timer *timer)
 		return;
 	}
 	connection->sent_at_stop_check = connection->output.sent_bytes;
-	timer_start(timer, loop_of(connection), STOP_PATIENCE);
+	timer_start(timer, loop_of(connection), STOP_TIMEOUT);
 }
 
 void nbd_connection_stop(struct nbd_connection *connection)
@@ -223,7 +223,7 @@ void nbd_connection_stop(struct nbd_connection *connection)
 	/* What was sent can still be read, and then the stream ends. */
 	shutdown(connection->fd, SHUT_RD);
 	connection->sent_at_stop_check = connection->output.sent_bytes;
-	timer_start(&connection->stop_timer, loop_of(connection), STOP_PATIENCE);
+	timer_start(&connection->stop_timer, loop_of(connection), STOP_TIMEOUT);
 }
 
 void nbd_connection_hand_over(struct nbd_connection *connection)

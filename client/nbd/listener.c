@@ -12,14 +12,14 @@ struct station {
 	struct nbd_listener *listener;
 	struct loop *loop;
 	struct nbd_worker worker;
-	atomic_uint connection_count; /* raised by the home loop, lowered by the worker */
+	atomic_uint connection_count; /* raised by the main loop, lowered by the worker */
 	bool is_stopping;
 	struct task recheck, stop, retire; /* to the worker */
-	struct task drained, retired;      /* to the home loop */
+	struct task drained, retired;      /* to the main loop */
 };
 
 struct nbd_listener {
-	struct loop *home;
+	struct loop *main_loop;
 	struct nbd_lobby lobby;
 	struct nbd_roster roster;
 	struct task *stopped;
@@ -83,7 +83,7 @@ static void on_recheck(struct task *task)
 static void report_if_drained(struct station *station)
 {
 	if (station->is_stopping && list_is_empty(&station->worker.connections))
-		loop_post(station->listener->home, &station->drained);
+		loop_post(station->listener->main_loop, &station->drained);
 }
 
 static void on_connection_ended(struct nbd_worker *worker)
@@ -121,7 +121,7 @@ static void on_retire(struct task *task)
 	struct station *station = container_of(task, struct station, retire);
 
 	nbd_pool_destroy(&station->worker.pool);
-	loop_post(station->listener->home, &station->retired);
+	loop_post(station->listener->main_loop, &station->retired);
 }
 
 static void on_retired(struct task *task)
@@ -130,7 +130,7 @@ static void on_retired(struct task *task)
 
 	if (--listener->awaited_count > 0)
 		return;
-	loop_post(listener->home, listener->stopped);
+	loop_post(listener->main_loop, listener->stopped);
 	nbd_roster_destroy(&listener->roster);
 	free(listener);
 }
@@ -173,15 +173,15 @@ static void add_station(struct nbd_listener *listener, const struct volume *volu
 	nbd_worker_init(&station->worker, volume, queue, &listener->roster);
 }
 
-int nbd_listener_start(struct loop *home, struct volume *volume,
+int nbd_listener_start(struct loop *main_loop, struct volume *volume,
 		       const struct nbd_socket_settings *settings, struct nbd_listener **started,
 		       struct error *error)
 {
 	struct nbd_listener *listener = allocate(sizeof(*listener));
 
-	listener->home = home;
+	listener->main_loop = main_loop;
 	listener->lobby = (struct nbd_lobby){
-		.loop = home,
+		.loop = main_loop,
 		.volume = volume,
 		.is_full = is_full,
 		.admit = admit,

@@ -1,4 +1,4 @@
-/* The NBD front end: serves a volume on a Unix socket. All calls are made on the home loop. */
+/* The NBD front end: serves a volume on a Unix socket. All calls are made on the main loop. */
 #pragma once
 
 #include <sys/types.h>
@@ -17,7 +17,7 @@ struct nbd_listener;
 int nbd_socket_check(const char *path, struct error *error);
 
 /* With NULL settings there is no socket, and connections come from nbd_listener_adopt() alone. */
-int nbd_listener_start(struct loop *home, struct volume *volume,
+int nbd_listener_start(struct loop *main_loop, struct volume *volume,
 		       const struct nbd_socket_settings *settings, struct nbd_listener **started,
 		       struct error *error);
 
@@ -26,7 +26,7 @@ void nbd_listener_adopt(struct nbd_listener *listener, int fd);
 
 /*
  * Removes the socket, finishes and answers the requests in flight, closes every connection, frees
- * the listener, and posts `stopped` to the home loop. A peer that does not read is not waited for.
+ * the listener, and posts `stopped` to the main loop. A peer that does not read is not waited for.
  */
 void nbd_listener_stop(struct nbd_listener *listener, struct task *stopped);
 

@@ -1,4 +1,4 @@
-/* Accepts connections, and sees each through its handshake. Lives on the home loop. */
+/* Accepts connections, and sees each through its handshake. Lives on the main loop. */
 #pragma once
 
 #include "client/nbd/protocol.h"

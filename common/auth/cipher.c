@@ -112,17 +112,17 @@ void cipher_destroy(struct cipher *cipher)
 	free(cipher);
 }
 
-void cipher_seal_begin(struct cipher *cipher)
+void cipher_encrypt_begin(struct cipher *cipher)
 {
 	direction_begin(&cipher->send);
 }
 
-void cipher_seal_piece(struct cipher *cipher, const void *plain, size_t size, void *sealed)
+void cipher_encrypt_update(struct cipher *cipher, const void *plain, size_t size, void *encrypted)
 {
-	direction_apply(&cipher->send, plain, size, sealed);
+	direction_apply(&cipher->send, plain, size, encrypted);
 }
 
-int cipher_seal_end(struct cipher *cipher, uint8_t tag[CIPHER_TAG_BYTES], struct error *error)
+int cipher_encrypt_end(struct cipher *cipher, uint8_t tag[CIPHER_TAG_BYTES], struct error *error)
 {
 	struct direction *send = &cipher->send;
 
@@ -135,15 +135,15 @@ int cipher_seal_end(struct cipher *cipher, uint8_t tag[CIPHER_TAG_BYTES], struct
 	return send->has_failed ? library_failed(error) : 0;
 }
 
-int cipher_seal(struct cipher *cipher, const void *plain, size_t size, void *sealed,
-		struct error *error)
+int cipher_encrypt(struct cipher *cipher, const void *plain, size_t size, void *encrypted,
+		   struct error *error)
 {
-	cipher_seal_begin(cipher);
-	cipher_seal_piece(cipher, plain, size, sealed);
-	return cipher_seal_end(cipher, (uint8_t *)sealed + size, error);
+	cipher_encrypt_begin(cipher);
+	cipher_encrypt_update(cipher, plain, size, encrypted);
+	return cipher_encrypt_end(cipher, (uint8_t *)encrypted + size, error);
 }
 
-int cipher_open(struct cipher *cipher, void *message, size_t *size, struct error *error)
+int cipher_decrypt(struct cipher *cipher, void *message, size_t *size, struct error *error)
 {
 	struct direction *receive = &cipher->receive;
 

@@ -24,19 +24,19 @@ int cipher_create(const struct cipher_keys *keys, struct cipher **cipher, struct
 void cipher_destroy(struct cipher *cipher);
 
 /*
- * Writes size + CIPHER_TAG_BYTES at `sealed`, which may be `plain`. Fails with -EKEYEXPIRED at the
- * key's limit: reconnect.
+ * Writes size + CIPHER_TAG_BYTES at `encrypted`, which may be `plain`. Fails with -EKEYEXPIRED at
+ * the key's limit: reconnect.
  */
-int cipher_seal(struct cipher *cipher, const void *plain, size_t size, void *sealed,
-		struct error *error);
+int cipher_encrypt(struct cipher *cipher, const void *plain, size_t size, void *encrypted,
+		   struct error *error);
 
 /*
- * The same for a message gathered from pieces. Each piece is encrypted to `sealed` at once, and a
- * failure is reported at the end. Pieces are fastest in multiples of CIPHER_BLOCK_BYTES.
+ * The same for a message gathered from pieces. Each piece is encrypted to `encrypted` at once, and
+ * a failure is reported at the end. Pieces are fastest in multiples of CIPHER_BLOCK_BYTES.
  */
-void cipher_seal_begin(struct cipher *cipher);
-void cipher_seal_piece(struct cipher *cipher, const void *plain, size_t size, void *sealed);
-int cipher_seal_end(struct cipher *cipher, uint8_t tag[CIPHER_TAG_BYTES], struct error *error);
+void cipher_encrypt_begin(struct cipher *cipher);
+void cipher_encrypt_update(struct cipher *cipher, const void *plain, size_t size, void *encrypted);
+int cipher_encrypt_end(struct cipher *cipher, uint8_t tag[CIPHER_TAG_BYTES], struct error *error);
 
 /* In place, taking the tag off *size. Fails with -EBADMSG, after which the stream is useless. */
-int cipher_open(struct cipher *cipher, void *message, size_t *size, struct error *error);
+int cipher_decrypt(struct cipher *cipher, void *message, size_t *size, struct error *error);

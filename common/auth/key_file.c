@@ -31,7 +31,7 @@ static const char *absolute_variable(const char *name)
 	return value != NULL && value[0] == '/' ? value : NULL;
 }
 
-static const char *home_folder(void)
+static const char *home_directory(void)
 {
 	const char *home = absolute_variable("HOME");
 	const struct passwd *user = home == NULL ? getpwuid(geteuid()) : NULL;
@@ -41,18 +41,18 @@ static const char *home_folder(void)
 
 static int default_path(struct path *path, struct error *error)
 {
-	const char *folder = geteuid() == 0 ? "/etc" : absolute_variable("XDG_CONFIG_HOME");
+	const char *directory = geteuid() == 0 ? "/etc" : absolute_variable("XDG_CONFIG_HOME");
 
-	if (folder != NULL) {
-		text_format(path->text, sizeof(path->text), "%s/" DEFAULT_FILE, folder);
+	if (directory != NULL) {
+		text_format(path->text, sizeof(path->text), "%s/" DEFAULT_FILE, directory);
 		return 0;
 	}
-	folder = home_folder();
-	if (folder == NULL)
+	directory = home_directory();
+	if (directory == NULL)
 		return error_set(error, -ENOENT,
-				 "there is no home folder for the default key file; set HOME or "
+				 "there is no home directory for the default key file; set HOME or "
 				 "give --key FILE");
-	text_format(path->text, sizeof(path->text), "%s/.config/" DEFAULT_FILE, folder);
+	text_format(path->text, sizeof(path->text), "%s/.config/" DEFAULT_FILE, directory);
 	return 0;
 }
 
@@ -87,7 +87,7 @@ static int write_new_key(int fd, const char *identity)
 	return fchmod(fd, S_IRUSR | S_IWUSR) < 0 || fsync(fd) < 0 ? -errno : 0;
 }
 
-static int sync_folder_of(const char *file)
+static int sync_directory_of(const char *file)
 {
 	struct path copy;
 
@@ -118,7 +118,7 @@ static int publish_new_key(const char *path, const char *identity)
 		code = -errno;
 	unlink(draft.text);
 	fd_close(&fd);
-	return code < 0 ? code : sync_folder_of(path);
+	return code < 0 ? code : sync_directory_of(path);
 }
 
 int key_file_create(const char *path, const char *identity, struct error *error)
@@ -134,7 +134,7 @@ int key_file_create(const char *path, const char *identity, struct error *error)
 				 path);
 	if (code < 0)
 		return error_set(error, code,
-				 "cannot create key file %s: %s; choose a folder that you can "
+				 "cannot create key file %s: %s; choose a directory that you can "
 				 "write to",
 				 path, strerror(-code));
 	return 0;
@@ -142,8 +142,8 @@ int key_file_create(const char *path, const char *identity, struct error *error)
 
 static int create_default(const struct path *path, struct error *error)
 {
-	struct path folder = *path;
-	int code = host_make_folder(dirname(folder.text), error);
+	struct path directory = *path;
+	int code = host_make_directory(dirname(directory.text), error);
 
 	if (code == 0)
 		code = key_file_create(path->text, DEFAULT_IDENTITY, error);

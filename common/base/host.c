@@ -146,7 +146,7 @@ int host_write_text(const char *path, const char *text)
 	return err;
 }
 
-int host_make_folder(const char *path, struct error *error)
+int host_make_directory(const char *path, struct error *error)
 {
 	char part[PATH_MAX];
 
@@ -159,7 +159,7 @@ int host_make_folder(const char *path, struct error *error)
 	}
 	if (mkdir(part, 0700) != 0 && errno != EEXIST)
 		return error_set(error, -errno,
-				 "cannot create the folder %s: %s; create it, or choose another",
+				 "cannot create the directory %s: %s; create it, or choose another",
 				 path, strerror(errno));
 	return 0;
 }

@@ -43,5 +43,5 @@ uint64_t host_pinnable_bytes(void);
 int host_read_text(const char *path, char *text, size_t size);
 int host_write_text(const char *path, const char *text);
 
-/* Like mkdir -p, with the last folder private. */
-int host_make_folder(const char *path, struct error *error);
+/* Like mkdir -p, with the last directory private. */
+int host_make_directory(const char *path, struct error *error);

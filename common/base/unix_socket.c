@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 enum {
-	FOLDER_LOCK_WAIT_MS = 200,
+	DIRECTORY_LOCK_WAIT_MS = 200,
 	/* A killed program's io_uring keeps its sockets listening a moment longer. */
 	DYING_WAIT_MS = 1000,
 };
@@ -30,7 +30,7 @@ int unix_socket_address(const char *path, struct sockaddr_un *address, struct er
 static int cannot_create(const char *path, const char *flag, int err, struct error *error)
 {
 	return error_set(error, err,
-			 "cannot create the socket %s: %s; give %s a path in a folder that "
+			 "cannot create the socket %s: %s; give %s a path in a directory that "
 			 "exists and that you may write to",
 			 path, strerror(-err), flag);
 }
@@ -96,13 +96,13 @@ int unix_socket_check(const char *path, const char *flag, struct error *error)
 
 /*
  * Between bind() and listen() a socket looks stale, so two of us starting at once take turns.
- * Anybody can lock a folder, which is why the wait is bounded.
+ * Anybody can lock a directory, which is why the wait is bounded.
  */
-static int lock_folder(struct sockaddr_un address)
+static int lock_directory(struct sockaddr_un address)
 {
 	int fd = open(dirname(address.sun_path), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 
-	for (int waited = 0; fd >= 0 && waited < FOLDER_LOCK_WAIT_MS; waited++) {
+	for (int waited = 0; fd >= 0 && waited < DIRECTORY_LOCK_WAIT_MS; waited++) {
 		if (flock(fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
 			break;
 		usleep(1000);
@@ -139,7 +139,7 @@ int unix_socket_open(struct unix_socket *listening, const char *path, const char
 	if (err < 0)
 		return err;
 
-	int folder_fd = lock_folder(listening->address);
+	int directory_fd = lock_directory(listening->address);
 
 	err = check_vacant(&listening->address, flag, DYING_WAIT_MS, &is_stale, error);
 	if (err == 0 && is_stale && unlink(path) < 0)
@@ -148,7 +148,7 @@ int unix_socket_open(struct unix_socket *listening, const char *path, const char
 		err = bind_privately(listening, flag, error);
 	if (err < 0)
 		unix_socket_close(listening);
-	fd_close(&folder_fd);
+	fd_close(&directory_fd);
 	return err;
 }
 
@@ -171,11 +171,11 @@ bool unix_socket_sweep(const char *path)
 	if (unix_socket_address(path, &address, &error) < 0)
 		return false;
 
-	int folder_fd = lock_folder(address);
+	int directory_fd = lock_directory(address);
 	int err = check_vacant(&address, "", 0, &is_stale, &error);
 
 	if (is_stale)
 		unlink(path);
-	fd_close(&folder_fd);
+	fd_close(&directory_fd);
 	return err == -EADDRINUSE || err == -EACCES;
 }

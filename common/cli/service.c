@@ -151,7 +151,7 @@ static int catch_signals(struct service *service, struct error *error)
 		return error_set(error, -errno, "cannot catch signals: %s; check 'ulimit -n'",
 				 strerror(errno));
 	service->signals.ready = on_signals;
-	watch_start(&service->signals, service->home, service->signal_fd, POLLIN);
+	watch_start(&service->signals, service->main_loop, service->signal_fd, POLLIN);
 	return 0;
 }
 
@@ -174,9 +174,9 @@ int service_open(struct service *service, const struct service_settings *setting
 	int err = log_start_writer(error);
 
 	if (err == 0)
-		err = state_folder_init(&service->state, settings->state_dir, error);
+		err = state_directory_init(&service->state, settings->state_dir, error);
 	if (err == 0)
-		err = loop_create(&service->home, error);
+		err = loop_create(&service->main_loop, error);
 	return err < 0 ? err : catch_signals(service, error);
 }
 
@@ -185,10 +185,10 @@ int service_listen(struct service *service, const char *role,
 {
 	const char *given = service->settings.control;
 	struct socket_path path;
-	int err = given != NULL ? 0 : control_folder_reserve(role, &path, error);
+	int err = given != NULL ? 0 : control_directory_reserve(role, &path, error);
 
 	if (err == 0)
-		err = control_open(&service->control, service->home,
+		err = control_open(&service->control, service->main_loop,
 				   given != NULL ? given : path.text, handlers, context, error);
 	if (err == 0 || given != NULL)
 		return err;
@@ -203,7 +203,7 @@ int service_close(struct service *service)
 		unlink(service->settings.pidfile);
 	watch_stop(&service->signals);
 	fd_close(&service->signal_fd);
-	loop_destroy(service->home);
+	loop_destroy(service->main_loop);
 	log_flush();
 	return service->exit_status;
 }
@@ -301,7 +301,7 @@ static void end_pause(struct timer *timer)
 
 bool service_pause(struct service *service, uint64_t duration)
 {
-	struct pause pause = {.timer.expired = end_pause, .loop = service->home};
+	struct pause pause = {.timer.expired = end_pause, .loop = service->main_loop};
 
 	/* The loop's clock has stood still while we were outside it. */
 	timer_start(&pause.timer, pause.loop, clock_now() - loop_now(pause.loop) + duration);

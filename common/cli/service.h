@@ -1,10 +1,10 @@
-/* What every long-running command has: a home loop, signals, a control socket and a pid file. */
+/* What every long-running command has: a main loop, signals, a control socket and a pid file. */
 #pragma once
 
 #include <sys/types.h>
 
-#include "common/cli/options.h"
 #include "common/cli/control/control.h"
+#include "common/cli/options.h"
 #include "common/state/directory.h"
 
 struct service_settings {
@@ -36,8 +36,8 @@ struct service_events {
 struct service {
 	struct service_settings settings;
 	const struct service_events *events;
-	struct loop *home;
-	struct state_folder state;
+	struct loop *main_loop;
+	struct state_directory state;
 	struct control control;
 	int signal_fd;
 	struct watch signals;

@@ -38,13 +38,13 @@ struct pending {
 	uint64_t offset;
 };
 
-enum sealed_state {
-	SEALED_WORKING,
-	SEALED_FAILING, /* the user has yet to hear */
-	SEALED_ENDED,
+enum encrypted_state {
+	ENCRYPTED_WORKING,
+	ENCRYPTED_FAILING, /* the user has yet to hear */
+	ENCRYPTED_ENDED,
 };
 
-struct sealed_link {
+struct encrypted_link {
 	struct link link;
 	struct link *inner;
 	struct cipher *cipher;
@@ -57,7 +57,7 @@ struct sealed_link {
 	void *context;
 	struct task tell_user;
 	bool is_user_waiting;
-	enum sealed_state state;
+	enum encrypted_state state;
 	int failure;
 	struct error error;
 
@@ -68,97 +68,101 @@ struct sealed_link {
 	unsigned message_first, message_count;
 };
 
-static struct sealed_link *sealed_of(struct link *link)
+static struct encrypted_link *encrypted_of(struct link *link)
 {
-	return container_of(link, struct sealed_link, link);
+	return container_of(link, struct encrypted_link, link);
 }
 
-static void report_broken(struct sealed_link *sealed, int code, const struct error *error)
+static void report_broken(struct encrypted_link *encrypted, int code, const struct error *error)
 {
-	if (sealed->state == SEALED_ENDED)
+	if (encrypted->state == ENCRYPTED_ENDED)
 		return;
-	sealed->state = SEALED_ENDED;
-	sealed->user->broken(sealed->context, code, error);
+	encrypted->state = ENCRYPTED_ENDED;
+	encrypted->user->broken(encrypted->context, code, error);
 }
 
 /* A task, since no callback may run within a call of the user's. */
 static void tell_user(struct task *task)
 {
-	struct sealed_link *sealed = container_of(task, struct sealed_link, tell_user);
+	struct encrypted_link *encrypted = container_of(task, struct encrypted_link, tell_user);
 
-	if (sealed->state == SEALED_WORKING)
-		sealed->user->writable(sealed->context);
+	if (encrypted->state == ENCRYPTED_WORKING)
+		encrypted->user->writable(encrypted->context);
 	else
-		report_broken(sealed, sealed->failure, &sealed->error);
+		report_broken(encrypted, encrypted->failure, &encrypted->error);
 }
 
 /* Sending. */
 
-static unsigned sealed_room(struct link *link)
+static unsigned encrypted_room(struct link *link)
 {
-	struct sealed_link *sealed = sealed_of(link);
+	struct encrypted_link *encrypted = encrypted_of(link);
 
-	return WRITES_MAX - (sealed->queue_count - sealed->message_count);
+	return WRITES_MAX - (encrypted->queue_count - encrypted->message_count);
 }
 
-static uint8_t *next_message_buffer(struct sealed_link *sealed)
+static uint8_t *next_message_buffer(struct encrypted_link *encrypted)
 {
-	size_t index = (sealed->message_first + sealed->message_count) % MESSAGES_MAX;
+	size_t index = (encrypted->message_first + encrypted->message_count) % MESSAGES_MAX;
 
-	return sealed->messages + index * sealed->link.message_capacity;
+	return encrypted->messages + index * encrypted->link.message_capacity;
 }
 
-static void *sealed_open_message(struct link *link)
+static void *encrypted_open_message(struct link *link)
 {
-	struct sealed_link *sealed = sealed_of(link);
+	struct encrypted_link *encrypted = encrypted_of(link);
 
-	return sealed->message_count < MESSAGES_MAX ? next_message_buffer(sealed) : NULL;
+	return encrypted->message_count < MESSAGES_MAX ? next_message_buffer(encrypted) : NULL;
 }
 
-static void queue_add(struct sealed_link *sealed, struct pending pending)
+static void queue_add(struct encrypted_link *encrypted, struct pending pending)
 {
-	if (sealed->state != SEALED_WORKING)
+	if (encrypted->state != ENCRYPTED_WORKING)
 		return;
-	sealed->queue[(sealed->queue_first + sealed->queue_count++) % QUEUE_LENGTH] = pending;
+	encrypted->queue[(encrypted->queue_first + encrypted->queue_count++) % QUEUE_LENGTH] =
+		pending;
 	if (pending.kind == RECORD_MESSAGE)
-		sealed->message_count++;
-	if (sealed->message_count == MESSAGES_MAX || sealed_room(&sealed->link) < LINK_ROOM_MIN)
-		sealed->is_user_waiting = true;
+		encrypted->message_count++;
+	if (encrypted->message_count == MESSAGES_MAX ||
+	    encrypted_room(&encrypted->link) < LINK_ROOM_MIN)
+		encrypted->is_user_waiting = true;
 }
 
-static void queue_remove_first(struct sealed_link *sealed)
+static void queue_remove_first(struct encrypted_link *encrypted)
 {
-	if (sealed->queue[sealed->queue_first].kind == RECORD_MESSAGE) {
-		sealed->message_first = (sealed->message_first + 1) % MESSAGES_MAX;
-		sealed->message_count--;
+	if (encrypted->queue[encrypted->queue_first].kind == RECORD_MESSAGE) {
+		encrypted->message_first = (encrypted->message_first + 1) % MESSAGES_MAX;
+		encrypted->message_count--;
 	}
-	sealed->queue_first = (sealed->queue_first + 1) % QUEUE_LENGTH;
-	sealed->queue_count--;
-	if (sealed->is_user_waiting)
-		loop_defer(sealed->loop, &sealed->tell_user);
+	encrypted->queue_first = (encrypted->queue_first + 1) % QUEUE_LENGTH;
+	encrypted->queue_count--;
+	if (encrypted->is_user_waiting)
+		loop_defer(encrypted->loop, &encrypted->tell_user);
 }
 
-static void sealed_send_message(struct link *link, size_t size)
+static void encrypted_send_message(struct link *link, size_t size)
 {
-	struct sealed_link *sealed = sealed_of(link);
+	struct encrypted_link *encrypted = encrypted_of(link);
 
-	assert(size > 0 && size <= link->message_capacity && sealed->message_count < MESSAGES_MAX);
-	queue_add(sealed, (struct pending){.kind = RECORD_MESSAGE,
-					   .length = (uint32_t)size,
-					   .data = next_message_buffer(sealed)});
+	assert(size > 0 && size <= link->message_capacity &&
+	       encrypted->message_count < MESSAGES_MAX);
+	queue_add(encrypted, (struct pending){.kind = RECORD_MESSAGE,
+					      .length = (uint32_t)size,
+					      .data = next_message_buffer(encrypted)});
 }
 
-static void sealed_write(struct link *link, const struct link_transfer *transfer)
+static void encrypted_write(struct link *link, const struct link_transfer *transfer)
 {
-	assert(transfer->length > 0 && !transfer->notify && sealed_room(link) > 0);
-	queue_add(sealed_of(link), (struct pending){.kind = RECORD_WRITE,
-						    .length = transfer->length,
-						    .data = transfer->data,
-						    .offset = transfer->peer_address});
+	assert(transfer->length > 0 && !transfer->notify && encrypted_room(link) > 0);
+	queue_add(encrypted_of(link), (struct pending){.kind = RECORD_WRITE,
+						       .length = transfer->length,
+						       .data = transfer->data,
+						       .offset = transfer->peer_address});
 }
 
 /* Seals as much of `pending` as fits in `space`. Returns the bytes used, 0 if it has to wait. */
-static size_t seal_record(struct cipher *cipher, struct pending *pending, uint8_t *to, size_t space)
+static size_t encrypt_record(struct cipher *cipher, struct pending *pending, uint8_t *to,
+			     size_t space)
 {
 	static const uint8_t padding[RECORD_ALIGNMENT];
 	struct record_header header;
@@ -173,59 +177,60 @@ static size_t seal_record(struct cipher *cipher, struct pending *pending, uint8_
 		return 0;
 	header = (struct record_header){htole32(pending->kind), htole32(length),
 					htole64(pending->offset)};
-	cipher_seal_piece(cipher, &header, sizeof(header), to);
+	cipher_encrypt_update(cipher, &header, sizeof(header), to);
 	to += sizeof(header);
-	cipher_seal_piece(cipher, pending->data, length, to);
-	cipher_seal_piece(cipher, padding, padded - length, to + length);
+	cipher_encrypt_update(cipher, pending->data, length, to);
+	cipher_encrypt_update(cipher, padding, padded - length, to + length);
 	pending->data += length;
 	pending->offset += length;
 	pending->length -= length;
 	return sizeof(header) + padded;
 }
 
-static void seal_and_send(struct sealed_link *sealed, uint8_t *buffer)
+static void encrypt_and_send(struct encrypted_link *encrypted, uint8_t *buffer)
 {
 	size_t size = 0;
 
-	cipher_seal_begin(sealed->cipher);
-	while (sealed->queue_count > 0) {
-		struct pending *pending = &sealed->queue[sealed->queue_first];
+	cipher_encrypt_begin(encrypted->cipher);
+	while (encrypted->queue_count > 0) {
+		struct pending *pending = &encrypted->queue[encrypted->queue_first];
 
-		size += seal_record(sealed->cipher, pending, buffer + size,
-				    sealed->record_space - size);
+		size += encrypt_record(encrypted->cipher, pending, buffer + size,
+				       encrypted->record_space - size);
 		if (pending->length > 0)
 			break;
-		queue_remove_first(sealed);
+		queue_remove_first(encrypted);
 	}
-	sealed->failure = cipher_seal_end(sealed->cipher, buffer + size, &sealed->error);
-	if (sealed->failure < 0) {
-		sealed->state = SEALED_FAILING;
-		loop_defer(sealed->loop, &sealed->tell_user);
+	encrypted->failure =
+		cipher_encrypt_end(encrypted->cipher, buffer + size, &encrypted->error);
+	if (encrypted->failure < 0) {
+		encrypted->state = ENCRYPTED_FAILING;
+		loop_defer(encrypted->loop, &encrypted->tell_user);
 		return;
 	}
-	link_send_message(sealed->inner, size + CIPHER_TAG_BYTES);
+	link_send_message(encrypted->inner, size + CIPHER_TAG_BYTES);
 }
 
-static void sealed_flush(struct link *link)
+static void encrypted_flush(struct link *link)
 {
-	struct sealed_link *sealed = sealed_of(link);
+	struct encrypted_link *encrypted = encrypted_of(link);
 
-	while (sealed->state == SEALED_WORKING && sealed->queue_count > 0) {
-		uint8_t *buffer = link_open_message(sealed->inner);
+	while (encrypted->state == ENCRYPTED_WORKING && encrypted->queue_count > 0) {
+		uint8_t *buffer = link_open_message(encrypted->inner);
 
 		if (buffer == NULL)
 			break;
-		seal_and_send(sealed, buffer);
+		encrypt_and_send(encrypted, buffer);
 	}
-	if (sealed->queue_count == 0)
-		sealed->is_user_waiting = false;
-	link_flush(sealed->inner);
+	if (encrypted->queue_count == 0)
+		encrypted->is_user_waiting = false;
+	link_flush(encrypted->inner);
 }
 
 /* Receiving. */
 
 /* Takes verified records. Returns the size of the first, or 0 if it is not a valid one. */
-static size_t deliver_record(struct sealed_link *sealed, uint8_t *records, size_t size)
+static size_t deliver_record(struct encrypted_link *encrypted, uint8_t *records, size_t size)
 {
 	struct record_header header;
 
@@ -241,20 +246,20 @@ static size_t deliver_record(struct sealed_link *sealed, uint8_t *records, size_
 
 	if (length == 0 || padded > size - sizeof(header))
 		return 0;
-	if (kind == RECORD_WRITE && range_fits(offset, length, sealed->inbound_size))
-		memcpy(sealed->inbound + offset, payload, length);
+	if (kind == RECORD_WRITE && range_fits(offset, length, encrypted->inbound_size))
+		memcpy(encrypted->inbound + offset, payload, length);
 	else if (kind == RECORD_MESSAGE && offset == 0)
-		sealed->user->received(sealed->context, payload, length);
+		encrypted->user->received(encrypted->context, payload, length);
 	else
 		return 0;
 	return sizeof(header) + padded;
 }
 
-static int deliver_records(struct sealed_link *sealed, uint8_t *records, size_t size,
+static int deliver_records(struct encrypted_link *encrypted, uint8_t *records, size_t size,
 			   struct error *error)
 {
 	while (size > 0) {
-		size_t used = deliver_record(sealed, records, size);
+		size_t used = deliver_record(encrypted, records, size);
 
 		if (used == 0)
 			return error_set(error, -EPROTO,
@@ -268,26 +273,26 @@ static int deliver_records(struct sealed_link *sealed, uint8_t *records, size_t 
 
 static void inner_received(void *context, void *message, size_t size)
 {
-	struct sealed_link *sealed = context;
+	struct encrypted_link *encrypted = context;
 	struct error error;
 
-	if (sealed->state != SEALED_WORKING)
+	if (encrypted->state != ENCRYPTED_WORKING)
 		return;
 
-	int code = cipher_open(sealed->cipher, message, &size, &error);
+	int code = cipher_decrypt(encrypted->cipher, message, &size, &error);
 
 	if (code == 0)
-		code = deliver_records(sealed, message, size, &error);
+		code = deliver_records(encrypted, message, size, &error);
 	if (code < 0)
-		report_broken(sealed, code, &error);
+		report_broken(encrypted, code, &error);
 }
 
 static void inner_writable(void *context)
 {
-	struct sealed_link *sealed = context;
+	struct encrypted_link *encrypted = context;
 
-	if (sealed->queue_count > 0)
-		sealed_flush(&sealed->link);
+	if (encrypted->queue_count > 0)
+		encrypted_flush(&encrypted->link);
 }
 
 static void inner_broken(void *context, int code, const struct error *error)
@@ -297,93 +302,93 @@ static void inner_broken(void *context, int code, const struct error *error)
 
 /* Life cycle. */
 
-static void sealed_start(struct link *link, struct loop *loop, const struct link_user *user,
-			 void *context)
+static void encrypted_start(struct link *link, struct loop *loop, const struct link_user *user,
+			    void *context)
 {
 	static const struct link_user inner_user = {
 		.received = inner_received,
 		.writable = inner_writable,
 		.broken = inner_broken,
 	};
-	struct sealed_link *sealed = sealed_of(link);
+	struct encrypted_link *encrypted = encrypted_of(link);
 
-	sealed->loop = loop;
-	sealed->user = user;
-	sealed->context = context;
-	link_start(sealed->inner, loop, &inner_user, sealed);
+	encrypted->loop = loop;
+	encrypted->user = user;
+	encrypted->context = context;
+	link_start(encrypted->inner, loop, &inner_user, encrypted);
 }
 
-static void sealed_stop(struct link *link)
+static void encrypted_stop(struct link *link)
 {
-	struct sealed_link *sealed = sealed_of(link);
+	struct encrypted_link *encrypted = encrypted_of(link);
 
-	sealed->state = SEALED_ENDED;
-	task_cancel(&sealed->tell_user);
-	link_stop(sealed->inner);
+	encrypted->state = ENCRYPTED_ENDED;
+	task_cancel(&encrypted->tell_user);
+	link_stop(encrypted->inner);
 }
 
-static void sealed_free(struct sealed_link *sealed)
+static void encrypted_free(struct encrypted_link *encrypted)
 {
-	if (sealed->messages != NULL)
-		pages_unmap(sealed->messages, MESSAGES_MAX * sealed->link.message_capacity);
-	cipher_destroy(sealed->cipher);
-	free(sealed);
+	if (encrypted->messages != NULL)
+		pages_unmap(encrypted->messages, MESSAGES_MAX * encrypted->link.message_capacity);
+	cipher_destroy(encrypted->cipher);
+	free(encrypted);
 }
 
-static void sealed_disconnect(struct link *link)
+static void encrypted_disconnect(struct link *link)
 {
-	link_disconnect(sealed_of(link)->inner);
+	link_disconnect(encrypted_of(link)->inner);
 }
 
-static void sealed_destroy(struct link *link, struct wait_group *group)
+static void encrypted_destroy(struct link *link, struct wait_group *group)
 {
-	struct sealed_link *sealed = sealed_of(link);
+	struct encrypted_link *encrypted = encrypted_of(link);
 
-	link_destroy(sealed->inner, group);
-	sealed_free(sealed);
+	link_destroy(encrypted->inner, group);
+	encrypted_free(encrypted);
 }
 
-static const struct link_ops sealed_ops = {
-	.disconnect = sealed_disconnect,
-	.destroy = sealed_destroy,
-	.start = sealed_start,
-	.stop = sealed_stop,
-	.room = sealed_room,
-	.open_message = sealed_open_message,
-	.send_message = sealed_send_message,
-	.write = sealed_write,
-	.flush = sealed_flush,
+static const struct link_ops encrypted_ops = {
+	.disconnect = encrypted_disconnect,
+	.destroy = encrypted_destroy,
+	.start = encrypted_start,
+	.stop = encrypted_stop,
+	.room = encrypted_room,
+	.open_message = encrypted_open_message,
+	.send_message = encrypted_send_message,
+	.write = encrypted_write,
+	.flush = encrypted_flush,
 };
 
-int link_seal(struct link **link, const struct cipher_keys *keys, void *inbound,
-	      size_t inbound_size, struct error *error)
+int link_encrypt(struct link **link, const struct cipher_keys *keys, void *inbound,
+		 size_t inbound_size, struct error *error)
 {
 	struct link *inner = *link;
-	struct sealed_link *sealed = allocate(sizeof(*sealed));
+	struct encrypted_link *encrypted = allocate(sizeof(*encrypted));
 
 	assert(inner->message_capacity >=
 	       CIPHER_TAG_BYTES + sizeof(struct record_header) + RECORD_ALIGNMENT);
-	sealed->inner = inner;
-	sealed->inbound = inbound;
-	sealed->inbound_size = inbound_size;
-	sealed->record_space =
+	encrypted->inner = inner;
+	encrypted->inbound = inbound;
+	encrypted->inbound_size = inbound_size;
+	encrypted->record_space =
 		round_down(inner->message_capacity - CIPHER_TAG_BYTES, RECORD_ALIGNMENT);
-	sealed->tell_user.run = tell_user;
-	sealed->link = *inner;
-	sealed->link.ops = &sealed_ops;
-	sealed->link.message_capacity = sealed->record_space - sizeof(struct record_header);
-	sealed->messages = pages_map(MESSAGES_MAX * sealed->link.message_capacity);
+	encrypted->tell_user.run = tell_user;
+	encrypted->link = *inner;
+	encrypted->link.ops = &encrypted_ops;
+	encrypted->link.message_capacity = encrypted->record_space - sizeof(struct record_header);
+	encrypted->messages = pages_map(MESSAGES_MAX * encrypted->link.message_capacity);
 
-	int code = sealed->messages != NULL
-			   ? cipher_create(keys, &sealed->cipher, error)
+	int code = encrypted->messages != NULL
+			   ? cipher_create(keys, &encrypted->cipher, error)
 			   : error_set(error, -ENOMEM,
 				       "no memory for an encrypted link; free some, or use fewer "
 				       "queues");
 
 	if (code < 0) {
-		sealed_free(sealed);
+		encrypted_free(encrypted);
 		return code;
 	}
-	*link = &sealed->link;
+	*link = &encrypted->link;
 	return 0;
 }

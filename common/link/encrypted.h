@@ -1,4 +1,4 @@
-/* A link that encrypts: it wraps another, and sends messages and writes as sealed messages. */
+/* A link that encrypts: it wraps another, and sends messages and writes as encrypted messages. */
 #pragma once
 
 #include "common/auth/cipher.h"
@@ -10,5 +10,5 @@
  * their key, and only once verified. No memory need be registered: a transfer's region is ignored.
  * There is no link_read(), and no `notify`.
  */
-int link_seal(struct link **link, const struct cipher_keys *keys, void *inbound,
-	      size_t inbound_size, struct error *error);
+int link_encrypt(struct link **link, const struct cipher_keys *keys, void *inbound,
+		 size_t inbound_size, struct error *error);

@@ -1,7 +1,7 @@
 /*
  * The link interface: one reliable, ordered connection with registered memory.
  *
- * A link has two sides. Its *owner*, on the home loop, connects or accepts it and destroys it.
+ * A link has two sides. Its *owner*, on the main loop, connects or accepts it and destroys it.
  * Its *user*, on any one loop, starts it, moves data and stops it. No callback runs from within
  * one of these calls, and none of them waits for the network or for a card, unless it says that it
  * blocks. After a failure, sending is harmless and does nothing.
@@ -13,7 +13,7 @@
 #include "common/loop/loop.h"
 
 enum {
-	LINK_GREETING_BYTES = 32, /* what a connection request carries */
+	LINK_PRIVATE_DATA_BYTES = 32, /* what a connection request carries */
 	LINK_REJECTION_BYTES = 128,
 	LINK_MESSAGE_OVERHEAD = 16, /* the link's own header, at most */
 	LINK_SPARE_RECEIVES = 2,    /* for returning credits */
@@ -25,38 +25,38 @@ enum {
 struct link;
 struct link_listener;
 /* A trust boundary: the peer of a link reaches the regions of that link's domain, and no others. */
-struct link_domain;
+struct link_pd;
 
 /* Both ends must use the same message_bytes and message_count. */
-struct link_shape {
+struct queue_params {
 	uint32_t message_bytes;  /* a buffer's size, with LINK_MESSAGE_OVERHEAD */
 	uint32_t message_count;  /* messages in flight each way; even, at least 2 */
 	uint32_t transfer_count; /* wished for; a card may grant fewer */
 };
 
 /* What a link of this shape takes for its messages, at most. */
-static inline uint64_t link_shape_buffer_bytes(const struct link_shape *shape)
+static inline uint64_t queue_params_buffer_bytes(const struct queue_params *queue_params)
 {
-	uint64_t buffer_count = 2 * (shape->message_count + LINK_SPARE_RECEIVES);
+	uint64_t buffer_count = 2 * (queue_params->message_count + LINK_SPARE_RECEIVES);
 
-	return round_up(buffer_count * shape->message_bytes, 4096);
+	return round_up(buffer_count * queue_params->message_bytes, 4096);
 }
 
 /* What a card's driver may pin for its queues: as ConnectX does, which takes the most. */
-static inline uint64_t link_shape_queue_bytes(const struct link_shape *shape)
+static inline uint64_t queue_params_driver_bytes(const struct queue_params *queue_params)
 {
 	const uint64_t send_entry_bytes = 256, completion_bytes = 64, other_bytes = 8 * KIB;
 	uint64_t depth = 1;
 
-	while (depth < LINK_MESSAGE_SLOTS + shape->transfer_count + shape->message_count +
-			       LINK_SPARE_RECEIVES)
+	while (depth < LINK_MESSAGE_SLOTS + queue_params->transfer_count +
+			       queue_params->message_count + LINK_SPARE_RECEIVES)
 		depth *= 2;
 	return depth * (send_entry_bytes + completion_bytes) + other_bytes;
 }
 
-static inline uint64_t link_shape_pinned_bytes(const struct link_shape *shape)
+static inline uint64_t queue_params_pinned_bytes(const struct queue_params *queue_params)
 {
-	return link_shape_buffer_bytes(shape) + link_shape_queue_bytes(shape);
+	return queue_params_buffer_bytes(queue_params) + queue_params_driver_bytes(queue_params);
 }
 
 /* What a region is for. Access flags follow from this alone. */
@@ -80,26 +80,26 @@ enum link_use {
 #define LINK_ZERO_BASED_ALIGNMENT ((size_t)(SIZE_MAX > UINT32_MAX ? 2 * GIB : HUGE_PAGE_BYTES))
 
 /* The peer reaches a region by its key and an address. */
-struct link_region {
+struct link_mr {
 	void *base; /* page-aligned */
 	uint64_t size;
 	uint32_t key;
 	uint64_t address; /* of its first byte */
 };
 
-/* For a domain's add_region(): the true address, as every driver can use it, unless zero-based. */
-static inline uint64_t link_region_address(const void *base, unsigned uses)
+/* For a domain's reg_mr(): the true address, as every driver can use it, unless zero-based. */
+static inline uint64_t link_mr_address(const void *base, unsigned uses)
 {
 	return uses & LINK_USE_ZERO_BASED ? 0 : (uintptr_t)base;
 }
 
-static inline uint64_t link_address_of(const struct link_region *region, const void *data)
+static inline uint64_t link_address_of(const struct link_mr *mr, const void *data)
 {
-	return region->address + ((uintptr_t)data - (uintptr_t)region->base);
+	return mr->address + ((uintptr_t)data - (uintptr_t)mr->base);
 }
 
 struct link_transfer {
-	const struct link_region *region; /* ours, holding `data` */
+	const struct link_mr *mr; /* ours, holding `data` */
 	void *data;
 	uint32_t length; /* not 0 */
 	uint32_t peer_key;
@@ -130,10 +130,10 @@ struct link_user {
 };
 
 struct link_setup {
-	struct link_shape shape;
+	struct queue_params queue_params;
 	/* NULL makes a new domain, which is this link's: destroy its other links and regions first.
 	 */
-	struct link_domain *domain;
+	struct link_pd *pd;
 	const struct link_owner *owner;
 	void *context;
 };
@@ -145,7 +145,7 @@ struct link_route {
 };
 
 /* Valid once the link is connected or requested. */
-struct link_facts {
+struct link_info {
 	enum link_kind kind;
 	struct sockaddr_storage peer;
 	char device[64]; /* empty for TCP */
@@ -174,22 +174,22 @@ struct link_ops {
 
 struct link {
 	const struct link_ops *ops;
-	struct link_domain *domain; /* once connected or accepted */
-	size_t message_capacity;    /* likewise */
-	struct link_facts facts;
+	struct link_pd *pd;      /* once connected or accepted */
+	size_t message_capacity; /* likewise */
+	struct link_info info;
 };
 
-struct link_domain {
-	/* Both may block, and may be called from a helper thread. */
-	int (*add_region)(struct link_domain *domain, void *base, uint64_t size, unsigned uses,
-			  struct link_region **region, struct error *error);
+struct link_pd {
+	/* Both may block, and may be called from a thread of the blocking pool. */
+	int (*reg_mr)(struct link_pd *pd, void *base, uint64_t size, unsigned uses,
+		      struct link_mr **mr, struct error *error);
 	/* Only once no link that has used the region is running. */
-	void (*remove_region)(struct link_domain *domain, struct link_region *region);
+	void (*dereg_mr)(struct link_pd *pd, struct link_mr *mr);
 };
 
 /* The callee owns the link: it accepts or rejects it before returning, and destroys it. */
 typedef void link_request_fn(void *context, struct link *link,
-			     const uint8_t greeting[LINK_GREETING_BYTES]);
+			     const uint8_t private_data[LINK_PRIVATE_DATA_BYTES]);
 
 /* Listens again by itself after a device or an address has gone and come back. */
 struct link_listener {
@@ -200,25 +200,25 @@ struct link_listener {
 	bool takes_tcp_port;               /* for RDMA: it may be on iWARP */
 };
 
-/* A kind of link. Called on the home loop. */
+/* A kind of link. Called on the main loop. */
 struct transport {
 	bool pins_memory; /* regions and message buffers count against the memlock limit */
 	/* Blocks, so call it from a job. An empty host gives the wildcard address. */
 	int (*resolve)(const struct address *address, struct resolved *resolved,
 		       struct error *error);
 	/* The caller sets the deadline: an unanswered attempt may take minutes to fail. */
-	int (*connect)(struct loop *home, const struct link_route *route,
-		       const uint8_t greeting[LINK_GREETING_BYTES], const struct link_setup *setup,
-		       struct link **link, struct error *error);
+	int (*connect)(struct loop *main_loop, const struct link_route *route,
+		       const uint8_t private_data[LINK_PRIVATE_DATA_BYTES],
+		       const struct link_setup *setup, struct link **link, struct error *error);
 	/*
-	 * From outside the home loop, which it may turn while it waits. -EADDRNOTAVAIL and -ENODEV
+	 * From outside the main loop, which it may turn while it waits. -EADDRNOTAVAIL and -ENODEV
 	 * mean that the address or device may yet appear.
 	 */
-	int (*listen)(struct loop *home, const struct sockaddr_storage *socket,
+	int (*listen)(struct loop *main_loop, const struct sockaddr_storage *socket,
 		      link_request_fn *requested, void *context, struct link_listener **listener,
 		      struct error *error);
 	/* Blocks. Whether any device could register this memory now; -E2BIG if it is too large. */
-	int (*try_region)(void *base, uint64_t size, unsigned uses, struct error *error);
+	int (*try_mr)(void *base, uint64_t size, unsigned uses, struct error *error);
 };
 
 extern const struct transport rdma_transport, tcp_transport;

@@ -45,5 +45,5 @@ void job_finish(struct job *job);
 
 int uring_loop_create(struct loop **loop);
 int epoll_loop_create(struct loop **loop);
-void helper_threads_run(struct job *job);
-void helper_threads_run_urgent(struct job *job);
+void blocking_pool_run(struct job *job);
+void blocking_pool_run_urgent(struct job *job);

@@ -103,7 +103,7 @@ static const struct loop_driver epoll_driver = {
 	.wake = epoll_wake,
 	.watch = epoll_watch,
 	.unwatch = epoll_unwatch,
-	.offload = helper_threads_run,
+	.offload = blocking_pool_run,
 	.destroy = epoll_destroy,
 };
 

@@ -177,7 +177,7 @@ void loop_offload_urgent(struct loop *loop, struct job *job)
 {
 	job->loop = loop;
 	loop->job_count++;
-	helper_threads_run_urgent(job);
+	blocking_pool_run_urgent(job);
 }
 
 static void job_report(struct task *task)

@@ -74,7 +74,7 @@ struct watch {
 void watch_start(struct watch *watch, struct loop *loop, int fd, unsigned events);
 void watch_stop(struct watch *watch);
 
-/* Blocking work: `work` runs on a helper thread, then `done` on the loop. No cancelling. */
+/* Blocking work: `work` runs in the blocking pool, then `done` on the loop. No cancelling. */
 struct job {
 	void (*work)(struct job *job);
 	void (*done)(struct job *job);

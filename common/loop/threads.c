@@ -98,12 +98,12 @@ static void queue_job(struct job *job, bool is_urgent)
 	pthread_cond_signal(&helpers.has_job);
 }
 
-void helper_threads_run(struct job *job)
+void blocking_pool_run(struct job *job)
 {
 	queue_job(job, false);
 }
 
-void helper_threads_run_urgent(struct job *job)
+void blocking_pool_run_urgent(struct job *job)
 {
 	queue_job(job, true);
 }

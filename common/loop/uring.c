@@ -251,7 +251,7 @@ static const struct loop_driver uring_driver = {
 	.wake = uring_wake,
 	.watch = uring_watch,
 	.unwatch = uring_unwatch,
-	.offload = helper_threads_run,
+	.offload = blocking_pool_run,
 	.destroy = uring_destroy,
 };
 

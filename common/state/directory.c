@@ -16,22 +16,23 @@ enum {
 	LOCK_PAUSE_US = 20000,
 };
 
-struct file_record {
-	struct record record;
-	const struct state_folder *folder;
+struct disk_state_file {
+	struct state_file base;
+	const struct state_directory *directory;
 	int fd; /* holds the lock */
 	char path[PATH_MAX];
-	char text[RECORD_BYTES_MAX + 1];
+	char text[STATE_FILE_BYTES_MAX + 1];
 };
 
-static int explain(const struct file_record *file, int code, const char *verb, struct error *error)
+static int explain(const struct disk_state_file *file, int code, const char *verb,
+		   struct error *error)
 {
 	return error_set(error, code,
 			 "cannot %s the state file %s: %s; fix that, or choose another --state-dir",
 			 verb, file->path, strerror(-code));
 }
 
-static int sync_folder(const char *path)
+static int sync_directory(const char *path)
 {
 	int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	int err = fd >= 0 && fsync(fd) == 0 ? 0 : -errno;
@@ -48,9 +49,9 @@ static int write_locked(int fd, const char *text)
 }
 
 /* The new file is locked before it takes the name, so the name is never unlocked. */
-static int save_file(struct record *record, const char *text, struct error *error)
+static int save_file(struct state_file *base, const char *text, struct error *error)
 {
-	struct file_record *file = container_of(record, struct file_record, record);
+	struct disk_state_file *file = container_of(base, struct disk_state_file, base);
 	char draft[PATH_MAX + 8];
 
 	text_format(draft, sizeof(draft), "%s.new", file->path);
@@ -67,13 +68,13 @@ static int save_file(struct record *record, const char *text, struct error *erro
 	}
 	close(file->fd);
 	file->fd = fd;
-	err = sync_folder(file->folder->path);
+	err = sync_directory(file->directory->path);
 	return err < 0 ? explain(file, err, "sync", error) : 0;
 }
 
-static void close_file(struct record *record, bool should_remove)
+static void close_file(struct state_file *base, bool should_remove)
 {
-	struct file_record *file = container_of(record, struct file_record, record);
+	struct disk_state_file *file = container_of(base, struct disk_state_file, base);
 
 	if (should_remove)
 		unlink(file->path);
@@ -81,7 +82,7 @@ static void close_file(struct record *record, bool should_remove)
 	free(file);
 }
 
-static bool has_its_name(const struct file_record *file)
+static bool has_its_name(const struct disk_state_file *file)
 {
 	struct stat locked, named;
 
@@ -89,18 +90,18 @@ static bool has_its_name(const struct file_record *file)
 	       locked.st_ino == named.st_ino;
 }
 
-static bool looks_sound(struct record *record)
+static bool looks_sound(struct state_file *base)
 {
-	const struct file_record *file = container_of(record, struct file_record, record);
+	const struct disk_state_file *file = container_of(base, struct disk_state_file, base);
 	struct statvfs space;
 
 	return has_its_name(file) &&
-	       faccessat(AT_FDCWD, file->folder->path, W_OK, AT_EACCESS) == 0 &&
+	       faccessat(AT_FDCWD, file->directory->path, W_OK, AT_EACCESS) == 0 &&
 	       fstatvfs(file->fd, &space) == 0 &&
 	       (space.f_blocks == 0 || (geteuid() == 0 ? space.f_bfree : space.f_bavail) > 0);
 }
 
-static int try_lock(struct file_record *file, bool may_create)
+static int try_lock(struct disk_state_file *file, bool may_create)
 {
 	file->fd = open(file->path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | (may_create ? O_CREAT : 0),
 			0600);
@@ -117,14 +118,14 @@ static int try_lock(struct file_record *file, bool may_create)
 	return err == -EWOULDBLOCK ? -EBUSY : err;
 }
 
-static int lock_and_read(struct file_record *file, unsigned flags)
+static int lock_and_read(struct disk_state_file *file, unsigned flags)
 {
-	unsigned tries_left = flags & RECORD_NO_WAIT ? 1 : LOCK_TRIES;
-	int err = try_lock(file, flags & RECORD_CREATE);
+	unsigned tries_left = flags & STATE_FILE_NO_WAIT ? 1 : LOCK_TRIES;
+	int err = try_lock(file, flags & STATE_FILE_CREATE);
 
 	while (err == -EBUSY && --tries_left > 0) {
 		usleep(LOCK_PAUSE_US);
-		err = try_lock(file, flags & RECORD_CREATE);
+		err = try_lock(file, flags & STATE_FILE_CREATE);
 	}
 	if (err < 0)
 		return err;
@@ -133,53 +134,56 @@ static int lock_and_read(struct file_record *file, unsigned flags)
 
 	if (size < 0)
 		return -errno;
-	return size > RECORD_BYTES_MAX ? -EFBIG : 0;
+	return size > STATE_FILE_BYTES_MAX ? -EFBIG : 0;
 }
 
-static int open_file(const struct keeper *keeper, const char *name, unsigned flags,
-		     struct record **record, struct error *error)
+static int open_file(const struct state_store *state_store, const char *name, unsigned flags,
+		     struct state_file **opened, struct error *error)
 {
-	const struct state_folder *folder = container_of(keeper, struct state_folder, keeper);
-	int err = flags & RECORD_CREATE ? host_make_folder(folder->path, error) : 0;
+	const struct state_directory *directory =
+		container_of(state_store, struct state_directory, state_store);
+	int err = flags & STATE_FILE_CREATE ? host_make_directory(directory->path, error) : 0;
 
 	if (err < 0)
 		return error_prefix(error, err, "--state-dir");
 
-	struct file_record *file = allocate(sizeof(*file));
+	struct disk_state_file *file = allocate(sizeof(*file));
 
-	file->record = (struct record){save_file, close_file, file->path, file->text, looks_sound};
-	file->folder = folder;
-	text_format(file->path, sizeof(file->path), "%s/%s.json", folder->path, name);
+	file->base =
+		(struct state_file){save_file, close_file, file->path, file->text, looks_sound};
+	file->directory = directory;
+	text_format(file->path, sizeof(file->path), "%s/%s.json", directory->path, name);
 	err = lock_and_read(file, flags);
 	if (err < 0) {
 		explain(file, err, "open", error);
-		close_file(&file->record, false);
+		close_file(&file->base, false);
 		return err;
 	}
-	*record = &file->record;
+	*opened = &file->base;
 	return 0;
 }
 
-int state_folder_init(struct state_folder *folder, const char *path, struct error *error)
+int state_directory_init(struct state_directory *directory, const char *path, struct error *error)
 {
 	const char *state_home = getenv("XDG_STATE_HOME");
 	const char *home = getenv("HOME");
 	char working[PATH_MAX];
 
-	folder->keeper.open = open_file;
+	directory->state_store.open = open_file;
 	if (path != NULL && path[0] != '/' && getcwd(working, sizeof(working)) != NULL)
-		text_format(folder->path, sizeof(folder->path), "%s/%s", working, path);
+		text_format(directory->path, sizeof(directory->path), "%s/%s", working, path);
 	else if (path != NULL)
-		text_copy(folder->path, sizeof(folder->path), path);
+		text_copy(directory->path, sizeof(directory->path), path);
 	else if (geteuid() == 0)
-		text_copy(folder->path, sizeof(folder->path), "/var/lib/rdma-nbd");
+		text_copy(directory->path, sizeof(directory->path), "/var/lib/rdma-nbd");
 	else if (state_home != NULL && state_home[0] == '/')
-		text_format(folder->path, sizeof(folder->path), "%s/rdma-nbd", state_home);
+		text_format(directory->path, sizeof(directory->path), "%s/rdma-nbd", state_home);
 	else if (home != NULL && home[0] == '/')
-		text_format(folder->path, sizeof(folder->path), "%s/.local/state/rdma-nbd", home);
+		text_format(directory->path, sizeof(directory->path), "%s/.local/state/rdma-nbd",
+			    home);
 	else
 		return error_set(error, -ENOENT,
-				 "HOME is not set, so there is no default state folder; give "
+				 "HOME is not set, so there is no default state directory; give "
 				 "--state-dir");
 	return 0;
 }

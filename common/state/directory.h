@@ -1,14 +1,14 @@
-/* The keeper that the programs use: a file for each record, in --state-dir. */
+/* The state store that the programs use: a file for each state file, in --state-dir. */
 #pragma once
 
 #include <limits.h>
 
 #include "common/state/state_store.h"
 
-struct state_folder {
-	struct keeper keeper;
+struct state_directory {
+	struct state_store state_store;
 	char path[PATH_MAX];
 };
 
-/* NULL means the default. The folder is created with its first record. */
-int state_folder_init(struct state_folder *folder, const char *path, struct error *error);
+/* NULL means the default. The directory is created with its first state file. */
+int state_directory_init(struct state_directory *directory, const char *path, struct error *error);

@@ -6,44 +6,44 @@ enum {
 	FORMAT_VERSION = 1
 };
 
-json_object *fields_create(void)
+json_object *state_json_create(void)
 {
 	json_object *fields = json_object_new_object();
 
-	fields_put_number(fields, "version", FORMAT_VERSION);
+	state_json_put_number(fields, "version", FORMAT_VERSION);
 	return fields;
 }
 
-int fields_damaged(const struct record *record, struct error *error)
+int state_json_damaged(const struct state_file *file, struct error *error)
 {
 	return error_set(error, -EINVAL,
 			 "the state file %s is damaged; remove it, after which running sessions "
 			 "cannot resume",
-			 record->place);
+			 file->place);
 }
 
-static int check_version(const struct record *record, json_object *fields, struct error *error)
+static int check_version(const struct state_file *file, json_object *fields, struct error *error)
 {
 	uint64_t version;
 
-	if (!fields_get_number(fields, "version", &version))
-		return fields_damaged(record, error);
+	if (!state_json_get_number(fields, "version", &version))
+		return state_json_damaged(file, error);
 	if (version != FORMAT_VERSION)
 		return error_set(error, -EINVAL,
 				 "the state file %s has format %" PRIu64 " and this release reads "
 				 "format %d; run the newer release that wrote it",
-				 record->place, version, FORMAT_VERSION);
+				 file->place, version, FORMAT_VERSION);
 	return 0;
 }
 
-int fields_load(const struct record *record, json_object **fields, struct error *error)
+int state_json_load(const struct state_file *file, json_object **fields, struct error *error)
 {
 	*fields = NULL;
-	if (record->text[0] == '\0')
+	if (file->text[0] == '\0')
 		return 0;
 
-	json_object *parsed = json_tokener_parse(record->text);
-	int err = check_version(record, parsed, error);
+	json_object *parsed = json_tokener_parse(file->text);
+	int err = check_version(file, parsed, error);
 
 	if (err < 0)
 		json_object_put(parsed);
@@ -52,28 +52,28 @@ int fields_load(const struct record *record, json_object **fields, struct error 
 	return err;
 }
 
-int fields_save(struct record *record, json_object *fields, struct error *error)
+int state_json_save(struct state_file *file, json_object *fields, struct error *error)
 {
 	const char *text = json_object_to_json_string_ext(fields, JSON_C_TO_STRING_PRETTY);
-	int err = record->save(record, text, error);
+	int err = file->save(file, text, error);
 
 	json_object_put(fields);
 	return err;
 }
 
-void fields_put_number(json_object *fields, const char *name, uint64_t number)
+void state_json_put_number(json_object *fields, const char *name, uint64_t number)
 {
 	json_object_object_add(fields, name, json_object_new_uint64(number));
 }
 
-void fields_put_text(json_object *fields, const char *name, const char *text)
+void state_json_put_text(json_object *fields, const char *name, const char *text)
 {
 	json_object_object_add(fields, name, json_object_new_string(text));
 }
 
-void fields_put_id(json_object *fields, const char *name, const struct id *id)
+void state_json_put_id(json_object *fields, const char *name, const struct id *id)
 {
-	fields_put_text(fields, name, id_text(id).text);
+	state_json_put_text(fields, name, id_text(id).text);
 }
 
 static json_object *find(json_object *fields, const char *name, json_type type)
@@ -85,7 +85,7 @@ static json_object *find(json_object *fields, const char *name, json_type type)
 	return field;
 }
 
-bool fields_get_number(json_object *fields, const char *name, uint64_t *number)
+bool state_json_get_number(json_object *fields, const char *name, uint64_t *number)
 {
 	json_object *field = find(fields, name, json_type_int);
 
@@ -94,7 +94,7 @@ bool fields_get_number(json_object *fields, const char *name, uint64_t *number)
 	return field != NULL;
 }
 
-bool fields_get_text(json_object *fields, const char *name, char *text, size_t size)
+bool state_json_get_text(json_object *fields, const char *name, char *text, size_t size)
 {
 	json_object *field = find(fields, name, json_type_string);
 
@@ -103,7 +103,7 @@ bool fields_get_text(json_object *fields, const char *name, char *text, size_t s
 	return field != NULL;
 }
 
-bool fields_get_id(json_object *fields, const char *name, struct id *id)
+bool state_json_get_id(json_object *fields, const char *name, struct id *id)
 {
 	json_object *field = find(fields, name, json_type_string);
 

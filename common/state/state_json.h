@@ -1,4 +1,4 @@
-/* A record's contents: a JSON object with a format version. */
+/* A state file's contents: a JSON object with a format version. */
 #pragma once
 
 #include <json.h>
@@ -6,20 +6,20 @@
 #include "common/base/host.h"
 #include "common/state/state_store.h"
 
-json_object *fields_create(void);
-/* *fields is NULL for a record that is new. */
-int fields_load(const struct record *record, json_object **fields, struct error *error);
+json_object *state_json_create(void);
+/* *fields is NULL for a state file that is new. */
+int state_json_load(const struct state_file *file, json_object **fields, struct error *error);
 /* Frees the fields, whatever the result. */
-int fields_save(struct record *record, json_object *fields, struct error *error);
+int state_json_save(struct state_file *file, json_object *fields, struct error *error);
 
-/* The sentence for a record that lacks a field. Gives -EINVAL. */
-int fields_damaged(const struct record *record, struct error *error);
+/* The sentence for a state file that lacks a field. Gives -EINVAL. */
+int state_json_damaged(const struct state_file *file, struct error *error);
 
-void fields_put_number(json_object *fields, const char *name, uint64_t number);
-void fields_put_text(json_object *fields, const char *name, const char *text);
-void fields_put_id(json_object *fields, const char *name, const struct id *id);
+void state_json_put_number(json_object *fields, const char *name, uint64_t number);
+void state_json_put_text(json_object *fields, const char *name, const char *text);
+void state_json_put_id(json_object *fields, const char *name, const struct id *id);
 
 /* False if the field is missing or of another type. */
-bool fields_get_number(json_object *fields, const char *name, uint64_t *number);
-bool fields_get_text(json_object *fields, const char *name, char *text, size_t size);
-bool fields_get_id(json_object *fields, const char *name, struct id *id);
+bool state_json_get_number(json_object *fields, const char *name, uint64_t *number);
+bool state_json_get_text(json_object *fields, const char *name, char *text, size_t size);
+bool state_json_get_id(json_object *fields, const char *name, struct id *id);

@@ -8,159 +8,158 @@
 enum {
 	OUTBOX_MAX = 64,
 	CONTROL_STREAM = 0,
-	FIRST_LANE_STREAM = 1,
+	FIRST_IO_QUEUE_STREAM = 1,
 };
 
-struct letter {
+struct ctrl_msg {
 	struct list node;
 	size_t size;
 	uint8_t bytes[];
 };
 
-void channel_fail(struct channel *channel, int code, const struct error *error)
+void ctrl_msg_fail(struct ctrl_msgs *msgs, int code, const struct error *error)
 {
 	assert(code < 0);
-	if (channel->failure != 0)
+	if (msgs->failure != 0)
 		return;
-	channel->failure = code;
-	channel->error = *error;
-	loop_defer(channel->home, &channel->report_task);
+	msgs->failure = code;
+	msgs->error = *error;
+	loop_defer(msgs->main_loop, &msgs->report_task);
 }
 
 static void report_failure(struct task *task)
 {
-	struct channel *channel = container_of(task, struct channel, report_task);
-	struct error error = channel->error;
+	struct ctrl_msgs *msgs = container_of(task, struct ctrl_msgs, report_task);
+	struct error error = msgs->error;
 
-	channel->events->failed(channel, channel->failure, &error);
+	msgs->events->failed(msgs, msgs->failure, &error);
 }
 
-void channel_flush(struct channel *channel)
+void ctrl_msg_flush(struct ctrl_msgs *msgs)
 {
-	if (!channel->is_running)
+	if (!msgs->is_running)
 		return;
-	list_for_each(letter, &channel->outbox, struct letter, node) {
-		void *buffer = link_open_message(channel->link);
+	list_for_each(msg, &msgs->outbox, struct ctrl_msg, node) {
+		void *buffer = link_open_message(msgs->link);
 
 		if (buffer == NULL)
 			break;
-		memcpy(buffer, letter->bytes, letter->size);
-		link_send_message(channel->link, letter->size);
-		list_remove(&letter->node);
-		channel->outbox_count--;
-		free(letter);
+		memcpy(buffer, msg->bytes, msg->size);
+		link_send_message(msgs->link, msg->size);
+		list_remove(&msg->node);
+		msgs->outbox_count--;
+		free(msg);
 	}
-	link_flush(channel->link);
+	link_flush(msgs->link);
 }
 
 static void send_outbox(struct task *task)
 {
-	channel_flush(container_of(task, struct channel, send_task));
+	ctrl_msg_flush(container_of(task, struct ctrl_msgs, send_task));
 }
 
-static int post_letter(struct channel *channel, const void *message, size_t size,
-		       struct error *error)
+static int queue_msg(struct ctrl_msgs *msgs, const void *message, size_t size, struct error *error)
 {
-	size_t sent_size = size + (channel->cipher != NULL ? CIPHER_TAG_BYTES : 0);
+	size_t sent_size = size + (msgs->cipher != NULL ? CIPHER_TAG_BYTES : 0);
 
-	if (channel->outbox_count == OUTBOX_MAX)
+	if (msgs->outbox_count == OUTBOX_MAX)
 		return wire_violation(error, "many questions, taking none of the answers");
-	if (sent_size > channel->link->message_capacity)
+	if (sent_size > msgs->link->message_capacity)
 		return wire_violation(error, "a message too long to answer");
 
-	struct letter *letter = allocate(sizeof(*letter) + sent_size);
+	struct ctrl_msg *msg = allocate(sizeof(*msg) + sent_size);
 
-	letter->size = sent_size;
-	memcpy(letter->bytes, message, size);
-	if (channel->cipher != NULL) {
-		int err = cipher_seal(channel->cipher, letter->bytes, size, letter->bytes, error);
+	msg->size = sent_size;
+	memcpy(msg->bytes, message, size);
+	if (msgs->cipher != NULL) {
+		int err = cipher_encrypt(msgs->cipher, msg->bytes, size, msg->bytes, error);
 
 		if (err < 0) {
-			free(letter);
+			free(msg);
 			return err;
 		}
 	}
-	list_append(&channel->outbox, &letter->node);
-	channel->outbox_count++;
-	loop_defer(channel->home, &channel->send_task);
+	list_append(&msgs->outbox, &msg->node);
+	msgs->outbox_count++;
+	loop_defer(msgs->main_loop, &msgs->send_task);
 	return 0;
 }
 
-void channel_send(struct channel *channel, const void *message, size_t size)
+void ctrl_msg_send(struct ctrl_msgs *msgs, const void *message, size_t size)
 {
 	struct error error;
 
-	if (channel->failure != 0)
+	if (msgs->failure != 0)
 		return;
 
-	int err = post_letter(channel, message, size, &error);
+	int err = queue_msg(msgs, message, size, &error);
 
 	if (err < 0)
-		channel_fail(channel, err, &error);
+		ctrl_msg_fail(msgs, err, &error);
 }
 
-void channel_send_number(struct channel *channel, enum wire_type type, uint64_t value)
+void ctrl_msg_send_number(struct ctrl_msgs *msgs, enum wire_type type, uint64_t value)
 {
 	struct wire_number message = {wire_header(type, 0), to_le64(value)};
 
-	channel_send(channel, &message, sizeof(message));
+	ctrl_msg_send(msgs, &message, sizeof(message));
 }
 
 static void on_received(void *context, void *message, size_t size)
 {
-	struct channel *channel = context;
+	struct ctrl_msgs *msgs = context;
 	const struct wire_header *header = message;
 	struct error error;
 	int err = 0;
 
-	if (channel->failure != 0)
+	if (msgs->failure != 0)
 		return;
-	if (channel->cipher != NULL)
-		err = cipher_open(channel->cipher, message, &size, &error);
+	if (msgs->cipher != NULL)
+		err = cipher_decrypt(msgs->cipher, message, &size, &error);
 	if (err == 0)
 		err = wire_check_control(message, size, &error);
 	if (err == 0)
-		err = channel->events->received(channel, from_le32(header->type), message, size,
-						&error);
+		err = msgs->events->received(msgs, from_le32(header->type), message, size, &error);
 	if (err < 0)
-		channel_fail(channel, err, &error);
+		ctrl_msg_fail(msgs, err, &error);
 }
 
 static void on_writable(void *context)
 {
-	struct channel *channel = context;
+	struct ctrl_msgs *msgs = context;
 
-	if (channel->outbox_count > 0)
-		loop_defer(channel->home, &channel->send_task);
-	if (channel->progress != NULL)
-		loop_defer(channel->home, channel->progress);
+	if (msgs->outbox_count > 0)
+		loop_defer(msgs->main_loop, &msgs->send_task);
+	if (msgs->progress != NULL)
+		loop_defer(msgs->main_loop, msgs->progress);
 }
 
 static void on_transferred(void *context)
 {
-	struct channel *channel = context;
+	struct ctrl_msgs *msgs = context;
 
-	channel->transferred_count++;
-	on_writable(channel);
+	msgs->transferred_count++;
+	on_writable(msgs);
 }
 
 static void on_broken(void *context, int code, const struct error *error)
 {
-	channel_fail(context, code, error);
+	ctrl_msg_fail(context, code, error);
 }
 
-void channel_init(struct channel *channel, struct loop *home, const struct channel_events *events)
+void ctrl_msg_init(struct ctrl_msgs *msgs, struct loop *main_loop,
+		   const struct ctrl_msg_events *events)
 {
-	*channel = (struct channel){
-		.home = home,
+	*msgs = (struct ctrl_msgs){
+		.main_loop = main_loop,
 		.events = events,
 		.send_task.run = send_outbox,
 		.report_task.run = report_failure,
 	};
-	list_init(&channel->outbox);
+	list_init(&msgs->outbox);
 }
 
-void channel_start(struct channel *channel)
+void ctrl_msg_start(struct ctrl_msgs *msgs)
 {
 	static const struct link_user user = {
 		.received = on_received,
@@ -169,46 +168,46 @@ void channel_start(struct channel *channel)
 		.broken = on_broken,
 	};
 
-	channel->is_running = true;
-	link_start(channel->link, channel->home, &user, channel);
+	msgs->is_running = true;
+	link_start(msgs->link, msgs->main_loop, &user, msgs);
 }
 
-void channel_stop(struct channel *channel)
+void ctrl_msg_stop(struct ctrl_msgs *msgs)
 {
-	if (channel->is_running)
-		link_stop(channel->link);
-	channel->is_running = false;
-	if (channel->failure == 0)
-		channel->failure = -ECANCELED;
-	task_cancel(&channel->send_task);
-	task_cancel(&channel->report_task);
+	if (msgs->is_running)
+		link_stop(msgs->link);
+	msgs->is_running = false;
+	if (msgs->failure == 0)
+		msgs->failure = -ECANCELED;
+	task_cancel(&msgs->send_task);
+	task_cancel(&msgs->report_task);
 }
 
-void channel_close(struct channel *channel, struct wait_group *group)
+void ctrl_msg_close(struct ctrl_msgs *msgs, struct wait_group *group)
 {
-	channel_stop(channel);
-	link_destroy(channel->link, group);
-	channel->link = NULL;
-	list_for_each(letter, &channel->outbox, struct letter, node)
-		free(letter);
-	if (channel->cipher != NULL)
-		cipher_destroy(channel->cipher);
-	handshake_destroy(channel->handshake);
+	ctrl_msg_stop(msgs);
+	link_destroy(msgs->link, group);
+	msgs->link = NULL;
+	list_for_each(msg, &msgs->outbox, struct ctrl_msg, node)
+		free(msg);
+	if (msgs->cipher != NULL)
+		cipher_destroy(msgs->cipher);
+	handshake_destroy(msgs->handshake);
 }
 
-static int begin_sealing(struct channel *channel, struct error *error)
+static int begin_encrypting(struct ctrl_msgs *msgs, struct error *error)
 {
 	struct cipher_keys keys;
-	int err = handshake_derive(channel->handshake, CONTROL_STREAM, &keys, error);
+	int err = handshake_derive(msgs->handshake, CONTROL_STREAM, &keys, error);
 
 	if (err == 0)
-		err = cipher_create(&keys, &channel->cipher, error);
+		err = cipher_create(&keys, &msgs->cipher, error);
 	explicit_bzero(&keys, sizeof(keys));
 	return err;
 }
 
-int channel_authenticate(struct channel *channel, const void *message, size_t size,
-			 struct error *error)
+int ctrl_msg_authenticate(struct ctrl_msgs *msgs, const void *message, size_t size,
+			  struct error *error)
 {
 	struct {
 		struct wire_header header;
@@ -216,24 +215,24 @@ int channel_authenticate(struct channel *channel, const void *message, size_t si
 	} answer = {.header = wire_header(WIRE_TLS, 0)};
 	size_t skipped = message != NULL ? sizeof(struct wire_header) : 0;
 	const void *input = message != NULL ? (const uint8_t *)message + skipped : NULL;
-	int err = handshake_step(channel->handshake, input, size - skipped, &answer.flight, error);
+	int err = handshake_step(msgs->handshake, input, size - skipped, &answer.flight, error);
 
 	if (answer.flight.size > 0)
-		channel_send(channel, &answer, sizeof(answer.header) + answer.flight.size);
-	if (err == 0 && handshake_is_done(channel->handshake))
-		err = begin_sealing(channel, error);
+		ctrl_msg_send(msgs, &answer, sizeof(answer.header) + answer.flight.size);
+	if (err == 0 && handshake_is_done(msgs->handshake))
+		err = begin_encrypting(msgs, error);
 	return err;
 }
 
-int channel_seal_lane(struct channel *channel, unsigned lane_index, struct link **link,
-		      void *inbound, size_t inbound_size, struct error *error)
+int ctrl_msg_encrypt_io_queue(struct ctrl_msgs *msgs, unsigned io_queue_index, struct link **link,
+			      void *inbound, size_t inbound_size, struct error *error)
 {
 	struct cipher_keys keys;
-	int err =
-		handshake_derive(channel->handshake, FIRST_LANE_STREAM + lane_index, &keys, error);
+	int err = handshake_derive(msgs->handshake, FIRST_IO_QUEUE_STREAM + io_queue_index, &keys,
+				   error);
 
 	if (err == 0)
-		err = link_seal(link, &keys, inbound, inbound_size, error);
+		err = link_encrypt(link, &keys, inbound, inbound_size, error);
 	explicit_bzero(&keys, sizeof(keys));
 	return err;
 }

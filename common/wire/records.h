@@ -1,4 +1,4 @@
-/* Packs a lane's records into messages, and takes them out again. */
+/* Packs an I/O queue's records into messages, and takes them out again. */
 #pragma once
 
 #include <string.h>

@@ -9,7 +9,7 @@
 enum {
 	PAGE_BYTES = 4096,
 	BYTES_MIN = 64 * 1024,
-	BYTES_WISHED = HUGE_PAGE_BYTES + WIRE_PIECE_BYTES,
+	BYTES_WISHED = HUGE_PAGE_BYTES + WIRE_IO_BYTES_MAX,
 	BYTES_MAX = 2 * HUGE_PAGE_BYTES,
 	/* Odd, so that transfers straddle the ends of pages of every size. */
 	TRANSFER_BYTES = 192 * 1024 + 1,
@@ -48,7 +48,7 @@ struct self_test {
 
 	struct job job;
 	uint8_t *mapping;
-	struct link_region *region;
+	struct link_mr *mr;
 	int job_result;
 	struct error job_error;
 };
@@ -80,7 +80,7 @@ static le64 pattern_word(enum pass pass, size_t index)
 
 static void fill(const struct self_test *test, enum pass pass)
 {
-	le64 *words = test->region->base;
+	le64 *words = test->mr->base;
 
 	for (size_t i = 0; i < test->bytes / sizeof(*words); i++)
 		words[i] = pattern_word(pass, i);
@@ -88,7 +88,7 @@ static void fill(const struct self_test *test, enum pass pass)
 
 static uint64_t first_bad_byte(const struct self_test *test, enum pass pass)
 {
-	const le64 *words = test->region->base;
+	const le64 *words = test->mr->base;
 
 	for (size_t i = 0; i < test->bytes / sizeof(*words); i++)
 		if (words[i].raw != pattern_word(pass, i).raw)
@@ -109,10 +109,10 @@ static int judge(const struct self_test *test, const char *transfers, uint64_t b
 		transfers, bad_byte, layout_name(test->layout), size_text(test->bytes).text);
 }
 
-/* The region, on a helper thread. */
+/* The region, in the blocking pool. */
 
 /* The unaligned one has a huge page's end in its middle, however small it is. */
-static size_t region_offset(const struct self_test *test)
+static size_t mr_offset(const struct self_test *test)
 {
 	if (test->layout != WIRE_LAYOUT_UNALIGNED)
 		return 0;
@@ -121,7 +121,7 @@ static size_t region_offset(const struct self_test *test)
 
 static size_t mapping_bytes(const struct self_test *test)
 {
-	return round_up(region_offset(test) + test->bytes, HUGE_PAGE_BYTES);
+	return round_up(mr_offset(test) + test->bytes, HUGE_PAGE_BYTES);
 }
 
 static bool map(struct self_test *test)
@@ -145,15 +145,14 @@ static bool map(struct self_test *test)
 static void register_work(struct job *job)
 {
 	struct self_test *test = container_of(job, struct self_test, job);
-	struct link_domain *domain = test->setup.channel->link->domain;
+	struct link_pd *pd = test->setup.msgs->link->pd;
 	unsigned uses = LINK_USE_SOURCE | LINK_USE_PEER_WRITES |
 			(test->is_asker ? LINK_USE_DESTINATION : LINK_USE_PEER_READS);
 
-	test->job_result =
-		map(test) ? domain->add_region(domain, test->mapping + region_offset(test),
-					       test->bytes, uses, &test->region, &test->job_error)
-			  : error_set(&test->job_error, -ENOMEM,
-				      "there is no memory for a self-test; free some");
+	test->job_result = map(test) ? pd->reg_mr(pd, test->mapping + mr_offset(test), test->bytes,
+						  uses, &test->mr, &test->job_error)
+				     : error_set(&test->job_error, -ENOMEM,
+						 "there is no memory for a self-test; free some");
 	if (test->job_result == 0)
 		fill(test, test->is_asker ? PASS_NONE : PASS_ASKER_READS);
 }
@@ -161,10 +160,10 @@ static void register_work(struct job *job)
 static void release_work(struct job *job)
 {
 	struct self_test *test = container_of(job, struct self_test, job);
-	struct link_domain *domain = test->setup.channel->link->domain;
+	struct link_pd *pd = test->setup.msgs->link->pd;
 
-	if (test->region != NULL)
-		domain->remove_region(domain, test->region);
+	if (test->mr != NULL)
+		pd->dereg_mr(pd, test->mr);
 	pages_unmap(test->mapping, mapping_bytes(test));
 }
 
@@ -179,7 +178,7 @@ static void release_done(struct job *job)
 static void release(struct self_test *test)
 {
 	test->job = (struct job){.work = release_work, .done = release_done};
-	loop_offload(test->setup.channel->home, &test->job);
+	loop_offload(test->setup.msgs->main_loop, &test->job);
 }
 
 /* The exchange. */
@@ -196,7 +195,7 @@ static void begin_pass(struct self_test *test, enum test_state state)
 	test->queued_bytes = 0;
 	if (state == TEST_WRITING)
 		fill(test, test->is_asker ? PASS_ASKER_WRITES : PASS_ANSWERER_WRITES);
-	loop_defer(test->setup.channel->home, &test->pump);
+	loop_defer(test->setup.msgs->main_loop, &test->pump);
 }
 
 /* The first byte and the last each travel alone. */
@@ -211,13 +210,13 @@ static uint32_t next_length(const struct self_test *test)
 /* True once the whole region is queued. */
 static bool queue_transfers(struct self_test *test)
 {
-	struct link *link = test->setup.channel->link;
+	struct link *link = test->setup.msgs->link;
 	bool is_read = test->state == TEST_READING;
 
 	while (test->queued_bytes < test->bytes && link_room(link) > 0) {
 		struct link_transfer transfer = {
-			.region = test->region,
-			.data = (uint8_t *)test->region->base + test->queued_bytes,
+			.mr = test->mr,
+			.data = (uint8_t *)test->mr->base + test->queued_bytes,
 			.length = next_length(test),
 			.peer_key = test->peer_key,
 			.peer_address = test->peer_address + test->queued_bytes,
@@ -234,15 +233,15 @@ static bool queue_transfers(struct self_test *test)
 static void pump(struct task *task)
 {
 	struct self_test *test = container_of(task, struct self_test, pump);
-	struct channel *channel = test->setup.channel;
+	struct ctrl_msgs *msgs = test->setup.msgs;
 	struct error error;
 
 	if ((test->state != TEST_READING && test->state != TEST_WRITING) || !queue_transfers(test))
 		return;
 	if (test->state == TEST_WRITING) {
-		channel_send_number(channel, WIRE_TEST_WRITTEN, test->first_bad_byte);
+		ctrl_msg_send_number(msgs, WIRE_TEST_WRITTEN, test->first_bad_byte);
 		test->state = test->is_asker ? TEST_LISTENING : TEST_FINISHED;
-	} else if (channel->transferred_count > 0) {
+	} else if (msgs->transferred_count > 0) {
 		int err = judge(test, "RDMA READs", first_bad_byte(test, PASS_ASKER_READS), &error);
 
 		if (err < 0)
@@ -252,7 +251,7 @@ static void pump(struct task *task)
 	}
 }
 
-static void take_peer_region(struct self_test *test, const struct wire_test *theirs)
+static void take_peer_mr(struct self_test *test, const struct wire_test *theirs)
 {
 	test->peer_key = from_le32(theirs->key);
 	test->peer_address = from_le64(theirs->address);
@@ -274,7 +273,7 @@ int self_test_receive(struct self_test *test, enum wire_type type, const void *m
 		      struct error *error)
 {
 	if (type == WIRE_TEST_READY && test->state == TEST_ASKED) {
-		take_peer_region(test, message);
+		take_peer_mr(test, message);
 		begin_pass(test, TEST_READING);
 	} else if (type != WIRE_TEST_WRITTEN || test->state != TEST_LISTENING) {
 		return wire_violation(error, "a message out of turn");
@@ -287,17 +286,17 @@ int self_test_receive(struct self_test *test, enum wire_type type, const void *m
 	return 0;
 }
 
-static void offer_region(struct self_test *test)
+static void offer_mr(struct self_test *test)
 {
 	struct wire_test ours = {
 		.header = wire_header(test->is_asker ? WIRE_TEST : WIRE_TEST_READY, 0),
-		.address = to_le64(test->region->address),
-		.key = to_le32(test->region->key),
+		.address = to_le64(test->mr->address),
+		.key = to_le32(test->mr->key),
 		.bytes = to_le32(test->bytes),
 		.layout = to_le32(test->layout),
 	};
 
-	channel_send(test->setup.channel, &ours, sizeof(ours));
+	ctrl_msg_send(test->setup.msgs, &ours, sizeof(ours));
 	test->state = test->is_asker ? TEST_ASKED : TEST_LISTENING;
 }
 
@@ -310,7 +309,7 @@ static void register_done(struct job *job)
 	else if (test->job_result < 0)
 		finish(test, test->job_result, &test->job_error);
 	else
-		offer_region(test);
+		offer_mr(test);
 }
 
 static struct self_test *start(const struct self_test_setup *setup, bool is_asker,
@@ -327,8 +326,8 @@ static struct self_test *start(const struct self_test_setup *setup, bool is_aske
 		.pump.run = pump,
 		.job = {.work = register_work, .done = register_done},
 	};
-	setup->channel->progress = &test->pump;
-	loop_offload(setup->channel->home, &test->job);
+	setup->msgs->progress = &test->pump;
+	loop_offload(setup->msgs->main_loop, &test->job);
 	return test;
 }
 
@@ -354,7 +353,7 @@ struct self_test *self_test_answer(const struct self_test_setup *setup,
 	struct self_test *test =
 		start(setup, false, from_le32(request->layout), from_le32(request->bytes));
 
-	take_peer_region(test, request);
+	take_peer_mr(test, request);
 	return test;
 }
 
@@ -362,7 +361,7 @@ void self_test_end(struct self_test *test, struct wait_group *group)
 {
 	if (test == NULL)
 		return;
-	channel_stop(test->setup.channel);
+	ctrl_msg_stop(test->setup.msgs);
 	task_cancel(&test->pump);
 	test->ending = group;
 	wait_group_add(group);

@@ -2,7 +2,7 @@
  * The self-test: over a control link, both ends move a pattern between two scratch regions by RDMA
  * READ and WRITE, and compare memory with the CPU. A card that puts data in the wrong place reports
  * success, and reads it back from the same wrong place, so only that comparison can tell.
- * Everything here runs on the home loop.
+ * Everything here runs on the main loop.
  */
 #pragma once
 
@@ -11,7 +11,7 @@
 struct self_test;
 
 struct self_test_setup {
-	struct channel *channel;
+	struct ctrl_msgs *msgs;
 	/*
 	 * At most once; the answerer hears only of a failure of its own. -EILSEQ means wrong data.
 	 * It must not end the test.

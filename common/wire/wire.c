@@ -1,7 +1,7 @@
 #include "common/wire/wire.h"
 
 #define FROZEN_SIZE(type, size) static_assert(sizeof(type) == (size), "this is a released format")
-FROZEN_SIZE(struct wire_greeting, LINK_GREETING_BYTES);
+FROZEN_SIZE(struct wire_private_data, LINK_PRIVATE_DATA_BYTES);
 FROZEN_SIZE(struct wire_hello, 16);
 FROZEN_SIZE(struct wire_refusal, 784);
 FROZEN_SIZE(struct wire_number, 16);
@@ -17,9 +17,9 @@ FROZEN_SIZE(struct wire_request, 32);
 FROZEN_SIZE(struct wire_reply, 16);
 FROZEN_SIZE(struct wire_extent, 8);
 
-const struct link_shape wire_control_shape = {.message_bytes = 10 * KIB, .message_count = 4};
-const struct link_shape wire_lane_shape = {64 * KIB, 8, 256};
-const struct link_shape wire_lane_shape_min = {16 * KIB, 4, 256};
+const struct queue_params wire_control_params = {.message_bytes = 10 * KIB, .message_count = 4};
+const struct queue_params wire_io_queue_params = {64 * KIB, 8, 256};
+const struct queue_params wire_io_queue_params_min = {16 * KIB, 4, 256};
 
 static const struct {
 	size_t size;

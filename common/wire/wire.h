@@ -32,9 +32,9 @@ enum {
 	WIRE_PATHS_MAX = 8,
 	WIRE_QUEUES_MAX = 16,
 	WIRE_DEPTH_MAX = 1024,
-	WIRE_PIECE_BYTES = 256 * 1024, /* the longest read or write, and the least staging area */
-	WIRE_INLINE_BYTES = 8192,      /* the longest payload within a message */
-	WIRE_ECHO_BYTES = 9984,        /* fills a packet at any MTU in use */
+	WIRE_IO_BYTES_MAX = 256 * 1024, /* the longest read or write, and the least staging area */
+	WIRE_INLINE_BYTES = 8192,       /* the longest payload within a message */
+	WIRE_ECHO_BYTES = 9984,         /* fills a packet at any MTU in use */
 	WIRE_HOLDER_BYTES = 128,
 };
 
@@ -51,16 +51,16 @@ static inline uint64_t wire_common_features(le64 theirs)
 }
 
 /* What to add to the uses of a region whose key goes to a peer with these features. */
-static inline unsigned wire_region_uses(uint64_t features)
+static inline unsigned wire_mr_uses(uint64_t features)
 {
 	return features & WIRE_FEATURE_ADDRESSES ? 0 : LINK_USE_ZERO_BASED;
 }
 
-extern const struct link_shape wire_control_shape;
-/* What this release asks for, and the least that works, for a lane. */
-extern const struct link_shape wire_lane_shape, wire_lane_shape_min;
+extern const struct queue_params wire_control_params;
+/* What this release asks for, and the least that works, for an I/O queue. */
+extern const struct queue_params wire_io_queue_params, wire_io_queue_params_min;
 
-struct wire_greeting {
+struct wire_private_data {
 	le32 magic;
 	uint8_t reserved[12];
 	struct id token; /* none for a control link; else from WIRE_OPENED, and good once */
@@ -227,7 +227,7 @@ enum {
 	WIRE_OPENED_WINDOW_WRITES = BIT(2),
 };
 
-struct wire_lane {
+struct wire_io_queue {
 	struct id token;
 	le32 staging_key;
 	le32 reserved;
@@ -247,7 +247,7 @@ struct wire_opened {
 	le32 queue_depth;
 	le32 message_bytes;
 	le32 message_count;
-	struct wire_lane lanes[WIRE_QUEUES_MAX];
+	struct wire_io_queue io_queues[WIRE_QUEUES_MAX];
 	char notice[512]; /* why this is less than the export usually gives; or empty */
 };
 
@@ -287,7 +287,8 @@ static inline struct checkpoint checkpoint_from_wire(const struct wire_checkpoin
 	return (struct checkpoint){checkpoint->branch, from_le64(checkpoint->serial)};
 }
 
-/* A lane's messages are runs of these records, each with any inline payload, padded to 8 bytes. */
+/* An I/O queue's messages are runs of these records, each with any inline payload, padded to 8
+ * bytes. */
 
 enum {
 	WIRE_REQUEST_INLINE = BIT(7)

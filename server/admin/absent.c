@@ -49,7 +49,7 @@ static void on_retry_due(struct timer *timer)
 	retry->is_trying = true;
 	retry->daemon->server.hold_count++;
 	retry->job = (struct job){.work = try_work, .done = try_done};
-	loop_offload(retry->daemon->service.home, &retry->job);
+	loop_offload(retry->daemon->service.main_loop, &retry->job);
 }
 
 static void schedule_retry(struct retry *retry)
@@ -58,7 +58,7 @@ static void schedule_retry(struct retry *retry)
 	bool is_cheap = code == -ENOENT || code == -EBUSY || code == -EINPROGRESS;
 
 	retry->timer.expired = on_retry_due;
-	timer_start(&retry->timer, retry->daemon->service.home,
+	timer_start(&retry->timer, retry->daemon->service.main_loop,
 		    is_cheap ? RETRY_INTERVAL : SLOW_RETRY_INTERVAL);
 }
 
@@ -98,7 +98,7 @@ static void settle(struct timer *timer)
 
 	/* A reload has planned for an export that is absent, and may bring other settings. */
 	if (daemon->is_ready && !list_is_empty(&daemon->reloads)) {
-		timer_start(timer, daemon->service.home, RELOAD_CHECK_INTERVAL);
+		timer_start(timer, daemon->service.main_loop, RELOAD_CHECK_INTERVAL);
 		return;
 	}
 	retry->is_trying = false;

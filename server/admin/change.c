@@ -181,7 +181,7 @@ void change_open_arrivals(struct change *change, void (*next)(struct change *cha
 {
 	change->next = next;
 	change->job = (struct job){.work = open_work, .done = open_done};
-	loop_offload(change->daemon->service.home, &change->job);
+	loop_offload(change->daemon->service.main_loop, &change->job);
 }
 
 void change_start_arrivals(struct change *change)

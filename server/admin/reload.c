@@ -8,8 +8,8 @@
 
 #include "common/base/log.h"
 #include "server/admin/absent.h"
-#include "server/admin/adopt.h"
 #include "server/admin/admin.h"
+#include "server/admin/adopt.h"
 
 struct reload {
 	struct change change;
@@ -211,7 +211,7 @@ void daemon_resume_reloads(struct daemon *daemon)
 	reload->has_begun = true;
 	reload->config = daemon->origin != NULL ? config_create(daemon->origin) : NULL;
 	reload->change.job = (struct job){.work = read_work, .done = read_done};
-	loop_offload(daemon->service.home, &reload->change.job);
+	loop_offload(daemon->service.main_loop, &reload->change.job);
 }
 
 static bool has_waiting_reload(struct daemon *daemon)

@@ -15,9 +15,9 @@ static bool is_connected(struct export *export, const struct id *session)
 
 static void put_path(json_object *item, const struct peer *peer)
 {
-	const struct link_facts *facts = &peer->facts;
+	const struct link_info *info = &peer->info;
 	const struct grant *grant = &peer->grant;
-	struct address address = address_of_socket(facts->kind, &facts->peer);
+	struct address address = address_of_socket(info->kind, &info->peer);
 
 	report_put_text(item, "address", address_text(&address).text);
 	report_put_state(item, peer->state < PEER_OPEN ? "opening" : "up", peer->since, NULL);
@@ -25,8 +25,8 @@ static void put_path(json_object *item, const struct peer *peer)
 			wire_data_path_name(grant->window_bytes > 0,
 					    grant->may_write_window || !peer->is_writer));
 	report_put_flag(item, "encrypted", grant->is_encrypted);
-	fields_put_number(item, "queues", grant->plan.count);
-	report_put_link(item, facts);
+	state_json_put_number(item, "queues", grant->plan.count);
+	report_put_link(item, info);
 }
 
 static json_object *add_session(json_object *sessions, const struct lease_claim *claim,
@@ -34,7 +34,7 @@ static json_object *add_session(json_object *sessions, const struct lease_claim 
 {
 	json_object *item = report_add_item(sessions);
 
-	fields_put_id(item, "id", &claim->session);
+	state_json_put_id(item, "id", &claim->session);
 	report_put_text(item, "client", claim->holder);
 	report_put_text(item, "host", claim->names.host);
 	report_put_text(item, "address", claim->names.address);
@@ -78,7 +78,7 @@ static void put_sessions(json_object *item, struct export *export)
 	for (unsigned i = 0; i < writers->count; i++)
 		if (!is_connected(export, &writers->leases[i].claim.session))
 			add_away(sessions, &writers->leases[i],
-				 loop_now(export->server->world.home));
+				 loop_now(export->server->world.main_loop));
 }
 
 static void put_io(json_object *item, struct export *export)
@@ -127,14 +127,14 @@ static void put_export(json_object *item, struct export *export)
 	report_put_text(item, "name", export->name);
 	report_put_flag(item, "healthy", trouble.text[0] == '\0');
 	report_put_state(item, state, export->since, trouble.text);
-	fields_put_id(item, "id", &store->id);
+	state_json_put_id(item, "id", &store->id);
 	report_put_text(item, "source", export->source);
 	report_put_flag(item, "memory", export->dies_with_server);
 	report_put_flag(item, "added", export->origin == EXPORT_ADDED);
 	report_put_text(item, "restart_hazard", restart_hazard(export));
-	fields_put_number(item, "size_bytes", atomic_load(&store->size));
+	state_json_put_number(item, "size_bytes", atomic_load(&store->size));
 	report_put_flag(item, "read_only", export->is_read_only);
-	fields_put_number(item, "writers", export->writers);
+	state_json_put_number(item, "writers", export->writers);
 	report_put_text(item, "data_path",
 			wire_data_path_name(store->window.base != NULL,
 					    store->window.is_writable || store->is_read_only));
@@ -157,9 +157,9 @@ static void put_absent(json_object *item, const struct absent_export *absent)
 	report_put_text(item, "source", settings->store.source);
 	report_put_flag(item, "memory", false);
 	report_put_flag(item, "added", false);
-	fields_put_number(item, "size_bytes", 0);
+	state_json_put_number(item, "size_bytes", 0);
 	report_put_flag(item, "read_only", settings->store.is_read_only);
-	fields_put_number(item, "writers", settings->writers);
+	state_json_put_number(item, "writers", settings->writers);
 	for (size_t i = 0; i < ARRAY_LENGTH(unknowns); i++)
 		report_put_text(item, unknowns[i], NULL);
 	report_add_list(item, "sessions");
@@ -202,7 +202,7 @@ json_object *daemon_report(struct daemon *daemon)
 
 	put_state(report, daemon);
 	report_put_text(report, "config", daemon->origin != NULL ? daemon->origin->path : NULL);
-	fields_put_number(report, "buffer_bytes", server->budget.total.buffer_bytes);
+	state_json_put_number(report, "buffer_bytes", server->budget.total.buffer_bytes);
 
 	json_object *listeners = report_add_list(report, "listeners");
 	json_object *exports = report_add_list(report, "exports");

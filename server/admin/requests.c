@@ -6,8 +6,8 @@
 #include "common/base/quantity.h"
 #include "common/cli/status/report.h"
 #include "server/admin/absent.h"
-#include "server/admin/change.h"
 #include "server/admin/admin.h"
+#include "server/admin/change.h"
 
 #define EVICTION_CHECK_INTERVAL (10 * MILLISECOND)
 
@@ -198,7 +198,7 @@ static int start_remove(struct errand *errand, json_object *request)
 	errand->is_forced = report_flag(request, "force");
 	errand->export->hold_count++;
 	errand->change.job = (struct job){.work = locate_work, .done = locate_done};
-	loop_offload(errand->change.daemon->service.home, &errand->change.job);
+	loop_offload(errand->change.daemon->service.main_loop, &errand->change.job);
 	return 0;
 }
 
@@ -251,7 +251,7 @@ static int start_resize(struct errand *errand, json_object *request)
 				 export->name);
 	errand->export->hold_count++;
 	change->job = (struct job){.work = resize_work, .done = resize_done};
-	loop_offload(change->daemon->service.home, &change->job);
+	loop_offload(change->daemon->service.main_loop, &change->job);
 	return 0;
 }
 
@@ -280,7 +280,7 @@ static void check_eviction(struct timer *timer)
 	struct export *export = errand->export;
 
 	if (export_has_session(export, &errand->session) || export->save.is_running) {
-		timer_start(timer, export->server->world.home, EVICTION_CHECK_INTERVAL);
+		timer_start(timer, export->server->world.main_loop, EVICTION_CHECK_INTERVAL);
 		return;
 	}
 	if (export->saved_version != export->version)
@@ -293,7 +293,7 @@ static void check_eviction(struct timer *timer)
 
 static int start_evict(struct errand *errand, json_object *request)
 {
-	if (!fields_get_id(request, "session", &errand->session) ||
+	if (!state_json_get_id(request, "session", &errand->session) ||
 	    !export_evict(errand->export, &errand->session))
 		return error_set(&errand->change.error, -ENOENT,
 				 "'%s' has no such session; see 'status'", errand->export->name);

@@ -1,4 +1,4 @@
-/* What the files of this folder share: the open source behind a store. */
+/* What the files of this directory share: the open source behind a store. */
 #pragma once
 
 #include <limits.h>

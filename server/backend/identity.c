@@ -47,79 +47,79 @@ static void describe_file(int fd, struct facts *facts)
 	facts->is_volatile |= is_volatile;
 }
 
-/* `folder` is a block device's in sysfs. False if the attribute is missing or blank. */
-static bool read_attribute(const char *folder, const char *name, char *value, size_t size)
+/* `directory` is a block device's in sysfs. False if the attribute is missing or blank. */
+static bool read_attribute(const char *directory, const char *name, char *value, size_t size)
 {
 	char path[PATH_MAX];
 
-	text_format(path, sizeof(path), "%s/%s", folder, name);
+	text_format(path, sizeof(path), "%s/%s", directory, name);
 	return host_read_text(path, value, size) == 0 && value[strspn(value, " ")] != '\0';
 }
 
-static bool add_attribute(const char *folder, const char *name, struct facts *facts)
+static bool add_attribute(const char *directory, const char *name, struct facts *facts)
 {
 	char value[256];
 
-	if (!read_attribute(folder, name, value, sizeof(value)))
+	if (!read_attribute(directory, name, value, sizeof(value)))
 		return false;
 	text_append(facts->text, sizeof(facts->text), "%s %s ", name, value);
 	return true;
 }
 
-static void describe_loop(const char *folder, const char *backing_file, struct facts *facts)
+static void describe_loop(const char *directory, const char *backing_file, struct facts *facts)
 {
 	int fd = open(backing_file, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
 	struct stat status;
 
 	if (fd >= 0 && fstat(fd, &status) == 0 && S_ISREG(status.st_mode))
 		describe_file(fd, facts);
-	add_attribute(folder, "loop/offset", facts);
+	add_attribute(directory, "loop/offset", facts);
 	fd_close(&fd);
 }
 
-static bool is_ram_disk(const char *folder)
+static bool is_ram_disk(const char *directory)
 {
 	char name[256];
 
-	return read_attribute(folder, "uevent", name, sizeof(name)) &&
+	return read_attribute(directory, "uevent", name, sizeof(name)) &&
 	       (strstr(name, "DEVNAME=ram") != NULL || strstr(name, "DEVNAME=zram") != NULL);
 }
 
-static void describe_whole_device(const char *folder, struct facts *facts)
+static void describe_whole_device(const char *directory, struct facts *facts)
 {
 	static const char *const unique_names[] = {
 		"dm/uuid", "md/uuid", "wwid", "device/wwid", "serial", "device/serial",
 	};
 	char backing_file[PATH_MAX];
 
-	if (is_ram_disk(folder)) {
+	if (is_ram_disk(directory)) {
 		facts->is_volatile = true;
-		facts->is_stable = add_attribute(folder, "diskseq", facts);
-	} else if (read_attribute(folder, "loop/backing_file", backing_file,
+		facts->is_stable = add_attribute(directory, "diskseq", facts);
+	} else if (read_attribute(directory, "loop/backing_file", backing_file,
 				  sizeof(backing_file))) {
-		describe_loop(folder, backing_file, facts);
+		describe_loop(directory, backing_file, facts);
 	}
 	for (size_t i = 0; !facts->is_stable && i < ARRAY_LENGTH(unique_names); i++)
-		facts->is_stable = add_attribute(folder, unique_names[i], facts);
+		facts->is_stable = add_attribute(directory, unique_names[i], facts);
 }
 
-static void describe_device(const char *folder, struct facts *facts)
+static void describe_device(const char *directory, struct facts *facts)
 {
 	char whole[PATH_MAX];
 
-	text_format(whole, sizeof(whole), "%s%s", folder,
-		    add_attribute(folder, "start", facts) ? "/.." : "");
+	text_format(whole, sizeof(whole), "%s%s", directory,
+		    add_attribute(directory, "start", facts) ? "/.." : "");
 	describe_whole_device(whole, facts);
 }
 
 /* LVM or RAID over a RAM disk comes back with the same uuid, and nothing in it. */
-static bool rests_on_volatile_device(const char *folder)
+static bool rests_on_volatile_device(const char *directory)
 {
 	char pattern[PATH_MAX];
 	bool is_volatile = false;
 	glob_t layer;
 
-	text_format(pattern, sizeof(pattern), "%s/slaves/*", folder);
+	text_format(pattern, sizeof(pattern), "%s/slaves/*", directory);
 	while (!is_volatile && glob(pattern, 0, NULL, &layer) == 0) {
 		for (size_t i = 0; i < layer.gl_pathc; i++) {
 			struct facts facts = {0};
@@ -149,34 +149,35 @@ static void find_partition_uuid(dev_t device, struct facts *facts)
 	globfree(&links);
 }
 
-static bool is_rotational(const char *folder)
+static bool is_rotational(const char *directory)
 {
 	char value[8];
 
-	return (read_attribute(folder, "queue/rotational", value, sizeof(value)) ||
-		read_attribute(folder, "../queue/rotational", value, sizeof(value))) &&
+	return (read_attribute(directory, "queue/rotational", value, sizeof(value)) ||
+		read_attribute(directory, "../queue/rotational", value, sizeof(value))) &&
 	       value[0] == '1';
 }
 
 static void describe(struct backing *backing, struct facts *facts)
 {
 	struct stat status = {0};
-	char folder[64];
+	char directory[64];
 
 	fstat(backing->fd, &status);
 
 	dev_t device = backing->medium == MEDIUM_DEVICE ? status.st_rdev : status.st_dev;
 
-	text_format(folder, sizeof(folder), "/sys/dev/block/%u:%u", major(device), minor(device));
-	backing->store.is_rotational = is_rotational(folder);
+	text_format(directory, sizeof(directory), "/sys/dev/block/%u:%u", major(device),
+		    minor(device));
+	backing->store.is_rotational = is_rotational(directory);
 	if (backing->medium != MEDIUM_DEVICE) {
 		describe_file(backing->fd, facts);
 		return;
 	}
-	describe_device(folder, facts);
+	describe_device(directory, facts);
 	if (!facts->is_stable)
 		find_partition_uuid(device, facts);
-	facts->is_volatile |= rests_on_volatile_device(folder);
+	facts->is_volatile |= rests_on_volatile_device(directory);
 }
 
 int identity_find(struct backing *backing, const char *chosen_id, struct error *error)

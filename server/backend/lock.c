@@ -112,7 +112,7 @@ int source_lock(struct backing *backing, struct error *error)
 	return 0;
 }
 
-static bool find_mount_point(dev_t device, char *folder, size_t size)
+static bool find_mount_point(dev_t device, char *directory, size_t size)
 {
 	FILE *mounts = setmntent("/proc/self/mounts", "re");
 	char strings[2 * PATH_MAX];
@@ -126,17 +126,17 @@ static bool find_mount_point(dev_t device, char *folder, size_t size)
 		is_found = strncmp(mount.mnt_fsname, "/dev/", strlen("/dev/")) == 0 &&
 			   stat(mount.mnt_fsname, &status) == 0 && status.st_rdev == device;
 	if (is_found)
-		text_copy(folder, size, mount.mnt_dir);
+		text_copy(directory, size, mount.mnt_dir);
 	endmntent(mounts);
 	return is_found;
 }
 
 int device_explain_busy(const char *name, dev_t device, struct error *error)
 {
-	char folder[PATH_MAX];
+	char directory[PATH_MAX];
 
-	if (find_mount_point(device, folder, sizeof(folder)))
-		return error_set(error, -EBUSY, "it is mounted on %s; unmount it first", folder);
+	if (find_mount_point(device, directory, sizeof(directory)))
+		return error_set(error, -EBUSY, "it is mounted on %s; unmount it first", directory);
 	return error_set(error, -EBUSY,
 			 "it is in use: a partition of it is mounted, or another export, LVM, RAID "
 			 "or swap holds it; release it first (see 'lsblk %s')",

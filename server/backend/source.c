@@ -34,9 +34,10 @@ static int explain_bad_path(int err, struct error *error)
 		return error_set(error, err,
 				 "it does not exist; check the path, or give --size to create it");
 	if (err == -EACCES)
-		return error_set(error, err,
-				 "permission denied for a folder on its path; check their modes, "
-				 "or run as another user");
+		return error_set(
+			error, err,
+			"permission denied for a directory on its path; check their modes, "
+			"or run as another user");
 	return error_set(error, err, "%s; check the path", strerror(-err));
 }
 
@@ -63,7 +64,7 @@ static int explain_refusal(const struct backing *backing, int path_fd, int err, 
 static const char *describe_type(mode_t mode)
 {
 	if (S_ISDIR(mode))
-		return "a folder";
+		return "a directory";
 	if (S_ISFIFO(mode))
 		return "a FIFO";
 	return S_ISSOCK(mode) ? "a socket" : "a character device";
@@ -111,7 +112,7 @@ static int open_existing(struct backing *backing, int path_fd, struct error *err
 	return source_lock(backing, error);
 }
 
-static int sync_folder_of(const char *path)
+static int sync_directory_of(const char *path)
 {
 	char copy[PATH_MAX];
 
@@ -133,9 +134,10 @@ static int refuse_read_only_creation(struct error *error)
 
 static int explain_failed_creation(int err, struct error *error)
 {
-	return error_set(error, err,
-			 "it cannot be created: %s; check that its folder exists and is writable",
-			 strerror(-err));
+	return error_set(
+		error, err,
+		"it cannot be created: %s; check that its directory exists and is writable",
+		strerror(-err));
 }
 
 static int create(struct backing *backing, uint64_t size, struct error *error)
@@ -159,10 +161,10 @@ static int create(struct backing *backing, uint64_t size, struct error *error)
 				 "it cannot be given a size of %s: %s; choose one that its file "
 				 "system allows (on hugetlbfs, whole huge pages)",
 				 size_text(size).text, strerror(errno));
-	err = fsync(backing->fd) == 0 ? sync_folder_of(backing->name) : -errno;
+	err = fsync(backing->fd) == 0 ? sync_directory_of(backing->name) : -errno;
 	if (err < 0)
 		return error_set(error, err,
-				 "the new file cannot be synced: %s; check its folder and disk",
+				 "the new file cannot be synced: %s; check its directory and disk",
 				 strerror(-err));
 	log_info("created %s, blank, of %s", backing->name, size_text(size).text);
 	return 0;

@@ -1,5 +1,5 @@
 /*
- * Flushes. One request leads: on a helper thread it takes along all that are waiting, from any
+ * Flushes. One request leads: in the blocking pool it takes along all that are waiting, from any
  * loop, and syncs once for them. Those that arrive meanwhile wait for the next leader, since the
  * sync under way may have missed their writes.
  */

@@ -18,7 +18,7 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	command_parse(command, argc, argv, groups, 0, 0);
 	check_memlock(&findings);
 	check_io_uring(&findings);
-	rdma_checkup(&findings, check_loopback);
+	rdma_doctor(&findings, check_loopback);
 	return findings_finish(&findings);
 }
 

@@ -34,7 +34,7 @@ static json_object *request_about(const struct command *command, const char *exp
 {
 	json_object *request = request_create(command->name);
 
-	fields_put_text(request, "name", export_name);
+	state_json_put_text(request, "name", export_name);
 	return request;
 }
 
@@ -52,8 +52,8 @@ static int record_option(const struct option_spec *spec, const char *text, void 
 	const struct option_spec *original = &export_options[spec - addition->specs];
 	json_object *option = report_add_item(addition->options);
 
-	fields_put_text(option, "name", spec->name);
-	fields_put_text(option, "value", text);
+	state_json_put_text(option, "name", spec->name);
+	state_json_put_text(option, "value", text);
 	return original->parse(original, text, (char *)&addition->settings + original->offset,
 			       error);
 }
@@ -70,7 +70,7 @@ static void addition_init(struct addition *addition)
 	}
 }
 
-/* The server's current folder is not ours. */
+/* The server's current directory is not ours. */
 static int put_source(json_object *request, const char *source, struct error *error)
 {
 	struct config_files texts;
@@ -80,7 +80,7 @@ static int put_source(json_object *request, const char *source, struct error *er
 	int err =
 		source_is_memory(source) ? 0 : config_absolute_path(&texts, source, &source, error);
 
-	fields_put_text(request, "source", source);
+	state_json_put_text(request, "source", source);
 	config_files_free(&texts);
 	return err;
 }
@@ -138,7 +138,7 @@ static int run_resize(const struct command *command, int argc, char **argv)
 
 	json_object *request = request_about(command, operands.values[0]);
 
-	fields_put_number(request, "size", size);
+	state_json_put_number(request, "size", size);
 	return ask(&caller, request);
 }
 
@@ -162,7 +162,7 @@ static int run_set(const struct command *command, int argc, char **argv)
 
 	json_object *request = request_about(command, operands.values[0]);
 
-	fields_put_number(request, "writers", writers);
+	state_json_put_number(request, "writers", writers);
 	return ask(&caller, request);
 }
 
@@ -222,7 +222,7 @@ static int run_evict(const struct command *command, int argc, char **argv)
 
 	json_object *request = request_about(command, operands.values[0]);
 
-	fields_put_text(request, "session", id.text);
+	state_json_put_text(request, "session", id.text);
 	return ask(&caller, request);
 }
 

@@ -38,13 +38,13 @@ static bool is_same_file(const char *a, const char *b)
 static int check_not_lost(const struct config *config, const struct export_settings *settings,
 			  struct error *error)
 {
-	struct state_folder state;
+	struct state_directory state;
 	struct image_note note;
 
 	if (source_is_memory(settings->store.source) || access(settings->store.source, F_OK) == 0)
 		return 0;
-	if (state_folder_init(&state, config->settings.service.state_dir, error) < 0 ||
-	    image_note_find(&state.keeper, settings, &note, error) < 0)
+	if (state_directory_init(&state, config->settings.service.state_dir, error) < 0 ||
+	    image_note_find(&state.state_store, settings, &note, error) < 0)
 		return -EINVAL;
 	return note.exists ? error_set(error, -ENOENT, "%s", note.loss.text) : 0;
 }

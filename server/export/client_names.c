@@ -12,9 +12,9 @@ void client_names_take_host(struct client_names *names, const char *name)
 
 void client_names_put(json_object *fields, const struct client_names *names)
 {
-	fields_put_text(fields, "host", names->host);
-	fields_put_text(fields, "address", names->address);
-	fields_put_text(fields, "identity", names->identity);
+	state_json_put_text(fields, "host", names->host);
+	state_json_put_text(fields, "address", names->address);
+	state_json_put_text(fields, "identity", names->identity);
 }
 
 /* "HOST (pid N) at ADDRESS as IDENTITY", where the identity is the whole rest, or is left out. */
@@ -40,9 +40,9 @@ struct client_names client_names_get(json_object *fields, const char *descriptio
 {
 	struct client_names names = {0};
 
-	if (!fields_get_text(fields, "address", names.address, sizeof(names.address)))
+	if (!state_json_get_text(fields, "address", names.address, sizeof(names.address)))
 		return split_description(description);
-	fields_get_text(fields, "host", names.host, sizeof(names.host));
-	fields_get_text(fields, "identity", names.identity, sizeof(names.identity));
+	state_json_get_text(fields, "host", names.host, sizeof(names.host));
+	state_json_get_text(fields, "identity", names.identity, sizeof(names.identity));
 	return names;
 }

@@ -21,8 +21,8 @@ static void export_free(struct export *export)
 
 static void close_store(struct export *export)
 {
-	if (export->record != NULL)
-		export->record->close(export->record, false);
+	if (export->file != NULL)
+		export->file->close(export->file, false);
 	export->store->ops->close(export->store);
 }
 
@@ -33,7 +33,7 @@ void export_run_job(struct export *export, struct export_job *job, void (*work)(
 	job->is_running = true;
 	job->job.work = work;
 	job->job.done = done;
-	loop_offload(export->server->world.home, &job->job);
+	loop_offload(export->server->world.main_loop, &job->job);
 }
 
 /* The store's health. */
@@ -61,7 +61,7 @@ static void notice_damage(struct export *export)
 	if (export->is_damage_known || atomic_load(&export->store->damage) == STORE_INTACT)
 		return;
 	export->is_damage_known = true;
-	export->since = loop_now(export->server->world.home);
+	export->since = loop_now(export->server->world.main_loop);
 	void_leases(&export->history);
 	export_save_history(export);
 
@@ -87,7 +87,7 @@ static void notice_growth(struct export *export)
 
 static void notice_slowness(struct export *export)
 {
-	uint64_t now = loop_now(export->server->world.home);
+	uint64_t now = loop_now(export->server->world.main_loop);
 	bool is_slow = false;
 
 	list_for_each(peer, &export->peers, struct peer, export_node)
@@ -108,7 +108,7 @@ static void notice_place(struct export *export)
 	const struct export_place *found = &export->found_place;
 
 	if (found->kind != export->place.kind) {
-		export->since = loop_now(export->server->world.home);
+		export->since = loop_now(export->server->world.main_loop);
 		if (found->kind == STORE_IN_PLACE)
 			log_info("%s: its source is back in place", export->name);
 		else
@@ -147,7 +147,7 @@ static struct export_activity count_activity(const struct export *export)
 static void plan_checkpoint(struct export *export)
 {
 	struct export_activity activity = count_activity(export);
-	uint64_t now = loop_now(export->server->world.home);
+	uint64_t now = loop_now(export->server->world.main_loop);
 	bool was_flushed = activity.flushes != export->checkpointed.flushes;
 	bool is_due = now >= export->next_checkpoint_time || export->state == EXPORT_SYNCING;
 
@@ -217,16 +217,17 @@ static void on_patrol(struct timer *timer)
 
 static void schedule_patrol(struct export *export)
 {
-	struct loop *home = export->server->world.home;
-	/* Many exports that start together must not all want a helper thread at once. */
+	struct loop *main_loop = export->server->world.main_loop;
+	/* Many exports that start together must not all want a thread of the blocking pool at once.
+	 */
 	uint64_t stagger = export->instance.bytes[0] * SECOND / 256;
 
 	if (timer_is_running(&export->patrol))
 		return;
 	if (!list_is_empty(&export->peers) || export->saved_version < export->version)
-		timer_start(&export->patrol, home, PATROL_INTERVAL);
+		timer_start(&export->patrol, main_loop, PATROL_INTERVAL);
 	else if (export->store->ops->locate != NULL && !export->dies_with_server)
-		timer_start(&export->patrol, home, IDLE_PATROL_INTERVAL + stagger);
+		timer_start(&export->patrol, main_loop, IDLE_PATROL_INTERVAL + stagger);
 }
 
 /* Retiring. */
@@ -239,15 +240,15 @@ static void close_work(struct job *job)
 
 	if (!store->is_read_only)
 		store->ops->sync(store);
-	if (export->record != NULL && store->ops->durable_stamp != NULL)
+	if (export->file != NULL && store->ops->durable_stamp != NULL)
 		export->history.stamp = store->ops->durable_stamp(store);
 	export->history.synced_time = export->history.stamp.modified;
 	export->history.is_clean = atomic_load(&store->damage) == STORE_INTACT;
 	if (!export->history.is_clean)
 		void_leases(&export->history);
-	if (export->record != NULL)
-		outcome->result = fields_save(export->record, history_fields(&export->history),
-					      &outcome->error);
+	if (export->file != NULL)
+		outcome->result = state_json_save(export->file, history_fields(&export->history),
+						  &outcome->error);
 	if (!export->history.is_clean)
 		outcome->result = export_explain_damage(export, &outcome->error);
 	close_store(export);
@@ -322,7 +323,7 @@ void export_retire(struct export *export,
 {
 	assert(export->state == EXPORT_SERVING);
 	export->state = EXPORT_FINISHING;
-	export->since = loop_now(export->server->world.home);
+	export->since = loop_now(export->server->world.main_loop);
 	export->retired = retired;
 	export->retired_context = context;
 	list_for_each(peer, &export->peers, struct peer, export_node)
@@ -350,7 +351,7 @@ static void review(struct task *task)
 
 void export_review(struct export *export)
 {
-	loop_defer(export->server->world.home, &export->review);
+	loop_defer(export->server->world.main_loop, &export->review);
 }
 
 static int explain_eviction(struct error *error)
@@ -444,13 +445,13 @@ void export_start(struct export *export)
 	struct lease_table *writers = &export->history.writers;
 
 	for (unsigned i = 0; i < writers->count; i++)
-		writers->leases[i].absent_since = loop_now(export->server->world.home);
+		writers->leases[i].absent_since = loop_now(export->server->world.main_loop);
 	if (writers->epoch > 0 && writers->damaged_epoch == writers->epoch)
 		log_warning(
 			"%s: a sync failed or the export shrank under its last writer; check the "
 			"file system on it before you rely on it",
 			export->name);
-	export->since = loop_now(export->server->world.home);
+	export->since = loop_now(export->server->world.main_loop);
 	list_append(&export->server->exports, &export->node);
 	export_review(export);
 }

@@ -1,12 +1,12 @@
-/* An export: a named store, with its rules and its history. It lives on the home loop. */
+/* An export: a named store, with its rules and its history. It lives on the main loop. */
 #pragma once
 
 #include <limits.h>
 
 #include "common/stats.h"
 #include "server/access.h"
-#include "server/export/history.h"
 #include "server/backend/store.h"
+#include "server/export/history.h"
 
 struct server;
 
@@ -81,7 +81,7 @@ struct export
 	unsigned eviction_count;
 
 	struct history history;
-	struct record *record; /* NULL where no write outlives the server */
+	struct state_file *file; /* NULL where no write outlives the server */
 	/* These count changes to the history: made, being saved, and durable. */
 	uint64_t version, saving_version, saved_version;
 	json_object *saving_fields;

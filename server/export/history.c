@@ -36,8 +36,8 @@ static json_object *branch_list(const struct history *history)
 	for (unsigned i = 0; i < history->branch_count; i++) {
 		json_object *fields = json_object_new_object();
 
-		fields_put_id(fields, "branch", &history->branches[i].branch);
-		fields_put_number(fields, "serial", history->branches[i].serial);
+		state_json_put_id(fields, "branch", &history->branches[i].branch);
+		state_json_put_number(fields, "serial", history->branches[i].serial);
 		json_object_array_add(list, fields);
 	}
 	return list;
@@ -57,8 +57,8 @@ static bool read_branches(json_object *fields, struct history *history)
 	for (unsigned i = 0; i < history->branch_count; i++) {
 		json_object *item = json_object_array_get_idx(list, i);
 
-		if (!fields_get_id(item, "branch", &history->branches[i].branch) ||
-		    !fields_get_number(item, "serial", &history->branches[i].serial))
+		if (!state_json_get_id(item, "branch", &history->branches[i].branch) ||
+		    !state_json_get_number(item, "serial", &history->branches[i].serial))
 			return false;
 	}
 	return true;
@@ -68,12 +68,12 @@ static json_object *lease_fields(const struct lease_claim *claim)
 {
 	json_object *fields = json_object_new_object();
 
-	fields_put_id(fields, "token", &claim->token);
-	fields_put_number(fields, "run", claim->run);
-	fields_put_id(fields, "session", &claim->session);
-	fields_put_number(fields, "epoch", claim->epoch);
-	fields_put_number(fields, "duration_ns", claim->duration);
-	fields_put_text(fields, "holder", claim->holder);
+	state_json_put_id(fields, "token", &claim->token);
+	state_json_put_number(fields, "run", claim->run);
+	state_json_put_id(fields, "session", &claim->session);
+	state_json_put_number(fields, "epoch", claim->epoch);
+	state_json_put_number(fields, "duration_ns", claim->duration);
+	state_json_put_text(fields, "holder", claim->holder);
 	client_names_put(fields, &claim->names);
 	return fields;
 }
@@ -82,35 +82,35 @@ static bool read_lease(json_object *fields, struct lease *lease)
 {
 	struct lease_claim *claim = &lease->claim;
 
-	if (!fields_get_text(fields, "holder", claim->holder, sizeof(claim->holder)))
+	if (!state_json_get_text(fields, "holder", claim->holder, sizeof(claim->holder)))
 		return false;
 	claim->names = client_names_get(fields, claim->holder);
 	lease->is_used = lease->is_confirmed = true;
-	return fields_get_id(fields, "token", &claim->token) &&
-	       fields_get_number(fields, "run", &claim->run) &&
-	       fields_get_id(fields, "session", &claim->session) &&
-	       fields_get_number(fields, "epoch", &claim->epoch) &&
-	       fields_get_number(fields, "duration_ns", &claim->duration);
+	return state_json_get_id(fields, "token", &claim->token) &&
+	       state_json_get_number(fields, "run", &claim->run) &&
+	       state_json_get_id(fields, "session", &claim->session) &&
+	       state_json_get_number(fields, "epoch", &claim->epoch) &&
+	       state_json_get_number(fields, "duration_ns", &claim->duration);
 }
 
 json_object *history_fields(const struct history *history)
 {
-	json_object *fields = fields_create();
+	json_object *fields = state_json_create();
 	json_object *leases = json_object_new_array();
 
-	fields_put_id(fields, "boot", &history->boot);
-	fields_put_number(fields, "clean", history->is_clean);
-	fields_put_number(fields, "size", history->stamp.size);
-	fields_put_number(fields, "modified_ns", history->stamp.modified);
-	fields_put_id(fields, "cache", &history->cache);
-	fields_put_number(fields, "epoch", history->writers.epoch);
-	fields_put_number(fields, "damaged_epoch", history->writers.damaged_epoch);
+	state_json_put_id(fields, "boot", &history->boot);
+	state_json_put_number(fields, "clean", history->is_clean);
+	state_json_put_number(fields, "size", history->stamp.size);
+	state_json_put_number(fields, "modified_ns", history->stamp.modified);
+	state_json_put_id(fields, "cache", &history->cache);
+	state_json_put_number(fields, "epoch", history->writers.epoch);
+	state_json_put_number(fields, "damaged_epoch", history->writers.damaged_epoch);
 	for (unsigned i = 0; i < history->writers.count; i++)
 		if (history->writers.leases[i].displaced_by == 0)
 			json_object_array_add(leases,
 					      lease_fields(&history->writers.leases[i].claim));
 	json_object_object_add(fields, "leases", leases);
-	fields_put_number(fields, "synced_ns", history->synced_time);
+	state_json_put_number(fields, "synced_ns", history->synced_time);
 	json_object_object_add(fields, "branches", branch_list(history));
 	return fields;
 }
@@ -126,33 +126,33 @@ static bool read_writers(json_object *fields, struct lease_table *writers)
 	for (unsigned i = 0; i < writers->count; i++)
 		if (!read_lease(json_object_array_get_idx(leases, i), &writers->leases[i]))
 			return false;
-	return fields_get_number(fields, "epoch", &writers->epoch) &&
-	       fields_get_number(fields, "damaged_epoch", &writers->damaged_epoch);
+	return state_json_get_number(fields, "epoch", &writers->epoch) &&
+	       state_json_get_number(fields, "damaged_epoch", &writers->damaged_epoch);
 }
 
 static bool read_history(json_object *fields, struct history *history)
 {
 	uint64_t clean;
 
-	if (!fields_get_number(fields, "clean", &clean))
+	if (!state_json_get_number(fields, "clean", &clean))
 		return false;
 	history->is_clean = clean == 1;
-	fields_get_number(fields, "synced_ns", &history->synced_time);
-	return fields_get_id(fields, "boot", &history->boot) &&
-	       fields_get_number(fields, "size", &history->stamp.size) &&
-	       fields_get_number(fields, "modified_ns", &history->stamp.modified) &&
-	       fields_get_id(fields, "cache", &history->cache) &&
+	state_json_get_number(fields, "synced_ns", &history->synced_time);
+	return state_json_get_id(fields, "boot", &history->boot) &&
+	       state_json_get_number(fields, "size", &history->stamp.size) &&
+	       state_json_get_number(fields, "modified_ns", &history->stamp.modified) &&
+	       state_json_get_id(fields, "cache", &history->cache) &&
 	       read_writers(fields, &history->writers) && read_branches(fields, history);
 }
 
-int history_load(struct history *history, const struct record *record, const struct id *boot,
+int history_load(struct history *history, const struct state_file *file, const struct id *boot,
 		 struct error *error)
 {
 	json_object *fields;
-	int err = fields_load(record, &fields, error);
+	int err = state_json_load(file, &fields, error);
 
 	if (err == 0 && fields != NULL && !read_history(fields, history))
-		err = fields_damaged(record, error);
+		err = state_json_damaged(file, error);
 	json_object_put(fields);
 	if (err < 0)
 		return err;

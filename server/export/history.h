@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/state/state_json.h"
-#include "server/export/lease.h"
 #include "server/backend/store.h"
+#include "server/export/lease.h"
 
 enum {
 	HISTORY_BRANCHES_MAX = 64
@@ -22,7 +22,7 @@ struct history {
 };
 
 /* Reads the record, and carries it over to a server that starts now, in `boot`. */
-int history_load(struct history *history, const struct record *record, const struct id *boot,
+int history_load(struct history *history, const struct state_file *file, const struct id *boot,
 		 struct error *error);
 json_object *history_fields(const struct history *history);
 

@@ -12,7 +12,8 @@ struct image_note {
 	struct error loss; /* if it exists: what to say of an image that is gone */
 };
 
-int image_note_find(const struct keeper *keeper, const struct export_settings *settings,
+int image_note_find(const struct state_store *state_store, const struct export_settings *settings,
 		    struct image_note *note, struct error *error);
-int image_note_write(const struct keeper *keeper, const char *source, struct error *error);
-void image_note_remove(const struct keeper *keeper, const char *source);
+int image_note_write(const struct state_store *state_store, const char *source,
+		     struct error *error);
+void image_note_remove(const struct state_store *state_store, const char *source);

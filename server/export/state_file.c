@@ -11,7 +11,7 @@ static void save_work(struct job *job)
 	struct export *export = container_of(job, struct export, save.job);
 
 	export->save.result =
-		fields_save(export->record, export->saving_fields, &export->save.error);
+		state_json_save(export->file, export->saving_fields, &export->save.error);
 }
 
 static void save_done(struct job *job);
@@ -32,7 +32,7 @@ static void announce_checkpoint(struct export *export)
 	list_for_each(peer, &export->peers, struct peer, export_node)
 		if ((peer->state == PEER_OPEN || peer->state == PEER_FINISHING) &&
 		    (peer->grant.features & WIRE_FEATURE_CHECKPOINTS))
-			channel_send(&peer->channel, &message, sizeof(message));
+			ctrl_msg_send(&peer->msgs, &message, sizeof(message));
 }
 
 static void on_saved(struct export *export)
@@ -74,7 +74,7 @@ static void save_done(struct job *job)
 
 void export_save_history(struct export *export)
 {
-	if (export->record == NULL)
+	if (export->file == NULL)
 		return;
 	export->version++;
 	if (!export->save.is_running)
@@ -83,7 +83,7 @@ void export_save_history(struct export *export)
 
 void export_add_checkpoint(struct export *export)
 {
-	if (export->record == NULL)
+	if (export->file == NULL)
 		return;
 	history_advance(&export->history, &export->instance);
 	export_save_history(export);
@@ -97,7 +97,7 @@ static void look_work(struct job *job)
 {
 	struct export *export = container_of(job, struct export, save.job);
 
-	export->state_looks_sound = export->record->looks_sound(export->record);
+	export->state_looks_sound = export->file->looks_sound(export->file);
 }
 
 static void look_done(struct job *job)
@@ -112,12 +112,12 @@ static void look_done(struct job *job)
 
 void export_check_state_file(struct export *export)
 {
-	if (export->record == NULL || export->save.is_running)
+	if (export->file == NULL || export->save.is_running)
 		return;
 	/* A failed save may have held the only note of lost writes. */
 	if (export->saved_version < export->version)
 		start_save(export);
-	else if (export->record->looks_sound != NULL)
+	else if (export->file->looks_sound != NULL)
 		export_run_job(export, &export->save, look_work, look_done);
 }
 
@@ -169,17 +169,18 @@ int export_open_history(struct export *export, struct error *error)
 
 	text_format(name, sizeof(name), "export-%s", id_text(&export->store->id).text);
 
-	int err = world->keeper->open(world->keeper, name, RECORD_CREATE, &export->record, error);
+	int err = world->state_store->open(world->state_store, name, STATE_FILE_CREATE,
+					   &export->file, error);
 
 	if (err == -EBUSY)
 		return error_set(error, -EEXIST,
 				 "another running export has the same identity; give each its own "
 				 "--id");
 	if (err == 0)
-		err = history_load(&export->history, export->record, &world->boot, error);
+		err = history_load(&export->history, export->file, &world->boot, error);
 	if (err < 0)
 		return err;
 	notice_change(export);
 	export->saved_checkpoint = history_latest(&export->history);
-	return fields_save(export->record, history_fields(&export->history), error);
+	return state_json_save(export->file, history_fields(&export->history), error);
 }

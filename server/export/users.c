@@ -4,7 +4,7 @@
 
 static bool is_held(const struct export *export, const struct lease *lease)
 {
-	return lease_time_left(lease, loop_now(export->server->world.home)) > 0;
+	return lease_time_left(lease, loop_now(export->server->world.main_loop)) > 0;
 }
 
 const char *export_any_user(const struct export *export)

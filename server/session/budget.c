@@ -66,17 +66,18 @@ int budget_take_scratch(struct budget_account *account, uint64_t bytes, struct e
 
 int budget_take_control_link(struct budget_account *account, struct error *error)
 {
-	return take(account, link_shape_buffer_bytes(&wire_control_shape),
-		    link_shape_queue_bytes(&wire_control_shape), error);
+	return take(account, queue_params_buffer_bytes(&wire_control_params),
+		    queue_params_driver_bytes(&wire_control_params), error);
 }
 
 unsigned budget_stranger_limit(const struct budget *budget, bool pins_memory)
 {
-	uint64_t count = budget->limits.buffer_bytes / link_shape_buffer_bytes(&wire_control_shape);
+	uint64_t count =
+		budget->limits.buffer_bytes / queue_params_buffer_bytes(&wire_control_params);
 
 	if (pins_memory)
 		count = min_u64(count, budget->limits.memlock_bytes /
-					       link_shape_pinned_bytes(&wire_control_shape));
+					       queue_params_pinned_bytes(&wire_control_params));
 	return (unsigned)max_u64(2, min_u64(count / 4, UINT16_MAX));
 }
 
@@ -103,42 +104,42 @@ int budget_take_window(struct budget_account *account, uint64_t bytes, struct er
 	return err;
 }
 
-static uint64_t plan_bytes(const struct lane_plan *plan)
+static uint64_t plan_bytes(const struct io_queue_plan *plan)
 {
-	return plan->count * (plan->staging_bytes + link_shape_buffer_bytes(&plan->shape));
+	return plan->count * (plan->staging_bytes + queue_params_buffer_bytes(&plan->queue_params));
 }
 
-static uint64_t plan_queue_bytes(const struct lane_plan *plan)
+static uint64_t plan_queue_bytes(const struct io_queue_plan *plan)
 {
-	return plan->count * link_shape_queue_bytes(&plan->shape);
+	return plan->count * queue_params_driver_bytes(&plan->queue_params);
 }
 
-static bool takes_over_half(const struct budget_account *account, const struct lane_plan *plan)
+static bool takes_over_half(const struct budget_account *account, const struct io_queue_plan *plan)
 {
 	return plan_bytes(plan) > buffers_left(account->budget) / 2 ||
 	       plan_bytes(plan) + plan_queue_bytes(plan) > pinnable_left(account) / 2;
 }
 
 /* Gives up first what costs the least speed. */
-static bool shrink_plan(struct lane_plan *plan, unsigned least_count)
+static bool shrink_plan(struct io_queue_plan *plan, unsigned least_count)
 {
-	bool may_lose_lane = plan->count > least_count;
+	bool may_lose_io_queue = plan->count > least_count;
 
-	if (plan->staging_bytes <= MIB && may_lose_lane)
+	if (plan->staging_bytes <= MIB && may_lose_io_queue)
 		plan->count--;
 	else if (plan->staging_bytes <= MIB &&
-		 link_shape_buffer_bytes(&plan->shape) >
-			 link_shape_buffer_bytes(&wire_lane_shape_min))
-		plan->shape = wire_lane_shape_min;
-	else if (plan->staging_bytes > WIRE_PIECE_BYTES)
+		 queue_params_buffer_bytes(&plan->queue_params) >
+			 queue_params_buffer_bytes(&wire_io_queue_params_min))
+		plan->queue_params = wire_io_queue_params_min;
+	else if (plan->staging_bytes > WIRE_IO_BYTES_MAX)
 		plan->staging_bytes /= 2;
 	else
 		return false;
 	return true;
 }
 
-int budget_take_lanes(struct budget_account *account, struct lane_plan *plan, unsigned least_count,
-		      struct error *error)
+int budget_take_io_queues(struct budget_account *account, struct io_queue_plan *plan,
+			  unsigned least_count, struct error *error)
 {
 	while (takes_over_half(account, plan) && shrink_plan(plan, least_count))
 		continue;

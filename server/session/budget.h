@@ -24,9 +24,9 @@ struct budget_account {
 	struct budget_charge charge;
 };
 
-struct lane_plan {
+struct io_queue_plan {
 	unsigned count;
-	struct link_shape shape;
+	struct queue_params queue_params;
 	uint32_t staging_bytes;
 };
 
@@ -43,8 +43,8 @@ int budget_take_control_link(struct budget_account *account, struct error *error
 int budget_take_scratch(struct budget_account *account, uint64_t bytes, struct error *error);
 int budget_take_window(struct budget_account *account, uint64_t bytes, struct error *error);
 /* Shrinks the plan to half of what is left, or as near to that as it can, and takes it. */
-int budget_take_lanes(struct budget_account *account, struct lane_plan *plan, unsigned least_count,
-		      struct error *error);
+int budget_take_io_queues(struct budget_account *account, struct io_queue_plan *plan,
+			  unsigned least_count, struct error *error);
 
 void budget_return_window(struct budget_account *account);
 void budget_return_all(struct budget_account *account);

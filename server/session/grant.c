@@ -1,4 +1,4 @@
-/* Gives an admitted peer its memory and its lanes, and takes them back. */
+/* Gives an admitted peer its memory and its I/O queues, and takes them back. */
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "server/session/peer.h"
@@ -18,30 +18,31 @@ static int agree_on_encryption(struct peer *peer, const struct wire_open *open, 
 			"the %s requires encryption and the other side has it off; give both "
 			"the same --encrypt",
 			client_says_on ? "client" : "server");
-	peer->grant.is_encrypted = is_on || (!is_off && peer->facts.kind == LINK_TCP);
+	peer->grant.is_encrypted = is_on || (!is_off && peer->info.kind == LINK_TCP);
 	return 0;
 }
 
 int grant_negotiate(struct peer *peer, const struct wire_open *open, struct error *error)
 {
 	struct grant *grant = &peer->grant;
-	uint32_t lane_count = from_le32(open->queue_count);
+	uint32_t io_queue_count = from_le32(open->queue_count);
 	uint32_t depth = from_le32(open->queue_depth);
 	uint32_t message_bytes = from_le32(open->message_bytes);
 	uint32_t message_count = from_le32(open->message_count);
 
-	if (lane_count == 0 || lane_count > WIRE_QUEUES_MAX || depth == 0 ||
-	    message_bytes < wire_lane_shape_min.message_bytes ||
-	    message_count < wire_lane_shape_min.message_count)
+	if (io_queue_count == 0 || io_queue_count > WIRE_QUEUES_MAX || depth == 0 ||
+	    message_bytes < wire_io_queue_params_min.message_bytes ||
+	    message_count < wire_io_queue_params_min.message_count)
 		return wire_violation(error, "an OPEN for queues that could not work");
 	grant->features = wire_common_features(open->features);
 	grant->depth = (unsigned)min_u64(depth, WIRE_DEPTH_MAX);
-	grant->plan = (struct lane_plan){lane_count, wire_lane_shape, STAGING_BYTES_DEFAULT};
-	grant->plan.shape.message_bytes =
-		(uint32_t)min_u64(round_down(message_bytes, KIB), wire_lane_shape.message_bytes);
-	grant->plan.shape.message_count =
-		(uint32_t)min_u64(round_down(message_count, 2), wire_lane_shape.message_count);
-	peer->needs_all_lanes = wire_has_flag(&open->header, WIRE_OPEN_ALL_QUEUES);
+	grant->plan =
+		(struct io_queue_plan){io_queue_count, wire_io_queue_params, STAGING_BYTES_DEFAULT};
+	grant->plan.queue_params.message_bytes = (uint32_t)min_u64(
+		round_down(message_bytes, KIB), wire_io_queue_params.message_bytes);
+	grant->plan.queue_params.message_count =
+		(uint32_t)min_u64(round_down(message_count, 2), wire_io_queue_params.message_count);
+	peer->needs_all_io_queues = wire_has_flag(&open->header, WIRE_OPEN_ALL_QUEUES);
 	return agree_on_encryption(peer, open, error);
 }
 
@@ -80,28 +81,28 @@ static int plan_window(struct peer *peer, struct error *error)
 	return err < 0 ? do_without_window(peer, err, error) : 0;
 }
 
-static int take_lanes(struct peer *peer, struct error *error)
+static int take_io_queues(struct peer *peer, struct error *error)
 {
-	struct lane_plan plan = peer->grant.plan;
-	int err = budget_take_lanes(&peer->account, &plan, peer->needs_all_lanes ? plan.count : 1,
-				    error);
+	struct io_queue_plan plan = peer->grant.plan;
+	int err = budget_take_io_queues(&peer->account, &plan,
+					peer->needs_all_io_queues ? plan.count : 1, error);
 
 	if (err == 0)
 		peer->grant.plan = plan;
 	return err;
 }
 
-static int plan_lanes(struct peer *peer, struct error *error)
+static int plan_io_queues(struct peer *peer, struct error *error)
 {
-	const struct lane_plan *plan = &peer->grant.plan;
-	int err = take_lanes(peer, error);
+	const struct io_queue_plan *plan = &peer->grant.plan;
+	int err = take_io_queues(peer, error);
 
 	/* The window may be what leaves them no room. */
 	if (err < 0 && peer->account.charge.window_bytes > 0) {
 		budget_return_window(&peer->account);
 		err = do_without_window(peer, err, error);
 		if (err == 0)
-			err = take_lanes(peer, error);
+			err = take_io_queues(peer, error);
 	}
 	if (err == 0 && plan->staging_bytes < STAGING_BYTES_DEFAULT) {
 		text_format(
@@ -114,13 +115,13 @@ static int plan_lanes(struct peer *peer, struct error *error)
 	return err;
 }
 
-/* Registration, on a helper thread. Fresh pages, so that no other session's data is in them. */
+/* Registration, in the blocking pool. Fresh pages, so that no other session's data is in them. */
 
-static int register_region(struct peer *peer, void *base, uint64_t size, unsigned uses,
-			   struct link_region **region, struct error *error)
+static int register_mr(struct peer *peer, void *base, uint64_t size, unsigned uses,
+		       struct link_mr **mr, struct error *error)
 {
-	struct link_domain *domain = peer->channel.link->domain;
-	int err = domain->add_region(domain, base, size, uses, region, error);
+	struct link_pd *pd = peer->msgs.link->pd;
+	int err = pd->reg_mr(pd, base, size, uses, mr, error);
 
 	if (err != -EACCES)
 		return err;
@@ -129,29 +130,29 @@ static int register_region(struct peer *peer, void *base, uint64_t size, unsigne
 			 error->text);
 }
 
-static int register_staging(struct peer *peer, struct lane_slot *slot, struct error *error)
+static int register_staging(struct peer *peer, struct io_queue_slot *slot, struct error *error)
 {
 	uint32_t bytes = peer->grant.plan.staging_bytes;
 	unsigned uses = LINK_USE_SOURCE;
 
 	if (peer->is_writer)
-		uses |= LINK_USE_PEER_WRITES | wire_region_uses(peer->grant.features);
+		uses |= LINK_USE_PEER_WRITES | wire_mr_uses(peer->grant.features);
 	slot->staging = pages_map_at_random(
 		bytes, uses & LINK_USE_ZERO_BASED ? LINK_ZERO_BASED_ALIGNMENT : HUGE_PAGE_BYTES);
 	if (slot->staging == NULL)
 		return error_set(error, -ENOMEM, "the server is out of memory; free some there");
 	if (peer->grant.is_encrypted)
 		return 0;
-	return register_region(peer, slot->staging, bytes, uses, &slot->staging_region, error);
+	return register_mr(peer, slot->staging, bytes, uses, &slot->staging_mr, error);
 }
 
 static int register_window(struct peer *peer, struct error *error)
 {
 	struct grant *grant = &peer->grant;
 	unsigned uses = LINK_USE_PEER_READS | (grant->may_write_window ? LINK_USE_PEER_WRITES : 0) |
-			wire_region_uses(grant->features);
-	int err = register_region(peer, peer->export->store->window.base, grant->window_bytes, uses,
-				  &grant->window_region, error);
+			wire_mr_uses(grant->features);
+	int err = register_mr(peer, peer->export->store->window.base, grant->window_bytes, uses,
+			      &grant->window_mr, error);
 
 	return err < 0 ? do_without_window(peer, err, error) : 0;
 }
@@ -169,29 +170,29 @@ static void register_work(struct job *job)
 	grant->job_result = err;
 }
 
-static uint32_t key_of(const struct link_region *region)
+static uint32_t key_of(const struct link_mr *mr)
 {
-	return region != NULL ? region->key : 0;
+	return mr != NULL ? mr->key : 0;
 }
 
-static uint64_t address_of(const struct link_region *region)
+static uint64_t address_of(const struct link_mr *mr)
 {
-	return region != NULL ? region->address : 0;
+	return mr != NULL ? mr->address : 0;
 }
 
 static struct wire_addresses describe_addresses(const struct grant *grant)
 {
-	struct wire_addresses addresses = {.window = to_le64(address_of(grant->window_region))};
+	struct wire_addresses addresses = {.window = to_le64(address_of(grant->window_mr))};
 
 	for (unsigned i = 0; i < grant->plan.count; i++)
-		addresses.staging[i] = to_le64(address_of(grant->slots[i].staging_region));
+		addresses.staging[i] = to_le64(address_of(grant->slots[i].staging_mr));
 	return addresses;
 }
 
 static struct wire_opened describe_grant(const struct peer *peer)
 {
 	const struct grant *grant = &peer->grant;
-	bool has_window = grant->window_region != NULL;
+	bool has_window = grant->window_mr != NULL;
 	uint32_t flags = (grant->is_encrypted ? WIRE_OPENED_ENCRYPTED : 0) |
 			 (has_window ? WIRE_OPENED_WINDOW_READS : 0) |
 			 (has_window && grant->may_write_window ? WIRE_OPENED_WINDOW_WRITES : 0);
@@ -203,17 +204,17 @@ static struct wire_opened describe_grant(const struct peer *peer)
 		.epoch = to_le64(peer->is_writer ? peer->claim.epoch : 0),
 		.size = to_le64(atomic_load(&peer->export->store->size)),
 		.window_bytes = to_le64(grant->window_bytes),
-		.window_key = to_le32(key_of(grant->window_region)),
+		.window_key = to_le32(key_of(grant->window_mr)),
 		.staging_bytes = to_le32(grant->plan.staging_bytes),
 		.queue_count = to_le32(grant->plan.count),
 		.queue_depth = to_le32(grant->depth),
-		.message_bytes = to_le32(grant->plan.shape.message_bytes),
-		.message_count = to_le32(grant->plan.shape.message_count),
+		.message_bytes = to_le32(grant->plan.queue_params.message_bytes),
+		.message_count = to_le32(grant->plan.queue_params.message_count),
 	};
 
 	for (unsigned i = 0; i < grant->plan.count; i++) {
-		opened.lanes[i].token = grant->slots[i].token;
-		opened.lanes[i].staging_key = to_le32(key_of(grant->slots[i].staging_region));
+		opened.io_queues[i].token = grant->slots[i].token;
+		opened.io_queues[i].staging_key = to_le32(key_of(grant->slots[i].staging_mr));
 	}
 	text_copy(opened.notice, sizeof(opened.notice), grant->notice.text);
 	return opened;
@@ -238,7 +239,7 @@ static void send_opened(struct peer *peer)
 		size = sizeof(message);
 	else if (grant->features & WIRE_FEATURE_ADDRESSES)
 		size += sizeof(message.addresses);
-	channel_send(&peer->channel, &message, size);
+	ctrl_msg_send(&peer->msgs, &message, size);
 }
 
 static void register_done(struct job *job)
@@ -246,7 +247,7 @@ static void register_done(struct job *job)
 	struct peer *peer = container_of(job, struct peer, grant.job);
 
 	peer->grant.is_job_running = false;
-	if (peer->grant.window_region == NULL)
+	if (peer->grant.window_mr == NULL)
 		budget_return_window(&peer->account);
 	if (peer->state != PEER_REGISTERING) {
 		peer_advance(peer);
@@ -265,7 +266,7 @@ static void run_job(struct peer *peer, void (*work)(struct job *), void (*done)(
 	peer->grant.is_job_running = true;
 	peer->grant.job.work = work;
 	peer->grant.job.done = done;
-	loop_offload(peer->server->world.home, &peer->grant.job);
+	loop_offload(peer->server->world.main_loop, &peer->grant.job);
 }
 
 void grant_issue(struct peer *peer)
@@ -274,7 +275,7 @@ void grant_issue(struct peer *peer)
 	int err = plan_window(peer, &error);
 
 	if (err == 0)
-		err = plan_lanes(peer, &error);
+		err = plan_io_queues(peer, &error);
 	if (err < 0) {
 		peer_dismiss(peer, err, &error);
 		return;
@@ -283,48 +284,48 @@ void grant_issue(struct peer *peer)
 	run_job(peer, register_work, register_done);
 }
 
-/* Lanes. */
+/* I/O queues. */
 
-static void on_lane_changed(void *context)
+static void on_io_queue_changed(void *context)
 {
 	struct peer *peer = context;
 
 	export_review(peer->export);
 }
 
-static void destroy_link(struct lane_slot *slot)
+static void destroy_link(struct io_queue_slot *slot)
 {
 	link_destroy(slot->link, &slot->peer->destroying);
 	slot->link = NULL;
 }
 
-static void on_lane_stopped(void *context, struct server_lane *lane)
+static void on_io_queue_stopped(void *context, struct io_queue *io_queue)
 {
 	struct peer *peer = context;
-	struct lane_slot *slot = peer->grant.slots;
+	struct io_queue_slot *slot = peer->grant.slots;
 
-	while (slot->lane != lane)
+	while (slot->io_queue != io_queue)
 		slot++;
 	destroy_link(slot);
-	slot->lane = NULL;
+	slot->io_queue = NULL;
 	peer_advance(peer);
 }
 
-static void start_lane(struct peer *peer, struct lane_slot *slot)
+static void start_io_queue(struct peer *peer, struct io_queue_slot *slot)
 {
-	static const struct server_lane_events events = {peer_lose, on_lane_changed,
-							 on_lane_stopped};
+	static const struct io_queue_events events = {peer_lose, on_io_queue_changed,
+						      on_io_queue_stopped};
 	struct server *server = peer->server;
 	unsigned worker = server->next_worker++ % server->world.worker_count;
 
-	slot->lane = server_lane_start(&(struct server_lane_setup){
-		.home = server->world.home,
+	slot->io_queue = io_queue_start(&(struct io_queue_setup){
+		.main_loop = server->world.main_loop,
 		.worker = server->world.workers[worker],
 		.link = slot->link,
 		.store = peer->export->store,
 		.staging = slot->staging,
 		.staging_bytes = peer->grant.plan.staging_bytes,
-		.staging_region = slot->staging_region,
+		.staging_mr = slot->staging_mr,
 		.depth = peer->grant.depth,
 		.may_write = peer->is_writer,
 		.features = peer->grant.features,
@@ -337,7 +338,7 @@ static void start_lane(struct peer *peer, struct lane_slot *slot)
 static void on_all_started(struct peer *peer)
 {
 	const struct grant *grant = &peer->grant;
-	bool has_window = grant->window_region != NULL;
+	bool has_window = grant->window_mr != NULL;
 
 	timer_stop(&peer->deadline);
 	log_limited(LOG_LEVEL_INFO, "%s: %s has connected: %s, %s%s%s%s", peer->export->name,
@@ -350,9 +351,9 @@ static void on_all_started(struct peer *peer)
 
 static void on_link_failed(void *context, int code, const struct error *error)
 {
-	struct lane_slot *slot = context;
+	struct io_queue_slot *slot = context;
 
-	if (slot->lane != NULL) {
+	if (slot->io_queue != NULL) {
 		peer_lose(slot->peer, code, error);
 		return;
 	}
@@ -362,7 +363,7 @@ static void on_link_failed(void *context, int code, const struct error *error)
 
 static void on_link_accepted(void *context)
 {
-	struct lane_slot *slot = context;
+	struct io_queue_slot *slot = context;
 	struct peer *peer = slot->peer;
 	struct grant *grant = &peer->grant;
 	struct error error;
@@ -371,14 +372,14 @@ static void on_link_accepted(void *context)
 	if (peer->state != PEER_OPEN)
 		return;
 	if (grant->is_encrypted)
-		err = channel_seal_lane(&peer->channel, (unsigned)(slot - grant->slots),
-					&slot->link, slot->staging,
-					peer->is_writer ? grant->plan.staging_bytes : 0, &error);
+		err = ctrl_msg_encrypt_io_queue(
+			&peer->msgs, (unsigned)(slot - grant->slots), &slot->link, slot->staging,
+			peer->is_writer ? grant->plan.staging_bytes : 0, &error);
 	if (err < 0) {
 		on_link_failed(slot, err, &error);
 		return;
 	}
-	start_lane(peer, slot);
+	start_io_queue(peer, slot);
 	if (++grant->started_count == grant->plan.count)
 		on_all_started(peer);
 }
@@ -393,12 +394,12 @@ static void count_lease_as_used(struct peer *peer)
 		lease->is_used = true;
 }
 
-static void join_slot(struct peer *peer, struct lane_slot *slot, struct link *link)
+static void join_slot(struct peer *peer, struct io_queue_slot *slot, struct link *link)
 {
 	static const struct link_owner owner = {on_link_accepted, on_link_failed};
 	struct link_setup setup = {
-		.shape = peer->grant.plan.shape,
-		.domain = peer->channel.link->domain,
+		.queue_params = peer->grant.plan.queue_params,
+		.pd = peer->msgs.link->pd,
 		.owner = &owner,
 		.context = slot,
 	};
@@ -420,13 +421,13 @@ static void join_slot(struct peer *peer, struct lane_slot *slot, struct link *li
 		on_link_accepted(slot);
 }
 
-void grant_cut_lanes(struct peer *peer)
+void grant_cut_io_queues(struct peer *peer)
 {
 	for (unsigned i = 0; i < peer->grant.plan.count; i++) {
-		struct lane_slot *slot = &peer->grant.slots[i];
+		struct io_queue_slot *slot = &peer->grant.slots[i];
 
-		if (slot->lane != NULL) {
-			server_lane_stop(slot->lane);
+		if (slot->io_queue != NULL) {
+			io_queue_stop(slot->io_queue);
 			link_disconnect(slot->link);
 		} else if (slot->link != NULL) {
 			destroy_link(slot);
@@ -436,7 +437,7 @@ void grant_cut_lanes(struct peer *peer)
 
 bool grant_join(struct peer *peer, struct link *link, const struct id *token)
 {
-	if (peer->state != PEER_OPEN || link->facts.kind != peer->facts.kind)
+	if (peer->state != PEER_OPEN || link->info.kind != peer->info.kind)
 		return false;
 	for (unsigned i = 0; i < peer->grant.plan.count; i++) {
 		if (id_equal(&peer->grant.slots[i].token, token)) {
@@ -447,19 +448,19 @@ bool grant_join(struct peer *peer, struct link *link, const struct id *token)
 	return false;
 }
 
-/* Release, on a helper thread: unpinning a large export takes a while. */
+/* Release, in the blocking pool: unpinning a large export takes a while. */
 
 static void release_work(struct job *job)
 {
 	struct peer *peer = container_of(job, struct peer, grant.job);
-	struct link_domain *domain = peer->channel.link->domain;
+	struct link_pd *pd = peer->msgs.link->pd;
 	struct grant *grant = &peer->grant;
 
-	if (grant->window_region != NULL)
-		domain->remove_region(domain, grant->window_region);
+	if (grant->window_mr != NULL)
+		pd->dereg_mr(pd, grant->window_mr);
 	for (unsigned i = 0; i < grant->plan.count; i++) {
-		if (grant->slots[i].staging_region != NULL)
-			domain->remove_region(domain, grant->slots[i].staging_region);
+		if (grant->slots[i].staging_mr != NULL)
+			pd->dereg_mr(pd, grant->slots[i].staging_mr);
 		pages_unmap(grant->slots[i].staging, grant->plan.staging_bytes);
 	}
 }

@@ -8,12 +8,12 @@
 enum request_state {      /* who may touch the request's part of the staging area */
 	REQUEST_IDLE,     /* the client */
 	REQUEST_ON_DISK,  /* the store, until done(), even after the link has gone */
-	REQUEST_ANSWERED, /* the lane, which waits for room to reply */
+	REQUEST_ANSWERED, /* the I/O queue, which waits for room to reply */
 };
 
 struct request {
 	struct disk_op op;
-	struct server_lane *lane;
+	struct io_queue *io_queue;
 	struct list node;
 	enum request_state state;
 	enum wire_status status;
@@ -24,16 +24,16 @@ struct request {
 	uint64_t disk_time;
 };
 
-enum lane_state {
-	LANE_RUNNING,
-	LANE_FINISHING, /* ignores new requests, which the client will send again */
-	LANE_BROKEN,    /* waits to be stopped */
-	LANE_STOPPING,  /* waits for the disk */
+enum io_queue_state {
+	IO_QUEUE_RUNNING,
+	IO_QUEUE_FINISHING, /* ignores new requests, which the client will send again */
+	IO_QUEUE_BROKEN,    /* waits to be stopped */
+	IO_QUEUE_STOPPING,  /* waits for the disk */
 };
 
-struct server_lane {
-	struct server_lane_setup setup;
-	enum lane_state state;
+struct io_queue {
+	struct io_queue_setup setup;
+	enum io_queue_state state;
 	struct disk *disk;
 	struct packer packer;
 	struct list on_disk; /* oldest first */
@@ -44,30 +44,30 @@ struct server_lane {
 
 	struct task start, finish, stop;      /* posted to the worker */
 	struct task broken, changed, stopped; /* posted home */
-	bool is_told_to_stop;                 /* the home loop's */
+	bool is_told_to_stop;                 /* the main loop's */
 	int failure;
 	struct error error;
 
 	struct request requests[]; /* by tag */
 };
 
-static void break_lane(void *context, int code, const struct error *error)
+static void break_io_queue(void *context, int code, const struct error *error)
 {
-	struct server_lane *lane = context;
+	struct io_queue *io_queue = context;
 
-	if (lane->state >= LANE_BROKEN)
+	if (io_queue->state >= IO_QUEUE_BROKEN)
 		return;
-	lane->state = LANE_BROKEN;
-	lane->failure = code;
-	lane->error = *error;
-	loop_post(lane->setup.home, &lane->broken);
+	io_queue->state = IO_QUEUE_BROKEN;
+	io_queue->failure = code;
+	io_queue->error = *error;
+	loop_post(io_queue->setup.main_loop, &io_queue->broken);
 }
 
 static void schedule_pump(void *context)
 {
-	struct server_lane *lane = context;
+	struct io_queue *io_queue = context;
 
-	loop_defer(lane->setup.worker, &lane->pump);
+	loop_defer(io_queue->setup.worker, &io_queue->pump);
 }
 
 /* Replies. */
@@ -77,31 +77,31 @@ static void answer(struct request *request, enum wire_status status)
 	request->state = REQUEST_ANSWERED;
 	request->status = status;
 	list_remove(&request->node);
-	list_append(&request->lane->answered, &request->node);
-	schedule_pump(request->lane);
+	list_append(&request->io_queue->answered, &request->node);
+	schedule_pump(request->io_queue);
 }
 
-static enum wire_status status_of(struct server_lane *lane, int result)
+static enum wire_status status_of(struct io_queue *io_queue, int result)
 {
-	enum store_damage damage = result < 0 ? lane->setup.store->damage : STORE_INTACT;
+	enum store_damage damage = result < 0 ? io_queue->setup.store->damage : STORE_INTACT;
 
 	if (damage == STORE_INTACT)
 		return wire_status_of(result);
-	loop_post(lane->setup.home, &lane->changed);
+	loop_post(io_queue->setup.main_loop, &io_queue->changed);
 	return damage == STORE_SHRUNK ? WIRE_SHRUNK : WIRE_SYNC_FAILED;
 }
 
 static void on_disk_done(struct disk_op *op, int result)
 {
 	struct request *request = container_of(op, struct request, op);
-	struct server_lane *lane = request->lane;
+	struct io_queue *io_queue = request->io_queue;
 
 	assert(request->state == REQUEST_ON_DISK);
-	request->disk_time = loop_now(lane->setup.worker) - request->arrived;
-	loop_note_load(lane->setup.worker, disk_op_load(op));
-	io_stats_count(lane->setup.stats, op, result);
-	histogram_add(&lane->setup.stats->disk_time, request->disk_time);
-	answer(request, status_of(lane, result));
+	request->disk_time = loop_now(io_queue->setup.worker) - request->arrived;
+	loop_note_load(io_queue->setup.worker, disk_op_load(op));
+	io_stats_count(io_queue->setup.stats, op, result);
+	histogram_add(&io_queue->setup.stats->disk_time, request->disk_time);
+	answer(request, status_of(io_queue, result));
 }
 
 static uint32_t reply_inline_bytes(const struct request *request)
@@ -121,34 +121,34 @@ static void encode_extents(struct wire_extent *to, const struct disk_op *op)
 		to[i] = (struct wire_extent){to_le32(from[i].length), to_le32(from[i].flags)};
 }
 
-static bool send_reply(struct server_lane *lane, const struct request *request)
+static bool send_reply(struct io_queue *io_queue, const struct request *request)
 {
 	const struct disk_op *op = &request->op;
 	uint32_t inline_bytes = reply_inline_bytes(request);
 	bool writes_data =
 		request->status == WIRE_OK && op->command == DISK_READ && !request->is_inline;
 
-	if (writes_data && link_room(lane->setup.link) == 0)
+	if (writes_data && link_room(io_queue->setup.link) == 0)
 		return false;
 
-	struct wire_reply *reply = packer_add(&lane->packer, sizeof(*reply) + inline_bytes);
+	struct wire_reply *reply = packer_add(&io_queue->packer, sizeof(*reply) + inline_bytes);
 
 	if (reply == NULL)
 		return false;
 	*reply = (struct wire_reply){
-		.tag = to_le16((uint16_t)(request - lane->requests)),
+		.tag = to_le16((uint16_t)(request - io_queue->requests)),
 		.status = to_le16(request->status),
 		.inline_bytes = to_le32(inline_bytes),
 		.disk_us = to_le32((uint32_t)min_u64(request->disk_time / MICROSECOND, UINT32_MAX)),
 	};
 	if (writes_data)
-		packer_write(&lane->packer, &(struct link_transfer){
-						    .region = lane->setup.staging_region,
-						    .data = op->data,
-						    .length = op->length,
-						    .peer_key = request->buffer_key,
-						    .peer_address = request->buffer_address,
-					    });
+		packer_write(&io_queue->packer, &(struct link_transfer){
+							.mr = io_queue->setup.staging_mr,
+							.data = op->data,
+							.length = op->length,
+							.peer_key = request->buffer_key,
+							.peer_address = request->buffer_address,
+						});
 	else if (inline_bytes > 0 && op->command == DISK_EXTENTS)
 		encode_extents((struct wire_extent *)(reply + 1), op);
 	else if (inline_bytes > 0)
@@ -156,38 +156,38 @@ static bool send_reply(struct server_lane *lane, const struct request *request)
 	return true;
 }
 
-static void send_replies(struct server_lane *lane)
+static void send_replies(struct io_queue *io_queue)
 {
-	list_for_each(request, &lane->answered, struct request, node) {
-		if (!send_reply(lane, request))
+	list_for_each(request, &io_queue->answered, struct request, node) {
+		if (!send_reply(io_queue, request))
 			break;
 		list_remove(&request->node);
 		request->state = REQUEST_IDLE;
 	}
-	packer_flush(&lane->packer);
+	packer_flush(&io_queue->packer);
 }
 
 static void pump(struct task *task)
 {
-	struct server_lane *lane = container_of(task, struct server_lane, pump);
-	const struct request *oldest = list_first(&lane->on_disk, struct request, node);
+	struct io_queue *io_queue = container_of(task, struct io_queue, pump);
+	const struct request *oldest = list_first(&io_queue->on_disk, struct request, node);
 
-	counter_set(&lane->oldest_request, oldest != NULL ? oldest->arrived : FOREVER);
-	if (lane->state < LANE_BROKEN)
-		send_replies(lane);
+	counter_set(&io_queue->oldest_request, oldest != NULL ? oldest->arrived : FOREVER);
+	if (io_queue->state < IO_QUEUE_BROKEN)
+		send_replies(io_queue);
 	if (oldest != NULL)
 		return;
-	if (lane->state == LANE_FINISHING && !atomic_exchange(&lane->is_quiet, true))
-		loop_post(lane->setup.home, &lane->changed);
-	if (lane->state == LANE_STOPPING) {
-		lane->setup.store->ops->close_disk(lane->disk);
-		loop_post(lane->setup.home, &lane->stopped);
+	if (io_queue->state == IO_QUEUE_FINISHING && !atomic_exchange(&io_queue->is_quiet, true))
+		loop_post(io_queue->setup.main_loop, &io_queue->changed);
+	if (io_queue->state == IO_QUEUE_STOPPING) {
+		io_queue->setup.store->ops->close_disk(io_queue->disk);
+		loop_post(io_queue->setup.main_loop, &io_queue->stopped);
 	}
 }
 
 /* Requests. */
 
-static enum wire_status check_command(const struct server_lane *lane, const struct disk_op *op)
+static enum wire_status check_command(const struct io_queue *io_queue, const struct disk_op *op)
 {
 	static const unsigned allowed_flags[DISK_COMMAND_COUNT] = {
 		[DISK_WRITE] = DISK_FUA,
@@ -197,13 +197,13 @@ static enum wire_status check_command(const struct server_lane *lane, const stru
 
 	if (op->command >= DISK_COMMAND_COUNT || (op->flags & ~allowed_flags[op->command]) != 0)
 		return WIRE_INVALID;
-	if (disk_command_modifies(op->command) && !lane->setup.may_write)
+	if (disk_command_modifies(op->command) && !io_queue->setup.may_write)
 		return WIRE_READ_ONLY;
 	if (op->command == DISK_FLUSH)
 		return op->offset == 0 && op->length == 0 ? WIRE_OK : WIRE_INVALID;
 	if (op->length == 0)
 		return WIRE_INVALID;
-	if (!range_fits(op->offset, op->length, lane->setup.store->size))
+	if (!range_fits(op->offset, op->length, io_queue->setup.store->size))
 		return op->command == DISK_WRITE || op->command == DISK_ZERO ? WIRE_NO_SPACE
 									     : WIRE_INVALID;
 	return WIRE_OK;
@@ -212,7 +212,7 @@ static enum wire_status check_command(const struct server_lane *lane, const stru
 /* Points the operation at the part of the staging area that the client has set aside for it. */
 static enum wire_status place_data(struct request *request, uint32_t staging_offset)
 {
-	const struct server_lane_setup *setup = &request->lane->setup;
+	const struct io_queue_setup *setup = &request->io_queue->setup;
 	struct disk_op *op = &request->op;
 	uint64_t bytes = op->length;
 
@@ -223,7 +223,7 @@ static enum wire_status place_data(struct request *request, uint32_t staging_off
 	} else if (!disk_op_has_payload(op)) {
 		return WIRE_OK;
 	}
-	if (bytes > (request->is_inline ? WIRE_INLINE_BYTES : WIRE_PIECE_BYTES) ||
+	if (bytes > (request->is_inline ? WIRE_INLINE_BYTES : WIRE_IO_BYTES_MAX) ||
 	    staging_offset % ARENA_PAGE_BYTES != 0 ||
 	    !range_fits(staging_offset, bytes, setup->staging_bytes))
 		return WIRE_INVALID;
@@ -242,20 +242,20 @@ static void decode_request(struct request *request, const struct wire_request *r
 	request->is_inline = record->flags & WIRE_REQUEST_INLINE;
 	request->buffer_key = from_le32(record->buffer_key);
 	request->buffer_address = from_le64(record->buffer_address);
-	if (!(request->lane->setup.features & WIRE_FEATURE_ADDRESSES))
+	if (!(request->io_queue->setup.features & WIRE_FEATURE_ADDRESSES))
 		request->buffer_address &= UINT32_MAX;
-	request->arrived = loop_now(request->lane->setup.worker);
+	request->arrived = loop_now(request->io_queue->setup.worker);
 	request->disk_time = 0;
 }
 
 static void start_request(struct request *request, const struct wire_request *record,
 			  const void *payload)
 {
-	struct server_lane *lane = request->lane;
+	struct io_queue *io_queue = request->io_queue;
 
 	decode_request(request, record);
 
-	enum wire_status status = check_command(lane, &request->op);
+	enum wire_status status = check_command(io_queue, &request->op);
 
 	if (status == WIRE_OK)
 		status = place_data(request, from_le32(record->staging_offset));
@@ -266,11 +266,11 @@ static void start_request(struct request *request, const struct wire_request *re
 	if (payload != NULL)
 		memcpy(request->op.data, payload, request->op.length);
 	request->state = REQUEST_ON_DISK;
-	list_append(&lane->on_disk, &request->node);
-	disk_submit(lane->disk, &request->op);
+	list_append(&io_queue->on_disk, &request->node);
+	disk_submit(io_queue->disk, &request->op);
 }
 
-static int take_request(struct server_lane *lane, struct unpacker *message, struct error *error)
+static int take_request(struct io_queue *io_queue, struct unpacker *message, struct error *error)
 {
 	const struct wire_request *record = unpacker_take(message, sizeof(*record));
 	const void *payload = NULL;
@@ -285,25 +285,25 @@ static int take_request(struct server_lane *lane, struct unpacker *message, stru
 
 	unsigned tag = from_le16(record->tag);
 
-	if (tag >= lane->setup.depth || lane->requests[tag].state != REQUEST_IDLE)
+	if (tag >= io_queue->setup.depth || io_queue->requests[tag].state != REQUEST_IDLE)
 		return wire_violation(error, "more requests than its queue depth allows");
-	start_request(&lane->requests[tag], record, payload);
+	start_request(&io_queue->requests[tag], record, payload);
 	return 0;
 }
 
 static void on_received(void *context, void *bytes, size_t size)
 {
-	struct server_lane *lane = context;
+	struct io_queue *io_queue = context;
 	struct unpacker message = {bytes, size};
 	struct error error;
 
-	while (message.left > 0 && lane->state == LANE_RUNNING) {
-		int err = take_request(lane, &message, &error);
+	while (message.left > 0 && io_queue->state == IO_QUEUE_RUNNING) {
+		int err = take_request(io_queue, &message, &error);
 
 		if (err < 0)
-			break_lane(lane, err, &error);
+			break_io_queue(io_queue, err, &error);
 	}
-	schedule_pump(lane);
+	schedule_pump(io_queue);
 }
 
 /* Orders from home, carried out on the worker. */
@@ -313,97 +313,101 @@ static void on_start(struct task *task)
 	static const struct link_user user = {
 		.received = on_received,
 		.writable = schedule_pump,
-		.broken = break_lane,
+		.broken = break_io_queue,
 	};
-	struct server_lane *lane = container_of(task, struct server_lane, start);
+	struct io_queue *io_queue = container_of(task, struct io_queue, start);
 
-	lane->disk = lane->setup.store->ops->open_disk(lane->setup.store, lane->setup.worker);
-	link_start(lane->setup.link, lane->setup.worker, &user, lane);
+	io_queue->disk = io_queue->setup.store->ops->open_disk(io_queue->setup.store,
+							       io_queue->setup.worker);
+	link_start(io_queue->setup.link, io_queue->setup.worker, &user, io_queue);
 }
 
 static void on_finish(struct task *task)
 {
-	struct server_lane *lane = container_of(task, struct server_lane, finish);
+	struct io_queue *io_queue = container_of(task, struct io_queue, finish);
 
-	if (lane->state == LANE_RUNNING)
-		lane->state = LANE_FINISHING;
-	schedule_pump(lane);
+	if (io_queue->state == IO_QUEUE_RUNNING)
+		io_queue->state = IO_QUEUE_FINISHING;
+	schedule_pump(io_queue);
 }
 
 static void on_stop(struct task *task)
 {
-	struct server_lane *lane = container_of(task, struct server_lane, stop);
+	struct io_queue *io_queue = container_of(task, struct io_queue, stop);
 
-	lane->state = LANE_STOPPING;
-	link_stop(lane->setup.link);
-	schedule_pump(lane);
+	io_queue->state = IO_QUEUE_STOPPING;
+	link_stop(io_queue->setup.link);
+	schedule_pump(io_queue);
 }
 
-/* The home loop's side. */
+/* The main loop's side. */
 
 static void report_broken(struct task *task)
 {
-	struct server_lane *lane = container_of(task, struct server_lane, broken);
+	struct io_queue *io_queue = container_of(task, struct io_queue, broken);
 
-	if (!lane->is_told_to_stop)
-		lane->setup.events->broken(lane->setup.context, lane->failure, &lane->error);
+	if (!io_queue->is_told_to_stop)
+		io_queue->setup.events->broken(io_queue->setup.context, io_queue->failure,
+					       &io_queue->error);
 }
 
 static void report_changed(struct task *task)
 {
-	struct server_lane *lane = container_of(task, struct server_lane, changed);
+	struct io_queue *io_queue = container_of(task, struct io_queue, changed);
 
-	lane->setup.events->changed(lane->setup.context);
+	io_queue->setup.events->changed(io_queue->setup.context);
 }
 
 static void report_stopped(struct task *task)
 {
-	struct server_lane *lane = container_of(task, struct server_lane, stopped);
+	struct io_queue *io_queue = container_of(task, struct io_queue, stopped);
 
-	lane->setup.events->stopped(lane->setup.context, lane);
-	free(lane);
+	io_queue->setup.events->stopped(io_queue->setup.context, io_queue);
+	free(io_queue);
 }
 
-struct server_lane *server_lane_start(const struct server_lane_setup *setup)
+struct io_queue *io_queue_start(const struct io_queue_setup *setup)
 {
-	struct server_lane *lane = allocate(sizeof(*lane) + setup->depth * sizeof(struct request));
+	struct io_queue *io_queue =
+		allocate(sizeof(*io_queue) + setup->depth * sizeof(struct request));
 
-	lane->setup = *setup;
-	lane->packer.link = setup->link;
-	lane->oldest_request = FOREVER;
-	lane->pump.run = pump;
-	lane->start.run = on_start;
-	lane->finish.run = on_finish;
-	lane->stop.run = on_stop;
-	lane->broken.run = report_broken;
-	lane->changed.run = report_changed;
-	lane->stopped.run = report_stopped;
-	list_init(&lane->on_disk);
-	list_init(&lane->answered);
+	io_queue->setup = *setup;
+	io_queue->packer.link = setup->link;
+	io_queue->oldest_request = FOREVER;
+	io_queue->pump.run = pump;
+	io_queue->start.run = on_start;
+	io_queue->finish.run = on_finish;
+	io_queue->stop.run = on_stop;
+	io_queue->broken.run = report_broken;
+	io_queue->changed.run = report_changed;
+	io_queue->stopped.run = report_stopped;
+	list_init(&io_queue->on_disk);
+	list_init(&io_queue->answered);
 	for (unsigned tag = 0; tag < setup->depth; tag++)
-		lane->requests[tag] = (struct request){.op.done = on_disk_done, .lane = lane};
-	loop_post(setup->worker, &lane->start);
-	return lane;
+		io_queue->requests[tag] =
+			(struct request){.op.done = on_disk_done, .io_queue = io_queue};
+	loop_post(setup->worker, &io_queue->start);
+	return io_queue;
 }
 
-void server_lane_finish(struct server_lane *lane)
+void io_queue_finish(struct io_queue *io_queue)
 {
-	loop_post(lane->setup.worker, &lane->finish);
+	loop_post(io_queue->setup.worker, &io_queue->finish);
 }
 
-bool server_lane_is_quiet(const struct server_lane *lane)
+bool io_queue_is_quiet(const struct io_queue *io_queue)
 {
-	return atomic_load(&lane->is_quiet);
+	return atomic_load(&io_queue->is_quiet);
 }
 
-void server_lane_stop(struct server_lane *lane)
+void io_queue_stop(struct io_queue *io_queue)
 {
-	if (!lane->is_told_to_stop)
-		loop_post(lane->setup.worker, &lane->stop);
-	lane->is_told_to_stop = true;
+	if (!io_queue->is_told_to_stop)
+		loop_post(io_queue->setup.worker, &io_queue->stop);
+	io_queue->is_told_to_stop = true;
 }
 
-uint64_t server_lane_oldest_request(const struct server_lane *lane)
+uint64_t io_queue_oldest_request(const struct io_queue *io_queue)
 {
-	return counter_get(&lane->oldest_request);
+	return counter_get(&io_queue->oldest_request);
 }

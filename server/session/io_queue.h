@@ -6,42 +6,42 @@
 #include "common/wire/wire.h"
 #include "server/backend/store.h"
 
-struct server_lane;
+struct io_queue;
 
-/* Called on the home loop. */
-struct server_lane_events {
+/* Called on the main loop. */
+struct io_queue_events {
 	void (*broken)(void *context, int code, const struct error *error);
-	/* The store is damaged, or the lane has become quiet. */
+	/* The store is damaged, or the I/O queue has become quiet. */
 	void (*changed)(void *context);
 	/* Last. It is done with the link, the staging area and the store, and is freed on return.
 	 */
-	void (*stopped)(void *context, struct server_lane *lane);
+	void (*stopped)(void *context, struct io_queue *io_queue);
 };
 
-struct server_lane_setup {
-	struct loop *home, *worker;
+struct io_queue_setup {
+	struct loop *main_loop, *worker;
 	struct link *link;
 	struct store *store;
 	uint8_t *staging;
 	size_t staging_bytes;
-	const struct link_region *staging_region;
+	const struct link_mr *staging_mr;
 	unsigned depth;
 	bool may_write;
 	uint64_t features;
 	struct io_stats *stats;
-	const struct server_lane_events *events;
+	const struct io_queue_events *events;
 	void *context;
 };
 
-/* All of these are for the home loop. */
+/* All of these are for the main loop. */
 
-struct server_lane *server_lane_start(const struct server_lane_setup *setup);
+struct io_queue *io_queue_start(const struct io_queue_setup *setup);
 /* Takes no more requests, and answers those that it has. */
-void server_lane_finish(struct server_lane *lane);
+void io_queue_finish(struct io_queue *io_queue);
 /* Whether that is done. */
-bool server_lane_is_quiet(const struct server_lane *lane);
+bool io_queue_is_quiet(const struct io_queue *io_queue);
 /* Leaves the link at once, and waits for the disk. It reports no breakage now. Harmless to repeat.
  */
-void server_lane_stop(struct server_lane *lane);
+void io_queue_stop(struct io_queue *io_queue);
 /* When the oldest request now on the disk arrived, or FOREVER. */
-uint64_t server_lane_oldest_request(const struct server_lane *lane);
+uint64_t io_queue_oldest_request(const struct io_queue *io_queue);

@@ -10,7 +10,7 @@
 
 static const uint64_t state_deadlines[PEER_HANGING_UP + 1] = {
 	[PEER_NEW] = 5 * SECOND,       [PEER_AUTHENTICATING] = 5 * SECOND,
-	[PEER_VISITING] = 60 * SECOND, [PEER_OPEN] = 30 * SECOND, /* for its lanes to join */
+	[PEER_VISITING] = 60 * SECOND, [PEER_OPEN] = 30 * SECOND, /* for its I/O queues to join */
 	[PEER_PARTING] = SECOND,
 };
 
@@ -21,15 +21,15 @@ const char *peer_name(const struct peer *peer)
 
 void peer_enter(struct peer *peer, enum peer_state state)
 {
-	struct loop *home = peer->server->world.home;
+	struct loop *main_loop = peer->server->world.main_loop;
 
 	assert(state > peer->state || state == PEER_NEW);
 	peer->state = state;
 	peer->is_stranger &= state != PEER_VISITING;
-	peer->since = loop_now(home);
+	peer->since = loop_now(main_loop);
 	timer_stop(&peer->deadline);
 	if (state_deadlines[state] > 0)
-		timer_start(&peer->deadline, home, state_deadlines[state]);
+		timer_start(&peer->deadline, main_loop, state_deadlines[state]);
 	if (peer->export != NULL)
 		export_review(peer->export);
 }
@@ -48,17 +48,17 @@ static void peer_free(struct peer *peer)
 	free(peer);
 }
 
-static bool has_lanes(const struct peer *peer)
+static bool has_io_queues(const struct peer *peer)
 {
 	for (unsigned i = 0; i < peer->grant.plan.count; i++)
-		if (peer->grant.slots[i].lane != NULL)
+		if (peer->grant.slots[i].io_queue != NULL)
 			return true;
 	return false;
 }
 
 static bool is_waiting(const struct peer *peer)
 {
-	return peer->grant.is_job_running || has_lanes(peer) || peer->destroying.count > 0;
+	return peer->grant.is_job_running || has_io_queues(peer) || peer->destroying.count > 0;
 }
 
 static void tear_down(struct task *task)
@@ -73,7 +73,7 @@ static void tear_down(struct task *task)
 	}
 	if (peer->state == PEER_RELEASING && !is_waiting(peer)) {
 		peer_enter(peer, PEER_HANGING_UP);
-		channel_close(&peer->channel, &peer->destroying);
+		ctrl_msg_close(&peer->msgs, &peer->destroying);
 	}
 	if (peer->state == PEER_HANGING_UP && !is_waiting(peer))
 		peer_free(peer);
@@ -82,14 +82,14 @@ static void tear_down(struct task *task)
 void peer_advance(struct peer *peer)
 {
 	if (peer->state >= PEER_DRAINING)
-		loop_defer(peer->server->world.home, &peer->teardown);
+		loop_defer(peer->server->world.main_loop, &peer->teardown);
 }
 
-static void finish_lanes(struct peer *peer)
+static void finish_io_queues(struct peer *peer)
 {
 	for (unsigned i = 0; i < peer->grant.plan.count; i++)
-		if (peer->grant.slots[i].lane != NULL)
-			server_lane_finish(peer->grant.slots[i].lane);
+		if (peer->grant.slots[i].io_queue != NULL)
+			io_queue_finish(peer->grant.slots[i].io_queue);
 }
 
 void peer_close(struct peer *peer)
@@ -97,8 +97,8 @@ void peer_close(struct peer *peer)
 	if (peer->state >= PEER_DRAINING)
 		return;
 	peer_enter(peer, PEER_DRAINING);
-	grant_cut_lanes(peer);
-	link_disconnect(peer->channel.link);
+	grant_cut_io_queues(peer);
+	link_disconnect(peer->msgs.link);
 	peer_advance(peer);
 }
 
@@ -119,7 +119,7 @@ void peer_part(struct peer *peer)
 {
 	if (peer->state >= PEER_PARTING)
 		return;
-	finish_lanes(peer);
+	finish_io_queues(peer);
 	peer_enter(peer, PEER_PARTING);
 }
 
@@ -139,11 +139,11 @@ void peer_dismiss(struct peer *peer, int code, const struct error *error)
 		  peer->state == PEER_AUTHENTICATING && code == -EACCES
 			  ? "authentication failed; copy the server's key file to this host"
 			  : error->text);
-	channel_send(&peer->channel, &refusal, sizeof(refusal));
+	ctrl_msg_send(&peer->msgs, &refusal, sizeof(refusal));
 	peer_part(peer);
 	if (code == -ESTALE || code == -EACCES) {
-		channel_flush(&peer->channel); /* so that the reason comes first */
-		grant_cut_lanes(peer);
+		ctrl_msg_flush(&peer->msgs); /* so that the reason comes first */
+		grant_cut_io_queues(peer);
 	}
 }
 
@@ -152,7 +152,7 @@ void peer_finish(struct peer *peer)
 	struct error error;
 
 	if (peer->state == PEER_OPEN) {
-		finish_lanes(peer);
+		finish_io_queues(peer);
 		peer_enter(peer, PEER_FINISHING);
 	} else if (peer->state < PEER_OPEN) {
 		peer_dismiss(peer, export_check_serving(peer->export, &peer->claim.session, &error),
@@ -163,9 +163,9 @@ void peer_finish(struct peer *peer)
 bool peer_is_quiet(const struct peer *peer)
 {
 	for (unsigned i = 0; i < peer->grant.plan.count; i++) {
-		const struct server_lane *lane = peer->grant.slots[i].lane;
+		const struct io_queue *io_queue = peer->grant.slots[i].io_queue;
 
-		if (lane != NULL && !server_lane_is_quiet(lane))
+		if (io_queue != NULL && !io_queue_is_quiet(io_queue))
 			return false;
 	}
 	return peer->state >= PEER_FINISHING;
@@ -176,9 +176,9 @@ uint64_t peer_oldest_request(const struct peer *peer)
 	uint64_t oldest = FOREVER;
 
 	for (unsigned i = 0; i < peer->grant.plan.count; i++)
-		if (peer->grant.slots[i].lane != NULL)
+		if (peer->grant.slots[i].io_queue != NULL)
 			oldest = min_u64(oldest,
-					 server_lane_oldest_request(peer->grant.slots[i].lane));
+					 io_queue_oldest_request(peer->grant.slots[i].io_queue));
 	return oldest;
 }
 
@@ -207,7 +207,7 @@ static void on_deadline(struct timer *timer)
 
 static int echo(struct peer *peer, const void *message, size_t size, struct error *error)
 {
-	channel_send(&peer->channel, message, size);
+	ctrl_msg_send(&peer->msgs, message, size);
 	return 0;
 }
 
@@ -228,16 +228,16 @@ static const struct handler {
 	[WIRE_CLOSE] = {session_close, PEER_OPEN, PEER_FINISHING},
 };
 
-static int on_received(struct channel *channel, enum wire_type type, const void *message,
+static int on_received(struct ctrl_msgs *msgs, enum wire_type type, const void *message,
 		       size_t size, struct error *error)
 {
-	struct peer *peer = container_of(channel, struct peer, channel);
+	struct peer *peer = container_of(msgs, struct peer, msgs);
 	const struct handler *handler = &handlers[type];
 	int err;
 
 	if (peer->state >= PEER_PARTING)
 		return 0;
-	timer_start(&peer->silence, channel->home, SILENCE_LIMIT);
+	timer_start(&peer->silence, msgs->main_loop, SILENCE_LIMIT);
 	if (handler->handle == NULL || peer->state < handler->first_state ||
 	    peer->state > handler->last_state)
 		err = wire_violation(error, "a message out of turn");
@@ -248,26 +248,27 @@ static int on_received(struct channel *channel, enum wire_type type, const void 
 	return 0;
 }
 
-static void on_channel_failed(struct channel *channel, int code, const struct error *error)
+static void on_control_failed(struct ctrl_msgs *msgs, int code, const struct error *error)
 {
-	peer_lose(container_of(channel, struct peer, channel), code, error);
+	peer_lose(container_of(msgs, struct peer, msgs), code, error);
 }
 
 static void on_accepted(void *context)
 {
 	struct peer *peer = context;
 
-	peer->facts = peer->channel.link->facts;
-	channel_start(&peer->channel);
-	channel_flush(&peer->channel); /* it may have been dismissed meanwhile */
+	peer->info = peer->msgs.link->info;
+	ctrl_msg_start(&peer->msgs);
+	ctrl_msg_flush(&peer->msgs); /* it may have been dismissed meanwhile */
 }
 
 static void accept_control_link(struct peer *peer)
 {
 	static const struct link_owner owner = {on_accepted, peer_lose};
-	struct link_setup setup = {.shape = wire_control_shape, .owner = &owner, .context = peer};
+	struct link_setup setup = {
+		.queue_params = wire_control_params, .owner = &owner, .context = peer};
 	struct error error;
-	int err = link_accept(peer->channel.link, &setup, &error);
+	int err = link_accept(peer->msgs.link, &setup, &error);
 
 	if (err == 0)
 		on_accepted(peer);
@@ -278,7 +279,7 @@ static void accept_control_link(struct peer *peer)
 int peer_create(struct server *server, const struct transport *transport, struct link *link,
 		struct error *error)
 {
-	static const struct channel_events events = {on_received, on_channel_failed};
+	static const struct ctrl_msg_events events = {on_received, on_control_failed};
 	struct budget_account account = {&server->budget, transport->pins_memory, {0}};
 	int err = budget_take_control_link(&account, error);
 
@@ -286,7 +287,7 @@ int peer_create(struct server *server, const struct transport *transport, struct
 		return err;
 
 	struct peer *peer = allocate(sizeof(*peer));
-	struct address address = address_of_socket(link->facts.kind, &link->facts.peer);
+	struct address address = address_of_socket(link->info.kind, &link->info.peer);
 
 	peer->server = server;
 	peer->account = account;
@@ -295,10 +296,10 @@ int peer_create(struct server *server, const struct transport *transport, struct
 	peer->teardown.run = tear_down;
 	peer->destroying.task = &peer->teardown;
 	peer->is_stranger = true;
-	peer->facts = link->facts;
+	peer->info = link->info;
 	text_copy(peer->claim.holder, sizeof(peer->claim.holder), address.host);
-	channel_init(&peer->channel, server->world.home, &events);
-	peer->channel.link = link;
+	ctrl_msg_init(&peer->msgs, server->world.main_loop, &events);
+	peer->msgs.link = link;
 	list_append(&server->peers, &peer->server_node);
 	peer_enter(peer, PEER_NEW);
 	accept_control_link(peer);

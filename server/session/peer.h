@@ -1,7 +1,7 @@
 /*
  * A peer is one path of one client: a control link, and once it has opened an export, the memory
- * and the lanes that it was granted. All of it shares one domain, and fails as a whole. A session
- * is the peers that carry the same session id. Everything here runs on the home loop.
+ * and the I/O queues that it was granted. All of it shares one domain, and fails as a whole. A
+ * session is the peers that carry the same session id. Everything here runs on the main loop.
  */
 #pragma once
 
@@ -15,34 +15,34 @@ enum peer_state {            /* what it waits for; a peer only ever moves down t
 	PEER_VISITING,       /* LIST, LOOKUP or OPEN */
 	PEER_ADMITTED,       /* the peers that it replaces to go, and its lease to be durable */
 	PEER_REGISTERING,    /* its memory */
-	PEER_OPEN,           /* nothing: lanes join and serve */
-	PEER_FINISHING,      /* its lanes to answer what they have, and the export's sync */
+	PEER_OPEN,           /* nothing: I/O queues join and serve */
+	PEER_FINISHING,      /* its I/O queues to answer what they have, and the export's sync */
 	PEER_PARTING,        /* the client to read our last word and hang up */
-	PEER_DRAINING,       /* its lanes' disk I/O, and their links to be destroyed */
+	PEER_DRAINING,       /* its I/O queues' disk I/O, and their links to be destroyed */
 	PEER_RELEASING,      /* its memory to be deregistered */
 	PEER_HANGING_UP,     /* its control link to be destroyed */
 };
 
-struct lane_slot {
+struct io_queue_slot {
 	struct peer *peer;
 	struct id token; /* none once used */
 	uint8_t *staging;
-	struct link_region *staging_region;
+	struct link_mr *staging_mr;
 	struct link *link;
-	struct server_lane *lane;
+	struct io_queue *io_queue;
 };
 
 /* What an open peer has been given. */
 struct grant {
 	uint64_t features;
-	struct lane_plan plan;
+	struct io_queue_plan plan;
 	unsigned depth;
 	bool is_encrypted;
-	struct lane_slot slots[WIRE_QUEUES_MAX];
-	unsigned joined_count, started_count; /* of lanes */
+	struct io_queue_slot slots[WIRE_QUEUES_MAX];
+	unsigned joined_count, started_count; /* of I/O queues */
 	uint64_t window_bytes;                /* 0 if staged */
 	bool may_write_window;
-	struct link_region *window_region;
+	struct link_mr *window_mr;
 	struct error notice; /* why it is less than usual */
 
 	struct job job;
@@ -60,8 +60,8 @@ struct peer {
 	struct list server_node;
 	enum peer_state state;
 	uint64_t since;
-	struct channel channel;
-	struct link_facts facts; /* of its control link */
+	struct ctrl_msgs msgs;
+	struct link_info info; /* of its control link */
 	struct budget_account account;
 	struct timer silence;  /* restarted by each message */
 	struct timer deadline; /* for the present state */
@@ -79,7 +79,7 @@ struct peer {
 	struct list export_node;
 	struct lease_claim claim; /* a reader's has only the session and the holder */
 	bool is_writer;
-	bool needs_all_lanes;
+	bool needs_all_io_queues;
 	unsigned path;
 	uint64_t generation;
 	uint64_t history_version; /* to be durable before it may write */
@@ -101,7 +101,7 @@ bool peer_is_quiet(const struct peer *peer);
 void peer_part(struct peer *peer);
 /*
  * Tells the client why, then parts. The code picks the wire reason. A client that has lost its
- * right to the export loses its lanes at once.
+ * right to the export loses its I/O queues at once.
  */
 void peer_dismiss(struct peer *peer, int code, const struct error *error);
 /* Closes without a word. Its queue pairs stop at once. The peer stays until its last write has
@@ -140,7 +140,7 @@ bool session_confirm(struct peer *peer);
 /* For a peer whose I/O has all ended. */
 void session_leave(struct peer *peer);
 
-/* grant.c: memory and lanes. */
+/* grant.c: memory and I/O queues. */
 
 /* Reads the client's wishes from OPEN. */
 int grant_negotiate(struct peer *peer, const struct wire_open *open, struct error *error);
@@ -148,7 +148,7 @@ int grant_negotiate(struct peer *peer, const struct wire_open *open, struct erro
 void grant_issue(struct peer *peer);
 /* Takes the link if the token is one of this peer's. */
 bool grant_join(struct peer *peer, struct link *link, const struct id *token);
-/* Stops the queue pairs of its lanes now, however long their disk I/O takes. */
-void grant_cut_lanes(struct peer *peer);
-/* For a peer with no lanes left. Advances it when done. */
+/* Stops the queue pairs of its I/O queues now, however long their disk I/O takes. */
+void grant_cut_io_queues(struct peer *peer);
+/* For a peer with no I/O queues left. Advances it when done. */
 void grant_release(struct peer *peer);

@@ -62,7 +62,7 @@ static void answer_fences(struct peer *peer)
 {
 	for (unsigned i = peer->fence_count; i-- > 0;) {
 		if (close_generation(peer, peer->fences[i])) {
-			channel_send_number(&peer->channel, WIRE_FENCED, peer->fences[i]);
+			ctrl_msg_send_number(&peer->msgs, WIRE_FENCED, peer->fences[i]);
 			peer->fences[i] = peer->fences[--peer->fence_count];
 		}
 	}
@@ -205,7 +205,7 @@ static int check_history(const struct peer *peer, struct export *export,
 
 	struct checkpoint seen = checkpoint_from_wire(&shown);
 
-	if (export->record == NULL || history_includes(&export->history, &seen))
+	if (export->file == NULL || history_includes(&export->history, &seen))
 		return 0;
 	/* The lease may know a more exact cause. */
 	if (peer->is_writer &&
@@ -221,7 +221,7 @@ static int take_lease(struct peer *peer, struct export *export, bool is_takeover
 		      struct error *error)
 {
 	struct lease_table *writers = &export->history.writers;
-	struct lease_terms terms = {export->writers, is_takeover, loop_now(peer->channel.home)};
+	struct lease_terms terms = {export->writers, is_takeover, loop_now(peer->msgs.main_loop)};
 	const struct lease *held = lease_find(writers, &peer->claim);
 	bool is_on_record = held != NULL && held->claim.duration == peer->claim.duration;
 	int err = lease_grant(writers, &peer->claim, &terms, error);
@@ -257,7 +257,7 @@ static void read_open(struct peer *peer, const struct wire_open *open)
 	text_format(claim.holder, sizeof(claim.holder), "%s at %s", holder, peer_name(peer));
 	client_names_take_host(&claim.names, holder);
 	text_copy(claim.names.address, sizeof(claim.names.address),
-		  address_of_socket(peer->facts.kind, &peer->facts.peer).host);
+		  address_of_socket(peer->info.kind, &peer->info.peer).host);
 	text_copy(claim.names.identity, sizeof(claim.names.identity), peer->identity);
 	peer->claim = claim;
 	peer->is_writer = wire_has_flag(&open->header, WIRE_OPEN_WRITE);
@@ -313,8 +313,8 @@ int session_ping(struct peer *peer, const void *message, size_t size, struct err
 		export_save_history(export);
 		lease->version = export->version;
 	}
-	channel_send_number(&peer->channel, WIRE_PONG,
-			    export != NULL ? atomic_load(&export->store->size) : 0);
+	ctrl_msg_send_number(&peer->msgs, WIRE_PONG,
+			     export != NULL ? atomic_load(&export->store->size) : 0);
 	return 0;
 }
 
@@ -329,7 +329,7 @@ int session_close(struct peer *peer, const void *message, size_t size, struct er
 		export_save_history(export);
 	}
 	log_limited(LOG_LEVEL_INFO, "%s: %s has left", export->name, peer_name(peer));
-	channel_send(&peer->channel, &closed, sizeof(closed));
+	ctrl_msg_send(&peer->msgs, &closed, sizeof(closed));
 	list_for_each(other, &export->peers, struct peer, export_node)
 		if (same_session(peer, other))
 			peer_part(other);
@@ -351,7 +351,7 @@ void session_leave(struct peer *peer)
 
 	if (peer->is_writer && !has_other_path(peer)) {
 		if (lease != NULL && lease->is_confirmed) {
-			lease->absent_since = loop_now(peer->channel.home);
+			lease->absent_since = loop_now(peer->msgs.main_loop);
 		} else if (lease != NULL) {
 			lease_remove(&export->history.writers, lease);
 			export_save_history(export);

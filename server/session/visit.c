@@ -43,18 +43,18 @@ int visit_hello(struct peer *peer, const void *message, size_t size, struct erro
 	int err = check_hello(message, keyring != NULL, error);
 
 	if (err == 0 && keyring != NULL)
-		err = handshake_create(keyring, HANDSHAKE_SERVER, &peer->channel.handshake, error);
+		err = handshake_create(keyring, HANDSHAKE_SERVER, &peer->msgs.handshake, error);
 	if (err < 0)
 		return err;
-	channel_send(&peer->channel, &answer, sizeof(answer));
+	ctrl_msg_send(&peer->msgs, &answer, sizeof(answer));
 	peer_enter(peer, keyring != NULL ? PEER_AUTHENTICATING : PEER_VISITING);
 	return 0;
 }
 
 int visit_tls(struct peer *peer, const void *message, size_t size, struct error *error)
 {
-	const struct handshake *handshake = peer->channel.handshake;
-	int err = channel_authenticate(&peer->channel, message, size, error);
+	const struct handshake *handshake = peer->msgs.handshake;
+	int err = ctrl_msg_authenticate(&peer->msgs, message, size, error);
 
 	if (err == 0 && handshake_is_done(handshake)) {
 		text_copy(peer->identity, sizeof(peer->identity), handshake_identity(handshake));
@@ -80,7 +80,7 @@ int visit_test(struct peer *peer, const void *message, size_t size, struct error
 		err = budget_take_scratch(&peer->account, from_le32(request->bytes), error);
 	if (err == 0)
 		peer->self_test = self_test_answer(
-			&(struct self_test_setup){&peer->channel, on_test_failed, peer}, request);
+			&(struct self_test_setup){&peer->msgs, on_test_failed, peer}, request);
 	return err;
 }
 
@@ -93,7 +93,7 @@ int visit_test_written(struct peer *peer, const void *message, size_t size, stru
 
 enum access_grade visit_grade(const struct peer *peer, const struct export *export)
 {
-	enum access_grade grade = access_grade(&export->access, peer->identity, &peer->facts.peer);
+	enum access_grade grade = access_grade(&export->access, peer->identity, &peer->info.peer);
 
 	return grade == ACCESS_WRITE && export->is_read_only ? ACCESS_READ : grade;
 }
@@ -144,7 +144,7 @@ static void describe(struct peer *peer, const struct export *export)
 		message.instance = export->instance;
 		message.limits = wire_limits_of(&export->store->limits);
 	}
-	channel_send(&peer->channel, &message, sizeof(message));
+	ctrl_msg_send(&peer->msgs, &message, sizeof(message));
 }
 
 int visit_list(struct peer *peer, const void *message, size_t size, struct error *error)
@@ -157,7 +157,7 @@ int visit_list(struct peer *peer, const void *message, size_t size, struct error
 
 static bool may_open_absent(const struct peer *peer, const struct absent_export *absent)
 {
-	return access_grade(&absent->settings.access, peer->identity, &peer->facts.peer) !=
+	return access_grade(&absent->settings.access, peer->identity, &peer->info.peer) !=
 	       ACCESS_NONE;
 }
 

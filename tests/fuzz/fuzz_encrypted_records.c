@@ -32,18 +32,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct error error;
 
 	puppet_init(&puppet);
-	if (link_accept(link, &(struct link_setup){.shape = {4096, 2, 4}}, &error) < 0 ||
-	    link_seal(&link, &keys, inbound, INBOUND_BYTES, &error) < 0 ||
+	if (link_accept(link, &(struct link_setup){.queue_params = {4096, 2, 4}}, &error) < 0 ||
+	    link_encrypt(&link, &keys, inbound, INBOUND_BYTES, &error) < 0 ||
 	    cipher_create(&keys, &cipher, &error) < 0)
 		abort();
 	link_start(link, fuzz_loop(), &user, NULL);
 	while (input.size > 0) {
 		struct input plain = input_chunk(&input);
-		uint8_t *sealed = allocate(plain.size + CIPHER_TAG_BYTES);
+		uint8_t *encrypted = allocate(plain.size + CIPHER_TAG_BYTES);
 
-		cipher_seal(cipher, plain.data, plain.size, sealed, &error);
-		puppet_deliver(&puppet, (struct input){sealed, plain.size + CIPHER_TAG_BYTES});
-		free(sealed);
+		cipher_encrypt(cipher, plain.data, plain.size, encrypted, &error);
+		puppet_deliver(&puppet, (struct input){encrypted, plain.size + CIPHER_TAG_BYTES});
+		free(encrypted);
 	}
 	link_stop(link);
 	link_destroy(link, NULL);

@@ -10,11 +10,11 @@
 #include "tests/fuzz/fuzz.h"
 
 enum {
-	REGION_BYTES = 4096,
+	MR_BYTES = 4096,
 	READ_BYTES = 64,
 };
 
-static const unsigned region_uses[] = {
+static const unsigned mr_uses[] = {
 	LINK_USE_PEER_WRITES, LINK_USE_PEER_WRITES | LINK_USE_PEER_READS,
 	LINK_USE_PEER_READS,  LINK_USE_SOURCE,
 	LINK_USE_DESTINATION,
@@ -42,20 +42,20 @@ static void ignore_failure(void *context, int code, const struct error *error)
 	assert(code < 0 && error->text[0] != '\0');
 }
 
-static void expect_untouched(const struct link_region *region, unsigned uses)
+static void expect_untouched(const struct link_mr *mr, unsigned uses)
 {
-	static const uint8_t zeroes[REGION_BYTES];
+	static const uint8_t zeroes[MR_BYTES];
 	size_t start = uses & LINK_USE_DESTINATION ? READ_BYTES : 0;
 
 	assert((uses & LINK_USE_PEER_WRITES) ||
-	       memcmp((uint8_t *)region->base + start, zeroes, REGION_BYTES - start) == 0);
+	       memcmp((uint8_t *)mr->base + start, zeroes, MR_BYTES - start) == 0);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static const struct link_user user = {echo, ignore, ignore, ignore_failure};
-	const struct link_setup setup = {.shape = {512, 4, 8}};
-	struct link_region *regions[ARRAY_LENGTH(region_uses)];
+	const struct link_setup setup = {.queue_params = {512, 4, 8}};
+	struct link_mr *mrs[ARRAY_LENGTH(mr_uses)];
 	struct input input = {data, size};
 	size_t piece_bytes = 1 + 7 * (size_t)input_byte(&input);
 	struct error error;
@@ -69,13 +69,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (link_accept(link, &setup, &error) < 0)
 		abort();
 	/* Zero-based, since no input could guess an address. */
-	for (size_t i = 0; i < ARRAY_LENGTH(regions); i++)
-		if (link->domain->add_region(link->domain, allocate(REGION_BYTES), REGION_BYTES,
-					     region_uses[i] | LINK_USE_ZERO_BASED, &regions[i],
-					     &error) < 0)
+	for (size_t i = 0; i < ARRAY_LENGTH(mrs); i++)
+		if (link->pd->reg_mr(link->pd, allocate(MR_BYTES), MR_BYTES,
+				     mr_uses[i] | LINK_USE_ZERO_BASED, &mrs[i], &error) < 0)
 			abort();
 
-	const struct link_region *destination = regions[ARRAY_LENGTH(regions) - 1];
+	const struct link_mr *destination = mrs[ARRAY_LENGTH(mrs) - 1];
 
 	link_start(link, fuzz_loop(), &user, link);
 	link_read(link, &(struct link_transfer){destination, destination->base, READ_BYTES,
@@ -85,10 +84,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	close(fds[1]);
 	fuzz_loop_settle();
 	link_stop(link);
-	for (size_t i = 0; i < ARRAY_LENGTH(regions); i++) {
-		expect_untouched(regions[i], region_uses[i]);
-		free(regions[i]->base);
-		link->domain->remove_region(link->domain, regions[i]);
+	for (size_t i = 0; i < ARRAY_LENGTH(mrs); i++) {
+		expect_untouched(mrs[i], mr_uses[i]);
+		free(mrs[i]->base);
+		link->pd->dereg_mr(link->pd, mrs[i]);
 	}
 	link_destroy(link, NULL);
 	return 0;

@@ -20,7 +20,7 @@ static const struct disk_op examples[] = {
 static struct run {
 	struct troupe troupe;
 	unsigned connected_count;
-	struct remote *remote;
+	struct client_session *session;
 	struct disk_op ops[ARRAY_LENGTH(examples)];
 	unsigned pending_count;
 	bool has_key, has_stopped;
@@ -42,8 +42,8 @@ static void finish_connecting(struct task *task)
 	}
 }
 
-static int connect_puppet(struct loop *home, const struct link_route *route,
-			  const uint8_t greeting[LINK_GREETING_BYTES],
+static int connect_puppet(struct loop *main_loop, const struct link_route *route,
+			  const uint8_t private_data[LINK_PRIVATE_DATA_BYTES],
 			  const struct link_setup *setup, struct link **link, struct error *error)
 {
 	static struct task connected = {.run = finish_connecting};
@@ -52,25 +52,25 @@ static int connect_puppet(struct loop *home, const struct link_route *route,
 	if (puppet == NULL)
 		return error_set(error, -ECONNREFUSED, "no link is left");
 	*link = &puppet->link;
-	loop_defer(home, &connected);
+	loop_defer(main_loop, &connected);
 	return link_accept(*link, setup, error);
 }
 
-static int save_nothing(struct record *record, const char *text, struct error *error)
+static int save_nothing(struct state_file *file, const char *text, struct error *error)
 {
 	return 0;
 }
 
-static void close_nothing(struct record *record, bool should_remove)
+static void close_nothing(struct state_file *file, bool should_remove)
 {
 }
 
-static int open_blank(const struct keeper *keeper, const char *name, unsigned flags,
-		      struct record **record, struct error *error)
+static int open_blank(const struct state_store *state_store, const char *name, unsigned flags,
+		      struct state_file **file, struct error *error)
 {
-	static struct record blank = {save_nothing, close_nothing, "nowhere", "", NULL};
+	static struct state_file blank = {save_nothing, close_nothing, "nowhere", "", NULL};
 
-	*record = &blank;
+	*file = &blank;
 	return 0;
 }
 
@@ -85,7 +85,7 @@ static void on_done(struct disk_op *op, int result)
 
 static void on_started(void *context, int result, const struct error *error)
 {
-	const struct volume *volume = &run.remote->volume;
+	const struct volume *volume = &run.session->volume;
 
 	assert(result < 0 || !run.has_key);
 	for (size_t i = 0; i < ARRAY_LENGTH(examples) && result == 0; i++) {
@@ -102,13 +102,13 @@ static void on_started(void *context, int result, const struct error *error)
 	}
 }
 
-static void start_remote(void)
+static void start_session(void)
 {
 	static const struct transport transport = {.resolve = resolve, .connect = connect_puppet};
-	static const struct remote_events events = {.started = on_started};
-	static const struct keeper keeper = {open_blank};
+	static const struct client_session_events events = {.started = on_started};
+	static const struct state_store state_store = {open_blank};
 	static struct loop *loop;
-	const struct remote_settings settings = {
+	const struct client_session_settings settings = {
 		.destinations = {{.transport = &transport,
 				  .keyring = run.has_key ? fuzz_keyring() : NULL}},
 		.path_count = 1,
@@ -116,13 +116,15 @@ static void start_remote(void)
 		.queue_count = 1,
 		.queue_depth = 4,
 		.pool_bytes = VOLUME_POOL_BYTES_MIN,
-		.shape = wire_lane_shape,
+		.queue_params = wire_io_queue_params,
 	};
 	struct error error;
 
 	loop = fuzz_loop();
-	if (remote_start(&settings, &(struct remote_world){loop, &loop, &keeper, &events, NULL},
-			 &run.remote, &error) < 0)
+	if (client_session_start(
+		    &settings,
+		    &(struct client_session_world){loop, &loop, &state_store, &events, NULL},
+		    &run.session, &error) < 0)
 		abort();
 	fuzz_loop_settle();
 }
@@ -139,15 +141,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct error error = {"the input has ended"};
 
 	run = (struct run){.has_key = input_byte(&input) & 1};
-	start_remote();
+	start_session();
 	while (input.size > 0)
 		troupe_step(&run.troupe, &input, NULL);
-	remote_fail(run.remote, -EINTR, &error);
+	client_session_fail(run.session, -EINTR, &error);
 	fuzz_loop_settle();
 	assert(run.pending_count == 0);
-	remote_stop(run.remote, false, &stopped);
+	client_session_stop(run.session, false, &stopped);
 	fuzz_loop_settle();
 	assert(run.has_stopped);
-	remote_destroy(run.remote, &error);
+	client_session_destroy(run.session, &error);
 	return 0;
 }

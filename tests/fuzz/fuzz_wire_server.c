@@ -1,5 +1,5 @@
 /*
- * The server's side of the wire: control links and lanes, of several clients at once. Input: a
+ * The server's side of the wire: control links and I/O queues, of several clients at once. Input: a
  * byte of settings, then steps as in puppet.h. No input may change the export "ro", reach an export
  * without the key, or keep the server from stopping.
  */
@@ -24,7 +24,7 @@ static void forget_listener(struct link_listener *listener, struct wait_group *g
 {
 }
 
-static int listen_to_troupe(struct loop *home, const struct sockaddr_storage *socket,
+static int listen_to_troupe(struct loop *main_loop, const struct sockaddr_storage *socket,
 			    link_request_fn *requested, void *context,
 			    struct link_listener **listener, struct error *error)
 {
@@ -39,15 +39,15 @@ static int listen_to_troupe(struct loop *home, const struct sockaddr_storage *so
 /* No input could guess a token, so an odd number takes one that the server has given out. */
 static void connect_puppet(unsigned number)
 {
-	struct wire_greeting greeting = {.magic = to_le32(WIRE_MAGIC)};
+	struct wire_private_data private_data = {.magic = to_le32(WIRE_MAGIC)};
 	struct puppet *puppet = troupe_add(&troupe);
 
 	list_for_each(peer, &server.peers, struct peer, server_node)
 		for (unsigned i = 0; i < WIRE_QUEUES_MAX && number % 2 == 1; i++)
 			if (id_is_set(&peer->grant.slots[i].token))
-				greeting.token = peer->grant.slots[i].token;
+				private_data.token = peer->grant.slots[i].token;
 	if (puppet != NULL)
-		request_link(listener_context, &puppet->link, (const uint8_t *)&greeting);
+		request_link(listener_context, &puppet->link, (const uint8_t *)&private_data);
 }
 
 static const struct store *add_export(const char *name, const char *rule)
@@ -77,7 +77,7 @@ static void start_server(bool has_key)
 
 	loop = fuzz_loop();
 	server_init(&server,
-		    &(struct server_world){.home = loop, .workers = &loop, .worker_count = 1},
+		    &(struct server_world){.main_loop = loop, .workers = &loop, .worker_count = 1},
 		    &(struct server_settings){.keyring = has_key ? fuzz_keyring() : NULL,
 					      .max_clients = 3,
 					      .limits.buffer_bytes = 32 * MIB});

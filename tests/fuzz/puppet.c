@@ -4,17 +4,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int add_region(struct link_domain *domain, void *base, uint64_t size, unsigned uses,
-		      struct link_region **region, struct error *error)
+static int reg_mr(struct link_pd *pd, void *base, uint64_t size, unsigned uses, struct link_mr **mr,
+		  struct error *error)
 {
-	*region = allocate(sizeof(**region));
-	**region = (struct link_region){base, size, 1, link_region_address(base, uses)};
+	*mr = allocate(sizeof(**mr));
+	**mr = (struct link_mr){base, size, 1, link_mr_address(base, uses)};
 	return 0;
 }
 
-static void remove_region(struct link_domain *domain, struct link_region *region)
+static void dereg_mr(struct link_pd *pd, struct link_mr *mr)
 {
-	free(region);
+	free(mr);
 }
 
 static struct puppet *puppet_of(struct link *link)
@@ -24,11 +24,11 @@ static struct puppet *puppet_of(struct link *link)
 
 static int puppet_accept(struct link *link, const struct link_setup *setup, struct error *error)
 {
-	static struct link_domain domain = {add_region, remove_region};
+	static struct link_pd pd = {reg_mr, dereg_mr};
 	struct puppet *puppet = puppet_of(link);
 
-	link->domain = &domain;
-	link->message_capacity = setup->shape.message_bytes - LINK_MESSAGE_OVERHEAD;
+	link->pd = &pd;
+	link->message_capacity = setup->queue_params.message_bytes - LINK_MESSAGE_OVERHEAD;
 	puppet->setup = *setup;
 	puppet->sent = allocate(link->message_capacity);
 	puppet->state = PUPPET_CONNECTED;
@@ -88,10 +88,9 @@ static void puppet_send_message(struct link *link, size_t size)
 
 static void puppet_transfer(struct link *link, const struct link_transfer *transfer)
 {
-	uint64_t offset = (uintptr_t)transfer->data - (uintptr_t)transfer->region->base;
+	uint64_t offset = (uintptr_t)transfer->data - (uintptr_t)transfer->mr->base;
 
-	assert(transfer->length > 0 &&
-	       range_fits(offset, transfer->length, transfer->region->size));
+	assert(transfer->length > 0 && range_fits(offset, transfer->length, transfer->mr->size));
 	if (transfer->notify)
 		puppet_of(link)->notice_count++;
 }
@@ -118,7 +117,7 @@ void puppet_init(struct puppet *puppet)
 	};
 
 	*puppet = (struct puppet){
-		.link = {.ops = &ops, .facts = {.kind = LINK_TCP, .peer.ss_family = AF_INET}}};
+		.link = {.ops = &ops, .info = {.kind = LINK_TCP, .peer.ss_family = AF_INET}}};
 }
 
 void puppet_deliver(struct puppet *puppet, struct input message)

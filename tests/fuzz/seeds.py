@@ -1,4 +1,4 @@
-"""Writes the binary part of the corpus into a folder: one well-formed input for each feature."""
+"""Writes the binary part of the corpus into a directory: one well-formed input for each feature."""
 
 import sys
 from pathlib import Path
@@ -127,7 +127,7 @@ TARGETS = [tcp_framing, nbd_handshake, nbd_requests, encrypted_records, wire_ser
 
 if __name__ == "__main__":
     for target in TARGETS:
-        folder = Path(sys.argv[1], target.__name__)
-        folder.mkdir(parents=True)
+        directory = Path(sys.argv[1], target.__name__)
+        directory.mkdir(parents=True)
         for number, seed in enumerate(target()):
-            (folder / str(number)).write_bytes(seed)
+            (directory / str(number)).write_bytes(seed)

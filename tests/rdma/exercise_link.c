@@ -15,7 +15,7 @@ enum {
 	PIECE_COUNT = 600, /* more than the send queue holds */
 	PIECE_BYTES = 2048,
 	AREA_BYTES = PIECE_COUNT * PIECE_BYTES,
-	REGION_BYTES = 2 * AREA_BYTES, /* what is written, then what is read back */
+	MR_BYTES = 2 * AREA_BYTES, /* what is written, then what is read back */
 };
 
 struct end {
@@ -23,7 +23,7 @@ struct end {
 	pthread_t thread;
 	const struct link_user *user;
 	struct link *link;
-	struct link_region *region;
+	struct link_mr *mr;
 	struct task start;
 	uint32_t peer_key;
 	uint64_t peer_address;
@@ -36,7 +36,7 @@ struct message {
 	uint64_t address;
 };
 
-static struct loop *home;
+static struct loop *main_loop;
 static struct end connector, acceptor;
 static struct wait_group destroying;
 static struct error failure;
@@ -73,7 +73,7 @@ static bool send_next(struct end *end)
 	if (message == NULL)
 		return false;
 	memset(message, (int)end->sent, size);
-	*message = (struct message){end->sent++, end->region->key, end->region->address};
+	*message = (struct message){end->sent++, end->mr->key, end->mr->address};
 	link_send_message(end->link, size);
 	return true;
 }
@@ -95,8 +95,8 @@ static void queue_piece(struct end *end)
 {
 	bool is_read = end->queued >= PIECE_COUNT;
 	struct link_transfer transfer = {
-		.region = end->region,
-		.data = (char *)end->region->base + (size_t)end->queued * PIECE_BYTES,
+		.mr = end->mr,
+		.data = (char *)end->mr->base + (size_t)end->queued * PIECE_BYTES,
 		.length = PIECE_BYTES,
 		.peer_key = end->peer_key,
 		.peer_address =
@@ -132,11 +132,11 @@ static void advance_acceptor(void *context)
 static void on_transferred(void *context)
 {
 	struct end *end = context;
-	const char *piece = (char *)end->region->base + (size_t)end->notified * PIECE_BYTES;
+	const char *piece = (char *)end->mr->base + (size_t)end->notified * PIECE_BYTES;
 
 	require(memcmp(piece, piece + AREA_BYTES, PIECE_BYTES) == 0, "a piece is damaged");
 	if (++end->notified == PIECE_COUNT)
-		loop_stop(home);
+		loop_stop(main_loop);
 }
 
 static void start_on_worker(struct task *task)
@@ -150,14 +150,14 @@ static void start_on_worker(struct task *task)
 static void hand_to_worker(void *context)
 {
 	struct end *end = context;
-	struct link_domain *domain = end->link->domain;
-	uint32_t *words = pages_map(REGION_BYTES);
+	struct link_pd *pd = end->link->pd;
+	uint32_t *words = pages_map(MR_BYTES);
 	unsigned uses = end == &connector ? LINK_USE_SOURCE | LINK_USE_DESTINATION
 					  : LINK_USE_PEER_READS | LINK_USE_PEER_WRITES;
 
 	for (uint32_t i = 0; end == &connector && i < AREA_BYTES / sizeof(*words); i++)
 		words[i] = i;
-	check(domain->add_region(domain, words, REGION_BYTES, uses, &end->region, &failure));
+	check(pd->reg_mr(pd, words, MR_BYTES, uses, &end->mr, &failure));
 	end->start.run = start_on_worker;
 	loop_post(end->loop, &end->start);
 }
@@ -166,15 +166,16 @@ static struct link_setup setup_of(struct end *end)
 {
 	static const struct link_owner owner = {hand_to_worker, on_failed};
 
-	return (struct link_setup){.shape = {16384, 8, 256}, .owner = &owner, .context = end};
+	return (struct link_setup){
+		.queue_params = {16384, 8, 256}, .owner = &owner, .context = end};
 }
 
 static void on_requested(void *context, struct link *link,
-			 const uint8_t greeting[LINK_GREETING_BYTES])
+			 const uint8_t private_data[LINK_PRIVATE_DATA_BYTES])
 {
 	struct link_setup setup = setup_of(&acceptor);
 
-	require(greeting[LINK_GREETING_BYTES - 1] == 7, "the greeting is damaged");
+	require(private_data[LINK_PRIVATE_DATA_BYTES - 1] == 7, "the greeting is damaged");
 	acceptor.link = link;
 	require(link_accept(link, &setup, &failure) == -EINPROGRESS, "the accept has not begun");
 }
@@ -204,7 +205,7 @@ static void halt(struct end *end)
 
 static void release(struct end *end)
 {
-	end->link->domain->remove_region(end->link->domain, end->region);
+	end->link->pd->dereg_mr(end->link->pd, end->mr);
 	link_destroy(end->link, &destroying);
 }
 
@@ -214,31 +215,33 @@ int main(int argc, char **argv)
 		{on_received, on_transferred, advance_connector, on_failed},
 		{on_received, NULL, advance_acceptor, on_failed},
 	};
-	uint8_t greeting[LINK_GREETING_BYTES] = {[LINK_GREETING_BYTES - 1] = 7};
+	uint8_t private_data[LINK_PRIVATE_DATA_BYTES] = {[LINK_PRIVATE_DATA_BYTES - 1] = 7};
 	struct link_setup setup = setup_of(&connector);
 	struct link_route route = {.tos = -1};
 	struct link_listener *listener;
 	struct address address = {0};
 
 	require(argc == 2, "give an address of this host");
-	check(loop_create(&home, &failure));
+	check(loop_create(&main_loop, &failure));
 	begin(&connector, &users[0]);
 	begin(&acceptor, &users[1]);
 	check(address_resolve(&address, &route.peer, &failure));
-	check(rdma_transport.listen(home, &route.peer, on_requested, NULL, &listener, &failure));
+	check(rdma_transport.listen(main_loop, &route.peer, on_requested, NULL, &listener,
+				    &failure));
 	check(address_parse(argv[1], &address, &failure));
 	address.port = address_of_socket(LINK_RDMA, &listener->bound).port;
 	check(address_resolve(&address, &route.peer, &failure));
-	check(rdma_transport.connect(home, &route, greeting, &setup, &connector.link, &failure));
-	loop_run(home);
+	check(rdma_transport.connect(main_loop, &route, private_data, &setup, &connector.link,
+				     &failure));
+	loop_run(main_loop);
 
 	halt(&connector);
 	halt(&acceptor);
 	release(&connector);
 	release(&acceptor);
 	listener->destroy(listener, &destroying);
-	wait_group_await(&destroying, home);
-	loop_destroy(home);
+	wait_group_await(&destroying, main_loop);
+	loop_destroy(main_loop);
 	printf("%u messages, %u pieces verified\n", acceptor.received, connector.notified);
 	return 0;
 }

@@ -6,12 +6,12 @@
 
 #include "common/wire/wire.h"
 
-static struct loop *home;
+static struct loop *main_loop;
 
 static void on_connected(void *is_answered)
 {
 	*(bool *)is_answered = true;
-	loop_stop(home);
+	loop_stop(main_loop);
 }
 
 static void on_failed(void *is_answered, int code, const struct error *error)
@@ -22,7 +22,7 @@ static void on_failed(void *is_answered, int code, const struct error *error)
 int main(int argc, char **argv)
 {
 	static const struct link_owner owner = {on_connected, on_failed};
-	struct wire_greeting greeting = {.magic = to_le32(WIRE_MAGIC)};
+	struct wire_private_data private_data = {.magic = to_le32(WIRE_MAGIC)};
 	struct link_route route = {.tos = -1};
 	struct address address;
 	struct error error;
@@ -30,19 +30,20 @@ int main(int argc, char **argv)
 	if (argc != 3)
 		errx(2, "usage: silent_links ADDRESS COUNT");
 	if (address_parse(argv[1], &address, &error) < 0 ||
-	    address_resolve(&address, &route.peer, &error) < 0 || loop_create(&home, &error) < 0)
+	    address_resolve(&address, &route.peer, &error) < 0 ||
+	    loop_create(&main_loop, &error) < 0)
 		errx(1, "%s", error.text);
 	for (long left = strtol(argv[2], NULL, 10); left > 0; left--) {
 		bool *is_answered = allocate(sizeof(*is_answered));
-		struct link_setup setup = {wire_control_shape, NULL, &owner, is_answered};
+		struct link_setup setup = {wire_control_params, NULL, &owner, is_answered};
 		struct link *link;
 
 		if (transport_of(address.kind)
-			    ->connect(home, &route, (const uint8_t *)&greeting, &setup, &link,
-				      &error) < 0)
+			    ->connect(main_loop, &route, (const uint8_t *)&private_data, &setup,
+				      &link, &error) < 0)
 			errx(1, "%s", error.text);
 		while (!*is_answered)
-			loop_run(home);
+			loop_run(main_loop);
 	}
 	puts("all are answered");
 	fflush(stdout);

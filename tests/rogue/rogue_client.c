@@ -14,15 +14,15 @@
 
 #include "client/settings.h"
 
-enum note_kind {      /* as an order; as an event */
-	NOTE_CONTROL, /* send the payload on the control link; it brought this */
-	NOTE_LANE,    /* the same for the lane */
-	NOTE_JOIN,    /* connect the lane with this token; it is connected */
-	NOTE_WRITE,   /* write the payload to `key` and `address`; never */
-	NOTE_READ,    /* read as many bytes as the payload has; here they are */
-	NOTE_READY,   /* never; the control link is authenticated */
+enum note_kind {       /* as an order; as an event */
+	NOTE_CONTROL,  /* send the payload on the control link; it brought this */
+	NOTE_IO_QUEUE, /* the same for the I/O queue */
+	NOTE_JOIN,     /* connect the I/O queue with this token; it is connected */
+	NOTE_WRITE,    /* write the payload to `key` and `address`; never */
+	NOTE_READ,     /* read as many bytes as the payload has; here they are */
+	NOTE_READY,    /* never; the control link is authenticated */
 	NOTE_CONTROL_FAILED,
-	NOTE_LANE_FAILED,
+	NOTE_IO_QUEUE_FAILED,
 };
 
 struct note {
@@ -41,9 +41,9 @@ static struct {
 	int fd;
 	struct watch watch;
 	struct destination destination;
-	struct dialogue dialogue;
-	struct link *lane;
-	struct link_region *region;
+	struct ctrl_conn ctrl;
+	struct link *io_queue;
+	struct link_mr *mr;
 	uint8_t *pool;
 	size_t read_bytes;
 } rogue;
@@ -82,14 +82,14 @@ static void on_control_failed(void *context, int code, const struct error *error
 	report(NOTE_CONTROL_FAILED, error->text, strlen(error->text));
 }
 
-static void on_lane_failed(void *context, int code, const struct error *error)
+static void on_io_queue_failed(void *context, int code, const struct error *error)
 {
-	report(NOTE_LANE_FAILED, error->text, strlen(error->text));
+	report(NOTE_IO_QUEUE_FAILED, error->text, strlen(error->text));
 }
 
-static void on_lane_message(void *context, void *message, size_t size)
+static void on_io_queue_message(void *context, void *message, size_t size)
 {
-	report(NOTE_LANE, message, size);
+	report(NOTE_IO_QUEUE, message, size);
 }
 
 static void on_read(void *context)
@@ -103,52 +103,52 @@ static void on_writable(void *context)
 
 static void on_joined(void *context)
 {
-	static const struct link_user user = {on_lane_message, on_read, on_writable,
-					      on_lane_failed};
+	static const struct link_user user = {on_io_queue_message, on_read, on_writable,
+					      on_io_queue_failed};
 
-	link_start(rogue.lane, rogue.loop, &user, NULL);
+	link_start(rogue.io_queue, rogue.loop, &user, NULL);
 	report(NOTE_JOIN, "", 0);
 }
 
 static void join(const void *token)
 {
-	static const struct link_owner owner = {on_joined, on_lane_failed};
-	struct link_domain *domain = rogue.dialogue.channel.link->domain;
-	struct link_setup setup = {.shape = wire_lane_shape, .domain = domain, .owner = &owner};
-	struct wire_greeting greeting = {.magic = to_le32(WIRE_MAGIC)};
+	static const struct link_owner owner = {on_joined, on_io_queue_failed};
+	struct link_pd *pd = rogue.ctrl.msgs.link->pd;
+	struct link_setup setup = {.queue_params = wire_io_queue_params, .pd = pd, .owner = &owner};
+	struct wire_private_data private_data = {.magic = to_le32(WIRE_MAGIC)};
 	struct error error;
 
-	memcpy(&greeting.token, token, sizeof(greeting.token));
-	check(domain->add_region(domain, rogue.pool, POOL_BYTES,
-				 LINK_USE_SOURCE | LINK_USE_DESTINATION, &rogue.region, &error),
+	memcpy(&private_data.token, token, sizeof(private_data.token));
+	check(pd->reg_mr(pd, rogue.pool, POOL_BYTES, LINK_USE_SOURCE | LINK_USE_DESTINATION,
+			 &rogue.mr, &error),
 	      &error);
 	check(rogue.destination.transport->connect(rogue.loop, &rogue.destination.route,
-						   (const uint8_t *)&greeting, &setup, &rogue.lane,
-						   &error),
+						   (const uint8_t *)&private_data, &setup,
+						   &rogue.io_queue, &error),
 	      &error);
 }
 
-static void use_lane(const struct note *order, const void *payload)
+static void use_io_queue(const struct note *order, const void *payload)
 {
-	struct link_transfer transfer = {rogue.region, rogue.pool,     (uint32_t)order->size,
-					 order->key,   order->address, order->kind == NOTE_READ};
+	struct link_transfer transfer = {rogue.mr,   rogue.pool,     (uint32_t)order->size,
+					 order->key, order->address, order->kind == NOTE_READ};
 
-	if (order->kind == NOTE_LANE) {
-		void *message = link_open_message(rogue.lane);
+	if (order->kind == NOTE_IO_QUEUE) {
+		void *message = link_open_message(rogue.io_queue);
 
 		if (message == NULL)
 			errx(1, "the lane has no free message");
 		memcpy(message, payload, order->size);
-		link_send_message(rogue.lane, order->size);
+		link_send_message(rogue.io_queue, order->size);
 	} else if (order->kind == NOTE_WRITE) {
 		/* Apart from where reads land, so that one may follow at once. */
 		transfer.data = memcpy(rogue.pool + POOL_BYTES / 2, payload, order->size);
-		link_write(rogue.lane, &transfer);
+		link_write(rogue.io_queue, &transfer);
 	} else {
 		rogue.read_bytes = order->size;
-		link_read(rogue.lane, &transfer);
+		link_read(rogue.io_queue, &transfer);
 	}
-	link_flush(rogue.lane);
+	link_flush(rogue.io_queue);
 }
 
 static void receive_all(void *bytes, size_t size)
@@ -167,11 +167,11 @@ static void take_orders(struct watch *watch, unsigned events)
 		assert(order.size > 0 && order.size <= sizeof(payload));
 		receive_all(payload, order.size);
 		if (order.kind == NOTE_CONTROL)
-			channel_send(&rogue.dialogue.channel, payload, order.size);
+			ctrl_msg_send(&rogue.ctrl.msgs, payload, order.size);
 		else if (order.kind == NOTE_JOIN)
 			join(payload);
 		else
-			use_lane(&order, payload);
+			use_io_queue(&order, payload);
 	}
 }
 
@@ -190,7 +190,7 @@ static int await_test(const char *path)
 
 int main(int argc, char **argv)
 {
-	static const struct dialogue_events events = {on_ready, on_control, on_control_failed};
+	static const struct ctrl_conn_events events = {on_ready, on_control, on_control_failed};
 	struct keyring *keyring = NULL;
 	struct address address;
 	struct error error;
@@ -208,8 +208,8 @@ int main(int argc, char **argv)
 	rogue.watch.ready = take_orders;
 	check(loop_create(&rogue.loop, &error), &error);
 	watch_start(&rogue.watch, rogue.loop, rogue.fd, POLLIN);
-	dialogue_start(&rogue.dialogue, rogue.loop, &rogue.destination, CONNECT_TIMEOUT_DEFAULT,
-		       &events, NULL);
+	ctrl_conn_start(&rogue.ctrl, rogue.loop, &rogue.destination, CONNECT_TIMEOUT_DEFAULT,
+			&events, NULL);
 	loop_run(rogue.loop);
 	return 0;
 }

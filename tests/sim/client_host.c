@@ -19,8 +19,8 @@ static void on_started(void *context, int result, const struct error *error)
 	require(!host->has_two_disks, "promise 4: %s starts on one of two disks", host->life->name);
 	tally(TALLY_SESSIONS_RESUMED, host->life->resumed != NULL);
 	model_ready(host->life);
-	host->export_id = host->remote->volume.id;
-	host->epoch = host->remote->continuity.epoch;
+	host->export_id = host->session->volume.id;
+	host->epoch = host->session->resume_check.epoch;
 	if (host->state == CLIENT_STARTING) {
 		host->state = CLIENT_READY;
 		workload_begin(host);
@@ -31,12 +31,13 @@ static void on_changed(void *context)
 {
 	struct client_host *host = context;
 
-	tally(TALLY_RECONNECTS, host->remote->state == REMOTE_LIVE);
-	if (host->remote->state == REMOTE_FAILED && !host->life->has_failed)
-		model_failed(host->life, host->remote->last_error.text);
+	tally(TALLY_RECONNECTS, host->session->state == CLIENT_SESSION_LIVE);
+	if (host->session->state == CLIENT_SESSION_FAILED && !host->life->has_failed)
+		model_failed(host->life, host->session->last_error.text);
 }
 
-static void choose_settings(const struct client_host *host, struct remote_settings *settings)
+static void choose_settings(const struct client_host *host,
+			    struct client_session_settings *settings)
 {
 	const struct client_plan *plan = &host->plan;
 	uint64_t buffer_bytes = round_up((uint64_t)OPERATION_BLOCKS_MAX * medium.block_bytes, 4096);
@@ -63,7 +64,7 @@ static void choose_settings(const struct client_host *host, struct remote_settin
 	settings->queue_count = plan->queue_count;
 	settings->queue_depth = (unsigned)CHANCE_PICK(1, 2, 16, 16);
 	settings->pool_bytes = max_u64(VOLUME_POOL_BYTES_MIN, CALLERS_MAX * buffer_bytes);
-	settings->shape = chance_one_in(2) ? wire_lane_shape : wire_lane_shape_min;
+	settings->queue_params = chance_one_in(2) ? wire_io_queue_params : wire_io_queue_params_min;
 	if (host->life->resumed != NULL) {
 		settings->resume = host->export_id;
 		settings->resume_epoch = host->epoch;
@@ -74,16 +75,17 @@ static void choose_settings(const struct client_host *host, struct remote_settin
 
 static void on_start(struct task *task)
 {
-	static const struct remote_events events = {on_started, on_changed};
+	static const struct client_session_events events = {on_started, on_changed};
 	struct client_host *host = container_of(task, struct client_host, start);
-	struct remote_world world = {host->process->home, host->process->workers,
-				     &host->keeper.keeper, &events, host};
-	struct remote_settings settings = {0};
+	struct client_session_world world = {host->process->main_loop, host->process->workers,
+					     &host->state_store.state_store, &events, host};
+	struct client_session_settings settings = {0};
 	struct error error;
 
 	host->keyring = cluster_keyring();
 	choose_settings(host, &settings);
-	require(remote_start(&settings, &world, &host->remote, &error) == 0, "%s", error.text);
+	require(client_session_start(&settings, &world, &host->session, &error) == 0, "%s",
+		error.text);
 }
 
 static void on_review(struct task *task)
@@ -93,7 +95,7 @@ static void on_review(struct task *task)
 	if (host->state == CLIENT_DRAINING && host->busy_count == 0) {
 		host->state = CLIENT_STOPPING;
 		host->life->is_leaving = !host->keeps_lease;
-		remote_stop(host->remote, host->keeps_lease, &host->stopped);
+		client_session_stop(host->session, host->keeps_lease, &host->stopped);
 	}
 }
 
@@ -105,13 +107,13 @@ static void on_stopped(struct task *task)
 	 * and there no sync makes them any safer.
 	 */
 	bool needs_sync =
-		!(server_host_is_volatile() && host->remote->continuity.is_synced_by_stop);
+		!(server_host_is_volatile() && host->session->resume_check.is_synced_by_stop);
 	struct error error;
 
-	if (remote_destroy(host->remote, &error) == 0 && host->life->became_ready != FOREVER &&
-	    needs_sync)
+	if (client_session_destroy(host->session, &error) == 0 &&
+	    host->life->became_ready != FOREVER && needs_sync)
 		model_expect_durable(host->life, "after a clean stop");
-	host->remote = NULL;
+	host->session = NULL;
 	keyring_destroy(host->keyring);
 	world_schedule(&host->exit_timer, MICROSECOND);
 }
@@ -128,7 +130,7 @@ void client_host_kill(struct client_host *host, enum ending ending)
 	timer_stop(&host->exit_timer);
 	host->state = CLIENT_DOWN;
 	host->process = NULL;
-	host->remote = NULL;
+	host->session = NULL;
 	host->caller_count = host->busy_count = host->operations_left = 0;
 }
 
@@ -169,7 +171,7 @@ void client_host_start(struct client_host *host, enum start_kind kind, uint64_t 
 	host->start = (struct task){.run = on_start};
 	host->review = (struct task){.run = on_review};
 	host->stopped = (struct task){.run = on_stopped};
-	loop_post(host->process->home, &host->start);
+	loop_post(host->process->main_loop, &host->start);
 }
 
 void client_host_stop(struct client_host *host, bool keeps_lease)
@@ -180,7 +182,7 @@ void client_host_stop(struct client_host *host, bool keeps_lease)
 	host->state = CLIENT_DRAINING;
 	host->keeps_lease = keeps_lease;
 	host->operations_left = 0;
-	loop_post(host->process->home, &host->review);
+	loop_post(host->process->main_loop, &host->review);
 }
 
 bool client_host_is_working(const struct client_host *host)
@@ -195,10 +197,10 @@ void client_host_begin(struct client_host *host, unsigned index, const struct cl
 		.plan = *plan,
 		.exit_timer.expired = exit_when_idle,
 	};
-	keeper_init(&host->keeper);
+	state_store_init(&host->state_store);
 }
 
 void client_host_end(struct client_host *host)
 {
-	keeper_wipe(&host->keeper);
+	state_store_wipe(&host->state_store);
 }

@@ -3,8 +3,8 @@
 
 #include "client/lib/session.h"
 #include "tests/sim/model.h"
-#include "tests/sim/world/state_store.h"
 #include "tests/sim/world/network.h"
+#include "tests/sim/world/state_store.h"
 
 enum {
 	CALLERS_MAX = 8
@@ -47,7 +47,7 @@ struct caller {
 struct client_host {
 	unsigned index;
 	struct client_plan plan;
-	struct sim_keeper keeper;
+	struct sim_state_store state_store;
 	struct life *life; /* the latest */
 	unsigned run_count;
 	struct id export_id; /* as the latest life found it */
@@ -57,7 +57,7 @@ struct client_host {
 
 	enum client_state state;
 	struct process *process;
-	struct remote *remote;
+	struct client_session *session;
 	struct keyring *keyring;
 	uint64_t wait;
 	bool keeps_lease;

@@ -314,7 +314,7 @@ static bool paths_are_up(void)
 {
 	FOR_EACH_CLIENT(client)
 		if (client_host_is_working(client) &&
-		    remote_paths_up(client->remote) < client->plan.path_count)
+		    client_session_paths_up(client->session) < client->plan.path_count)
 			return false;
 	return true;
 }
@@ -356,8 +356,9 @@ static void check_idle_flush(void)
 static void check_restart(struct client_host *client)
 {
 	bool has_lease = client_host_is_working(client);
-	bool has_saved_ticket = shortage_until == 0;
-	enum start_kind kind = has_saved_ticket && chance_one_in(2) ? START_RESUME : START_FRESH;
+	bool has_saved_lease_state = shortage_until == 0;
+	enum start_kind kind =
+		has_saved_lease_state && chance_one_in(2) ? START_RESUME : START_FRESH;
 
 	client_host_kill(client, ENDING_POWER_LOSS);
 	client_host_start(client, has_lease ? kind : START_TAKEOVER, 0);

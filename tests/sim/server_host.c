@@ -10,7 +10,7 @@
 
 static struct {
 	struct server_plan plan;
-	struct sim_keeper keeper, copy;
+	struct sim_state_store state_store, copy;
 	uint64_t copied; /* FOREVER if there is no copy */
 	struct store_faults faults;
 	struct id boot, export_id;
@@ -51,7 +51,7 @@ static void add_export(void)
 	struct error error;
 
 	host.was_closed_cleanly = false;
-	host.keeper.full_until = 0;
+	host.state_store.full_until = 0;
 	for (;;) {
 		store = sim_store_open(&host.export_id, host.plan.window, &host.faults);
 		if (export_open(&host.server, &settings, store, &export, &error) == 0)
@@ -78,8 +78,8 @@ static void on_add_other(struct task *task)
 static void on_start(struct task *task)
 {
 	struct process *process = host.process;
-	struct server_world world = {process->home, process->workers, process->worker_count,
-				     &host.keeper.keeper, host.boot};
+	struct server_world world = {process->main_loop, process->workers, process->worker_count,
+				     &host.state_store.state_store, host.boot};
 	struct server_settings settings = {
 		.keyring = host.keyring = cluster_keyring(),
 		.encrypt = host.plan.encrypt,
@@ -174,7 +174,7 @@ static void boot(struct timer *timer)
 	host.evict = (struct task){.run = on_evict};
 	host.add_other = (struct task){.run = on_add_other};
 	host.is_serving = true;
-	loop_post(host.process->home, &host.start);
+	loop_post(host.process->main_loop, &host.start);
 }
 
 static void replace_export(void)
@@ -199,25 +199,25 @@ static void reboot(void)
 void server_host_copy_state(void)
 {
 	trace("world", "the server's state is copied");
-	keeper_wipe(&host.copy);
-	keeper_copy(&host.copy, &host.keeper);
+	state_store_wipe(&host.copy);
+	state_store_copy(&host.copy, &host.state_store);
 	host.copied = world_now();
 }
 
 static void fork_state(void)
 {
-	struct sim_keeper earlier;
+	struct sim_state_store earlier;
 	uint64_t copied = host.copied;
 
-	keeper_init(&earlier);
-	keeper_copy(&earlier, &host.copy);
+	state_store_init(&earlier);
+	state_store_copy(&earlier, &host.copy);
 	server_host_copy_state();
 	if (copied == FOREVER)
 		return;
 	trace("world", "the server's earlier state is restored");
-	keeper_wipe(&host.keeper);
-	keeper_copy(&host.keeper, &earlier);
-	keeper_wipe(&earlier);
+	state_store_wipe(&host.state_store);
+	state_store_copy(&host.state_store, &earlier);
+	state_store_wipe(&earlier);
 	host.plan.state_restored(copied);
 }
 
@@ -235,7 +235,7 @@ static void end_process(enum ending ending)
 		replace_export();
 	if (host.mishap == MISHAP_STATE_LOST) {
 		trace("world", "the server's state is deleted");
-		keeper_wipe(&host.keeper);
+		state_store_wipe(&host.state_store);
 		model_excuse_all();
 	}
 	if (host.mishap == MISHAP_STATE_FORKED)
@@ -261,31 +261,31 @@ void server_host_restart(enum ending ending, enum mishap mishap, uint64_t downti
 	if (ending != ENDING_EXIT)
 		end_process(ending);
 	else if (host.is_serving)
-		loop_post(host.process->home, &host.stop);
+		loop_post(host.process->main_loop, &host.stop);
 	host.is_serving = false;
 }
 
 void server_host_reopen_export(void)
 {
 	if (host.is_serving)
-		loop_post(host.process->home, &host.reopen);
+		loop_post(host.process->main_loop, &host.reopen);
 }
 
 void server_host_evict_somebody(void)
 {
 	if (host.is_serving)
-		loop_post(host.process->home, &host.evict);
+		loop_post(host.process->main_loop, &host.evict);
 }
 
 void server_host_add_other_export(void)
 {
 	if (host.is_serving)
-		loop_post(host.process->home, &host.add_other);
+		loop_post(host.process->main_loop, &host.add_other);
 }
 
 void server_host_fill_state_directory(uint64_t duration)
 {
-	host.keeper.full_until = world_now() + duration;
+	host.state_store.full_until = world_now() + duration;
 }
 
 void server_host_stall(uint64_t duration, bool is_one_thread)
@@ -348,8 +348,8 @@ void server_host_begin(const struct server_plan *plan)
 		.exit_timer.expired = exit_when_idle,
 	};
 	host.export_id = id_random();
-	keeper_init(&host.keeper);
-	keeper_init(&host.copy);
+	state_store_init(&host.state_store);
+	state_store_init(&host.copy);
 	boot(&host.boot_timer);
 }
 
@@ -371,6 +371,6 @@ bool server_host_is_volatile(void)
 
 void server_host_end(void)
 {
-	keeper_wipe(&host.copy);
-	keeper_wipe(&host.keeper);
+	state_store_wipe(&host.copy);
+	state_store_wipe(&host.state_store);
 }

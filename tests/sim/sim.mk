@@ -21,7 +21,7 @@ sim: $(SIM)
 # A mutant is the simulation with one safeguard taken out of a copy of one source file. Each has the
 # file, the edit, and the promise that the simulation must then report as broken.
 MUTANT_client-fence := client/lib/conn.c 2
-EDIT_client-fence := s/if (connection->slots\[0\].lane != NULL)/if (false)/
+EDIT_client-fence := s/if (conn->slots\[0\].io_queue != NULL)/if (false)/
 MUTANT_server-fence := server/session/session.c 2
 EDIT_server-fence := s/if (close_generation(peer, peer->fences\[i\])/& || true/
 MUTANT_takeover-fence := server/session/session.c 2
@@ -41,24 +41,24 @@ EDIT_earlier-checkpoint := s/checkpoint->serial <= history->branches\[i\].serial
 MUTANT_refused-takeover := server/export/lease.c 3
 EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/
 MUTANT_two-disks := client/lib/survey.c 4
-EDIT_two-disks := s/remote->settings.path_count > 1/false/
+EDIT_two-disks := s/session->settings.path_count > 1/false/
 MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease other-branch \
 	earlier-checkpoint refused-takeover two-disks
-MUTANT_FOLDER := $(BUILD)/obj/mutants
+MUTANT_DIRECTORY := $(BUILD)/obj/mutants
 
-$(MUTANTS:%=$(MUTANT_FOLDER)/%.c): $(MUTANT_FOLDER)/%.c: $$(firstword $$(MUTANT_$$*)) tests/sim/sim.mk
+$(MUTANTS:%=$(MUTANT_DIRECTORY)/%.c): $(MUTANT_DIRECTORY)/%.c: $$(firstword $$(MUTANT_$$*)) tests/sim/sim.mk
 	@mkdir -p $(@D)
 	sed '$(EDIT_$*)' $< > $@
 	@! cmp -s $< $@ || { rm $@; echo "EDIT_$* no longer fits $<; mend tests/sim/sim.mk"; exit 1; }
 
-$(MUTANT_FOLDER)/%.o: $(MUTANT_FOLDER)/%.c
+$(MUTANT_DIRECTORY)/%.o: $(MUTANT_DIRECTORY)/%.c
 	$(CC) $(ALL_CPPFLAGS) $(ALL_CFLAGS) -w -MMD -MP -c -o $@ $<
 
 # The linker takes nothing from an archive that an object has defined.
-$(MUTANT_FOLDER)/%.sim: $(MUTANT_FOLDER)/%.o $(SIM_OBJECTS) $(ARCHIVES)
+$(MUTANT_DIRECTORY)/%.sim: $(MUTANT_DIRECTORY)/%.o $(SIM_OBJECTS) $(ARCHIVES)
 	$(SIM_LINK)
 
 sim-mutants: $(MUTANTS:%=sim-mutant-%)
 
-sim-mutant-%: $(MUTANT_FOLDER)/%.sim
+sim-mutant-%: $(MUTANT_DIRECTORY)/%.sim
 	@tests/sim/catch-mutant $< '$(lastword $(MUTANT_$*))'

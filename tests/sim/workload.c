@@ -51,7 +51,7 @@ static void on_done(struct disk_op *op, int result)
 	host->busy_count--;
 	wake(caller);
 	if (host->state == CLIENT_DRAINING)
-		loop_post(host->process->home, &host->review);
+		loop_post(host->process->main_loop, &host->review);
 }
 
 static void on_submit(struct task *task)
@@ -75,7 +75,7 @@ void workload_add(struct client_host *host, unsigned operation_count)
 
 void workload_begin(struct client_host *host)
 {
-	const struct volume *volume = &host->remote->volume;
+	const struct volume *volume = &host->session->volume;
 
 	host->caller_count = (unsigned)chance_between(1, CALLERS_MAX);
 	for (unsigned i = 0; i < host->caller_count; i++) {

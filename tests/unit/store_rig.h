@@ -18,8 +18,8 @@
 
 #include "common/base/pages.h"
 
-#define DISK_FOLDER "/var/tmp"
-#define TMPFS_FOLDER "/dev/shm"
+#define DISK_DIRECTORY "/var/tmp"
+#define TMPFS_DIRECTORY "/dev/shm"
 #define PENDING 1
 
 struct scratch_file {
@@ -28,9 +28,9 @@ struct scratch_file {
 };
 
 /* A sparse file. */
-static inline void scratch_create(struct scratch_file *file, const char *folder, uint64_t size)
+static inline void scratch_create(struct scratch_file *file, const char *directory, uint64_t size)
 {
-	text_format(file->path, sizeof(file->path), "%s/rdma-nbd-test-XXXXXX", folder);
+	text_format(file->path, sizeof(file->path), "%s/rdma-nbd-test-XXXXXX", directory);
 	file->fd = mkstemp(file->path);
 	assert_true(file->fd >= 0);
 	assert_int_equal(ftruncate(file->fd, (off_t)size), 0);

@@ -15,7 +15,7 @@
 #include "common/link/tcp/frame.h"
 #include "common/loop/driver.h"
 
-#define RIG_PATIENCE (30 * SECOND)
+#define RIG_TIMEOUT (30 * SECOND)
 #define TURN_UNTIL(condition)                                                                      \
 	while (!(condition))                                                                       \
 	loop_turn(rig.loop)
@@ -29,20 +29,20 @@ struct end {
 	unsigned received_count, transferred_count, writable_count;
 	char message[64];
 	void (*on_message)(const void *message, size_t size);
-	struct link_region *regions[4];
-	unsigned region_count;
+	struct link_mr *mrs[4];
+	unsigned mr_count;
 };
 
 static struct {
 	struct loop *loop;
-	struct timer patience;
+	struct timer timeout;
 	struct link_listener *listener;
 	const char *rejection;
-	uint8_t greeting[LINK_GREETING_BYTES];
+	uint8_t private_data[LINK_PRIVATE_DATA_BYTES];
 	struct end client, server;
 } rig;
 
-static const struct link_shape rig_shape = {65536, 4, 16};
+static const struct queue_params rig_params = {65536, 4, 16};
 
 static inline void end_connected(void *context)
 {
@@ -83,25 +83,24 @@ static inline void end_writable(void *context)
 static const struct link_owner end_owner = {end_connected, end_failed};
 static const struct link_user end_user = {end_received, end_transferred, end_writable, end_failed};
 
-static inline struct link_region *end_add_region(struct end *end, size_t size, unsigned uses,
-						 int fd)
+static inline struct link_mr *end_add_mr(struct end *end, size_t size, unsigned uses, int fd)
 {
-	struct link_domain *domain = end->link->domain;
-	struct link_region **region = &end->regions[end->region_count++];
+	struct link_pd *pd = end->link->pd;
+	struct link_mr **mr = &end->mrs[end->mr_count++];
 	void *base = mmap(NULL, size, PROT_READ | PROT_WRITE,
 			  fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
 
-	assert_int_equal(domain->add_region(domain, base, size, uses, region, &end->error), 0);
-	return *region;
+	assert_int_equal(pd->reg_mr(pd, base, size, uses, mr, &end->error), 0);
+	return *mr;
 }
 
-static inline void end_drop_regions(struct end *end)
+static inline void end_drop_mrs(struct end *end)
 {
-	while (end->region_count > 0) {
-		struct link_region *region = end->regions[--end->region_count];
-		struct link_region mapping = *region;
+	while (end->mr_count > 0) {
+		struct link_mr *mr = end->mrs[--end->mr_count];
+		struct link_mr mapping = *mr;
 
-		end->link->domain->remove_region(end->link->domain, region);
+		end->link->pd->dereg_mr(end->link->pd, mr);
 		munmap(mapping.base, mapping.size);
 	}
 }
@@ -110,7 +109,7 @@ static inline void end_close(struct end *end)
 {
 	if (end->link != NULL) {
 		link_stop(end->link);
-		end_drop_regions(end);
+		end_drop_mrs(end);
 		link_destroy(end->link, NULL);
 	}
 	*end = (struct end){0};
@@ -123,11 +122,12 @@ static inline void end_say(struct end *end, const char *text)
 	link_flush(end->link);
 }
 
-static inline void rig_requested(void *context, struct link *link, const uint8_t *greeting)
+static inline void rig_requested(void *context, struct link *link, const uint8_t *private_data)
 {
-	struct link_setup setup = {.shape = rig_shape, .owner = &end_owner, .context = &rig.server};
+	struct link_setup setup = {
+		.queue_params = rig_params, .owner = &end_owner, .context = &rig.server};
 
-	memcpy(rig.greeting, greeting, sizeof(rig.greeting));
+	memcpy(rig.private_data, private_data, sizeof(rig.private_data));
 	if (rig.rejection != NULL) {
 		link_reject(link, rig.rejection);
 		link_destroy(link, NULL);
@@ -151,12 +151,12 @@ static inline struct sockaddr_storage rig_address(const char *text)
 
 static inline void rig_dial(struct link_route route)
 {
-	static const uint8_t greeting[LINK_GREETING_BYTES] = "hello";
+	static const uint8_t private_data[LINK_PRIVATE_DATA_BYTES] = "hello";
 	struct end *end = &rig.client;
-	struct link_setup setup = {.shape = rig_shape, .owner = &end_owner, .context = end};
+	struct link_setup setup = {.queue_params = rig_params, .owner = &end_owner, .context = end};
 
-	end->failure =
-		tcp_transport.connect(rig.loop, &route, greeting, &setup, &end->link, &end->error);
+	end->failure = tcp_transport.connect(rig.loop, &route, private_data, &setup, &end->link,
+					     &end->error);
 	TURN_UNTIL(end->is_connected || end->failure < 0);
 }
 
@@ -213,8 +213,8 @@ static inline int rig_set_up(void **state)
 	memset(&rig, 0, sizeof(rig));
 	log_set_threshold(LOG_LEVEL_ERROR);
 	assert_int_equal(loop_create(&rig.loop, &error), 0);
-	rig.patience.expired = rig_give_up;
-	timer_start(&rig.patience, rig.loop, RIG_PATIENCE);
+	rig.timeout.expired = rig_give_up;
+	timer_start(&rig.timeout, rig.loop, RIG_TIMEOUT);
 	return tcp_transport.listen(rig.loop, &socket, rig_requested, NULL, &rig.listener, &error);
 }
 

@@ -9,7 +9,7 @@
 
 static struct error error;
 
-/* With one key for both directions, a cipher opens what it has sealed. */
+/* With one key for both directions, a cipher opens what it has encrypted. */
 static int set_up(void **state)
 {
 	const struct cipher_keys zeroes = {0};
@@ -27,41 +27,41 @@ struct message {
 	uint8_t bytes[16 + CIPHER_TAG_BYTES];
 };
 
-static struct message seal_zeroes(struct cipher *cipher)
+static struct message encrypt_zeroes(struct cipher *cipher)
 {
 	struct message message = {0};
 
-	assert_int_equal(cipher_seal(cipher, message.bytes, 16, message.bytes, &error), 0);
+	assert_int_equal(cipher_encrypt(cipher, message.bytes, 16, message.bytes, &error), 0);
 	return message;
 }
 
 static int open_copy(struct cipher *cipher, struct message message, size_t size)
 {
-	return cipher_open(cipher, message.bytes, &size, &error);
+	return cipher_decrypt(cipher, message.bytes, &size, &error);
 }
 
 /* Test case 14 of McGrew and Viega's GCM specification: all zeroes. */
 static void the_first_message_matches_the_published_vector(void **state)
 {
-	struct message message = seal_zeroes(*state);
+	struct message message = encrypt_zeroes(*state);
 	size_t size = sizeof(message);
 
 	assert_memory_equal(message.bytes,
 			    "\xce\xa7\x40\x3d\x4d\x60\x6b\x6e\x07\x4e\xc5\xd3\xba\xf3\x9d\x18"
 			    "\xd0\xd1\xc8\xa7\x99\x99\x6b\xf0\x26\x5b\x98\xb5\xd4\x8a\xb9\x19",
 			    sizeof(message));
-	assert_int_equal(cipher_open(*state, message.bytes, &size, &error), 0);
+	assert_int_equal(cipher_decrypt(*state, message.bytes, &size, &error), 0);
 	assert_int_equal(size, 16);
 	assert_memory_equal(message.bytes, (uint8_t[16]){0}, 16);
 }
 
 static void a_replay_ends_the_stream(void **state)
 {
-	struct message first = seal_zeroes(*state);
+	struct message first = encrypt_zeroes(*state);
 
-	seal_zeroes(*state);
+	encrypt_zeroes(*state);
 
-	struct message third = seal_zeroes(*state);
+	struct message third = encrypt_zeroes(*state);
 
 	assert_int_equal(open_copy(*state, first, sizeof(first)), 0);
 	assert_int_equal(open_copy(*state, first, sizeof(first)), -EBADMSG);
@@ -76,7 +76,7 @@ static void every_flipped_bit_and_every_cut_is_caught(void **state)
 		set_up(&cipher);
 		assert(cipher != NULL);
 
-		struct message message = seal_zeroes(cipher);
+		struct message message = encrypt_zeroes(cipher);
 		size_t size = sizeof(message);
 
 		if (i < 8 * size)
@@ -94,9 +94,9 @@ static void a_key_expires_at_its_limit(void **state)
 
 	cipher->send.block_count = KEY_BLOCKS_MAX - 2;
 
-	struct message message = seal_zeroes(cipher);
+	struct message message = encrypt_zeroes(cipher);
 
-	assert_int_equal(cipher_seal(cipher, "x", 1, message.bytes, &error), -EKEYEXPIRED);
+	assert_int_equal(cipher_encrypt(cipher, "x", 1, message.bytes, &error), -EKEYEXPIRED);
 }
 
 #define CIPHER_TEST(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)

@@ -1,4 +1,4 @@
-/* One sealed link over an inner link that hands its own messages back to it. */
+/* One encrypted link over an inner link that hands its own messages back to it. */
 #include <endian.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -13,14 +13,14 @@
 enum {
 	INNER_CAPACITY = 1016,
 	INNER_BUFFERS = 2,
-	REGION_BYTES = 8192,
+	MR_BYTES = 8192,
 };
 
 static const struct cipher_keys keys = {.send.key = {7}, .receive.key = {7}};
 static struct error error;
 
 static struct rig {
-	struct link inner, *sealed;
+	struct link inner, *encrypted;
 	struct loop *loop;
 	const struct link_user *inner_user;
 	void *inner_context;
@@ -28,7 +28,7 @@ static struct rig {
 	size_t sizes[INNER_BUFFERS];
 	unsigned sent_count;
 
-	uint8_t source[REGION_BYTES], inbound[REGION_BYTES];
+	uint8_t source[MR_BYTES], inbound[MR_BYTES];
 	unsigned received_count, writable_count, broken_count;
 	int failure;
 } rig;
@@ -93,33 +93,33 @@ static int set_up(void **state)
 		.received = received, .writable = writable, .broken = broken};
 
 	rig = (struct rig){.inner = {.ops = &ops, .message_capacity = INNER_CAPACITY},
-			   .sealed = &rig.inner};
+			   .encrypted = &rig.inner};
 	random_fill(rig.source, sizeof(rig.source));
 	assert_int_equal(loop_create(&rig.loop, &error), 0);
-	assert_int_equal(link_seal(&rig.sealed, &keys, rig.inbound, REGION_BYTES, &error), 0);
-	link_start(rig.sealed, rig.loop, &user, NULL);
+	assert_int_equal(link_encrypt(&rig.encrypted, &keys, rig.inbound, MR_BYTES, &error), 0);
+	link_start(rig.encrypted, rig.loop, &user, NULL);
 	return 0;
 }
 
 static int tear_down(void **state)
 {
-	link_stop(rig.sealed);
-	link_destroy(rig.sealed, NULL);
+	link_stop(rig.encrypted);
+	link_destroy(rig.encrypted, NULL);
 	loop_destroy(rig.loop);
 	return 0;
 }
 
 static void queue_write(uint64_t offset, uint32_t length)
 {
-	link_write(rig.sealed, &(struct link_transfer){.data = rig.source + offset,
-						       .length = length,
-						       .peer_address = offset});
+	link_write(rig.encrypted, &(struct link_transfer){.data = rig.source + offset,
+							  .length = length,
+							  .peer_address = offset});
 }
 
 static void queue_message(uint64_t placed, size_t size)
 {
-	*(uint64_t *)link_open_message(rig.sealed) = placed;
-	link_send_message(rig.sealed, size);
+	*(uint64_t *)link_open_message(rig.encrypted) = placed;
+	link_send_message(rig.encrypted, size);
 }
 
 static void carry_all(void)
@@ -140,8 +140,8 @@ static void writes_of_any_size_precede_their_messages(void **state)
 		queue_write(0, length);
 		queue_message(length, 8 + length % 100);
 		queue_write(length, 1000);
-		queue_message(length + 1000, rig.sealed->message_capacity);
-		link_flush(rig.sealed);
+		queue_message(length + 1000, rig.encrypted->message_capacity);
+		link_flush(rig.encrypted);
 		carry_all();
 		assert_int_equal(rig.received_count, 2);
 		assert_int_equal(rig.inbound[length + 1000], 0);
@@ -154,7 +154,7 @@ static void small_things_share_a_message_and_none_shows(void **state)
 	for (uint64_t i = 0; i < 8; i++)
 		queue_write(64 * i, 64);
 	queue_message(512, 8);
-	link_flush(rig.sealed);
+	link_flush(rig.encrypted);
 	assert_int_equal(rig.sent_count, 1);
 	assert_null(memmem(rig.buffers, sizeof(rig.buffers), rig.source, 16));
 	carry_all();
@@ -165,36 +165,36 @@ static void a_full_queue_calls_back_once_it_has_drained(void **state)
 {
 	unsigned writes = 0, messages = 0;
 
-	for (; link_room(rig.sealed) > 0; writes++)
+	for (; link_room(rig.encrypted) > 0; writes++)
 		queue_write(writes, 1);
-	for (; link_open_message(rig.sealed) != NULL; messages++)
+	for (; link_open_message(rig.encrypted) != NULL; messages++)
 		queue_message(writes, 8);
-	link_flush(rig.sealed);
+	link_flush(rig.encrypted);
 	assert_int_equal(rig.writable_count, 0);
 	carry_all();
 	loop_run(rig.loop);
 	assert_int_equal(rig.writable_count, 1);
 	assert_int_equal(rig.received_count, messages);
-	assert_int_equal(link_room(rig.sealed), writes);
+	assert_int_equal(link_room(rig.encrypted), writes);
 }
 
 static void expect_only_a_failure(int code)
 {
-	static const uint8_t zeroes[REGION_BYTES];
+	static const uint8_t zeroes[MR_BYTES];
 
 	carry_all();
 	rig.inner_user->broken(rig.inner_context, -ECONNRESET, &error);
 	assert_int_equal(rig.failure, code);
 	assert_int_equal(rig.broken_count, 1);
 	assert_int_equal(rig.received_count, 0);
-	assert_memory_equal(rig.inbound, zeroes, REGION_BYTES);
+	assert_memory_equal(rig.inbound, zeroes, MR_BYTES);
 }
 
 static void a_damaged_message_places_nothing(void **state)
 {
 	queue_write(0, 4096);
 	queue_message(0, 8);
-	link_flush(rig.sealed);
+	link_flush(rig.encrypted);
 	rig.buffers[0][100] ^= 1;
 	expect_only_a_failure(-EBADMSG);
 }
@@ -203,7 +203,7 @@ static void a_bad_record_from_a_key_holder_places_nothing(void **state)
 {
 	static const uint64_t cases[][3] = {
 		/* kind, length, offset */
-		{2, 16, REGION_BYTES - 15},
+		{2, 16, MR_BYTES - 15},
 		{2, 16, UINT64_MAX - 7},
 		{2, 17, 0},
 		{2, UINT32_MAX, 0},
@@ -219,8 +219,8 @@ static void a_bad_record_from_a_key_holder_places_nothing(void **state)
 
 		set_up(state);
 		assert_int_equal(cipher_create(&keys, &cipher, &error), 0);
-		assert_int_equal(cipher_seal(cipher, record, sizeof(record), rig.buffers, &error),
-				 0);
+		assert_int_equal(
+			cipher_encrypt(cipher, record, sizeof(record), rig.buffers, &error), 0);
 		cipher_destroy(cipher);
 		inner_send_message(&rig.inner, sizeof(record) + CIPHER_TAG_BYTES);
 		expect_only_a_failure(-EPROTO);

@@ -104,10 +104,10 @@ static struct key load_first(const char *path)
 
 static void a_file_is_private_bounded_and_never_overwritten(void **state)
 {
-	char folder[] = "/tmp/rdma-nbd-keys-XXXXXX", path[64];
+	char directory[] = "/tmp/rdma-nbd-keys-XXXXXX", path[64];
 	struct keyring *keyring;
 
-	text_format(path, sizeof(path), "%s/k", mkdtemp(folder));
+	text_format(path, sizeof(path), "%s/k", mkdtemp(directory));
 	assert_int_equal(keyring_load(path, true, &keyring, &error), -ENOENT);
 	assert_int_equal(key_file_create(path, "alice", &error), 0);
 
@@ -122,9 +122,9 @@ static void a_file_is_private_bounded_and_never_overwritten(void **state)
 	assert_int_equal(chmod(path, 0640), 0);
 	assert_int_equal(keyring_load(path, false, &keyring, &error), -EPERM);
 	expect_words("chmod 600");
-	assert_int_equal(keyring_load(folder, false, &keyring, &error), -EINVAL);
+	assert_int_equal(keyring_load(directory, false, &keyring, &error), -EINVAL);
 	assert_int_equal(unlink(path), 0);
-	assert_int_equal(rmdir(folder), 0); /* no draft is left */
+	assert_int_equal(rmdir(directory), 0); /* no draft is left */
 }
 
 int main(void)

@@ -17,8 +17,8 @@ enum {
 static struct rig {
 	struct loop *loop;
 	struct queue queue;
-	struct ledger ledger;
-	struct lane *lane;
+	struct flush_tracker flush_tracker;
+	struct client_io_queue *io_queue;
 	struct link link;
 	const struct link_user *user;
 	unsigned read_count;
@@ -87,7 +87,7 @@ static void complete_batch(uint64_t after)
 {
 	rig.now += after;
 	loop_turn(rig.loop);
-	rig.user->transferred(rig.lane);
+	rig.user->transferred(rig.io_queue);
 }
 
 /* One quick round trip, and then some that take this much longer. */
@@ -107,7 +107,7 @@ static int set_up(void **state)
 					    .room = room,
 					    .read = count_read,
 					    .flush = ignore_link};
-	static const struct lane_events events = {.detached = ignore_context};
+	static const struct client_io_queue_events events = {.detached = ignore_context};
 	struct error error;
 
 	rig = (struct rig){.link.ops = &ops, .now = SECOND};
@@ -117,12 +117,12 @@ static int set_up(void **state)
 	rig.driver.wait = never_wait;
 	rig.loop->driver = &rig.driver;
 	assert_int_equal(queue_init(&rig.queue, rig.loop, rig.loop, MIB, OPS_MAX, &error), 0);
-	rig.queue.ledger = &rig.ledger;
-	rig.lane = lane_attach(&(struct lane_setup){.queue = &rig.queue,
-						    .link = &rig.link,
-						    .staging_bytes = MIB,
-						    .window.bytes = GIB,
-						    .events = &events});
+	rig.queue.flush_tracker = &rig.flush_tracker;
+	rig.io_queue = client_io_queue_attach(&(struct client_io_queue_setup){.queue = &rig.queue,
+									      .link = &rig.link,
+									      .staging_bytes = MIB,
+									      .window.bytes = GIB,
+									      .events = &events});
 	loop_turn(rig.loop);
 	return 0;
 }
@@ -132,10 +132,10 @@ static int tear_down(void **state)
 	struct task stopped = {.run = ignore_task};
 
 	queue_fail(&rig.queue);
-	lane_detach(rig.lane);
+	client_io_queue_detach(rig.io_queue);
 	loop_turn(rig.loop);
 	loop_turn(rig.loop);
-	lane_release(rig.lane);
+	client_io_queue_release(rig.io_queue);
 	loop_turn(rig.loop);
 	queue_stop(&rig.queue, &stopped);
 	loop_turn(rig.loop);

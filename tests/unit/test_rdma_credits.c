@@ -26,8 +26,8 @@ struct end {
 	struct ibv_comp_channel channel;
 	struct ibv_cq cq;
 	struct ibv_qp qp;
-	struct ibv_mr mr;
-	struct rdma_region region;
+	struct ibv_mr verbs_mr;
+	struct rdma_mr mr;
 	uint64_t memory[512];
 
 	struct ibv_send_wr *sends[RING_SIZE];
@@ -138,13 +138,13 @@ static void open_end(struct end *end, struct end *peer, uint32_t message_count)
 		.channel.fd = eventfd(0, 0),
 		.cq.context = &end->verbs,
 		.qp.context = &end->verbs,
-		.region = {.base = {end->memory, sizeof(end->memory), 0, 0}, .mr = &end->mr},
+		.mr = {.base = {end->memory, sizeof(end->memory), 0, 0}, .mr = &end->verbs_mr},
 	};
 	connection->link.message_capacity = MESSAGE_BYTES - LINK_MESSAGE_OVERHEAD;
-	connection->shape = (struct link_shape){MESSAGE_BYTES, message_count, 0};
+	connection->queue_params = (struct queue_params){MESSAGE_BYTES, message_count, 0};
 	connection->queues = (struct queues){&end->channel, &end->cq, &end->qp,
 					     .granted = {SLOT_COUNT, SLOT_COUNT, 0}};
-	connection->buffers = &end->region.base;
+	connection->buffers = &end->mr.base;
 	connection->buffer_stride = MESSAGE_BYTES;
 	sender_init(connection);
 	assert_int_equal(receiver_init(connection, &error), 0);

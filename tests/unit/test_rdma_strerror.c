@@ -8,24 +8,24 @@
 
 #include <cmocka.h>
 
+#include "common/link/rdma/libraries.h"
 #include "common/link/rdma/pd.h"
 #include "common/link/rdma/strerror.h"
-#include "common/link/rdma/libraries.h"
 #include "common/link/rdma/wire.h"
 
-static const struct link_facts facts = {.peer.ss_family = AF_INET, .device = "mlx5_0"};
+static const struct link_info info = {.peer.ss_family = AF_INET, .device = "mlx5_0"};
 
 static void access_follows_from_use(void **state)
 {
 	const enum ibv_transport_type ib = IBV_TRANSPORT_IB, iwarp = IBV_TRANSPORT_IWARP;
 	const unsigned writable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
 
-	assert_int_equal(region_access_flags(LINK_USE_SOURCE, ib), 0);
-	assert_int_equal(region_access_flags(LINK_USE_PEER_READS, iwarp), IBV_ACCESS_REMOTE_READ);
-	assert_int_equal(region_access_flags(LINK_USE_PEER_WRITES, ib), writable);
-	assert_int_equal(region_access_flags(LINK_USE_DESTINATION, ib), IBV_ACCESS_LOCAL_WRITE);
-	assert_int_equal(region_access_flags(LINK_USE_DESTINATION, iwarp), writable);
-	assert_int_equal(region_access_flags(RDMA_USE_MESSAGES, iwarp), IBV_ACCESS_LOCAL_WRITE);
+	assert_int_equal(mr_access_flags(LINK_USE_SOURCE, ib), 0);
+	assert_int_equal(mr_access_flags(LINK_USE_PEER_READS, iwarp), IBV_ACCESS_REMOTE_READ);
+	assert_int_equal(mr_access_flags(LINK_USE_PEER_WRITES, ib), writable);
+	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, ib), IBV_ACCESS_LOCAL_WRITE);
+	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, iwarp), writable);
+	assert_int_equal(mr_access_flags(RDMA_USE_MESSAGES, iwarp), IBV_ACCESS_LOCAL_WRITE);
 }
 
 static bool is_mixed(const char *verbs_path, const char *cm_path)
@@ -49,7 +49,7 @@ static void every_completion_status_has_words(void **state)
 		struct ibv_wc completion = {.status = status, .vendor_err = 0x78};
 		struct error error;
 
-		assert_true(explain_completion(&completion, "a SEND", &facts, &error) < 0);
+		assert_true(strerror_completion(&completion, "a SEND", &info, &error) < 0);
 		if (status == IBV_WC_WR_FLUSH_ERR)
 			continue;
 		assert_non_null(strstr(error.text, "a SEND on mlx5_0"));
@@ -64,17 +64,17 @@ static void a_rejection_tells_a_refusal_from_an_empty_port(void **state)
 	struct rdma_preamble preamble = {.magic = htole32(RDMA_MAGIC)};
 	struct error error;
 
-	assert_int_equal(explain_cm_event(&event, &facts, &error), -ECONNREFUSED);
+	assert_int_equal(strerror_cm_event(&event, &info, &error), -ECONNREFUSED);
 	event.status = -ECONNREFUSED;
-	assert_int_equal(explain_cm_event(&event, &facts, &error), -ECONNREFUSED);
+	assert_int_equal(strerror_cm_event(&event, &info, &error), -ECONNREFUSED);
 	event.status = -ECONNRESET; /* irdma's word for it */
-	assert_int_equal(explain_cm_event(&event, &facts, &error), -ECONNREFUSED);
+	assert_int_equal(strerror_cm_event(&event, &info, &error), -ECONNREFUSED);
 	event.status = 10;
-	assert_int_equal(explain_cm_event(&event, &facts, &error), -ECONNRESET);
+	assert_int_equal(strerror_cm_event(&event, &info, &error), -ECONNRESET);
 
 	memset(event.data, 'x', sizeof(event.data)); /* a reason with no terminator */
 	memcpy(event.data, &preamble, sizeof(preamble));
-	assert_int_equal(explain_cm_event(&event, &facts, &error), -ECONNABORTED);
+	assert_int_equal(strerror_cm_event(&event, &info, &error), -ECONNABORTED);
 	assert_int_equal(strlen(error.text), LINK_REJECTION_BYTES);
 }
 

@@ -27,7 +27,7 @@ static void writes_pass_a_flood_of_trims(void **state)
 	struct scratch_file file;
 	struct store_settings settings = settings_for(file.path);
 
-	scratch_create(&file, DISK_FOLDER, 2 * MIB);
+	scratch_create(&file, DISK_DIRECTORY, 2 * MIB);
 	settings.cache = STORE_CACHE_NONE;
 
 	struct rig rig = rig_open(settings);
@@ -38,7 +38,7 @@ static void writes_pass_a_flood_of_trims(void **state)
 			(struct disk_op){.command = DISK_TRIM, .offset = i * 4096, .length = 4096});
 	timer_start(&watchdog, rig.loop, 30 * SECOND);
 	rig_fill(&rig, MIB, 4096, 1);
-	rig_fill(&rig, MIB + 4096, 3, 1); /* this one needs a helper thread too */
+	rig_fill(&rig, MIB + 4096, 3, 1); /* this one needs a thread of the blocking pool too */
 	rig_expect(&rig, MIB, 4099, 1);
 	timer_stop(&watchdog);
 

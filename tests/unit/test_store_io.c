@@ -26,11 +26,11 @@ int fdatasync(int fildes)
 	return errno != 0 ? -1 : 0;
 }
 
-static void open_file(const char *folder, uint64_t size, enum store_cache cache)
+static void open_file(const char *directory, uint64_t size, enum store_cache cache)
 {
 	struct store_settings settings = settings_for(file.path);
 
-	scratch_create(&file, folder, size);
+	scratch_create(&file, directory, size);
 	settings.cache = cache;
 	rig = rig_open(settings);
 }
@@ -62,7 +62,7 @@ static void late_flushes_share_a_sync_of_their_own(void **state)
 {
 	struct call first, late[8];
 
-	open_file(DISK_FOLDER, MIB, STORE_CACHE_DEFAULT);
+	open_file(DISK_DIRECTORY, MIB, STORE_CACHE_DEFAULT);
 	syncs.is_held = true;
 	call_start(&rig, &first, (struct disk_op){.command = DISK_FLUSH});
 	await_sync(&first);
@@ -85,7 +85,7 @@ static void late_flushes_share_a_sync_of_their_own(void **state)
 
 static void fua_syncs_after_each_kind_of_change(void **state)
 {
-	open_file(DISK_FOLDER, MIB, STORE_CACHE_DEFAULT);
+	open_file(DISK_DIRECTORY, MIB, STORE_CACHE_DEFAULT);
 	assert_int_equal(rig_do(&rig, DISK_WRITE, 0, 0, 8192), 0);
 	assert_int_equal(syncs.count, 0);
 	assert_int_equal(rig_do(&rig, DISK_WRITE, DISK_FUA, 0, 8192), 0);
@@ -96,7 +96,7 @@ static void fua_syncs_after_each_kind_of_change(void **state)
 
 static void a_failed_sync_is_for_good(void **state)
 {
-	open_file(DISK_FOLDER, MIB, STORE_CACHE_DEFAULT);
+	open_file(DISK_DIRECTORY, MIB, STORE_CACHE_DEFAULT);
 	syncs.next_error = EIO;
 	assert_int_equal(rig_do(&rig, DISK_WRITE, DISK_FUA, 0, 512), -EIO);
 	assert_int_equal(rig.store->damage, STORE_SYNC_FAILED);
@@ -108,16 +108,16 @@ static void a_failed_sync_is_for_good(void **state)
 static void every_command_notices_a_shrink(void **state)
 {
 	const struct {
-		const char *folder;
+		const char *directory;
 		enum store_cache cache;
-	} kinds[] = {{DISK_FOLDER, STORE_CACHE_WRITEBACK},
-		     {DISK_FOLDER, STORE_CACHE_NONE},
-		     {TMPFS_FOLDER, STORE_CACHE_WRITEBACK}};
+	} kinds[] = {{DISK_DIRECTORY, STORE_CACHE_WRITEBACK},
+		     {DISK_DIRECTORY, STORE_CACHE_NONE},
+		     {TMPFS_DIRECTORY, STORE_CACHE_WRITEBACK}};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(kinds) * DISK_COMMAND_COUNT; i++) {
 		if (i > 0)
 			tear_down(state);
-		open_file(kinds[i / DISK_COMMAND_COUNT].folder, MIB,
+		open_file(kinds[i / DISK_COMMAND_COUNT].directory, MIB,
 			  kinds[i / DISK_COMMAND_COUNT].cache);
 		assert_int_equal(ftruncate(file.fd, MIB - 100), 0);
 		assert_int_equal(rig_do(&rig, i % DISK_COMMAND_COUNT, 0, MIB - 4096, 4096), -EIO);
@@ -163,7 +163,7 @@ static void a_small_write_does_not_undo_a_whole_one(void **state)
 	static const enum disk_command rivals[] = {DISK_WRITE, DISK_ZERO, DISK_TRIM};
 	struct call small, whole;
 
-	open_file(DISK_FOLDER, MIB, STORE_CACHE_NONE);
+	open_file(DISK_DIRECTORY, MIB, STORE_CACHE_NONE);
 	for (size_t i = 0; i < 300; i++) {
 		rig_fill(&rig, 0, 4096, 9);
 		memset(rig.data, 0, 4096);
@@ -212,7 +212,7 @@ static void no_page_leaves_a_source_that_may_be_pinned(void **state)
 {
 	struct store_settings settings = settings_for(file.path);
 
-	scratch_create(&file, TMPFS_FOLDER, MIB);
+	scratch_create(&file, TMPFS_DIRECTORY, MIB);
 	settings.data_path = DATA_PATH_ONE_SIDED;
 	rig = rig_open(settings);
 	rig_fill(&rig, 0, MIB, 3);
@@ -228,7 +228,7 @@ static void a_staged_tmpfs_file_is_not_our_resident_memory(void **state)
 {
 	char status[8192];
 
-	open_file(TMPFS_FOLDER, 16 * MIB, STORE_CACHE_DEFAULT);
+	open_file(TMPFS_DIRECTORY, 16 * MIB, STORE_CACHE_DEFAULT);
 	for (uint64_t offset = 0; offset < 16 * MIB; offset += MIB) {
 		rig_fill(&rig, offset, MIB, 1);
 		rig_expect(&rig, offset, MIB, 1);
@@ -239,9 +239,9 @@ static void a_staged_tmpfs_file_is_not_our_resident_memory(void **state)
 }
 
 #define TEST(name) cmocka_unit_test_teardown(name, tear_down)
-#define TEST_IN(folder, name)                                                                      \
+#define TEST_IN(directory, name)                                                                   \
 	{                                                                                          \
-#name " in " folder, name, NULL, tear_down, (void *)(folder)                       \
+#name " in " directory, name, NULL, tear_down, (void *)(directory)                 \
 	}
 
 int main(void)
@@ -251,12 +251,12 @@ int main(void)
 		TEST(fua_syncs_after_each_kind_of_change),
 		TEST(a_failed_sync_is_for_good),
 		TEST(every_command_notices_a_shrink),
-		TEST_IN(DISK_FOLDER, a_write_that_is_cut_short_fails_and_reads_go_on),
-		TEST_IN(TMPFS_FOLDER, a_write_that_is_cut_short_fails_and_reads_go_on),
+		TEST_IN(DISK_DIRECTORY, a_write_that_is_cut_short_fails_and_reads_go_on),
+		TEST_IN(TMPFS_DIRECTORY, a_write_that_is_cut_short_fails_and_reads_go_on),
 		TEST(a_read_only_store_changes_nothing),
 		TEST(a_small_write_does_not_undo_a_whole_one),
-		TEST_IN(DISK_FOLDER, holes_stay_holes_and_fresh_data_is_data),
-		TEST_IN(TMPFS_FOLDER, holes_stay_holes_and_fresh_data_is_data),
+		TEST_IN(DISK_DIRECTORY, holes_stay_holes_and_fresh_data_is_data),
+		TEST_IN(TMPFS_DIRECTORY, holes_stay_holes_and_fresh_data_is_data),
 		TEST(no_page_leaves_a_source_that_may_be_pinned),
 		TEST(a_staged_tmpfs_file_is_not_our_resident_memory),
 	};

@@ -3,7 +3,8 @@
  * odd offsets. Each actor owns some cells and has one op in flight, so the outcome is certain,
  * while neighbours fight over the blocks that they share.
  *
- * test_store_model [FOLDER | DEVICE] runs on that alone, and OVERWRITES a device. SEED picks a run.
+ * test_store_model [DIRECTORY | DEVICE] runs on that alone, and OVERWRITES a device. SEED picks a
+ * run.
  */
 #include <inttypes.h>
 #include <stdio.h>
@@ -23,7 +24,7 @@ enum {
 
 struct scenario {
 	const char *name;
-	const char *place; /* a folder, a device, or NULL for memory */
+	const char *place; /* a directory, a device, or NULL for memory */
 	enum data_path data_path;
 	enum store_cache cache;
 	bool uses_epoll;
@@ -258,16 +259,16 @@ static void agrees_with_the_model(void **state)
 
 int main(int argc, char **argv)
 {
-	const char *disk = argc > 1 ? argv[1] : DISK_FOLDER;
+	const char *disk = argc > 1 ? argv[1] : DISK_DIRECTORY;
 	const char *seed_text = getenv("SEED");
 	struct scenario scenarios[] = {
 		{"buffered", disk, DATA_PATH_STAGED, STORE_CACHE_WRITEBACK, false},
 		{"buffered, epoll", disk, DATA_PATH_STAGED, STORE_CACHE_WRITEBACK, true},
 		{"direct", disk, DATA_PATH_STAGED, STORE_CACHE_NONE, false},
 		{"direct, epoll", disk, DATA_PATH_STAGED, STORE_CACHE_NONE, true},
-		{"tmpfs", TMPFS_FOLDER, DATA_PATH_STAGED, STORE_CACHE_DEFAULT, false},
-		{"tmpfs, epoll", TMPFS_FOLDER, DATA_PATH_STAGED, STORE_CACHE_DEFAULT, true},
-		{"tmpfs, window", TMPFS_FOLDER, DATA_PATH_ONE_SIDED, STORE_CACHE_DEFAULT, false},
+		{"tmpfs", TMPFS_DIRECTORY, DATA_PATH_STAGED, STORE_CACHE_DEFAULT, false},
+		{"tmpfs, epoll", TMPFS_DIRECTORY, DATA_PATH_STAGED, STORE_CACHE_DEFAULT, true},
+		{"tmpfs, window", TMPFS_DIRECTORY, DATA_PATH_ONE_SIDED, STORE_CACHE_DEFAULT, false},
 		{"memory, epoll", NULL, DATA_PATH_STAGED, STORE_CACHE_DEFAULT, true},
 		{"memory, window", NULL, DATA_PATH_ONE_SIDED, STORE_CACHE_DEFAULT, false},
 	};

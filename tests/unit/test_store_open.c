@@ -7,8 +7,8 @@ static struct scratch_file file, in_memory;
 
 static int set_up(void **state)
 {
-	scratch_create(&file, DISK_FOLDER, MIB);
-	scratch_create(&in_memory, TMPFS_FOLDER, MIB);
+	scratch_create(&file, DISK_DIRECTORY, MIB);
+	scratch_create(&in_memory, TMPFS_DIRECTORY, MIB);
 	return 0;
 }
 
@@ -61,7 +61,7 @@ static void bad_sources_get_a_cause_and_a_next_step(void **state)
 	contradictory.data_path = DATA_PATH_ONE_SIDED;
 	contradictory.cache = STORE_CACHE_NONE;
 	assert_true(is_refused(contradictory, -EINVAL, "--cache none"));
-	assert_true(is_refused(settings_for(DISK_FOLDER), -EINVAL, "a folder"));
+	assert_true(is_refused(settings_for(DISK_DIRECTORY), -EINVAL, "a directory"));
 	assert_true(is_refused(settings_for("/dev/null"), -EINVAL, "a character device"));
 	assert_true(is_refused(settings_for("/dev/null/x"), -ENOTDIR, "check the path"));
 	assert_true(is_refused(settings_for("memory:10GG"), -EINVAL, "not a size"));

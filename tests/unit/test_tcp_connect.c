@@ -10,14 +10,14 @@ static void dial_listener(void)
 	rig_dial((struct link_route){.peer = rig.listener->bound, .tos = -1});
 }
 
-static void the_greeting_source_and_tos_arrive(void **state)
+static void the_private_data_source_and_tos_arrive(void **state)
 {
 	int tos = 0;
 
 	rig_dial((struct link_route){rig.listener->bound, rig_address("127.0.0.2:0"), 0x68});
 	assert_true(rig.client.is_connected);
-	assert_string_equal((char *)rig.greeting, "hello");
-	assert_string_equal(address_of_socket(LINK_TCP, &rig.server.link->facts.peer).host,
+	assert_string_equal((char *)rig.private_data, "hello");
+	assert_string_equal(address_of_socket(LINK_TCP, &rig.server.link->info.peer).host,
 			    "127.0.0.2");
 	getsockopt(tcp_link_of(rig.client.link)->fd, IPPROTO_IP, IP_TOS, &tos,
 		   &(socklen_t){sizeof(tos)});
@@ -164,7 +164,7 @@ static void the_listener_outlasts_a_lack_of_descriptors(void **state)
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
-		RIG_TEST(the_greeting_source_and_tos_arrive),
+		RIG_TEST(the_private_data_source_and_tos_arrive),
 		RIG_TEST(a_rejection_carries_its_reason),
 		RIG_TEST(a_port_is_taken_then_refuses_then_is_free_at_once),
 		RIG_TEST(another_kind_of_server_is_named),

@@ -9,16 +9,16 @@
 enum {
 	LOCAL = LINK_USE_SOURCE | LINK_USE_DESTINATION,
 	WINDOW = LINK_USE_PEER_READS | LINK_USE_PEER_WRITES,
-	REGION_BYTES = 16 << 20,
+	MR_BYTES = 16 << 20,
 };
 
-static struct link_region *ours, *theirs;
+static struct link_mr *ours, *theirs;
 
-static void connect_with_regions(unsigned their_uses, int their_fd)
+static void connect_with_mrs(unsigned their_uses, int their_fd)
 {
 	rig_connect();
-	ours = end_add_region(&rig.client, REGION_BYTES, LOCAL, -1);
-	theirs = end_add_region(&rig.server, REGION_BYTES, their_uses, their_fd);
+	ours = end_add_mr(&rig.client, MR_BYTES, LOCAL, -1);
+	theirs = end_add_mr(&rig.server, MR_BYTES, their_uses, their_fd);
 }
 
 /* The same range on both sides. */
@@ -44,7 +44,7 @@ static uint32_t next_length(uint64_t offset, unsigned *seed)
 	static const uint32_t limits[] = {16, 8192, 8192, 262144};
 	uint32_t limit = limits[rand_r(seed) % 4];
 
-	return (uint32_t)min_u64(1 + (uint32_t)rand_r(seed) % limit, REGION_BYTES - offset);
+	return (uint32_t)min_u64(1 + (uint32_t)rand_r(seed) % limit, MR_BYTES - offset);
 }
 
 static void expect_write_in_place(const void *message, size_t size)
@@ -61,9 +61,9 @@ static void write_everything(void)
 {
 	unsigned count = 0, seed = 1;
 
-	random_fill(ours->base, REGION_BYTES);
+	random_fill(ours->base, MR_BYTES);
 	rig.server.on_message = expect_write_in_place;
-	for (uint64_t offset = 0; offset < REGION_BYTES; count++) {
+	for (uint64_t offset = 0; offset < MR_BYTES; count++) {
 		struct link_transfer write = range(offset, next_length(offset, &seed), count % 2);
 
 		await_room();
@@ -74,12 +74,12 @@ static void write_everything(void)
 	}
 	link_flush(rig.client.link);
 	TURN_UNTIL(rig.server.received_count == count && rig.client.transferred_count == count / 2);
-	assert_int_equal(link_room(rig.client.link), rig_shape.transfer_count);
+	assert_int_equal(link_room(rig.client.link), rig_params.transfer_count);
 }
 
 static void writes_are_in_place_before_the_next_message(void **state)
 {
-	connect_with_regions(LINK_USE_PEER_WRITES, -1);
+	connect_with_mrs(LINK_USE_PEER_WRITES, -1);
 	write_everything();
 }
 
@@ -87,45 +87,44 @@ static void a_window_is_written_and_read_back(void **state)
 {
 	unsigned seed = 2;
 
-	connect_with_regions(WINDOW, -1);
+	connect_with_mrs(WINDOW, -1);
 	write_everything();
-	memset(ours->base, 0, REGION_BYTES);
+	memset(ours->base, 0, MR_BYTES);
 	rig.client.transferred_count = 0;
-	for (uint64_t offset = 0; offset < REGION_BYTES;) {
+	for (uint64_t offset = 0; offset < MR_BYTES;) {
 		struct link_transfer read = range(offset, next_length(offset, &seed), false);
 
 		offset += read.length;
-		read.notify = offset == REGION_BYTES;
+		read.notify = offset == MR_BYTES;
 		await_room();
 		link_read(rig.client.link, &read);
 	}
 	link_flush(rig.client.link);
 	TURN_UNTIL(rig.client.transferred_count == 1);
-	assert_true(memcmp(ours->base, theirs->base, REGION_BYTES) == 0);
+	assert_true(memcmp(ours->base, theirs->base, MR_BYTES) == 0);
 }
 
 static void a_write_completes_after_the_read_before_it(void **state)
 {
-	connect_with_regions(WINDOW, -1);
-	struct link_transfer read = range(0, REGION_BYTES - 1, false);
-	struct link_transfer write = range(REGION_BYTES - 1, 1, true);
+	connect_with_mrs(WINDOW, -1);
+	struct link_transfer read = range(0, MR_BYTES - 1, false);
+	struct link_transfer write = range(MR_BYTES - 1, 1, true);
 
-	memset(theirs->base, 'x', REGION_BYTES);
+	memset(theirs->base, 'x', MR_BYTES);
 	link_read(rig.client.link, &read);
 	link_write(rig.client.link, &write);
 	link_flush(rig.client.link);
 	assert_int_equal(rig.client.transferred_count, 0);
 	TURN_UNTIL(rig.client.transferred_count == 1);
-	assert_int_equal(((char *)ours->base)[REGION_BYTES - 2], 'x');
+	assert_int_equal(((char *)ours->base)[MR_BYTES - 2], 'x');
 }
 
 static void both_sides_can_fill_the_socket_at_once(void **state)
 {
-	connect_with_regions(LINK_USE_SOURCE | LINK_USE_PEER_WRITES, -1);
-	struct link_region *inbound =
-		end_add_region(&rig.client, REGION_BYTES, LINK_USE_PEER_WRITES, -1);
-	struct link_transfer there = range(0, REGION_BYTES, true);
-	struct link_transfer back = {theirs,       theirs->base,     REGION_BYTES,
+	connect_with_mrs(LINK_USE_SOURCE | LINK_USE_PEER_WRITES, -1);
+	struct link_mr *inbound = end_add_mr(&rig.client, MR_BYTES, LINK_USE_PEER_WRITES, -1);
+	struct link_transfer there = range(0, MR_BYTES, true);
+	struct link_transfer back = {theirs,       theirs->base,     MR_BYTES,
 				     inbound->key, inbound->address, true};
 
 	link_write(rig.client.link, &there);
@@ -187,10 +186,8 @@ static void a_bad_frame_breaks_the_link(void **state)
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++) {
 		int fd = rig_connect_plainly();
-		struct link_region *writable =
-			end_add_region(&rig.server, 4096, LINK_USE_PEER_WRITES, -1);
-		struct link_region *readable =
-			end_add_region(&rig.server, 4096, LINK_USE_PEER_READS, -1);
+		struct link_mr *writable = end_add_mr(&rig.server, 4096, LINK_USE_PEER_WRITES, -1);
+		struct link_mr *readable = end_add_mr(&rig.server, 4096, LINK_USE_PEER_READS, -1);
 		struct tcp_frame frame = cases[i].frame; /* with an offset for its address */
 
 		assert_int_equal(writable->key, WRITABLE);
@@ -207,15 +204,15 @@ static void unread_responses_are_bounded(void **state)
 {
 	int fd = rig_connect_plainly();
 
-	theirs = end_add_region(&rig.server, REGION_BYTES, WINDOW, -1);
+	theirs = end_add_mr(&rig.server, MR_BYTES, WINDOW, -1);
 	for (int i = 0; i < TCP_READS_MAX + 8; i++)
-		put_frame(fd, (struct tcp_frame){TCP_FRAME_READ, REGION_BYTES, theirs->key,
+		put_frame(fd, (struct tcp_frame){TCP_FRAME_READ, MR_BYTES, theirs->key,
 						 theirs->address});
 	expect_server_failure(-EPROTO);
 	close(fd);
 }
 
-static void a_removed_region_is_out_of_reach_even_within_a_frame(void **state)
+static void a_removed_mr_is_out_of_reach_even_within_a_frame(void **state)
 {
 	static const uint32_t types[] = {TCP_FRAME_WRITE, TCP_FRAME_READ};
 	static char sink[1 << 20];
@@ -224,12 +221,12 @@ static void a_removed_region_is_out_of_reach_even_within_a_frame(void **state)
 		int fd = rig_connect_plainly();
 		struct tcp_link *tcp = tcp_link_of(rig.server.link);
 
-		theirs = end_add_region(&rig.server, 4 * REGION_BYTES, WINDOW, -1);
-		put_frame(fd, (struct tcp_frame){types[i], 4 * REGION_BYTES, theirs->key,
-						 theirs->address});
+		theirs = end_add_mr(&rig.server, 4 * MR_BYTES, WINDOW, -1);
+		put_frame(fd,
+			  (struct tcp_frame){types[i], 4 * MR_BYTES, theirs->key, theirs->address});
 		TURN_UNTIL(tcp->receiver.frame.type == types[i]);
-		end_drop_regions(&rig.server);
-		end_add_region(&rig.server, 4 * REGION_BYTES, WINDOW, -1);
+		end_drop_mrs(&rig.server);
+		end_add_mr(&rig.server, 4 * MR_BYTES, WINDOW, -1);
 		rig_put(fd, "x", 1);
 		while (recv(fd, sink, sizeof(sink), MSG_DONTWAIT) > 0)
 			continue;
@@ -247,7 +244,7 @@ static void a_shrunken_file_breaks_the_link_and_not_the_process(void **state)
 		int fd = memfd_create("shrunken", 0);
 
 		assert_int_equal(ftruncate(fd, MIB), 0);
-		connect_with_regions(WINDOW, fd);
+		connect_with_mrs(WINDOW, fd);
 		struct link_transfer transfer = range(cases[i / 2][0], cases[i / 2][1], false);
 
 		(i % 2 == 0 ? link_write : link_read)(rig.client.link, &transfer);
@@ -265,7 +262,7 @@ static void parse(const char *bytes, size_t size)
 	struct tcp_link *tcp = tcp_link_of(rig.server.link);
 	struct iovec space[2];
 
-	tcp_domain_hold(tcp->link.domain);
+	tcp_pd_hold(tcp->link.pd);
 	assert_int_equal(tcp_parser_space(tcp, space), 0);
 	size_t placed = min_u64(size, space[0].iov_len);
 
@@ -273,7 +270,7 @@ static void parse(const char *bytes, size_t size)
 		memcpy(space[0].iov_base, bytes, placed);
 	memcpy(space[1].iov_base, bytes + placed, size - placed);
 	assert_int_equal(tcp_parser_advance(tcp, size), 0);
-	tcp_domain_release(tcp->link.domain);
+	tcp_pd_release(tcp->link.pd);
 }
 
 static void the_manuals_example_parses_however_it_is_cut(void **state)
@@ -281,7 +278,7 @@ static void the_manuals_example_parses_however_it_is_cut(void **state)
 	static const char example[46] = "\0\0\0\2\0\0\0\4\0\0\1\0\0\0\0\0\0\0\x10\0abcd"
 					"\0\0\0\1\0\0\0\2\0\0\0\0\0\0\0\0\0\0\0\0ok";
 
-	connect_with_regions(WINDOW | LINK_USE_ZERO_BASED, -1);
+	connect_with_mrs(WINDOW | LINK_USE_ZERO_BASED, -1);
 	for (size_t step = 1; step <= sizeof(example); step++) {
 		memset(theirs->base, 0, 8192);
 		for (size_t at = 0; at < sizeof(example); at += step)
@@ -304,7 +301,7 @@ static void echo(const void *message, size_t size)
 	end_say(&rig.server, rig.server.message);
 }
 
-static void regions_come_and_go_while_another_thread_runs_the_link(void **state)
+static void mrs_come_and_go_while_another_thread_runs_the_link(void **state)
 {
 	struct task start = {.run = start_server};
 	struct error error;
@@ -312,18 +309,18 @@ static void regions_come_and_go_while_another_thread_runs_the_link(void **state)
 	assert_int_equal(workers_start(&workers, 1, SPIN_BRIEFLY, &error), 0);
 	rig_dial((struct link_route){.peer = rig.listener->bound, .tos = -1});
 	link_start(rig.client.link, rig.loop, &end_user, &rig.client);
-	ours = end_add_region(&rig.client, 4096, LOCAL, -1);
+	ours = end_add_mr(&rig.client, 4096, LOCAL, -1);
 	rig.server.on_message = echo;
 	loop_post(workers.loops[0], &start);
 	for (unsigned i = 1; i <= 200; i++) {
-		theirs = end_add_region(&rig.server, 4096, LINK_USE_PEER_WRITES, -1);
+		theirs = end_add_mr(&rig.server, 4096, LINK_USE_PEER_WRITES, -1);
 		struct link_transfer write = range(0, 4096, false);
 
 		link_write(rig.client.link, &write);
 		end_say(&rig.client, "written");
-		end_add_region(&rig.server, 4096, WINDOW, -1);
+		end_add_mr(&rig.server, 4096, WINDOW, -1);
 		TURN_UNTIL(rig.client.received_count == i);
-		end_drop_regions(&rig.server);
+		end_drop_mrs(&rig.server);
 	}
 	loop_stop(workers.loops[0]);
 	pthread_join(workers.threads[0], NULL);
@@ -341,10 +338,10 @@ int main(void)
 		RIG_TEST(last_words_come_before_the_failure),
 		RIG_TEST(a_bad_frame_breaks_the_link),
 		RIG_TEST(unread_responses_are_bounded),
-		RIG_TEST(a_removed_region_is_out_of_reach_even_within_a_frame),
+		RIG_TEST(a_removed_mr_is_out_of_reach_even_within_a_frame),
 		RIG_TEST(a_shrunken_file_breaks_the_link_and_not_the_process),
 		RIG_TEST(the_manuals_example_parses_however_it_is_cut),
-		RIG_TEST(regions_come_and_go_while_another_thread_runs_the_link),
+		RIG_TEST(mrs_come_and_go_while_another_thread_runs_the_link),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -63,8 +63,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=1.0, help="for each job (default: 1)")
     add("--size", type=count, default=256, metavar="MIB", help="of the file (default: 256)")
     add("--clients", type=counts, default=[1, 4, 16, 64], help="default: 1,4,16,64")
-    add("--build", action="append", default=[], metavar="LABEL=FOLDER",
-        help="a folder with our two programs; repeat it to compare builds")
+    add("--build", action="append", default=[], metavar="LABEL=DIRECTORY",
+        help="a directory with our two programs; repeat it to compare builds")
     add("--server-flags", type=shlex.split, default=[], help="as in --server-flags=--poll")
     add("--client-flags", type=shlex.split, default=[])
     add = parser.add_argument_group("on two hosts").add_argument
@@ -73,11 +73,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--address", type=ipaddress.ip_address, help="the server's, on the fabric")
     add("--ssh", type=shlex.split, default=["ssh", "-T", "-o", "BatchMode=yes"], metavar="COMMAND")
     add("--port", type=count, default=10820, help="the first of six to use (default: 10820)")
-    add("--folder", default="/var/tmp", help="for the disk suite's file (default: /var/tmp)")
+    add("--directory", default="/var/tmp", help="for the disk suite's file (default: /var/tmp)")
     add("--overwrite", metavar="PATH", help="a file or device that the disk suite may destroy, "
         "in place of a new file")
     add = parser.add_argument_group("output").add_argument
-    add("--output", type=Path, default=CHECKOUT / "build/bench", metavar="FOLDER",
+    add("--output", type=Path, default=CHECKOUT / "build/bench", metavar="DIRECTORY",
         help="for results.json, results.md and chart.svg (default: build/bench)")
     add("--report", type=Path, nargs="+", metavar="JSON",
         help="measure nothing, and report these results; a later file's suite wins")
@@ -96,15 +96,15 @@ def parse() -> argparse.Namespace:
         parser.error("--overwrite is for two hosts; the lab has a disk of its own")
     if not 0.1 <= options.seconds <= 3600:
         parser.error("--seconds is out of range; give 0.1 to 3600")
-    folders: dict[str, str | None] = {}
+    directories: dict[str, str | None] = {}
     for text in options.build:
-        label, _, folder = text.partition("=")
-        if not label or not folder or label in folders:
-            parser.error(f"cannot use --build {text}; give LABEL=FOLDER, each label once")
-        folders[label] = folder if options.server else os.path.abspath(folder)
-    folders = folders or {"": None if options.server else str(CHECKOUT / "build/bin")}
-    options.builds = [Build(label if len(folders) > 1 else "", folder, tuple(options.server_flags),
-                            tuple(options.client_flags)) for label, folder in folders.items()]
+        label, _, directory = text.partition("=")
+        if not label or not directory or label in directories:
+            parser.error(f"cannot use --build {text}; give LABEL=DIRECTORY, each label once")
+        directories[label] = directory if options.server else os.path.abspath(directory)
+    directories = directories or {"": None if options.server else str(CHECKOUT / "build/bin")}
+    options.builds = [Build(label if len(directories) > 1 else "", directory, tuple(options.server_flags),
+                            tuple(options.client_flags)) for label, directory in directories.items()]
     options.plans = {name: plan for name in SUITES
                      if name in options.suites and (plan := plan_suite(name, options)).stacks}
     if not options.plans:
@@ -138,15 +138,15 @@ def open_testbed(is_native: bool, options: argparse.Namespace, cleanup: ExitStac
 
 
 def open_file(suite: str, bed: Testbed, options: argparse.Namespace, cleanup: ExitStack) -> str:
-    folder = "/dev/shm"
+    directory = "/dev/shm"
     if suite == "disk" and options.overwrite:
         if not bed.server.machine.exists(options.overwrite):
             raise LabError(f"{options.server} has no {options.overwrite}; name one that exists, "
-                           "or give --folder for a new file")
+                           "or give --directory for a new file")
         return str(options.overwrite)
     if suite == "disk":
-        folder = testbeds.mount_lab_disk(bed.server.machine) if bed.is_lab else options.folder
-    return cleanup.enter_context(bed.new_file(folder, options.size))
+        directory = testbeds.mount_lab_disk(bed.server.machine) if bed.is_lab else options.directory
+    return cleanup.enter_context(bed.new_file(directory, options.size))
 
 
 def describe(suite: str, bed: Testbed, plan: Plan, options: argparse.Namespace) -> str:

@@ -44,7 +44,7 @@ class Meter:
         if not machine.exists(f"{TRACING}/instances"):
             host.run("mount", "-t", "tracefs", "tracefs", TRACING)
             cleanup.callback(host.run, "umount", TRACING)
-        self._instance = f"{TRACING}/instances/{Path(host.folder).name}"
+        self._instance = f"{TRACING}/instances/{Path(host.directory).name}"
         with on_one_cpu(bed):
             machine.os("mkdir", self._instance)
             cleanup.callback(self._remove_instance)

@@ -89,13 +89,13 @@ def start_fio(host: Host, cleanup: ExitStack, steps: Sequence[Step], options: Fi
               mebibytes: int, seconds: float, ramp_share: float,
               echo: Callable[[str, bytes], None] | None = None) -> Process:
     """`echo` gets the output, with a mark as each step begins. That delays its first target."""
-    path = f"{host.folder}/jobs.fio"
+    path = f"{host.directory}/jobs.fio"
     host.machine.write(path, job_file(steps, {
         "size": f"{mebibytes}m", "runtime": f"{seconds * 1000:.0f}ms", "thread": "1",
         "ramp_time": f"{seconds * 1000 * ramp_share:.0f}ms", "allow_file_create": "0",
         "disk_util": "0", "invalidate": "0", "clocksource": "clock_gettime", **options,
     }, has_marks=echo is not None))
-    process = host.spawn(["env", "-C", host.folder, "fio", "--output-format=json", "--eta=never",
+    process = host.spawn(["env", "-C", host.directory, "fio", "--output-format=json", "--eta=never",
                           path], echo=echo)
     cleanup.callback(stop, process)
     return process

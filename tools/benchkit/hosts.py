@@ -54,12 +54,12 @@ class SshHost(Machine):
 
 
 @contextmanager
-def scratch_folder(machine: Machine, parent: str, tool: str = "bench") -> Iterator[str]:
-    folder = machine.run(["mktemp", "-d", "-p", parent, f"rdma-nbd-{tool}.XXXXXX"]).stdout.strip()
+def scratch_directory(machine: Machine, parent: str, tool: str = "bench") -> Iterator[str]:
+    directory = machine.run(["mktemp", "-d", "-p", parent, f"rdma-nbd-{tool}.XXXXXX"]).stdout.strip()
     try:
-        yield folder
+        yield directory
     finally:
-        machine.run(["rm", "-rf", "--one-file-system", folder])
+        machine.run(["rm", "-rf", "--one-file-system", directory])
 
 
 def stop(process: Process) -> None:
@@ -79,17 +79,17 @@ def wait_until(process: Process, condition: Callable[[], object]) -> None:
 
 
 class Host:
-    """A machine, with a folder for our own files."""
+    """A machine, with a directory for our own files."""
 
     def __init__(self, machine: Machine, cleanup: ExitStack, tool: str = "bench") -> None:
         self.machine = machine
-        self.folder = cleanup.enter_context(scratch_folder(machine, "/tmp", tool))
-        self.key = f"{self.folder}/key"
+        self.directory = cleanup.enter_context(scratch_directory(machine, "/tmp", tool))
+        self.key = f"{self.directory}/key"
         self.cpu_count: int = machine.os("cpu_count")
         self._numbers = itertools.count()
 
     def new_path(self, suffix: str) -> str:
-        return f"{self.folder}/{next(self._numbers)}.{suffix}"
+        return f"{self.directory}/{next(self._numbers)}.{suffix}"
 
     def spawn(self, command: Sequence[object], **options: Any) -> Process:
         try:
@@ -147,8 +147,8 @@ class Testbed:
 
     @contextmanager
     def new_file(self, parent: str, mebibytes: int) -> Iterator[str]:
-        """A backing file with every block written, in a folder of its own."""
-        with scratch_folder(self.server.machine, parent) as folder:
-            self.server.run("dd", "if=/dev/zero", f"of={folder}/disk", "bs=1M",
+        """A backing file with every block written, in a directory of its own."""
+        with scratch_directory(self.server.machine, parent) as directory:
+            self.server.run("dd", "if=/dev/zero", f"of={directory}/disk", "bs=1M",
                             f"count={mebibytes}", "conv=fsync")
-            yield f"{folder}/disk"
+            yield f"{directory}/disk"

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-FOLDER = Path(__file__).parent / "jobs"
+DIRECTORY = Path(__file__).parent / "jobs"
 UNITS = {"k": 1 << 10, "m": 1 << 20}
 
 
 def job_names() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.fio"))
+    return sorted(path.stem for path in DIRECTORY.glob("*.fio"))
 
 
 def read_options(path: Path) -> dict[str, str]:
@@ -30,7 +30,7 @@ class Job:
 
     @property
     def options(self) -> dict[str, str]:
-        return read_options(FOLDER / f"{self.name}.fio")
+        return read_options(DIRECTORY / f"{self.name}.fio")
 
     @property
     def direction(self) -> str:

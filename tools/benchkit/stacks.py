@@ -45,12 +45,12 @@ class Build:
     """One build of our programs, with any flags that a run adds to their defaults."""
 
     label: str
-    folder: str | None  # None: on the PATH
+    directory: str | None  # None: on the PATH
     server_flags: tuple[str, ...] = ()
     client_flags: tuple[str, ...] = ()
 
     def program(self, role: str) -> str:
-        return f"{self.folder}/rdma-nbd-{role}" if self.folder else f"rdma-nbd-{role}"
+        return f"{self.directory}/rdma-nbd-{role}" if self.directory else f"rdma-nbd-{role}"
 
 
 @dataclass
@@ -126,11 +126,11 @@ class NvmeOf(Stack):
     def _export(bed: Testbed, file: str, name: str, cleanup: ExitStack) -> None:
         machine = bed.server.machine
 
-        def create(folder: str, **attributes: object) -> None:
-            machine.os("mkdir", folder)
-            cleanup.callback(machine.os, "rmdir", folder)
+        def create(directory: str, **attributes: object) -> None:
+            machine.os("mkdir", directory)
+            cleanup.callback(machine.os, "rmdir", directory)
             for attribute, value in attributes.items():
-                machine.write(f"{folder}/{attribute}", f"{value}\n", offset=0)
+                machine.write(f"{directory}/{attribute}", f"{value}\n", offset=0)
 
         bed.server.load_module("nvmet_rdma")
         if not machine.exists(NVMET):

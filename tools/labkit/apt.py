@@ -1,4 +1,4 @@
-"""Unpacks Debian's packages into a folder. Nothing is installed."""
+"""Unpacks Debian's packages into a directory. Nothing is installed."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ APT::Default-Release "{preferred}";
 APT::Update::Error-Mode "any";
 APT::Get::AllowUnauthenticated "false";
 Acquire::AllowInsecureRepositories "false";
-Dir::Etc::SourceList "{folder}/sources.list";
-Dir::Etc::SourceParts "{folder}/empty";
+Dir::Etc::SourceList "{directory}/sources.list";
+Dir::Etc::SourceParts "{directory}/empty";
 Dir::Etc::Preferences "/dev/null";
-Dir::Etc::PreferencesParts "{folder}/empty";
-Dir::State::Lists "{folder}/lists";
+Dir::Etc::PreferencesParts "{directory}/empty";
+Dir::State::Lists "{directory}/lists";
 Dir::State::status "/dev/null";
-Dir::Cache "{folder}";
+Dir::Cache "{directory}";
 """
 
 
@@ -44,13 +44,13 @@ class Apt:
             return []
         return re.findall(r"Depends: (\S+)", listing)
 
-    def unpack(self, packages: Sequence[str], folder: Path) -> None:
-        output_of("apt-get", *self._options, "download", *packages, cwd=folder)
-        for archive in list(folder.glob("*.deb")):
-            output_of("dpkg-deb", "--extract", archive, folder)
+    def unpack(self, packages: Sequence[str], directory: Path) -> None:
+        output_of("apt-get", *self._options, "download", *packages, cwd=directory)
+        for archive in list(directory.glob("*.deb")):
+            output_of("dpkg-deb", "--extract", archive, directory)
             archive.unlink()
-        if not (folder / "lib").exists():
-            (folder / "lib").symlink_to("usr/lib")
+        if not (directory / "lib").exists():
+            (directory / "lib").symlink_to("usr/lib")
 
 
 def debian_mirror() -> str:
@@ -70,14 +70,14 @@ def open_apt(backports: bool) -> Iterator[Apt]:
         return
     mirror = debian_mirror()
     with tempfile.TemporaryDirectory(prefix="rdma-nbd-apt-") as scratch:
-        folder = Path(scratch)
-        (folder / "empty").mkdir()
-        (folder / "lists" / "partial").mkdir(parents=True)
-        (folder / "sources.list").write_text("".join(
+        directory = Path(scratch)
+        (directory / "empty").mkdir()
+        (directory / "lists" / "partial").mkdir(parents=True)
+        (directory / "sources.list").write_text("".join(
             f"deb [arch=amd64 signed-by={KEYRING}] {mirror} {suite} main\n"
             for suite in (RELEASE, BACKPORTS)))
-        (folder / "apt.conf").write_text(SETTINGS.format(folder=folder, preferred=BACKPORTS))
-        option = f"--config-file={folder}/apt.conf"
+        (directory / "apt.conf").write_text(SETTINGS.format(directory=directory, preferred=BACKPORTS))
+        option = f"--config-file={directory}/apt.conf"
         try:
             output_of("apt-get", option, "update")
         except LabError as error:

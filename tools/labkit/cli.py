@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
                     "changes to them are forgotten.",
         epilog=f"Exits with the command's status, or {LAB_FAILED} if the lab itself failed.")
     parser.add_argument("--kernel", default=DEFAULT_VERSION, metavar="VERSION",
-                        help=f"{', '.join(PACKAGES)} or a folder (default: %(default)s)")
+                        help=f"{', '.join(PACKAGES)} or a directory (default: %(default)s)")
     parser.add_argument("--fabric", choices=FABRICS, default="rxe",
                         help="Soft-RoCE or Soft-iWARP (default: %(default)s)")
     parser.add_argument("--cpus", type=int, default=2, metavar="N", help="default: %(default)s")
@@ -39,8 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--disk", type=Path, action="append", metavar="FILE",
                         help="an image for /dev/vda, /dev/vdb...; created if missing "
                              "(default: one blank disk)")
-    parser.add_argument("--share", type=Path, action="append", default=[], metavar="FOLDER",
-                        help="let the guest really write to this folder")
+    parser.add_argument("--share", type=Path, action="append", default=[], metavar="DIRECTORY",
+                        help="let the guest really write to this directory")
     parser.add_argument("--systemd", action="store_true", help="boot with systemd and udev")
     parser.add_argument("--timeout", type=float, metavar="SECONDS",
                         help="give up on the command after this long")
@@ -52,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
         del options.command[0]
     for share in options.share:
         if not share.is_dir():
-            parser.error(f"--share {share}: no such folder; create it first")
+            parser.error(f"--share {share}: no such directory; create it first")
     return options
 
 

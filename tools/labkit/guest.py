@@ -41,7 +41,7 @@ class Guest(Machine):
         """
         `fabric` is "rxe" for Soft-RoCE or "siw" for Soft-iWARP, and names its RDMA devices.
         `number` is the last part of its addresses. `disks` become /dev/vda and so on, and keep
-        their contents across a power-off; None stands for a blank one. `shares` are host folders
+        their contents across a power-off; None stands for a blank one. `shares` are host directories
         that it may write to. `modules` are loaded at boot, which is faster than modprobe later.
         `systemd` makes the host's systemd its init. `terminal` joins /dev/hvc0 to our stdin and
         stdout. Without `parallel`, emulated CPUs take turns on one host thread: a little slower on
@@ -64,10 +64,10 @@ class Guest(Machine):
         self._terminal = terminal
         self._parallel = parallel
         self._scratch = tempfile.TemporaryDirectory(prefix="rdma-nbd-lab-")
-        self._folder = Path(self._scratch.name)
-        self._log = self._folder / "console"
+        self._directory = Path(self._scratch.name)
+        self._log = self._directory / "console"
         self._log.touch()
-        self._disks = [disk or self._folder / f"disk{index}" for index, disk in enumerate(disks)]
+        self._disks = [disk or self._directory / f"disk{index}" for index, disk in enumerate(disks)]
         for disk in self._disks:
             if not disk.exists():
                 disk.touch()
@@ -116,7 +116,7 @@ class Guest(Machine):
         """Starts booting without waiting, for guests that boot side by side. Call `boot` next."""
         self.power_off()
         modules = self._boot_modules()
-        (self._folder / "initramfs").write_bytes(initramfs.build(self.kernel, modules, {
+        (self._directory / "initramfs").write_bytes(initramfs.build(self.kernel, modules, {
             "name": self.name,
             "fabric": self.fabric,
             "init": self._init,
@@ -156,7 +156,7 @@ class Guest(Machine):
     def _arguments(self) -> list[str]:
         arguments = [
             *self._size, "-kernel", str(self.kernel.image), "-append", KERNEL_OPTIONS,
-            "-initrd", str(self._folder / "initramfs"),
+            "-initrd", str(self._directory / "initramfs"),
             "-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,"
                        "multidevs=remap"]
         for index, share in enumerate(self._shares):

@@ -6,10 +6,10 @@
 #   init                  "systemd", or "shell" for no init system
 #   fabric                "rxe" or "siw"
 #   modules               files to load, in order
-#   module_folder         where on the host the other modules are
+#   module_directory         where on the host the other modules are
 #   addresses             one for each network interface
 #   checkout, directory   the project, and where commands start
-#   shares                host folders to mount writable, one a line
+#   shares                host directories to mount writable, one a line
 set -eu
 /busybox mkdir -p /bin /proc /host /changes /new
 /busybox mount -t proc proc /proc
@@ -34,21 +34,21 @@ mount_root() {
 	ln -s fd/0 /new/dev/stdin
 	ln -s fd/1 /new/dev/stdout
 	ln -s fd/2 /new/dev/stderr
-	mount --bind "/host$module_folder" /new/usr/lib/modules
+	mount --bind "/host$module_directory" /new/usr/lib/modules
 }
 
-mount_host_folders() {
+mount_host_directories() {
 	# The mounts above hide whatever the host keeps under /run and /dev.
-	for folder in "$checkout" "$directory"; do
-		if [ ! -d "/new$folder" ]; then
-			mkdir -p "/new$folder"
-			mount --bind "/host$folder" "/new$folder"
+	for directory in "$checkout" "$directory"; do
+		if [ ! -d "/new$directory" ]; then
+			mkdir -p "/new$directory"
+			mount --bind "/host$directory" "/new$directory"
 		fi
 	done
 	number=0
-	echo "$shares" | while read -r folder && [ -n "$folder" ]; do
-		mkdir -p "/new$folder"
-		mount -t 9p -o $plan9 "share$number" "/new$folder"
+	echo "$shares" | while read -r directory && [ -n "$directory" ]; do
+		mkdir -p "/new$directory"
+		mount -t 9p -o $plan9 "share$number" "/new$directory"
 		number=$((number + 1))
 	done
 }
@@ -60,8 +60,8 @@ take_own_identity() {
 	echo "$machine_id" >/new/etc/machine-id
 	echo "$name" >/new/etc/hostname
 	printf '127.0.0.1 localhost\n::1 localhost\n%s %s\n' "${addresses%% *}" "$name" >/new/etc/hosts
-	for folder in /new/etc/rdma-nbd /new/var/lib/rdma-nbd; do
-		[ ! -d $folder ] || mount -t tmpfs -o mode=755 tmpfs $folder
+	for directory in /new/etc/rdma-nbd /new/var/lib/rdma-nbd; do
+		[ ! -d $directory ] || mount -t tmpfs -o mode=755 tmpfs $directory
 	done
 }
 
@@ -84,9 +84,9 @@ start_network() {
 # None of the host's own services or mounts; and an agent that lasts through a shutdown.
 prepare_systemd() {
 	rm -f /new/.dockerenv /new/etc/fstab /new/etc/crypttab
-	for folder in /new/etc/systemd/system /new/etc/init.d; do
-		mkdir -p $folder
-		mount -t tmpfs -o mode=755 tmpfs $folder
+	for directory in /new/etc/systemd/system /new/etc/init.d; do
+		mkdir -p $directory
+		mount -t tmpfs -o mode=755 tmpfs $directory
 	done
 	# The checkout may be under /tmp, which systemd would empty.
 	mkdir -p /new/etc/tmpfiles.d /new/etc/udev/rules.d
@@ -135,7 +135,7 @@ for module in $modules; do
 	insmod "/$module" || echo "lab: did not load $module"
 done
 mount_root
-mount_host_folders
+mount_host_directories
 take_own_identity
 start_network
 start_other_cpus

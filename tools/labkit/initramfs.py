@@ -14,7 +14,7 @@ HERE = Path(__file__).resolve().parent
 
 def build(kernel: Kernel, modules: dict[str, bytes], settings: dict[str, str]) -> bytes:
     """`modules` are loaded in order. `settings` become the variables that init.sh describes."""
-    settings = {**settings, "modules": " ".join(modules), "module_folder": str(kernel.modules)}
+    settings = {**settings, "modules": " ".join(modules), "module_directory": str(kernel.modules)}
     files = {
         "init": (HERE / "init.sh").read_bytes(),
         "busybox": Path(find_program("busybox")).read_bytes(),

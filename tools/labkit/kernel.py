@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Sequence
 
 from .apt import BACKPORTS, Apt, open_apt
-from .cache import cache_folder, cached
+from .cache import cache_directory, cached
 from .errors import LabError
 from .programs import output_of
 
@@ -27,13 +27,13 @@ CHECKSUM_MODULES = ["crc32_generic", "crc32c_generic"]
 
 class Kernel:
     def __init__(self, version: str) -> None:
-        """`version` is a key of PACKAGES, or a folder that holds an unpacked kernel package."""
+        """`version` is a key of PACKAGES, or a directory that holds an unpacked kernel package."""
         if version in PACKAGES:
-            self.root = cached(f"linux-{version}", lambda folder: fetch(version, folder))
+            self.root = cached(f"linux-{version}", lambda directory: fetch(version, directory))
         elif list(Path(version).glob("boot/vmlinuz-*")):
             self.root = Path(version).resolve()
         else:
-            raise LabError(f"unknown kernel '{version}'; give {', '.join(PACKAGES)}, or a folder "
+            raise LabError(f"unknown kernel '{version}'; give {', '.join(PACKAGES)}, or a directory "
                            "with boot/vmlinuz-* and lib/modules")
         self.is_backport = version == "backports"
         self.image = next(self.root.glob("boot/vmlinuz-*"))
@@ -54,26 +54,26 @@ class Kernel:
                 for path in paths}
 
 
-def fetch(version: str, folder: Path) -> None:
+def fetch(version: str, directory: Path) -> None:
     if not shutil.which("apt-cache"):
         raise LabError(f"the lab fetches its kernel with apt, which is missing; unpack Debian's "
-                       f"package of that kernel as {cache_folder()}/linux-{version}")
+                       f"package of that kernel as {cache_directory()}/linux-{version}")
     with open_apt(backports=version == "backports") as apt:
         release = find_release(apt, version)
         image = f"linux-image-{release}"
-        print(f"lab: downloading {image} into {folder.parent}, once; it is not installed",
+        print(f"lab: downloading {image} into {directory.parent}, once; it is not installed",
               file=sys.stderr)
         # Newer kernels come in several packages.
         parts = [name for name in apt.dependencies(image) if name.endswith(release)]
         try:
-            apt.unpack([image, *parts], folder)
+            apt.unpack([image, *parts], directory)
         except LabError as error:
             raise LabError(f"{error}; run `apt-get update` as root and try again") from None
     # They also leave it to their installation to fill /boot.
-    if not (link := folder / "boot" / f"vmlinuz-{release}").exists():
+    if not (link := directory / "boot" / f"vmlinuz-{release}").exists():
         link.parent.mkdir(exist_ok=True)
         link.symlink_to(f"../lib/modules/{release}/vmlinuz")
-    output_of("depmod", "-b", folder, release)
+    output_of("depmod", "-b", directory, release)
 
 
 def find_release(apt: Apt, version: str) -> str:
@@ -82,6 +82,6 @@ def find_release(apt: Apt, version: str) -> str:
         if name.startswith(wanted):
             return name.removeprefix("linux-image-")
     if version == "backports":
-        raise LabError(f"{BACKPORTS} has no {PACKAGES[version]}; give a folder with a kernel")
+        raise LabError(f"{BACKPORTS} has no {PACKAGES[version]}; give a directory with a kernel")
     raise LabError(f"apt knows no Linux {version} ({PACKAGES[version]}); enable Debian 12's "
                    "security updates and run `apt-get update` as root")

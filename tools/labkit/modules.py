@@ -23,7 +23,7 @@ OLDER_COMPILER = ["CC=gcc-12", "CONFIG_CC_HAS_MIN_FUNCTION_ALIGNMENT="]
 
 class Module(NamedTuple):
     name: str
-    source: str  # in the kernel's tree: a folder with its own Makefile, or one C file
+    source: str  # in the kernel's tree: a directory with its own Makefile, or one C file
     setting: str
 
 
@@ -32,9 +32,9 @@ SIW = Module("siw", "drivers/infiniband/sw/siw", "CONFIG_RDMA_SIW=m")
 
 def built_module(kernel: Kernel, module: Module) -> Path:
     version = package_version(kernel)
-    folder = cached(f"{module.name}-{kernel.release}-{version}",
+    directory = cached(f"{module.name}-{kernel.release}-{version}",
                     lambda into: build(kernel, version, module, into))
-    return folder / f"{module.name}.ko"
+    return directory / f"{module.name}.ko"
 
 
 def needed_modules(module: Path) -> list[str]:
@@ -49,8 +49,8 @@ def package_version(kernel: Kernel) -> str:
     return found[1].decode()
 
 
-def build(kernel: Kernel, version: str, module: Module, folder: Path) -> None:
-    print(f"lab: building {module.name} for Linux {kernel.release} into {folder.parent}, once",
+def build(kernel: Kernel, version: str, module: Module, directory: Path) -> None:
+    print(f"lab: building {module.name} for Linux {kernel.release} into {directory.parent}, once",
           file=sys.stderr)
     # Not in the cache, whose path may hold a space: the kernel's makefiles cannot take one.
     with tempfile.TemporaryDirectory(prefix="rdma-nbd-module-") as scratch:
@@ -60,7 +60,7 @@ def build(kernel: Kernel, version: str, module: Module, folder: Path) -> None:
             run_tools_on_own_libc(root)
         source = unpack_source(root, module)
         compile_module(kernel, root, module, source)
-        shutil.copy(source / f"{module.name}.ko", folder)
+        shutil.copy(source / f"{module.name}.ko", directory)
 
 
 def download(kernel: Kernel, version: str, root: Path) -> None:
@@ -90,7 +90,7 @@ def run_tools_on_own_libc(root: Path) -> None:
 
 
 def unpack_source(root: Path, module: Module) -> Path:
-    """Returns the folder to build in. tar stops reading once it has the module's files."""
+    """Returns the directory to build in. tar stops reading once it has the module's files."""
     archive = next(root.glob("usr/src/linux-source-*.tar.xz"))
     member = f"{archive.name.removesuffix('.tar.xz')}/{module.source}"
     output_of("tar", "--extract", "--use-compress-program=xz -T0", "--occurrence", "--file",

@@ -35,7 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--server", metavar="HOST", help="as ssh knows it; the login must be root")
     add("--client", metavar="HOST")
     add("--ssh", type=shlex.split, default=SSH, metavar="COMMAND", help=f"default: {SSH}")
-    add("--binaries", metavar="FOLDER",
+    add("--binaries", metavar="DIRECTORY",
         help="of our two programs (default: build/bin; on two hosts, the PATH)")
     add("--short", action="store_true", help="move only a little data in each step")
     add("--only", default="", metavar="TEXT", help="take only the steps with this in their name")

@@ -20,8 +20,8 @@ def read_line(host: Host, path: str) -> str:
         return ""
 
 
-def names_in(host: Host, folder: str) -> list[str]:
-    return sorted(host.machine.os("listdir", folder)) if host.machine.exists(folder) else []
+def names_in(host: Host, directory: str) -> list[str]:
+    return sorted(host.machine.os("listdir", directory)) if host.machine.exists(directory) else []
 
 
 def link_name(host: Host, path: str) -> str:
@@ -29,8 +29,8 @@ def link_name(host: Host, path: str) -> str:
 
 
 def has_program(host: Host, program: str) -> bool:
-    return any(host.machine.exists(str(PurePath(folder, program)))
-               for folder in host.machine.os("get_exec_path"))
+    return any(host.machine.exists(str(PurePath(directory, program)))
+               for directory in host.machine.os("get_exec_path"))
 
 
 def kernel_release(host: Host) -> str:
@@ -46,15 +46,15 @@ def describe_system(host: Host) -> str:
     return ", ".join([*names, host.run("uname", "-m").strip(), f"{host.cpu_count} CPUs"])
 
 
-def describe_model(host: Host, folder: str) -> str:
-    vendor, part = (read_line(host, f"{folder}/device/{name}") for name in ("vendor", "device"))
-    if not vendor or "virtual" in host.machine.os("readlink", folder):
-        return f"not a PCI card ({read_line(host, f'{folder}/node_desc')})"
-    words = [f"PCI {vendor[2:]}:{part[2:]}", read_line(host, f"{folder}/hca_type"),
-             read_line(host, f"{folder}/board_id"),
-             "a virtual function" * host.machine.exists(f"{folder}/device/physfn")]
+def describe_model(host: Host, directory: str) -> str:
+    vendor, part = (read_line(host, f"{directory}/device/{name}") for name in ("vendor", "device"))
+    if not vendor or "virtual" in host.machine.os("readlink", directory):
+        return f"not a PCI card ({read_line(host, f'{directory}/node_desc')})"
+    words = [f"PCI {vendor[2:]}:{part[2:]}", read_line(host, f"{directory}/hca_type"),
+             read_line(host, f"{directory}/board_id"),
+             "a virtual function" * host.machine.exists(f"{directory}/device/physfn")]
     if has_program(host, "lspci"):
-        line = host.spawn(["lspci", "-s", link_name(host, f"{folder}/device")])
+        line = host.spawn(["lspci", "-s", link_name(host, f"{directory}/device")])
         line.wait()
         words.insert(0, line.stdout.partition(": ")[2].strip())
     return ", ".join(filter(None, words))
@@ -62,11 +62,11 @@ def describe_model(host: Host, folder: str) -> str:
 
 def describe_driver(host: Host, device: str) -> str:
     """A software device has no link to its driver, and is known by its description."""
-    folder = f"{DEVICES}/{device}"
+    directory = f"{DEVICES}/{device}"
     software = {"rxe": "rdma_rxe", "Software iWARP stack": "siw"}
-    module = (software.get(read_line(host, f"{folder}/node_desc"))
-              or link_name(host, f"{folder}/device/driver/module")
-              or link_name(host, f"{folder}/device/driver"))
+    module = (software.get(read_line(host, f"{directory}/node_desc"))
+              or link_name(host, f"{directory}/device/driver/module")
+              or link_name(host, f"{directory}/device/driver"))
     if not module:
         return "unknown"
     is_foreign = "O" in read_line(host, f"/sys/module/{module}/taint")
@@ -75,12 +75,12 @@ def describe_driver(host: Host, device: str) -> str:
 
 
 def describe_card(host: Host, device: str) -> list[tuple[str, str]]:
-    folder = f"{DEVICES}/{device}"
+    directory = f"{DEVICES}/{device}"
     ports = [(f"port {port}", ", ".join(
-        read_line(host, f"{folder}/ports/{port}/{name}").split(": ")[-1]
-        for name in ("state", "link_layer", "rate"))) for port in names_in(host, f"{folder}/ports")]
-    return [("card", f"{device}: {describe_model(host, folder)}"),
-            ("firmware", read_line(host, f"{folder}/fw_ver") or "none"),
+        read_line(host, f"{directory}/ports/{port}/{name}").split(": ")[-1]
+        for name in ("state", "link_layer", "rate"))) for port in names_in(host, f"{directory}/ports")]
+    return [("card", f"{device}: {describe_model(host, directory)}"),
+            ("firmware", read_line(host, f"{directory}/fw_ver") or "none"),
             ("driver", describe_driver(host, device)), *ports]
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchkit.hosts import Host, scratch_folder
+from benchkit.hosts import Host, scratch_directory
 from benchkit.stacks import Build, bracketed
 from labkit import Process
 
@@ -75,13 +75,13 @@ class Rig(ExitStack):
     def new_image(self, mebibytes: int) -> str:
         """In memory and allocated, as one-sided writes need."""
         server = self.site.server
-        folder = self._last.enter_context(scratch_folder(server.machine, "/dev/shm", "qualify"))
-        self.run(server, "fallocate", "-l", f"{mebibytes}M", f"{folder}/disk")
-        return f"{folder}/disk"
+        directory = self._last.enter_context(scratch_directory(server.machine, "/dev/shm", "qualify"))
+        self.run(server, "fallocate", "-l", f"{mebibytes}M", f"{directory}/disk")
+        return f"{directory}/disk"
 
 
 class Daemon:
-    """One of our programs, with a state folder and a control socket of its own."""
+    """One of our programs, with a state directory and a control socket of its own."""
 
     process: Process
 

@@ -39,7 +39,7 @@ def check_host(site: Site, name: str, host: Host) -> None:
     for role in "server", "client":
         if not facts.has_program(host, site.build.program(role)):
             raise LabError(f"{name}: there is no {site.build.program(role)}; run 'make' (for two "
-                           "hosts, 'make install' on each), or give their folder as BINARIES=")
+                           "hosts, 'make install' on each), or give their directory as BINARIES=")
     if host is site.client and not facts.has_program(host, "fio"):
         raise LabError(f"{name}: there is no fio; install it")
 

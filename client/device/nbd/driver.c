@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "client/device/device.h"
-#include "client/nbd/handshake.h"
 #include "client/device/nbd/netlink.h"
+#include "client/nbd/handshake.h"
 #include "client/nbd/socket.h"
 #include "common/base/log.h"
 
@@ -99,7 +99,7 @@ static struct nbd_netlink_device describe(const struct nbd_binding *state, uint6
 		.size = round_down(size, binding->sector_bytes),
 		.block_bytes = binding->sector_bytes,
 		.flags = nbd_export_flags(binding->volume, &(struct nbd_terms){0}),
-		.dead_seconds = min_u64(max_u64(binding->patience / SECOND, DEAD_SECONDS_MIN),
+		.dead_seconds = min_u64(max_u64(binding->timeout / SECOND, DEAD_SECONDS_MIN),
 					DEAD_SECONDS_MAX),
 	};
 }
@@ -204,20 +204,20 @@ static void on_hang_up(struct watch *watch, unsigned events)
 	struct binding *binding = container_of(watch, struct nbd_binding, hang_up)->binding;
 
 	watch_stop(watch);
-	loop_post(binding->home, &binding->ended);
+	loop_post(binding->main_loop, &binding->ended);
 }
 
 static void serve(struct binding *binding)
 {
 	struct nbd_binding *state = binding->state;
 	struct error error;
-	int err =
-		nbd_listener_start(binding->home, binding->volume, NULL, &state->listener, &error);
+	int err = nbd_listener_start(binding->main_loop, binding->volume, NULL, &state->listener,
+				     &error);
 
 	assert(err == 0); /* only a named socket can fail */
 	nbd_listener_adopt(state->listener, state->listener_fd);
 	state->hang_up.ready = on_hang_up;
-	watch_start(&state->hang_up, binding->home, binding->carried_fd, POLLRDHUP);
+	watch_start(&state->hang_up, binding->main_loop, binding->carried_fd, POLLRDHUP);
 }
 
 static struct nbd_listener *dissolve(struct binding *binding)

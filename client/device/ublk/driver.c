@@ -14,7 +14,7 @@ enum {
 	SECTORS_WITHOUT_DATA_MAX = 1 << 21, /* 1 GiB for each discard or zeroing */
 	RECOVERY_TRIES = 2000,
 	RECOVERY_PAUSE_US = 20 * 1000,
-	QUIESCE_PATIENCE_MS = 5000,
+	QUIESCE_TIMEOUT_MS = 5000,
 	QUIESCE_PAUSE_US = 5 * 1000,
 };
 
@@ -201,7 +201,7 @@ static void dissolve(struct ublk_binding *state)
 		ublk_queue_close(&state->queues[i]);
 	fd_close(&state->fd);
 	if (state->released != NULL)
-		loop_post(state->binding->home, state->released);
+		loop_post(state->binding->main_loop, state->released);
 	free(state);
 }
 
@@ -213,7 +213,7 @@ static void on_all_ended(struct task *task)
 	if (state->released != NULL)
 		dissolve(state);
 	else if (state->suspended == NULL)
-		loop_post(state->binding->home, &state->binding->ended);
+		loop_post(state->binding->main_loop, &state->binding->ended);
 }
 
 static void on_queue_ended(struct ublk_queue *queue)
@@ -221,7 +221,7 @@ static void on_queue_ended(struct ublk_queue *queue)
 	struct ublk_binding *state = queue->owner;
 
 	if (--state->running_count == 0)
-		loop_post(state->binding->home, &state->all_ended);
+		loop_post(state->binding->main_loop, &state->all_ended);
 }
 
 static int open_queues(struct ublk_binding *state, struct error *error)
@@ -344,13 +344,13 @@ static void release(struct binding *binding, struct task *done)
 /* A tag that had a request is called off only by a later quiesce, once that is answered. */
 static int quiesce_all_tags(const struct ublk_binding *state)
 {
-	uint64_t deadline = clock_now() + QUIESCE_PATIENCE_MS * MILLISECOND;
+	uint64_t deadline = clock_now() + QUIESCE_TIMEOUT_MS * MILLISECOND;
 
 	while (state->running_count > 0) {
 		if (clock_now() >= deadline)
 			return -EBUSY;
 
-		int err = ublk_quiesce(state->info.index, QUIESCE_PATIENCE_MS);
+		int err = ublk_quiesce(state->info.index, QUIESCE_TIMEOUT_MS);
 
 		if (err < 0)
 			return err;
@@ -374,7 +374,7 @@ static void quiesce(struct job *job)
 	else if (err == -EBUSY)
 		log_warning("%s still has requests in flight after %ds, so they will be issued "
 			    "again; check the server and its disk",
-			    path.text, QUIESCE_PATIENCE_MS / 1000);
+			    path.text, QUIESCE_TIMEOUT_MS / 1000);
 	else
 		log_warning("the kernel refuses to quiesce %s (%s), so requests in flight will be "
 			    "issued again; see dmesg",
@@ -385,7 +385,7 @@ static void on_quiesced(struct job *job)
 {
 	struct ublk_binding *state = container_of(job, struct ublk_binding, quiesce);
 
-	loop_post(state->binding->home, state->suspended);
+	loop_post(state->binding->main_loop, state->suspended);
 }
 
 /* The kernel issues again whatever the old program had taken, and has not answered. */
@@ -397,12 +397,12 @@ static void suspend(struct binding *binding, struct task *done)
 		log_info(
 			"requests in flight will be issued again; a device can be quiesced only if "
 			"this version or a later one attached it, on Linux 6.16 or later");
-		loop_post(binding->home, done);
+		loop_post(binding->main_loop, done);
 		return;
 	}
 	state->suspended = done;
 	state->quiesce = (struct job){.work = quiesce, .done = on_quiesced};
-	loop_offload(binding->home, &state->quiesce);
+	loop_offload(binding->main_loop, &state->quiesce);
 }
 
 const struct block_driver ublk_driver = {

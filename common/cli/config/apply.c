@@ -23,16 +23,16 @@ int command_words_find(const struct command_words *words, const char *name)
 int config_absolute_path(struct config_files *files, const char *path, const char **absolute,
 			 struct error *error)
 {
-	char folder[PATH_MAX] = "";
+	char directory[PATH_MAX] = "";
 
 	*absolute = path;
 	if (path[0] == '/')
 		return 0;
-	if (getcwd(folder, sizeof(folder)) == NULL)
+	if (getcwd(directory, sizeof(directory)) == NULL)
 		return error_set(error, -errno,
-				 "cannot name the current folder: %s; give the whole path of %s",
+				 "cannot name the current directory: %s; give the whole path of %s",
 				 strerror(errno), path);
-	*absolute = config_files_format(files, "%s/%s", folder, path);
+	*absolute = config_files_format(files, "%s/%s", directory, path);
 	return 0;
 }
 

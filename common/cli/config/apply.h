@@ -1,8 +1,8 @@
 /* Gives a config file's settings to the tables that serve the command line. */
 #pragma once
 
-#include "common/cli/options.h"
 #include "common/cli/config/config_file.h"
+#include "common/cli/options.h"
 
 /* The words of a command line. Its flags win over a file. */
 struct command_words {
@@ -16,7 +16,7 @@ int command_words_find(const struct command_words *words, const char *name);
 /*
  * Sets every option but those in `flags`, which may be NULL. Settings borrow their text from
  * `files`. Each entry is left as a flag would spell it: switches on or off, and paths, which are
- * relative to their file's folder, complete.
+ * relative to their file's directory, complete.
  */
 int config_apply(struct config_files *files, const struct config_section *section,
 		 const struct option_group *groups, const struct command_words *flags,

@@ -108,15 +108,16 @@ static int is_drop_in(const struct dirent *entry)
 
 int config_files_read_drop_ins(struct config_files *files, const char *path, struct error *error)
 {
-	const char *folder = config_files_format(files, "%s.d", path);
+	const char *directory = config_files_format(files, "%s.d", path);
 	struct dirent **entries;
-	int count = scandir(folder, &entries, is_drop_in, alphasort);
+	int count = scandir(directory, &entries, is_drop_in, alphasort);
 	int err = 0;
 
 	if (count < 0)
-		return errno == ENOENT ? 0 : cannot_read(folder, error);
+		return errno == ENOENT ? 0 : cannot_read(directory, error);
 	for (int i = 0; i < count; i++) {
-		const char *file = config_files_format(files, "%s/%s", folder, entries[i]->d_name);
+		const char *file =
+			config_files_format(files, "%s/%s", directory, entries[i]->d_name);
 
 		if (err == 0)
 			err = config_files_read(files, file, error);

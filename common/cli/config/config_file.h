@@ -46,7 +46,7 @@ char *config_files_format(struct config_files *files, const char *format, ...) P
 int config_files_read(struct config_files *files, const char *path, struct error *error);
 int config_files_parse(struct config_files *files, const char *path, const void *bytes, size_t size,
 		       struct error *error);
-/* Those of PATH.d whose names end in .conf, in byte order. The folder may be missing. */
+/* Those of PATH.d whose names end in .conf, in byte order. The directory may be missing. */
 int config_files_read_drop_ins(struct config_files *files, const char *path, struct error *error);
 
 /* Puts "FILE:LINE: " in front of the sentence, and gives -EINVAL. */

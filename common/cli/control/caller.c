@@ -23,7 +23,7 @@ json_object *request_create(const char *name)
 {
 	json_object *request = json_object_new_object();
 
-	fields_put_text(request, "request", name);
+	state_json_put_text(request, "request", name);
 	return request;
 }
 
@@ -193,7 +193,7 @@ int caller_find_all(const struct caller *caller, struct socket_paths *list, stru
 		*list = (struct socket_paths){allocate(sizeof(*list->paths)), 1};
 		text_copy(list->paths->text, sizeof(list->paths->text), caller->control);
 	} else {
-		err = control_folder_list(caller->role, list, error);
+		err = control_directory_list(caller->role, list, error);
 	}
 	for (unsigned i = 0; i < list->count; i++)
 		if (caller->selector == NULL || is_selected(caller, list->paths[i].text))

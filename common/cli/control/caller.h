@@ -1,15 +1,15 @@
 /* The other end of the control socket: for commands that talk to a running program. All block. */
 #pragma once
 
-#include "common/cli/options.h"
 #include "common/cli/control/directory.h"
+#include "common/cli/options.h"
 #include "common/state/state_json.h"
 
 #define CALLER_STATUS_TIMEOUT (10 * SECOND)
 
 struct caller {
 	const char *role;     /* "server" or "client" */
-	const char *control;  /* --control, or NULL to look in the runtime folder */
+	const char *control;  /* --control, or NULL to look in the runtime directory */
 	const char *selector; /* a pid, or a status field such as the device; or NULL for any */
 	uint64_t timeout;
 };

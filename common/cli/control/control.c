@@ -50,7 +50,7 @@ static void call_end(struct control_call *call)
 	struct control *control = call->control;
 
 	if (control->call_count == CONTROL_CALLS_MAX)
-		timer_start(&control->accept_timer, control->home, 0);
+		timer_start(&control->accept_timer, control->main_loop, 0);
 	call_free(call);
 }
 
@@ -71,7 +71,7 @@ static void call_write(struct control_call *call)
 
 static void call_reply(struct control_call *call, const char *name, json_object *value)
 {
-	struct loop *home = call->control->home;
+	struct loop *main_loop = call->control->main_loop;
 
 	assert(call->state != CALL_WRITING);
 	call->state = CALL_WRITING;
@@ -79,8 +79,8 @@ static void call_reply(struct control_call *call, const char *name, json_object 
 	json_object_object_add(call->reply, name, value);
 	call->unsent = json_object_to_json_string_length(call->reply, JSON_C_TO_STRING_PLAIN,
 							 &call->unsent_bytes);
-	timer_start(&call->deadline, home, TRANSFER_TIMEOUT);
-	watch_start(&call->watch, home, call->fd, POLLOUT);
+	timer_start(&call->deadline, main_loop, TRANSFER_TIMEOUT);
+	watch_start(&call->watch, main_loop, call->fd, POLLOUT);
 	call_write(call);
 }
 
@@ -208,8 +208,8 @@ static void call_start(struct control *control, int fd)
 	call->deadline.expired = on_deadline;
 	list_append(&control->calls, &call->node);
 	control->call_count++;
-	timer_start(&call->deadline, control->home, TRANSFER_TIMEOUT);
-	watch_start(&call->watch, control->home, fd, POLLIN);
+	timer_start(&call->deadline, control->main_loop, TRANSFER_TIMEOUT);
+	watch_start(&call->watch, control->main_loop, fd, POLLIN);
 }
 
 /* Callers past the limit wait in the kernel's backlog. */
@@ -225,7 +225,7 @@ static void accept_calls(struct timer *timer)
 				LOG_LEVEL_WARNING,
 				"cannot take a call on the control socket: %s; check 'ulimit -n'",
 				strerror(errno));
-			timer_start(timer, control->home, ACCEPT_RETRY_DELAY);
+			timer_start(timer, control->main_loop, ACCEPT_RETRY_DELAY);
 		}
 		if (fd < 0)
 			return;
@@ -238,7 +238,7 @@ static void on_socket_ready(struct watch *watch, unsigned events)
 	accept_calls(&container_of(watch, struct control, watch)->accept_timer);
 }
 
-int control_open(struct control *control, struct loop *home, const char *path,
+int control_open(struct control *control, struct loop *main_loop, const char *path,
 		 const struct control_handler *handlers, void *context, struct error *error)
 {
 	uint64_t end = clock_now() + HANDOVER_TIME;
@@ -250,24 +250,24 @@ int control_open(struct control *control, struct loop *home, const char *path,
 		usleep(20 * 1000);
 	if (err < 0)
 		return err;
-	control->home = home;
+	control->main_loop = main_loop;
 	control->handlers = handlers;
 	control->context = context;
 	control->watch.ready = on_socket_ready;
 	control->accept_timer.expired = accept_calls;
 	list_init(&control->calls);
-	watch_start(&control->watch, home, control->socket.fd, POLLIN);
+	watch_start(&control->watch, main_loop, control->socket.fd, POLLIN);
 	return 0;
 }
 
 void control_close(struct control *control)
 {
-	if (control->home == NULL)
+	if (control->main_loop == NULL)
 		return;
 	list_for_each(call, &control->calls, struct control_call, node)
 		call_free(call);
 	timer_stop(&control->accept_timer);
 	watch_stop(&control->watch);
 	unix_socket_close(&control->socket);
-	control->home = NULL;
+	control->main_loop = NULL;
 }

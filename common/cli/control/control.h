@@ -1,5 +1,5 @@
 /*
- * The control socket, as a running program serves it on its home loop. A connection carries one
+ * The control socket, as a running program serves it on its main loop. A connection carries one
  * line of JSON, {"request": NAME, ...}, and one back: {"result": {...}} or {"error": SENTENCE}.
  */
 #pragma once
@@ -24,7 +24,7 @@ struct control_handler {
 };
 
 struct control {
-	struct loop *home; /* NULL while closed */
+	struct loop *main_loop; /* NULL while closed */
 	const struct control_handler *handlers;
 	void *context;
 	struct unix_socket socket;
@@ -35,7 +35,7 @@ struct control {
 };
 
 /* Blocks for a moment. `control` starts zeroed. */
-int control_open(struct control *control, struct loop *home, const char *path,
+int control_open(struct control *control, struct loop *main_loop, const char *path,
 		 const struct control_handler *handlers, void *context, struct error *error);
 /* Hangs up on calls that are unanswered, and frees them. Harmless if it is not open. */
 void control_close(struct control *control);

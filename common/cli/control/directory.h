@@ -1,4 +1,5 @@
-/* The user's runtime folder, with a socket ROLE-*.sock for each program: "server" or "client". */
+/* The user's runtime directory, with a socket ROLE-*.sock for each program: "server" or "client".
+ */
 #pragma once
 
 #include "common/base/error.h"
@@ -12,8 +13,8 @@ struct socket_paths {
 	unsigned count;
 };
 
-/* Creates the folder if need be, and names a socket for this process. */
-int control_folder_reserve(const char *role, struct socket_path *path, struct error *error);
+/* Creates the directory if need be, and names a socket for this process. */
+int control_directory_reserve(const char *role, struct socket_path *path, struct error *error);
 
 /* The sockets that are listened on, in order. Removes those that dead programs left. */
-int control_folder_list(const char *role, struct socket_paths *list, struct error *error);
+int control_directory_list(const char *role, struct socket_paths *list, struct error *error);

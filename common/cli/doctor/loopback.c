@@ -7,7 +7,7 @@
 
 struct end {
 	struct loopback *loopback;
-	struct channel channel;
+	struct ctrl_msgs msgs;
 	struct self_test *test;
 };
 
@@ -19,7 +19,7 @@ struct loopback {
 	struct wait_group closing;
 	struct timer deadline;
 	bool has_connected, has_finished;
-	struct link_facts facts;
+	struct link_info info;
 	int result;
 	struct error error;
 };
@@ -47,15 +47,15 @@ static void on_deadline(struct timer *timer)
 	       &error);
 }
 
-static void on_channel_failed(struct channel *channel, int code, const struct error *error)
+static void on_control_failed(struct ctrl_msgs *msgs, int code, const struct error *error)
 {
-	finish(container_of(channel, struct end, channel), code, error);
+	finish(container_of(msgs, struct end, msgs), code, error);
 }
 
-static int on_received(struct channel *channel, enum wire_type type, const void *message,
+static int on_received(struct ctrl_msgs *msgs, enum wire_type type, const void *message,
 		       size_t size, struct error *error)
 {
-	struct end *end = container_of(channel, struct end, channel);
+	struct end *end = container_of(msgs, struct end, msgs);
 
 	if (end->test != NULL)
 		return self_test_receive(end->test, type, message, error);
@@ -64,8 +64,7 @@ static int on_received(struct channel *channel, enum wire_type type, const void 
 				    : wire_violation(error, "a message out of turn");
 
 	if (err == 0)
-		end->test =
-			self_test_answer(&(struct self_test_setup){channel, finish, end}, message);
+		end->test = self_test_answer(&(struct self_test_setup){msgs, finish, end}, message);
 	return err;
 }
 
@@ -76,37 +75,38 @@ static void on_connected(void *context)
 
 	if (loopback->has_finished)
 		return;
-	channel_start(&end->channel);
+	ctrl_msg_start(&end->msgs);
 	if (end != &loopback->asker)
 		return;
 	loopback->has_connected = true;
-	loopback->facts = end->channel.link->facts;
-	end->test = self_test_ask(&(struct self_test_setup){&end->channel, finish, end},
+	loopback->info = end->msgs.link->info;
+	end->test = self_test_ask(&(struct self_test_setup){&end->msgs, finish, end},
 				  loopback->layout, self_test_bytes());
 }
 
-/* With queues as deep as a lane's. */
+/* With queues as deep as an I/O queue's. */
 static struct link_setup setup_of(struct end *end)
 {
 	static const struct link_owner owner = {on_connected, finish};
 
-	return (struct link_setup){.shape = wire_lane_shape_min, .owner = &owner, .context = end};
+	return (struct link_setup){
+		.queue_params = wire_io_queue_params_min, .owner = &owner, .context = end};
 }
 
 static void on_request(void *context, struct link *link,
-		       const uint8_t greeting[LINK_GREETING_BYTES])
+		       const uint8_t private_data[LINK_PRIVATE_DATA_BYTES])
 {
 	struct loopback *loopback = context;
 	struct end *end = &loopback->answerer;
 	struct link_setup setup = setup_of(end);
 	struct error error;
 
-	if (loopback->has_finished || end->channel.link != NULL) {
+	if (loopback->has_finished || end->msgs.link != NULL) {
 		link_reject(link, "this port belongs to a self-test; check the port");
 		link_destroy(link, &loopback->closing);
 		return;
 	}
-	end->channel.link = link;
+	end->msgs.link = link;
 
 	int err = link_accept(link, &setup, &error);
 
@@ -118,7 +118,7 @@ static void on_request(void *context, struct link *link,
 
 static void run_round(struct loopback *loopback, const struct sockaddr_storage *address)
 {
-	static const uint8_t greeting[LINK_GREETING_BYTES];
+	static const uint8_t private_data[LINK_PRIVATE_DATA_BYTES];
 	struct link_setup setup = setup_of(&loopback->asker);
 	struct link_route route = {.source = *address, .tos = -1};
 	struct link_listener *listener;
@@ -128,8 +128,8 @@ static void run_round(struct loopback *loopback, const struct sockaddr_storage *
 	if (loopback->result < 0)
 		return;
 	route.peer = listener->bound;
-	loopback->result = rdma_transport.connect(loopback->loop, &route, greeting, &setup,
-						  &loopback->asker.channel.link, &loopback->error);
+	loopback->result = rdma_transport.connect(loopback->loop, &route, private_data, &setup,
+						  &loopback->asker.msgs.link, &loopback->error);
 	if (loopback->result == 0) {
 		timer_start(&loopback->deadline, loopback->loop, TIMEOUT);
 		loop_run(loopback->loop);
@@ -140,17 +140,17 @@ static void run_round(struct loopback *loopback, const struct sockaddr_storage *
 	self_test_end(loopback->asker.test, &loopback->closing);
 	self_test_end(loopback->answerer.test, &loopback->closing);
 	loopback->asker.test = loopback->answerer.test = NULL;
-	channel_stop(&loopback->answerer.channel);
+	ctrl_msg_stop(&loopback->answerer.msgs);
 	wait_group_await(&loopback->closing, loopback->loop);
-	channel_close(&loopback->asker.channel, &loopback->closing);
-	channel_close(&loopback->answerer.channel, &loopback->closing);
+	ctrl_msg_close(&loopback->asker.msgs, &loopback->closing);
+	ctrl_msg_close(&loopback->answerer.msgs, &loopback->closing);
 	wait_group_await(&loopback->closing, loopback->loop);
 }
 
 static void test_layout(struct loopback *loopback, struct loop *loop, enum wire_layout layout,
 			const struct sockaddr_storage *address)
 {
-	static const struct channel_events events = {on_received, on_channel_failed};
+	static const struct ctrl_msg_events events = {on_received, on_control_failed};
 
 	*loopback = (struct loopback){
 		.loop = loop,
@@ -159,8 +159,8 @@ static void test_layout(struct loopback *loopback, struct loop *loop, enum wire_
 		.answerer.loopback = loopback,
 		.deadline.expired = on_deadline,
 	};
-	channel_init(&loopback->asker.channel, loop, &events);
-	channel_init(&loopback->answerer.channel, loop, &events);
+	ctrl_msg_init(&loopback->asker.msgs, loop, &events);
+	ctrl_msg_init(&loopback->answerer.msgs, loop, &events);
 	run_round(loopback, address);
 }
 
@@ -176,11 +176,11 @@ void check_loopback(struct findings *findings, const struct sockaddr_storage *ad
 	loop_destroy(loop);
 	if (loopback.result == 0)
 		finding(findings, VERDICT_OK, "data_path",
-			"%s, connected to itself at %s: " SELF_TEST_PASSED, loopback.facts.device,
+			"%s, connected to itself at %s: " SELF_TEST_PASSED, loopback.info.device,
 			host.host, size_text(self_test_bytes()).text);
 	else if (loopback.has_connected && loopback.result != -ENOMEM)
 		finding(findings, VERDICT_FAILURE, "data_path", "%s, connected to itself at %s: %s",
-			loopback.facts.device, host.host, loopback.error.text);
+			loopback.info.device, host.host, loopback.error.text);
 	else /* Not every card can connect to itself. */
 		finding(findings, VERDICT_WARNING, "data_path",
 			"not tested at %s, so try 'rdma-nbd-client doctor' with a server's "

@@ -23,7 +23,7 @@ void report_put_text(json_object *report, const char *name, const char *text)
 		return;
 	}
 	text_escape(escaped, sizeof(escaped), text);
-	fields_put_text(report, name, escaped);
+	state_json_put_text(report, name, escaped);
 }
 
 void report_put_flag(json_object *report, const char *name, bool flag)
@@ -88,9 +88,9 @@ json_object *report_create(const char *role)
 
 	report_put_text(report, "role", role);
 	report_put_text(report, "version", VERSION);
-	fields_put_number(report, "pid", (uint64_t)getpid());
+	state_json_put_number(report, "pid", (uint64_t)getpid());
 	put_unix_time(report, "time", clock_now());
-	fields_put_number(report, "pinned_bytes", pinned_bytes());
+	state_json_put_number(report, "pinned_bytes", pinned_bytes());
 	return report;
 }
 
@@ -101,11 +101,11 @@ void report_put_state(json_object *report, const char *state, uint64_t since, co
 	report_put_text(report, "reason", reason);
 }
 
-void report_put_link(json_object *report, const struct link_facts *facts)
+void report_put_link(json_object *report, const struct link_info *facts)
 {
 	report_put_text(report, "rdma_device", facts != NULL ? facts->device : NULL);
 	if (facts != NULL && facts->mtu != 0)
-		fields_put_number(report, "mtu", facts->mtu);
+		state_json_put_number(report, "mtu", facts->mtu);
 	else
 		put_null(report, "mtu");
 }
@@ -131,11 +131,12 @@ json_object *report_put_counters(json_object *report, const struct io_stats *sta
 	json_object *counters = find_or_add_object(report, "counters");
 
 	for (int command = 0; command < DISK_COMMAND_COUNT; command++)
-		fields_put_number(counters, names[command],
-				  counter_get(&stats->op_counts[command]));
-	fields_put_number(counters, "read_bytes", counter_get(&stats->byte_counts[DISK_READ]));
-	fields_put_number(counters, "written_bytes", counter_get(&stats->byte_counts[DISK_WRITE]));
-	fields_put_number(counters, "errors", counter_get(&stats->error_count));
+		state_json_put_number(counters, names[command],
+				      counter_get(&stats->op_counts[command]));
+	state_json_put_number(counters, "read_bytes", counter_get(&stats->byte_counts[DISK_READ]));
+	state_json_put_number(counters, "written_bytes",
+			      counter_get(&stats->byte_counts[DISK_WRITE]));
+	state_json_put_number(counters, "errors", counter_get(&stats->error_count));
 	return counters;
 }
 

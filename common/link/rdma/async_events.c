@@ -7,7 +7,7 @@
 
 struct rdma_device {
 	struct ibv_context *verbs;
-	struct loop *home;
+	struct loop *main_loop;
 	struct list users;
 	struct watch watch;
 	struct timer retry;
@@ -59,7 +59,7 @@ static void read_async_events(struct rdma_device *device)
 		tell_all_users(device,
 			       &(struct ibv_async_event){.event_type = IBV_EVENT_DEVICE_FATAL});
 	else if (errno != EAGAIN)
-		timer_start(&device->retry, device->home, RETRY_DELAY);
+		timer_start(&device->retry, device->main_loop, RETRY_DELAY);
 }
 
 static void on_async_ready(struct watch *watch, unsigned events)
@@ -72,12 +72,12 @@ static void on_async_retry(struct timer *timer)
 	read_async_events(container_of(timer, struct rdma_device, retry));
 }
 
-static struct rdma_device *open_device(struct loop *home, struct ibv_context *verbs)
+static struct rdma_device *open_device(struct loop *main_loop, struct ibv_context *verbs)
 {
 	struct rdma_device *device = allocate(sizeof(*device));
 
 	device->verbs = verbs;
-	device->home = home;
+	device->main_loop = main_loop;
 	device->watch.ready = on_async_ready;
 	device->retry.expired = on_async_retry;
 	list_init(&device->users);
@@ -85,18 +85,18 @@ static struct rdma_device *open_device(struct loop *home, struct ibv_context *ve
 	fcntl(verbs->async_fd, F_SETFL, O_NONBLOCK);
 	/* What happened while nobody used the device, such as a port going down, is stale. */
 	read_async_events(device);
-	watch_start(&device->watch, home, verbs->async_fd, POLLIN);
+	watch_start(&device->watch, main_loop, verbs->async_fd, POLLIN);
 	return device;
 }
 
-void device_join(struct device_user *user, struct loop *home, struct ibv_context *verbs)
+void device_join(struct device_user *user, struct loop *main_loop, struct ibv_context *verbs)
 {
 	list_for_each(device, &devices, struct rdma_device, node)
 		if (device->verbs == verbs)
 			user->device = device;
 	if (user->device == NULL)
-		user->device = open_device(home, verbs);
-	assert(user->device->home == home);
+		user->device = open_device(main_loop, verbs);
+	assert(user->device->main_loop == main_loop);
 	list_append(&user->device->users, &user->node);
 }
 

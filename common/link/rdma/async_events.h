@@ -1,6 +1,6 @@
 /*
  * Hands a device's asynchronous events to the links on it. librdmacm opens each device once for the
- * whole process, so all its links must have the same home loop. Reading an event never blocks.
+ * whole process, so all its links must have the same main loop. Reading an event never blocks.
  */
 #pragma once
 
@@ -19,6 +19,6 @@ struct device_user {
 };
 
 /* The user needs an id on that device for as long as it stays. */
-void device_join(struct device_user *user, struct loop *home, struct ibv_context *verbs);
+void device_join(struct device_user *user, struct loop *main_loop, struct ibv_context *verbs);
 /* Harmless if it has not joined. */
 void device_leave(struct device_user *user);

@@ -5,8 +5,8 @@
 #include <poll.h>
 #include <string.h>
 
-#include "common/link/rdma/strerror.h"
 #include "common/link/rdma/interfaces.h"
+#include "common/link/rdma/strerror.h"
 
 static struct rdma_event_channel *create_channel(void)
 {
@@ -23,11 +23,11 @@ int cm_create(struct rdma_cm_id **id, struct error *error)
 	struct rdma_event_channel *channel = create_channel();
 
 	if (channel == NULL)
-		return explain_unusable_host(verbs_errno(), error);
+		return strerror_unusable_host(verbs_errno(), error);
 	if (rdma_create_id(channel, id, NULL, RDMA_PS_TCP) == 0)
 		return 0;
 
-	int err = explain_call(verbs_errno(), "create an RDMA endpoint", error);
+	int err = strerror_call(verbs_errno(), "create an RDMA endpoint", error);
 
 	*id = NULL;
 	rdma_destroy_event_channel(channel);
@@ -41,7 +41,7 @@ int cm_adopt(struct rdma_cm_id *id, struct error *error)
 	if (channel != NULL && rdma_migrate_id(id, channel) == 0)
 		return 0;
 
-	int err = explain_call(verbs_errno(), "create an RDMA endpoint", error);
+	int err = strerror_call(verbs_errno(), "create an RDMA endpoint", error);
 
 	if (channel != NULL)
 		rdma_destroy_event_channel(channel);

@@ -1,7 +1,7 @@
 /*
  * Connection manager ids. Each has an event channel of its own, so that the wait for one holds up
  * no other. librdmacm calls the card's firmware even to fetch an event, so all of these may block
- * and belong on a helper thread, except cm_has_event().
+ * and belong in the blocking pool, except cm_has_event().
  */
 #pragma once
 

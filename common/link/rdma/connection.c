@@ -1,6 +1,7 @@
 /*
- * The owner's side of a link, on the home loop. Whatever calls librdmacm or a provider is a step,
- * which a helper thread takes. A link takes one step at a time, and review() picks the next.
+ * The owner's side of a link, on the main loop. Whatever calls librdmacm or a provider is a step,
+ * which a thread of the blocking pool takes. A link takes one step at a time, and review() picks
+ * the next.
  */
 #include "common/link/rdma/connection.h"
 
@@ -11,7 +12,7 @@
 
 struct step {
 	int (*work)(struct connection *connection, struct error *error);
-	/* On the home loop, after a success, unless the link has ended meanwhile. May be NULL. */
+	/* On the main loop, after a success, unless the link has ended meanwhile. May be NULL. */
 	void (*then)(struct connection *connection);
 };
 
@@ -39,7 +40,7 @@ static void end_with(struct connection *connection, int code, const struct error
 		return;
 	end_quietly(connection);
 	connection->end = (struct failure){code, *error};
-	loop_defer(connection->home, &connection->report_end);
+	loop_defer(connection->main_loop, &connection->report_end);
 }
 
 /* Steps. */
@@ -82,7 +83,7 @@ static void take_step(struct connection *connection, const struct step *step)
 	connection->step = step;
 	connection->next_step = NULL;
 	connection->job = (struct job){.work = step_work, .done = step_done};
-	loop_offload_urgent(connection->home, &connection->job);
+	loop_offload_urgent(connection->main_loop, &connection->job);
 }
 
 static void on_cm_ready(struct watch *watch, unsigned events)
@@ -92,13 +93,14 @@ static void on_cm_ready(struct watch *watch, unsigned events)
 
 static void watch_events(struct connection *connection)
 {
-	watch_start(&connection->cm_watch, connection->home, connection->id->channel->fd, POLLIN);
+	watch_start(&connection->cm_watch, connection->main_loop, connection->id->channel->fd,
+		    POLLIN);
 }
 
 static void report_connected(struct connection *connection)
 {
 	connection->state = CONNECTION_OPEN;
-	connection->link.domain = &connection->domain->base;
+	connection->link.pd = &connection->pd->base;
 	connection->owner->connected(connection->owner_context);
 }
 
@@ -124,9 +126,10 @@ static void on_backoff_over(struct timer *timer)
 static void after_event(struct connection *connection)
 {
 	if (connection->event == RDMA_CM_EVENT_ROUTE_RESOLVED) {
-		device_join(&connection->device_user, connection->home, connection->id->verbs);
-		timer_start(&connection->backoff, connection->home,
-			    abandoned_backoff(&connection->route.peer, loop_now(connection->home)));
+		device_join(&connection->device_user, connection->main_loop, connection->id->verbs);
+		timer_start(&connection->backoff, connection->main_loop,
+			    abandoned_backoff(&connection->route.peer,
+					      loop_now(connection->main_loop)));
 	} else if (connection->event == RDMA_CM_EVENT_ESTABLISHED &&
 		   connection->state == CONNECTION_CONNECTING) {
 		report_connected(connection);
@@ -161,7 +164,7 @@ static void on_async_event(struct device_user *user, const struct ibv_async_even
 		connection->next_step = &notify_step;
 	else if (type != IBV_EVENT_COMM_EST &&
 		 (type != IBV_EVENT_PORT_ERR || event->element.port_num == connection->port_number))
-		end_with(connection, explain_async_event(type, &connection->link.facts, &error),
+		end_with(connection, strerror_async_event(type, &connection->link.info, &error),
 			 &error);
 	review(connection);
 }
@@ -170,11 +173,13 @@ static void on_async_event(struct device_user *user, const struct ibv_async_even
 
 static void take_setup(struct connection *connection, const struct link_setup *setup)
 {
-	assert(setup->shape.message_count >= 2 && setup->shape.message_count <= UINT16_MAX);
-	assert(setup->shape.message_bytes > LINK_MESSAGE_OVERHEAD);
-	connection->shape = setup->shape;
-	connection->link.message_capacity = setup->shape.message_bytes - LINK_MESSAGE_OVERHEAD;
-	connection->domain = domain_hold(setup->domain);
+	assert(setup->queue_params.message_count >= 2 &&
+	       setup->queue_params.message_count <= UINT16_MAX);
+	assert(setup->queue_params.message_bytes > LINK_MESSAGE_OVERHEAD);
+	connection->queue_params = setup->queue_params;
+	connection->link.message_capacity =
+		setup->queue_params.message_bytes - LINK_MESSAGE_OVERHEAD;
+	connection->pd = pd_hold(setup->pd);
 	connection->owner = setup->owner;
 	connection->owner_context = setup->context;
 }
@@ -186,7 +191,7 @@ static int connection_accept(struct link *link, const struct link_setup *setup, 
 	assert(connection->state == CONNECTION_REQUESTED);
 	take_setup(connection, setup);
 	connection->state = CONNECTION_ACCEPTING;
-	device_join(&connection->device_user, connection->home, connection->id->verbs);
+	device_join(&connection->device_user, connection->main_loop, connection->id->verbs);
 	watch_events(connection);
 	take_step(connection, &accept_step);
 	return -EINPROGRESS;
@@ -212,9 +217,9 @@ static void connection_destroy(struct link *link, struct wait_group *group)
 	struct connection *connection = connection_of(link);
 
 	assert(connection->traffic == TRAFFIC_STOPPED);
-	if (connection->awaits_answer && link->facts.is_iwarp) {
+	if (connection->awaits_answer && link->info.is_iwarp) {
 		abandoned_add(&connection->abandoned, &connection->route.peer,
-			      loop_now(connection->home));
+			      loop_now(connection->main_loop));
 	} else {
 		connection->destroying = group;
 		wait_group_add(group);
@@ -224,7 +229,7 @@ static void connection_destroy(struct link *link, struct wait_group *group)
 	connection_disconnect(link);
 }
 
-struct connection *connection_create(struct loop *home, enum connection_state state)
+struct connection *connection_create(struct loop *main_loop, enum connection_state state)
 {
 	static const struct link_ops ops = {
 		.accept = connection_accept,
@@ -243,9 +248,9 @@ struct connection *connection_create(struct loop *home, enum connection_state st
 	struct connection *connection = allocate(sizeof(*connection));
 
 	connection->link.ops = &ops;
-	connection->link.facts.kind = LINK_RDMA;
+	connection->link.info.kind = LINK_RDMA;
 	connection->state = state;
-	connection->home = home;
+	connection->main_loop = main_loop;
 	connection->cm_watch.ready = on_cm_ready;
 	connection->backoff.expired = on_backoff_over;
 	connection->device_user.handle = on_async_event;
@@ -253,16 +258,16 @@ struct connection *connection_create(struct loop *home, enum connection_state st
 	return connection;
 }
 
-int connection_connect(struct loop *home, const struct link_route *route,
-		       const uint8_t greeting[LINK_GREETING_BYTES], const struct link_setup *setup,
-		       struct link **link, struct error *error)
+int connection_connect(struct loop *main_loop, const struct link_route *route,
+		       const uint8_t private_data[LINK_PRIVATE_DATA_BYTES],
+		       const struct link_setup *setup, struct link **link, struct error *error)
 {
-	struct connection *connection = connection_create(home, CONNECTION_RESOLVING);
+	struct connection *connection = connection_create(main_loop, CONNECTION_RESOLVING);
 
 	take_setup(connection, setup);
 	connection->route = *route;
-	connection->link.facts.peer = route->peer;
-	memcpy(connection->request.greeting, greeting, LINK_GREETING_BYTES);
+	connection->link.info.peer = route->peer;
+	memcpy(connection->request.private_data, private_data, LINK_PRIVATE_DATA_BYTES);
 	take_step(connection, &resolve_step);
 	*link = &connection->link;
 	return 0;

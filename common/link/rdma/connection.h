@@ -75,15 +75,15 @@ struct failure {
 
 struct connection {
 	struct link link;
-	struct link_shape shape;
+	struct queue_params queue_params;
 	struct queues queues;
 	/* The receive buffers, then the send buffers, then the bare headers. */
-	struct link_region *buffers;
+	struct link_mr *buffers;
 	size_t buffer_stride;
 
-	/* The owner's, on the home loop. */
+	/* The owner's, on the main loop. */
 	enum connection_state state;
-	struct loop *home;
+	struct loop *main_loop;
 	const struct link_owner *owner;
 	void *owner_context;
 	struct watch cm_watch;
@@ -102,7 +102,7 @@ struct connection {
 	struct failure outcome;
 	struct rdma_cm_id *id;
 	enum rdma_cm_event_type event; /* the latest */
-	struct rdma_domain *domain;
+	struct rdma_pd *pd;
 	struct link_route route;
 	struct rdma_request request;
 	char rejection[LINK_REJECTION_BYTES + 1];
@@ -131,7 +131,7 @@ static inline struct connection *connection_of(struct link *link)
 
 static inline uint32_t connection_receive_count(const struct connection *connection)
 {
-	return connection->shape.message_count + LINK_SPARE_RECEIVES;
+	return connection->queue_params.message_count + LINK_SPARE_RECEIVES;
 }
 
 static inline void *connection_buffer(const struct connection *connection, size_t index)
@@ -141,11 +141,11 @@ static inline void *connection_buffer(const struct connection *connection, size_
 
 /* connection.c */
 
-int connection_connect(struct loop *home, const struct link_route *route,
-		       const uint8_t greeting[LINK_GREETING_BYTES], const struct link_setup *setup,
-		       struct link **link, struct error *error);
+int connection_connect(struct loop *main_loop, const struct link_route *route,
+		       const uint8_t private_data[LINK_PRIVATE_DATA_BYTES],
+		       const struct link_setup *setup, struct link **link, struct error *error);
 /* From any thread. */
-struct connection *connection_create(struct loop *home, enum connection_state state);
+struct connection *connection_create(struct loop *main_loop, enum connection_state state);
 
 /* setup.c, for helper threads */
 
@@ -154,7 +154,7 @@ int setup_resolve(struct connection *connection, struct error *error);
 int setup_take_event(struct connection *connection, struct error *error);
 int setup_connect(struct connection *connection, struct error *error);
 /* Takes the event's id. Gives NULL if it has rejected the request. */
-struct connection *setup_take_request(struct loop *home, const struct cm_event *event);
+struct connection *setup_take_request(struct loop *main_loop, const struct cm_event *event);
 int setup_accept(struct connection *connection, struct error *error);
 void setup_reject(struct rdma_cm_id *id, const char *reason);
 int setup_notify(struct connection *connection, struct error *error);
@@ -163,7 +163,7 @@ int setup_notify(struct connection *connection, struct error *error);
 
 /* A step that cannot fail. */
 int teardown_hang_up(struct connection *connection, struct error *error);
-/* On the home loop, with no step under way. Frees the connection in the end. */
+/* On the main loop, with no step under way. Frees the connection in the end. */
 void teardown_start(struct connection *connection);
 
 /* receiving.c */

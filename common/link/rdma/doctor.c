@@ -2,12 +2,12 @@
 
 #include <ifaddrs.h>
 
-#include "common/link/rdma/pd.h"
-#include "common/link/rdma/strerror.h"
 #include "common/link/rdma/interfaces.h"
 #include "common/link/rdma/libraries.h"
+#include "common/link/rdma/pd.h"
 #include "common/link/rdma/port.h"
 #include "common/link/rdma/queues.h"
+#include "common/link/rdma/strerror.h"
 
 enum {
 	TRIAL_BYTES = 4096,
@@ -15,9 +15,9 @@ enum {
 };
 
 /* As deep as a data link's. */
-static const struct link_shape trial_shape = {TRIAL_BYTES, 8, 256};
+static const struct queue_params trial_params = {TRIAL_BYTES, 8, 256};
 
-struct checkup {
+struct doctor {
 	struct findings *findings;
 	unsigned address_count;
 	/* Those that work, each with its first address. */
@@ -44,7 +44,7 @@ static int check_support(struct error *error)
 	struct rdma_event_channel *channel = rdma_create_event_channel();
 
 	if (channel == NULL)
-		return explain_unusable_host(verbs_errno(), error);
+		return strerror_unusable_host(verbs_errno(), error);
 	rdma_destroy_event_channel(channel);
 	return 0;
 }
@@ -91,7 +91,7 @@ static void check_device(struct findings *findings, struct ibv_device *device)
 	struct error error;
 
 	if (verbs == NULL || ibv_query_device(verbs, &limits) != 0) {
-		explain_call(verbs_errno(), "open it", &error);
+		strerror_call(verbs_errno(), "open it", &error);
 		finding(findings, VERDICT_WARNING, "device", "%s: %s", device->name, error.text);
 	} else {
 		finding(findings, VERDICT_OK, "device", "%s: vendor 0x%x, part %u, firmware %s",
@@ -114,14 +114,14 @@ static void check_devices(struct findings *findings)
 	ibv_free_device_list(devices);
 }
 
-static int try_region(struct link_domain *domain, struct error *error)
+static int try_mr(struct link_pd *pd, struct error *error)
 {
-	struct link_region *region = NULL;
+	struct link_mr *mr = NULL;
 	void *page = pages_map(TRIAL_BYTES);
-	int err = domain->add_region(domain, page, TRIAL_BYTES,
-				     LINK_USE_PEER_READS | LINK_USE_PEER_WRITES, &region, error);
+	int err = pd->reg_mr(pd, page, TRIAL_BYTES, LINK_USE_PEER_READS | LINK_USE_PEER_WRITES, &mr,
+			     error);
 
-	domain->remove_region(domain, region);
+	pd->dereg_mr(pd, mr);
 	pages_unmap(page, TRIAL_BYTES);
 	return err;
 }
@@ -130,53 +130,52 @@ static int try_region(struct link_domain *domain, struct error *error)
 static int try_endpoint(struct rdma_cm_id *id, struct queue_sizes *granted, struct error *error)
 {
 	struct device_user user = {0};
-	struct rdma_domain *domain = NULL;
+	struct rdma_pd *pd = NULL;
 	struct queues queues = {0};
 	uint32_t mtu;
 	int err = port_check(id, &mtu, error);
 
 	if (err == 0)
-		err = domain_create(id->verbs, NULL, &domain, error);
+		err = pd_create(id->verbs, NULL, &pd, error);
 	if (err == 0)
-		err = try_region(&domain->base, error);
+		err = try_mr(&pd->base, error);
 	if (err == 0)
-		err = queues_create(&queues, &user, id, domain, &trial_shape, error);
+		err = queues_create(&queues, &user, id, pd, &trial_params, error);
 	*granted = queues.granted;
 	queues_destroy(&queues, id);
-	domain_release(domain);
+	pd_release(pd);
 	return err;
 }
 
-static void note_working_port(struct checkup *checkup, struct rdma_cm_id *id)
+static void note_working_port(struct doctor *doctor, struct rdma_cm_id *id)
 {
 	struct device_port port = cm_port_of(id);
 
-	for (unsigned i = 0; i < checkup->port_count; i++)
-		if (cm_is_same_port(&checkup->ports[i], &port))
+	for (unsigned i = 0; i < doctor->port_count; i++)
+		if (cm_is_same_port(&doctor->ports[i], &port))
 			return;
-	if (checkup->port_count == PORTS_MAX)
+	if (doctor->port_count == PORTS_MAX)
 		return;
-	checkup->ports[checkup->port_count] = port;
-	checkup->addresses[checkup->port_count++] =
-		socket_with_port(&id->route.addr.src_storage, 0);
+	doctor->ports[doctor->port_count] = port;
+	doctor->addresses[doctor->port_count++] = socket_with_port(&id->route.addr.src_storage, 0);
 }
 
-static void check_endpoint(struct checkup *checkup, struct rdma_cm_id *id, const char *host,
+static void check_endpoint(struct doctor *doctor, struct rdma_cm_id *id, const char *host,
 			   const char *interface)
 {
 	struct queue_sizes granted = {0};
 	struct error error;
 
-	checkup->address_count++;
+	doctor->address_count++;
 	if (id->verbs == NULL)
-		explain_zero_guid(&error);
+		strerror_zero_guid(&error);
 	if (id->verbs == NULL || try_endpoint(id, &granted, &error) < 0) {
-		finding(checkup->findings, VERDICT_WARNING, "address", "%s on %s: %s", host,
+		finding(doctor->findings, VERDICT_WARNING, "address", "%s on %s: %s", host,
 			interface, error.text);
 		return;
 	}
-	note_working_port(checkup, id);
-	finding(checkup->findings, VERDICT_OK, "address",
+	note_working_port(doctor, id);
+	finding(doctor->findings, VERDICT_OK, "address",
 		"%s on %s belongs to port %u of %s; a trial registration and queue pair work (%u "
 		"sends, %u inline bytes)",
 		host, interface, id->port_num, id->verbs->device->name,
@@ -184,7 +183,7 @@ static void check_endpoint(struct checkup *checkup, struct rdma_cm_id *id, const
 }
 
 /* Binding is how the kernel tells which device an address belongs to, on every kind of fabric. */
-static int check_address(struct checkup *checkup, const struct ifaddrs *entry, struct error *error)
+static int check_address(struct doctor *doctor, const struct ifaddrs *entry, struct error *error)
 {
 	struct sockaddr_storage socket = socket_copy(entry->ifa_addr);
 	struct rdma_cm_id *id;
@@ -198,42 +197,42 @@ static int check_address(struct checkup *checkup, const struct ifaddrs *entry, s
 	if (err < 0)
 		return err;
 	if (rdma_bind_addr(id, (struct sockaddr *)&socket) == 0) {
-		check_endpoint(checkup, id, address.host, entry->ifa_name);
+		check_endpoint(doctor, id, address.host, entry->ifa_name);
 	} else {
-		finding(checkup->findings, VERDICT_NOTE, "address", "%s on %s has no RDMA device",
+		finding(doctor->findings, VERDICT_NOTE, "address", "%s on %s has no RDMA device",
 			address.host, entry->ifa_name);
-		text_copy(checkup->bare_interface, IF_NAMESIZE, entry->ifa_name);
+		text_copy(doctor->bare_interface, IF_NAMESIZE, entry->ifa_name);
 	}
 	cm_destroy(&id);
 	return 0;
 }
 
-static int check_addresses(struct checkup *checkup, struct error *error)
+static int check_addresses(struct doctor *doctor, struct error *error)
 {
 	struct ifaddrs *all;
 	int err = 0;
 
 	if (getifaddrs(&all) != 0)
-		return explain_call(-errno, "list this host's addresses", error);
+		return strerror_call(-errno, "list this host's addresses", error);
 	for (struct ifaddrs *entry = all; entry != NULL && err == 0; entry = entry->ifa_next)
-		err = check_address(checkup, entry, error);
+		err = check_address(doctor, entry, error);
 	freeifaddrs(all);
-	if (err < 0 || checkup->port_count > 0)
+	if (err < 0 || doctor->port_count > 0)
 		return err;
-	if (checkup->address_count > 0)
+	if (doctor->address_count > 0)
 		return error_set(error, -EIO, "no address can carry RDMA; mend the warnings above");
 	return error_set(error, -ENODEV,
 			 "no IP address belongs to an RDMA device; bring its interface up with an "
 			 "address (on InfiniBand, 'modprobe ib_ipoib' first), or set up Soft-RoCE "
 			 "with " SOFT_ROCE_ADVICE,
-			 checkup->bare_interface);
+			 doctor->bare_interface);
 }
 
-void rdma_checkup(struct findings *findings,
-		  void (*each_port)(struct findings *findings,
-				    const struct sockaddr_storage *address))
+void rdma_doctor(struct findings *findings,
+		 void (*each_port)(struct findings *findings,
+				   const struct sockaddr_storage *address))
 {
-	struct checkup checkup = {.findings = findings, .bare_interface = "INTERFACE"};
+	struct doctor doctor = {.findings = findings, .bare_interface = "INTERFACE"};
 	struct error error;
 
 	check_libraries(findings);
@@ -244,10 +243,10 @@ void rdma_checkup(struct findings *findings,
 		finding(findings, VERDICT_OK, "rdma",
 			"modules, device nodes, permissions and providers are in place");
 		check_devices(findings);
-		err = check_addresses(&checkup, &error);
+		err = check_addresses(&doctor, &error);
 	}
 	if (err < 0)
 		finding(findings, VERDICT_FAILURE, "rdma", "%s", error.text);
-	for (unsigned i = 0; i < checkup.port_count; i++)
-		each_port(findings, &checkup.addresses[i]);
+	for (unsigned i = 0; i < doctor.port_count; i++)
+		each_port(findings, &doctor.addresses[i]);
 }

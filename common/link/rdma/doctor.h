@@ -6,6 +6,6 @@
 #include "common/cli/doctor/findings.h"
 
 /* Calls each_port() with one address of each port on which a queue pair can be made. */
-void rdma_checkup(struct findings *findings,
-		  void (*each_port)(struct findings *findings,
-				    const struct sockaddr_storage *address));
+void rdma_doctor(struct findings *findings,
+		 void (*each_port)(struct findings *findings,
+				   const struct sockaddr_storage *address));

@@ -43,7 +43,7 @@ static unsigned long release_of_path(const char *path)
 	return suffix != NULL ? release_of_version(suffix + strlen(".so.")) : 0;
 }
 
-static bool share_folder(const char *a, const char *b)
+static bool share_directory(const char *a, const char *b)
 {
 	const char *slash = strrchr(a, '/');
 	size_t length = slash != NULL ? (size_t)(slash - a) + 1 : 0;
@@ -59,7 +59,7 @@ struct verbs_libraries verbs_libraries_judge(const char *built_version, const ch
 	struct verbs_libraries libraries = {
 		.is_mixed = release != release_of_path(cm_path) ||
 			    release < release_of_version(built_version) ||
-			    !share_folder(verbs_path, cm_path),
+			    !share_directory(verbs_path, cm_path),
 	};
 
 	text_format(libraries.text, sizeof(libraries.text),

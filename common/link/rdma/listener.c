@@ -1,6 +1,6 @@
 /*
- * Listening, and listening again; and the transport's table. As in a link, a helper thread makes
- * the calls, one job at a time, and review() picks the next.
+ * Listening, and listening again; and the transport's table. As in a link, a thread of the blocking
+ * pool makes the calls, one job at a time, and review() picks the next.
  */
 #include <netinet/in.h>
 #include <pthread.h>
@@ -9,8 +9,8 @@
 
 #include "common/base/log.h"
 #include "common/link/rdma/connection.h"
-#include "common/link/rdma/strerror.h"
 #include "common/link/rdma/interfaces.h"
+#include "common/link/rdma/strerror.h"
 
 #define CHECK_INTERVAL (2 * SECOND)
 #define RETRY_INTERVAL (500 * MILLISECOND)
@@ -34,7 +34,7 @@ struct id_watch {
 
 struct listener {
 	struct link_listener base;
-	struct loop *home;
+	struct loop *main_loop;
 	link_request_fn *requested;
 	void *context;
 	enum listener_state state;
@@ -54,7 +54,7 @@ struct listener {
 	const char *loss; /* why the ids no longer listen, as a clause */
 };
 
-/* On a helper thread. */
+/* In the blocking pool. */
 
 static unsigned interface_index_of(const struct sockaddr_storage *address)
 {
@@ -74,9 +74,9 @@ static int listen_on(struct sockaddr_storage *address, struct rdma_cm_id **id, s
 	if (rdma_set_option(*id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &one_family,
 			    sizeof(one_family)) != 0 ||
 	    rdma_bind_addr(*id, (struct sockaddr *)address) != 0 || rdma_listen(*id, BACKLOG) != 0)
-		err = explain_bind(verbs_errno(), address, error);
+		err = strerror_bind(verbs_errno(), address, error);
 	else if ((*id)->verbs == NULL && !socket_is_wildcard(address))
-		err = explain_zero_guid(error);
+		err = strerror_zero_guid(error);
 	if (err < 0)
 		cm_destroy(id);
 	else
@@ -162,14 +162,14 @@ static void fetch_work(struct job *job)
 	if (listener->outcome.code < 0)
 		return;
 	if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST)
-		listener->offered = setup_take_request(listener->home, &event);
+		listener->offered = setup_take_request(listener->main_loop, &event);
 	else if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL)
 		listener->loss = "its RDMA device was removed";
 	else if (event.type == RDMA_CM_EVENT_ADDR_CHANGE)
 		listener->loss = "the address has moved to another device";
 }
 
-/* On the home loop. */
+/* On the main loop. */
 
 static void review(struct listener *listener);
 
@@ -200,7 +200,7 @@ static void on_timer(struct timer *timer)
 static void enter(struct listener *listener, enum listener_state state, uint64_t wait)
 {
 	listener->state = state;
-	timer_start(&listener->timer, listener->home, wait);
+	timer_start(&listener->timer, listener->main_loop, wait);
 }
 
 static void start_watching(struct listener *listener)
@@ -208,7 +208,7 @@ static void start_watching(struct listener *listener)
 	listener->base = listener->found;
 	for (size_t i = 0; i < IDS_MAX && listener->ids[i] != NULL; i++) {
 		listener->watches[i] = (struct id_watch){{.ready = on_id_ready}, listener};
-		watch_start(&listener->watches[i].watch, listener->home,
+		watch_start(&listener->watches[i].watch, listener->main_loop,
 			    listener->ids[i]->channel->fd, POLLIN);
 	}
 	enter(listener, LISTENER_OPEN, CHECK_INTERVAL);
@@ -257,7 +257,8 @@ static void fetch_done(struct job *job)
 
 	listener->offered = NULL;
 	if (offered != NULL) {
-		listener->requested(listener->context, &offered->link, offered->request.greeting);
+		listener->requested(listener->context, &offered->link,
+				    offered->request.private_data);
 	} else if (err < 0 && err != -EAGAIN) {
 		log_limited(LOG_LEVEL_WARNING,
 			    "cannot read RDMA connection events: %s; trying again", strerror(-err));
@@ -270,7 +271,7 @@ static void close_done(struct job *job)
 {
 	struct listener *listener = container_of(job, struct listener, job);
 
-	wait_group_done(listener->destroying, listener->home);
+	wait_group_done(listener->destroying, listener->main_loop);
 	free(listener);
 }
 
@@ -279,7 +280,7 @@ static void run_job(struct listener *listener, void (*work)(struct job *job),
 {
 	listener->is_job_running = true;
 	listener->job = (struct job){.work = work, .done = done};
-	loop_offload_urgent(listener->home, &listener->job);
+	loop_offload_urgent(listener->main_loop, &listener->job);
 }
 
 /* The ids take turns, so that a flood on one does not shut out the other. */
@@ -320,7 +321,7 @@ static void listener_destroy(struct link_listener *base, struct wait_group *grou
 	review(listener);
 }
 
-static int listener_create(struct loop *home, const struct sockaddr_storage *socket,
+static int listener_create(struct loop *main_loop, const struct sockaddr_storage *socket,
 			   link_request_fn *requested, void *context,
 			   struct link_listener **created, struct error *error)
 {
@@ -333,13 +334,13 @@ static int listener_create(struct loop *home, const struct sockaddr_storage *soc
 
 	*listener = (struct listener){
 		.found = {.destroy = listener_destroy, .bound = *socket},
-		.home = home,
+		.main_loop = main_loop,
 		.requested = requested,
 		.context = context,
 		.timer.expired = on_timer,
 		.job.work = open_work,
 	};
-	loop_await(home, &listener->job);
+	loop_await(main_loop, &listener->job);
 
 	int err = listener->outcome.code;
 
@@ -379,5 +380,5 @@ const struct transport rdma_transport = {
 	.resolve = resolve,
 	.connect = connection_connect,
 	.listen = listener_create,
-	.try_region = region_try,
+	.try_mr = mr_try,
 };

@@ -11,49 +11,48 @@ enum {
 	RDMA_USE_MESSAGES = BIT(8)
 };
 
-struct rdma_domain {
-	struct link_domain base;
+struct rdma_pd {
+	struct link_pd base;
 	struct ibv_pd *pd;
 	struct ibv_device_attr limits;
 	struct sockaddr_storage address; /* of the device, if known */
 	atomic_uint holder_count;        /* its links */
 };
 
-struct rdma_region {
-	struct link_region base;
+struct rdma_mr {
+	struct link_mr base;
 	struct ibv_mr *mr;
 };
 
 /* The caller holds it. `address` may be NULL, if no region is to be zero-based. */
-int domain_create(struct ibv_context *verbs, const struct sockaddr *address,
-		  struct rdma_domain **domain, struct error *error);
+int pd_create(struct ibv_context *verbs, const struct sockaddr *address, struct rdma_pd **pd,
+	      struct error *error);
 /* Both are harmless on NULL. The last holder frees it. */
-struct rdma_domain *domain_hold(struct link_domain *domain);
-void domain_release(struct rdma_domain *domain);
+struct rdma_pd *pd_hold(struct link_pd *pd);
+void pd_release(struct rdma_pd *pd);
 
-static inline const char *domain_device(const struct rdma_domain *domain)
+static inline const char *pd_device(const struct rdma_pd *pd)
 {
-	return domain->pd->context->device->name;
+	return pd->pd->context->device->name;
 }
 
-unsigned region_access_flags(unsigned uses, enum ibv_transport_type transport);
+unsigned mr_access_flags(unsigned uses, enum ibv_transport_type transport);
 
-/* Unlike the domain's add_region(), it takes a zero-based region on trust. */
-int region_add(struct rdma_domain *domain, void *base, uint64_t size, unsigned uses,
-	       struct link_region **added, struct error *error);
+/* Unlike the domain's reg_mr(), it takes a zero-based region on trust. */
+int mr_add(struct rdma_pd *pd, void *base, uint64_t size, unsigned uses, struct link_mr **added,
+	   struct error *error);
 /* Harmless on NULL. */
-void region_remove(struct link_region *removed);
+void mr_remove(struct link_mr *removed);
 
 /* Registers the memory on one device after another until one takes it, and lets it go. */
-int region_try(void *base, uint64_t size, unsigned uses, struct error *error);
+int mr_try(void *base, uint64_t size, unsigned uses, struct error *error);
 
 /* The one scatter/gather entry of a work request. */
-static inline struct ibv_sge region_span(const struct link_region *region, const void *data,
-					 uint32_t length)
+static inline struct ibv_sge mr_span(const struct link_mr *mr, const void *data, uint32_t length)
 {
-	const struct rdma_region *registered = container_of(region, struct rdma_region, base);
-	uint64_t offset = (uintptr_t)data - (uintptr_t)region->base;
+	const struct rdma_mr *registered = container_of(mr, struct rdma_mr, base);
+	uint64_t offset = (uintptr_t)data - (uintptr_t)mr->base;
 
-	assert(length > 0 && range_fits(offset, length, region->size));
-	return (struct ibv_sge){region->address + offset, length, registered->mr->lkey};
+	assert(length > 0 && range_fits(offset, length, mr->size));
+	return (struct ibv_sge){mr->address + offset, length, registered->mr->lkey};
 }

@@ -18,7 +18,7 @@ int port_query(struct ibv_context *verbs, uint8_t number, struct ibv_port_attr *
 	bool is_ethernet = port->link_layer == IBV_LINK_LAYER_ETHERNET;
 
 	if (err != 0)
-		return explain_call(-abs(err), "query the RDMA port", error);
+		return strerror_call(-abs(err), "query the RDMA port", error);
 	if (port->state != IBV_PORT_ACTIVE && port->state != IBV_PORT_ACTIVE_DEFER)
 		return error_set(error, -ENETDOWN,
 				 "port %u of %s is not active (%s); check the cable and %s", number,

@@ -6,8 +6,8 @@
 
 #include "common/base/host.h"
 #include "common/base/log.h"
-#include "common/link/rdma/strerror.h"
 #include "common/link/rdma/libraries.h"
+#include "common/link/rdma/strerror.h"
 
 enum {
 	/* Some cards refuse a tiny queue. */
@@ -34,12 +34,12 @@ static int create_completion_queue(struct queues *queues, struct device_user *us
 	errno = 0;
 	queues->channel = ibv_create_comp_channel(verbs);
 	if (queues->channel == NULL)
-		return explain_call(verbs_errno(), "create a completion channel", error);
+		return strerror_call(verbs_errno(), "create a completion channel", error);
 	fcntl(queues->channel->fd, F_SETFL, O_NONBLOCK);
 	queues->cq = ibv_create_cq(verbs, (int)entry_count, user, queues->channel,
 				   (int)(next_vector++ % vector_count));
 	if (queues->cq == NULL)
-		return explain_call(verbs_errno(), "create a completion queue", error);
+		return strerror_call(verbs_errno(), "create a completion queue", error);
 	return 0;
 }
 
@@ -89,7 +89,7 @@ static bool has_peer_given_up(struct rdma_cm_id *id)
 	return rdma_init_qp_attr(id, &attributes, &mask) != 0 && errno == EINVAL;
 }
 
-static int explain_refusal(int err, const struct rdma_domain *domain, const struct ibv_qp_cap *cap,
+static int explain_refusal(int err, const struct rdma_pd *pd, const struct ibv_qp_cap *cap,
 			   struct error *error)
 {
 	struct verbs_libraries libraries = verbs_libraries();
@@ -102,8 +102,8 @@ static int explain_refusal(int err, const struct rdma_domain *domain, const stru
 	return error_set(error, err,
 			 "%s (firmware %s) refuses even the smallest RC queue pair (%u sends, %u "
 			 "receives, 1 SGE, no inline data): %s (%s); %s",
-			 domain_device(domain), domain->limits.fw_ver, cap->max_send_wr,
-			 cap->max_recv_wr, strerror(-err), libraries.text, advice);
+			 pd_device(pd), pd->limits.fw_ver, cap->max_send_wr, cap->max_recv_wr,
+			 strerror(-err), libraries.text, advice);
 }
 
 static void note_step_down(const char *device, uint32_t depth, uint32_t wished_depth,
@@ -122,15 +122,15 @@ static void note_step_down(const char *device, uint32_t depth, uint32_t wished_d
 }
 
 int queues_create(struct queues *queues, struct device_user *user, struct rdma_cm_id *id,
-		  struct rdma_domain *domain, const struct link_shape *shape, struct error *error)
+		  struct rdma_pd *pd, const struct queue_params *queue_params, struct error *error)
 {
-	uint32_t receive_count = shape->message_count + LINK_SPARE_RECEIVES;
+	uint32_t receive_count = queue_params->message_count + LINK_SPARE_RECEIVES;
 	uint32_t wished =
-		LINK_MESSAGE_SLOTS + (uint32_t)max_u64(shape->transfer_count, DEPTH_MIN / 2);
-	uint32_t depth = (uint32_t)min_u64(wished, (unsigned)domain->limits.max_qp_wr);
+		LINK_MESSAGE_SLOTS + (uint32_t)max_u64(queue_params->transfer_count, DEPTH_MIN / 2);
+	uint32_t depth = (uint32_t)min_u64(wished, (unsigned)pd->limits.max_qp_wr);
 
 	/* After an error every slot completes, signalled or not, and all must fit. */
-	depth = (uint32_t)min_u64(depth, (unsigned)domain->limits.max_cqe - receive_count);
+	depth = (uint32_t)min_u64(depth, (unsigned)pd->limits.max_cqe - receive_count);
 	int err = create_completion_queue(queues, user, id->verbs, depth + receive_count, error);
 
 	if (err < 0)
@@ -138,7 +138,7 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 
 	struct attempt attempt = {
 		.id = id,
-		.pd = domain->pd,
+		.pd = pd->pd,
 		.attributes = {.qp_context = user,
 			       .send_cq = queues->cq,
 			       .recv_cq = queues->cq,
@@ -152,7 +152,7 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 		return error_set(error, -ECONNRESET,
 				 "the peer gave up before it was answered; see its log");
 	if (err < 0)
-		return explain_refusal(err, domain, cap, error);
+		return explain_refusal(err, pd, cap, error);
 
 	depth = (uint32_t)min_u64(depth, cap->max_send_wr);
 	if (depth < DEPTH_MIN || cap->max_recv_wr < receive_count ||
@@ -160,13 +160,13 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 		return error_set(error, -ENOSPC,
 				 "%s grants only %u sends, %u receives and %d completions, too few "
 				 "to work with; update its driver and firmware",
-				 domain_device(domain), depth, cap->max_recv_wr, queues->cq->cqe);
+				 pd_device(pd), depth, cap->max_recv_wr, queues->cq->cqe);
 	queues->granted.message_slots = depth == wished
 						? LINK_MESSAGE_SLOTS
 						: (uint32_t)min_u64(LINK_MESSAGE_SLOTS, depth / 2);
 	queues->granted.transfer_slots = depth - queues->granted.message_slots;
 	queues->granted.inline_bytes = (uint32_t)min_u64(cap->max_inline_data, inline_steps[0]);
-	note_step_down(domain_device(domain), depth, wished, queues->granted.inline_bytes);
+	note_step_down(pd_device(pd), depth, wished, queues->granted.inline_bytes);
 	return 0;
 }
 

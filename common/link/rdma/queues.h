@@ -23,7 +23,7 @@ struct queues {
 
 /* Call queues_destroy() after a failure too. Asynchronous events go to `user`. */
 int queues_create(struct queues *queues, struct device_user *user, struct rdma_cm_id *id,
-		  struct rdma_domain *domain, const struct link_shape *shape, struct error *error);
+		  struct rdma_pd *pd, const struct queue_params *queue_params, struct error *error);
 /* Moves the queue pair to the error state, in which all its requests complete. */
 void queues_halt(struct queues *queues);
 /* For a halted one. False if that fails. */

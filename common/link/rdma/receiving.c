@@ -20,7 +20,7 @@ static int post_emptied(struct connection *connection, struct error *error)
 	int err = ibv_post_recv(connection->queues.qp, connection->receiver.emptied, &refused);
 
 	connection->receiver.emptied = NULL;
-	return err != 0 ? explain_call(-abs(err), "post receives to the RDMA device", error) : 0;
+	return err != 0 ? strerror_call(-abs(err), "post receives to the RDMA device", error) : 0;
 }
 
 int receiver_init(struct connection *connection, struct error *error)
@@ -33,8 +33,8 @@ int receiver_init(struct connection *connection, struct error *error)
 	for (uint32_t i = 0; i < count; i++) {
 		struct receive_slot *slot = &receiver->slots[i];
 
-		slot->span = region_span(connection->buffers, connection_buffer(connection, i),
-					 (uint32_t)length);
+		slot->span = mr_span(connection->buffers, connection_buffer(connection, i),
+				     (uint32_t)length);
 		slot->request = (struct ibv_recv_wr){
 			.wr_id = RECEIVE_ID_FLAG | i, .sg_list = &slot->span, .num_sge = 1};
 		mark_emptied(receiver, i);
@@ -65,7 +65,7 @@ static void break_on_call(struct connection *connection, int err, const char *ac
 {
 	struct error error;
 
-	traffic_break(connection, explain_call(err, action, &error), &error);
+	traffic_break(connection, strerror_call(err, action, &error), &error);
 }
 
 static void break_on_completion(struct connection *connection, const struct ibv_wc *completion)
@@ -76,7 +76,7 @@ static void break_on_completion(struct connection *connection, const struct ibv_
 	if (!(completion->wr_id & RECEIVE_ID_FLAG))
 		sender_describe(connection, completion->wr_id, request, sizeof(request));
 	traffic_break(connection,
-		      explain_completion(completion, request, &connection->link.facts, &error),
+		      strerror_completion(completion, request, &connection->link.info, &error),
 		      &error);
 }
 
@@ -95,8 +95,9 @@ static void deliver(struct connection *connection, size_t index, size_t size)
 	struct receiver *receiver = &connection->receiver;
 	struct rdma_header *header = connection_buffer(connection, index);
 	bool is_bare = size == sizeof(*header);
-	bool was_entitled = is_bare ? receiver->owed_spares < LINK_SPARE_RECEIVES
-				    : receiver->owed_credits < connection->shape.message_count;
+	bool was_entitled =
+		is_bare ? receiver->owed_spares < LINK_SPARE_RECEIVES
+			: receiver->owed_credits < connection->queue_params.message_count;
 
 	if (size < sizeof(*header) || !was_entitled || !sender_take_credits(connection, header)) {
 		break_on_bad_header(connection);

@@ -23,7 +23,7 @@ void sender_init(struct connection *connection)
 		ring_size *= 2;
 	sender->slots = allocate(ring_size * sizeof(*sender->slots));
 	sender->slot_mask = ring_size - 1;
-	sender->credits = connection->shape.message_count;
+	sender->credits = connection->queue_params.message_count;
 	sender->spares = LINK_SPARE_RECEIVES;
 }
 
@@ -41,13 +41,12 @@ static void signal_newest(struct sender *sender)
 }
 
 static struct send_slot *queue_request(struct connection *connection, enum ibv_wr_opcode opcode,
-				       const struct link_region *region, void *data,
-				       uint32_t length)
+				       const struct link_mr *mr, void *data, uint32_t length)
 {
 	struct sender *sender = &connection->sender;
 	struct send_slot *slot = slot_at(sender, sender->queued);
 
-	slot->span = region_span(region, data, length);
+	slot->span = mr_span(mr, data, length);
 	slot->should_notify = false;
 	slot->request = (struct ibv_send_wr){
 		.wr_id = sender->queued,
@@ -112,7 +111,7 @@ void sender_send_message(struct link *link, size_t size)
 	assert(sender->held.messages < connection->queues.granted.message_slots);
 	queue_send(connection, next_message_buffer(connection), size);
 	sender->credits--;
-	sender->next_message = (sender->next_message + 1) % connection->shape.message_count;
+	sender->next_message = (sender->next_message + 1) % connection->queue_params.message_count;
 }
 
 unsigned sender_room(struct link *link)
@@ -131,8 +130,8 @@ static void queue_transfer(struct connection *connection, enum ibv_wr_opcode opc
 		return;
 	assert(sender_room(&connection->link) > 0);
 
-	struct send_slot *slot = queue_request(connection, opcode, transfer->region, transfer->data,
-					       transfer->length);
+	struct send_slot *slot =
+		queue_request(connection, opcode, transfer->mr, transfer->data, transfer->length);
 
 	slot->request.wr.rdma.remote_addr = transfer->peer_address;
 	slot->request.wr.rdma.rkey = transfer->peer_key;
@@ -201,14 +200,15 @@ void sender_flush(struct link *link)
 	sender->posted = sender->queued;
 	if (err != 0)
 		traffic_break(connection,
-			      explain_call(-abs(err), "post to the RDMA device", &error), &error);
+			      strerror_call(-abs(err), "post to the RDMA device", &error), &error);
 }
 
 static void queue_bare_header(struct connection *connection)
 {
 	struct sender *sender = &connection->sender;
-	struct rdma_header *headers = connection_buffer(
-		connection, connection_receive_count(connection) + connection->shape.message_count);
+	struct rdma_header *headers =
+		connection_buffer(connection, connection_receive_count(connection) +
+						      connection->queue_params.message_count);
 
 	/* The last slot stays for a message that the user may have open. */
 	if (sender->spares == 0 ||
@@ -223,7 +223,7 @@ void sender_return_credits(struct connection *connection)
 {
 	struct sender *sender = &connection->sender;
 	/* One credit can always wait for the answer to its message. */
-	uint64_t threshold = max_u64(2, connection->shape.message_count / 2);
+	uint64_t threshold = max_u64(2, connection->queue_params.message_count / 2);
 
 	if (connection->receiver.owed_credits < threshold && !sender->must_speak_first)
 		return;
@@ -238,7 +238,7 @@ bool sender_take_credits(struct connection *connection, const struct rdma_header
 
 	sender->credits += le16toh(header->credits);
 	sender->spares += le16toh(header->spares);
-	return sender->credits <= connection->shape.message_count &&
+	return sender->credits <= connection->queue_params.message_count &&
 	       sender->spares <= LINK_SPARE_RECEIVES;
 }
 

@@ -1,13 +1,13 @@
-/* The steps that set a link up. They block, and run on a helper thread. */
+/* The steps that set a link up. They block, and run in the blocking pool. */
 #include <endian.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/log.h"
 #include "common/link/rdma/connection.h"
-#include "common/link/rdma/strerror.h"
 #include "common/link/rdma/interfaces.h"
 #include "common/link/rdma/port.h"
+#include "common/link/rdma/strerror.h"
 
 enum {
 	RESOLVE_TIMEOUT_MS = 3000,
@@ -26,36 +26,36 @@ static struct rdma_preamble preamble_of(size_t length)
 static int learn_device(struct connection *connection, struct error *error)
 {
 	struct ibv_context *verbs = connection->id->verbs;
-	struct link_facts *facts = &connection->link.facts;
+	struct link_info *info = &connection->link.info;
 
 	if (verbs == NULL)
-		return explain_zero_guid(error);
-	text_copy(facts->device, sizeof(facts->device), verbs->device->name);
-	facts->is_iwarp = verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+		return strerror_zero_guid(error);
+	text_copy(info->device, sizeof(info->device), verbs->device->name);
+	info->is_iwarp = verbs->device->transport_type == IBV_TRANSPORT_IWARP;
 	connection->port_number = connection->id->port_num;
 	return 0;
 }
 
-static int join_domain(struct connection *connection, struct error *error)
+static int join_pd(struct connection *connection, struct error *error)
 {
 	struct rdma_cm_id *id = connection->id;
 
-	if (connection->domain == NULL)
-		return domain_create(id->verbs, rdma_get_local_addr(id), &connection->domain,
-				     error);
-	if (connection->domain->pd->context != id->verbs)
+	if (connection->pd == NULL)
+		return pd_create(id->verbs, rdma_get_local_addr(id), &connection->pd, error);
+	if (connection->pd->pd->context != id->verbs)
 		return error_set(error, -EXDEV,
 				 "one path's connections use both %s and %s; give each device its "
 				 "own subnet, or use --source",
-				 domain_device(connection->domain), id->verbs->device->name);
+				 pd_device(connection->pd), id->verbs->device->name);
 	return 0;
 }
 
 static int create_buffers(struct connection *connection, struct error *error)
 {
-	size_t count = connection_receive_count(connection) + connection->shape.message_count;
+	size_t count =
+		connection_receive_count(connection) + connection->queue_params.message_count;
 
-	connection->buffer_stride = round_down(connection->shape.message_bytes, 8);
+	connection->buffer_stride = round_down(connection->queue_params.message_bytes, 8);
 
 	size_t size = round_up(count * connection->buffer_stride +
 				       LINK_SPARE_RECEIVES * sizeof(struct rdma_header),
@@ -65,8 +65,8 @@ static int create_buffers(struct connection *connection, struct error *error)
 	if (pages == NULL)
 		return error_set(error, -ENOMEM, "no memory for message buffers; free some");
 
-	int err = region_add(connection->domain, pages, size, RDMA_USE_MESSAGES,
-			     &connection->buffers, error);
+	int err =
+		mr_add(connection->pd, pages, size, RDMA_USE_MESSAGES, &connection->buffers, error);
 
 	if (err < 0)
 		pages_unmap(pages, size);
@@ -76,23 +76,23 @@ static int create_buffers(struct connection *connection, struct error *error)
 /* All that must exist before the peer may send. The teardown undoes any part of it. */
 static int equip(struct connection *connection, struct error *error)
 {
-	int err = port_check(connection->id, &connection->link.facts.mtu, error);
+	int err = port_check(connection->id, &connection->link.info.mtu, error);
 
 	if (err == 0)
-		err = join_domain(connection, error);
+		err = join_pd(connection, error);
 	if (err == 0)
 		err = create_buffers(connection, error);
 	if (err == 0)
 		err = queues_create(&connection->queues, &connection->device_user, connection->id,
-				    connection->domain, &connection->shape, error);
+				    connection->pd, &connection->queue_params, error);
 	if (err < 0)
 		return err;
-	connection->is_soft_roce = connection->domain->limits.vendor_id == SOFT_ROCE_VENDOR;
+	connection->is_soft_roce = connection->pd->limits.vendor_id == SOFT_ROCE_VENDOR;
 	/*
 	 * A stale acknowledgement amid a READ's answer makes Soft-RoCE fail the queue pair, and
 	 * report that READ as a success with only part of its data. Lost packets bring this about.
 	 */
-	connection->link.facts.has_unsure_reads = connection->is_soft_roce;
+	connection->link.info.has_unsure_reads = connection->is_soft_roce;
 	sender_init(connection);
 	return receiver_init(connection, error);
 }
@@ -124,7 +124,7 @@ static uint8_t reads_in_flight(int device_limit, uint8_t peer_limit)
 static struct rdma_conn_param parameters(const struct connection *connection, const void *data,
 					 uint8_t size)
 {
-	const struct ibv_device_attr *limits = &connection->domain->limits;
+	const struct ibv_device_attr *limits = &connection->pd->limits;
 
 	return (struct rdma_conn_param){
 		.private_data = data,
@@ -160,13 +160,13 @@ int setup_resolve(struct connection *connection, struct error *error)
 	if (err < 0)
 		return err;
 	if (source_has_zero_guid(route))
-		return explain_zero_guid(error);
+		return strerror_zero_guid(error);
 	if (route->tos >= 0 &&
 	    rdma_set_option(connection->id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, sizeof(tos)))
-		return explain_call(verbs_errno(), "set the type of service", error);
+		return strerror_call(verbs_errno(), "set the type of service", error);
 	if (rdma_resolve_addr(connection->id, source->sa_family != AF_UNSPEC ? source : NULL,
 			      (struct sockaddr *)&route->peer, RESOLVE_TIMEOUT_MS) != 0)
-		return explain_resolution(verbs_errno(), route, error);
+		return strerror_resolution(verbs_errno(), route, error);
 	return 0;
 }
 
@@ -181,8 +181,8 @@ static int resolve_route(struct connection *connection, struct error *error)
 		return 0;
 	err = verbs_errno();
 	if (socket_is_loopback(&connection->route.peer))
-		return explain_resolution(err, &connection->route, error);
-	return explain_call(err, "find an RDMA route to the server", error);
+		return strerror_resolution(err, &connection->route, error);
+	return strerror_call(err, "find an RDMA route to the server", error);
 }
 
 int setup_connect(struct connection *connection, struct error *error)
@@ -193,8 +193,8 @@ int setup_connect(struct connection *connection, struct error *error)
 	if (err < 0)
 		return err;
 	request->preamble = preamble_of(sizeof(*request));
-	request->message_bytes = htole32(connection->shape.message_bytes);
-	request->message_count = htole32(connection->shape.message_count);
+	request->message_bytes = htole32(connection->queue_params.message_bytes);
+	request->message_count = htole32(connection->queue_params.message_count);
 	connection->initiator_depth = connection->responder_resources = READS_IN_FLIGHT_MAX;
 	connection->sender.must_speak_first = true;
 
@@ -202,7 +202,7 @@ int setup_connect(struct connection *connection, struct error *error)
 
 	/* Soft-iWARP returns only once its TCP connection is made, or has failed. */
 	if (rdma_connect(connection->id, &offer) != 0)
-		return explain_connect(verbs_errno(), &connection->link.facts, error);
+		return strerror_connect(verbs_errno(), &connection->link.info, error);
 	return 0;
 }
 
@@ -260,7 +260,7 @@ static bool take_request(struct connection *connection, const struct cm_event *e
 	connection->id = event->id;
 	connection->initiator_depth = event->initiator_depth;
 	connection->responder_resources = event->responder_resources;
-	connection->link.facts.peer = socket_copy(rdma_get_peer_addr(event->id));
+	connection->link.info.peer = socket_copy(rdma_get_peer_addr(event->id));
 
 	const char *fault = fault_in_request(&connection->request, event->data_size);
 
@@ -275,16 +275,16 @@ static bool take_request(struct connection *connection, const struct cm_event *e
 		err = cm_adopt(event->id, &error);
 	if (err < 0) {
 		log_limited(LOG_LEVEL_WARNING, "refused %s: %s",
-			    address_of_socket(LINK_RDMA, &connection->link.facts.peer).host,
+			    address_of_socket(LINK_RDMA, &connection->link.info.peer).host,
 			    error.text);
 		reject_for_our_fault(event->id, err, &error);
 	}
 	return err == 0;
 }
 
-struct connection *setup_take_request(struct loop *home, const struct cm_event *event)
+struct connection *setup_take_request(struct loop *main_loop, const struct cm_event *event)
 {
-	struct connection *connection = connection_create(home, CONNECTION_REQUESTED);
+	struct connection *connection = connection_create(main_loop, CONNECTION_REQUESTED);
 
 	if (take_request(connection, event))
 		return connection;
@@ -297,8 +297,8 @@ static int open_to_peer(struct connection *connection, struct error *error)
 {
 	struct rdma_preamble acceptance = preamble_of(sizeof(acceptance));
 
-	if (le32toh(connection->request.message_bytes) != connection->shape.message_bytes ||
-	    le32toh(connection->request.message_count) != connection->shape.message_count)
+	if (le32toh(connection->request.message_bytes) != connection->queue_params.message_bytes ||
+	    le32toh(connection->request.message_count) != connection->queue_params.message_count)
 		return error_set(
 			error, -EPROTO,
 			"the two ends disagree about message buffers; run the same version "
@@ -314,7 +314,7 @@ static int open_to_peer(struct connection *connection, struct error *error)
 	connection->sender.must_listen_first = true;
 	set_ack_timeout(connection);
 	if (rdma_accept(connection->id, &answer) != 0)
-		return explain_call(verbs_errno(), "accept an RDMA connection", error);
+		return strerror_call(verbs_errno(), "accept an RDMA connection", error);
 	return 0;
 }
 
@@ -344,19 +344,19 @@ int setup_take_event(struct connection *connection, struct error *error)
 	int err = cm_fetch_event(connection->id, 0, &event);
 
 	if (err < 0 && err != -EAGAIN)
-		return explain_call(err, "read RDMA connection events", error);
+		return strerror_call(err, "read RDMA connection events", error);
 	connection->event = event.type;
 	switch (event.type) {
 	case RDMA_CM_EVENT_ADDR_RESOLVED:
 		return resolve_route(connection, error);
 	case RDMA_CM_EVENT_ADDR_ERROR:
-		return explain_address_error(event.status, &connection->route, error);
+		return strerror_address_error(event.status, &connection->route, error);
 	case RDMA_CM_EVENT_ESTABLISHED:
 		return check_acceptance(connection, &event, error);
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
 	case RDMA_CM_EVENT_TIMEWAIT_EXIT:
 		return 0;
 	default:
-		return explain_cm_event(&event, &connection->link.facts, error);
+		return strerror_cm_event(&event, &connection->link.info, error);
 	}
 }

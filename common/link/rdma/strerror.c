@@ -26,7 +26,7 @@ static struct address_text socket_text(const struct sockaddr_storage *socket)
 	return address_text(&address);
 }
 
-int explain_call(int err, const char *action, struct error *error)
+int strerror_call(int err, const char *action, struct error *error)
 {
 	const char *advice = "run 'doctor', and see 'dmesg'";
 
@@ -114,11 +114,11 @@ static int explain_missing_support(struct error *error)
 	return err;
 }
 
-int explain_unusable_host(int err, struct error *error)
+int strerror_unusable_host(int err, struct error *error)
 {
 	int missing = explain_missing_support(error);
 
-	return missing < 0 ? missing : explain_call(err, "open the RDMA devices", error);
+	return missing < 0 ? missing : strerror_call(err, "open the RDMA devices", error);
 }
 
 static int explain_no_device(const struct sockaddr_storage *address, const char *interface,
@@ -172,7 +172,7 @@ static bool is_iwarp(struct ibv_device *device)
 }
 
 /* Short, since a rejection has to carry it. */
-int explain_zero_guid(struct error *error)
+int strerror_zero_guid(struct error *error)
 {
 	char name[IBV_SYSFS_NAME_MAX] = "the RDMA device";
 
@@ -200,7 +200,7 @@ static bool is_port_taken(int err, const struct sockaddr_storage *address)
 								cm_find_port(address, &port) == 0));
 }
 
-int explain_bind(int err, const struct sockaddr_storage *address, struct error *error)
+int strerror_bind(int err, const struct sockaddr_storage *address, struct error *error)
 {
 	if (is_port_taken(err, address)) {
 		bool may_be_tcp = host_has_iwarp();
@@ -218,10 +218,10 @@ int explain_bind(int err, const struct sockaddr_storage *address, struct error *
 				 address_of_socket(LINK_RDMA, address).port);
 	if ((err == -ENODEV || err == -EADDRNOTAVAIL) && !socket_is_wildcard(address))
 		return explain_local_address(address, error);
-	return explain_call(err, "listen for RDMA connections", error);
+	return strerror_call(err, "listen for RDMA connections", error);
 }
 
-int explain_resolution(int err, const struct link_route *route, struct error *error)
+int strerror_resolution(int err, const struct link_route *route, struct error *error)
 {
 	struct sockaddr_storage source = route->source;
 	bool has_source = source.ss_family != AF_UNSPEC;
@@ -253,11 +253,11 @@ int explain_resolution(int err, const struct link_route *route, struct error *er
 		socket_text(&route->peer).text, strerror(-err));
 }
 
-int explain_address_error(int status, const struct link_route *route, struct error *error)
+int strerror_address_error(int status, const struct link_route *route, struct error *error)
 {
 	/* Not an errno: librdmacm's own -1, after the kernel had found the address. */
 	if (status != -1)
-		return explain_resolution(-abs(status), route, error);
+		return strerror_resolution(-abs(status), route, error);
 
 	int missing = explain_missing_support(error);
 
@@ -279,23 +279,23 @@ static int explain_no_listener(const char *peer, struct error *error)
 		peer);
 }
 
-static int explain_silence(const struct link_facts *facts, struct error *error)
+static int explain_silence(const struct link_info *info, struct error *error)
 {
 	return error_set(
 		error, -ETIMEDOUT,
 		"%s does not answer over RDMA; run 'doctor' there, and check that firewalls "
 		"pass %s",
-		socket_text(&facts->peer).text,
-		facts->is_iwarp ? "that TCP port" : "UDP port 4791 for RoCE");
+		socket_text(&info->peer).text,
+		info->is_iwarp ? "that TCP port" : "UDP port 4791 for RoCE");
 }
 
-int explain_connect(int err, const struct link_facts *facts, struct error *error)
+int strerror_connect(int err, const struct link_info *info, struct error *error)
 {
 	if (err == -ECONNREFUSED || err == -ECONNRESET)
-		return explain_no_listener(socket_text(&facts->peer).text, error);
+		return explain_no_listener(socket_text(&info->peer).text, error);
 	if (err == -ETIMEDOUT || err == -EHOSTUNREACH || err == -ENETUNREACH)
-		return explain_silence(facts, error);
-	return explain_call(err, "request an RDMA connection", error);
+		return explain_silence(info, error);
+	return strerror_call(err, "request an RDMA connection", error);
 }
 
 static int explain_rejection(const struct cm_event *event, const char *peer, struct error *error)
@@ -326,10 +326,10 @@ static int explain_rejection(const struct cm_event *event, const char *peer, str
 	}
 }
 
-int explain_cm_event(const struct cm_event *event, const struct link_facts *facts,
-		     struct error *error)
+int strerror_cm_event(const struct cm_event *event, const struct link_info *info,
+		      struct error *error)
 {
-	struct address_text peer = socket_text(&facts->peer);
+	struct address_text peer = socket_text(&info->peer);
 
 	switch (event->type) {
 	case RDMA_CM_EVENT_REJECTED:
@@ -340,17 +340,17 @@ int explain_cm_event(const struct cm_event *event, const struct link_facts *fact
 		return error_set(error, -EHOSTUNREACH,
 				 "%s has no RDMA path to %s; on InfiniBand, check that a subnet "
 				 "manager runs",
-				 facts->device, peer.text);
+				 info->device, peer.text);
 	case RDMA_CM_EVENT_UNREACHABLE:
-		return explain_silence(facts, error);
+		return explain_silence(info, error);
 	case RDMA_CM_EVENT_DEVICE_REMOVAL:
 		return error_set(error, -ENODEV, "the RDMA device %s was removed; see 'dmesg'",
-				 facts->device);
+				 info->device);
 	case RDMA_CM_EVENT_ADDR_CHANGE:
 		return error_set(error, -ENETRESET,
 				 "our address has moved away from %s, as in a bond's failover; "
 				 "connect again",
-				 facts->device);
+				 info->device);
 	default:
 		return error_set(
 			error, -ECONNRESET,
@@ -360,26 +360,26 @@ int explain_cm_event(const struct cm_event *event, const struct link_facts *fact
 	}
 }
 
-int explain_async_event(enum ibv_event_type type, const struct link_facts *facts,
-			struct error *error)
+int strerror_async_event(enum ibv_event_type type, const struct link_info *info,
+			 struct error *error)
 {
 	switch (type) {
 	case IBV_EVENT_PORT_ERR:
 		return error_set(
 			error, -ENETDOWN,
 			"the port of %s went down; check the cable, the switch and 'ip link'",
-			facts->device);
+			info->device);
 	case IBV_EVENT_DEVICE_FATAL:
 		return error_set(error, -ENODEV,
 				 "the RDMA device %s failed or was removed; see 'dmesg'",
-				 facts->device);
+				 info->device);
 	case IBV_EVENT_QP_ACCESS_ERR:
 		return error_set(error, -EACCES,
 				 "%s reached for memory that it was not granted; see its log",
-				 socket_text(&facts->peer).text);
+				 socket_text(&info->peer).text);
 	default:
 		return error_set(error, -EIO, "%s ended the connection with %s (%s); see 'dmesg'",
-				 facts->device, socket_text(&facts->peer).text,
+				 info->device, socket_text(&info->peer).text,
 				 ibv_event_type_str(type));
 	}
 }
@@ -418,16 +418,16 @@ static const char *completion_meaning(enum ibv_wc_status status)
 	}
 }
 
-int explain_completion(const struct ibv_wc *completion, const char *request,
-		       const struct link_facts *facts, struct error *error)
+int strerror_completion(const struct ibv_wc *completion, const char *request,
+			const struct link_info *info, struct error *error)
 {
-	struct address_text peer = socket_text(&facts->peer);
+	struct address_text peer = socket_text(&info->peer);
 	bool is_timeout = completion->status == IBV_WC_RETRY_EXC_ERR;
 
 	if (completion->status == IBV_WC_WR_FLUSH_ERR)
 		return error_set(error, -ECONNRESET, "the connection with %s has ended", peer.text);
 	return error_set(error, is_timeout ? -ETIMEDOUT : -EIO,
 			 "%s on %s, with %s, failed (%s, vendor code 0x%x): %s", request,
-			 facts->device, peer.text, ibv_wc_status_str(completion->status),
+			 info->device, peer.text, ibv_wc_status_str(completion->status),
 			 completion->vendor_err, completion_meaning(completion->status));
 }

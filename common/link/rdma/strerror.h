@@ -13,30 +13,30 @@ static inline int verbs_errno(void)
 }
 
 /* `action` follows "cannot". */
-int explain_call(int err, const char *action, struct error *error);
+int strerror_call(int err, const char *action, struct error *error);
 
 /* The libraries did not start: finds the device, module, device node or provider that is missing.
  */
-int explain_unusable_host(int err, struct error *error);
+int strerror_unusable_host(int err, struct error *error);
 
 /* librdmacm has bound an id, but given it no device. */
-int explain_zero_guid(struct error *error);
+int strerror_zero_guid(struct error *error);
 
 /* Whether any device speaks iWARP, whose ports are TCP's own. */
 bool host_has_iwarp(void);
 
-int explain_bind(int err, const struct sockaddr_storage *address, struct error *error);
-int explain_resolution(int err, const struct link_route *route, struct error *error);
-int explain_address_error(int status, const struct link_route *route, struct error *error);
+int strerror_bind(int err, const struct sockaddr_storage *address, struct error *error);
+int strerror_resolution(int err, const struct link_route *route, struct error *error);
+int strerror_address_error(int status, const struct link_route *route, struct error *error);
 /* For rdma_connect() itself. */
-int explain_connect(int err, const struct link_facts *facts, struct error *error);
-int explain_cm_event(const struct cm_event *event, const struct link_facts *facts,
-		     struct error *error);
-int explain_async_event(enum ibv_event_type type, const struct link_facts *facts,
-			struct error *error);
+int strerror_connect(int err, const struct link_info *info, struct error *error);
+int strerror_cm_event(const struct cm_event *event, const struct link_info *info,
+		      struct error *error);
+int strerror_async_event(enum ibv_event_type type, const struct link_info *info,
+			 struct error *error);
 /* Uses only the fields that are valid on error. `request` says what had been posted. */
-int explain_completion(const struct ibv_wc *completion, const char *request,
-		       const struct link_facts *facts, struct error *error);
+int strerror_completion(const struct ibv_wc *completion, const char *request,
+			const struct link_info *info, struct error *error);
 
 /* Logs the failure, if any, of a verb that destroys something. */
 void report_release(int result, const char *object);

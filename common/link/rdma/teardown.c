@@ -1,4 +1,4 @@
-/* Takes a link apart, on a helper thread. The owner hears as soon as its memory is safe. */
+/* Takes a link apart, in the blocking pool. The owner hears as soon as its memory is safe. */
 #include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -46,9 +46,9 @@ static void free_buffers(struct connection *connection)
 	if (connection->buffers == NULL)
 		return;
 
-	struct link_region pages = *connection->buffers;
+	struct link_mr pages = *connection->buffers;
 
-	region_remove(connection->buffers);
+	mr_remove(connection->buffers);
 	pages_unmap(pages.base, pages.size);
 }
 
@@ -61,7 +61,7 @@ static void report_stopped(struct task *task)
 {
 	struct connection *connection = container_of(task, struct connection, report_stopped);
 
-	wait_group_done(connection->destroying, connection->home);
+	wait_group_done(connection->destroying, connection->main_loop);
 }
 
 static void teardown_work(struct job *job)
@@ -73,9 +73,9 @@ static void teardown_work(struct job *job)
 	stop_card(connection);
 	free_buffers(connection);
 	if (!is_abandoned(connection))
-		loop_post(connection->home, &connection->report_stopped);
+		loop_post(connection->main_loop, &connection->report_stopped);
 	queues_destroy(&connection->queues, connection->id);
-	domain_release(connection->domain);
+	pd_release(connection->pd);
 	cm_destroy(&connection->id);
 	if (!is_abandoned(connection))
 		teardown_count--;
@@ -100,5 +100,5 @@ void teardown_start(struct connection *connection)
 		teardown_count++;
 	connection->report_stopped.run = report_stopped;
 	connection->job = (struct job){.work = teardown_work, .done = teardown_done};
-	loop_offload_urgent(connection->home, &connection->job);
+	loop_offload_urgent(connection->main_loop, &connection->job);
 }

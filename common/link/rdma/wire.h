@@ -21,7 +21,7 @@ struct rdma_request {
 	struct rdma_preamble preamble;
 	__le32 message_bytes;
 	__le32 message_count;
-	uint8_t greeting[LINK_GREETING_BYTES];
+	uint8_t private_data[LINK_PRIVATE_DATA_BYTES];
 };
 static_assert(sizeof(struct rdma_request) == 48, "InfiniBand carries 56 bytes in a request");
 

@@ -7,9 +7,9 @@
 
 #include "common/base/log.h"
 #include "common/link/rdma/cm.h"
-#include "common/link/rdma/strerror.h"
 #include "common/link/rdma/interfaces.h"
 #include "common/link/rdma/queues.h"
+#include "common/link/rdma/strerror.h"
 
 #define RETRY_INTERVAL (60 * SECOND)
 
@@ -32,19 +32,19 @@ struct end {
 };
 
 struct trial {
-	struct rdma_domain *domain;
+	struct rdma_pd *pd;
 	struct rdma_cm_id *listener;
 	struct end connector, acceptor;
 	bool awaits_request;
 	uint8_t *pages;
-	struct link_region *true_region, *zero_region;
+	struct link_mr *true_mr, *zero_mr;
 	struct device_user nobody; /* takes the queues' asynchronous events */
 	struct error error;
 };
 
 static int check_call(struct trial *trial, int result)
 {
-	return result == 0 ? 0 : explain_call(verbs_errno(), "connect to it", &trial->error);
+	return result == 0 ? 0 : strerror_call(verbs_errno(), "connect to it", &trial->error);
 }
 
 static int expect(struct trial *trial, struct rdma_cm_id *id, enum rdma_cm_event_type type,
@@ -57,9 +57,9 @@ static int expect(struct trial *trial, struct rdma_cm_id *id, enum rdma_cm_event
 
 static int create_queues(struct trial *trial, struct end *end)
 {
-	static const struct link_shape shape = {.message_count = 2};
+	static const struct queue_params queue_params = {.message_count = 2};
 
-	return queues_create(&end->queues, &trial->nobody, end->id, trial->domain, &shape,
+	return queues_create(&end->queues, &trial->nobody, end->id, trial->pd, &queue_params,
 			     &trial->error);
 }
 
@@ -127,7 +127,7 @@ static int connect_ends(struct trial *trial)
 		       : expect(trial, trial->connector.id, RDMA_CM_EVENT_ESTABLISHED, &event);
 }
 
-static int add_regions(struct trial *trial)
+static int add_mrs(struct trial *trial)
 {
 	unsigned uses = LINK_USE_PEER_READS | LINK_USE_DESTINATION;
 
@@ -136,24 +136,24 @@ static int add_regions(struct trial *trial)
 		return error_set(&trial->error, -ENOMEM, "there is no memory");
 	memset(trial->pages, 1, PAGE_BYTES);
 
-	int err = region_add(trial->domain, trial->pages, TRIAL_BYTES, uses, &trial->true_region,
-			     &trial->error);
+	int err =
+		mr_add(trial->pd, trial->pages, TRIAL_BYTES, uses, &trial->true_mr, &trial->error);
 
 	return err < 0 ? err
-		       : region_add(trial->domain, trial->pages, TRIAL_BYTES,
-				    uses | LINK_USE_ZERO_BASED, &trial->zero_region, &trial->error);
+		       : mr_add(trial->pd, trial->pages, TRIAL_BYTES, uses | LINK_USE_ZERO_BASED,
+				&trial->zero_mr, &trial->error);
 }
 
 /* One READ tries the region both as a local and as a remote one. -EIO means that it went wrong. */
-static int read_through(struct trial *trial, const struct link_region *region)
+static int read_through(struct trial *trial, const struct link_mr *mr)
 {
 	uint8_t *copy = memset(trial->pages + PAGE_BYTES, 0, PAGE_BYTES);
-	struct ibv_sge span = region_span(region, copy, PAGE_BYTES);
+	struct ibv_sge span = mr_span(mr, copy, PAGE_BYTES);
 	struct ibv_send_wr *refused, request = {.sg_list = &span,
 						.num_sge = 1,
 						.opcode = IBV_WR_RDMA_READ,
 						.send_flags = IBV_SEND_SIGNALED,
-						.wr.rdma = {region->address, region->key}};
+						.wr.rdma = {mr->address, mr->key}};
 	struct ibv_wc completion;
 
 	if (ibv_post_send(trial->connector.queues.qp, &request, &refused) != 0)
@@ -178,10 +178,10 @@ static void *end_trial(void *argument)
 	cm_destroy(&trial->listener);
 	queues_destroy(&trial->connector.queues, trial->connector.id);
 	cm_destroy(&trial->connector.id);
-	region_remove(trial->true_region);
-	region_remove(trial->zero_region);
+	mr_remove(trial->true_mr);
+	mr_remove(trial->zero_mr);
 	pages_unmap(trial->pages, TRIAL_BYTES);
-	domain_release(trial->domain);
+	pd_release(trial->pd);
 	free(trial);
 	return NULL;
 }
@@ -202,10 +202,10 @@ static enum verdict try_device(struct ibv_context *verbs, const struct sockaddr_
 {
 	struct trial *trial = allocate(sizeof(*trial));
 	enum verdict verdict = VERDICT_UNKNOWN;
-	int err = domain_create(verbs, NULL, &trial->domain, &trial->error);
+	int err = pd_create(verbs, NULL, &trial->pd, &trial->error);
 
 	if (err == 0)
-		err = add_regions(trial);
+		err = add_mrs(trial);
 	if (err == 0)
 		err = listen_on(trial, address);
 	if (err == 0)
@@ -213,9 +213,9 @@ static enum verdict try_device(struct ibv_context *verbs, const struct sockaddr_
 	if (err == 0)
 		err = connect_ends(trial);
 	if (err == 0)
-		err = read_through(trial, trial->true_region);
+		err = read_through(trial, trial->true_mr);
 	if (err == 0) {
-		err = read_through(trial, trial->zero_region);
+		err = read_through(trial, trial->zero_mr);
 		if (err == 0 || err == -EIO)
 			verdict = err == 0 ? VERDICT_WORKS : VERDICT_FAILS;
 	}

@@ -10,7 +10,7 @@ static bool is_connected_to_itself(const struct tcp_link *tcp)
 	socklen_t size = sizeof(local);
 
 	return getsockname(tcp->fd, (struct sockaddr *)&local, &size) == 0 &&
-	       memcmp(&local, &tcp->link.facts.peer, size) == 0;
+	       memcmp(&local, &tcp->link.info.peer, size) == 0;
 }
 
 /* Until the connection is made, send() gives EAGAIN or the reason why it never will be. */
@@ -124,8 +124,8 @@ static int start_connecting(int fd, const struct link_route *route, struct error
 	return 0;
 }
 
-int tcp_connect(struct loop *home, const struct link_route *route,
-		const uint8_t greeting[LINK_GREETING_BYTES], const struct link_setup *setup,
+int tcp_connect(struct loop *main_loop, const struct link_route *route,
+		const uint8_t private_data[LINK_PRIVATE_DATA_BYTES], const struct link_setup *setup,
 		struct link **link, struct error *error)
 {
 	int fd = tcp_socket_open(route->peer.ss_family, error);
@@ -144,11 +144,11 @@ int tcp_connect(struct loop *home, const struct link_route *route,
 	}
 	memcpy(tcp->request.magic, TCP_MAGIC, sizeof(tcp->request.magic));
 	tcp->request.version = htobe32(TCP_FRAMING_VERSION);
-	memcpy(tcp->request.greeting, greeting, sizeof(tcp->request.greeting));
+	memcpy(tcp->request.private_data, private_data, sizeof(tcp->request.private_data));
 	tcp->owner = setup->owner;
 	tcp->owner_context = setup->context;
 	tcp->watch.ready = on_ready;
-	watch_start(&tcp->watch, home, fd, POLLIN | POLLOUT);
+	watch_start(&tcp->watch, main_loop, fd, POLLIN | POLLOUT);
 	*link = &tcp->link;
 	return 0;
 }

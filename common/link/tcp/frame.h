@@ -17,7 +17,7 @@ enum {
 struct tcp_request {
 	char magic[TCP_MAGIC_BYTES];
 	__be32 version;
-	uint8_t greeting[LINK_GREETING_BYTES];
+	uint8_t private_data[LINK_PRIVATE_DATA_BYTES];
 };
 
 enum tcp_verdict {

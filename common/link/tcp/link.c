@@ -201,10 +201,10 @@ static void tcp_flush(struct link *link)
 
 int tcp_link_equip(struct tcp_link *tcp, const struct link_setup *setup, struct error *error)
 {
-	tcp->link.message_capacity = setup->shape.message_bytes - LINK_MESSAGE_OVERHEAD;
-	tcp->owns_domain = setup->domain == NULL;
-	tcp->link.domain = tcp->owns_domain ? tcp_domain_create() : setup->domain;
-	tcp_sender_init(tcp, &setup->shape);
+	tcp->link.message_capacity = setup->queue_params.message_bytes - LINK_MESSAGE_OVERHEAD;
+	tcp->owns_pd = setup->pd == NULL;
+	tcp->link.pd = tcp->owns_pd ? tcp_pd_create() : setup->pd;
+	tcp_sender_init(tcp, &setup->queue_params);
 	return tcp_receiver_init(&tcp->receiver, tcp->link.message_capacity, error);
 }
 
@@ -242,8 +242,8 @@ static void tcp_destroy(struct link *link, struct wait_group *group)
 	fd_close(&tcp->fd);
 	tcp_receiver_destroy(&tcp->receiver);
 	tcp_sender_destroy(&tcp->sender);
-	if (tcp->owns_domain)
-		tcp_domain_destroy(link->domain);
+	if (tcp->owns_pd)
+		tcp_pd_destroy(link->pd);
 	free(tcp);
 }
 
@@ -267,7 +267,7 @@ struct tcp_link *tcp_link_create(int fd, const struct sockaddr_storage *peer)
 	struct tcp_link *tcp = allocate(sizeof(*tcp));
 
 	tcp->link.ops = &tcp_ops;
-	tcp->link.facts = (struct link_facts){.kind = LINK_TCP, .peer = *peer};
+	tcp->link.info = (struct link_info){.kind = LINK_TCP, .peer = *peer};
 	tcp->fd = fd;
 	tcp->receiver.inbox_fd = -1;
 	tcp_socket_tune(fd);
@@ -275,7 +275,7 @@ struct tcp_link *tcp_link_create(int fd, const struct sockaddr_storage *peer)
 }
 
 /* Nothing is pinned, so any memory will do. */
-static int tcp_try_region(void *base, uint64_t size, unsigned uses, struct error *error)
+static int tcp_try_mr(void *base, uint64_t size, unsigned uses, struct error *error)
 {
 	return 0;
 }
@@ -284,5 +284,5 @@ const struct transport tcp_transport = {
 	.resolve = address_resolve_all,
 	.connect = tcp_connect,
 	.listen = tcp_listen,
-	.try_region = tcp_try_region,
+	.try_mr = tcp_try_mr,
 };

@@ -5,7 +5,7 @@
 #include "common/base/log.h"
 #include "common/link/tcp/tcp.h"
 
-#define GREETING_TIME_LIMIT (5 * SECOND)
+#define PRIVATE_DATA_TIME_LIMIT (5 * SECOND)
 #define ACCEPT_PAUSE (100 * MILLISECOND)
 
 enum {
@@ -15,7 +15,7 @@ enum {
 
 struct tcp_listener {
 	struct link_listener listener;
-	struct loop *home;
+	struct loop *main_loop;
 	link_request_fn *requested;
 	void *context;
 	int fd;
@@ -62,7 +62,7 @@ static void caller_hand_over(struct caller *caller)
 
 	caller->fd = -1;
 	caller_destroy(caller);
-	listener->requested(listener->context, &tcp->link, request.greeting);
+	listener->requested(listener->context, &tcp->link, request.private_data);
 }
 
 static void on_caller_ready(struct watch *watch, unsigned events)
@@ -70,7 +70,7 @@ static void on_caller_ready(struct watch *watch, unsigned events)
 	struct caller *caller = container_of(watch, struct caller, watch);
 	struct tcp_request *request = &caller->request;
 	int err = tcp_socket_fill(caller->fd, request, sizeof(*request), &caller->request_bytes);
-	bool has_version = caller->request_bytes >= offsetof(struct tcp_request, greeting);
+	bool has_version = caller->request_bytes >= offsetof(struct tcp_request, private_data);
 
 	if (!tcp_magic_matches(request->magic, caller->request_bytes)) {
 		caller_dismiss(caller, "it is not rdma-nbd-client; check what uses this port");
@@ -110,8 +110,8 @@ static void caller_create(struct tcp_listener *listener, int fd,
 	};
 	list_append(&listener->callers, &caller->node);
 	listener->caller_count++;
-	watch_start(&caller->watch, listener->home, fd, POLLIN);
-	timer_start(&caller->timer, listener->home, GREETING_TIME_LIMIT);
+	watch_start(&caller->watch, listener->main_loop, fd, POLLIN);
+	timer_start(&caller->timer, listener->main_loop, PRIVATE_DATA_TIME_LIMIT);
 }
 
 /* Connections left in the backlog raise no further event, so the timer comes back for them. */
@@ -133,11 +133,11 @@ static void accept_some(struct tcp_listener *listener)
 				    "cannot accept TCP connections for now: %s; check 'ulimit -n' "
 				    "and free memory",
 				    strerror(-err));
-			timer_start(&listener->resume_timer, listener->home, ACCEPT_PAUSE);
+			timer_start(&listener->resume_timer, listener->main_loop, ACCEPT_PAUSE);
 			return;
 		}
 	}
-	timer_start(&listener->resume_timer, listener->home, 0);
+	timer_start(&listener->resume_timer, listener->main_loop, 0);
 }
 
 static void on_listener_ready(struct watch *watch, unsigned events)
@@ -196,8 +196,9 @@ static int start_listening(int fd, const struct sockaddr_storage *socket,
 			 strerror(-err), listen_advice(err));
 }
 
-int tcp_listen(struct loop *home, const struct sockaddr_storage *socket, link_request_fn *requested,
-	       void *context, struct link_listener **listener, struct error *error)
+int tcp_listen(struct loop *main_loop, const struct sockaddr_storage *socket,
+	       link_request_fn *requested, void *context, struct link_listener **listener,
+	       struct error *error)
 {
 	struct sockaddr_storage bound = {0};
 	int fd = tcp_socket_open(socket->ss_family, error);
@@ -212,7 +213,7 @@ int tcp_listen(struct loop *home, const struct sockaddr_storage *socket, link_re
 
 	*tcp = (struct tcp_listener){
 		.listener = {.destroy = listener_destroy, .bound = bound},
-		.home = home,
+		.main_loop = main_loop,
 		.requested = requested,
 		.context = context,
 		.fd = fd,
@@ -220,7 +221,7 @@ int tcp_listen(struct loop *home, const struct sockaddr_storage *socket, link_re
 		.resume_timer.expired = on_resume,
 	};
 	list_init(&tcp->callers);
-	watch_start(&tcp->watch, home, fd, POLLIN);
+	watch_start(&tcp->watch, main_loop, fd, POLLIN);
 	*listener = &tcp->listener;
 	return 0;
 }

@@ -5,55 +5,55 @@
 /* No buffer pool is as large as this. */
 #define MAPPED_FILE_BYTES_MIN GIB
 
-static struct tcp_domain *domain_of(struct link_domain *domain)
+static struct tcp_pd *pd_of(struct link_pd *pd)
 {
-	return container_of(domain, struct tcp_domain, domain);
+	return container_of(pd, struct tcp_pd, pd);
 }
 
-static struct tcp_region *find_free_slot(struct tcp_domain *tcp)
+static struct tcp_mr *find_free_slot(struct tcp_pd *tcp)
 {
-	for (size_t i = 0; i < TCP_REGIONS_MAX; i++)
-		if (tcp->regions[i].uses == 0)
-			return &tcp->regions[i];
+	for (size_t i = 0; i < TCP_MRS_MAX; i++)
+		if (tcp->mrs[i].uses == 0)
+			return &tcp->mrs[i];
 	return NULL;
 }
 
-static int add_region(struct link_domain *domain, void *base, uint64_t size, unsigned uses,
-		      struct link_region **region, struct error *error)
+static int reg_mr(struct link_pd *pd, void *base, uint64_t size, unsigned uses, struct link_mr **mr,
+		  struct error *error)
 {
-	struct tcp_domain *tcp = domain_of(domain);
+	struct tcp_pd *tcp = pd_of(pd);
 
 	assert(uses != 0);
 	pthread_rwlock_wrlock(&tcp->lock);
-	struct tcp_region *slot = find_free_slot(tcp);
+	struct tcp_mr *slot = find_free_slot(tcp);
 
 	if (slot != NULL) {
-		slot->region.base = base;
-		slot->region.size = size;
-		slot->region.address = link_region_address(base, uses);
-		slot->region.key += TCP_REGIONS_MAX;
+		slot->mr.base = base;
+		slot->mr.size = size;
+		slot->mr.address = link_mr_address(base, uses);
+		slot->mr.key += TCP_MRS_MAX;
 		slot->uses = uses;
 		slot->may_fault = (uses & LINK_USE_PEER_READS) || size >= MAPPED_FILE_BYTES_MIN;
-		*region = &slot->region;
+		*mr = &slot->mr;
 	}
 	pthread_rwlock_unlock(&tcp->lock);
 	if (slot == NULL)
 		return error_set(error, -ENOSPC,
 				 "a connection has all its %d memory regions; use fewer queues",
-				 TCP_REGIONS_MAX);
+				 TCP_MRS_MAX);
 	return 0;
 }
 
-static void remove_region(struct link_domain *domain, struct link_region *region)
+static void dereg_mr(struct link_pd *pd, struct link_mr *mr)
 {
-	pthread_rwlock_wrlock(&domain_of(domain)->lock);
-	container_of(region, struct tcp_region, region)->uses = 0;
-	pthread_rwlock_unlock(&domain_of(domain)->lock);
+	pthread_rwlock_wrlock(&pd_of(pd)->lock);
+	container_of(mr, struct tcp_mr, mr)->uses = 0;
+	pthread_rwlock_unlock(&pd_of(pd)->lock);
 }
 
-struct link_domain *tcp_domain_create(void)
+struct link_pd *tcp_pd_create(void)
 {
-	struct tcp_domain *tcp = allocate(sizeof(*tcp));
+	struct tcp_pd *tcp = allocate(sizeof(*tcp));
 	pthread_rwlockattr_t attributes;
 
 	/* Or busy links would keep a region from ever being added. */
@@ -63,31 +63,31 @@ struct link_domain *tcp_domain_create(void)
 	pthread_rwlockattr_destroy(&attributes);
 
 	/* A key holds its slot's number, and above that how often the slot has been used. */
-	for (uint32_t i = 0; i < TCP_REGIONS_MAX; i++)
-		tcp->regions[i].region.key = i;
-	tcp->domain = (struct link_domain){add_region, remove_region};
-	return &tcp->domain;
+	for (uint32_t i = 0; i < TCP_MRS_MAX; i++)
+		tcp->mrs[i].mr.key = i;
+	tcp->pd = (struct link_pd){reg_mr, dereg_mr};
+	return &tcp->pd;
 }
 
-void tcp_domain_destroy(struct link_domain *domain)
+void tcp_pd_destroy(struct link_pd *pd)
 {
-	pthread_rwlock_destroy(&domain_of(domain)->lock);
-	free(domain_of(domain));
+	pthread_rwlock_destroy(&pd_of(pd)->lock);
+	free(pd_of(pd));
 }
 
-void tcp_domain_hold(struct link_domain *domain)
+void tcp_pd_hold(struct link_pd *pd)
 {
-	pthread_rwlock_rdlock(&domain_of(domain)->lock);
+	pthread_rwlock_rdlock(&pd_of(pd)->lock);
 }
 
-void tcp_domain_release(struct link_domain *domain)
+void tcp_pd_release(struct link_pd *pd)
 {
-	pthread_rwlock_unlock(&domain_of(domain)->lock);
+	pthread_rwlock_unlock(&pd_of(pd)->lock);
 }
 
-const struct tcp_region *tcp_domain_find(struct link_domain *domain, uint32_t key)
+const struct tcp_mr *tcp_pd_find(struct link_pd *pd, uint32_t key)
 {
-	const struct tcp_region *slot = &domain_of(domain)->regions[key % TCP_REGIONS_MAX];
+	const struct tcp_mr *slot = &pd_of(pd)->mrs[key % TCP_MRS_MAX];
 
-	return slot->uses != 0 && slot->region.key == key ? slot : NULL;
+	return slot->uses != 0 && slot->mr.key == key ? slot : NULL;
 }

@@ -59,20 +59,20 @@ static int refuse_access(struct tcp_link *tcp)
 }
 
 /* The region that the frame names, if the peer may use that range of it so. */
-static const struct tcp_region *granted_region(struct tcp_link *tcp, enum link_use use)
+static const struct tcp_mr *granted_mr(struct tcp_link *tcp, enum link_use use)
 {
 	const struct tcp_frame *frame = &tcp->receiver.frame;
-	const struct tcp_region *found = tcp_domain_find(tcp->link.domain, frame->key);
+	const struct tcp_mr *found = tcp_pd_find(tcp->link.pd, frame->key);
 
 	if (found == NULL || !(found->uses & use) ||
-	    !range_fits(frame->address - found->region.address, frame->length, found->region.size))
+	    !range_fits(frame->address - found->mr.address, frame->length, found->mr.size))
 		return NULL;
 	return found;
 }
 
-static void *memory_at(const struct link_region *region, uint64_t address)
+static void *memory_at(const struct link_mr *mr, uint64_t address)
 {
-	return (char *)region->base + (address - region->address);
+	return (char *)mr->base + (address - mr->address);
 }
 
 static int expect_payload(struct tcp_receiver *receiver, void *destination, bool may_fault)
@@ -102,18 +102,17 @@ static int begin_message(struct tcp_link *tcp)
 
 static int begin_write(struct tcp_link *tcp)
 {
-	const struct tcp_region *found = granted_region(tcp, LINK_USE_PEER_WRITES);
+	const struct tcp_mr *found = granted_mr(tcp, LINK_USE_PEER_WRITES);
 
 	if (found == NULL)
 		return refuse_access(tcp);
-	return expect_payload(&tcp->receiver,
-			      memory_at(&found->region, tcp->receiver.frame.address),
+	return expect_payload(&tcp->receiver, memory_at(&found->mr, tcp->receiver.frame.address),
 			      found->may_fault);
 }
 
 static int answer_read(struct tcp_link *tcp)
 {
-	const struct tcp_region *found = granted_region(tcp, LINK_USE_PEER_READS);
+	const struct tcp_mr *found = granted_mr(tcp, LINK_USE_PEER_READS);
 	const struct tcp_frame *frame = &tcp->receiver.frame;
 
 	if (found == NULL)
@@ -122,7 +121,7 @@ static int answer_read(struct tcp_link *tcp)
 		return tcp_link_fail(tcp, -EPROTO,
 				     "the peer has more than %d reads under way" BAD_PEER_ADVICE,
 				     TCP_READS_MAX);
-	tcp_queue_response(&tcp->sender, frame, memory_at(&found->region, frame->address));
+	tcp_queue_response(&tcp->sender, frame, memory_at(&found->mr, frame->address));
 	return 0;
 }
 
@@ -172,9 +171,9 @@ static void count_payload(struct tcp_link *tcp, size_t size)
 	if (receiver->frame.type == TCP_FRAME_READ_RESPONSE) {
 		tcp_complete_read(&tcp->transfers);
 	} else if (receiver->frame.type == TCP_FRAME_MESSAGE) {
-		tcp_domain_release(tcp->link.domain);
+		tcp_pd_release(tcp->link.pd);
 		tcp->user->received(tcp->user_context, receiver->message, receiver->frame.length);
-		tcp_domain_hold(tcp->link.domain);
+		tcp_pd_hold(tcp->link.pd);
 	}
 }
 
@@ -201,7 +200,7 @@ int tcp_parser_space(struct tcp_link *tcp, struct iovec space[2])
 
 	/* The region may have been removed since the header came. */
 	if (receiver->missing_bytes > 0 && receiver->frame.type == TCP_FRAME_WRITE &&
-	    granted_region(tcp, LINK_USE_PEER_WRITES) == NULL)
+	    granted_mr(tcp, LINK_USE_PEER_WRITES) == NULL)
 		return refuse_access(tcp);
 	memmove(receiver->inbox, receiver->inbox + receiver->start, kept);
 	receiver->start = 0;
@@ -270,10 +269,10 @@ void tcp_receive(struct tcp_link *tcp)
 	for (int i = 0; i < TURN_READS_MAX && total < TURN_BYTES_MAX; i++) {
 		if (!receiver->may_have_input || receiver->has_ended)
 			return;
-		tcp_domain_hold(tcp->link.domain);
+		tcp_pd_hold(tcp->link.pd);
 		ssize_t count = read_once(tcp);
 
-		tcp_domain_release(tcp->link.domain);
+		tcp_pd_release(tcp->link.pd);
 		if (count < 0)
 			receiver->has_ended = true;
 		else

@@ -15,16 +15,16 @@ struct batch {
 	bool may_fault;
 };
 
-void tcp_sender_init(struct tcp_link *tcp, const struct link_shape *shape)
+void tcp_sender_init(struct tcp_link *tcp, const struct queue_params *queue_params)
 {
 	struct tcp_sender *sender = &tcp->sender;
 
 	tcp->transfers.limit =
-		min_u64(max_u64(shape->transfer_count, LINK_ROOM_MIN), TCP_READS_MAX);
-	sender->capacity = tcp->transfers.limit + shape->message_count + TCP_READS_MAX;
+		min_u64(max_u64(queue_params->transfer_count, LINK_ROOM_MIN), TCP_READS_MAX);
+	sender->capacity = tcp->transfers.limit + queue_params->message_count + TCP_READS_MAX;
 	sender->ring = allocate(sender->capacity * sizeof(*sender->ring));
-	sender->message_limit = shape->message_count;
-	sender->message_stride = round_up(shape->message_bytes, 8);
+	sender->message_limit = queue_params->message_count;
+	sender->message_stride = round_up(queue_params->message_bytes, 8);
 	sender->messages = allocate(sender->message_limit * sender->message_stride);
 }
 
@@ -74,14 +74,14 @@ void tcp_queue_message(struct tcp_sender *sender, size_t size)
 void tcp_queue_transfer(struct tcp_link *tcp, enum tcp_frame_type type,
 			const struct link_transfer *transfer)
 {
-	const struct tcp_region *ours = container_of(transfer->region, struct tcp_region, region);
+	const struct tcp_mr *ours = container_of(transfer->mr, struct tcp_mr, mr);
 	struct tcp_transfers *transfers = &tcp->transfers;
 	struct tcp_frame frame = {type, transfer->length, transfer->peer_key,
 				  transfer->peer_address};
 
 	assert(ours->uses & (type == TCP_FRAME_READ ? LINK_USE_DESTINATION : LINK_USE_SOURCE));
-	assert(range_fits((uintptr_t)transfer->data - (uintptr_t)ours->region.base,
-			  transfer->length, ours->region.size));
+	assert(range_fits((uintptr_t)transfer->data - (uintptr_t)ours->mr.base, transfer->length,
+			  ours->mr.size));
 	assert(transfers->queued - transfers->retired < transfers->limit);
 
 	struct tcp_outgoing *outgoing = queue_frame(&tcp->sender, frame, transfer->data);
@@ -102,7 +102,7 @@ void tcp_queue_response(struct tcp_sender *sender, const struct tcp_frame *read,
 	struct tcp_frame frame = {.type = TCP_FRAME_READ_RESPONSE, .length = read->length};
 	struct tcp_outgoing *outgoing = queue_frame(sender, frame, data);
 
-	outgoing->region_key = read->key;
+	outgoing->mr_key = read->key;
 	outgoing->may_fault = true;
 	sender->response_count++;
 }
@@ -156,7 +156,7 @@ static int batch_gather(struct batch *batch, struct tcp_link *tcp)
 		struct tcp_outgoing *outgoing = outgoing_at(sender, i);
 
 		if (outgoing->type == TCP_FRAME_READ_RESPONSE &&
-		    tcp_domain_find(tcp->link.domain, outgoing->region_key) == NULL)
+		    tcp_pd_find(tcp->link.pd, outgoing->mr_key) == NULL)
 			return tcp_link_fail(tcp, -EACCES,
 					     "the peer was reading memory that has been withdrawn; "
 					     "it must connect again");
@@ -220,9 +220,9 @@ static void send_batch(struct tcp_link *tcp)
 void tcp_send(struct tcp_link *tcp)
 {
 	while (tcp->sender.count > 0 && !tcp->sender.is_blocked && tcp->failure == 0) {
-		tcp_domain_hold(tcp->link.domain);
+		tcp_pd_hold(tcp->link.pd);
 		send_batch(tcp);
-		tcp_domain_release(tcp->link.domain);
+		tcp_pd_release(tcp->link.pd);
 	}
 	complete_sent_writes(&tcp->transfers);
 }

@@ -6,8 +6,8 @@
 
 #include <sys/uio.h>
 
-#include "common/link/tcp/pd.h"
 #include "common/link/tcp/frame.h"
+#include "common/link/tcp/pd.h"
 
 /* A write or read of ours. */
 struct tcp_transfer {
@@ -32,7 +32,7 @@ struct tcp_outgoing {
 	enum tcp_frame_type type;
 	void *payload;
 	uint32_t payload_bytes;
-	uint32_t region_key; /* of a response */
+	uint32_t mr_key; /* of a response */
 	bool may_fault;
 	struct tcp_transfer *transfer; /* of a write or read */
 };
@@ -75,7 +75,7 @@ struct tcp_link {
 	struct link link;
 	int fd;
 	struct watch watch;
-	bool owns_domain;
+	bool owns_pd;
 
 	/* While connecting. */
 	const struct link_owner *owner;
@@ -132,15 +132,16 @@ int tcp_socket_answer(int fd, const char *reason);
 
 /* connect.c and listen.c: as in struct transport. */
 
-int tcp_connect(struct loop *home, const struct link_route *route,
-		const uint8_t greeting[LINK_GREETING_BYTES], const struct link_setup *setup,
+int tcp_connect(struct loop *main_loop, const struct link_route *route,
+		const uint8_t private_data[LINK_PRIVATE_DATA_BYTES], const struct link_setup *setup,
 		struct link **link, struct error *error);
-int tcp_listen(struct loop *home, const struct sockaddr_storage *socket, link_request_fn *requested,
-	       void *context, struct link_listener **listener, struct error *error);
+int tcp_listen(struct loop *main_loop, const struct sockaddr_storage *socket,
+	       link_request_fn *requested, void *context, struct link_listener **listener,
+	       struct error *error);
 
 /* send.c */
 
-void tcp_sender_init(struct tcp_link *tcp, const struct link_shape *shape);
+void tcp_sender_init(struct tcp_link *tcp, const struct queue_params *queue_params);
 void tcp_sender_destroy(struct tcp_sender *sender);
 void *tcp_next_message(struct tcp_sender *sender);
 void tcp_queue_message(struct tcp_sender *sender, size_t size);

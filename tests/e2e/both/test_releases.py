@@ -125,7 +125,7 @@ def test_a_device_resumes_across_an_upgrade_of_its_client(guest, release, fronte
     binary = guest.path("rdma-nbd-client")
     guest.run(["install", f"{release}/rdma-nbd-client", binary])
     client = Client(guest, server, command="attach", frontend=frontend,
-                    binaries=guest.folder).start()
+                    binaries=guest.directory).start()
     load = guest.start_load(client.device, size=SIZE)
     lease = lease_of(client)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from labkit import Cable, Guest, wait_for
 
-from .node import Node, binaries_folder
+from .node import Node, binaries_directory
 
 MODULES = ["dm-mod", "dm-flakey", "dm-delay", "sch_netem"]
 DETOUR_MODULES = ["ifb", "sch_ingress", "cls_matchall", "act_mirred"]
@@ -20,9 +20,9 @@ PORTS = itertools.count(11000)
 
 class GuestNode(Node):
     link = "rdma"
-    binaries = binaries_folder("RDMA_NBD_LAB_BIN", "build/bin")
+    binaries = binaries_directory("RDMA_NBD_LAB_BIN", "build/bin")
     tmpfs = "/dev/shm/test"
-    folder = "/dev/shm/test"
+    directory = "/dev/shm/test"
     disk = "/dev/vda"  # the test's to overwrite
     _tidy = f"rm -rf --one-file-system {tmpfs}"
 
@@ -31,9 +31,9 @@ class GuestNode(Node):
         self._console_start = len(machine.console)
         self._held = {}  # by device or mount point: the command that releases it
         self.os("mkdir", self.tmpfs)
-        self.prepare_folder()
+        self.prepare_directory()
 
-    def prepare_folder(self):
+    def prepare_directory(self):
         self.write(self.key, self.trial.key_line, mode=0o600)
 
     def free_port(self):
@@ -95,16 +95,16 @@ class GuestNode(Node):
 
     def mount(self, device, *options):
         """Returns the new mount point. The options are mount's own."""
-        folder = f"{self.tmpfs}/{self.unique('mount')}"
-        self.os("mkdir", folder)
-        self.run(["mount", *options, device, folder])
-        return self.hold(folder, ["umount", folder])
+        directory = f"{self.tmpfs}/{self.unique('mount')}"
+        self.os("mkdir", directory)
+        self.run(["mount", *options, device, directory])
+        return self.hold(directory, ["umount", directory])
 
-    def unmount(self, folder):
-        self.undo(folder)
+    def unmount(self, directory):
+        self.undo(directory)
 
     def filesystem(self, kind="ext4", device=None):
-        """Makes and mounts a file system, by default on the guest's disk. Returns its folder."""
+        """Makes and mounts a file system, by default on the guest's disk. Returns its directory."""
         self.mkfs(device or self.disk, kind)
         return self.mount(device or self.disk, "-t", kind)
 
@@ -163,22 +163,22 @@ class GuestNode(Node):
 
 
 class PersistentNode(GuestNode):
-    """A guest whose `folder`, with the key and the programs' state, outlives a power-off."""
+    """A guest whose `directory`, with the key and the programs' state, outlives a power-off."""
 
-    folder = "/run/persistent"
-    _folder_disk = "/dev/vdb"
-    _tidy = f"umount {folder}; {GuestNode._tidy}"
+    directory = "/run/persistent"
+    _directory_disk = "/dev/vdb"
+    _tidy = f"umount {directory}; {GuestNode._tidy}"
 
-    def prepare_folder(self):
-        self.mkfs(self._folder_disk)
-        self._mount_folder()
-        super().prepare_folder()
+    def prepare_directory(self):
+        self.mkfs(self._directory_disk)
+        self._mount_directory()
+        super().prepare_directory()
         self.os("sync")
         self._hide_send_errors()
 
     def boot(self):
         super().boot()
-        self._mount_folder()
+        self._mount_directory()
         self._hide_send_errors()
 
     def _hide_send_errors(self):
@@ -193,8 +193,8 @@ class PersistentNode(GuestNode):
                 f"lab{cable} egress matchall action mirred egress redirect dev ifb{cable}; "
                 for cable in range(len(self.addresses))) + ": >/run/detour")
 
-    def _mount_folder(self):
-        self.machine.run(["mount", "--mkdir", "-t", "ext4", self._folder_disk, self.folder])
+    def _mount_directory(self):
+        self.machine.run(["mount", "--mkdir", "-t", "ext4", self._directory_disk, self.directory])
 
 
 class DisposableNode(GuestNode):

@@ -1,4 +1,4 @@
-"""A machine as one test has it: with folders of its own, and everything undone at the end."""
+"""A machine as one test has it: with directories of its own, and everything undone at the end."""
 
 import collections
 import os
@@ -22,7 +22,7 @@ SANITIZER_OPTIONS = {"UBSAN_OPTIONS": "print_stacktrace=1:halt_on_error=1",
                      "TSAN_OPTIONS": "atexit_sleep_ms=0"}
 
 
-def binaries_folder(variable, default):
+def binaries_directory(variable, default):
     return str(Path(os.environ.get(variable) or CHECKOUT / default).resolve())
 
 
@@ -76,7 +76,7 @@ class Node:
 
     link = None  # what servers listen on by default
     binaries = None
-    folder = None  # for this test's files
+    directory = None  # for this test's files
     tmpfs = None  # likewise, but always in memory
 
     def __init__(self, machine, trial):
@@ -101,7 +101,7 @@ class Node:
         return f"{self.binaries}/rdma-nbd-client"
 
     def path(self, name):
-        return f"{self.folder}/{name}"
+        return f"{self.directory}/{name}"
 
     def unique(self, prefix):
         self.trial.counts[prefix] += 1
@@ -127,9 +127,9 @@ class Node:
         process.wait(timeout)
         return process.check() if check else process
 
-    def image(self, size=0, name="disk", folder=None, data=b"", allocate=False):
+    def image(self, size=0, name="disk", directory=None, data=b"", allocate=False):
         """Makes a file that begins with `data`, sparse beyond that unless `allocate`."""
-        path = f"{folder or self.folder}/{name}"
+        path = f"{directory or self.directory}/{name}"
         self.write(path, data)
         if size > len(data):
             self.os("truncate", path, size)
@@ -167,12 +167,12 @@ class Node:
 
 class NativeNode(Node):
     link = "tcp"
-    binaries = binaries_folder("RDMA_NBD_BIN", "build/asan/bin")
+    binaries = binaries_directory("RDMA_NBD_BIN", "build/asan/bin")
     addresses = ["127.0.0.1"]
 
     def __init__(self, machine, trial):
         super().__init__(machine, trial)
-        self.folder = tempfile.mkdtemp(prefix="rdma-nbd-test-", dir="/var/tmp")
+        self.directory = tempfile.mkdtemp(prefix="rdma-nbd-test-", dir="/var/tmp")
         self.tmpfs = tempfile.mkdtemp(prefix="rdma-nbd-test-", dir="/dev/shm")
         self._reservations = []
         self.write(self.key, trial.key_line, mode=0o600)
@@ -194,5 +194,5 @@ class NativeNode(Node):
         self.end_processes()
         for reservation in self._reservations:
             reservation.close()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)
         shutil.rmtree(self.tmpfs)

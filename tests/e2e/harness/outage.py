@@ -41,8 +41,8 @@ def wait_for_paths(client, *expected):
 
 
 def state_files(program):
-    folder = program.options["state_dir"]
-    return [f"{folder}/{name}" for name in program.node.os("listdir", folder)]
+    directory = program.options["state_dir"]
+    return [f"{directory}/{name}" for name in program.node.os("listdir", directory)]
 
 
 def fake_a_reboot(server):
@@ -54,24 +54,24 @@ def fake_a_reboot(server):
             server.node.write(path, json.dumps(state))
 
 
-def build_mutant(folder, *changes):
-    """Builds the programs with each (file, old, new) replaced. Returns the folder they are in."""
+def build_mutant(directory, *changes):
+    """Builds the programs with each (file, old, new) replaced. Returns the directory they are in."""
     for part in "common", "server", "client", "tools", "tests/fuzz", "tests/sim", "build/obj":
-        shutil.copytree(CHECKOUT / part, folder / part)
-    shutil.copy2(CHECKOUT / "Makefile", folder)
+        shutil.copytree(CHECKOUT / part, directory / part)
+    shutil.copy2(CHECKOUT / "Makefile", directory)
     for file, old, new in changes:
-        source = (folder / file).read_text()
+        source = (directory / file).read_text()
         assert source.count(old) == 1, f"{file} has changed; update this mutation"
-        (folder / file).write_text(source.replace(old, new))
-    subprocess.run(["make", "--silent", "-C", folder, "VARIANT=", "all"], check=True)
-    return str(folder / "build/bin")
+        (directory / file).write_text(source.replace(old, new))
+    subprocess.run(["make", "--silent", "-C", directory, "VARIANT=", "all"], check=True)
+    return str(directory / "build/bin")
 
 
-def build_without_true_addresses(folder):
+def build_without_true_addresses(directory):
     """Its regions count from 0, and lie where the kernel puts them, as in the first release."""
     return build_mutant(
-        folder,
-        ("common/link/rdma/pd.c", "= link_region_address(base, uses);",
+        directory,
+        ("common/link/rdma/pd.c", "= link_mr_address(base, uses);",
          "= uses & RDMA_USE_MESSAGES ? (uintptr_t)base : 0;"),
         ("common/base/pages.c", "map_at_random(size, alignment, PROT_READ | PROT_WRITE);",
          "pages_map(size);"))

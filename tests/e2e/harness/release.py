@@ -7,7 +7,7 @@ RELEASES = [line for line in (CHECKOUT / "tests/releases").read_text().splitline
 
 
 def release_binaries(commit=RELEASES[0]):
-    """The folder of a release's two programs, for `binaries=`. By default the first release's."""
-    folder = CHECKOUT / "build/releases" / commit
-    assert (folder / "rdma-nbd-server").exists(), f"{commit} is not built; run: make releases"
-    return str(folder)
+    """The directory of a release's two programs, for `binaries=`. By default the first release's."""
+    directory = CHECKOUT / "build/releases" / commit
+    assert (directory / "rdma-nbd-server").exists(), f"{commit} is not built; run: make releases"
+    return str(directory)

@@ -92,13 +92,13 @@ def test_a_device_in_use_stays_until_it_is_released(guest, frontend):
     reader = hold_open(guest, device)
     assert f"process {reader.pid} (sleep)" in refusal(guest, "detach", device)
     reader.kill()
-    folder = guest.filesystem(device=device)
-    assert f"mounted on {folder}" in refusal(guest, "detach", device)
+    directory = guest.filesystem(device=device)
+    assert f"mounted on {directory}" in refusal(guest, "detach", device)
 
     client.signal(signal.SIGTERM)
     client.wait_for_log("so the stop waits")
-    guest.write(f"{folder}/late", pattern(100 * KiB))
-    guest.unmount(folder)
+    guest.write(f"{directory}/late", pattern(100 * KiB))
+    guest.unmount(directory)
     assert client.wait() == 0 and not is_attached(guest, device)
     guest.fsck(image)
     assert guest.read(f"{guest.mount(image, '-o', 'ro')}/late") == pattern(100 * KiB)
@@ -141,16 +141,16 @@ def test_force_fails_pending_io(guest, frontend, trouble):
     _, server = start_server(guest)
     client = guest.start_client(server, command="attach", frontend=frontend)
     device = client.device
-    folder = guest.filesystem(device=device)
+    directory = guest.filesystem(device=device)
     {"server stopped": server.pause, "client stopped": client.pause,
      "client killed": client.kill}[trouble]()
-    writer = guest.spawn(["dd", "if=/dev/zero", f"of={folder}/file", "bs=8M", "count=1",
+    writer = guest.spawn(["dd", "if=/dev/zero", f"of={directory}/file", "bs=8M", "count=1",
                           "conv=fsync"])
     guest.wait_for(lambda: guest.read_text(f"/proc/{writer.pid}/stat").split()[2] == "D", "a hang")
     command(guest, "detach", "--force", device)
     assert writer.wait() != 0
     assert client.wait() != 0
-    guest.unmount(folder)
+    guest.unmount(directory)
     guest.wait_for(lambda: not is_attached(guest, device), "the device to go")
     server.resume()
     assert client.start().device == device
@@ -166,8 +166,8 @@ def test_a_killed_client_takes_its_device_back(guest, frontend):
     if frontend == "nbd":
         # The kernel sends a request again when this expires, by default after 30 s.
         guest.write(f"/sys/block/{device[5:]}/queue/io_timeout", "2000")
-    folder = guest.filesystem(device=device)
-    load = guest.start_load(f"{folder}/file", size=8 * MiB)
+    directory = guest.filesystem(device=device)
+    load = guest.start_load(f"{directory}/file", size=8 * MiB)
     load.wait_for_progress()
     client.kill()
     impostor = Client(guest, other, command="attach", device=device,
@@ -178,7 +178,7 @@ def test_a_killed_client_takes_its_device_back(guest, frontend):
     assert client.status()["name"] == "chosen" and not guest.exists(LINK)
     load.wait_for_progress()
     load.stop()
-    guest.unmount(folder)
+    guest.unmount(directory)
     client.stop()
     guest.fsck(image)
 
@@ -210,14 +210,14 @@ def test_a_stop_during_a_restart_leaves_no_user_hanging(guest):
     image, server = start_server(guest)
     binary = guest.path("rdma-nbd-client")
     guest.run(["install", guest.client_binary, binary])
-    client = Client(guest, server, command="attach", binaries=guest.folder).start()
-    folder = guest.filesystem(device=client.device)
+    client = Client(guest, server, command="attach", binaries=guest.directory).start()
+    directory = guest.filesystem(device=client.device)
     guest.os("unlink", binary)
     guest.write(binary, f'#!/bin/sh\n[ "$2" = --help ] || kill -TERM $$\n'
                         f'exec {guest.client_binary} "$@"\n', mode=0o700)
     command(guest, "restart", client.device)
     client.wait_for_log("so the stop waits")
-    guest.unmount(folder)
+    guest.unmount(directory)
     assert client.wait() == 0
     guest.fsck(image)
 
@@ -226,10 +226,10 @@ def test_restart_moves_a_mounted_device_to_a_new_binary(guest, frontend):
     image, server = start_server(guest)
     binary = guest.path("rdma-nbd-client")
     guest.run(["install", guest.client_binary, binary])
-    client = Client(guest, server, command="attach", frontend=frontend, binaries=guest.folder)
+    client = Client(guest, server, command="attach", frontend=frontend, binaries=guest.directory)
     device = client.start().device
-    folder = guest.filesystem(device=device)
-    load = guest.start_load(f"{folder}/file", size=8 * MiB)
+    directory = guest.filesystem(device=device)
+    load = guest.start_load(f"{directory}/file", size=8 * MiB)
 
     guest.run(["install", shutil.which("false"), binary])
     assert "the old client carries on" in refusal(guest, "restart", device)
@@ -242,7 +242,7 @@ def test_restart_moves_a_mounted_device_to_a_new_binary(guest, frontend):
     load.wait_for_progress()
     load.stop()
     assert "stuck request" not in guest.kernel_messages()
-    guest.unmount(folder)
+    guest.unmount(directory)
     command(guest, "detach", device)
     assert client.wait() == 0
     guest.fsck(image)
@@ -272,14 +272,14 @@ def test_a_read_only_export_gives_read_only_devices_with_names_of_their_own(gues
 def test_growth_reaches_a_mounted_device(guest):
     image, server = start_server(guest)
     device = guest.start_client(server, command="attach").device
-    folder = guest.filesystem(device=device)
+    directory = guest.filesystem(device=device)
     server.stop()
     guest.os("truncate", image, 2 * SIZE)
     server.start()
     guest.wait_for(lambda: attribute(guest, device, "size") == str(2 * SIZE // 512), "growth")
     guest.run(["resize2fs", device])
-    guest.run(["fallocate", "-l", SIZE + MiB, f"{folder}/large"])
-    guest.unmount(folder)
+    guest.run(["fallocate", "-l", SIZE + MiB, f"{directory}/large"])
+    guest.unmount(directory)
     guest.fsck(image)
     guest.load(device, size=MiB, offset=2 * SIZE - MiB)
 

@@ -15,7 +15,7 @@ SECTORS_PER_MIB = MiB // 512
 def test_each_kind_of_store_works_with_and_without_io_uring(guest, kind):
     contents = pattern(MiB)
     source = guest.image(data=contents,
-                         folder=guest.filesystem(kind) if kind in ("ext4", "xfs") else guest.tmpfs)
+                         directory=guest.filesystem(kind) if kind in ("ext4", "xfs") else guest.tmpfs)
     if kind == "loop":
         source = guest.loop(source)
     for disabled in 0, 2:
@@ -49,24 +49,24 @@ def test_tiny_writes_to_a_4kn_device_spare_their_neighbours(guest):
 
 
 def test_a_mounted_device_is_refused_and_an_exported_one_cannot_be_mounted(guest):
-    folder = guest.filesystem()
+    directory = guest.filesystem()
     server = Server(guest, guest.disk)
     assert_explains(server.refused(), guest.disk, "mount")
-    guest.unmount(folder)
+    guest.unmount(directory)
     server.start()
-    assert guest.run(["mount", guest.disk, folder], check=False).status != 0
+    assert guest.run(["mount", guest.disk, directory], check=False).status != 0
     assert_explains(Server(guest, guest.disk).refused(), guest.disk)
 
 
 @pytest.mark.parametrize("kind, cache", [("tmpfs", None), ("ext4", "writeback"), ("ext4", "none")])
 def test_a_full_disk_refuses_writes_and_goes_on(guest, kind, cache):
     if kind == "tmpfs":
-        folder = guest.mount("tmpfs", "-t", "tmpfs", "-o", "size=4M")
+        directory = guest.mount("tmpfs", "-t", "tmpfs", "-o", "size=4M")
     else:
-        folder = guest.filesystem(kind, guest.loop(guest.image(16 * MiB, "small")))
-    image = guest.image(64 * MiB, folder=folder, data=pattern(MiB))
+        directory = guest.filesystem(kind, guest.loop(guest.image(16 * MiB, "small")))
+    image = guest.image(64 * MiB, directory=directory, data=pattern(MiB))
     disk = guest.serve(image, cache=cache).connect()
-    filler = guest.run(f"cat /dev/zero >{folder}/filler", check=False)
+    filler = guest.run(f"cat /dev/zero >{directory}/filler", check=False)
     assert "No space left" in filler.stderr
 
     with nbd_error("ENOSPC"):
@@ -74,7 +74,7 @@ def test_a_full_disk_refuses_writes_and_goes_on(guest, kind, cache):
     assert disk.pread(MiB, 0) == pattern(MiB)
     assert disk.pread(MiB, 60 * MiB) == bytes(MiB)
 
-    guest.os("unlink", f"{folder}/filler")
+    guest.os("unlink", f"{directory}/filler")
     guest.os("sync")
     disk.pwrite(pattern(MiB, 1), 32 * MiB)
     disk.flush()
@@ -122,8 +122,8 @@ def test_sigterm_finishes_a_write_that_waits_for_the_disk(guest, role):
 
 @pytest.mark.parametrize("role", ["server", "client"])
 def test_sigterm_syncs(guest, role):
-    folder = guest.filesystem("xfs")
-    image = guest.image(MiB, folder=folder)
+    directory = guest.filesystem("xfs")
+    image = guest.image(MiB, directory=directory)
     guest.os("sync")
     client = guest.serve(image)
     stopped, other = (client, client.server) if role == "client" else (client.server, client)
@@ -132,14 +132,14 @@ def test_sigterm_syncs(guest, role):
         client.pause()  # before it flushes by itself
     stopped.stop()
     # As a power cut would, this drops all that is not yet on the disk.
-    guest.run(["xfs_io", "-x", "-c", "shutdown", folder])
+    guest.run(["xfs_io", "-x", "-c", "shutdown", directory])
     other.kill()
-    guest.unmount(folder)
+    guest.unmount(directory)
     assert guest.read(guest.mount(guest.disk) + "/disk", 0, 4096) == pattern(4096)
 
 
 def test_a_writer_does_not_resume_on_a_file_that_was_changed_behind_the_server(guest):
-    image = guest.image(MiB, folder=guest.filesystem("ext4"))
+    image = guest.image(MiB, directory=guest.filesystem("ext4"))
     client = guest.serve(image)
     disk = client.connect()
     disk.pwrite(pattern(4096), 0)

@@ -94,16 +94,16 @@ def test_ext4_only_pauses_while_the_server_is_dead(guest, front_end, data_path, 
     else:
         devices = [attach_as_printed(guest, guest.start_client(server, export=name, queues=4), line)
                    for line, name in enumerate(names)]
-    folders = [guest.filesystem("ext4", device) for device in devices]
-    loads = [guest.start_load(f"{folder}/load", size=8 * MiB, fsync=64) for folder in folders]
+    directories = [guest.filesystem("ext4", device) for device in devices]
+    loads = [guest.start_load(f"{directory}/load", size=8 * MiB, fsync=64) for directory in directories]
     server.kill()
     time.sleep(seconds)
     server.start()
-    for load, folder, device in zip(loads, folders, devices):
+    for load, directory, device in zip(loads, directories, devices):
         load.wait_for_progress()
         load.stop()
-        guest.write(f"{folder}/still-writable", DATA)
-        guest.unmount(folder)
+        guest.write(f"{directory}/still-writable", DATA)
+        guest.unmount(directory)
         guest.fsck(device)
     assert not re.search("I/O error|Connection timed out", guest.kernel_messages())
 

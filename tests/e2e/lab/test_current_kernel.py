@@ -53,9 +53,9 @@ def test_the_main_job(current, data_path, front_end):
     client = current.serve(image, front_end, data_path=data_path)
     assert data_path in client.server.log
     device = current.attach(client)
-    folder = current.filesystem(device=device)
-    current.load(f"{folder}/data")
-    current.unmount(folder)
+    directory = current.filesystem(device=device)
+    current.load(f"{directory}/data")
+    current.unmount(directory)
     if not front_end:
         current.detach(device)
     client.stop()
@@ -68,16 +68,16 @@ def test_a_mounted_ublk_device_follows_its_exports_growth(current, data_path):
     image = current.pinnable_image(SIZE)
     client = current.serve(image, UBLK, data_path=data_path)
     device = client.device
-    folder = current.filesystem(device=device)
-    load = current.start_load(f"{folder}/file", size=8 * MiB)
+    directory = current.filesystem(device=device)
+    load = current.start_load(f"{directory}/file", size=8 * MiB)
     grow_export(client, image)
     current.run(["resize2fs", device])
-    current.run(["fallocate", "-l", SIZE + MiB, f"{folder}/large"])
+    current.run(["fallocate", "-l", SIZE + MiB, f"{directory}/large"])
     restart(client).check()
     assert attribute(current, device, "size") == str(2 * SIZE // 512)
     load.wait_for_progress()
     load.stop()
-    current.unmount(folder)
+    current.unmount(directory)
     current.fsck(image)
     current.load(device, size=MiB, offset=2 * SIZE - MiB)
 
@@ -85,15 +85,15 @@ def test_a_mounted_ublk_device_follows_its_exports_growth(current, data_path):
 def test_each_restart_under_load_quiesces_the_device(current, data_path):
     image = current.pinnable_image(SIZE)
     client = current.serve(image, UBLK, data_path=data_path)
-    folder = current.filesystem(device=client.device)
-    load = current.start_load(f"{folder}/file", size=8 * MiB)
+    directory = current.filesystem(device=client.device)
+    load = current.start_load(f"{directory}/file", size=8 * MiB)
     for count in range(1, 11):
         restart(client).check()
         # It says so only when the kernel has called off every tag.
         assert client.log.count(f"quiesced {client.device}") == count
         load.wait_for_progress()
     load.stop()
-    current.unmount(folder)
+    current.unmount(directory)
     current.run([current.client_binary, "detach", client.device])
     assert client.wait() == 0
     current.fsck(image)
@@ -104,7 +104,7 @@ def test_the_old_client_finishes_what_it_has_taken(current):
     disk, server = start_server_on_mapped_disk(current)
     binary, gate = current.path("rdma-nbd-client"), current.path("gate")
     current.run(["install", current.client_binary, binary])
-    client = Client(current, server, binaries=current.folder, **UBLK).start()
+    client = Client(current, server, binaries=current.directory, **UBLK).start()
     current.os("mkfifo", gate)
     current.os("unlink", binary)
     current.write(binary, f'#!/bin/sh\n[ "$2" = --help ] || read line <{gate}\n'
@@ -136,7 +136,7 @@ def test_a_device_from_the_first_release_restarts_grows_and_detaches(current):
     image = current.pinnable_image(SIZE)
     binary = current.path("rdma-nbd-client")
     current.run(["install", f"{release_binaries()}/rdma-nbd-client", binary])
-    client = Client(current, current.start_server(image), binaries=current.folder, **UBLK).start()
+    client = Client(current, current.start_server(image), binaries=current.directory, **UBLK).start()
     load = current.start_load(client.device, size=8 * MiB)
     current.run(["install", current.client_binary, binary])
     for _ in range(2):

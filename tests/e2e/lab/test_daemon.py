@@ -45,7 +45,7 @@ def test_no_descriptor_signal_mask_or_directory_matters(guest):
     server = guest.start_server("memory:1M")
     line = attach_line(guest, server, key="key", state_dir="state", pidfile="pid", control="ctl",
                        device="/dev/nbd9")
-    guest.run(f"cd {guest.folder}; exec env --block-signal --ignore-signal {line} <&- >&- 2>&-")
+    guest.run(f"cd {guest.directory}; exec env --block-signal --ignore-signal {line} <&- >&- 2>&-")
     pid = int(guest.read_text(guest.path("pid")))
     assert guest.os("readlink", f"/proc/{pid}/cwd") == "/"
     command(guest, "restart", "/dev/nbd9")

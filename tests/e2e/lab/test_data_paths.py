@@ -40,7 +40,7 @@ def test_programs_that_always_or_never_spin_move_the_same_data(guest):
 @pytest.mark.parametrize("kind", ["ext4", "xfs"])
 def test_one_sided_reads_of_a_disk_file_agree_with_its_staged_writes(guest, kind):
     contents = pattern(2 * MiB + 777)
-    image = guest.image(data=contents, folder=guest.filesystem(kind))
+    image = guest.image(data=contents, directory=guest.filesystem(kind))
     client = guest.serve(image, data_path="one-sided")
     contents = run_mix(client, contents, seed=4, batches=8)
     guest.drop_caches()
@@ -53,8 +53,8 @@ def test_one_sided_reads_of_a_disk_file_agree_with_its_staged_writes(guest, kind
 
 @pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
 def test_one_sided_reads_complete_while_the_server_is_stopped(guest, kind):
-    folder = guest.tmpfs if kind == "tmpfs" else guest.filesystem(kind)
-    image = guest.image(data=pattern(MiB), folder=folder)
+    directory = guest.tmpfs if kind == "tmpfs" else guest.filesystem(kind)
+    image = guest.image(data=pattern(MiB), directory=directory)
     client = guest.serve(image, data_path="one-sided")
     disk = client.connect()
     client.server.pause()
@@ -79,7 +79,7 @@ def test_staged_reads_wait_for_a_stopped_server(guest):
 def test_auto_pins_only_what_is_in_memory_anyway(guest):
     sources = {"memory:8M": True, guest.pinnable_image(8 * MiB, "full"): True,
                guest.image(8 * MiB, "sparse"): False,
-               guest.image(8 * MiB, folder=guest.filesystem(), allocate=True): False}
+               guest.image(8 * MiB, directory=guest.filesystem(), allocate=True): False}
     server = guest.start_server(*(f"export{n}={source}" for n, source in enumerate(sources)))
     for number, pinned in enumerate(sources.values()):
         line = next(line for line in server.log.splitlines() if f"export{number}" in line)
@@ -87,15 +87,15 @@ def test_auto_pins_only_what_is_in_memory_anyway(guest):
 
 
 def test_linux_6_1_cannot_pin_a_disk_file_and_the_server_says_so(old_guest):
-    image = old_guest.image(data=pattern(MiB), folder=old_guest.filesystem())
+    image = old_guest.image(data=pattern(MiB), directory=old_guest.filesystem())
     assert_explains(Server(old_guest, image, data_path="one-sided").refused(), "staged")
 
 
 @pytest.mark.parametrize("kind", ["ext4", "xfs", "tmpfs"])
 def test_fresh_data_is_never_reported_as_a_hole(guest, kind):
-    folder = guest.tmpfs if kind == "tmpfs" else guest.filesystem(kind)
-    server = guest.start_server(guest.image(8 * MiB, "sparse", folder),
-                                guest.image(8 * MiB, "allocated", folder, allocate=True))
+    directory = guest.tmpfs if kind == "tmpfs" else guest.filesystem(kind)
+    server = guest.start_server(guest.image(8 * MiB, "sparse", directory),
+                                guest.image(8 * MiB, "allocated", directory, allocate=True))
     for export in "sparse", "allocated":
         disk = guest.start_client(server, export=export).connect()
         for offset in range(100, 8 * MiB, MiB):

@@ -42,7 +42,7 @@ def restart_without_a_server(guest, frontend):
     binary = guest.path("rdma-nbd-client")
     guest.run(["install", guest.client_binary, binary])
     client = Client(guest, server, command="attach", frontend=frontend,
-                    binaries=guest.folder).start()
+                    binaries=guest.directory).start()
     guest.os("unlink", binary)
     guest.write(binary, f'#!/bin/sh\n[ "$1 $2" = "attach {server.address}" ] && '
                         f'kill -KILL {server.pid}\nexec {guest.client_binary} "$@"\n', mode=0o700)

@@ -43,7 +43,7 @@ def test_the_lab_command_gives_soft_iwarp_in_place_of_soft_roce(native, kernel):
 
 @pytest.mark.lab
 def test_the_lab_command_passes_on_streams_and_status_and_writes_only_to_shares(native):
-    script = (f"cat >{native.tmpfs}/shared; echo x >{native.folder}/forgotten; "
+    script = (f"cat >{native.tmpfs}/shared; echo x >{native.directory}/forgotten; "
               "rdma link; echo complaint >&2; exit 3")
     process = native.run([CHECKOUT / "tools/lab", "--share", native.tmpfs, "sh", "-ec", script],
                          input=b"typed", check=False, timeout=600)

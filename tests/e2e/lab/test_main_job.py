@@ -11,21 +11,21 @@ def run_main_job(guest, image, data_path, kind, connections, front_end=()):
     client = guest.serve(image, front_end, data_path=data_path)
     assert data_path in client.server.log
     device = guest.attach(client, connections=connections)
-    folder = guest.filesystem(kind, device)
+    directory = guest.filesystem(kind, device)
 
     before = guest.rdma_bytes()
-    figures = guest.load(f"{folder}/data", size=LOAD_BYTES)
+    figures = guest.load(f"{directory}/data", size=LOAD_BYTES)
     assert figures["write"]["io_bytes"] == figures["read"]["io_bytes"] == LOAD_BYTES
     assert guest.rdma_bytes() - before >= 2 * LOAD_BYTES
 
-    guest.unmount(folder)
+    guest.unmount(directory)
     if not front_end:
         guest.detach(device)
     client.stop()
     client.server.stop()
     guest.fsck(image, kind)
-    folder = guest.mount(guest.loop(image), "-t", kind)
-    figures = guest.load(f"{folder}/data", size=LOAD_BYTES, verify_only=1)
+    directory = guest.mount(guest.loop(image), "-t", kind)
+    figures = guest.load(f"{directory}/data", size=LOAD_BYTES, verify_only=1)
     assert figures["read"]["io_bytes"] == LOAD_BYTES
 
 
@@ -33,7 +33,7 @@ def make_image(guest, data_path):
     size = 320 * MiB  # the least for XFS is 300
     if data_path == "one-sided":
         return guest.pinnable_image(size)
-    return guest.image(size, folder=guest.filesystem("ext4"))
+    return guest.image(size, directory=guest.filesystem("ext4"))
 
 
 @pytest.mark.parametrize("kind, connections", [("ext4", 1), ("xfs", 4)])
@@ -80,7 +80,7 @@ def test_with_no_options_at_all(guest):
 
 
 def test_the_demo(guest):
-    guest.hold("demo", f"test -z \"$(ls {guest.folder}/work)\"")
+    guest.hold("demo", f"test -z \"$(ls {guest.directory}/work)\"")
     guest.os("mkdir", guest.path("work"))
     output = guest.run([CHECKOUT / "tools/demo", "--host"], env={"TMPDIR": guest.path("work")},
                        timeout=300).stdout

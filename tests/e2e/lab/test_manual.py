@@ -14,16 +14,16 @@ RECIPES = "docs/recipes.md"
 
 def shell(guest, commands, binaries=None):
     """With what the commands do not name in its default place."""
-    return (f"set -e; export PATH={binaries or guest.binaries}:$PATH; cd {guest.folder}\n"
+    return (f"set -e; export PATH={binaries or guest.binaries}:$PATH; cd {guest.directory}\n"
             f"{commands}")
 
 
 @pytest.fixture
 def site(guest):
     """A guest whose default key and state are the test's own."""
-    for folder in "/etc/rdma-nbd", "/var/lib/rdma-nbd":
-        guest.run(["mount", "--mkdir", "-t", "tmpfs", "tmpfs", folder])
-        guest.hold(folder, ["umount", "--lazy", folder])
+    for directory in "/etc/rdma-nbd", "/var/lib/rdma-nbd":
+        guest.run(["mount", "--mkdir", "-t", "tmpfs", "tmpfs", directory])
+        guest.hold(directory, ["umount", "--lazy", directory])
     return guest
 
 

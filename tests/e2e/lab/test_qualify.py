@@ -57,11 +57,11 @@ def failed_steps(guest, *options, binaries=None, env=None):
 
 
 def wrapped(guest, **scripts):
-    """A folder of our programs, in which "server" or "client" first runs a line of bash."""
+    """A directory of our programs, in which "server" or "client" first runs a line of bash."""
     for role in "server", "client":
         guest.write(guest.path(f"rdma-nbd-{role}"), mode=0o755, data=(
             f'#!/bin/bash\n{scripts.get(role, "")}\nexec {guest.binaries}/rdma-nbd-{role} "$@"\n'))
-    return guest.folder
+    return guest.directory
 
 
 def succeeds(guest, command):
@@ -191,7 +191,7 @@ def test_a_pci_card_is_described_from_sysfs(native, monkeypatch):
     files = {"fw_ver": "2.42.5000", "hca_type": "MT4099", "board_id": "MT_1090120019",
              "device/vendor": "0x15b3", "device/device": "0x1003", "ports/1/state": "4: ACTIVE",
              "ports/1/link_layer": "InfiniBand", "ports/1/rate": "56 Gb/sec (4X FDR)"}
-    native.run(f"cd {native.folder}; mkdir -p class pci/ports/1 pci/device/driver mlx4_core; "
+    native.run(f"cd {native.directory}; mkdir -p class pci/ports/1 pci/device/driver mlx4_core; "
                "ln -s ../pci class/mlx4_0; ln -s ../../../mlx4_core pci/device/driver/module; "
                "mv pci/device pci/0000:ff:1f.7; ln -s 0000:ff:1f.7 pci/device")
     for name, text in files.items():

@@ -5,11 +5,11 @@ import itertools
 import pytest
 
 from harness import KiB, MiB, pattern
-from harness.node import binaries_folder
+from harness.node import binaries_directory
 from harness.programs import Client, Server
 from harness.strict_card import PROFILES, RULES, StrictCard
 
-SANITIZED = binaries_folder("RDMA_NBD_BIN", "build/asan/bin")
+SANITIZED = binaries_directory("RDMA_NBD_BIN", "build/asan/bin")
 STEPS_DOWN = {"small-budget", "no-inline", "lowered-depth"}
 SEEDS = itertools.count()
 

@@ -22,9 +22,9 @@ def add_plain_interface(guest):
     return "203.0.113.1"
 
 
-def hiding(*folders):
-    """A wrapper in which these folders are empty."""
-    mounts = "".join(f"mount -t tmpfs none {folder} && " for folder in folders)
+def hiding(*directories):
+    """A wrapper in which these directories are empty."""
+    mounts = "".join(f"mount -t tmpfs none {directory} && " for directory in directories)
     return ["unshare", "--mount", "sh", "-c", mounts + 'exec "$@"', "sh"]
 
 

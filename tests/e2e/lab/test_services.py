@@ -22,21 +22,21 @@ scp() { test -f "${2#*:}"; }
 
 
 @pytest.fixture(scope="module")
-def package_folder():
+def package_directory():
     assert list(CHECKOUT.glob("build/rdma-nbd_*.deb")), "run 'make deb' first"
     return CHECKOUT / "build"
 
 
-def follow(node, folder, commands):
-    process = node.run(["bash", "-c", f"{STAND_INS}cd {folder}\n{commands}"], check=False,
+def follow(node, directory, commands):
+    process = node.run(["bash", "-c", f"{STAND_INS}cd {directory}\n{commands}"], check=False,
                        timeout=300)
     if process.status != 0:
         node.run(["journalctl", "--lines=40"])  # for the report
     return process.check()
 
 
-def install(node, folder):
-    return follow(node, folder, blocks(GUIDE, "Install")[0].splitlines()[0])
+def install(node, directory):
+    return follow(node, directory, blocks(GUIDE, "Install")[0].splitlines()[0])
 
 
 def main_pid(node, unit):
@@ -51,25 +51,25 @@ def journal(node, unit):
     return node.run(["journalctl", "-o", "cat", "-u", unit]).stdout
 
 
-def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest, package_folder):
+def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest, package_directory):
     guest = systemd_guest
-    follow(guest, package_folder, blocks(GUIDE, "Install")[0])
+    follow(guest, package_directory, blocks(GUIDE, "Install")[0])
     assert main_pid(guest, "rdma-nbd-server") == 0
     for heading in "On the server", "On the client":
         for block in blocks(GUIDE, heading, HOST=guest.address):
-            follow(guest, package_folder, block)
+            follow(guest, package_directory, block)
     assert guest.run(["findmnt", "-no", "SOURCE", "/mnt/data"]).stdout.startswith("/dev/nbd")
     server, client = main_pid(guest, "rdma-nbd-server"), main_pid(guest, "rdma-nbd-disk@data")
     # At full speed it would leave dpkg and systemd a fifth of the only CPU.
     load = guest.start_load("/mnt/data/file", size=4 * MiB, rate="800k")
 
-    assert f"rdma-nbd-client restart {DISK}" in install(guest, package_folder).stdout
+    assert f"rdma-nbd-client restart {DISK}" in install(guest, package_directory).stdout
     assert main_pid(guest, "rdma-nbd-server") not in (0, server)
     assert runs_replaced_binary(guest, client)
     load.wait_for_progress()
 
     for block in blocks(GUIDE, "Maintenance, with the disk mounted"):
-        follow(guest, package_folder, block)
+        follow(guest, package_directory, block)
         load.wait_for_progress()
     assert not runs_replaced_binary(guest, client)
     assert int(guest.run(["blockdev", "--getsize64", DISK]).stdout) == 2048 * MiB
@@ -94,9 +94,9 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
     guest.fsck("/srv/data.img")
 
 
-def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, package_folder):
+def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, package_directory):
     guest = systemd_guest
-    install(guest, package_folder)
+    install(guest, package_directory)
     guest.run(["rdma-nbd-server", "keygen", "/etc/rdma-nbd/key.psk"])
     guest.write("/etc/rdma-nbd/server.conf",
                 "[server]\nlisten = 192.0.2.77\n[export data]\nsource = memory:4M\n")
@@ -121,18 +121,18 @@ def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, pac
     wait_for(lambda: guest.run(["test", "-e", DISK], check=False).status == 1, "the disk to go")
 
 
-def mount_through_units(pair, package_folder):
+def mount_through_units(pair, package_directory):
     """Gives the server, with a client that holds unwritten data and a network that will go."""
     server = pair.server.start_server("data=" + pair.server.image(64 * MiB))
     client = pair.client
-    install(client, package_folder)
+    install(client, package_directory)
     client.write("/etc/rdma-nbd/key.psk", client.trial.key_line, mode=0o600)
     client.write("/etc/systemd/system/cable.service",
                  "[Unit]\nBefore=network.target\nWants=network.target\n[Service]\n"
                  "RemainAfterExit=yes\nExecStop=/bin/ip link set lab0 down\n")
     client.run("systemctl start cable")
     for block in blocks(GUIDE, "On the client", HOST=server.address):
-        follow(client, package_folder, block.replace("scp", ": scp"))
+        follow(client, package_directory, block.replace("scp", ": scp"))
     client.write("/mnt/data/dirty", pattern(MiB))
     return server
 
@@ -143,8 +143,8 @@ def reboot(node):
     assert "reboot: Restarting system" in node.kernel_messages()
 
 
-def test_a_reboot_unmounts_and_detaches_before_the_network_goes(systemd_pair, package_folder):
-    server = mount_through_units(systemd_pair, package_folder)
+def test_a_reboot_unmounts_and_detaches_before_the_network_goes(systemd_pair, package_directory):
+    server = mount_through_units(systemd_pair, package_directory)
     reboot(systemd_pair.client)
 
     server.wait_for_log("has left")
@@ -157,7 +157,7 @@ def test_a_reboot_unmounts_and_detaches_before_the_network_goes(systemd_pair, pa
 
 
 @pytest.mark.soak
-def test_a_reboot_ends_with_the_server_off(systemd_pair, package_folder):
-    mount_through_units(systemd_pair, package_folder).kill()
+def test_a_reboot_ends_with_the_server_off(systemd_pair, package_directory):
+    mount_through_units(systemd_pair, package_directory).kill()
     reboot(systemd_pair.client)
     assert "I/O error, dev nbd" in systemd_pair.client.kernel_messages()

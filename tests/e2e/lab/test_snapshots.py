@@ -12,9 +12,9 @@ def test_no_writer_resumes_on_a_snapshot_after_the_server_was_killed(guest):
     original, snapshot = guest.image(16 * MiB, "original"), guest.path("snapshot")
     device = guest.loop(original)
     guest.mkfs(device, "ext4")
-    folder = guest.mount(device)
-    image = guest.image(MiB, folder=folder, data=OLD)
-    guest.run(f"fsfreeze -f {folder} && cp {original} {snapshot}; fsfreeze -u {folder}")
+    directory = guest.mount(device)
+    image = guest.image(MiB, directory=directory, data=OLD)
+    guest.run(f"fsfreeze -f {directory} && cp {original} {snapshot}; fsfreeze -u {directory}")
 
     client = guest.serve(image)
     server, disk = client.server, client.connect()

@@ -112,8 +112,8 @@ def test_a_file_system_survives_fault_after_fault(pair, front_end, data_path):
     server = pair.server.start_server(make_image(128 * MiB), data_path=data_path)
     client = pair.client.start_client(*server.addresses, queues=QUEUES, **front_end)
     device = pair.client.attach(client, "-t", 660, connections=QUEUES)
-    folder = pair.client.filesystem("ext4", device)
-    load = pair.client.start_load(f"{folder}/load", size=32 * MiB, fsync=128, fallocate="none")
+    directory = pair.client.filesystem("ext4", device)
+    load = pair.client.start_load(f"{directory}/load", size=32 * MiB, fsync=128, fallocate="none")
     faults = Faults(pair, server, client, random.Random(f"{SEED} {data_path}"))
 
     # A kill would hide a leak in the server, so the last third of the faults has none.
@@ -126,7 +126,7 @@ def test_a_file_system_survives_fault_after_fault(pair, front_end, data_path):
     of_client.assert_flat()
     of_server.assert_flat()
     load.stop()
-    pair.client.unmount(folder)
+    pair.client.unmount(directory)
     pair.client.fsck(device)
     assert not re.search("I/O error|EXT4-fs error", pair.client.kernel_messages())
 

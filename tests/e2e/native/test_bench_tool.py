@@ -17,7 +17,7 @@ def publish(native, failures=(), **rounds):
     native.write(native.path("in.json"), json.dumps(
         {"tmpfs": {"setting": "A & B.", "samples": samples, "failures": failures}}))
     native.write(native.path("page.md"), PAGE)
-    process = native.run([*TOOL, "--report", native.path("in.json"), "--output", native.folder,
+    process = native.run([*TOOL, "--report", native.path("in.json"), "--output", native.directory,
                           "--docs", native.path("page.md")], check=False)
     return process.status, native.read_text(native.path("page.md"))
 
@@ -52,11 +52,11 @@ def test_two_builds_on_two_hosts_leave_nothing_behind(native):
                 native.address, "--port", native.free_port(), "--suites", "native", "--stacks",
                 "tcp-encrypted", "--jobs", "randwrite-4k-32", "--rounds", 1, "--seconds", 0.2,
                 "--size", 4, "--build", f"a={native.binaries}", "--build", f"b={native.binaries}",
-                "--output", native.folder])
+                "--output", native.directory])
     samples = json.loads(native.read(native.path("results.json")))["native"]["samples"]
     assert [sample["build"] for sample in samples] == ["a", "b"]
     assert "encrypted (b) / rdma-nbd, TCP, encrypted (a)" in native.read_text(
         native.path("results.md"))
-    folders = set(re.findall(rb"(?:/tmp|/dev/shm)/rdma-nbd-bench\.\w{6}", native.read(log)))
-    assert len(folders) == 3
-    assert not any(native.exists(folder.decode()) for folder in folders)
+    directories = set(re.findall(rb"(?:/tmp|/dev/shm)/rdma-nbd-bench\.\w{6}", native.read(log)))
+    assert len(directories) == 3
+    assert not any(native.exists(directory.decode()) for directory in directories)

@@ -58,7 +58,7 @@ def test_other_ways_to_save_a_file_read_the_same(native):
     ("[export a]\nsource = memory:1M\n[export a]\nsource = memory:1M", 3, "server.conf:1"),
     ("[export a]\n[export b]\nsource = memory:1M", 1, "no source"),
     ("[export a]\nsource = missing.img", 1, "missing.img"),
-    ("[export a]\nsource = /", 1, "a folder"),
+    ("[export a]\nsource = /", 1, "a directory"),
     ("[export a]\nsource = nowhere/a.img\nsize = 1M", 1, "cannot be created"),
     ("[export a]\nsource = a.img\nsize = 1M\nread-only = on", 1, "creates nothing"),
     ("[export a]\nsource = memory:0", 1, "empty"),
@@ -98,12 +98,12 @@ def test_a_missing_file_is_named(native):
     assert_explains(result.stderr, path, "No such file")
 
 
-def test_drop_ins_are_read_in_order_with_paths_from_their_own_folder(native):
-    folder = native.path("server.conf.d")
-    native.os("mkdir", folder)
+def test_drop_ins_are_read_in_order_with_paths_from_their_own_directory(native):
+    directory = native.path("server.conf.d")
+    native.os("mkdir", directory)
     for name in "b.conf", "a.conf", "c.conf~", ".d.conf", "e.conf.dpkg-old":
-        native.write(f"{folder}/{name}", f"[export {name}]\nsource = '{name} #1'\nsize = 1M")
+        native.write(f"{directory}/{name}", f"[export {name}]\nsource = '{name} #1'\nsize = 1M")
     assert check(native, "", "--no-auth").stdout == "".join(
-        f"[export {name}]\nsource = {folder}/{name} #1\nsize = 1M\n"
+        f"[export {name}]\nsource = {directory}/{name} #1\nsize = 1M\n"
         for name in ("a.conf", "b.conf"))
-    assert not native.exists(f"{folder}/a.conf #1")
+    assert not native.exists(f"{directory}/a.conf #1")

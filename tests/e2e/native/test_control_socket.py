@@ -28,11 +28,11 @@ def test_it_replaces_only_a_dead_programs_socket(native):
     assert_explains(server.control("status", check=False).stderr, "no program listens")
 
 
-def test_a_folder_that_others_can_write_to_is_not_used(native):
-    folder = f"{native.tmpfs}/run"
-    native.run(["mkdir", "-m", "777", folder])
-    server = native.start_server("memory:1M", control=None, env={"RDMA_NBD_RUNTIME_DIR": folder})
-    assert "no control socket" in server.log and native.os("listdir", folder) == []
+def test_a_directory_that_others_can_write_to_is_not_used(native):
+    directory = f"{native.tmpfs}/run"
+    native.run(["mkdir", "-m", "777", directory])
+    server = native.start_server("memory:1M", control=None, env={"RDMA_NBD_RUNTIME_DIR": directory})
+    assert "no control socket" in server.log and native.os("listdir", directory) == []
 
 
 def test_a_bad_request_gets_an_error(native):

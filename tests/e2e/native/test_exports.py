@@ -20,7 +20,7 @@ def test_list_shows_each_export_with_its_size(native):
 def test_list_speaks_json(native):
     listing = json.dumps(json.loads(two_exports(native).list(json=True).stdout))
     assert all(word in listing for word in ('"first.img"', '"second"', str(MiB), str(2 * MiB)))
-    assert native.folder not in listing
+    assert native.directory not in listing
 
 
 def test_list_says_when_no_server_listens(native):

@@ -26,11 +26,11 @@ KEY_SHARES = {"X25519": bytes.fromhex("00330024001d0020"),
 @pytest.fixture(scope="module")
 def fips(tmp_path_factory):
     """The environment of a program on such a host."""
-    folder = tmp_path_factory.mktemp("fips")
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "provider.so",
+    directory = tmp_path_factory.mktemp("fips")
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", directory / "provider.so",
                     Path(__file__).with_name("fips_provider.c"), "-lcrypto"], check=True)
-    (folder / "openssl.cnf").write_text(CONFIGURATION.format(module=folder / "provider.so"))
-    return {"OPENSSL_CONF": str(folder / "openssl.cnf")}
+    (directory / "openssl.cnf").write_text(CONFIGURATION.format(module=directory / "provider.so"))
+    return {"OPENSSL_CONF": str(directory / "openssl.cnf")}
 
 
 @pytest.mark.parametrize("limited", ["neither", "server", "client", "server and client"])

@@ -32,9 +32,9 @@ def export_id(server):
 
 
 def store(program, name, text):
-    folder = Path(program.options["state_dir"])
-    folder.mkdir(mode=0o700, exist_ok=True)
-    (folder / f"{name}.json").write_text(text)
+    directory = Path(program.options["state_dir"])
+    directory.mkdir(mode=0o700, exist_ok=True)
+    (directory / f"{name}.json").write_text(text)
 
 
 def stopped_server(native):
@@ -77,9 +77,9 @@ def facts_of_file(native, path):
 
 
 @pytest.mark.parametrize("given", [None, "chosen"])
-@pytest.mark.parametrize("place", ["folder", "tmpfs"])
+@pytest.mark.parametrize("place", ["directory", "tmpfs"])
 def test_a_file_keeps_the_identity_by_which_waiting_clients_know_it(native, place, given):
-    image = native.image(MiB, folder=getattr(native, place))
+    image = native.image(MiB, directory=getattr(native, place))
     is_volatile = native.run(["stat", "-f", "--printf=%T", image]).stdout == "tmpfs"
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     facts = facts_of_file(native, image) if is_volatile or not given else ""

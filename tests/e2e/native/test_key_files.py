@@ -20,8 +20,8 @@ def user(native):
     if os.geteuid() == 0:
         options["binaries"] = shutil.copytree(native.binaries, native.path("bin"))
         options["wrapper"] = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-        for folder in native.folder, native.tmpfs:
-            os.chown(folder, NOBODY, NOBODY)
+        for directory in native.directory, native.tmpfs:
+            os.chown(directory, NOBODY, NOBODY)
     return options
 
 

@@ -23,7 +23,7 @@ def test_exports_come_and_go_beside_a_load(native):
     load = native.start_load(busy)
     load.wait_for_progress()
 
-    native.run(f"cd {native.folder} && {native.server_binary} add new.img --size 1M --writers 2 "
+    native.run(f"cd {native.directory} && {native.server_binary} add new.img --size 1M --writers 2 "
                f"--control {server.options['control']}")
     added = server.status()["exports"][1]
     assert (added["source"], added["writers"]) == (native.path("new.img"), 2)
@@ -57,7 +57,7 @@ def test_no_two_exports_get_one_id(native):
 
 def test_an_add_that_blocks_holds_up_nothing_and_a_stop_waits_for_it(native):
     client = native.serve("memory:1M")
-    server, image = client.server, native.image(MiB, folder=native.tmpfs)
+    server, image = client.server, native.image(MiB, directory=native.tmpfs)
     with open(image, "rb") as held:
         # Whoever opens the file for writing waits until this lease is given up.
         fcntl.fcntl(held, fcntl.F_SETSIG, signal.SIGURG)

@@ -33,20 +33,20 @@ def wait_until_served(server, name):
 
 
 def test_an_image_is_created_once_and_then_waited_for(native):
-    folder, image = native.path("srv"), native.path("srv/data")
-    os.mkdir(folder)
+    directory, image = native.path("srv"), native.path("srv/data")
+    os.mkdir(directory)
     server = configured(native, data="source = srv/data\nsize = 1M", other="source = memory:1M")
     assert f"created {image}" in server.start().log
     disk = native.start_client(server, export="data").connect()
     server.stop()
-    os.rename(folder, native.path("unmounted"))
-    os.mkdir(folder)
+    os.rename(directory, native.path("unmounted"))
+    os.mkdir(directory)
 
     assert_explains(check_config(server).stderr, "server.conf:3", "has existed", "afresh")
     waiting = start_write(disk, DATA, 0)
     assert_explains(server.start().status()["reason"], image, "has existed", "afresh")
-    assert os.listdir(folder) == []
-    os.rename(native.path("unmounted"), folder)
+    assert os.listdir(directory) == []
+    os.rename(native.path("unmounted"), directory)
     finish((disk, waiting))
     assert native.read(image, 0, len(DATA)) == DATA and server.status()["healthy"]
 

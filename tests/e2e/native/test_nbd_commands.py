@@ -82,7 +82,7 @@ def test_requests_may_arrive_in_any_fragments(native):
 
 
 def test_block_status_tells_data_from_holes(native):
-    peer = RawNbd(native.serve(native.image(4 * MiB, folder=native.tmpfs))).go(structured=True)
+    peer = RawNbd(native.serve(native.image(4 * MiB, directory=native.tmpfs))).go(structured=True)
     assert peer.call(raw.WRITE, MiB, MiB).error == 0
 
     def extents(*arguments):
@@ -94,7 +94,7 @@ def test_block_status_tells_data_from_holes(native):
 
 def test_the_largest_payloads_pass_unaligned_in_bounded_memory(native):
     data = pattern(64 * MiB)
-    image = native.image(65 * MiB, folder=native.tmpfs)
+    image = native.image(65 * MiB, directory=native.tmpfs)
     client = native.start_client(native.start_server(image, data_path="staged"), queues=1)
     simple = RawNbd(client).go()
     # Touch the pool first, since a sanitizer keeps several bytes for each of its bytes.

@@ -14,7 +14,7 @@ ALLOCATION = b"base:allocation"
 
 
 def serve(native):
-    return native.serve(native.image(SIZE, folder=native.tmpfs, data=pattern(512)))
+    return native.serve(native.image(SIZE, directory=native.tmpfs, data=pattern(512)))
 
 
 def test_libnbd_learns_what_the_export_can_do(native):

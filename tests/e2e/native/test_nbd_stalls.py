@@ -13,7 +13,7 @@ CONTENTS = pattern(SIZE)
 
 
 def serve_on_one_queue(native):
-    image = native.image(SIZE, folder=native.tmpfs, data=CONTENTS)
+    image = native.image(SIZE, directory=native.tmpfs, data=CONTENTS)
     return native.start_client(native.start_server(image, data_path="staged"), queues=1)
 
 
@@ -79,7 +79,7 @@ def test_more_requests_than_fit_wait_their_turn(native):
 
 
 def test_a_write_sent_again_after_a_hang_up_wins(native):
-    image = native.image(MiB, folder=native.tmpfs)
+    image = native.image(MiB, directory=native.tmpfs)
     client = native.start_client(native.start_server(image, data_path="staged"), queues=2)
     for attempt in range(20):
         first, second = RawNbd(client).go(), RawNbd(client).go()

@@ -20,7 +20,7 @@ def set_up(native):
         for name, script in scripts.items():
             native.write(native.path(name), f"#!/bin/sh\n{script}\n", mode=0o755)
         native.write(native.path("os-release"), release)
-        return native.run([SETUP, *groups], env={"PATH": f"{native.folder}:{os.defpath}",
+        return native.run([SETUP, *groups], env={"PATH": f"{native.directory}:{os.defpath}",
                                                  "OS_RELEASE": native.path("os-release")}).stdout
     return run
 

@@ -86,7 +86,7 @@ def test_a_file_that_we_may_only_read_needs_read_only(native):
 
 @pytest.mark.parametrize("make", [lambda path: None, os.mkdir, os.mkfifo,
                                   lambda path: os.symlink("/dev/null", path)],
-                         ids=["missing", "folder", "pipe", "character device"])
+                         ids=["missing", "directory", "pipe", "character device"])
 def test_a_path_that_is_no_disk_is_refused(native, make):
     path = native.path("source")
     make(path)
@@ -96,7 +96,7 @@ def test_a_path_that_is_no_disk_is_refused(native, make):
 
 
 def test_auto_does_not_fill_a_sparse_file_by_pinning_it(native):
-    image = native.image(4 * MiB, folder=native.tmpfs)
+    image = native.image(4 * MiB, directory=native.tmpfs)
     assert "staged" in native.start_server(image, encrypt="off").log
     assert native.stat(image).st_blocks == 0
 

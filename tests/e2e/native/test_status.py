@@ -95,12 +95,12 @@ def test_programs_that_wait_at_start_say_what_for(native):
 
 
 def test_a_client_is_found_by_any_path_to_its_socket(native):
-    native.os("symlink", native.folder, native.path("link"))
+    native.os("symlink", native.directory, native.path("link"))
     client = native.start_client(native.start_server("memory:1M"),
                                  socket=native.path("link/nbd.sock"))
     assert client.status()["socket"] == native.path("nbd.sock")
     for path in native.path("nbd.sock"), "./link/nbd.sock":
-        native.run(f"cd {native.folder} && {client.binary} status {path} "
+        native.run(f"cd {native.directory} && {client.binary} status {path} "
                    f"--control {client.options['control']}")
 
 
@@ -164,8 +164,8 @@ def test_a_package_script_can_ask_what_a_restart_would_lose(native):
 
 
 def test_a_bare_command_finds_the_running_programs(native):
-    folder = f"{native.tmpfs}/run"
-    default = {"control": None, "env": {"RDMA_NBD_RUNTIME_DIR": folder}}
+    directory = f"{native.tmpfs}/run"
+    default = {"control": None, "env": {"RDMA_NBD_RUNTIME_DIR": directory}}
 
     def run(*words):
         return native.run([native.client_binary, *words], env=default["env"], check=False)
@@ -178,8 +178,8 @@ def test_a_bare_command_finds_the_running_programs(native):
 
     server = native.start_server("a=memory:1M", "b=memory:1M", **default)
     first = native.start_client(server, export="a", **default)
-    assert native.stat(folder).st_mode & 0o777 == 0o700
-    assert native.stat(f"{folder}/client-{first.pid}.sock").st_mode & 0o777 == 0o600
+    assert native.stat(directory).st_mode & 0o777 == 0o700
+    assert native.stat(f"{directory}/client-{first.pid}.sock").st_mode & 0o777 == 0o600
     assert run("set", "--reconnect-timeout=forever").status == 0
 
     second = native.start_client(server, export="b", **default)
@@ -192,4 +192,4 @@ def test_a_bare_command_finds_the_running_programs(native):
     second.kill()
     native.wait_for(lambda: run("status").status == 0, "the dead client's socket to be dropped")
     first.stop()
-    assert native.os("listdir", folder) == [f"server-{server.pid}.sock"]
+    assert native.os("listdir", directory) == [f"server-{server.pid}.sock"]

@@ -59,9 +59,9 @@ static int registration_fault(struct ibv_pd *pd, size_t length)
 {
 	if (object_of(pd)->is_dead)
 		return EIO;
-	if (length > REGION_LIMIT_BYTES && has_profile(PROFILE_REPORTED_REGION_LIMIT))
+	if (length > MR_LIMIT_BYTES && has_profile(PROFILE_REPORTED_MR_LIMIT))
 		return ENOMEM; /* as bnxt_re */
-	if (length > REGION_LIMIT_BYTES && has_profile(PROFILE_HIDDEN_REGION_LIMIT))
+	if (length > MR_LIMIT_BYTES && has_profile(PROFILE_HIDDEN_MR_LIMIT))
 		return EINVAL; /* as cxgb4 */
 	return 0;
 }

@@ -37,8 +37,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
 		device_attr->max_qp_rd_atom = device_attr->max_qp_init_rd_atom = 1;
 	if (has_profile(PROFILE_ODD_READ_LIMIT))
 		device_attr->max_qp_rd_atom = device_attr->max_qp_init_rd_atom = ODD_READ_LIMIT;
-	if (has_profile(PROFILE_REPORTED_REGION_LIMIT))
-		device_attr->max_mr_size = REGION_LIMIT_BYTES;
+	if (has_profile(PROFILE_REPORTED_MR_LIMIT))
+		device_attr->max_mr_size = MR_LIMIT_BYTES;
 	if (has_profile(PROFILE_IWARP) || has_profile(PROFILE_INTEL))
 		device_attr->vendor_id = INTEL_VENDOR;
 	return result;

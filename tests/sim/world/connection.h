@@ -42,21 +42,21 @@ struct connection {
 	unsigned number;
 	enum link_kind kind;
 	unsigned host, cable;
-	struct link_shape shape; /* the client's */
+	struct queue_params queue_params; /* the client's */
 	struct sockaddr_storage address;
 	bool is_requesting; /* the request waits for the listener's loop */
 	struct stream to_server, to_client;
 };
 
-struct sim_region {
-	struct link_region region;
+struct sim_mr {
+	struct link_mr mr;
 	struct list node;
 	unsigned uses;
 };
 
-struct sim_domain {
-	struct link_domain domain;
-	struct list regions;
+struct sim_pd {
+	struct link_pd pd;
+	struct list mrs;
 	unsigned link_count;
 };
 
@@ -78,18 +78,18 @@ void network_note_write(void *data, size_t size);
 
 /* link.c */
 
-struct link *sim_link_connect(struct connection *connection, struct loop *home,
+struct link *sim_link_connect(struct connection *connection, struct loop *main_loop,
 			      const struct link_setup *setup);
 /* On the listener's loop. */
-struct link *sim_link_requested(struct connection *connection, struct loop *home);
+struct link *sim_link_requested(struct connection *connection, struct loop *main_loop);
 /* Takes the packet. */
 void sim_link_receive(struct sim_link *sim, struct packet *packet);
 void sim_link_break(struct sim_link *sim, int code, const char *why);
 
 /* domain.c */
 
-struct sim_domain *sim_domain_create(void);
-void sim_domain_destroy(struct sim_domain *domain, enum ending ending);
+struct sim_pd *sim_pd_create(void);
+void sim_pd_destroy(struct sim_pd *pd, enum ending ending);
 /* Where that range is, or NULL if it is not granted for that use. */
-void *sim_domain_reach(struct sim_domain *domain, uint32_t key, uint64_t address, uint64_t size,
-		       enum link_use use);
+void *sim_pd_reach(struct sim_pd *pd, uint32_t key, uint64_t address, uint64_t size,
+		   enum link_use use);

@@ -27,11 +27,11 @@ struct sim_link {
 	struct holding holding;
 	struct connection *connection;
 	struct stream *in, *out;
-	struct sim_domain *domain;
-	bool owns_domain;
+	struct sim_pd *pd;
+	bool owns_pd;
 	enum link_state state;
 
-	struct loop *home, *loop;
+	struct loop *main_loop, *loop;
 	struct link_setup setup;
 	const struct link_user *user;
 	void *user_context;
@@ -59,7 +59,7 @@ static struct sim_link *sim_of(struct link *link)
 
 static struct sim_link *as_owner(struct link *link)
 {
-	require(loop_is_current(sim_of(link)->home), "a link's owner is not on the home loop");
+	require(loop_is_current(sim_of(link)->main_loop), "a link's owner is not on the home loop");
 	return sim_of(link);
 }
 
@@ -86,14 +86,14 @@ void sim_link_break(struct sim_link *sim, int code, const char *why)
 	      sim->in == &sim->connection->to_server ? "server" : "client", why);
 	sim->failure = error_set(&sim->error, code, "%s", why);
 	if (!sim->is_accepted || sim->owner_hears_failure)
-		loop_signal(sim->home, &sim->owner_task);
+		loop_signal(sim->main_loop, &sim->owner_task);
 	signal_user(sim);
 }
 
 static void *reach(struct sim_link *sim, const struct link_transfer *transfer, enum link_use use)
 {
-	void *data = sim_domain_reach(sim->domain, transfer->peer_key, transfer->peer_address,
-				      transfer->length, use);
+	void *data = sim_pd_reach(sim->pd, transfer->peer_key, transfer->peer_address,
+				  transfer->length, use);
 
 	/* A peer that is being closed may have lost its regions already. */
 	require(data != NULL || sim->state == STATE_STOPPED || sim->is_disconnected,
@@ -106,10 +106,10 @@ static void *reach(struct sim_link *sim, const struct link_transfer *transfer, e
 static void *own_memory(struct sim_link *sim, const struct link_transfer *transfer,
 			enum link_use use)
 {
-	const struct link_region *region = transfer->region;
+	const struct link_mr *mr = transfer->mr;
 
-	return sim_domain_reach(sim->domain, region->key, link_address_of(region, transfer->data),
-				transfer->length, use);
+	return sim_pd_reach(sim->pd, mr->key, link_address_of(mr, transfer->data), transfer->length,
+			    use);
 }
 
 static void reply(struct sim_link *sim, enum packet_type type, const void *bytes, size_t size)
@@ -166,7 +166,7 @@ void sim_link_receive(struct sim_link *sim, struct packet *packet)
 	case PACKET_ACCEPT:
 		sim->is_accepted = sim->failure == 0;
 		if (sim->is_accepted)
-			loop_signal(sim->home, &sim->owner_task);
+			loop_signal(sim->main_loop, &sim->owner_task);
 		break;
 	case PACKET_REJECT:
 		take_rejection(sim, packet);
@@ -210,7 +210,7 @@ static void tell_owner(struct task *task)
 	if (sim->state == STATE_DIALLING && sim->is_accepted) {
 		sim->state = STATE_READY;
 		if (sim->failure < 0 && sim->owner_hears_failure)
-			loop_signal(sim->home, task);
+			loop_signal(sim->main_loop, task);
 		sim->setup.owner->connected(sim->setup.context);
 	} else {
 		sim->setup.owner->failed(sim->setup.context, sim->failure, &error);
@@ -355,14 +355,13 @@ static void sim_flush(struct link *link)
 static void equip(struct sim_link *sim, const struct link_setup *setup)
 {
 	sim->setup = *setup;
-	sim->owns_domain = setup->domain == NULL;
-	sim->domain = sim->owns_domain ? sim_domain_create()
-				       : container_of(setup->domain, struct sim_domain, domain);
-	sim->domain->link_count++;
-	sim->link.domain = &sim->domain->domain;
-	sim->link.message_capacity = setup->shape.message_bytes - LINK_MESSAGE_OVERHEAD;
+	sim->owns_pd = setup->pd == NULL;
+	sim->pd = sim->owns_pd ? sim_pd_create() : container_of(setup->pd, struct sim_pd, pd);
+	sim->pd->link_count++;
+	sim->link.pd = &sim->pd->pd;
+	sim->link.message_capacity = setup->queue_params.message_bytes - LINK_MESSAGE_OVERHEAD;
 	sim->open_message = malloc(sim->link.message_capacity);
-	sim->credit_count = (unsigned)CHANCE_PICK(1, 2, setup->shape.message_count);
+	sim->credit_count = (unsigned)CHANCE_PICK(1, 2, setup->queue_params.message_count);
 	sim->room_limit = (unsigned)CHANCE_PICK(LINK_ROOM_MIN, LINK_ROOM_MIN + 1, ROOM_MAX);
 	sim->owner_hears_failure = chance_one_in(2);
 }
@@ -378,11 +377,11 @@ static void sim_reject(struct link *link, const char *reason)
 static int sim_accept(struct link *link, const struct link_setup *setup, struct error *error)
 {
 	struct sim_link *sim = as_owner(link);
-	const struct link_shape *theirs = &sim->connection->shape;
+	const struct queue_params *theirs = &sim->connection->queue_params;
 
 	require(sim->state == STATE_REQUESTED, "a link is accepted out of turn");
-	require(setup->shape.message_bytes == theirs->message_bytes &&
-			setup->shape.message_count == theirs->message_count,
+	require(setup->queue_params.message_bytes == theirs->message_bytes &&
+			setup->queue_params.message_count == theirs->message_count,
 		"the ends of a link differ in shape");
 
 	int err = shortage_strikes("accept", error);
@@ -400,7 +399,7 @@ static int sim_accept(struct link *link, const struct link_setup *setup, struct 
 	}
 	/* The peer may act on the acceptance before our owner hears of it. */
 	sim->state = STATE_DIALLING;
-	loop_signal(sim->home, &sim->owner_task);
+	loop_signal(sim->main_loop, &sim->owner_task);
 	return -EINPROGRESS;
 }
 
@@ -411,10 +410,10 @@ static void reclaim_link(struct holding *holding, enum ending ending)
 	stream_abandon(sim->out, ending == ENDING_POWER_LOSS);
 	sim->in->receiver = NULL;
 	connection_collect(sim->connection);
-	if (sim->domain != NULL)
-		sim->domain->link_count--;
-	if (sim->owns_domain)
-		sim_domain_destroy(sim->domain, ending);
+	if (sim->pd != NULL)
+		sim->pd->link_count--;
+	if (sim->owns_pd)
+		sim_pd_destroy(sim->pd, ending);
 	packets_destroy(&sim->unflushed);
 	packets_destroy(&sim->inbox);
 	task_cancel(&sim->owner_task);
@@ -446,7 +445,7 @@ static void finish_destroying(struct job *job)
 {
 	struct sim_link *sim = container_of(job, struct sim_link, teardown);
 
-	wait_group_done(sim->destroying, sim->home);
+	wait_group_done(sim->destroying, sim->main_loop);
 	reclaim_link(&sim->holding, ENDING_EXIT);
 }
 
@@ -464,10 +463,11 @@ static void sim_destroy(struct link *link, struct wait_group *group)
 	sim->destroying = group;
 	wait_group_add(group);
 	sim->teardown = (struct job){.work = take_time, .done = finish_destroying};
-	loop_offload(sim->home, &sim->teardown);
+	loop_offload(sim->main_loop, &sim->teardown);
 }
 
-static struct sim_link *create(struct connection *connection, struct loop *home, bool is_server)
+static struct sim_link *create(struct connection *connection, struct loop *main_loop,
+			       bool is_server)
 {
 	static const struct link_ops ops = {
 		sim_accept, sim_reject,       sim_disconnect,   sim_destroy, sim_start, sim_stop,
@@ -476,14 +476,13 @@ static struct sim_link *create(struct connection *connection, struct loop *home,
 	struct sim_link *sim = world_allocate(sizeof(*sim));
 
 	sim->link.ops = &ops;
-	sim->link.facts =
-		(struct link_facts){.kind = connection->kind, .peer = connection->address};
+	sim->link.info = (struct link_info){.kind = connection->kind, .peer = connection->address};
 	sim->connection = connection;
 	sim->in = is_server ? &connection->to_server : &connection->to_client;
 	sim->out = is_server ? &connection->to_client : &connection->to_server;
 	sim->in->receiver = sim;
 	sim->state = is_server ? STATE_REQUESTED : STATE_DIALLING;
-	sim->home = home;
+	sim->main_loop = main_loop;
 	sim->owner_task.run = tell_owner;
 	sim->user_task.run = tell_user;
 	list_init(&sim->unflushed);
@@ -492,16 +491,16 @@ static struct sim_link *create(struct connection *connection, struct loop *home,
 	return sim;
 }
 
-struct link *sim_link_connect(struct connection *connection, struct loop *home,
+struct link *sim_link_connect(struct connection *connection, struct loop *main_loop,
 			      const struct link_setup *setup)
 {
-	struct sim_link *sim = create(connection, home, false);
+	struct sim_link *sim = create(connection, main_loop, false);
 
 	equip(sim, setup);
 	return &sim->link;
 }
 
-struct link *sim_link_requested(struct connection *connection, struct loop *home)
+struct link *sim_link_requested(struct connection *connection, struct loop *main_loop)
 {
-	return &create(connection, home, true)->link;
+	return &create(connection, main_loop, true)->link;
 }

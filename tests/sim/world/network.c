@@ -8,7 +8,7 @@ struct sim_listener {
 	struct link_listener listener;
 	struct holding holding;
 	enum link_kind kind;
-	struct loop *home;
+	struct loop *main_loop;
 	link_request_fn *requested;
 	void *context;
 	struct list requests;
@@ -155,7 +155,7 @@ static void take_request(struct connection *connection, struct packet *packet)
 	*request = (struct request){.connection = connection, .packet = packet};
 	connection->is_requesting = true;
 	list_append(&listener->requests, &request->node);
-	loop_signal(listener->home, &listener->task);
+	loop_signal(listener->main_loop, &listener->task);
 }
 
 static void on_arrival(struct timer *timer)
@@ -226,8 +226,8 @@ static int sim_resolve(const struct address *address, struct resolved *resolved,
 	return 0;
 }
 
-static struct link *connect_as(enum link_kind kind, struct loop *home,
-			       const struct link_route *route, const uint8_t *greeting,
+static struct link *connect_as(enum link_kind kind, struct loop *main_loop,
+			       const struct link_route *route, const uint8_t *private_data,
 			       const struct link_setup *setup)
 {
 	const struct sockaddr_in *peer = (const struct sockaddr_in *)&route->peer;
@@ -237,17 +237,17 @@ static struct link *connect_as(enum link_kind kind, struct loop *home,
 	connection->kind = kind;
 	connection->host = current_process->host;
 	connection->cable = ntohl(peer->sin_addr.s_addr) >> 8 & 0xff;
-	connection->shape = setup->shape;
+	connection->queue_params = setup->queue_params;
 	connection->address = route->peer;
 	stream_init(&connection->to_server, connection);
 	stream_init(&connection->to_client, connection);
 	list_append(&network.connections, &connection->node);
 	trace(current_process->name, "dials %s link %u on cable %u",
-	      setup->domain == NULL ? "control" : "data", connection->number, connection->cable);
+	      setup->pd == NULL ? "control" : "data", connection->number, connection->cable);
 	if (cut_until(connection) <= world_now() || chance_one_in(2))
-		stream_send_one(&connection->to_server,
-				packet_create(PACKET_REQUEST, greeting, LINK_GREETING_BYTES));
-	return sim_link_connect(connection, home, setup);
+		stream_send_one(&connection->to_server, packet_create(PACKET_REQUEST, private_data,
+								      LINK_PRIVATE_DATA_BYTES));
+	return sim_link_connect(connection, main_loop, setup);
 }
 
 /* Listeners. */
@@ -268,7 +268,7 @@ static void hand_over_requests(struct task *task)
 
 	list_for_each(request, &listener->requests, struct request, node) {
 		listener->requested(listener->context,
-				    sim_link_requested(request->connection, listener->home),
+				    sim_link_requested(request->connection, listener->main_loop),
 				    request->packet->bytes);
 		request_destroy(request);
 	}
@@ -295,7 +295,7 @@ static void destroy_listener(struct link_listener *listener, struct wait_group *
 			 ENDING_EXIT);
 }
 
-static struct link_listener *listen_as(enum link_kind kind, struct loop *home,
+static struct link_listener *listen_as(enum link_kind kind, struct loop *main_loop,
 				       const struct sockaddr_storage *socket,
 				       link_request_fn *requested, void *context)
 {
@@ -304,7 +304,7 @@ static struct link_listener *listen_as(enum link_kind kind, struct loop *home,
 	*listener = (struct sim_listener){
 		.listener = {.destroy = destroy_listener, .bound = *socket},
 		.kind = kind,
-		.home = home,
+		.main_loop = main_loop,
 		.requested = requested,
 		.context = context,
 		.task.run = hand_over_requests,
@@ -316,22 +316,22 @@ static struct link_listener *listen_as(enum link_kind kind, struct loop *home,
 }
 
 #define DEFINE_TRANSPORT(name, kind)                                                               \
-	static int name##_connect(struct loop *home, const struct link_route *route,               \
-				  const uint8_t greeting[LINK_GREETING_BYTES],                     \
+	static int name##_connect(struct loop *main_loop, const struct link_route *route,          \
+				  const uint8_t private_data[LINK_PRIVATE_DATA_BYTES],             \
 				  const struct link_setup *setup, struct link **link,              \
 				  struct error *error)                                             \
 	{                                                                                          \
 		int err = shortage_strikes("connect", error);                                      \
                                                                                                    \
 		if (err == 0)                                                                      \
-			*link = connect_as(kind, home, route, greeting, setup);                    \
+			*link = connect_as(kind, main_loop, route, private_data, setup);           \
 		return err;                                                                        \
 	}                                                                                          \
-	static int name##_listen(struct loop *home, const struct sockaddr_storage *socket,         \
+	static int name##_listen(struct loop *main_loop, const struct sockaddr_storage *socket,    \
 				 link_request_fn *requested, void *context,                        \
 				 struct link_listener **listener, struct error *error)             \
 	{                                                                                          \
-		*listener = listen_as(kind, home, socket, requested, context);                     \
+		*listener = listen_as(kind, main_loop, socket, requested, context);                \
 		return 0;                                                                          \
 	}                                                                                          \
 	const struct transport name = {                                                            \

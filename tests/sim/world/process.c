@@ -188,7 +188,7 @@ struct process *process_create(const char *name, unsigned host, unsigned worker_
 
 	text_copy(process->name, sizeof(process->name), name);
 	process->host = host;
-	process->home = create_loop(process);
+	process->main_loop = create_loop(process);
 	for (; process->worker_count < worker_count; process->worker_count++)
 		process->workers[process->worker_count] = create_loop(process);
 	list_init(&process->holdings);
@@ -213,7 +213,7 @@ void process_end(struct process *process, enum ending ending)
 			holding->what);
 		holding->reclaim(holding, ending);
 	}
-	destroy_loop(process->home, ending);
+	destroy_loop(process->main_loop, ending);
 	for (unsigned i = 0; i < process->worker_count; i++)
 		destroy_loop(process->workers[i], ending);
 	process_release_memory(process, ending);
@@ -225,7 +225,7 @@ bool process_is_idle(const struct process *process)
 	for (unsigned i = 0; i < process->worker_count; i++)
 		if (loop_next_deadline(process->workers[i]) == 0)
 			return false;
-	return process->job_count == 0 && loop_next_deadline(process->home) != 0;
+	return process->job_count == 0 && loop_next_deadline(process->main_loop) != 0;
 }
 
 void process_stall(struct process *process, uint64_t duration)
@@ -236,7 +236,8 @@ void process_stall(struct process *process, uint64_t duration)
 void process_stall_one_loop(struct process *process, uint64_t duration)
 {
 	uint64_t index = chance_below(process->worker_count + 1);
-	struct loop *loop = index < process->worker_count ? process->workers[index] : process->home;
+	struct loop *loop =
+		index < process->worker_count ? process->workers[index] : process->main_loop;
 
 	sim_of(loop)->stalled_until = world_now() + duration;
 }

@@ -28,7 +28,7 @@ struct holding {
 struct process {
 	char name[16];
 	unsigned host; /* which cables it uses */
-	struct loop *home;
+	struct loop *main_loop;
 	struct loop *workers[PROCESS_WORKERS_MAX];
 	unsigned worker_count;
 	unsigned job_count;

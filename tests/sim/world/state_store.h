@@ -1,17 +1,17 @@
-/* A host's state folder. What is saved survives a power loss. */
+/* A host's state directory. What is saved survives a power loss. */
 #pragma once
 
 #include "common/state/state_store.h"
 #include "tests/sim/world/process.h"
 
-struct sim_keeper {
-	struct keeper keeper;
+struct sim_state_store {
+	struct state_store state_store;
 	struct list files;
 	uint64_t full_until; /* every save fails until then */
 };
 
-void keeper_init(struct sim_keeper *keeper);
+void state_store_init(struct sim_state_store *state_store);
 /* Deletes every record. None may be open. */
-void keeper_wipe(struct sim_keeper *keeper);
+void state_store_wipe(struct sim_state_store *state_store);
 /* Adds a copy of every record to `to`, which is empty. */
-void keeper_copy(struct sim_keeper *to, const struct sim_keeper *from);
+void state_store_copy(struct sim_state_store *to, const struct sim_state_store *from);
