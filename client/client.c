@@ -136,7 +136,7 @@ static void log_session(const struct client_session *session)
 
 static void show_state(const struct client_session *session)
 {
-	struct error text = {"connected"};
+	struct error text = {.text = "connected"};
 
 	if (session->state != CLIENT_SESSION_LIVE)
 		text_format(text.text, sizeof(text.text), "%s: %s",

@@ -166,12 +166,13 @@ static bool network_holds(const struct access_rule *rule, const struct sockaddr_
 }
 
 /* What the rules of one kind say. */
-struct verdict {
+struct rule_match {
 	bool has_rules;
 	const struct access_rule *match;
 };
 
-static void verdict_consider(struct verdict *verdict, const struct access_rule *rule, bool matches)
+static void verdict_consider(struct rule_match *verdict, const struct access_rule *rule,
+			     bool matches)
 {
 	const struct access_rule *best = verdict->match;
 
@@ -181,7 +182,7 @@ static void verdict_consider(struct verdict *verdict, const struct access_rule *
 		verdict->match = rule;
 }
 
-static enum access_grade verdict_grade(const struct verdict *verdict)
+static enum access_grade verdict_grade(const struct rule_match *verdict)
 {
 	if (!verdict->has_rules)
 		return ACCESS_WRITE;
@@ -191,7 +192,7 @@ static enum access_grade verdict_grade(const struct verdict *verdict)
 enum access_grade access_grade(const struct access_rules *rules, const char *identity,
 			       const struct sockaddr_storage *peer)
 {
-	struct verdict by_identity = {0}, by_network = {0};
+	struct rule_match by_identity = {0}, by_network = {0};
 
 	for (unsigned i = 0; i < rules->count; i++) {
 		const struct access_rule *rule = &rules->rules[i];

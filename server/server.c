@@ -20,8 +20,8 @@ static int check_visitor_limit(struct server *server, const struct link *link, s
 
 	if (count < SERVER_VISITORS_MAX && !is_host_full)
 		return 0;
-	return error_set(
-		error, -EAGAIN,
+	return error_set_reason(
+		error, REASON_SERVER_BUSY,
 		"the server is at its limit of %u unfinished handshakes%s; try again shortly",
 		is_host_full ? count_of_host : count, is_host_full ? " from one host" : "");
 }
@@ -78,10 +78,11 @@ static int make_room_for_stranger(struct server *server, const struct transport 
 	if (open_count < limit && count < 2 * limit)
 		return 0;
 
-	int code = error_set(error, -EAGAIN,
-			     "the server has memory for %u unfinished handshakes; try again, or "
-			     "raise its memlock limit or --max-buffers",
-			     limit);
+	int code = error_set_reason(
+		error, REASON_SERVER_BUSY,
+		"the server has memory for %u unfinished handshakes; try again, or "
+		"raise its memlock limit or --max-buffers",
+		limit);
 
 	if (count >= 2 * limit)
 		return code;
@@ -95,7 +96,8 @@ static int join_io_queue(struct server *server, struct link *link, const struct 
 	list_for_each(peer, &server->peers, struct peer, server_node)
 		if (grant_join(peer, link, token))
 			return 0;
-	return error_set(error, -EACCES, "the join token is unknown or used; connect afresh");
+	return error_set_reason(error, REASON_NOT_ALLOWED,
+				"the join token is unknown or used; connect afresh");
 }
 
 /* On success, somebody else has taken the link. */
@@ -107,7 +109,8 @@ static int route_request(struct server_listener *listener, struct link *link,
 	if (from_le32(private_data->magic) != WIRE_MAGIC)
 		return error_set(error, -EPROTO, "this port speaks rdma-nbd; use rdma-nbd-client");
 	if (server->stopped != NULL)
-		return error_set(error, -EAGAIN, "the server is stopping; try again later");
+		return error_set_reason(error, REASON_SERVER_STOPPING,
+					"the server is stopping; try again later");
 	if (id_is_set(&private_data->token))
 		return join_io_queue(server, link, &private_data->token, error);
 
@@ -206,7 +209,8 @@ static void on_retired(void *context, int result, const struct error *error)
 void server_stop(struct server *server, struct task *stopped)
 {
 	struct error error;
-	int code = error_set(&error, -EAGAIN, "the server is stopping; try again later");
+	int code = error_set_reason(&error, REASON_SERVER_STOPPING,
+				    "the server is stopping; try again later");
 
 	assert(server->stopped == NULL);
 	server->stopped = stopped;

@@ -25,12 +25,12 @@ static void check_data_path(struct findings *findings, struct loop *loop,
 	for (unsigned layout = 0; layout < WIRE_LAYOUT_COUNT && err == 0; layout++)
 		err = inquire_self_test(loop, destination, layout, &error);
 	if (err == 0)
-		finding(findings, VERDICT_OK, "data_path", "to the server: " SELF_TEST_PASSED,
+		finding(findings, SEVERITY_OK, "data_path", "to the server: " SELF_TEST_PASSED,
 			size_text(self_test_bytes()).text);
 	else if (err == -ENOTSUP || err == -EAGAIN || err == -ENOMEM)
-		finding(findings, VERDICT_WARNING, "data_path", "not tested: %s", error.text);
+		finding(findings, SEVERITY_WARNING, "data_path", "not tested: %s", error.text);
 	else
-		finding(findings, VERDICT_FAILURE, "data_path", "%s", error.text);
+		finding(findings, SEVERITY_FAILURE, "data_path", "%s", error.text);
 }
 
 static int try_server(struct findings *findings, struct loop *loop, struct destination *destination,
@@ -43,13 +43,13 @@ static int try_server(struct findings *findings, struct loop *loop, struct desti
 	if (err < 0)
 		return err;
 	if (report.info.kind == LINK_RDMA)
-		finding(findings, VERDICT_OK, "server", "reached %s through %s, RDMA MTU %u",
+		finding(findings, SEVERITY_OK, "server", "reached %s through %s, RDMA MTU %u",
 			address.text, report.info.device, report.info.mtu);
 	else
-		finding(findings, VERDICT_OK, "server", "reached %s", address.text);
-	finding(findings, VERDICT_OK, "latency", "the median round trip is %.1f us",
+		finding(findings, SEVERITY_OK, "server", "reached %s", address.text);
+	finding(findings, SEVERITY_OK, "latency", "the median round trip is %.1f us",
 		(double)report.round_trip / MICROSECOND);
-	finding(findings, VERDICT_OK, "transfer",
+	finding(findings, SEVERITY_OK, "transfer",
 		"%s went each way intact, one message at a time, in %.1f ms",
 		size_text(report.bytes).text, (double)report.transfer_time / MILLISECOND);
 	check_data_path(findings, loop, destination);
@@ -72,7 +72,7 @@ static void check_server(struct findings *findings, struct route_settings *route
 	if (err == 0)
 		err = try_server(findings, loop, &destination, &error);
 	if (err < 0)
-		finding(findings, VERDICT_FAILURE, "server", "%s", error.text);
+		finding(findings, SEVERITY_FAILURE, "server", "%s", error.text);
 	loop_destroy(loop);
 	keyring_destroy(keyring);
 }
@@ -83,7 +83,7 @@ static void check_devices(struct findings *findings)
 	size_t count = orphans_find(&orphans);
 
 	for (size_t i = 0; i < count; i++)
-		finding(findings, VERDICT_FAILURE, "attached", "%s", orphans[i].cure.text);
+		finding(findings, SEVERITY_FAILURE, "attached", "%s", orphans[i].cure.text);
 	free(orphans);
 }
 

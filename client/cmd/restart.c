@@ -24,7 +24,7 @@ static int restart(struct device device, struct error *error)
 		struct plate plate = plate_of(device);
 
 		if (plate.answer_count != answer_count) {
-			*error = plate.refusal;
+			error_set(error, -EINVAL, "%s", plate.refusal);
 			return error->text[0] != '\0' ? -EBUSY : 0;
 		}
 		usleep(PAUSE_US);

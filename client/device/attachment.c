@@ -65,7 +65,8 @@ static void answer(struct attachment *attachment, const struct error *refusal)
 	struct error error;
 
 	attachment->plate.answer_count++;
-	attachment->plate.refusal = refusal != NULL ? *refusal : (struct error){""};
+	text_copy(attachment->plate.refusal, sizeof(attachment->plate.refusal),
+		  refusal != NULL ? refusal->text : "");
 	if (refusal != NULL)
 		log_warning("not restarting: %s", refusal->text);
 	if (plate_write(attachment->plate_fd, &attachment->plate, &error) < 0)

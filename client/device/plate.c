@@ -50,7 +50,7 @@ struct plate plate_read(int fd)
 
 	if (pread(fd, &plate, sizeof(plate), 0) < 0)
 		return (struct plate){0};
-	plate.refusal.text[sizeof(plate.refusal.text) - 1] = '\0';
+	plate.refusal[sizeof(plate.refusal) - 1] = '\0';
 	return plate;
 }
 

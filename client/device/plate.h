@@ -16,7 +16,7 @@
 struct plate {
 	struct id export;
 	uint64_t answer_count; /* rises when the client has come up, or has refused a restart */
-	struct error refusal;  /* empty if it has come up */
+	char refusal[768];     /* empty if it has come up */
 	uint64_t epoch;        /* of the lease under which it is written; 0 for a reader */
 };
 

@@ -80,9 +80,9 @@ static int beat(struct ctrl_conn *ctrl, struct error *error)
 
 	ctrl->silence = ctrl->awaits_pong ? ctrl->silence + heartbeat->interval : 0;
 	if (ctrl->silence >= heartbeat->timeout)
-		return error_set(error, -ETIMEDOUT,
-				 "no heartbeat for %s; check the server and the network",
-				 duration_text(ctrl->silence).text);
+		return error_set_reason(error, REASON_NO_HEARTBEAT,
+					"no heartbeat for %s; check the server and the network",
+					duration_text(ctrl->silence).text);
 	if (!ctrl->awaits_pong)
 		ctrl_msg_send_number(&ctrl->msgs, WIRE_PING, wire_ms_of(heartbeat->lease));
 	ctrl->awaits_pong = true;
@@ -104,8 +104,8 @@ static void on_timer(struct timer *timer)
 	else if (ctrl->state == CTRL_CONN_RESOLVING)
 		err = abandon_lookup(ctrl, &error);
 	else
-		err = error_set(
-			&error, -ETIMEDOUT,
+		err = error_set_reason(
+			&error, REASON_NO_ANSWER,
 			"no answer within %s; check that the server runs there, and the network",
 			duration_text(is_connecting ? ctrl->connect_timeout : STEP_TIMEOUT).text);
 	if (err < 0)
@@ -124,14 +124,16 @@ static int on_hello(struct ctrl_conn *ctrl, const struct wire_hello *hello, stru
 	uint32_t version = from_le32(hello->highest_version);
 
 	if (version != WIRE_VERSION)
-		return error_set(error, -EACCES,
-				 "the client speaks protocol version %d and the server version "
-				 "%" PRIu32 "; upgrade the older one",
-				 WIRE_VERSION, version);
+		return error_set_reason(
+			error, REASON_VERSION_MISMATCH,
+			"the client speaks protocol version %d and the server version "
+			"%" PRIu32 "; upgrade the older one",
+			WIRE_VERSION, version);
 	if (wire_has_flag(&hello->header, WIRE_HELLO_AUTHENTICATE) != (keyring != NULL))
-		return error_set(error, -EACCES,
-				 "only one side runs with --no-auth; give both a key, or both "
-				 "--no-auth");
+		return error_set_reason(
+			error, REASON_AUTH_MISMATCH,
+			"only one side runs with --no-auth; give both a key, or both "
+			"--no-auth");
 	ctrl->has_self_test = wire_has_flag(&hello->header, WIRE_HELLO_SELF_TEST);
 	if (keyring == NULL) {
 		probe(ctrl);

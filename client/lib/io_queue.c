@@ -296,11 +296,12 @@ static int take_reply(struct client_io_queue *io_queue, struct unpacker *message
 	if (req == NULL || req->state != REQUEST_STAGED || req->io_queue != io_queue)
 		return wire_violation(error, "a reply to no request");
 	if (status == WIRE_SYNC_FAILED || status == WIRE_SHRUNK)
-		return error_set(error, -ESTALE,
-				 "%s, so acknowledged writes may be gone; check the server's disk, "
-				 "then attach afresh and check the file system",
-				 status == WIRE_SHRUNK ? "the export has shrunk"
-						       : "a sync of the export failed");
+		return error_set_reason(
+			error, REASON_WRITES_LOST,
+			"%s, so acknowledged writes may be gone; check the server's disk, "
+			"then attach afresh and check the file system",
+			status == WIRE_SHRUNK ? "the export has shrunk"
+					      : "a sync of the export failed");
 	if (!take_payload(io_queue, req, wire_status_code(status), payload, bytes))
 		return wire_violation(error, "a reply whose payload does not fit its request");
 	io_queue->request_count--;

@@ -123,9 +123,10 @@ int lease_state_resume(struct lease_state *lease_state, const struct state_store
 		has_seen_other = true;
 	}
 	if (has_seen_other)
-		return error_set(error, -ESTALE,
-				 "another writer on this host has had the export, or the earlier "
-				 "client never recorded its lease; unmount and attach afresh");
+		return error_set_reason(
+			error, REASON_LEASE_LOST,
+			"another writer on this host has had the export, or the earlier "
+			"client never recorded its lease; unmount and attach afresh");
 	return error_set(
 		error, -ENOENT,
 		"the earlier client's state is missing or in use, so its session cannot be "

@@ -175,9 +175,9 @@ static void on_joined(void *context)
 static void on_join_deadline(struct timer *timer)
 {
 	struct error error;
-	int code = error_set(&error, -ETIMEDOUT,
-			     "the queues did not connect within %s; check the server's log",
-			     duration_text(JOIN_TIMEOUT).text);
+	int code = error_set_reason(&error, REASON_NO_ANSWER,
+				    "the queues did not connect within %s; check the server's log",
+				    duration_text(JOIN_TIMEOUT).text);
 
 	client_conn_fail(container_of(timer, struct client_conn, join_deadline), code, &error);
 }
@@ -290,14 +290,15 @@ static int check_instance(const struct client_conn *conn, const struct id *insta
 
 	if (id_equal(instance, &session->resume_check.instance))
 		return session->resume_check.is_synced_by_stop
-			       ? error_set(error, -EAGAIN, "the server is stopping; start it again")
+			       ? error_set_reason(error, REASON_SERVER_STOPPING,
+						  "the server is stopping; start it again")
 			       : 0;
 	for (unsigned i = 0; i < session->settings.path_count; i++) {
 		const struct path *other = &session->paths[i];
 
 		if (other->conn != NULL && other->conn->slot_count > 0)
-			return error_set(
-				error, -EAGAIN,
+			return error_set_reason(
+				error, REASON_OTHER_SERVER,
 				"this is not the server process that %s leads to; all targets "
 				"must be addresses of one server",
 				path_name(other).text);

@@ -23,8 +23,8 @@ int resume_check_check_export(const struct resume_check *resume_check, const str
 {
 	if (!id_is_set(&resume_check->export) || id_equal(&resume_check->export, export))
 		return 0;
-	return error_set(
-		error, -ESTALE,
+	return error_set_reason(
+		error, REASON_DIFFERENT_EXPORT,
 		"this is a different export: another file under the same name, or memory "
 		"that a restart has emptied; check the server and the targets, then attach "
 		"afresh");
@@ -37,14 +37,17 @@ int resume_check_adopt(struct resume_check *resume_check, const struct wire_open
 	uint64_t epoch = from_le64(opened->epoch);
 
 	if (resume_check->epoch != 0 && epoch != resume_check->epoch)
-		return error_set(error, -ESTALE, "another writer has had the export; " ADVICE);
+		return error_set_reason(error, REASON_LEASE_LOST,
+					"another writer has had the export; " ADVICE);
 	if (size < resume_check->size)
-		return error_set(error, -ESTALE, "the export has shrunk from %s to %s; " ADVICE,
-				 size_text(resume_check->size).text, size_text(size).text);
+		return error_set_reason(error, REASON_EXPORT_SHRUNK,
+					"the export has shrunk from %s to %s; " ADVICE,
+					size_text(resume_check->size).text, size_text(size).text);
 	if (resume_check_is_dirty(resume_check) && !id_equal(&resume_check->cache, &opened->cache))
-		return error_set(error, -ESTALE,
-				 "the server's host restarted before acknowledged writes were "
-				 "flushed, so they may be gone; " ADVICE);
+		return error_set_reason(
+			error, REASON_WRITES_LOST,
+			"the server's host restarted before acknowledged writes were "
+			"flushed, so they may be gone; " ADVICE);
 	if (resume_check->is_synced_by_stop) {
 		assert(!id_equal(&resume_check->instance, &opened->instance));
 		atomic_store(&resume_check->flush_tracker.flushed,

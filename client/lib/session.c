@@ -121,8 +121,8 @@ static void on_give_up(struct timer *timer)
 		client_session_review(session);
 		return;
 	}
-	error_set(
-		&error, -ETIMEDOUT,
+	error_set_reason(
+		&error, REASON_RECONNECT_TIMEOUT,
 		"no path came back within the reconnect time-out of %s; unmount and attach afresh. "
 		"The last failure was %s",
 		duration_text(session->settings.reconnect_timeout).text, session->last_error.text);

@@ -31,21 +31,23 @@ static int refuse_two_exports(const struct client_session *session, unsigned a, 
 {
 	const struct survey_answer *answers = session->survey.answers;
 
-	return error_set(error, -ESTALE,
-			 "the targets lead to different disks: %s to export %.8s of %s, and %s to "
-			 "export %.8s of %s; give only addresses of one export on one server",
-			 path_name(&session->paths[a]).text, id_text(&answers[a].export).text,
-			 size_text(answers[a].size).text, path_name(&session->paths[b]).text,
-			 id_text(&answers[b].export).text, size_text(answers[b].size).text);
+	return error_set_reason(
+		error, REASON_TARGETS_DIFFER,
+		"the targets lead to different disks: %s to export %.8s of %s, and %s to "
+		"export %.8s of %s; give only addresses of one export on one server",
+		path_name(&session->paths[a]).text, id_text(&answers[a].export).text,
+		size_text(answers[a].size).text, path_name(&session->paths[b]).text,
+		id_text(&answers[b].export).text, size_text(answers[b].size).text);
 }
 
 static int refuse_two_servers(const struct client_session *session, unsigned a, unsigned b,
 			      struct error *error)
 {
-	return error_set(error, -ESTALE,
-			 "%s and %s are different servers whose exports have the same identity, so "
-			 "one may be a stale copy; give only addresses of one server",
-			 path_name(&session->paths[a]).text, path_name(&session->paths[b]).text);
+	return error_set_reason(
+		error, REASON_TARGETS_DIFFER,
+		"%s and %s are different servers whose exports have the same identity, so "
+		"one may be a stale copy; give only addresses of one server",
+		path_name(&session->paths[a]).text, path_name(&session->paths[b]).text);
 }
 
 static bool is_repeated(const struct survey_answer *answer)

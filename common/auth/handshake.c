@@ -181,36 +181,41 @@ void handshake_destroy(struct handshake *handshake)
 static void explain_for_client(const char *file, struct error *error)
 {
 	if (ERR_GET_REASON(ERR_peek_error()) >= SSL_AD_REASON_OFFSET)
-		error_set(error, -EACCES,
-			  "the server does not accept the key in %s; copy the server's key file "
-			  "here, or add this key to it",
-			  file);
+		error_set_reason(
+			error, REASON_KEY_REJECTED,
+			"the server does not accept the key in %s; copy the server's key file "
+			"here, or add this key to it",
+			file);
 	else
-		error_set(error, -EACCES,
-			  "the server did not prove that it holds the key in %s (%s); check the "
-			  "address and the network",
-			  file, library_reason());
+		error_set_reason(
+			error, REASON_KEY_REJECTED,
+			"the server did not prove that it holds the key in %s (%s); check the "
+			"address and the network",
+			file, library_reason());
 }
 
 static void explain_for_server(const struct handshake *handshake, const char *file,
 			       struct error *error)
 {
 	if (handshake->key == NULL && handshake->claimed[0] != '\0')
-		error_set(error, -EACCES,
-			  "the client's identity '%s' is not in %s; add the client's key to that "
-			  "file, or copy the file to the client",
-			  handshake->claimed, file);
+		error_set_reason(
+			error, REASON_KEY_REJECTED,
+			"the client's identity '%s' is not in %s; add the client's key to that "
+			"file, or copy the file to the client",
+			handshake->claimed, file);
 	else if (ERR_GET_REASON(ERR_peek_error()) == SSL_R_BINDER_DOES_NOT_VERIFY)
-		error_set(error, -EACCES,
-			  "the client's key differs from the one in %s; copy that key to the "
-			  "client",
-			  file);
+		error_set_reason(
+			error, REASON_KEY_REJECTED,
+			"the client's key differs from the one in %s; copy that key to the "
+			"client",
+			file);
 	else
-		error_set(error, -EACCES,
-			  "the client did not prove that it holds a key in %s, as its handshake "
-			  "was %s (%s); if it is one of yours, check the network",
-			  file, handshake->has_answered ? "replayed or damaged" : "malformed",
-			  library_reason());
+		error_set_reason(
+			error, REASON_KEY_REJECTED,
+			"the client did not prove that it holds a key in %s, as its handshake "
+			"was %s (%s); if it is one of yours, check the network",
+			file, handshake->has_answered ? "replayed or damaged" : "malformed",
+			library_reason());
 }
 
 static int handshake_fail(struct handshake *handshake, struct error *error)

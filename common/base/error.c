@@ -17,7 +17,7 @@ static void advise_on_descriptors(struct error *error, int code)
 
 int error_set(struct error *error, int code, const char *format, ...)
 {
-	struct error new;
+	struct error new = {.verdict = VERDICT_RETRY};
 	va_list arguments;
 
 	assert(code < 0);
@@ -38,5 +38,22 @@ int error_prefix(struct error *error, int code, const char *format, ...)
 	va_start(arguments, format);
 	vsnprintf(context.text, sizeof(context.text), format, arguments);
 	va_end(arguments);
-	return error_set(error, code, "%s: %s", context.text, error->text);
+	context.verdict = error->verdict;
+	error_set(error, code, "%s: %s", context.text, error->text);
+	error->verdict = context.verdict;
+	return code;
+}
+
+int error_set_reason(struct error *error, enum reason reason, const char *format, ...)
+{
+	struct error new = {.verdict = reason_verdict(reason)};
+	const char *code = reason_code(reason);
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(new.text, sizeof(new.text) - strlen(code) - strlen(" []"), format, arguments);
+	va_end(arguments);
+	text_append(new.text, sizeof(new.text), " [%s]", code);
+	*error = new;
+	return reason_errno(reason);
 }

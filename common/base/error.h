@@ -6,13 +6,19 @@
  */
 #pragma once
 
+#include "common/base/reason.h"
 #include "common/base/util.h"
 
 struct error {
 	char text[768];
+	enum verdict verdict;
 };
 
 /* Both return `code`. The arguments may include error->text itself. */
 int error_set(struct error *error, int code, const char *format, ...) PRINTF_LIKE(3);
-/* Puts "CONTEXT: " in front of the sentence. */
+/* Puts "CONTEXT: " in front of the sentence, and keeps the verdict. */
 int error_prefix(struct error *error, int code, const char *format, ...) PRINTF_LIKE(3);
+
+/* Ends the sentence with the reason's code, sets its verdict, and returns its errno. */
+int error_set_reason(struct error *error, enum reason reason, const char *format, ...)
+	PRINTF_LIKE(3);

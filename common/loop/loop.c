@@ -194,6 +194,35 @@ void job_finish(struct job *job)
 	loop_post(job->loop, &job->task);
 }
 
+static void call_work(struct job *job)
+{
+	struct blocking_call *call = container_of(job, struct blocking_call, job);
+
+	call->result = call->work(call, &call->error);
+}
+
+static void call_done(struct job *job)
+{
+	struct blocking_call *call = container_of(job, struct blocking_call, job);
+	struct error error = call->error;
+
+	call->is_running = false;
+	call->done(call, call->result, &error);
+}
+
+void blocking_call_start(struct blocking_call *call, struct loop *loop,
+			 int (*work)(struct blocking_call *call, struct error *error),
+			 void (*done)(struct blocking_call *call, int result,
+				      const struct error *error))
+{
+	assert(!call->is_running);
+	*call = (struct blocking_call){.work = work,
+				       .done = done,
+				       .is_running = true,
+				       .job = {.work = call_work, .done = call_done}};
+	loop_offload(loop, &call->job);
+}
+
 uint64_t loop_next_deadline(struct loop *loop)
 {
 	const struct timer *timer = list_first(&loop->timers, struct timer, node);

@@ -88,6 +88,22 @@ void loop_offload_urgent(struct loop *loop, struct job *job);
 /* For a loop that is not running: turns it until the job's work has returned. Sets job->done. */
 void loop_await(struct loop *loop, struct job *job);
 
+/* A job that can fail: `work` runs in the blocking pool, and `done` gets its outcome on the loop.
+ */
+struct blocking_call {
+	int (*work)(struct blocking_call *call, struct error *error);
+	void (*done)(struct blocking_call *call, int result, const struct error *error);
+	bool is_running; /* false again before done(), which may start the call anew or free it */
+	struct job job;
+	int result;
+	struct error error;
+};
+
+void blocking_call_start(struct blocking_call *call, struct loop *loop,
+			 int (*work)(struct blocking_call *call, struct error *error),
+			 void (*done)(struct blocking_call *call, int result,
+				      const struct error *error));
+
 /* Counts work under way for one loop, and defers a task when none is left. */
 struct wait_group {
 	struct task *task;

@@ -260,7 +260,7 @@ static void take_peer_mr(struct self_test *test, const struct wire_test *theirs)
 /* The answerer's word covers our WRITEs, and comes behind its own. */
 static void conclude(struct self_test *test, const struct wire_number *written)
 {
-	struct error error = {""};
+	struct error error = {.text = ""};
 	int err = judge(test, "RDMA WRITEs to the peer", from_le64(written->value), &error);
 
 	if (err == 0)

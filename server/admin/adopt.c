@@ -142,17 +142,20 @@ static int check_peer(const struct peer *peer, const struct keyring *before,
 		      const struct keyring *after, struct error *error)
 {
 	if (peer->state == PEER_AUTHENTICATING)
-		return error_set(error, -EAGAIN, "the server has read its keys anew; try again");
+		return error_set_reason(error, REASON_KEYS_RELOADED,
+					"the server has read its keys anew; try again");
 	if (peer->state > PEER_AUTHENTICATING && after != NULL &&
 	    !keeps_key(before, after, peer->identity))
-		return error_set(error, -EACCES,
-				 "the server no longer accepts this key; get a new one from it");
+		return error_set_reason(
+			error, REASON_KEY_REJECTED,
+			"the server no longer accepts this key; get a new one from it");
 	if (peer->export != NULL &&
 	    visit_grade(peer, peer->export) < (peer->is_writer ? ACCESS_WRITE : ACCESS_READ))
-		return error_set(error, -EACCES,
-				 "this client may no longer %s '%s'; check the server's read-only "
-				 "and allow",
-				 peer->is_writer ? "write to" : "open", peer->export->name);
+		return error_set_reason(
+			error, REASON_NOT_ALLOWED,
+			"this client may no longer %s '%s'; check the server's read-only "
+			"and allow",
+			peer->is_writer ? "write to" : "open", peer->export->name);
 	return 0;
 }
 

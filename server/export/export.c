@@ -42,10 +42,11 @@ int export_explain_damage(const struct export *export, struct error *error)
 {
 	bool has_shrunk = atomic_load(&export->store->damage) == STORE_SHRUNK;
 
-	return error_set(error, -ESTALE,
-			 "%s, so acknowledged writes may be gone; check the server's disk, then "
-			 "restart the server or add the export again",
-			 has_shrunk ? "the export has shrunk" : "a sync of the export failed");
+	return error_set_reason(
+		error, REASON_WRITES_LOST,
+		"%s, so acknowledged writes may be gone; check the server's disk, then "
+		"restart the server or add the export again",
+		has_shrunk ? "the export has shrunk" : "a sync of the export failed");
 }
 
 static void void_leases(struct history *history)
@@ -292,8 +293,8 @@ static bool has_busy_peer(struct export *export)
 static void announce_stop(struct export *export)
 {
 	struct error error;
-	int code = error_set(&error, -ESHUTDOWN,
-			     "the server has synced and closed the export; start it again");
+	int code = error_set_reason(&error, REASON_EXPORT_CLOSED,
+				    "the server has synced and closed the export; start it again");
 
 	list_for_each(peer, &export->peers, struct peer, export_node)
 		peer_dismiss(peer, code, &error);
@@ -356,8 +357,8 @@ void export_review(struct export *export)
 
 static int explain_eviction(struct error *error)
 {
-	return error_set(
-		error, -ESTALE,
+	return error_set_reason(
+		error, REASON_EVICTED,
 		"the server's operator has evicted this client; unmount and attach afresh");
 }
 
@@ -391,8 +392,8 @@ bool export_evict(struct export *export, const struct id *session)
 int export_check_serving(const struct export *export, const struct id *session, struct error *error)
 {
 	if (export->state != EXPORT_SERVING)
-		return error_set(error, -EAGAIN,
-				 "the server is closing the export; try again later");
+		return error_set_reason(error, REASON_EXPORT_CLOSING,
+					"the server is closing the export; try again later");
 	if (atomic_load(&export->store->damage) != STORE_INTACT)
 		return export_explain_damage(export, error);
 	for (unsigned i = 0; i < min_u64(export->eviction_count, EXPORT_EVICTIONS_KEPT); i++)

@@ -55,16 +55,17 @@ static int refuse_as_held(const struct lease *lease, uint64_t now, struct error 
 	uint64_t left = lease_time_left(lease, now);
 
 	if (lease->absent_since == FOREVER)
-		return error_set(
-			error, -EAGAIN,
+		return error_set_reason(
+			error, REASON_LEASE_HELD,
 			"%s holds the writer's lease; stop that client, or use --read-only, "
 			"--wait or --takeover",
 			lease->claim.holder);
-	return error_set(error, -EAGAIN,
-			 "%s is cut off, and holds the writer's lease for %s more; use --wait, or "
-			 "--takeover if it is gone for good",
-			 lease->claim.holder,
-			 duration_text(left == FOREVER ? left : round_up(left, SECOND)).text);
+	return error_set_reason(
+		error, REASON_LEASE_HELD,
+		"%s is cut off, and holds the writer's lease for %s more; use --wait, or "
+		"--takeover if it is gone for good",
+		lease->claim.holder,
+		duration_text(left == FOREVER ? left : round_up(left, SECOND)).text);
 }
 
 static int refuse_as_lost(const struct lease_table *table, const struct lease_claim *claim,
@@ -73,25 +74,28 @@ static int refuse_as_lost(const struct lease_table *table, const struct lease_cl
 	static const char advice[] = "unmount, attach afresh and check the file system";
 
 	if (claim->epoch > table->epoch)
-		return error_set(error, -ESTALE,
-				 "the server's state for this export is missing or out of date, so "
-				 "it cannot tell "
-				 "whether writes were lost; %s",
-				 advice);
+		return error_set_reason(
+			error, REASON_STALE_HISTORY,
+			"the server's state for this export is missing or out of date, so "
+			"it cannot tell "
+			"whether writes were lost; %s",
+			advice);
 	if (claim->epoch <= table->damaged_epoch)
-		return error_set(
-			error, -ESTALE,
+		return error_set_reason(
+			error, REASON_WRITES_LOST,
 			"a sync failed or the export shrank, so acknowledged writes may be "
 			"gone; check the server's disk, then %s",
 			advice);
 	if (table->count > 0)
-		return error_set(error, -ESTALE,
-				 "the lease was lost, and another writer, %s, has the export; %s",
-				 table->leases[table->count - 1].claim.holder, advice);
-	return error_set(error, -ESTALE,
-			 "the lease was lost to another writer, by eviction, or with a change to "
-			 "the file that the server's log names; %s",
-			 advice);
+		return error_set_reason(
+			error, REASON_LEASE_LOST,
+			"the lease was lost, and another writer, %s, has the export; %s",
+			table->leases[table->count - 1].claim.holder, advice);
+	return error_set_reason(
+		error, REASON_LEASE_LOST,
+		"the lease was lost to another writer, by eviction, or with a change to "
+		"the file that the server's log names; %s",
+		advice);
 }
 
 int lease_check_resume(struct lease_table *table, const struct lease_claim *claim,
@@ -110,8 +114,8 @@ int lease_check_resume(struct lease_table *table, const struct lease_claim *clai
 
 static int refuse_as_changing(struct error *error)
 {
-	return error_set(
-		error, -EAGAIN,
+	return error_set_reason(
+		error, REASON_TAKEOVER_PENDING,
 		"another writer is taking the export over; try again once that is settled");
 }
 

@@ -20,8 +20,8 @@ static int take_pinned(struct budget_account *account, uint64_t bytes, struct er
 	struct budget *budget = account->budget;
 
 	if (bytes > pinnable_left(account))
-		return error_set(
-			error, -EAGAIN,
+		return error_set_reason(
+			error, REASON_NO_SERVER_MEMORY,
 			"the server needs %s more, past its memlock limit of %s; " MEMLOCK_ADVICE,
 			size_text(bytes).text, size_text(budget->limits.memlock_bytes).text);
 	if (account->pins_memory) {
@@ -38,8 +38,8 @@ static int take(struct budget_account *account, uint64_t bytes, uint64_t queue_b
 	struct budget *budget = account->budget;
 
 	if (bytes > buffers_left(budget))
-		return error_set(
-			error, -EAGAIN,
+		return error_set_reason(
+			error, REASON_NO_SERVER_MEMORY,
 			"the server needs %s more for buffers, past its limit of %s; raise "
 			"its --max-buffers",
 			size_text(bytes).text, size_text(budget->limits.buffer_bytes).text);
@@ -56,8 +56,8 @@ static int take(struct budget_account *account, uint64_t bytes, uint64_t queue_b
 int budget_take_scratch(struct budget_account *account, uint64_t bytes, struct error *error)
 {
 	if (bytes > min_u64(buffers_left(account->budget), pinnable_left(account)) / 2)
-		return error_set(
-			error, -EAGAIN,
+		return error_set_reason(
+			error, REASON_NO_SERVER_MEMORY,
 			"the server cannot spare %s for a self-test; raise its memlock limit "
 			"or --max-buffers",
 			size_text(bytes).text);

@@ -13,8 +13,8 @@ static int agree_on_encryption(struct peer *peer, const struct wire_open *open, 
 		      settings->encrypt == TOGGLE_OFF || settings->keyring == NULL;
 
 	if (is_on && is_off)
-		return error_set(
-			error, -EACCES,
+		return error_set_reason(
+			error, REASON_ENCRYPT_MISMATCH,
 			"the %s requires encryption and the other side has it off; give both "
 			"the same --encrypt",
 			client_says_on ? "client" : "server");

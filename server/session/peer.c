@@ -185,9 +185,9 @@ uint64_t peer_oldest_request(const struct peer *peer)
 static void on_silence(struct timer *timer)
 {
 	struct error error;
-	int code = error_set(&error, -ETIMEDOUT,
-			     "no heartbeat for %s; check the client's host and the network",
-			     duration_text(SILENCE_LIMIT).text);
+	int code = error_set_reason(&error, REASON_NO_HEARTBEAT,
+				    "no heartbeat for %s; check the client's host and the network",
+				    duration_text(SILENCE_LIMIT).text);
 
 	peer_lose(container_of(timer, struct peer, silence), code, &error);
 }

@@ -150,10 +150,10 @@ static int check_client_limit(const struct peer *peer, const struct export *expo
 			return 0;
 	if (count_sessions(peer->server) < limit)
 		return 0;
-	return error_set(error, -EAGAIN,
-			 "the server is at its limit of %u clients; stop one, or raise its "
-			 "--max-clients",
-			 limit);
+	return error_set_reason(error, REASON_TOO_MANY_CLIENTS,
+				"the server is at its limit of %u clients; stop one, or raise its "
+				"--max-clients",
+				limit);
 }
 
 static int check_generation(const struct peer *peer, const struct export *export,
@@ -165,8 +165,9 @@ static int check_generation(const struct peer *peer, const struct export *export
 		if (same_session(peer, other) &&
 		    (other->generation == peer->generation ||
 		     (other->path == peer->path && other->generation > peer->generation)))
-			return error_set(error, -EAGAIN,
-					 "a later connection has replaced this one; use that");
+			return error_set_reason(
+				error, REASON_REPLACED,
+				"a later connection has replaced this one; use that");
 	return 0;
 }
 
@@ -177,8 +178,9 @@ static int check_session_owner(const struct peer *peer, const struct export *exp
 	list_for_each(other, &export->peers, struct peer, export_node)
 		if (same_session(peer, other) && (strcmp(other->identity, peer->identity) != 0 ||
 						  other->is_writer != peer->is_writer))
-			return error_set(error, -EACCES,
-					 "that session belongs to another client; start a new one");
+			return error_set_reason(
+				error, REASON_NOT_ALLOWED,
+				"that session belongs to another client; start a new one");
 	return 0;
 }
 
@@ -186,9 +188,10 @@ static int check_access(const struct peer *peer, const struct export *export, st
 {
 	if (visit_grade(peer, export) >= (peer->is_writer ? ACCESS_WRITE : ACCESS_READ))
 		return 0;
-	return error_set(error, -EACCES,
-			 "this client may not %s '%s'; check the server's --read-only and --allow",
-			 peer->is_writer ? "write to" : "open", export->name);
+	return error_set_reason(
+		error, REASON_NOT_ALLOWED,
+		"this client may not %s '%s'; check the server's --read-only and --allow",
+		peer->is_writer ? "write to" : "open", export->name);
 }
 
 /* An export that is read-only or in memory keeps no history to hold the client's against. */
@@ -211,10 +214,11 @@ static int check_history(const struct peer *peer, struct export *export,
 	if (peer->is_writer &&
 	    lease_check_resume(&export->history.writers, &peer->claim, error) < 0)
 		return -ESTALE;
-	return error_set(error, -ESTALE,
-			 "the server's history of this export lacks what this client has seen, as "
-			 "with a stale copy, a snapshot, or state that was restored or lost; check "
-			 "which image the server has, then unmount and attach afresh");
+	return error_set_reason(
+		error, REASON_STALE_HISTORY,
+		"the server's history of this export lacks what this client has seen, as "
+		"with a stale copy, a snapshot, or state that was restored or lost; check "
+		"which image the server has, then unmount and attach afresh");
 }
 
 static int take_lease(struct peer *peer, struct export *export, bool is_takeover,
@@ -273,8 +277,8 @@ int session_open(struct peer *peer, const void *message, size_t size, struct err
 	if (peer->self_test != NULL)
 		return wire_violation(error, "an OPEN after a self-test");
 	if (export == NULL || !id_equal(&export->instance, &peer->chosen_instance))
-		return error_set(error, -EAGAIN,
-				 "the export has just been closed; look it up again");
+		return error_set_reason(error, REASON_EXPORT_CLOSING,
+					"the export has just been closed; look it up again");
 	read_open(peer, open);
 
 	int err = export_check_serving(export, &peer->claim.session, error);

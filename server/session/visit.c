@@ -13,18 +13,19 @@ static int check_hello(const struct wire_hello *hello, bool has_keys, struct err
 	bool offers_key = wire_has_flag(&hello->header, WIRE_HELLO_AUTHENTICATE);
 
 	if (lowest > WIRE_VERSION || highest < WIRE_VERSION)
-		return error_set(error, -EACCES,
-				 "the client speaks protocol version %" PRIu32 " and the server "
-				 "version %d; upgrade the older one",
-				 lowest > WIRE_VERSION ? lowest : highest, WIRE_VERSION);
+		return error_set_reason(error, REASON_VERSION_MISMATCH,
+					"the client speaks protocol version %" PRIu32
+					" and the server "
+					"version %d; upgrade the older one",
+					lowest > WIRE_VERSION ? lowest : highest, WIRE_VERSION);
 	if (has_keys && !offers_key)
-		return error_set(
-			error, -EACCES,
+		return error_set_reason(
+			error, REASON_AUTH_MISMATCH,
 			"the server requires a key and the client runs with --no-auth; copy "
 			"the server's key file to the client, and drop --no-auth");
 	if (!has_keys && offers_key)
-		return error_set(
-			error, -EACCES,
+		return error_set_reason(
+			error, REASON_AUTH_MISMATCH,
 			"the server runs with --no-auth and the client requires a key; give "
 			"both a key, or both --no-auth");
 	return 0;
@@ -202,20 +203,23 @@ static int refuse_lookup(const struct peer *peer, const char *name, struct error
 	struct choices choices = list_choices(peer);
 
 	if (choices.count == 0)
-		return error_set(error, -EAGAIN,
-				 "the server has no export that this client may open; check its "
-				 "exports and --allow rules");
+		return error_set_reason(
+			error, REASON_NO_SUCH_EXPORT,
+			"the server has no export that this client may open; check its "
+			"exports and --allow rules");
 	if (name[0] == '\0' && choices.count > 1)
-		return error_set(error, -EACCES,
-				 "the server has several exports; name one as ADDRESS/EXPORT: %s",
-				 choices.names);
+		return error_set_reason(
+			error, REASON_EXPORT_UNNAMED,
+			"the server has several exports; name one as ADDRESS/EXPORT: %s",
+			choices.names);
 	if (name[0] == '\0' || (absent != NULL && may_open_absent(peer, absent)))
-		return error_set(error, -EAGAIN,
-				 "the server cannot open the source of '%s' yet; see the server's "
-				 "status",
-				 name[0] != '\0' ? name : choices.names);
-	return error_set(
-		error, -EAGAIN,
+		return error_set_reason(
+			error, REASON_SOURCE_MISSING,
+			"the server cannot open the source of '%s' yet; see the server's "
+			"status",
+			name[0] != '\0' ? name : choices.names);
+	return error_set_reason(
+		error, REASON_NO_SUCH_EXPORT,
 		"the server has no export '%s' that this client may open; check its --allow "
 		"rules, or choose from: %s",
 		name, choices.names);

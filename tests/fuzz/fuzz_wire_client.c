@@ -138,7 +138,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static struct task stopped = {.run = note_stop};
 	struct input input = {data, size};
-	struct error error = {"the input has ended"};
+	struct error error = {.text = "the input has ended"};
 
 	run = (struct run){.has_key = input_byte(&input) & 1};
 	start_session();

@@ -140,7 +140,7 @@ void puppet_deliver(struct puppet *puppet, struct input message)
 
 static void puppet_hang_up(struct puppet *puppet)
 {
-	static const struct error error = {"the peer hung up"};
+	static const struct error error = {.text = "the peer hung up"};
 
 	if (puppet->has_hung_up)
 		return;

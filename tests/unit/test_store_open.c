@@ -21,7 +21,7 @@ static int tear_down(void **state)
 
 static bool is_refused(struct store_settings settings, int code, const char *words)
 {
-	struct error error = {""};
+	struct error error = {.text = ""};
 	struct store *store;
 	int err = store_open(&settings, &store, &error);
 

@@ -103,8 +103,9 @@ def parse() -> argparse.Namespace:
             parser.error(f"cannot use --build {text}; give LABEL=DIRECTORY, each label once")
         directories[label] = directory if options.server else os.path.abspath(directory)
     directories = directories or {"": None if options.server else str(CHECKOUT / "build/bin")}
-    options.builds = [Build(label if len(directories) > 1 else "", directory, tuple(options.server_flags),
-                            tuple(options.client_flags)) for label, directory in directories.items()]
+    options.builds = [Build(label if len(directories) > 1 else "", directory,
+                            tuple(options.server_flags), tuple(options.client_flags))
+                      for label, directory in directories.items()]
     options.plans = {name: plan for name in SUITES
                      if name in options.suites and (plan := plan_suite(name, options)).stacks}
     if not options.plans:

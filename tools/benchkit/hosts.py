@@ -55,7 +55,8 @@ class SshHost(Machine):
 
 @contextmanager
 def scratch_directory(machine: Machine, parent: str, tool: str = "bench") -> Iterator[str]:
-    directory = machine.run(["mktemp", "-d", "-p", parent, f"rdma-nbd-{tool}.XXXXXX"]).stdout.strip()
+    directory = machine.run(
+        ["mktemp", "-d", "-p", parent, f"rdma-nbd-{tool}.XXXXXX"]).stdout.strip()
     try:
         yield directory
     finally:

@@ -76,7 +76,8 @@ def open_apt(backports: bool) -> Iterator[Apt]:
         (directory / "sources.list").write_text("".join(
             f"deb [arch=amd64 signed-by={KEYRING}] {mirror} {suite} main\n"
             for suite in (RELEASE, BACKPORTS)))
-        (directory / "apt.conf").write_text(SETTINGS.format(directory=directory, preferred=BACKPORTS))
+        (directory / "apt.conf").write_text(
+            SETTINGS.format(directory=directory, preferred=BACKPORTS))
         option = f"--config-file={directory}/apt.conf"
         try:
             output_of("apt-get", option, "update")

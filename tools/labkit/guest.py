@@ -41,8 +41,9 @@ class Guest(Machine):
         """
         `fabric` is "rxe" for Soft-RoCE or "siw" for Soft-iWARP, and names its RDMA devices.
         `number` is the last part of its addresses. `disks` become /dev/vda and so on, and keep
-        their contents across a power-off; None stands for a blank one. `shares` are host directories
-        that it may write to. `modules` are loaded at boot, which is faster than modprobe later.
+        their contents across a power-off; None stands for a blank one. `shares` are host
+        directories that it may write to. `modules` are loaded at boot, which is faster than
+        modprobe later.
         `systemd` makes the host's systemd its init. `terminal` joins /dev/hvc0 to our stdin and
         stdout. Without `parallel`, emulated CPUs take turns on one host thread: a little slower on
         an idle host, and many times faster on a busy one, where they would wait for each other.

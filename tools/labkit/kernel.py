@@ -33,8 +33,8 @@ class Kernel:
         elif list(Path(version).glob("boot/vmlinuz-*")):
             self.root = Path(version).resolve()
         else:
-            raise LabError(f"unknown kernel '{version}'; give {', '.join(PACKAGES)}, or a directory "
-                           "with boot/vmlinuz-* and lib/modules")
+            raise LabError(f"unknown kernel '{version}'; give {', '.join(PACKAGES)}, or a "
+                           "directory with boot/vmlinuz-* and lib/modules")
         self.is_backport = version == "backports"
         self.image = next(self.root.glob("boot/vmlinuz-*"))
         self.release = self.image.name.removeprefix("vmlinuz-")

@@ -33,7 +33,7 @@ SIW = Module("siw", "drivers/infiniband/sw/siw", "CONFIG_RDMA_SIW=m")
 def built_module(kernel: Kernel, module: Module) -> Path:
     version = package_version(kernel)
     directory = cached(f"{module.name}-{kernel.release}-{version}",
-                    lambda into: build(kernel, version, module, into))
+                       lambda into: build(kernel, version, module, into))
     return directory / f"{module.name}.ko"
 
 

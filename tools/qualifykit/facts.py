@@ -78,7 +78,8 @@ def describe_card(host: Host, device: str) -> list[tuple[str, str]]:
     directory = f"{DEVICES}/{device}"
     ports = [(f"port {port}", ", ".join(
         read_line(host, f"{directory}/ports/{port}/{name}").split(": ")[-1]
-        for name in ("state", "link_layer", "rate"))) for port in names_in(host, f"{directory}/ports")]
+        for name in ("state", "link_layer", "rate")))
+        for port in names_in(host, f"{directory}/ports")]
     return [("card", f"{device}: {describe_model(host, directory)}"),
             ("firmware", read_line(host, f"{directory}/fw_ver") or "none"),
             ("driver", describe_driver(host, device)), *ports]

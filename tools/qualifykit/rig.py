@@ -75,7 +75,8 @@ class Rig(ExitStack):
     def new_image(self, mebibytes: int) -> str:
         """In memory and allocated, as one-sided writes need."""
         server = self.site.server
-        directory = self._last.enter_context(scratch_directory(server.machine, "/dev/shm", "qualify"))
+        directory = self._last.enter_context(
+            scratch_directory(server.machine, "/dev/shm", "qualify"))
         self.run(server, "fallocate", "-l", f"{mebibytes}M", f"{directory}/disk")
         return f"{directory}/disk"
 

@@ -8,18 +8,18 @@
 #include "common/cli/options.h"
 
 static const char *const verdict_names[] = {
-	[VERDICT_OK] = "ok",
-	[VERDICT_NOTE] = "note",
-	[VERDICT_WARNING] = "warning",
-	[VERDICT_FAILURE] = "failure",
+	[SEVERITY_OK] = "ok",
+	[SEVERITY_NOTE] = "note",
+	[SEVERITY_WARNING] = "warning",
+	[SEVERITY_FAILURE] = "failure",
 };
 
-static void keep(struct findings *findings, const char *verdict, const char *topic,
+static void keep(struct findings *findings, const char *severity, const char *topic,
 		 const char *text)
 {
 	struct json_object *entry = json_object_new_object();
 
-	json_object_object_add(entry, "verdict", json_object_new_string(verdict));
+	json_object_object_add(entry, "verdict", json_object_new_string(severity));
 	json_object_object_add(entry, "topic", json_object_new_string(topic));
 	json_object_object_add(entry, "text", json_object_new_string(text));
 	if (findings->list == NULL)
@@ -27,8 +27,8 @@ static void keep(struct findings *findings, const char *verdict, const char *top
 	json_object_array_add(findings->list, entry);
 }
 
-void finding(struct findings *findings, enum verdict verdict, const char *topic, const char *format,
-	     ...)
+void finding(struct findings *findings, enum severity severity, const char *topic,
+	     const char *format, ...)
 {
 	char raw[1024], text[2048];
 	va_list arguments;
@@ -38,12 +38,12 @@ void finding(struct findings *findings, enum verdict verdict, const char *topic,
 	va_end(arguments);
 	text_escape(text, sizeof(text), raw); /* it may quote a server */
 
-	findings->has_failure |= verdict == VERDICT_FAILURE;
+	findings->has_failure |= severity == SEVERITY_FAILURE;
 	if (findings->as_json) {
-		keep(findings, verdict_names[verdict], topic, text);
+		keep(findings, verdict_names[severity], topic, text);
 		return;
 	}
-	printf("%-8s %-10s %s\n", verdict_names[verdict], topic, text);
+	printf("%-8s %-10s %s\n", verdict_names[severity], topic, text);
 	fflush(stdout);
 }
 

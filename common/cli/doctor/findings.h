@@ -3,11 +3,11 @@
 
 #include "common/base/util.h"
 
-enum verdict {
-	VERDICT_OK,
-	VERDICT_NOTE,
-	VERDICT_WARNING, /* something is slower or missing, but I/O can work */
-	VERDICT_FAILURE,
+enum severity {
+	SEVERITY_OK,
+	SEVERITY_NOTE,
+	SEVERITY_WARNING, /* something is slower or missing, but I/O can work */
+	SEVERITY_FAILURE,
 };
 
 /* Starts zeroed. */
@@ -18,8 +18,8 @@ struct findings {
 };
 
 /* A warning or a failure ends with its fix. */
-void finding(struct findings *findings, enum verdict verdict, const char *topic, const char *format,
-	     ...) PRINTF_LIKE(4);
+void finding(struct findings *findings, enum severity severity, const char *topic,
+	     const char *format, ...) PRINTF_LIKE(4);
 
 /* Returns the exit status. */
 int findings_finish(struct findings *findings);

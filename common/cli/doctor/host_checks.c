@@ -19,12 +19,12 @@ void check_memlock(struct findings *findings)
 	uint64_t limit = host_memlock_limit();
 
 	if (limit == UINT64_MAX)
-		finding(findings, VERDICT_OK, "memlock", "no limit");
+		finding(findings, SEVERITY_OK, "memlock", "no limit");
 	else if (limit >= MEMLOCK_AMPLE)
-		finding(findings, VERDICT_OK, "memlock",
+		finding(findings, SEVERITY_OK, "memlock",
 			"%s, which buffers and one-sided exports share", size_text(limit).text);
 	else
-		finding(findings, VERDICT_WARNING, "memlock",
+		finding(findings, SEVERITY_WARNING, "memlock",
 			"the limit of %s leaves room only for small buffers and few "
 			"connections; " MEMLOCK_ADVICE,
 			size_text(limit).text);
@@ -36,14 +36,14 @@ void check_io_uring(struct findings *findings)
 	int err = io_uring_queue_init(2, &ring, 0);
 
 	if (err < 0) {
-		finding(findings, VERDICT_WARNING, "io_uring",
+		finding(findings, SEVERITY_WARNING, "io_uring",
 			"not available (%s), so the slower epoll and threads are used; check "
 			"kernel.io_uring_disabled and the seccomp profile",
 			strerror(-err));
 		return;
 	}
 	io_uring_queue_exit(&ring);
-	finding(findings, VERDICT_OK, "io_uring", "available");
+	finding(findings, SEVERITY_OK, "io_uring", "available");
 }
 
 static bool module_is_installed(const char *module)
@@ -73,12 +73,12 @@ static void check_driver(struct findings *findings, const char *topic, const cha
 			 const char *sign_of_life)
 {
 	if (access(sign_of_life, F_OK) == 0)
-		finding(findings, VERDICT_OK, topic, "the driver is loaded");
+		finding(findings, SEVERITY_OK, topic, "the driver is loaded");
 	else if (module_is_installed(module))
-		finding(findings, VERDICT_NOTE, topic,
+		finding(findings, SEVERITY_NOTE, topic,
 			"the driver is not loaded; for a block device, run 'modprobe %s'", module);
 	else
-		finding(findings, VERDICT_NOTE, topic,
+		finding(findings, SEVERITY_NOTE, topic,
 			"no module %s is installed for this kernel, so it cannot make a block "
 			"device "
 			"this way; 'serve' works without it",

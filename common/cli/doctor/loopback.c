@@ -175,14 +175,15 @@ void check_loopback(struct findings *findings, const struct sockaddr_storage *ad
 		test_layout(&loopback, loop, layout, address);
 	loop_destroy(loop);
 	if (loopback.result == 0)
-		finding(findings, VERDICT_OK, "data_path",
+		finding(findings, SEVERITY_OK, "data_path",
 			"%s, connected to itself at %s: " SELF_TEST_PASSED, loopback.info.device,
 			host.host, size_text(self_test_bytes()).text);
 	else if (loopback.has_connected && loopback.result != -ENOMEM)
-		finding(findings, VERDICT_FAILURE, "data_path", "%s, connected to itself at %s: %s",
-			loopback.info.device, host.host, loopback.error.text);
+		finding(findings, SEVERITY_FAILURE, "data_path",
+			"%s, connected to itself at %s: %s", loopback.info.device, host.host,
+			loopback.error.text);
 	else /* Not every card can connect to itself. */
-		finding(findings, VERDICT_WARNING, "data_path",
+		finding(findings, SEVERITY_WARNING, "data_path",
 			"not tested at %s, so try 'rdma-nbd-client doctor' with a server's "
 			"address. "
 			"The test says: %s",

@@ -32,10 +32,10 @@ static void check_libraries(struct findings *findings)
 	struct verbs_libraries libraries = verbs_libraries();
 
 	if (libraries.is_mixed)
-		finding(findings, VERDICT_WARNING, "libraries", "%s; " MIXED_LIBRARIES_ADVICE,
+		finding(findings, SEVERITY_WARNING, "libraries", "%s; " MIXED_LIBRARIES_ADVICE,
 			libraries.text);
 	else
-		finding(findings, VERDICT_OK, "libraries", "%s", libraries.text);
+		finding(findings, SEVERITY_OK, "libraries", "%s", libraries.text);
 }
 
 /* Tries before it looks, since trying makes the kernel load what it can. */
@@ -71,14 +71,14 @@ static void check_port(struct findings *findings, struct ibv_context *verbs, uin
 	struct error error;
 
 	if (port_query(verbs, number, &port, &error) < 0) {
-		finding(findings, VERDICT_WARNING, "port", "%s", error.text);
+		finding(findings, SEVERITY_WARNING, "port", "%s", error.text);
 		return;
 	}
 
 	bool could_be_larger =
 		port.link_layer == IBV_LINK_LAYER_ETHERNET && port.active_mtu < port.max_mtu;
 
-	finding(findings, VERDICT_OK, "port", "port %u of %s is active: %s, RDMA MTU %u%s", number,
+	finding(findings, SEVERITY_OK, "port", "port %u of %s is active: %s, RDMA MTU %u%s", number,
 		verbs->device->name, fabric_of(verbs, number, &port), mtu_bytes(port.active_mtu),
 		could_be_larger ? "; an Ethernet MTU of 4200 or more on the whole path is faster"
 				: "");
@@ -92,9 +92,9 @@ static void check_device(struct findings *findings, struct ibv_device *device)
 
 	if (verbs == NULL || ibv_query_device(verbs, &limits) != 0) {
 		strerror_call(verbs_errno(), "open it", &error);
-		finding(findings, VERDICT_WARNING, "device", "%s: %s", device->name, error.text);
+		finding(findings, SEVERITY_WARNING, "device", "%s: %s", device->name, error.text);
 	} else {
-		finding(findings, VERDICT_OK, "device", "%s: vendor 0x%x, part %u, firmware %s",
+		finding(findings, SEVERITY_OK, "device", "%s: vendor 0x%x, part %u, firmware %s",
 			device->name, limits.vendor_id, limits.vendor_part_id, limits.fw_ver);
 		for (unsigned number = 1; number <= limits.phys_port_cnt; number++)
 			check_port(findings, verbs, (uint8_t)number);
@@ -170,12 +170,12 @@ static void check_endpoint(struct doctor *doctor, struct rdma_cm_id *id, const c
 	if (id->verbs == NULL)
 		strerror_zero_guid(&error);
 	if (id->verbs == NULL || try_endpoint(id, &granted, &error) < 0) {
-		finding(doctor->findings, VERDICT_WARNING, "address", "%s on %s: %s", host,
+		finding(doctor->findings, SEVERITY_WARNING, "address", "%s on %s: %s", host,
 			interface, error.text);
 		return;
 	}
 	note_working_port(doctor, id);
-	finding(doctor->findings, VERDICT_OK, "address",
+	finding(doctor->findings, SEVERITY_OK, "address",
 		"%s on %s belongs to port %u of %s; a trial registration and queue pair work (%u "
 		"sends, %u inline bytes)",
 		host, interface, id->port_num, id->verbs->device->name,
@@ -199,7 +199,7 @@ static int check_address(struct doctor *doctor, const struct ifaddrs *entry, str
 	if (rdma_bind_addr(id, (struct sockaddr *)&socket) == 0) {
 		check_endpoint(doctor, id, address.host, entry->ifa_name);
 	} else {
-		finding(doctor->findings, VERDICT_NOTE, "address", "%s on %s has no RDMA device",
+		finding(doctor->findings, SEVERITY_NOTE, "address", "%s on %s has no RDMA device",
 			address.host, entry->ifa_name);
 		text_copy(doctor->bare_interface, IF_NAMESIZE, entry->ifa_name);
 	}
@@ -240,13 +240,13 @@ void rdma_doctor(struct findings *findings,
 	int err = check_support(&error);
 
 	if (err == 0) {
-		finding(findings, VERDICT_OK, "rdma",
+		finding(findings, SEVERITY_OK, "rdma",
 			"modules, device nodes, permissions and providers are in place");
 		check_devices(findings);
 		err = check_addresses(&doctor, &error);
 	}
 	if (err < 0)
-		finding(findings, VERDICT_FAILURE, "rdma", "%s", error.text);
+		finding(findings, SEVERITY_FAILURE, "rdma", "%s", error.text);
 	for (unsigned i = 0; i < doctor.port_count; i++)
 		each_port(findings, &doctor.addresses[i]);
 }

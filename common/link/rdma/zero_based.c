@@ -20,10 +20,10 @@ enum {
 	DEVICES_MAX = 64,
 };
 
-enum verdict {
-	VERDICT_UNKNOWN,
-	VERDICT_WORKS,
-	VERDICT_FAILS,
+enum severity {
+	SEVERITY_UNKNOWN,
+	SEVERITY_WORKS,
+	SEVERITY_FAILS,
 };
 
 struct end {
@@ -198,10 +198,10 @@ static void dispose_of(struct trial *trial)
 }
 
 /* Only a failure where the true address has just worked counts against the device. */
-static enum verdict try_device(struct ibv_context *verbs, const struct sockaddr_storage *address)
+static enum severity try_device(struct ibv_context *verbs, const struct sockaddr_storage *address)
 {
 	struct trial *trial = allocate(sizeof(*trial));
-	enum verdict verdict = VERDICT_UNKNOWN;
+	enum severity verdict = SEVERITY_UNKNOWN;
 	int err = pd_create(verbs, NULL, &trial->pd, &trial->error);
 
 	if (err == 0)
@@ -217,9 +217,9 @@ static enum verdict try_device(struct ibv_context *verbs, const struct sockaddr_
 	if (err == 0) {
 		err = read_through(trial, trial->zero_mr);
 		if (err == 0 || err == -EIO)
-			verdict = err == 0 ? VERDICT_WORKS : VERDICT_FAILS;
+			verdict = err == 0 ? SEVERITY_WORKS : SEVERITY_FAILS;
 	}
-	if (verdict == VERDICT_UNKNOWN)
+	if (verdict == SEVERITY_UNKNOWN)
 		log_warning("cannot test whether %s can serve a peer of an older release (%s); if "
 			    "transfers fail, upgrade that peer",
 			    verbs->device->name, trial->error.text);
@@ -232,7 +232,7 @@ bool zero_based_works(struct ibv_context *verbs, const struct sockaddr_storage *
 	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 	static struct known_device {
 		char name[IBV_SYSFS_NAME_MAX];
-		enum verdict verdict;
+		enum severity verdict;
 		uint64_t next_try; /* for an unknown verdict */
 	} devices[DEVICES_MAX];
 	const char *name = verbs->device->name;
@@ -243,13 +243,13 @@ bool zero_based_works(struct ibv_context *verbs, const struct sockaddr_storage *
 	       strcmp(known->name, name) != 0)
 		known++;
 	if (strcmp(known->name, name) != 0 ||
-	    (known->verdict == VERDICT_UNKNOWN && clock_now() >= known->next_try)) {
+	    (known->verdict == SEVERITY_UNKNOWN && clock_now() >= known->next_try)) {
 		text_copy(known->name, sizeof(known->name), name);
 		known->verdict = try_device(verbs, address);
 		known->next_try = clock_now() + RETRY_INTERVAL;
 	}
 
-	bool works = known->verdict != VERDICT_FAILS;
+	bool works = known->verdict != SEVERITY_FAILS;
 
 	pthread_mutex_unlock(&lock);
 	return works;

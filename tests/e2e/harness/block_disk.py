@@ -18,7 +18,8 @@ class BlockDisk:
 
     def aio_pwrite(self, buffer, offset, flags=0):
         data = buffer.to_bytearray()
-        source = self.node.image(name=self.node.unique("data"), directory=self.node.tmpfs, data=data)
+        source = self.node.image(name=self.node.unique("data"), directory=self.node.tmpfs,
+                                 data=data)
         return self.node.spawn(["dd", f"if={source}", f"of={self.device}", f"bs={len(data)}",
                                 f"seek={offset}", DIRECT + ",dsync" * (flags == nbd.CMD_FLAG_FUA)])
 

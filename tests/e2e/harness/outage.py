@@ -55,7 +55,7 @@ def fake_a_reboot(server):
 
 
 def build_mutant(directory, *changes):
-    """Builds the programs with each (file, old, new) replaced. Returns the directory they are in."""
+    """Builds the programs with each (file, old, new) replaced. Returns their directory."""
     for part in "common", "server", "client", "tools", "tests/fuzz", "tests/sim", "build/obj":
         shutil.copytree(CHECKOUT / part, directory / part)
     shutil.copy2(CHECKOUT / "Makefile", directory)

@@ -7,7 +7,7 @@ RELEASES = [line for line in (CHECKOUT / "tests/releases").read_text().splitline
 
 
 def release_binaries(commit=RELEASES[0]):
-    """The directory of a release's two programs, for `binaries=`. By default the first release's."""
+    """Where a release's two programs are, for `binaries=`. By default the first release's."""
     directory = CHECKOUT / "build/releases" / commit
     assert (directory / "rdma-nbd-server").exists(), f"{commit} is not built; run: make releases"
     return str(directory)

@@ -15,7 +15,8 @@ SECTORS_PER_MIB = MiB // 512
 def test_each_kind_of_store_works_with_and_without_io_uring(guest, kind):
     contents = pattern(MiB)
     source = guest.image(data=contents,
-                         directory=guest.filesystem(kind) if kind in ("ext4", "xfs") else guest.tmpfs)
+                         directory=guest.filesystem(kind) if kind in ("ext4", "xfs")
+                         else guest.tmpfs)
     if kind == "loop":
         source = guest.loop(source)
     for disabled in 0, 2:

@@ -95,7 +95,8 @@ def test_ext4_only_pauses_while_the_server_is_dead(guest, front_end, data_path, 
         devices = [attach_as_printed(guest, guest.start_client(server, export=name, queues=4), line)
                    for line, name in enumerate(names)]
     directories = [guest.filesystem("ext4", device) for device in devices]
-    loads = [guest.start_load(f"{directory}/load", size=8 * MiB, fsync=64) for directory in directories]
+    loads = [guest.start_load(f"{directory}/load", size=8 * MiB, fsync=64)
+             for directory in directories]
     server.kill()
     time.sleep(seconds)
     server.start()

@@ -136,7 +136,8 @@ def test_a_device_from_the_first_release_restarts_grows_and_detaches(current):
     image = current.pinnable_image(SIZE)
     binary = current.path("rdma-nbd-client")
     current.run(["install", f"{release_binaries()}/rdma-nbd-client", binary])
-    client = Client(current, current.start_server(image), binaries=current.directory, **UBLK).start()
+    client = Client(current, current.start_server(image), binaries=current.directory,
+                    **UBLK).start()
     load = current.start_load(client.device, size=8 * MiB)
     current.run(["install", current.client_binary, binary])
     for _ in range(2):
