@@ -59,18 +59,9 @@ struct disk_op {
 	uint64_t scratch[16];
 };
 
-enum {
-	DISK_LONG_QUEUE_OPS = 8
-};
-
 struct disk {
 	/* Never refuses: what cannot start yet waits. */
 	void (*submit)(struct disk *disk, struct disk_op *op);
-	/*
-	 * How long an operation now waits on its way, behind others. While the queue is long, one
-	 * may as well spend that time gathering with more, to share their system calls and packets.
-	 */
-	uint64_t backlog;
 };
 
 static inline void disk_submit(struct disk *disk, struct disk_op *op)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "client/lib/io_queue.h"
+#include "client/lib/volume.h"
 
 enum {
 	GATHERED_BYTES_MAX = 56 * 1024
@@ -213,8 +214,8 @@ static bool should_gather(const struct queue *queue)
 {
 	unsigned waiting = queue->uncut_sum.count, in_flight = queue->active_sum.count - waiting;
 
-	return queue->disk.backlog > 0 && list_is_empty(&queue->unsent) &&
-	       in_flight >= DISK_LONG_QUEUE_OPS && waiting > 0 && waiting < in_flight / 2 &&
+	return queue->backlog > 0 && list_is_empty(&queue->unsent) &&
+	       in_flight >= VOLUME_LONG_QUEUE_OPS && waiting > 0 && waiting < in_flight / 2 &&
 	       queue->uncut_sum.load < GATHERED_BYTES_MAX;
 }
 
@@ -230,7 +231,7 @@ static void pump(struct task *task)
 {
 	struct queue *queue = container_of(task, struct queue, pump);
 
-	queue->disk.backlog = least_backlog(queue);
+	queue->backlog = least_backlog(queue);
 	if (queue->has_failed) {
 		for (struct io_request *req; (req = next_unsent(queue)) != NULL;)
 			finish_request(queue, req, -EIO);
@@ -238,7 +239,7 @@ static void pump(struct task *task)
 		timer_stop(&queue->gathering);
 		send_requests(queue);
 	} else if (!timer_is_running(&queue->gathering)) {
-		timer_start(&queue->gathering, queue->loop, queue->disk.backlog);
+		timer_start(&queue->gathering, queue->loop, queue->backlog);
 	}
 	loop_note_load(queue->loop, queue->active_sum.load);
 

@@ -62,6 +62,7 @@ struct queue {
 	unsigned next_path;
 	bool has_failed;
 	struct task pump;
+	uint64_t backlog;       /* see struct volume_queue */
 	struct timer gathering; /* runs while new operations are held back, to travel together */
 
 	struct task fail, stop; /* posted from home */

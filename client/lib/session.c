@@ -457,8 +457,8 @@ static int create_queues(struct client_session *session, struct error *error)
 			return err;
 		queue->policy = settings->policy;
 		queue->flush_tracker = &session->resume_check.flush_tracker;
-		session->volume.queues[i] = (struct volume_queue){queue->loop, &queue->disk,
-								  queue->pool, queue->pool_bytes};
+		session->volume.queues[i] = (struct volume_queue){
+			queue->loop, &queue->disk, queue->pool, queue->pool_bytes, &queue->backlog};
 	}
 	session->volume.queue_count = settings->queue_count;
 	session->volume.queue_depth = settings->queue_depth;

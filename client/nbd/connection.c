@@ -123,10 +123,10 @@ static void wind_down(struct nbd_connection *connection)
  */
 static uint64_t look_interval(const struct nbd_connection *connection)
 {
-	if (connection->op_count < DISK_LONG_QUEUE_OPS || connection->input.expects_large ||
+	if (connection->op_count < VOLUME_LONG_QUEUE_OPS || connection->input.expects_large ||
 	    connection->vain_look_count >= VAIN_LOOKS_MAX)
 		return 0;
-	return connection->worker->pool.queue->disk->backlog;
+	return *connection->worker->pool.queue->backlog;
 }
 
 static void on_look_timer(struct timer *timer)

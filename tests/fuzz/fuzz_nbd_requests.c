@@ -24,6 +24,8 @@ static void complete_ops(struct task *task)
 	}
 }
 
+static const uint64_t no_backlog;
+
 static void check_op(struct disk *disk, struct disk_op *op)
 {
 	static struct task completion = {.run = complete_ops};
@@ -68,7 +70,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	has_ended = false;
 	volume.is_read_only = settings & BIT(2);
 	volume.queue_count = 1;
-	volume.queues[0] = (struct volume_queue){fuzz_loop(), &disk, pool, sizeof(pool)};
+	volume.queues[0] =
+		(struct volume_queue){fuzz_loop(), &disk, pool, sizeof(pool), &no_backlog};
 	nbd_roster_init(&roster);
 	nbd_worker_init(&worker, &volume, &volume.queues[0], &roster);
 	nbd_connection_start(&worker, fds[0], &terms);

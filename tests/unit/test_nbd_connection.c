@@ -25,6 +25,7 @@ enum {
 static struct rig {
 	struct loop *loop;
 	struct disk disk;
+	uint64_t backlog;
 	struct list ops;
 	struct volume volume;
 	struct nbd_listener *listener;
@@ -149,8 +150,8 @@ static int set_up(void **state)
 	rig.volume.size = GIB;
 	rig.volume.queue_count = QUEUE_COUNT;
 	for (int i = 0; i < QUEUE_COUNT; i++)
-		rig.volume.queues[i] =
-			(struct volume_queue){rig.loop, &rig.disk, pages_map(8 * MIB), 8 * MIB};
+		rig.volume.queues[i] = (struct volume_queue){
+			rig.loop, &rig.disk, pages_map(8 * MIB), 8 * MIB, &rig.backlog};
 	return nbd_listener_start(rig.loop, &rig.volume, NULL, &rig.listener, &error);
 }
 
@@ -327,8 +328,8 @@ static int connect_with_long_queue(uint64_t backlog)
 {
 	int fd = connect_peer();
 
-	rig.disk.backlog = backlog;
-	for (unsigned count = 1; count <= DISK_LONG_QUEUE_OPS; count++) {
+	rig.backlog = backlog;
+	for (unsigned count = 1; count <= VOLUME_LONG_QUEUE_OPS; count++) {
 		send_request(fd, NBD_READ, 0, 0, 512);
 		assert_int_equal(op_count(), count);
 	}
@@ -348,13 +349,13 @@ static void a_long_queue_looks_for_requests_when_one_ends(void **state)
 
 	send_request(fd, NBD_READ, 0, 0, 512);
 	send_request(fd, NBD_WRITE, 0, 0, 512);
-	assert_int_equal(op_count(), DISK_LONG_QUEUE_OPS);
+	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS);
 	complete(0);
-	assert_int_equal(op_count(), DISK_LONG_QUEUE_OPS + 1);
+	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS + 1);
 	complete(0);
 	complete(0);
 	send_request(fd, NBD_READ, 0, 0, 512);
-	assert_int_equal(op_count(), DISK_LONG_QUEUE_OPS);
+	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS);
 	hang_up_and_complete(fd);
 }
 
@@ -364,7 +365,7 @@ static void a_long_queue_that_is_stuck_still_takes_requests(void **state)
 	uint64_t deadline = clock_now() + 30 * SECOND;
 
 	send_request(fd, NBD_READ, 0, 0, 512);
-	while (op_count() == DISK_LONG_QUEUE_OPS)
+	while (op_count() == VOLUME_LONG_QUEUE_OPS)
 		assert_true(clock_now() < deadline);
 	hang_up_and_complete(fd);
 }
@@ -374,12 +375,12 @@ static void a_long_queue_that_is_stuck_goes_to_sleep(void **state)
 	int fd = connect_with_long_queue(10 * MICROSECOND);
 	uint64_t deadline = clock_now() + 30 * SECOND;
 
-	while (loop_next_deadline(rig.loop) <= loop_now(rig.loop) + rig.disk.backlog) {
+	while (loop_next_deadline(rig.loop) <= loop_now(rig.loop) + rig.backlog) {
 		assert_true(clock_now() < deadline);
 		settle();
 	}
 	send_request(fd, NBD_READ, 0, 0, 512);
-	assert_int_equal(op_count(), DISK_LONG_QUEUE_OPS + 1);
+	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS + 1);
 	hang_up_and_complete(fd);
 }
 

@@ -7,6 +7,7 @@
 #include <cmocka.h>
 
 #include "client/lib/io_queue.h"
+#include "client/lib/volume.h"
 #include "common/loop/driver.h"
 
 enum {
@@ -148,7 +149,7 @@ static int tear_down(void **state)
 static void a_short_queue_never_waits(void **state)
 {
 	teach_backlog(500 * MICROSECOND);
-	for (int i = 0; i < DISK_LONG_QUEUE_OPS; i++)
+	for (int i = 0; i < VOLUME_LONG_QUEUE_OPS; i++)
 		assert_int_equal(submit(1, PAGE), 1);
 }
 
