@@ -48,16 +48,17 @@ static bool always_encrypts(const struct daemon *daemon)
 
 static void log_facts(const struct daemon *daemon, const struct export *export)
 {
-	const struct store *store = export->store;
-	bool has_window = store->window.base != NULL && !always_encrypts(daemon);
-	const char *why_staged = store->window.base != NULL && !has_window
+	const struct backend *backend = export->backend;
+	bool has_window = backend->window.base != NULL && !always_encrypts(daemon);
+	const char *why_staged = backend->window.base != NULL && !has_window
 					 ? "encryption rules out the one-sided path"
-					 : store->window.why_staged;
+					 : backend->window.why_staged;
 
-	log_info("%s: %s, %s, %s%s%s%s", export->name, size_text(store->size).text,
-		 store->is_read_only ? "read-only" : "read-write",
-		 wire_data_path_name(has_window, store->window.is_writable || store->is_read_only),
-		 store->is_direct ? ", O_DIRECT" : "", why_staged[0] != '\0' ? ", since " : "",
+	log_info("%s: %s, %s, %s%s%s%s", export->name, size_text(backend->size).text,
+		 backend->is_read_only ? "read-only" : "read-write",
+		 wire_data_path_name(has_window,
+				     backend->window.is_writable || backend->is_read_only),
+		 backend->is_direct ? ", O_DIRECT" : "", why_staged[0] != '\0' ? ", since " : "",
 		 why_staged);
 }
 

@@ -17,7 +17,7 @@ static int parse_source(const struct option_spec *spec, const char *text, void *
 
 static const struct option_spec source_options[] = {
 	{"source", "SOURCE", NULL, parse_source,
-	 .offset = offsetof(struct export_settings, store.source)},
+	 .offset = offsetof(struct export_settings, backend.source)},
 	{0},
 };
 
@@ -120,7 +120,7 @@ static int take_export(struct config *config, const struct config_section *secti
 		err = check_placement(section, foreign[i].specs, "[server]", error);
 	if (err == 0)
 		err = config_apply(&config->files, section, groups, NULL, error);
-	if (err < 0 || export->store.source != NULL)
+	if (err < 0 || export->backend.source != NULL)
 		return err;
 	error_set(error, -EINVAL, "export '%s' has no source; add source = PATH", export->name);
 	return config_blame(&section->place, error);

@@ -59,35 +59,37 @@ static int try_mr_size(uint64_t size, unsigned uses, struct error *error)
 }
 
 /* An explicit one-sided path that the kernel refuses is better found now than by a client. */
-static int try_window(const struct daemon *daemon, const struct store *store, struct error *error)
+static int try_window(const struct daemon *daemon, const struct backend *backend,
+		      struct error *error)
 {
 	unsigned uses =
-		LINK_USE_PEER_READS | (store->window.is_writable ? LINK_USE_PEER_WRITES : 0);
-	uint64_t bytes = min_u64(store->size, 4096);
+		LINK_USE_PEER_READS | (backend->window.is_writable ? LINK_USE_PEER_WRITES : 0);
+	uint64_t bytes = min_u64(backend->size, 4096);
 
-	if (!daemon_listens_on_rdma(daemon) || store->window.base == NULL || bytes == 0)
+	if (!daemon_listens_on_rdma(daemon) || backend->window.base == NULL || bytes == 0)
 		return 0;
 
-	int err = rdma_transport.try_mr(store->window.base, bytes, uses, error);
+	int err = rdma_transport.try_mr(backend->window.base, bytes, uses, error);
 
 	if (err == 0)
-		err = try_mr_size(store->size, uses, error);
+		err = try_mr_size(backend->size, uses, error);
 	/* A missing device is the listener's to report, or to wait for. */
 	return err < 0 && err != -ENODEV ? error_prefix(error, err, "--data-path one-sided") : 0;
 }
 
-static int open_store(const struct daemon *daemon, const struct export_settings *settings,
-		      const struct image_note *note, struct store **store, struct error *error)
+static int open_backend(const struct daemon *daemon, const struct export_settings *settings,
+			const struct image_note *note, struct backend **backend,
+			struct error *error)
 {
-	struct store_settings store_settings = settings->store;
+	struct backend_settings backend_settings = settings->backend;
 	uint64_t pinnable = daemon_listens_on_rdma(daemon) ? host_pinnable_bytes() : UINT64_MAX;
 
-	store_settings.must_exist = note->exists;
-	store_settings.pinnable_bytes =
+	backend_settings.must_exist = note->exists;
+	backend_settings.pinnable_bytes =
 		pinnable == UINT64_MAX ? pinnable
 				       : pinnable - min_u64(pinnable, least_client_bytes());
 
-	int err = store_open(&store_settings, store, error);
+	int err = backend_open(&backend_settings, backend, error);
 
 	if (err == -ENOENT && note->exists)
 		*error = note->loss;
@@ -98,27 +100,27 @@ int daemon_open_export(struct daemon *daemon, const struct export_settings *sett
 		       struct export **export, struct error *error)
 {
 	const struct state_store *state_store = daemon->server.world.state_store;
-	const char *source = settings->store.source;
+	const char *source = settings->backend.source;
 	struct image_note note;
-	struct store *store;
+	struct backend *backend;
 	int err = image_note_find(state_store, settings, &note, error);
 
 	if (err < 0)
 		return err;
-	err = open_store(daemon, settings, &note, &store, error);
+	err = open_backend(daemon, settings, &note, &backend, error);
 	if (err < 0)
 		return err;
 
-	bool was_created = store->was_created;
+	bool was_created = backend->was_created;
 
-	if (settings->store.data_path == DATA_PATH_ONE_SIDED)
-		err = try_window(daemon, store, error);
+	if (settings->backend.data_path == DATA_PATH_ONE_SIDED)
+		err = try_window(daemon, backend, error);
 	if (err == 0 && note.is_wanted && !note.exists)
 		err = image_note_write(state_store, source, error);
 	if (err < 0)
-		store->ops->close(store);
+		backend->ops->close(backend);
 	else
-		err = export_open(&daemon->server, settings, store, export, error);
+		err = export_open(&daemon->server, settings, backend, export, error);
 	/* The next try would take it for the file that its writers knew. */
 	if (err < 0 && was_created)
 		unlink(source);
@@ -424,7 +426,7 @@ int daemon_run(const struct daemon_settings *settings, const struct export_setti
 	struct error error;
 
 	daemon_fill_in_defaults(&daemon.settings);
-	list_init(&daemon.changes);
+	list_init(&daemon.admin_ops);
 	list_init(&daemon.reloads);
 
 	int err = service_open(&daemon.service, &settings->service, &events, &error);

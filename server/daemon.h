@@ -1,4 +1,4 @@
-/* The server as a process: it puts `struct server` on real threads, stores and listeners. */
+/* The server as a process: it puts `struct server` on real threads, backends and listeners. */
 #pragma once
 
 #include "common/loop/threads.h"
@@ -20,7 +20,7 @@ struct daemon {
 	struct task stopped;
 
 	const struct config_origin *origin; /* NULL without a config file */
-	struct list changes, reloads;
+	struct list admin_ops, reloads;
 };
 
 /* Runs until it is stopped, and gives the exit status. `origin` may be NULL. */

@@ -3,22 +3,22 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "server/session/peer.h"
+#include "server/session/conn.h"
 
-static int check_visitor_limit(struct server *server, const struct link *link, struct error *error)
+static int check_pending_limit(struct server *server, const struct link *link, struct error *error)
 {
 	unsigned count = 0, count_of_host = 0;
 
-	list_for_each(peer, &server->peers, struct peer, server_node) {
-		if (peer->export != NULL)
+	list_for_each(conn, &server->conns, struct conn, server_node) {
+		if (conn->export != NULL)
 			continue;
 		count++;
-		count_of_host += socket_same_host(&peer->info.peer, &link->info.peer);
+		count_of_host += socket_same_host(&conn->info.peer, &link->info.peer);
 	}
 
-	bool is_host_full = count_of_host >= SERVER_VISITORS_OF_HOST_MAX;
+	bool is_host_full = count_of_host >= SERVER_PENDING_CONNS_OF_HOST_MAX;
 
-	if (count < SERVER_VISITORS_MAX && !is_host_full)
+	if (count < SERVER_PENDING_CONNS_MAX && !is_host_full)
 		return 0;
 	return error_set_reason(
 		error, REASON_SERVER_BUSY,
@@ -27,34 +27,34 @@ static int check_visitor_limit(struct server *server, const struct link *link, s
 }
 
 /* Links that pin memory have a share apart from those that do not. */
-static bool is_stranger_on(const struct peer *peer, const struct transport *transport)
+static bool is_stranger_on(const struct conn *conn, const struct transport *transport)
 {
-	return peer->is_stranger && peer->account.pins_memory == transport->pins_memory;
+	return conn->is_stranger && conn->account.pins_memory == transport->pins_memory;
 }
 
-static bool is_open_stranger_on(const struct peer *peer, const struct transport *transport)
+static bool is_open_stranger_on(const struct conn *conn, const struct transport *transport)
 {
-	return is_stranger_on(peer, transport) && peer->state < PEER_DRAINING;
+	return is_stranger_on(conn, transport) && conn->state < CONN_DRAINING;
 }
 
 /* So a host that floods us pushes out only its own. */
-static struct peer *oldest_stranger_of_busiest_host(const struct server *server,
+static struct conn *oldest_stranger_of_busiest_host(const struct server *server,
 						    const struct transport *transport)
 {
-	struct peer *oldest = NULL;
+	struct conn *oldest = NULL;
 	unsigned most = 0;
 
-	list_for_each(peer, &server->peers, struct peer, server_node) {
+	list_for_each(conn, &server->conns, struct conn, server_node) {
 		unsigned count = 0;
 
-		if (!is_open_stranger_on(peer, transport))
+		if (!is_open_stranger_on(conn, transport))
 			continue;
-		list_for_each(other, &server->peers, struct peer, server_node)
+		list_for_each(other, &server->conns, struct conn, server_node)
 			count += is_open_stranger_on(other, transport) &&
-				 socket_same_host(&other->info.peer, &peer->info.peer);
+				 socket_same_host(&other->info.peer, &conn->info.peer);
 		if (count > most) {
 			most = count;
-			oldest = peer;
+			oldest = conn;
 		}
 	}
 	return oldest;
@@ -68,12 +68,12 @@ static struct peer *oldest_stranger_of_busiest_host(const struct server *server,
 static int make_room_for_stranger(struct server *server, const struct transport *transport,
 				  struct error *error)
 {
-	unsigned limit = budget_stranger_limit(&server->budget, transport->pins_memory);
+	unsigned limit = mem_quota_stranger_limit(&server->mem_quota, transport->pins_memory);
 	unsigned count = 0, open_count = 0;
 
-	list_for_each(peer, &server->peers, struct peer, server_node) {
-		count += is_stranger_on(peer, transport);
-		open_count += is_open_stranger_on(peer, transport);
+	list_for_each(conn, &server->conns, struct conn, server_node) {
+		count += is_stranger_on(conn, transport);
+		open_count += is_open_stranger_on(conn, transport);
 	}
 	if (open_count < limit && count < 2 * limit)
 		return 0;
@@ -86,15 +86,15 @@ static int make_room_for_stranger(struct server *server, const struct transport 
 
 	if (count >= 2 * limit)
 		return code;
-	peer_lose(oldest_stranger_of_busiest_host(server, transport), code, error);
+	conn_lose(oldest_stranger_of_busiest_host(server, transport), code, error);
 	return 0;
 }
 
 static int join_io_queue(struct server *server, struct link *link, const struct id *token,
 			 struct error *error)
 {
-	list_for_each(peer, &server->peers, struct peer, server_node)
-		if (grant_join(peer, link, token))
+	list_for_each(conn, &server->conns, struct conn, server_node)
+		if (conn_resources_join(conn, link, token))
 			return 0;
 	return error_set_reason(error, REASON_NOT_ALLOWED,
 				"the join token is unknown or used; connect afresh");
@@ -114,11 +114,11 @@ static int route_request(struct server_listener *listener, struct link *link,
 	if (id_is_set(&private_data->token))
 		return join_io_queue(server, link, &private_data->token, error);
 
-	int err = check_visitor_limit(server, link, error);
+	int err = check_pending_limit(server, link, error);
 
 	if (err == 0)
 		err = make_room_for_stranger(server, listener->transport, error);
-	return err < 0 ? err : peer_create(server, listener->transport, link, error);
+	return err < 0 ? err : conn_create(server, listener->transport, link, error);
 }
 
 static void on_request(void *context, struct link *link,
@@ -177,7 +177,7 @@ static void review(struct task *task)
 	struct server *server = container_of(task, struct server, review);
 
 	if (server->stopped == NULL || !list_is_empty(&server->exports) ||
-	    server->closing_export_count > 0 || !list_is_empty(&server->peers) ||
+	    server->closing_export_count > 0 || !list_is_empty(&server->conns) ||
 	    server->hold_count > 0)
 		return;
 	while (server->listener_count > 0) {
@@ -214,9 +214,9 @@ void server_stop(struct server *server, struct task *stopped)
 
 	assert(server->stopped == NULL);
 	server->stopped = stopped;
-	list_for_each(peer, &server->peers, struct peer, server_node)
-		if (peer->export == NULL)
-			peer_dismiss(peer, code, &error);
+	list_for_each(conn, &server->conns, struct conn, server_node)
+		if (conn->export == NULL)
+			conn_dismiss(conn, code, &error);
 	list_for_each(export, &server->exports, struct export, node)
 		if (export->state == EXPORT_SERVING)
 			export_retire(export, on_retired, server);
@@ -229,11 +229,11 @@ void server_init(struct server *server, const struct server_world *world,
 	*server = (struct server){
 		.world = *world,
 		.settings = *settings,
-		.budget.limits = settings->limits,
+		.mem_quota.limits = settings->limits,
 		.destroying.task = &server->review,
 		.review.run = review,
 	};
 	list_init(&server->exports);
 	list_init(&server->absent_exports);
-	list_init(&server->peers);
+	list_init(&server->conns);
 }

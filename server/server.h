@@ -1,16 +1,16 @@
-/* The server: listeners, exports and peers. It starts no threads; all calls are on the main loop.
+/* The server: listeners, exports and conns. It starts no threads; all calls are on the main loop.
  */
 #pragma once
 
 #include "common/cli/options.h"
 #include "server/export/export.h"
-#include "server/session/budget.h"
+#include "server/session/mem_quota.h"
 
 enum {
 	SERVER_LISTENERS_MAX = 16,
 	/* Control links that have not opened an export, authenticated or not. */
-	SERVER_VISITORS_MAX = 256,
-	SERVER_VISITORS_OF_HOST_MAX = 128, /* so that one host cannot lock out the others */
+	SERVER_PENDING_CONNS_MAX = 256,
+	SERVER_PENDING_CONNS_OF_HOST_MAX = 128, /* so that one host cannot lock out the others */
 	SERVER_CLIENTS_DEFAULT = 256,
 };
 
@@ -27,7 +27,7 @@ struct server_settings {
 	const struct keyring *keyring; /* NULL for --no-auth */
 	enum toggle encrypt;
 	unsigned max_clients;
-	struct budget_limits limits;
+	struct mem_quota_limits limits;
 };
 
 struct server_listener {
@@ -48,13 +48,13 @@ struct absent_export {
 struct server {
 	struct server_world world;
 	struct server_settings settings;
-	struct budget budget;
+	struct mem_quota mem_quota;
 	struct server_listener listeners[SERVER_LISTENERS_MAX];
 	unsigned listener_count;
 	struct list exports;
 	unsigned closing_export_count; /* these have left the list */
 	struct list absent_exports;    /* the owner's, who empties it before a stop */
-	struct list peers;
+	struct list conns;
 	unsigned next_worker;
 
 	unsigned hold_count;          /* changes under way, which a stop waits for */
@@ -72,7 +72,7 @@ void server_init(struct server *server, const struct server_world *world,
 int server_listen(struct server *server, const struct transport *transport,
 		  const struct sockaddr_storage *socket, struct error *error);
 
-/* Includes one that is being retired, until its store is being closed. */
+/* Includes one that is being retired, until its backend is being closed. */
 struct export *server_find_export(struct server *server, const char *name);
 
 struct absent_export *server_find_absent(struct server *server, const char *name);
@@ -80,5 +80,5 @@ struct absent_export *server_find_absent(struct server *server, const char *name
 /* Retires every export, closes every link, and then defers `stopped`. */
 void server_stop(struct server *server, struct task *stopped);
 
-/* For a peer or an export that has gone. */
+/* For a conn or an export that has gone. */
 void server_review(struct server *server);

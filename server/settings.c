@@ -46,17 +46,17 @@ const struct option_spec daemon_options[] = {
 };
 
 const struct option_spec export_options[] = {
-	{"read-only", NULL, "refuse all writes", option_switch, EXPORT_FIELD(store.is_read_only)},
+	{"read-only", NULL, "refuse all writes", option_switch, EXPORT_FIELD(backend.is_read_only)},
 	{"writers", "N", "clients that may write at once (default: 1)", option_number,
 	 EXPORT_FIELD(writers), 1, WRITERS_MAX},
 	{"size", "SIZE", "create the file if it is missing; in a config file, only once",
-	 option_size, EXPORT_FIELD(store.size)},
+	 option_size, EXPORT_FIELD(backend.size)},
 	{"id", "TEXT", "the export's identity, in place of the source's own", option_text,
-	 EXPORT_FIELD(store.id)},
+	 EXPORT_FIELD(backend.id)},
 	{"data-path", "auto|one-sided|staged", "how data travels (default: auto)", option_choice,
-	 EXPORT_FIELD(store.data_path)},
+	 EXPORT_FIELD(backend.data_path)},
 	{"cache", "writeback|none", "none is O_DIRECT (default: for a staged block device)",
-	 option_choice, EXPORT_FIELD(store.cache)},
+	 option_choice, EXPORT_FIELD(backend.cache)},
 	{"allow", "CIDR|IDENTITY[,ro]", "repeatable (default: every key holder)", parse_allow,
 	 EXPORT_FIELD(access)},
 	{0},
@@ -64,7 +64,7 @@ const struct option_spec export_options[] = {
 
 void export_settings_init(struct export_settings *settings)
 {
-	*settings = (struct export_settings){.writers = 1, .store.cache = STORE_CACHE_DEFAULT};
+	*settings = (struct export_settings){.writers = 1, .backend.cache = BACKEND_CACHE_DEFAULT};
 }
 
 int export_name_check(const char *name, struct error *error)
@@ -107,20 +107,20 @@ int export_settings_take_operand(struct export_settings *settings, char *operand
 	if (*mark == '=') {
 		*mark = '\0';
 		settings->name = operand;
-		settings->store.source = mark + 1;
+		settings->backend.source = mark + 1;
 	} else {
 		settings->name = default_name(operand);
-		settings->store.source = operand;
+		settings->backend.source = operand;
 	}
-	if (settings->store.source[0] == '\0')
+	if (settings->backend.source[0] == '\0')
 		return error_set(error, -EINVAL,
 				 "an export has no source; give a path or memory:SIZE");
 
-	const char *size = memory_size(settings->store.source);
+	const char *size = memory_size(settings->backend.source);
 	uint64_t bytes;
 
 	if (size != NULL && size_parse(size, &bytes, error) < 0)
-		return error_prefix(error, -EINVAL, "%s", settings->store.source);
+		return error_prefix(error, -EINVAL, "%s", settings->backend.source);
 	return export_name_check(settings->name, error);
 }
 
@@ -131,7 +131,8 @@ static int check_pair(const struct export_settings *a, const struct export_setti
 		return error_set(error, -EINVAL,
 				 "two exports are named '%s'; name each one, as NAME=SOURCE",
 				 a->name);
-	if (a->store.id != NULL && b->store.id != NULL && strcmp(a->store.id, b->store.id) == 0)
+	if (a->backend.id != NULL && b->backend.id != NULL &&
+	    strcmp(a->backend.id, b->backend.id) == 0)
 		return error_set(error, -EINVAL,
 				 "'%s' and '%s' have the same --id; use it for one export only",
 				 a->name, b->name);
@@ -145,7 +146,7 @@ int settings_check_export(const struct daemon_settings *daemon,
 	int err = 0;
 
 	if (daemon->security.encrypt == TOGGLE_ON &&
-	    exports[index].store.data_path == DATA_PATH_ONE_SIDED)
+	    exports[index].backend.data_path == DATA_PATH_ONE_SIDED)
 		return error_set(error, -EINVAL,
 				 "--encrypt rules out the one-sided path; drop it, or "
 				 "--data-path one-sided");

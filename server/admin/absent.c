@@ -138,17 +138,17 @@ static const char *keep_text(char **room, const char *text)
 static struct retry *retry_create(struct daemon *daemon, const struct export_settings *settings,
 				  int code, const struct error *reason)
 {
-	const struct store_settings *store = &settings->store;
+	const struct backend_settings *backend = &settings->backend;
 	struct retry *retry = allocate(sizeof(*retry) + text_bytes(settings->name) +
-				       text_bytes(store->source) + text_bytes(store->id));
+				       text_bytes(backend->source) + text_bytes(backend->id));
 	struct absent_export *absent = &retry->absent;
 	char *room = retry->texts;
 
 	retry->daemon = daemon;
 	absent->settings = *settings;
 	absent->settings.name = keep_text(&room, settings->name);
-	absent->settings.store.source = keep_text(&room, store->source);
-	absent->settings.store.id = keep_text(&room, store->id);
+	absent->settings.backend.source = keep_text(&room, backend->source);
+	absent->settings.backend.id = keep_text(&room, backend->id);
 	absent->code = code;
 	absent->reason = *reason;
 	absent->since = clock_now();
@@ -180,7 +180,7 @@ void absent_drop_all(struct daemon *daemon)
 		absent_drop(absent);
 }
 
-void absent_adopt(struct daemon *daemon, const struct config *config)
+void absent_apply_config(struct daemon *daemon, const struct config *config)
 {
 	list_for_each(old, &daemon->server.absent_exports, struct absent_export, node) {
 		const struct export_settings *settings =

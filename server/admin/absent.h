@@ -11,4 +11,4 @@ void absent_log(const struct absent_export *absent);
 void absent_drop(struct absent_export *absent);
 void absent_drop_all(struct daemon *daemon);
 /* For a reload: each takes its new settings, or is dropped if it has none. */
-void absent_adopt(struct daemon *daemon, const struct config *config);
+void absent_apply_config(struct daemon *daemon, const struct config *config);

@@ -9,37 +9,37 @@
 #include "common/base/log.h"
 #include "server/admin/absent.h"
 #include "server/admin/admin.h"
-#include "server/admin/adopt.h"
+#include "server/admin/apply_config.h"
 
 struct reload {
-	struct change change;
+	struct admin_op op;
 	struct list node;
 	bool has_begun;
 	struct config *config; /* NULL for a server without a config file */
 	struct keyring *keyring;
 };
 
-static struct reload *reload_of(struct change *change)
+static struct reload *reload_of(struct admin_op *op)
 {
-	return container_of(change, struct reload, change);
+	return container_of(op, struct reload, op);
 }
 
-static void finish(struct change *change)
+static void finish(struct admin_op *op)
 {
-	struct reload *reload = reload_of(change);
-	struct daemon *daemon = change->daemon;
+	struct reload *reload = reload_of(op);
+	struct daemon *daemon = op->daemon;
 
 	daemon->obstacle.text[0] = '\0';
-	if (change->result < 0) {
-		error_prefix(&change->error, change->result, "not reloaded");
-		log_error("%s", change->error.text);
-		daemon->obstacle = change->error;
+	if (op->result < 0) {
+		error_prefix(&op->error, op->result, "not reloaded");
+		log_error("%s", op->error.text);
+		daemon->obstacle = op->error;
 	} else {
 		log_info("reloaded");
 	}
 	if (daemon->server.stopped == NULL)
 		service_notify("READY=1");
-	change_end(change);
+	admin_op_end(op);
 	list_remove(&reload->node);
 	config_destroy(reload->config);
 	keyring_destroy(reload->keyring);
@@ -54,40 +54,40 @@ static bool is_dropped(const struct reload *reload, const struct export *export)
 	       config_find_export(reload->config, export->name) == NULL;
 }
 
-static void adopt_config(struct reload *reload)
+static void apply_config(struct reload *reload)
 {
-	struct change *change = &reload->change;
-	struct daemon *daemon = change->daemon;
+	struct admin_op *op = &reload->op;
+	struct daemon *daemon = op->daemon;
 
-	adopt_daemon_settings(change, &reload->config->settings);
+	apply_config_daemon(op, &reload->config->settings);
 	list_for_each(export, &daemon->server.exports, struct export, node) {
 		const struct export_settings *settings =
 			config_find_export(reload->config, export->name);
 
 		if (is_dropped(reload, export)) {
 			log_info("%s: removing the export", export->name);
-			change_retire(change, export);
+			admin_op_retire(op, export);
 		} else if (settings != NULL && export->state == EXPORT_SERVING) {
-			adopt_export_settings(change, export, settings);
+			apply_config_export(op, export, settings);
 		}
 	}
-	absent_adopt(daemon, reload->config);
+	absent_apply_config(daemon, reload->config);
 	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
-		change_note(change, "%s is not served yet; see 'status'", absent->settings.name);
+		admin_op_note(op, "%s is not served yet; see 'status'", absent->settings.name);
 }
 
-static void commit(struct change *change)
+static void commit(struct admin_op *op)
 {
-	struct reload *reload = reload_of(change);
+	struct reload *reload = reload_of(op);
 
-	if (change->result == 0) {
+	if (op->result == 0) {
 		if (reload->config != NULL)
-			adopt_config(reload);
-		adopt_keyring(change->daemon, reload->keyring);
+			apply_config(reload);
+		apply_config_keyring(op->daemon, reload->keyring);
 		reload->keyring = NULL;
-		change_start_arrivals(change);
+		admin_op_start_arrivals(op);
 	}
-	change_await_retirements(change, finish);
+	admin_op_await_retirements(op, finish);
 }
 
 static bool has_rule_for(const struct access_rules *access, const char *identity)
@@ -103,7 +103,7 @@ static int check_rules(struct reload *reload, const struct export_settings *sett
 		       const struct access_rules *old)
 {
 	struct access_rules one = {.count = 1};
-	struct error *error = &reload->change.error;
+	struct error *error = &reload->op.error;
 
 	for (unsigned i = 0; i < settings->access.count; i++) {
 		one.rules[0] = settings->access.rules[i];
@@ -111,17 +111,18 @@ static int check_rules(struct reload *reload, const struct export_settings *sett
 			continue;
 		if (!has_rule_for(old, one.rules[0].identity))
 			return -EINVAL;
-		change_note(&reload->change,
-			    "%s: the key of '%s' is gone; remove its rule, or the next start fails",
-			    settings->name, one.rules[0].identity);
+		admin_op_note(
+			&reload->op,
+			"%s: the key of '%s' is gone; remove its rule, or the next start fails",
+			settings->name, one.rules[0].identity);
 	}
 	return 0;
 }
 
 static int plan_export(struct reload *reload, const struct export_settings *settings)
 {
-	struct change *change = &reload->change;
-	struct server *server = &change->daemon->server;
+	struct admin_op *op = &reload->op;
+	struct server *server = &op->daemon->server;
 	const struct absent_export *absent = server_find_absent(server, settings->name);
 	const struct export *export = server_find_export(server, settings->name);
 
@@ -130,14 +131,14 @@ static int plan_export(struct reload *reload, const struct export_settings *sett
 	if (check_rules(reload, settings, export != NULL ? &export->access : NULL) < 0)
 		return -EINVAL;
 	if (export == NULL || export->state != EXPORT_SERVING)
-		return change_plan_arrival(change, settings);
-	return adopt_check_export(export, settings, &change->error);
+		return admin_op_plan_arrival(op, settings);
+	return apply_config_check_export(export, settings, &op->error);
 }
 
 /* Any other export can be put back. */
 static int check_drop(const struct export *export, struct error *error)
 {
-	if (export->place.kind == STORE_DELETED)
+	if (export->place.kind == BACKEND_DELETED)
 		return error_set(error, -EBUSY, "it would erase '%s': %s, and use 'remove --force'",
 				 export->name, export->place.trouble.text);
 	if (export->dies_with_server && export_any_user(export) != NULL)
@@ -150,45 +151,45 @@ static int check_drop(const struct export *export, struct error *error)
 
 static int plan_exports(struct reload *reload)
 {
-	struct change *change = &reload->change;
-	struct server *server = &change->daemon->server;
+	struct admin_op *op = &reload->op;
+	struct server *server = &op->daemon->server;
 	const struct config *config = reload->config;
 
 	for (unsigned i = 0; i < config->export_count; i++)
 		if (plan_export(reload, &config->exports[i]) < 0)
-			return config_blame(&config->export_places[i], &change->error);
+			return config_blame(&config->export_places[i], &op->error);
 	list_for_each(export, &server->exports, struct export, node)
-		if (is_dropped(reload, export) && check_drop(export, &change->error) < 0)
+		if (is_dropped(reload, export) && check_drop(export, &op->error) < 0)
 			return -EBUSY;
 	return 0;
 }
 
 static void read_work(struct job *job)
 {
-	struct change *change = container_of(job, struct change, job);
-	struct reload *reload = reload_of(change);
-	const struct daemon_settings *settings = &change->daemon->settings;
+	struct admin_op *op = container_of(job, struct admin_op, job);
+	struct reload *reload = reload_of(op);
+	const struct daemon_settings *settings = &op->daemon->settings;
 
 	if (reload->config != NULL) {
 		settings = &reload->config->settings;
-		change->result = config_load(reload->config, &change->error);
+		op->result = config_load(reload->config, &op->error);
 	}
-	if (change->result == 0)
-		change->result = adopt_check_daemon(change->daemon, settings, &change->error);
-	if (change->result == 0)
-		change->result =
-			security_load(&settings->security, false, &reload->keyring, &change->error);
+	if (op->result == 0)
+		op->result = apply_config_check_daemon(op->daemon, settings, &op->error);
+	if (op->result == 0)
+		op->result =
+			security_load(&settings->security, false, &reload->keyring, &op->error);
 }
 
 static void read_done(struct job *job)
 {
-	struct change *change = container_of(job, struct change, job);
+	struct admin_op *op = container_of(job, struct admin_op, job);
 
-	if (change->result == 0)
-		change->result = daemon_check_serving(change->daemon, &change->error);
-	if (change->result == 0 && reload_of(change)->config != NULL)
-		change->result = plan_exports(reload_of(change));
-	change_open_arrivals(change, commit);
+	if (op->result == 0)
+		op->result = daemon_check_serving(op->daemon, &op->error);
+	if (op->result == 0 && reload_of(op)->config != NULL)
+		op->result = plan_exports(reload_of(op));
+	admin_op_open_arrivals(op, commit);
 }
 
 static void notify_reloading(void)
@@ -210,8 +211,8 @@ void daemon_resume_reloads(struct daemon *daemon)
 		notify_reloading();
 	reload->has_begun = true;
 	reload->config = daemon->origin != NULL ? config_create(daemon->origin) : NULL;
-	reload->change.job = (struct job){.work = read_work, .done = read_done};
-	loop_offload(daemon->service.main_loop, &reload->change.job);
+	reload->op.job = (struct job){.work = read_work, .done = read_done};
+	loop_offload(daemon->service.main_loop, &reload->op.job);
 }
 
 static bool has_waiting_reload(struct daemon *daemon)
@@ -235,7 +236,7 @@ void daemon_reload(struct daemon *daemon, struct control_call *call)
 
 	struct reload *reload = allocate(sizeof(*reload));
 
-	change_begin(&reload->change, daemon, call);
+	admin_op_begin(&reload->op, daemon, call);
 	list_append(&daemon->reloads, &reload->node);
 	daemon_resume_reloads(daemon);
 }

@@ -3,29 +3,29 @@
 
 #include "common/base/log.h"
 #include "server/admin/admin.h"
-#include "server/session/peer.h"
+#include "server/session/conn.h"
 
 static bool is_connected(struct export *export, const struct id *session)
 {
-	list_for_each(peer, &export->peers, struct peer, export_node)
-		if (peer->state < PEER_PARTING && id_equal(&peer->claim.session, session))
+	list_for_each(conn, &export->conns, struct conn, export_node)
+		if (conn->state < CONN_PARTING && id_equal(&conn->claim.session, session))
 			return true;
 	return false;
 }
 
-static void put_path(json_object *item, const struct peer *peer)
+static void put_path(json_object *item, const struct conn *conn)
 {
-	const struct link_info *info = &peer->info;
-	const struct grant *grant = &peer->grant;
+	const struct link_info *info = &conn->info;
+	const struct conn_resources *resources = &conn->resources;
 	struct address address = address_of_socket(info->kind, &info->peer);
 
 	report_put_text(item, "address", address_text(&address).text);
-	report_put_state(item, peer->state < PEER_OPEN ? "opening" : "up", peer->since, NULL);
+	report_put_state(item, conn->state < CONN_OPEN ? "opening" : "up", conn->since, NULL);
 	report_put_text(item, "data_path",
-			wire_data_path_name(grant->window_bytes > 0,
-					    grant->may_write_window || !peer->is_writer));
-	report_put_flag(item, "encrypted", grant->is_encrypted);
-	state_json_put_number(item, "queues", grant->plan.count);
+			wire_data_path_name(resources->window_bytes > 0,
+					    resources->may_write_window || !conn->is_writer));
+	report_put_flag(item, "encrypted", resources->is_encrypted);
+	state_json_put_number(item, "queues", resources->plan.count);
 	report_put_link(item, info);
 }
 
@@ -43,7 +43,7 @@ static json_object *add_session(json_object *sessions, const struct lease_claim 
 	return item;
 }
 
-static void add_connected(json_object *sessions, const struct peer *first)
+static void add_connected(json_object *sessions, const struct conn *first)
 {
 	json_object *item = add_session(sessions, &first->claim, first->is_writer);
 
@@ -52,11 +52,11 @@ static void add_connected(json_object *sessions, const struct peer *first)
 
 	json_object *paths = report_add_list(item, "paths");
 
-	for (const struct peer *peer = first;
-	     peer != NULL && id_equal(&peer->claim.session, &first->claim.session);
-	     peer = list_after(&first->export->peers, &peer->export_node, struct peer, export_node))
-		if (peer->state < PEER_PARTING)
-			put_path(report_add_item(paths), peer);
+	for (const struct conn *conn = first;
+	     conn != NULL && id_equal(&conn->claim.session, &first->claim.session);
+	     conn = list_after(&first->export->conns, &conn->export_node, struct conn, export_node))
+		if (conn->state < CONN_PARTING)
+			put_path(report_add_item(paths), conn);
 }
 
 static void add_away(json_object *sessions, const struct lease *lease, uint64_t now)
@@ -70,11 +70,11 @@ static void add_away(json_object *sessions, const struct lease *lease, uint64_t 
 
 static void put_sessions(json_object *item, struct export *export)
 {
-	const struct lease_table *writers = &export->history.writers;
+	const struct lease_table *writers = &export->export_state.writers;
 	json_object *sessions = report_add_list(item, "sessions");
 
-	for (struct peer *peer = NULL; (peer = session_next(export, peer)) != NULL;)
-		add_connected(sessions, peer);
+	for (struct conn *conn = NULL; (conn = session_next(export, conn)) != NULL;)
+		add_connected(sessions, conn);
 	for (unsigned i = 0; i < writers->count; i++)
 		if (!is_connected(export, &writers->leases[i].claim.session))
 			add_away(sessions, &writers->leases[i],
@@ -88,8 +88,8 @@ static void put_io(json_object *item, struct export *export)
 
 	for (unsigned i = 0; i < export->server->world.worker_count; i++)
 		io_stats_merge(&sum, &export->stats[i]);
-	list_for_each(peer, &export->peers, struct peer, export_node)
-		oldest = min_u64(oldest, peer_oldest_request(peer));
+	list_for_each(conn, &export->conns, struct conn, export_node)
+		oldest = min_u64(oldest, conn_oldest_request(conn));
 	report_put_counters(item, &sum);
 	report_put_latency(item, "disk", &sum.disk_time);
 	report_put_age(item, "oldest_request_seconds", oldest);
@@ -98,16 +98,16 @@ static void put_io(json_object *item, struct export *export)
 /* Why a restart would not bring the export back as it is, or empty text. */
 static const char *restart_hazard(const struct export *export)
 {
-	return export->place.kind != STORE_IN_PLACE ? export->place.trouble.text
-						    : export->state_trouble.text;
+	return export->place.kind != BACKEND_IN_PLACE ? export->place.trouble.text
+						      : export->state_trouble.text;
 }
 
 /* `trouble` is left empty for an export that is healthy. */
 static const char *export_state_name(const struct export *export, struct error *trouble)
 {
 	text_copy(trouble->text, sizeof(trouble->text), restart_hazard(export));
-	if (atomic_load(&export->store->damage) != STORE_INTACT) {
-		export_explain_damage(export, trouble);
+	if (atomic_load(&export->backend->fatal_error) != BACKEND_OK) {
+		export_explain_fatal_error(export, trouble);
 		return "failed";
 	}
 	if (export->is_slow && trouble->text[0] == '\0')
@@ -120,25 +120,25 @@ static const char *export_state_name(const struct export *export, struct error *
 
 static void put_export(json_object *item, struct export *export)
 {
-	const struct store *store = export->store;
+	const struct backend *backend = export->backend;
 	struct error trouble;
 	const char *state = export_state_name(export, &trouble);
 
 	report_put_text(item, "name", export->name);
 	report_put_flag(item, "healthy", trouble.text[0] == '\0');
 	report_put_state(item, state, export->since, trouble.text);
-	state_json_put_id(item, "id", &store->id);
+	state_json_put_id(item, "id", &backend->id);
 	report_put_text(item, "source", export->source);
 	report_put_flag(item, "memory", export->dies_with_server);
 	report_put_flag(item, "added", export->origin == EXPORT_ADDED);
 	report_put_text(item, "restart_hazard", restart_hazard(export));
-	state_json_put_number(item, "size_bytes", atomic_load(&store->size));
+	state_json_put_number(item, "size_bytes", atomic_load(&backend->size));
 	report_put_flag(item, "read_only", export->is_read_only);
 	state_json_put_number(item, "writers", export->writers);
 	report_put_text(item, "data_path",
-			wire_data_path_name(store->window.base != NULL,
-					    store->window.is_writable || store->is_read_only));
-	report_put_text(item, "cache", store->is_direct ? "none" : "writeback");
+			wire_data_path_name(backend->window.base != NULL,
+					    backend->window.is_writable || backend->is_read_only));
+	report_put_text(item, "cache", backend->is_direct ? "none" : "writeback");
 	put_sessions(item, export);
 	put_io(item, export);
 }
@@ -154,11 +154,11 @@ static void put_absent(json_object *item, const struct absent_export *absent)
 	report_put_text(item, "name", settings->name);
 	report_put_flag(item, "healthy", false);
 	report_put_state(item, "failed", absent->since, absent->reason.text);
-	report_put_text(item, "source", settings->store.source);
+	report_put_text(item, "source", settings->backend.source);
 	report_put_flag(item, "memory", false);
 	report_put_flag(item, "added", false);
 	state_json_put_number(item, "size_bytes", 0);
-	report_put_flag(item, "read_only", settings->store.is_read_only);
+	report_put_flag(item, "read_only", settings->backend.is_read_only);
 	state_json_put_number(item, "writers", settings->writers);
 	for (size_t i = 0; i < ARRAY_LENGTH(unknowns); i++)
 		report_put_text(item, unknowns[i], NULL);
@@ -202,7 +202,7 @@ json_object *daemon_report(struct daemon *daemon)
 
 	put_state(report, daemon);
 	report_put_text(report, "config", daemon->origin != NULL ? daemon->origin->path : NULL);
-	state_json_put_number(report, "buffer_bytes", server->budget.total.buffer_bytes);
+	state_json_put_number(report, "buffer_bytes", server->mem_quota.total.buffer_bytes);
 
 	json_object *listeners = report_add_list(report, "listeners");
 	json_object *exports = report_add_list(report, "exports");

@@ -7,7 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "server/backend/backing.h"
+#include "server/backend/file_backend.h"
 
 #define RING_MAGIC 0xa10a10a1
 
@@ -32,12 +32,13 @@ static bool has_context(void)
 	return !worker.is_unavailable;
 }
 
-static struct iocb describe(const struct backing *backing, const struct disk_op *op, unsigned index)
+static struct iocb describe(const struct file_backend *file, const struct disk_op *op,
+			    unsigned index)
 {
 	return (struct iocb){
 		.aio_data = index,
 		.aio_lio_opcode = op->command == DISK_READ ? IOCB_CMD_PREAD : IOCB_CMD_PWRITE,
-		.aio_fildes = (uint32_t)backing->fd,
+		.aio_fildes = (uint32_t)file->fd,
 		.aio_buf = (uintptr_t)op->data,
 		.aio_nbytes = op->length,
 		.aio_offset = (int64_t)op->offset,
@@ -60,7 +61,7 @@ static struct io_event next_event(void)
 	return event;
 }
 
-uint64_t batch_transfer(const struct backing *backing, struct disk_op *const *ops, unsigned count)
+uint64_t batch_transfer(const struct file_backend *file, struct disk_op *const *ops, unsigned count)
 {
 	struct iocb requests[BATCH_OPS_MAX], *pointers[BATCH_OPS_MAX];
 	uint64_t done = 0;
@@ -68,7 +69,7 @@ uint64_t batch_transfer(const struct backing *backing, struct disk_op *const *op
 	if (count < 2 || !has_context())
 		return 0;
 	for (unsigned i = 0; i < count; i++) {
-		requests[i] = describe(backing, ops[i], i);
+		requests[i] = describe(file, ops[i], i);
 		pointers[i] = &requests[i];
 	}
 	for (long left = syscall(SYS_io_submit, worker.context, count, pointers); left > 0;

@@ -1,10 +1,10 @@
 /*
- * A store's disk. The ops of one turn start together, and each goes one of four ways:
+ * A backend's disk. The ops of one turn start together, and each goes one of four ways:
  *
  *   a read or write in memory        copied here and now; on tmpfs, many in one call
  *   a plain read or write on a disk  gate -> io_uring      -> sync, if FUA
  *   a flush                          sync
- *   anything else                    gate -> helper thread -> sync, if FUA
+ *   anything else                    gate -> blocking pool -> sync, if FUA
  *
  * The kernel gives a file's buffered writes to one thread, which runs them back to back. That is as
  * fast as a batch on a helper of our own, and takes no system call for each.
@@ -22,7 +22,7 @@ enum {
 	GATHERED_BYTES_MAX = 32 * 1024
 };
 
-static void log_failure(const struct backing *backing, const struct disk_op *op, int err)
+static void log_failure(const struct file_backend *file, const struct disk_op *op, int err)
 {
 	static const char *const verbs[DISK_COMMAND_COUNT] = {
 		[DISK_READ] = "read",   [DISK_WRITE] = "write", [DISK_FLUSH] = "flush",
@@ -33,7 +33,7 @@ static void log_failure(const struct backing *backing, const struct disk_op *op,
 
 	log_limited(LOG_LEVEL_ERROR,
 		    "cannot %s %" PRIu32 " bytes at offset %" PRIu64 " of %s: %s; %s",
-		    verbs[op->command], op->length, op->offset, backing->name, strerror(-err),
+		    verbs[op->command], op->length, op->offset, file->name, strerror(-err),
 		    is_full ? "free some space, or raise the quota or 'ulimit -f'"
 			    : "check the disk and the kernel's log");
 }
@@ -42,62 +42,62 @@ void request_finish(struct request *request, int result)
 {
 	struct disk_op *op = op_of(request);
 
-	op->done(op, backing_is_damaged(request->disk->backing) ? -EIO : result);
+	op->done(op, file_has_failed(request->disk->file) ? -EIO : result);
 }
 
 /* The command itself is over, however it was carried out. */
 static void conclude(struct request *request, int result)
 {
-	struct backing *backing = request->disk->backing;
+	struct file_backend *file = request->disk->file;
 	const struct disk_op *op = op_of(request);
 	bool is_declined = result == -ENOTSUP && (op->flags & DISK_FAST_ZERO);
 	bool needs_sync = op->command == DISK_FLUSH ||
 			  (disk_command_modifies(op->command) && (op->flags & DISK_FUA));
 
-	gate_leave(&backing->gate, request);
+	range_lock_leave(&file->range_lock, request);
 	if (result < 0 && !is_declined) {
-		size_detect_shrink(backing);
-		if (!backing_is_damaged(backing))
-			log_failure(backing, op, result);
+		size_detect_shrink(file);
+		if (!file_has_failed(file))
+			log_failure(file, op, result);
 	}
-	if (result == 0 && needs_sync && !backing_is_in_memory(backing))
+	if (result == 0 && needs_sync && !file_is_in_memory(file))
 		sync_then_finish(request);
 	else
 		request_finish(request, result);
 }
 
-static int perform(struct backing *backing, struct disk_op *op, uint8_t *bounce)
+static int perform(struct file_backend *file, struct disk_op *op, uint8_t *bounce)
 {
 	switch (op->command) {
 	case DISK_READ:
-		return transfer_read(backing, op->data, op->offset, op->length, bounce);
+		return transfer_read(file, op->data, op->offset, op->length, bounce);
 	case DISK_WRITE:
-		return transfer_write(backing, op->data, op->offset, op->length, bounce);
+		return transfer_write(file, op->data, op->offset, op->length, bounce);
 	case DISK_TRIM:
-		return space_trim(backing, op);
+		return space_trim(file, op);
 	case DISK_ZERO:
-		return space_zero(backing, op, bounce);
+		return space_zero(file, op, bounce);
 	case DISK_CACHE:
-		return space_cache(backing, op);
+		return space_cache(file, op);
 	case DISK_EXTENTS:
-		return space_extents(backing, op);
+		return space_extents(file, op);
 	default:
 		return -EINVAL;
 	}
 }
 
-static void work_on_helper(struct job *job)
+static void work_in_pool(struct job *job)
 {
 	struct request *request = container_of(job, struct request, job);
-	struct backing *backing = request->disk->backing;
+	struct file_backend *file = request->disk->file;
 	uint8_t *bounce = NULL;
 
-	if (backing->store.is_direct)
-		bounce = backing->bounce_buffers + (size_t)request->helper_slot * BOUNCE_BYTES;
-	request->result = perform(backing, op_of(request), bounce);
+	if (file->backend.is_direct)
+		bounce = file->bounce_buffers + (size_t)request->pool_slot * BOUNCE_BYTES;
+	request->result = perform(file, op_of(request), bounce);
 }
 
-static void on_helper_done(struct job *job)
+static void on_pool_done(struct job *job)
 {
 	struct request *request = container_of(job, struct request, job);
 
@@ -108,23 +108,22 @@ static void on_helper_done(struct job *job)
  * Asked not to wait, a file system may do so all the same, for its journal or while it is frozen.
  * Only the read that the page cache may well answer is worth trying on the loop's own thread.
  */
-static bool may_block_in_submit(const struct backing *backing, const struct disk_op *op)
+static bool may_block_in_submit(const struct file_backend *file, const struct disk_op *op)
 {
-	return backing->medium == MEDIUM_FILE &&
-	       (op->command == DISK_WRITE || backing->store.is_direct);
+	return file->kind == FILE_KIND_REGULAR &&
+	       (op->command == DISK_WRITE || file->backend.is_direct);
 }
 
 static void submit_to_ring(struct request *request, bool is_retry)
 {
-	const struct backing *backing = request->disk->backing;
+	const struct file_backend *file = request->disk->file;
 	const struct disk_op *op = op_of(request);
 	struct io_uring_sqe *sqe = loop_sqe(request->disk->loop, &request->completion);
 	uint32_t done = request->done_bytes;
 
-	io_uring_prep_rw(op->command == DISK_READ ? IORING_OP_READ : IORING_OP_WRITE, sqe,
-			 backing->fd, (uint8_t *)op->data + done, op->length - done,
-			 op->offset + done);
-	if (is_retry || may_block_in_submit(backing, op))
+	io_uring_prep_rw(op->command == DISK_READ ? IORING_OP_READ : IORING_OP_WRITE, sqe, file->fd,
+			 (uint8_t *)op->data + done, op->length - done, op->offset + done);
+	if (is_retry || may_block_in_submit(file, op))
 		sqe->flags |= IOSQE_ASYNC;
 }
 
@@ -146,10 +145,10 @@ static void on_admitted(struct task *task)
 {
 	struct request *request = container_of(task, struct request, task);
 
-	if (backing_is_damaged(request->disk->backing)) {
+	if (file_has_failed(request->disk->file)) {
 		conclude(request, -EIO);
-	} else if (request->needs_helper) {
-		request->job = (struct job){.work = work_on_helper, .done = on_helper_done};
+	} else if (request->needs_pool) {
+		request->job = (struct job){.work = work_in_pool, .done = on_pool_done};
 		loop_offload(request->disk->loop, &request->job);
 	} else {
 		request->completion.done = on_ring_done;
@@ -157,46 +156,46 @@ static void on_admitted(struct task *task)
 	}
 }
 
-static bool splits_a_block(const struct store *store, const struct disk_op *op)
+static bool splits_a_block(const struct backend *backend, const struct disk_op *op)
 {
-	return store->is_direct && (op->offset | op->length) % store->block_bytes != 0;
+	return backend->is_direct && (op->offset | op->length) % backend->block_bytes != 0;
 }
 
-static void choose_claim(const struct backing *backing, struct request *request)
+static void choose_range(const struct file_backend *file, struct request *request)
 {
-	const struct store *store = &backing->store;
+	const struct backend *backend = &file->backend;
 	const struct disk_op *op = op_of(request);
 
-	if (!store->is_direct || !disk_command_modifies(op->command))
+	if (!backend->is_direct || !disk_command_modifies(op->command))
 		return;
-	request->claim = splits_a_block(store, op) ? CLAIM_EXCLUSIVE : CLAIM_SHARED;
-	request->claim_start = round_down(op->offset, store->block_bytes);
-	request->claim_end = round_up(op->offset + op->length, store->block_bytes);
+	request->range_mode = splits_a_block(backend, op) ? RANGE_EXCLUSIVE : RANGE_SHARED;
+	request->range_start = round_down(op->offset, backend->block_bytes);
+	request->range_end = round_up(op->offset + op->length, backend->block_bytes);
 	/* The tail passes through the page cache, whose unit may reach far below it. */
-	if (op->offset + op->length > transfer_tail_offset(backing))
-		request->claim_start = 0;
+	if (op->offset + op->length > transfer_tail_offset(file))
+		request->range_start = 0;
 }
 
-static void start(struct store_disk *disk, struct disk_op *op)
+static void start(struct file_disk *disk, struct disk_op *op)
 {
-	struct backing *backing = disk->backing;
+	struct file_backend *file = disk->file;
 	struct request *request = request_of(op);
 
 	*request = (struct request){.disk = disk};
-	if (backing_is_damaged(backing)) {
+	if (file_has_failed(file)) {
 		request_finish(request, -EIO);
-	} else if (backing->store.is_read_only && disk_command_modifies(op->command)) {
+	} else if (file->backend.is_read_only && disk_command_modifies(op->command)) {
 		request_finish(request, -EPERM);
 	} else if (op->command == DISK_FLUSH) {
 		conclude(request, 0);
-	} else if (disk_op_has_payload(op) && backing_is_in_memory(backing)) {
-		conclude(request, perform(backing, op, NULL));
+	} else if (disk_op_has_payload(op) && file_is_in_memory(file)) {
+		conclude(request, perform(file, op, NULL));
 	} else {
-		request->needs_helper = !disk_op_has_payload(op) ||
-					splits_a_block(&backing->store, op) ||
-					!loop_has_uring(disk->loop);
-		choose_claim(backing, request);
-		if (gate_enter(&backing->gate, request, on_admitted))
+		request->needs_pool = !disk_op_has_payload(op) ||
+				      splits_a_block(&file->backend, op) ||
+				      !loop_has_uring(disk->loop);
+		choose_range(file, request);
+		if (range_lock_enter(&file->range_lock, request, on_admitted))
 			on_admitted(&request->task);
 	}
 }
@@ -206,15 +205,15 @@ struct gathering {
 	unsigned count;
 };
 
-static bool is_worth_gathering(const struct backing *backing, const struct disk_op *op)
+static bool is_worth_gathering(const struct file_backend *file, const struct disk_op *op)
 {
-	return backing->medium == MEDIUM_TMPFS && disk_op_has_payload(op) &&
-	       op->length <= GATHERED_BYTES_MAX && !backing_is_damaged(backing);
+	return file->kind == FILE_KIND_TMPFS && disk_op_has_payload(op) &&
+	       op->length <= GATHERED_BYTES_MAX && !file_has_failed(file);
 }
 
-static void start_gathered(struct store_disk *disk, struct gathering *gathering)
+static void start_gathered(struct file_disk *disk, struct gathering *gathering)
 {
-	uint64_t done = batch_transfer(disk->backing, gathering->ops, gathering->count);
+	uint64_t done = batch_transfer(disk->file, gathering->ops, gathering->count);
 
 	for (unsigned i = 0; i < gathering->count; i++) {
 		struct request *request = request_of(gathering->ops[i]);
@@ -230,7 +229,7 @@ static void start_gathered(struct store_disk *disk, struct gathering *gathering)
 
 static void start_submitted(struct task *task)
 {
-	struct store_disk *disk = container_of(task, struct store_disk, start_task);
+	struct file_disk *disk = container_of(task, struct file_disk, start_task);
 	bool is_size_checked = false;
 	struct gathering gathering;
 	struct list batch;
@@ -241,11 +240,11 @@ static void start_submitted(struct task *task)
 	for (struct disk_op *op; (op = list_pop(&batch, struct disk_op, node)) != NULL;) {
 		/* A write would extend a file that has shrunk, and put zeroes where data was. */
 		if (!is_size_checked && op->command != DISK_READ &&
-		    disk->backing->medium != MEDIUM_DEVICE) {
-			size_detect_shrink(disk->backing);
+		    disk->file->kind != FILE_KIND_DEVICE) {
+			size_detect_shrink(disk->file);
 			is_size_checked = true;
 		}
-		if (is_worth_gathering(disk->backing, op))
+		if (is_worth_gathering(disk->file, op))
 			gathering.ops[gathering.count++] = op;
 		else
 			start(disk, op);
@@ -257,28 +256,28 @@ static void start_submitted(struct task *task)
 
 static void submit(struct disk *interface, struct disk_op *op)
 {
-	struct store_disk *disk = container_of(interface, struct store_disk, disk);
+	struct file_disk *disk = container_of(interface, struct file_disk, disk);
 
 	op->node = (struct list){0};
 	list_append(&disk->submitted, &op->node);
 	loop_defer(disk->loop, &disk->start_task);
 }
 
-struct disk *store_disk_open(struct store *store, struct loop *loop)
+struct disk *file_disk_open(struct backend *backend, struct loop *loop)
 {
-	struct store_disk *disk = allocate(sizeof(*disk));
+	struct file_disk *disk = allocate(sizeof(*disk));
 
 	disk->disk.submit = submit;
-	disk->backing = backing_of(store);
+	disk->file = file_backend_of(backend);
 	disk->loop = loop;
 	disk->start_task.run = start_submitted;
 	list_init(&disk->submitted);
 	return &disk->disk;
 }
 
-void store_disk_close(struct disk *interface)
+void file_disk_close(struct disk *interface)
 {
-	struct store_disk *disk = container_of(interface, struct store_disk, disk);
+	struct file_disk *disk = container_of(interface, struct file_disk, disk);
 
 	assert(list_is_empty(&disk->submitted));
 	free(disk);

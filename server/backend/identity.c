@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
-#include "server/backend/backing.h"
+#include "server/backend/file_backend.h"
 
 struct facts {
 	char text[1024];
@@ -158,20 +158,20 @@ static bool is_rotational(const char *directory)
 	       value[0] == '1';
 }
 
-static void describe(struct backing *backing, struct facts *facts)
+static void describe(struct file_backend *file, struct facts *facts)
 {
 	struct stat status = {0};
 	char directory[64];
 
-	fstat(backing->fd, &status);
+	fstat(file->fd, &status);
 
-	dev_t device = backing->medium == MEDIUM_DEVICE ? status.st_rdev : status.st_dev;
+	dev_t device = file->kind == FILE_KIND_DEVICE ? status.st_rdev : status.st_dev;
 
 	text_format(directory, sizeof(directory), "/sys/dev/block/%u:%u", major(device),
 		    minor(device));
-	backing->store.is_rotational = is_rotational(directory);
-	if (backing->medium != MEDIUM_DEVICE) {
-		describe_file(backing->fd, facts);
+	file->backend.is_rotational = is_rotational(directory);
+	if (file->kind != FILE_KIND_DEVICE) {
+		describe_file(file->fd, facts);
 		return;
 	}
 	describe_device(directory, facts);
@@ -180,34 +180,34 @@ static void describe(struct backing *backing, struct facts *facts)
 	facts->is_volatile |= rests_on_volatile_device(directory);
 }
 
-int identity_find(struct backing *backing, const char *chosen_id, struct error *error)
+int identity_find(struct file_backend *file, const char *chosen_id, struct error *error)
 {
 	struct facts facts = {0};
 	struct id boot_id = {0};
 
-	if (backing->medium == MEDIUM_MEMORY) {
-		backing->store.id = id_random();
-		backing->store.is_volatile = true;
+	if (file->kind == FILE_KIND_MEMORY) {
+		file->backend.id = id_random();
+		file->backend.is_volatile = true;
 		return 0;
 	}
-	describe(backing, &facts);
+	describe(file, &facts);
 	if (chosen_id != NULL && !facts.is_volatile)
 		facts.text[0] = '\0';
 	if (chosen_id != NULL || !facts.is_stable) {
 		/* Hashed first, so that no length cuts it short. */
-		struct id name = id_of_text(chosen_id != NULL ? chosen_id : backing->name);
+		struct id name = id_of_text(chosen_id != NULL ? chosen_id : file->name);
 
 		text_append(facts.text, sizeof(facts.text), "name %s ", id_text(&name).text);
 	}
 	if (chosen_id == NULL && !facts.is_stable)
 		log_warning("%s has no uuid, serial number or the like, so clients know it by its "
 			    "path and would not notice another disk there; give it an --id",
-			    backing->name);
+			    file->name);
 
 	int err = facts.is_volatile ? host_boot_id(&boot_id, error) : 0;
 
 	text_append(facts.text, sizeof(facts.text), "boot %s", id_text(&boot_id).text);
-	backing->store.id = id_of_text(facts.text);
-	backing->store.is_volatile = facts.is_volatile;
+	file->backend.id = id_of_text(facts.text);
+	file->backend.is_volatile = facts.is_volatile;
 	return err;
 }

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "server/backend/backing.h"
+#include "server/backend/file_backend.h"
 
 enum lock_byte {
 	BYTE_READS = 100,
@@ -63,16 +63,15 @@ static int take_step(int fd, const struct lock_step *step)
 }
 
 /* The second lock is on a descriptor that does no I/O, so it ends with the process. */
-static int mark_as_ours(struct backing *backing)
+static int mark_as_ours(struct file_backend *file)
 {
-	backing->pulse_fd = source_reopen(backing->fd, O_RDONLY);
-	if (backing->pulse_fd < 0)
-		return backing->pulse_fd;
+	file->pulse_fd = source_reopen(file->fd, O_RDONLY);
+	if (file->pulse_fd < 0)
+		return file->pulse_fd;
 
-	int err = take_step(backing->pulse_fd, &(struct lock_step){BYTE_SERVER_RUNS, SHARE});
+	int err = take_step(file->pulse_fd, &(struct lock_step){BYTE_SERVER_RUNS, SHARE});
 
-	return err < 0 ? err
-		       : take_step(backing->fd, &(struct lock_step){BYTE_SERVER_WRITES, SHARE});
+	return err < 0 ? err : take_step(file->fd, &(struct lock_step){BYTE_SERVER_WRITES, SHARE});
 }
 
 int source_explain_holder(int path_fd, struct error *error)
@@ -91,20 +90,20 @@ int source_explain_holder(int path_fd, struct error *error)
 		"a server that was killed still has I/O on its way to the disk; let that end");
 }
 
-int source_lock(struct backing *backing, struct error *error)
+int source_lock(struct file_backend *file, struct error *error)
 {
-	const struct lock_step *steps = backing->store.is_read_only ? reader_steps : writer_steps;
+	const struct lock_step *steps = file->backend.is_read_only ? reader_steps : writer_steps;
 	int err = 0;
 
 	for (size_t i = 0; err == 0 && i < STEP_COUNT; i++)
-		err = take_step(backing->fd, &steps[i]);
+		err = take_step(file->fd, &steps[i]);
 	if (err == 0)
-		err = mark_as_ours(backing);
+		err = mark_as_ours(file);
 	if (err == -EBUSY)
 		return error_set(error, err,
 				 "it is in use, locked by another export, server or qemu; stop "
 				 "that first ('fuser -v %s' names it)",
-				 backing->name);
+				 file->name);
 	if (err < 0)
 		return error_set(error, err,
 				 "it cannot be locked: %s; move it to a file system that has locks",

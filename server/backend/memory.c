@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "common/base/quantity.h"
-#include "server/backend/backing.h"
+#include "server/backend/file_backend.h"
 
 /* The number after `label` in a small file, or UINT64_MAX. */
 static uint64_t read_number(const char *path, const char *label)
@@ -52,28 +52,28 @@ uint64_t memory_available_bytes(void)
 	return min_u64(min_u64(available_kib, UINT64_MAX / KIB) * KIB, control_group_limit());
 }
 
-uint64_t memory_missing_bytes(const struct backing *backing, uint64_t size)
+uint64_t memory_missing_bytes(const struct file_backend *file, uint64_t size)
 {
 	struct stat status;
 
-	if (fstat(backing->fd, &status) != 0)
+	if (fstat(file->fd, &status) != 0)
 		return size;
 	return size - min_u64(size, (uint64_t)status.st_blocks * S_BLKSIZE);
 }
 
-int memory_allocate(const struct backing *backing, uint64_t size, struct error *error)
+int memory_allocate(const struct file_backend *file, uint64_t size, struct error *error)
 {
-	uint64_t missing = memory_missing_bytes(backing, size);
+	uint64_t missing = memory_missing_bytes(file, size);
 	uint64_t available = memory_available_bytes();
 	int err = 0;
 
-	if (backing->medium != MEDIUM_HUGETLBFS && missing > available)
+	if (file->kind != FILE_KIND_HUGETLBFS && missing > available)
 		return error_set(error, -ENOMEM,
 				 "it needs %s of RAM and only %s is available; choose a smaller "
 				 "size, or export a file on a disk",
 				 size_text(missing).text, size_text(available).text);
 	do {
-		err = errno_unless(fallocate(backing->fd, 0, 0, (off_t)size) == 0);
+		err = errno_unless(fallocate(file->fd, 0, 0, (off_t)size) == 0);
 	} while (err == -EINTR);
 	if (err < 0)
 		return error_set(error, err,
@@ -92,19 +92,19 @@ int memory_parse_size(const char *text, uint64_t *size, struct error *error)
 	return err;
 }
 
-int memory_open(struct backing *backing, const char *text, struct error *error)
+int memory_open(struct file_backend *file, const char *text, struct error *error)
 {
 	uint64_t size;
 	int err = memory_parse_size(text, &size, error);
 
 	if (err < 0)
 		return err;
-	backing->medium = MEDIUM_MEMORY;
-	backing->store.size = size;
-	backing->fd = memfd_create("rdma-nbd", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+	file->kind = FILE_KIND_MEMORY;
+	file->backend.size = size;
+	file->fd = memfd_create("rdma-nbd", MFD_CLOEXEC | MFD_ALLOW_SEALING);
 	/* With the seal, its mapping can never raise SIGBUS. */
-	if (backing->fd < 0 || fcntl(backing->fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0)
+	if (file->fd < 0 || fcntl(file->fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0)
 		return error_set(error, -errno, "%s; check 'ulimit -n' and the seccomp profile",
 				 strerror(errno));
-	return memory_allocate(backing, size, error);
+	return memory_allocate(file, size, error);
 }

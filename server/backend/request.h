@@ -1,34 +1,34 @@
-/* An operation on its way through a store. The outline is at the top of disk.c. */
+/* An operation on its way through a backend. The outline is at the top of disk.c. */
 #pragma once
 
-#include "server/backend/backing.h"
+#include "server/backend/file_backend.h"
 
-struct store_disk {
+struct file_disk {
 	struct disk disk;
-	struct backing *backing;
+	struct file_backend *file;
 	struct loop *loop;
 	struct list submitted;
 	struct task start_task;
 };
 
-enum claim {
-	CLAIM_NONE,
-	CLAIM_SHARED,    /* changes whole blocks */
-	CLAIM_EXCLUSIVE, /* reads blocks and writes them back */
+enum range_mode {
+	RANGE_UNLOCKED,
+	RANGE_SHARED,    /* changes whole blocks */
+	RANGE_EXCLUSIVE, /* reads blocks and writes them back */
 };
 
 /* Lives in the op's scratch space. */
 struct request {
-	struct store_disk *disk;
+	struct file_disk *disk;
 	struct completion completion;
 	struct job job;
 	struct task task; /* brings it back to its own loop */
-	enum claim claim;
-	uint64_t claim_start, claim_end;
+	enum range_mode range_mode;
+	uint64_t range_start, range_end;
 	uint32_t done_bytes;
 	int result;
-	bool needs_helper;
-	uint8_t helper_slot;
+	bool needs_pool;
+	uint8_t pool_slot;
 };
 
 static_assert(sizeof(struct request) <= sizeof(((struct disk_op *)0)->scratch),
@@ -55,11 +55,12 @@ static inline void request_post(struct request *request, void (*run)(struct task
 void request_finish(struct request *request, int result);
 
 /*
- * Takes the request's claim, and a helper slot if it needs one. If that gives false, the request
+ * Takes the request's claim, and a pool slot if it needs one. If that gives false, the request
  * waits, and `admitted` runs as its task once it has both.
  */
-bool gate_enter(struct gate *gate, struct request *request, void (*admitted)(struct task *task));
-void gate_leave(struct gate *gate, struct request *request);
+bool range_lock_enter(struct range_lock *range_lock, struct request *request,
+		      void (*admitted)(struct task *task));
+void range_lock_leave(struct range_lock *range_lock, struct request *request);
 
 /* Finishes the request with the result of a sync that begins after this call. */
 void sync_then_finish(struct request *request);

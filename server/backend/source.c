@@ -13,7 +13,7 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "server/backend/backing.h"
+#include "server/backend/file_backend.h"
 
 #define MEMORY_PREFIX "memory:"
 
@@ -41,13 +41,14 @@ static int explain_bad_path(int err, struct error *error)
 	return error_set(error, err, "%s; check the path", strerror(-err));
 }
 
-static int explain_refusal(const struct backing *backing, int path_fd, int err, struct error *error)
+static int explain_refusal(const struct file_backend *file, int path_fd, int err,
+			   struct error *error)
 {
 	if (err != -EACCES && err != -EPERM && err != -EROFS && err != -ETXTBSY)
 		return error_set(error, err, "%s; check that other programs can open it",
 				 strerror(-err));
 
-	int fd = backing->store.is_read_only ? err : source_reopen(path_fd, O_RDONLY);
+	int fd = file->backend.is_read_only ? err : source_reopen(path_fd, O_RDONLY);
 
 	if (fd < 0)
 		return error_set(error, err,
@@ -87,7 +88,7 @@ static bool is_write_protected(int device_fd)
 }
 
 /* `path_fd` is O_PATH: to really open a FIFO or a tape just to look would hang, or worse. */
-static int open_existing(struct backing *backing, int path_fd, struct error *error)
+static int open_existing(struct file_backend *file, int path_fd, struct error *error)
 {
 	struct stat status;
 
@@ -97,19 +98,19 @@ static int open_existing(struct backing *backing, int path_fd, struct error *err
 		return -EINVAL;
 
 	bool is_device = S_ISBLK(status.st_mode);
-	bool is_read_only = backing->store.is_read_only;
+	bool is_read_only = file->backend.is_read_only;
 	int fd = source_reopen(path_fd,
 			       (is_read_only ? O_RDONLY : O_RDWR) | (is_device ? O_EXCL : 0));
 
 	if (fd == -EBUSY && is_device)
-		return device_explain_busy(backing->name, status.st_rdev, error);
+		return device_explain_busy(file->name, status.st_rdev, error);
 	if (fd < 0)
-		return explain_refusal(backing, path_fd, fd, error);
-	backing->fd = fd;
-	backing->medium = is_device ? MEDIUM_DEVICE : MEDIUM_FILE;
+		return explain_refusal(file, path_fd, fd, error);
+	file->fd = fd;
+	file->kind = is_device ? FILE_KIND_DEVICE : FILE_KIND_REGULAR;
 	if (is_device && !is_read_only && is_write_protected(fd))
-		return explain_refusal(backing, path_fd, -EROFS, error);
-	return source_lock(backing, error);
+		return explain_refusal(file, path_fd, -EROFS, error);
+	return source_lock(file, error);
 }
 
 static int sync_directory_of(const char *path)
@@ -140,33 +141,33 @@ static int explain_failed_creation(int err, struct error *error)
 		strerror(-err));
 }
 
-static int create(struct backing *backing, uint64_t size, struct error *error)
+static int create(struct file_backend *file, uint64_t size, struct error *error)
 {
-	if (backing->store.is_read_only)
+	if (file->backend.is_read_only)
 		return refuse_read_only_creation(error);
-	backing->fd = open(backing->name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-	if (backing->fd < 0 && errno == EEXIST)
+	file->fd = open(file->name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+	if (file->fd < 0 && errno == EEXIST)
 		return error_set(error, -EEXIST,
 				 "it is a link to nothing, or has only just appeared; check it");
-	if (backing->fd < 0)
+	if (file->fd < 0)
 		return explain_failed_creation(-errno, error);
 
-	int err = source_lock(backing, error);
+	int err = source_lock(file, error);
 
 	if (err < 0)
 		return err;
-	backing->store.was_created = true;
-	if (ftruncate(backing->fd, (off_t)size) != 0)
+	file->backend.was_created = true;
+	if (ftruncate(file->fd, (off_t)size) != 0)
 		return error_set(error, -errno,
 				 "it cannot be given a size of %s: %s; choose one that its file "
 				 "system allows (on hugetlbfs, whole huge pages)",
 				 size_text(size).text, strerror(errno));
-	err = fsync(backing->fd) == 0 ? sync_directory_of(backing->name) : -errno;
+	err = fsync(file->fd) == 0 ? sync_directory_of(file->name) : -errno;
 	if (err < 0)
 		return error_set(error, err,
 				 "the new file cannot be synced: %s; check its directory and disk",
 				 strerror(-err));
-	log_info("created %s, blank, of %s", backing->name, size_text(size).text);
+	log_info("created %s, blank, of %s", file->name, size_text(size).text);
 	return 0;
 }
 
@@ -186,77 +187,78 @@ static uint32_t discard_granularity(int device_fd)
 	return (uint32_t)strtoul(text, NULL, 10);
 }
 
-static void read_limits(struct backing *backing)
+static void read_limits(struct file_backend *file)
 {
-	struct block_limits *limits = &backing->store.limits;
+	struct block_limits *limits = &file->backend.limits;
 
-	if (backing->medium == MEDIUM_DEVICE) {
-		ioctl(backing->fd, BLKSSZGET, &limits->logical_block_size);
-		ioctl(backing->fd, BLKPBSZGET, &limits->physical_block_size);
-		ioctl(backing->fd, BLKIOMIN, &limits->minimum_io_size);
-		ioctl(backing->fd, BLKIOOPT, &limits->optimal_io_size);
-		limits->discard_granularity = discard_granularity(backing->fd);
+	if (file->kind == FILE_KIND_DEVICE) {
+		ioctl(file->fd, BLKSSZGET, &limits->logical_block_size);
+		ioctl(file->fd, BLKPBSZGET, &limits->physical_block_size);
+		ioctl(file->fd, BLKIOMIN, &limits->minimum_io_size);
+		ioctl(file->fd, BLKIOOPT, &limits->optimal_io_size);
+		limits->discard_granularity = discard_granularity(file->fd);
 	}
 	/* Only whole pages are trimmed. */
 	limits->discard_granularity = (uint32_t)max_u64(limits->discard_granularity, getpagesize());
 }
 
-static int examine(struct backing *backing, struct error *error)
+static int examine(struct file_backend *file, struct error *error)
 {
 	struct statfs file_system = {0};
 	uint64_t size = 0;
-	int err = size_measure(backing, &size);
+	int err = size_measure(file, &size);
 
-	if (err == 0 && backing->medium == MEDIUM_FILE)
-		err = errno_unless(fstatfs(backing->fd, &file_system) == 0);
+	if (err == 0 && file->kind == FILE_KIND_REGULAR)
+		err = errno_unless(fstatfs(file->fd, &file_system) == 0);
 	if (err < 0)
 		return error_set(error, err, "it cannot be examined: %s; check the kernel's log",
 				 strerror(-err));
-	backing->store.size = size;
-	read_limits(backing);
-	backing->file_system = (uint32_t)file_system.f_type;
-	if (backing->file_system == TMPFS_MAGIC)
-		backing->medium = MEDIUM_TMPFS;
-	if (backing->file_system == HUGETLBFS_MAGIC) {
-		backing->medium = MEDIUM_HUGETLBFS;
-		backing->page_bytes = (size_t)file_system.f_bsize;
+	file->backend.size = size;
+	read_limits(file);
+	file->file_system = (uint32_t)file_system.f_type;
+	if (file->file_system == TMPFS_MAGIC)
+		file->kind = FILE_KIND_TMPFS;
+	if (file->file_system == HUGETLBFS_MAGIC) {
+		file->kind = FILE_KIND_HUGETLBFS;
+		file->page_bytes = (size_t)file_system.f_bsize;
 	}
 	return 0;
 }
 
-static int open_path(struct backing *backing, const struct store_settings *settings,
+static int open_path(struct file_backend *file, const struct backend_settings *settings,
 		     struct error *error)
 {
 	int path_fd = open(settings->source, O_PATH | O_CLOEXEC);
 	int err;
 
 	if (path_fd >= 0)
-		err = open_existing(backing, path_fd, error);
+		err = open_existing(file, path_fd, error);
 	else if (errno == ENOENT && settings->size > 0 && !settings->must_exist)
-		err = create(backing, settings->size, error);
+		err = create(file, settings->size, error);
 	else
 		err = explain_bad_path(-errno, error);
 	if (err == -EBUSY && path_fd >= 0)
 		err = source_explain_holder(path_fd, error);
 	fd_close(&path_fd);
-	return err < 0 ? err : examine(backing, error);
+	return err < 0 ? err : examine(file, error);
 }
 
-int source_open(struct backing *backing, const struct store_settings *settings, struct error *error)
+int source_open(struct file_backend *file, const struct backend_settings *settings,
+		struct error *error)
 {
 	size_t prefix_length = strlen(MEMORY_PREFIX);
 	int err = strncmp(settings->source, MEMORY_PREFIX, prefix_length) == 0
-			  ? memory_open(backing, settings->source + prefix_length, error)
-			  : open_path(backing, settings, error);
+			  ? memory_open(file, settings->source + prefix_length, error)
+			  : open_path(file, settings, error);
 
-	if (err == 0 && settings->size > 0 && settings->size != backing->store.size)
+	if (err == 0 && settings->size > 0 && settings->size != file->backend.size)
 		log_warning("%s keeps its size of %s, since --size only creates a missing file; "
 			    "to grow it, use 'rdma-nbd-server resize'",
-			    backing->name, size_text(backing->store.size).text);
+			    file->name, size_text(file->backend.size).text);
 	return err;
 }
 
-static int check_creation(const struct store_settings *settings, struct error *error)
+static int check_creation(const struct backend_settings *settings, struct error *error)
 {
 	char copy[PATH_MAX];
 
@@ -268,7 +270,7 @@ static int check_creation(const struct store_settings *settings, struct error *e
 	return 0;
 }
 
-int source_check(const struct store_settings *settings, struct error *error)
+int source_check(const struct backend_settings *settings, struct error *error)
 {
 	struct stat status;
 	uint64_t size;

@@ -9,39 +9,39 @@
 #include "common/base/log.h"
 #include "server/backend/request.h"
 
-static int sync_in_turn(struct backing *backing, int (*sync_call)(int fd))
+static int sync_in_turn(struct file_backend *file, int (*sync_call)(int fd))
 {
-	if (backing_is_damaged(backing))
+	if (file_has_failed(file))
 		return -EIO;
 
-	int err = backing->store.is_read_only ? 0 : errno_unless(sync_call(backing->fd) == 0);
+	int err = file->backend.is_read_only ? 0 : errno_unless(sync_call(file->fd) == 0);
 
-	if (err < 0 && backing_damage(backing, STORE_SYNC_FAILED))
+	if (err < 0 && file_set_fatal_error(file, BACKEND_SYNC_FAILED))
 		log_error("cannot sync %s: %s, so acknowledged writes may be lost and all its I/O "
 			  "now fails; repair the disk, check the data, then export it again",
-			  backing->name, strerror(-err));
-	size_detect_shrink(backing);
-	return err == 0 && backing_is_damaged(backing) ? -EIO : err;
+			  file->name, strerror(-err));
+	size_detect_shrink(file);
+	return err == 0 && file_has_failed(file) ? -EIO : err;
 }
 
 /* The kernel reports a write-back error once, so a sync beside the failing one would succeed. */
-static int sync_alone(struct backing *backing, int (*sync_call)(int fd))
+static int sync_alone(struct file_backend *file, int (*sync_call)(int fd))
 {
-	pthread_mutex_lock(&backing->syncer.turn);
-	int err = sync_in_turn(backing, sync_call);
+	pthread_mutex_lock(&file->syncer.turn);
+	int err = sync_in_turn(file, sync_call);
 
-	pthread_mutex_unlock(&backing->syncer.turn);
+	pthread_mutex_unlock(&file->syncer.turn);
 	return err;
 }
 
-int sync_now(struct store *store)
+int sync_now(struct backend *backend)
 {
-	return sync_alone(backing_of(store), fdatasync);
+	return sync_alone(file_backend_of(backend), fdatasync);
 }
 
-int sync_with_times(struct store *store)
+int sync_with_times(struct backend *backend)
 {
-	return sync_alone(backing_of(store), fsync);
+	return sync_alone(file_backend_of(backend), fsync);
 }
 
 static void finish_follower(struct task *task)
@@ -74,17 +74,17 @@ static void choose_next_leader(struct syncer *syncer)
 static void sync_for_all_waiting(struct job *job)
 {
 	struct request *leader = container_of(job, struct request, job);
-	struct backing *backing = leader->disk->backing;
+	struct file_backend *file = leader->disk->file;
 	struct list followers;
 
 	list_init(&followers);
-	pthread_mutex_lock(&backing->syncer.lock);
-	list_splice(&followers, &backing->syncer.waiting);
-	pthread_mutex_unlock(&backing->syncer.lock);
+	pthread_mutex_lock(&file->syncer.lock);
+	list_splice(&followers, &file->syncer.waiting);
+	pthread_mutex_unlock(&file->syncer.lock);
 
-	leader->result = sync_now(&backing->store);
+	leader->result = sync_now(&file->backend);
 
-	choose_next_leader(&backing->syncer);
+	choose_next_leader(&file->syncer);
 	for (struct disk_op *op; (op = list_pop(&followers, struct disk_op, node)) != NULL;) {
 		request_of(op)->result = leader->result;
 		request_post(request_of(op), finish_follower);
@@ -101,7 +101,7 @@ static void lead(struct task *task)
 
 void sync_then_finish(struct request *request)
 {
-	struct syncer *syncer = &request->disk->backing->syncer;
+	struct syncer *syncer = &request->disk->file->syncer;
 
 	pthread_mutex_lock(&syncer->lock);
 	bool is_leader = !syncer->has_leader;

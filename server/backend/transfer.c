@@ -8,7 +8,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "server/backend/backing.h"
+#include "server/backend/file_backend.h"
 
 /* Asks for `length` bytes, but the file may end after `needed` of them. */
 static int read_at_least(int fd, uint8_t *data, uint64_t offset, size_t length, size_t needed)
@@ -38,11 +38,11 @@ static int write_all(int fd, const uint8_t *data, uint64_t offset, size_t length
 }
 
 /* hugetlbfs has no write(). When the kernel does the copy, a missing page is an error. */
-static int write_huge_pages(const struct backing *backing, const uint8_t *data, uint64_t offset,
+static int write_huge_pages(const struct file_backend *file, const uint8_t *data, uint64_t offset,
 			    size_t length)
 {
 	struct iovec from = {(void *)data, length};
-	struct iovec to = {backing->mapping.base + offset, length};
+	struct iovec to = {file->mapping.base + offset, length};
 	ssize_t count = process_vm_writev(getpid(), &from, 1, &to, 1, 0);
 
 	if (count < 0 && errno != EFAULT)
@@ -51,7 +51,7 @@ static int write_huge_pages(const struct backing *backing, const uint8_t *data, 
 }
 
 /* The next part of an O_DIRECT transfer. */
-struct piece {
+struct dio_segment {
 	bool is_bounced;
 	uint64_t start; /* of its first block */
 	size_t skip;    /* from there to the caller's bytes */
@@ -59,114 +59,116 @@ struct piece {
 	size_t span;    /* of all its blocks */
 };
 
-static struct piece next_piece(const struct backing *backing, const uint8_t *data, uint64_t offset,
-			       size_t length)
+static struct dio_segment next_segment(const struct file_backend *file, const uint8_t *data,
+				       uint64_t offset, size_t length)
 {
-	size_t block = backing->store.block_bytes;
-	struct piece piece = {.start = round_down(offset, block), .skip = offset % block};
+	size_t block = file->backend.block_bytes;
+	struct dio_segment segment = {.start = round_down(offset, block), .skip = offset % block};
 
-	piece.is_bounced =
-		piece.skip != 0 || length < block || (uintptr_t)data % backing->page_bytes != 0;
-	piece.length = piece.is_bounced ? min_u64(length, BOUNCE_BYTES - piece.skip)
-					: round_down(length, block);
-	piece.span = round_up(piece.skip + piece.length, block);
-	return piece;
+	segment.is_bounced =
+		segment.skip != 0 || length < block || (uintptr_t)data % file->page_bytes != 0;
+	segment.length = segment.is_bounced ? min_u64(length, BOUNCE_BYTES - segment.skip)
+					    : round_down(length, block);
+	segment.span = round_up(segment.skip + segment.length, block);
+	return segment;
 }
 
-static int read_direct(const struct backing *backing, uint8_t *data, uint64_t offset, size_t length,
-		       uint8_t *bounce)
+static int read_direct(const struct file_backend *file, uint8_t *data, uint64_t offset,
+		       size_t length, uint8_t *bounce)
 {
 	for (size_t done = 0; done < length;) {
-		struct piece piece = next_piece(backing, data + done, offset + done, length - done);
-		int err = read_at_least(backing->fd, piece.is_bounced ? bounce : data + done,
-					piece.start, piece.span, piece.skip + piece.length);
+		struct dio_segment segment =
+			next_segment(file, data + done, offset + done, length - done);
+		int err = read_at_least(file->fd, segment.is_bounced ? bounce : data + done,
+					segment.start, segment.span, segment.skip + segment.length);
 
 		if (err < 0)
 			return err;
-		if (piece.is_bounced)
-			memcpy(data + done, bounce + piece.skip, piece.length);
-		done += piece.length;
+		if (segment.is_bounced)
+			memcpy(data + done, bounce + segment.skip, segment.length);
+		done += segment.length;
 	}
 	return 0;
 }
 
-static int read_modify_write(const struct backing *backing, const struct piece *piece,
+static int read_modify_write(const struct file_backend *file, const struct dio_segment *segment,
 			     const uint8_t *data, uint8_t *bounce)
 {
-	size_t block = backing->store.block_bytes;
-	size_t last = piece->span - block;
-	bool keeps_start = piece->skip > 0;
-	bool keeps_end = piece->skip + piece->length < piece->span;
+	size_t block = file->backend.block_bytes;
+	size_t last = segment->span - block;
+	bool keeps_start = segment->skip > 0;
+	bool keeps_end = segment->skip + segment->length < segment->span;
 	int err = 0;
 
 	if (keeps_start)
-		err = read_at_least(backing->fd, bounce, piece->start, block, block);
+		err = read_at_least(file->fd, bounce, segment->start, block, block);
 	if (err == 0 && keeps_end && (last > 0 || !keeps_start))
-		err = read_at_least(backing->fd, bounce + last, piece->start + last, block, block);
+		err = read_at_least(file->fd, bounce + last, segment->start + last, block, block);
 	if (err < 0)
 		return err;
-	memcpy(bounce + piece->skip, data, piece->length);
-	return write_all(backing->fd, bounce, piece->start, piece->span);
+	memcpy(bounce + segment->skip, data, segment->length);
+	return write_all(file->fd, bounce, segment->start, segment->span);
 }
 
 /* A whole block would lengthen the file. No dirty page may stay to land on a later direct write. */
-static int write_tail(const struct backing *backing, const uint8_t *data, uint64_t offset,
+static int write_tail(const struct file_backend *file, const uint8_t *data, uint64_t offset,
 		      size_t length)
 {
-	int err = write_all(backing->tail_fd, data, offset, length);
+	int err = write_all(file->tail_fd, data, offset, length);
 
 	if (err == 0)
-		err = errno_unless(sync_file_range(backing->tail_fd, 0, 0,
-						   SYNC_FILE_RANGE_WRITE_AND_WAIT) == 0);
-	posix_fadvise(backing->tail_fd, 0, 0, POSIX_FADV_DONTNEED);
+		err = errno_unless(
+			sync_file_range(file->tail_fd, 0, 0, SYNC_FILE_RANGE_WRITE_AND_WAIT) == 0);
+	posix_fadvise(file->tail_fd, 0, 0, POSIX_FADV_DONTNEED);
 	return err;
 }
 
-uint64_t transfer_tail_offset(const struct backing *backing)
+uint64_t transfer_tail_offset(const struct file_backend *file)
 {
-	return round_down(atomic_load(&backing->store.size), backing->store.block_bytes);
+	return round_down(atomic_load(&file->backend.size), file->backend.block_bytes);
 }
 
-static int write_direct(const struct backing *backing, const uint8_t *data, uint64_t offset,
+static int write_direct(const struct file_backend *file, const uint8_t *data, uint64_t offset,
 			size_t length, uint8_t *bounce)
 {
-	size_t body = min_u64(length, max_u64(transfer_tail_offset(backing), offset) - offset);
+	size_t body = min_u64(length, max_u64(transfer_tail_offset(file), offset) - offset);
 
 	for (size_t done = 0; done < body;) {
-		struct piece piece = next_piece(backing, data + done, offset + done, body - done);
-		int err = piece.is_bounced
-				  ? read_modify_write(backing, &piece, data + done, bounce)
-				  : write_all(backing->fd, data + done, piece.start, piece.span);
+		struct dio_segment segment =
+			next_segment(file, data + done, offset + done, body - done);
+		int err = segment.is_bounced
+				  ? read_modify_write(file, &segment, data + done, bounce)
+				  : write_all(file->fd, data + done, segment.start, segment.span);
 
 		if (err < 0)
 			return err;
-		done += piece.length;
+		done += segment.length;
 	}
-	return body < length ? write_tail(backing, data + body, offset + body, length - body) : 0;
+	return body < length ? write_tail(file, data + body, offset + body, length - body) : 0;
 }
 
-int transfer_read(const struct backing *backing, uint8_t *data, uint64_t offset, size_t length,
+int transfer_read(const struct file_backend *file, uint8_t *data, uint64_t offset, size_t length,
 		  uint8_t *bounce)
 {
-	if (backing->medium == MEDIUM_MEMORY) {
-		memcpy(data, backing->mapping.base + offset, length);
+	if (file->kind == FILE_KIND_MEMORY) {
+		memcpy(data, file->mapping.base + offset, length);
 		return 0;
 	}
-	if (backing->store.is_direct)
-		return read_direct(backing, data, offset, length, bounce);
-	return read_at_least(backing->fd, data, offset, length, length);
+	if (file->backend.is_direct)
+		return read_direct(file, data, offset, length, bounce);
+	return read_at_least(file->fd, data, offset, length, length);
 }
 
-int transfer_write(const struct backing *backing, const uint8_t *data, uint64_t offset,
+int transfer_write(const struct file_backend *file, const uint8_t *data, uint64_t offset,
 		   size_t length, uint8_t *bounce)
 {
-	if (backing->medium == MEDIUM_MEMORY) {
-		memcpy(backing->mapping.base + offset, data, length);
+	if (file->kind == FILE_KIND_MEMORY) {
+		memcpy(file->mapping.base + offset, data, length);
 		return 0;
 	}
-	if (backing->medium == MEDIUM_HUGETLBFS)
-		return write_huge_pages(backing, data, offset, length);
-	if (backing->store.is_direct)
-		return write_direct(backing, data, offset, length, bounce);
-	return write_all(backing->fd, data, offset, length);
+	if (file->kind == FILE_KIND_HUGETLBFS)
+		return write_huge_pages(file, data, offset, length);
+	if (file->backend.is_direct)
+		return write_direct(file, data, offset, length, bounce);
+	return write_all(file->fd, data, offset, length);
 }

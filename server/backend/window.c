@@ -1,4 +1,4 @@
-/* Decides whether a store has a window for the one-sided path, and keeps its mapping. */
+/* Decides whether a backend has a window for the one-sided path, and keeps its mapping. */
 #include <linux/magic.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -6,7 +6,7 @@
 
 #include "common/base/quantity.h"
 #include "common/link/link.h"
-#include "server/backend/backing.h"
+#include "server/backend/file_backend.h"
 
 /* Room to grow in. It costs nothing, unless address space is rationed. */
 static uint64_t wanted_headroom(uint64_t size)
@@ -19,10 +19,10 @@ static uint64_t wanted_headroom(uint64_t size)
 	return min_u64(headroom, SIZE_MAX / 16);
 }
 
-static int reserve(struct backing *backing, uint64_t size, struct error *error)
+static int reserve(struct file_backend *file, uint64_t size, struct error *error)
 {
-	struct mapping *mapping = &backing->mapping;
-	size_t page = backing->page_bytes;
+	struct mapping *mapping = &file->mapping;
+	size_t page = file->page_bytes;
 
 	for (uint64_t headroom = wanted_headroom(size); size < SIZE_MAX / 2; headroom /= 4) {
 		size_t room = round_up(size + headroom, page);
@@ -41,13 +41,13 @@ static int reserve(struct backing *backing, uint64_t size, struct error *error)
 			 size_text(size).text);
 }
 
-int window_check_room(const struct backing *backing, uint64_t size, struct error *error)
+int window_check_room(const struct file_backend *file, uint64_t size, struct error *error)
 {
-	if (backing->mapping.base == NULL || size <= backing->mapping.room_bytes)
+	if (file->mapping.base == NULL || size <= file->mapping.room_bytes)
 		return 0;
 	return error_set(error, -ENOMEM,
 			 "its mapping has room for only %s; export it again at the new size",
-			 size_text(backing->mapping.room_bytes).text);
+			 size_text(file->mapping.room_bytes).text);
 }
 
 /* It is clients that order access to an export's contents, where ThreadSanitizer cannot see it. */
@@ -60,10 +60,10 @@ void AnnotateBenignRaceSized(const char *file, int line, const void *start, size
 #define ORDERED_BY_CLIENTS(start, size)
 #endif
 
-int window_extend(struct backing *backing, uint64_t size, struct error *error)
+int window_extend(struct file_backend *file, uint64_t size, struct error *error)
 {
-	struct mapping *mapping = &backing->mapping;
-	size_t end = round_up(size, backing->page_bytes);
+	struct mapping *mapping = &file->mapping;
+	size_t end = round_up(size, file->page_bytes);
 
 	if (mapping->base == NULL || end <= mapping->mapped_bytes)
 		return 0;
@@ -72,7 +72,7 @@ int window_extend(struct backing *backing, uint64_t size, struct error *error)
 	size_t length = end - mapping->mapped_bytes;
 
 	if (mmap(start, length, PROT_READ | (mapping->is_writable ? PROT_WRITE : 0),
-		 MAP_SHARED | MAP_FIXED | MAP_NORESERVE, backing->fd,
+		 MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file->fd,
 		 (off_t)mapping->mapped_bytes) == MAP_FAILED)
 		return error_set(error, -errno,
 				 "it cannot be mapped (%s); check 'ulimit -v' and vm.max_map_count",
@@ -85,93 +85,93 @@ int window_extend(struct backing *backing, uint64_t size, struct error *error)
 	return 0;
 }
 
-void window_close(struct backing *backing)
+void window_close(struct file_backend *file)
 {
-	pages_unmap(backing->mapping.base, backing->mapping.room_bytes);
-	backing->mapping = (struct mapping){0};
+	pages_unmap(file->mapping.base, file->mapping.room_bytes);
+	file->mapping = (struct mapping){0};
 }
 
-static int map(struct backing *backing, struct error *error)
+static int map(struct file_backend *file, struct error *error)
 {
-	if (backing->mapping.base != NULL)
+	if (file->mapping.base != NULL)
 		return 0;
 	/* Never for a disk: where a writable pin of one succeeds, fsync misses what it writes. */
-	backing->mapping.is_writable =
-		backing_is_in_memory(backing) && !backing->store.is_read_only;
+	file->mapping.is_writable = file_is_in_memory(file) && !file->backend.is_read_only;
 
-	int err = reserve(backing, backing->store.size, error);
+	int err = reserve(file, file->backend.size, error);
 
 	if (err == 0)
-		err = window_extend(backing, backing->store.size, error);
+		err = window_extend(file, file->backend.size, error);
 	if (err < 0)
-		window_close(backing);
+		window_close(file);
 	return err;
 }
 
-static int check_disk(const struct backing *backing, bool is_demanded, struct error *error)
+static int check_disk(const struct file_backend *file, bool is_demanded, struct error *error)
 {
 	uint64_t available = memory_available_bytes();
 
-	if (backing->medium == MEDIUM_FILE && backing->file_system != EXT4_SUPER_MAGIC &&
-	    backing->file_system != XFS_SUPER_MAGIC)
+	if (file->kind == FILE_KIND_REGULAR && file->file_system != EXT4_SUPER_MAGIC &&
+	    file->file_system != XFS_SUPER_MAGIC)
 		return error_set(error, -ENOTSUP,
 				 "its file system is not ext4, XFS, tmpfs or hugetlbfs; move it");
 	if (!is_demanded)
 		return error_set(error, -ENOTSUP, "a pin would hold all of it in RAM");
-	if (backing->store.size > available)
+	if (file->backend.size > available)
 		return error_set(error, -ENOMEM,
 				 "a pin would hold all its %s in RAM, and only %s is available; "
 				 "free some",
-				 size_text(backing->store.size).text, size_text(available).text);
+				 size_text(file->backend.size).text, size_text(available).text);
 	return 0;
 }
 
 /* A pin allocates every hole. Doing so here finds out in time whether there is room. */
-static int fill_holes(const struct backing *backing, bool is_demanded, struct error *error)
+static int fill_holes(const struct file_backend *file, bool is_demanded, struct error *error)
 {
-	uint64_t missing = memory_missing_bytes(backing, backing->store.size);
+	uint64_t missing = memory_missing_bytes(file, file->backend.size);
 
-	if (missing > 0 && (!is_demanded || backing->store.is_read_only))
+	if (missing > 0 && (!is_demanded || file->backend.is_read_only))
 		return error_set(error, -ENOTSUP,
 				 "it is sparse, and a pin would allocate all of it; do that first "
 				 "with 'fallocate -l'");
-	return missing > 0 ? memory_allocate(backing, backing->store.size, error) : 0;
+	return missing > 0 ? memory_allocate(file, file->backend.size, error) : 0;
 }
 
-static int prepare(struct backing *backing, const struct store_settings *settings,
+static int prepare(struct file_backend *file, const struct backend_settings *settings,
 		   struct error *error)
 {
 	bool is_demanded = settings->data_path == DATA_PATH_ONE_SIDED;
-	uint64_t size = backing->store.size;
-	int err = backing_is_in_memory(backing) ? 0 : check_disk(backing, is_demanded, error);
+	uint64_t size = file->backend.size;
+	int err = file_is_in_memory(file) ? 0 : check_disk(file, is_demanded, error);
 
 	if (err < 0)
 		return err;
 	if (size == 0)
 		return error_set(error, -EINVAL, "it is empty; give it a size");
-	if (round_up(size, backing->page_bytes) > settings->pinnable_bytes)
+	if (round_up(size, file->page_bytes) > settings->pinnable_bytes)
 		return error_set(error, -ENOMEM,
 				 "it needs %s pinned, and the memlock limit leaves %s; %s",
 				 size_text(size).text, size_text(settings->pinnable_bytes).text,
 				 MEMLOCK_ADVICE);
-	if (backing_is_in_memory(backing))
-		err = fill_holes(backing, is_demanded, error);
-	return err < 0 ? err : map(backing, error);
+	if (file_is_in_memory(file))
+		err = fill_holes(file, is_demanded, error);
+	return err < 0 ? err : map(file, error);
 }
 
-int window_open(struct backing *backing, const struct store_settings *settings, struct error *error)
+int window_open(struct file_backend *file, const struct backend_settings *settings,
+		struct error *error)
 {
-	struct store_window *window = &backing->store.window;
-	bool io_needs_mapping = backing->medium == MEDIUM_MEMORY ||
-				(backing->medium == MEDIUM_HUGETLBFS && !settings->is_read_only);
-	int err = io_needs_mapping ? map(backing, error) : 0;
+	struct backend_window *window = &file->backend.window;
+	bool io_needs_mapping = file->kind == FILE_KIND_MEMORY ||
+				(file->kind == FILE_KIND_HUGETLBFS && !settings->is_read_only);
+	int err = io_needs_mapping ? map(file, error) : 0;
 
 	if (err < 0 || settings->data_path == DATA_PATH_STAGED)
 		return err;
-	err = prepare(backing, settings, error);
+	err = prepare(file, settings, error);
 	if (err == 0) {
-		window->base = backing->mapping.base;
-		window->is_writable = backing->mapping.is_writable;
+		window->base = file->mapping.base;
+		window->is_writable = file->mapping.is_writable;
 	} else if (settings->data_path == DATA_PATH_ONE_SIDED) {
 		return error_set(error, err,
 				 "the one-sided path is not possible, as %s, or use --data-path "

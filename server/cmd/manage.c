@@ -100,7 +100,7 @@ static int run_add(const struct command *command, int argc, char **argv)
 	json_object *request = request_about(command, addition.settings.name);
 
 	json_object_object_add(request, "options", addition.options);
-	if (err == 0 && put_source(request, addition.settings.store.source, &error) == 0)
+	if (err == 0 && put_source(request, addition.settings.backend.source, &error) == 0)
 		return ask(&caller, request);
 	json_object_put(request);
 	return command_misused(command, &error);

@@ -41,7 +41,8 @@ static int check_not_lost(const struct config *config, const struct export_setti
 	struct state_directory state;
 	struct image_note note;
 
-	if (source_is_memory(settings->store.source) || access(settings->store.source, F_OK) == 0)
+	if (source_is_memory(settings->backend.source) ||
+	    access(settings->backend.source, F_OK) == 0)
 		return 0;
 	if (state_directory_init(&state, config->settings.service.state_dir, error) < 0 ||
 	    image_note_find(&state.state_store, settings, &note, error) < 0)
@@ -52,17 +53,17 @@ static int check_not_lost(const struct config *config, const struct export_setti
 /* It opens no source, since the server may be running. */
 static int check_source(const struct config *config, unsigned index, struct error *error)
 {
-	const struct store_settings *store = &config->exports[index].store;
+	const struct backend_settings *backend = &config->exports[index].backend;
 
 	if (check_not_lost(config, &config->exports[index], error) < 0)
 		return -EINVAL;
-	if (source_check(store, error) < 0)
-		return error_prefix(error, -EINVAL, "source %s", store->source);
+	if (source_check(backend, error) < 0)
+		return error_prefix(error, -EINVAL, "source %s", backend->source);
 	for (unsigned i = 0; i < index; i++) {
 		const struct export_settings *other = &config->exports[i];
 
-		if (!(store->is_read_only && other->store.is_read_only) &&
-		    is_same_file(store->source, other->store.source))
+		if (!(backend->is_read_only && other->backend.is_read_only) &&
+		    is_same_file(backend->source, other->backend.source))
 			return error_set(
 				error, -EINVAL,
 				"export '%s' has the same source; remove one, or make both "

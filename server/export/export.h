@@ -1,12 +1,12 @@
-/* An export: a named store, with its rules and its history. It lives on the main loop. */
+/* An export: a named backend, with its rules and its history. It lives on the main loop. */
 #pragma once
 
 #include <limits.h>
 
 #include "common/stats.h"
 #include "server/access.h"
-#include "server/backend/store.h"
-#include "server/export/history.h"
+#include "server/backend/backend.h"
+#include "server/export/export_state.h"
 
 struct server;
 
@@ -18,15 +18,15 @@ enum export_origin {
 
 struct export_settings {
 	const char *name;
-	struct store_settings store;
+	struct backend_settings backend;
 	unsigned writers;
 	struct access_rules access;
 	enum export_origin origin;
 };
 
-enum export_state {
+enum export_phase {
 	EXPORT_SERVING,
-	EXPORT_FINISHING, /* waits for its peers' requests in flight */
+	EXPORT_FINISHING, /* waits for its conns' requests in flight */
 	EXPORT_SYNCING,   /* waits for the sync that it will tell them of */
 	EXPORT_PARTING,   /* waits for them to leave */
 	EXPORT_CLOSING,   /* waits for the last sync and the clean mark */
@@ -46,7 +46,7 @@ struct export_activity {
 };
 
 struct export_place {
-	enum store_place kind;
+	enum backend_place kind;
 	struct error trouble; /* unless it is in place */
 };
 
@@ -62,25 +62,25 @@ struct export
 	char source[PATH_MAX];
 	bool dies_with_server; /* a memory export */
 	struct id instance;
-	struct store *store;
+	struct backend *backend;
 	enum data_path data_path; /* as asked for, like the next two */
-	enum store_cache cache;
+	enum backend_cache cache;
 	struct id given_id; /* a hash of --id */
-	bool is_read_only;  /* a reload can set it while the store stays open for writing */
+	bool is_read_only;  /* a reload can set it while the backend stays open for writing */
 	enum export_origin origin;
 	unsigned writers;
 	unsigned config_writers; /* what last took effect from the config file, or 0 */
 	struct access_rules access;
-	enum export_state state;
+	enum export_phase state;
 	uint64_t since; /* it last started, failed, became slow or quick, or began to close */
-	struct list peers;
+	struct list conns;
 	struct io_stats *stats; /* one for each worker */
 
 	/* Sessions that may not come back; the oldest is overwritten. */
 	struct id evicted[EXPORT_EVICTIONS_KEPT];
 	unsigned eviction_count;
 
-	struct history history;
+	struct export_state export_state;
 	struct state_file *file; /* NULL where no write outlives the server */
 	/* These count changes to the history: made, being saved, and durable. */
 	uint64_t version, saving_version, saved_version;
@@ -91,16 +91,16 @@ struct export
 	struct checkpoint saving_checkpoint, saved_checkpoint;
 	uint64_t branch_version; /* in which this instance's branch began; 0 until then */
 
-	struct timer patrol;
-	struct export_job upkeep; /* size checks, syncs, and a look at the source's path */
+	struct timer health_timer;
+	struct export_job health_job; /* size checks, syncs, and a look at the source's path */
 	bool wants_sync, is_syncing;
 	struct export_activity checkpointed; /* as of the last checkpoint */
 	uint64_t next_checkpoint_time;
 	bool is_checkpointing, is_stamping;
-	struct store_stamp found_stamp; /* the upkeep job's, like found_place */
+	struct backend_stamp found_stamp; /* the health job's, like found_place */
 	struct export_place found_place, place;
 	uint64_t known_size;
-	bool is_damage_known;
+	bool is_fatal_error_known;
 	bool is_slow;
 
 	unsigned hold_count; /* outside work that needs it open; review it after each */
@@ -109,9 +109,9 @@ struct export
 	void *retired_context;
 };
 
-/* Blocks. Takes the store, even on failure, and makes its history durable before any write. */
-int export_open(struct server *server, const struct export_settings *settings, struct store *store,
-		struct export **opened, struct error *error);
+/* Blocks. Takes the backend, even on failure, and makes its history durable before any write. */
+int export_open(struct server *server, const struct export_settings *settings,
+		struct backend *backend, struct export **opened, struct error *error);
 /* Puts an opened export into service. */
 void export_start(struct export *export);
 
@@ -120,15 +120,15 @@ void export_retire(struct export *export,
 		   void (*retired)(void *context, int result, const struct error *error),
 		   void *context);
 
-/* Soon, moves on whatever waits for a peer, the history or the store. */
+/* Soon, moves on whatever waits for a conn, the history or the backend. */
 void export_review(struct export *export);
 void export_sync_soon(struct export *export);
 
 /* Ends a session for good, and frees its lease. False if there is no such session. */
 bool export_evict(struct export *export, const struct id *session);
 
-/* For an export whose store is damaged. Gives -ESTALE. */
-int export_explain_damage(const struct export *export, struct error *error);
+/* For an export whose backend is damaged. Gives -ESTALE. */
+int export_explain_fatal_error(const struct export *export, struct error *error);
 
 /* Whether this session may be served now; the error is fit to send to it. */
 int export_check_serving(const struct export *export, const struct id *session,
@@ -143,12 +143,12 @@ void export_locate(const struct export *export, struct export_place *place);
 /* state_file.c */
 
 /* Blocks. Loads the history, and saves it as that of a running server. */
-int export_open_history(struct export *export, struct error *error);
+int export_load_state(struct export *export, struct error *error);
 /* For each change to the history. It is durable once `saved_version` has reached `version`. */
-void export_save_history(struct export *export);
+void export_save_state(struct export *export);
 /* Saves again if the last save failed, or the state file does not look sound. */
 void export_check_state_file(struct export *export);
-/* Peers hear of it once it is durable. */
+/* Conns hear of it once it is durable. */
 void export_add_checkpoint(struct export *export);
 
 /* users.c */

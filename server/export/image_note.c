@@ -13,16 +13,16 @@ static int open_note(const struct state_store *state_store, const char *source, 
 int image_note_find(const struct state_store *state_store, const struct export_settings *settings,
 		    struct image_note *note, struct error *error)
 {
-	const struct store_settings *store = &settings->store;
+	const struct backend_settings *backend = &settings->backend;
 	struct state_file *file;
 
 	*note = (struct image_note){0};
-	note->is_wanted = settings->origin == EXPORT_FROM_CONFIG && store->size > 0 &&
-			  !store->is_read_only && !source_is_memory(store->source);
+	note->is_wanted = settings->origin == EXPORT_FROM_CONFIG && backend->size > 0 &&
+			  !backend->is_read_only && !source_is_memory(backend->source);
 	if (!note->is_wanted)
 		return 0;
 
-	int err = open_note(state_store, store->source, 0, &file, error);
+	int err = open_note(state_store, backend->source, 0, &file, error);
 
 	if (err < 0)
 		return err == -ENOENT ? 0 : err;
@@ -30,7 +30,7 @@ int image_note_find(const struct state_store *state_store, const struct export_s
 	error_set(&note->loss, -ENOENT,
 		  "%.250s has existed and is gone, so no blank image takes its place; mount or "
 		  "restore it, or, to start afresh with a blank one, remove %.250s",
-		  store->source, file->place);
+		  backend->source, file->place);
 	file->close(file, false);
 	return 0;
 }

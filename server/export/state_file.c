@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "server/session/peer.h"
+#include "server/session/conn.h"
 
 /* Saving. */
 
@@ -19,8 +19,8 @@ static void save_done(struct job *job);
 static void start_save(struct export *export)
 {
 	export->saving_version = export->version;
-	export->saving_checkpoint = history_latest(&export->history);
-	export->saving_fields = history_fields(&export->history);
+	export->saving_checkpoint = export_state_latest(&export->export_state);
+	export->saving_fields = export_state_fields(&export->export_state);
 	export_run_job(export, &export->save, save_work, save_done);
 }
 
@@ -29,10 +29,10 @@ static void announce_checkpoint(struct export *export)
 	struct wire_checkpoint_message message = {wire_header(WIRE_CHECKPOINT, 0),
 						  checkpoint_to_wire(&export->saved_checkpoint)};
 
-	list_for_each(peer, &export->peers, struct peer, export_node)
-		if ((peer->state == PEER_OPEN || peer->state == PEER_FINISHING) &&
-		    (peer->grant.features & WIRE_FEATURE_CHECKPOINTS))
-			ctrl_msg_send(&peer->msgs, &message, sizeof(message));
+	list_for_each(conn, &export->conns, struct conn, export_node)
+		if ((conn->state == CONN_OPEN || conn->state == CONN_FINISHING) &&
+		    (conn->resources.features & WIRE_FEATURE_CHECKPOINTS))
+			ctrl_msg_send(&conn->msgs, &message, sizeof(message));
 }
 
 static void on_saved(struct export *export)
@@ -53,9 +53,9 @@ static void on_save_failed(struct export *export, const struct error *error)
 		log_limited(LOG_LEVEL_ERROR, "%s: no new writer can connect: %s", export->name,
 			    error->text);
 	export->state_trouble = *error;
-	list_for_each(peer, &export->peers, struct peer, export_node)
-		if (peer->state == PEER_ADMITTED && peer->history_version > export->saved_version)
-			peer_dismiss(peer, -EAGAIN, error);
+	list_for_each(conn, &export->conns, struct conn, export_node)
+		if (conn->state == CONN_ADMITTED && conn->state_version > export->saved_version)
+			conn_dismiss(conn, -EAGAIN, error);
 }
 
 static void save_done(struct job *job)
@@ -72,7 +72,7 @@ static void save_done(struct job *job)
 	export_review(export);
 }
 
-void export_save_history(struct export *export)
+void export_save_state(struct export *export)
 {
 	if (export->file == NULL)
 		return;
@@ -85,8 +85,8 @@ void export_add_checkpoint(struct export *export)
 {
 	if (export->file == NULL)
 		return;
-	history_advance(&export->history, &export->instance);
-	export_save_history(export);
+	export_state_advance(&export->export_state, &export->instance);
+	export_save_state(export);
 	if (export->branch_version == 0)
 		export->branch_version = export->version;
 }
@@ -106,7 +106,7 @@ static void look_done(struct job *job)
 
 	export->save.is_running = false;
 	if (!export->state_looks_sound || export->version != export->saving_version)
-		export_save_history(export);
+		export_save_state(export);
 	export_review(export);
 }
 
@@ -124,20 +124,22 @@ void export_check_state_file(struct export *export)
 /* Opening. */
 
 /* Growth sets the time too, so it hides any write. */
-static bool was_written(const struct store_stamp *left, const struct store_stamp *found)
+static bool was_written(const struct backend_stamp *left, const struct backend_stamp *found)
 {
 	return left->modified != 0 && found->modified != 0 && found->size == left->size &&
 	       found->modified != left->modified;
 }
 
 /* NULL if the source is as the history left it, as far as that shows. */
-static const char *describe_change(const struct history *history, const struct store *store)
+static const char *describe_change(const struct export_state *export_state,
+				   const struct backend *backend)
 {
-	if (store->was_created)
+	if (backend->was_created)
 		return "was missing, and is now a new, empty file";
-	if (store->first_stamp.modified != 0 && store->first_stamp.modified < history->synced_time)
+	if (backend->first_stamp.modified != 0 &&
+	    backend->first_stamp.modified < export_state->synced_time)
 		return "is older than when it was last exported, like a snapshot";
-	if (was_written(&history->stamp, &store->first_stamp))
+	if (was_written(&export_state->stamp, &backend->first_stamp))
 		return "was written to while it was not exported";
 	return NULL;
 }
@@ -145,29 +147,29 @@ static const char *describe_change(const struct history *history, const struct s
 /* No lock keeps other programs off a source while it is not exported. */
 static void notice_change(struct export *export)
 {
-	struct history *history = &export->history;
-	const char *change = describe_change(history, export->store);
+	struct export_state *export_state = &export->export_state;
+	const char *change = describe_change(export_state, export->backend);
 
-	history->stamp = (struct store_stamp){0};
+	export_state->stamp = (struct backend_stamp){0};
 	if (change == NULL)
 		return;
-	if (history->writers.count > 0)
+	if (export_state->writers.count > 0)
 		log_warning("%s: %s %s, so its waiting writers cannot resume; check that it is the "
 			    "right file, then attach them afresh",
 			    export->name, export->source, change);
-	else if (history->branch_count > 0)
+	else if (export_state->branch_count > 0)
 		log_info("%s: %s %s", export->name, export->source, change);
-	history->writers.count = 0;
-	history->branch_count = 0;
-	history->synced_time = 0;
+	export_state->writers.count = 0;
+	export_state->branch_count = 0;
+	export_state->synced_time = 0;
 }
 
-int export_open_history(struct export *export, struct error *error)
+int export_load_state(struct export *export, struct error *error)
 {
 	const struct server_world *world = &export->server->world;
 	char name[64];
 
-	text_format(name, sizeof(name), "export-%s", id_text(&export->store->id).text);
+	text_format(name, sizeof(name), "export-%s", id_text(&export->backend->id).text);
 
 	int err = world->state_store->open(world->state_store, name, STATE_FILE_CREATE,
 					   &export->file, error);
@@ -177,10 +179,10 @@ int export_open_history(struct export *export, struct error *error)
 				 "another running export has the same identity; give each its own "
 				 "--id");
 	if (err == 0)
-		err = history_load(&export->history, export->file, &world->boot, error);
+		err = export_state_load(&export->export_state, export->file, &world->boot, error);
 	if (err < 0)
 		return err;
 	notice_change(export);
-	export->saved_checkpoint = history_latest(&export->history);
-	return state_json_save(export->file, history_fields(&export->history), error);
+	export->saved_checkpoint = export_state_latest(&export->export_state);
+	return state_json_save(export->file, export_state_fields(&export->export_state), error);
 }

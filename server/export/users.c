@@ -1,6 +1,6 @@
 /* Who uses an export, and how many may write to it. */
 #include "common/base/log.h"
-#include "server/session/peer.h"
+#include "server/session/conn.h"
 
 static bool is_held(const struct export *export, const struct lease *lease)
 {
@@ -9,11 +9,11 @@ static bool is_held(const struct export *export, const struct lease *lease)
 
 const char *export_any_user(const struct export *export)
 {
-	const struct lease_table *writers = &export->history.writers;
+	const struct lease_table *writers = &export->export_state.writers;
 
-	list_for_each(peer, &export->peers, struct peer, export_node)
-		if (peer->state < PEER_PARTING)
-			return peer_name(peer);
+	list_for_each(conn, &export->conns, struct conn, export_node)
+		if (conn->state < CONN_PARTING)
+			return conn_name(conn);
 	for (unsigned i = 0; i < writers->count; i++)
 		if (is_held(export, &writers->leases[i]))
 			return writers->leases[i].claim.holder;
@@ -22,15 +22,15 @@ const char *export_any_user(const struct export *export)
 
 bool export_has_session(const struct export *export, const struct id *session)
 {
-	list_for_each(peer, &export->peers, struct peer, export_node)
-		if (id_equal(&peer->claim.session, session))
+	list_for_each(conn, &export->conns, struct conn, export_node)
+		if (id_equal(&conn->claim.session, session))
 			return true;
 	return false;
 }
 
 int export_set_writers(struct export *export, unsigned limit, struct error *error)
 {
-	struct lease_table *writers = &export->history.writers;
+	struct lease_table *writers = &export->export_state.writers;
 	unsigned held_count = 0;
 
 	for (unsigned i = 0; i < writers->count; i++)
@@ -45,7 +45,7 @@ int export_set_writers(struct export *export, unsigned limit, struct error *erro
 	for (unsigned i = writers->count; i-- > 0 && writers->count > limit;) {
 		if (!is_held(export, &writers->leases[i])) {
 			lease_remove(writers, &writers->leases[i]);
-			export_save_history(export);
+			export_save_state(export);
 		}
 	}
 	if (limit != export->writers)

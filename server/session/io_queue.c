@@ -7,7 +7,7 @@
 
 enum request_state {      /* who may touch the request's part of the staging area */
 	REQUEST_IDLE,     /* the client */
-	REQUEST_ON_DISK,  /* the store, until done(), even after the link has gone */
+	REQUEST_ON_DISK,  /* the backend, until done(), even after the link has gone */
 	REQUEST_ANSWERED, /* the I/O queue, which waits for room to reply */
 };
 
@@ -83,12 +83,13 @@ static void answer(struct request *request, enum wire_status status)
 
 static enum wire_status status_of(struct io_queue *io_queue, int result)
 {
-	enum store_damage damage = result < 0 ? io_queue->setup.store->damage : STORE_INTACT;
+	enum backend_fatal_error fatal_error =
+		result < 0 ? io_queue->setup.backend->fatal_error : BACKEND_OK;
 
-	if (damage == STORE_INTACT)
+	if (fatal_error == BACKEND_OK)
 		return wire_status_of(result);
 	loop_post(io_queue->setup.main_loop, &io_queue->changed);
-	return damage == STORE_SHRUNK ? WIRE_SHRUNK : WIRE_SYNC_FAILED;
+	return fatal_error == BACKEND_SHRUNK ? WIRE_SHRUNK : WIRE_SYNC_FAILED;
 }
 
 static void on_disk_done(struct disk_op *op, int result)
@@ -180,7 +181,7 @@ static void pump(struct task *task)
 	if (io_queue->state == IO_QUEUE_FINISHING && !atomic_exchange(&io_queue->is_quiet, true))
 		loop_post(io_queue->setup.main_loop, &io_queue->changed);
 	if (io_queue->state == IO_QUEUE_STOPPING) {
-		io_queue->setup.store->ops->close_disk(io_queue->disk);
+		io_queue->setup.backend->ops->close_disk(io_queue->disk);
 		loop_post(io_queue->setup.main_loop, &io_queue->stopped);
 	}
 }
@@ -203,7 +204,7 @@ static enum wire_status check_command(const struct io_queue *io_queue, const str
 		return op->offset == 0 && op->length == 0 ? WIRE_OK : WIRE_INVALID;
 	if (op->length == 0)
 		return WIRE_INVALID;
-	if (!range_fits(op->offset, op->length, io_queue->setup.store->size))
+	if (!range_fits(op->offset, op->length, io_queue->setup.backend->size))
 		return op->command == DISK_WRITE || op->command == DISK_ZERO ? WIRE_NO_SPACE
 									     : WIRE_INVALID;
 	return WIRE_OK;
@@ -317,8 +318,8 @@ static void on_start(struct task *task)
 	};
 	struct io_queue *io_queue = container_of(task, struct io_queue, start);
 
-	io_queue->disk = io_queue->setup.store->ops->open_disk(io_queue->setup.store,
-							       io_queue->setup.worker);
+	io_queue->disk = io_queue->setup.backend->ops->open_disk(io_queue->setup.backend,
+								 io_queue->setup.worker);
 	link_start(io_queue->setup.link, io_queue->setup.worker, &user, io_queue);
 }
 

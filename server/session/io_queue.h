@@ -4,16 +4,16 @@
 
 #include "common/stats.h"
 #include "common/wire/wire.h"
-#include "server/backend/store.h"
+#include "server/backend/backend.h"
 
 struct io_queue;
 
 /* Called on the main loop. */
 struct io_queue_events {
 	void (*broken)(void *context, int code, const struct error *error);
-	/* The store is damaged, or the I/O queue has become quiet. */
+	/* The backend is damaged, or the I/O queue has become quiet. */
 	void (*changed)(void *context);
-	/* Last. It is done with the link, the staging area and the store, and is freed on return.
+	/* Last. It is done with the link, the staging area and the backend, and is freed on return.
 	 */
 	void (*stopped)(void *context, struct io_queue *io_queue);
 };
@@ -21,7 +21,7 @@ struct io_queue_events {
 struct io_queue_setup {
 	struct loop *main_loop, *worker;
 	struct link *link;
-	struct store *store;
+	struct backend *backend;
 	uint8_t *staging;
 	size_t staging_bytes;
 	const struct link_mr *staging_mr;

@@ -1,130 +1,131 @@
 /*
- * Admits peers to an export, and keeps old writes from landing on new ones: a peer is answered only
+ * Admits conns to an export, and keeps old writes from landing on new ones: a conn is answered only
  * once those that it replaces, or asks to have fenced, have finished all their disk I/O and gone.
  */
 #include <string.h>
 
 #include "common/base/log.h"
-#include "server/session/peer.h"
+#include "server/session/conn.h"
 
-static bool same_session(const struct peer *a, const struct peer *b)
+static bool same_session(const struct conn *a, const struct conn *b)
 {
 	return id_equal(&a->claim.session, &b->claim.session);
 }
 
-static struct lease *lease_of(const struct peer *peer)
+static struct lease *lease_of(const struct conn *conn)
 {
-	return peer->is_writer ? lease_find(&peer->export->history.writers, &peer->claim) : NULL;
+	return conn->is_writer ? lease_find(&conn->export->export_state.writers, &conn->claim)
+			       : NULL;
 }
 
-static bool replaces(const struct peer *peer, const struct peer *other)
+static bool replaces(const struct conn *conn, const struct conn *other)
 {
-	if (same_session(peer, other))
-		return other->path == peer->path && other->generation < peer->generation;
-	if (!peer->is_writer || !other->is_writer)
+	if (same_session(conn, other))
+		return other->path == conn->path && other->generation < conn->generation;
+	if (!conn->is_writer || !other->is_writer)
 		return false;
 
 	const struct lease *lease = lease_of(other);
 
-	return lease == NULL || lease->displaced_by == peer->claim.epoch;
+	return lease == NULL || lease->displaced_by == conn->claim.epoch;
 }
 
 /* True once none is left. */
-static bool close_replaced_peers(struct peer *peer)
+static bool close_replaced_conns(struct conn *conn)
 {
 	bool are_gone = true;
 
-	list_for_each(other, &peer->export->peers, struct peer, export_node) {
-		if (!replaces(peer, other))
+	list_for_each(other, &conn->export->conns, struct conn, export_node) {
+		if (!replaces(conn, other))
 			continue;
-		if (other->state < PEER_PARTING && !same_session(peer, other))
-			log_info("%s: %s takes over from %s", peer->export->name, peer_name(peer),
-				 peer_name(other));
-		peer_close(other);
+		if (other->state < CONN_PARTING && !same_session(conn, other))
+			log_info("%s: %s takes over from %s", conn->export->name, conn_name(conn),
+				 conn_name(other));
+		conn_close(other);
 		are_gone = false;
 	}
 	return are_gone;
 }
 
 /* True once it is gone. */
-static bool close_generation(struct peer *peer, uint64_t generation)
+static bool close_generation(struct conn *conn, uint64_t generation)
 {
-	list_for_each(other, &peer->export->peers, struct peer, export_node) {
-		if (same_session(peer, other) && other->generation == generation) {
-			peer_close(other);
+	list_for_each(other, &conn->export->conns, struct conn, export_node) {
+		if (same_session(conn, other) && other->generation == generation) {
+			conn_close(other);
 			return false;
 		}
 	}
 	return true;
 }
 
-static void answer_fences(struct peer *peer)
+static void answer_fences(struct conn *conn)
 {
-	for (unsigned i = peer->fence_count; i-- > 0;) {
-		if (close_generation(peer, peer->fences[i])) {
-			ctrl_msg_send_number(&peer->msgs, WIRE_FENCED, peer->fences[i]);
-			peer->fences[i] = peer->fences[--peer->fence_count];
+	for (unsigned i = conn->fence_count; i-- > 0;) {
+		if (close_generation(conn, conn->fences[i])) {
+			ctrl_msg_send_number(&conn->msgs, WIRE_FENCED, conn->fences[i]);
+			conn->fences[i] = conn->fences[--conn->fence_count];
 		}
 	}
 }
 
-void session_review(struct peer *peer)
+void session_review(struct conn *conn)
 {
-	bool has_lost_lease = peer->is_writer && lease_of(peer) == NULL;
+	bool has_lost_lease = conn->is_writer && lease_of(conn) == NULL;
 
-	if (peer->state == PEER_ADMITTED && has_lost_lease)
-		peer_close(peer);
+	if (conn->state == CONN_ADMITTED && has_lost_lease)
+		conn_close(conn);
 	/* Durable first: a takeover that cannot be saved must not disturb anybody. */
-	if (peer->state == PEER_ADMITTED && peer->export->saved_version >= peer->history_version &&
-	    close_replaced_peers(peer))
-		grant_issue(peer);
-	if (peer->state < PEER_PARTING)
-		answer_fences(peer);
+	if (conn->state == CONN_ADMITTED && conn->export->saved_version >= conn->state_version &&
+	    close_replaced_conns(conn))
+		conn_resources_issue(conn);
+	if (conn->state < CONN_PARTING)
+		answer_fences(conn);
 }
 
-bool session_confirm(struct peer *peer)
+bool session_confirm(struct conn *conn)
 {
-	struct lease *lease = lease_of(peer);
+	struct lease *lease = lease_of(conn);
 
 	if (lease != NULL)
-		lease_confirm(&peer->export->history.writers, lease);
-	return lease != NULL || !peer->is_writer;
+		lease_confirm(&conn->export->export_state.writers, lease);
+	return lease != NULL || !conn->is_writer;
 }
 
-int session_fence(struct peer *peer, const void *message, size_t size, struct error *error)
+int session_fence(struct conn *conn, const void *message, size_t size, struct error *error)
 {
 	const struct wire_number *fence = message;
 
-	if (peer->fence_count == PEER_FENCES_MAX)
+	if (conn->fence_count == CONN_FENCES_MAX)
 		return wire_violation(error, "too many fences at once");
-	peer->fences[peer->fence_count++] = from_le64(fence->value);
-	export_review(peer->export);
+	conn->fences[conn->fence_count++] = from_le64(fence->value);
+	export_review(conn->export);
 	return 0;
 }
 
-struct peer *session_next(struct export *export, const struct peer *previous)
+struct conn *session_next(struct export *export, const struct conn *previous)
 {
-	const struct list *node = previous != NULL ? &previous->export_node : &export->peers;
+	const struct list *node = previous != NULL ? &previous->export_node : &export->conns;
 
-	for (struct peer *peer;
-	     (peer = list_after(&export->peers, node, struct peer, export_node)) != NULL;
-	     node = &peer->export_node)
-		if (peer->state < PEER_PARTING &&
-		    (previous == NULL || !same_session(peer, previous)))
-			return peer;
+	for (struct conn *conn;
+	     (conn = list_after(&export->conns, node, struct conn, export_node)) != NULL;
+	     node = &conn->export_node)
+		if (conn->state < CONN_PARTING &&
+		    (previous == NULL || !same_session(conn, previous)))
+			return conn;
 	return NULL;
 }
 
-/* A session's peers lie together, so that one pass finds every session. */
-static void join_export(struct peer *peer, struct export *export)
+/* A session's conns lie together, so that one pass finds every session. */
+static void join_export(struct conn *conn, struct export *export)
 {
-	struct list *place = export->peers.prev;
+	struct list *place = export->conns.prev;
 
-	list_for_each(other, &export->peers, struct peer, export_node)
-		if (same_session(peer, other))
+	list_for_each(other, &export->conns, struct conn, export_node)
+		if (same_session(conn, other))
 			place = &other->export_node;
-	peer->export = export;
-	list_insert_after(place, &peer->export_node);
+	conn->export = export;
+	list_insert_after(place, &conn->export_node);
 }
 
 static unsigned count_sessions(struct server *server)
@@ -132,23 +133,23 @@ static unsigned count_sessions(struct server *server)
 	unsigned count = 0;
 
 	list_for_each(export, &server->exports, struct export, node)
-		for (struct peer *peer = NULL; (peer = session_next(export, peer)) != NULL;)
+		for (struct conn *conn = NULL; (conn = session_next(export, conn)) != NULL;)
 			count++;
 	return count;
 }
 
 /* A client that comes back, or restarts, takes its own place and needs no other. */
-static int check_client_limit(const struct peer *peer, const struct export *export,
+static int check_client_limit(const struct conn *conn, const struct export *export,
 			      struct error *error)
 {
-	unsigned limit = peer->server->settings.max_clients;
+	unsigned limit = conn->server->settings.max_clients;
 
-	list_for_each(other, &export->peers, struct peer, export_node)
-		if (same_session(peer, other) ||
-		    (peer->is_writer && other->is_writer &&
-		     id_equal(&peer->claim.token, &other->claim.token)))
+	list_for_each(other, &export->conns, struct conn, export_node)
+		if (same_session(conn, other) ||
+		    (conn->is_writer && other->is_writer &&
+		     id_equal(&conn->claim.token, &other->claim.token)))
 			return 0;
-	if (count_sessions(peer->server) < limit)
+	if (count_sessions(conn->server) < limit)
 		return 0;
 	return error_set_reason(error, REASON_TOO_MANY_CLIENTS,
 				"the server is at its limit of %u clients; stop one, or raise its "
@@ -156,51 +157,51 @@ static int check_client_limit(const struct peer *peer, const struct export *expo
 				limit);
 }
 
-static int check_generation(const struct peer *peer, const struct export *export,
+static int check_generation(const struct conn *conn, const struct export *export,
 			    struct error *error)
 {
-	if (peer->path >= WIRE_PATHS_MAX || !id_is_set(&peer->claim.session))
+	if (conn->path >= WIRE_PATHS_MAX || !id_is_set(&conn->claim.session))
 		return wire_violation(error, "an OPEN for no valid session or path");
-	list_for_each(other, &export->peers, struct peer, export_node)
-		if (same_session(peer, other) &&
-		    (other->generation == peer->generation ||
-		     (other->path == peer->path && other->generation > peer->generation)))
+	list_for_each(other, &export->conns, struct conn, export_node)
+		if (same_session(conn, other) &&
+		    (other->generation == conn->generation ||
+		     (other->path == conn->path && other->generation > conn->generation)))
 			return error_set_reason(
 				error, REASON_REPLACED,
 				"a later connection has replaced this one; use that");
 	return 0;
 }
 
-/* A session's id lets a peer fence and close the others, and is no secret: `status` shows it. */
-static int check_session_owner(const struct peer *peer, const struct export *export,
+/* A session's id lets a conn fence and close the others, and is no secret: `status` shows it. */
+static int check_session_owner(const struct conn *conn, const struct export *export,
 			       struct error *error)
 {
-	list_for_each(other, &export->peers, struct peer, export_node)
-		if (same_session(peer, other) && (strcmp(other->identity, peer->identity) != 0 ||
-						  other->is_writer != peer->is_writer))
+	list_for_each(other, &export->conns, struct conn, export_node)
+		if (same_session(conn, other) && (strcmp(other->identity, conn->identity) != 0 ||
+						  other->is_writer != conn->is_writer))
 			return error_set_reason(
 				error, REASON_NOT_ALLOWED,
 				"that session belongs to another client; start a new one");
 	return 0;
 }
 
-static int check_access(const struct peer *peer, const struct export *export, struct error *error)
+static int check_access(const struct conn *conn, const struct export *export, struct error *error)
 {
-	if (visit_grade(peer, export) >= (peer->is_writer ? ACCESS_WRITE : ACCESS_READ))
+	if (conn_access_grade(conn, export) >= (conn->is_writer ? ACCESS_WRITE : ACCESS_READ))
 		return 0;
 	return error_set_reason(
 		error, REASON_NOT_ALLOWED,
 		"this client may not %s '%s'; check the server's --read-only and --allow",
-		peer->is_writer ? "write to" : "open", export->name);
+		conn->is_writer ? "write to" : "open", export->name);
 }
 
 /* An export that is read-only or in memory keeps no history to hold the client's against. */
-static int check_history(const struct peer *peer, struct export *export,
-			 const struct wire_open *open, size_t size, struct error *error)
+static int check_checkpoint(const struct conn *conn, struct export *export,
+			    const struct wire_open *open, size_t size, struct error *error)
 {
 	struct wire_checkpoint shown;
 
-	if (!(peer->grant.features & WIRE_FEATURE_CHECKPOINTS))
+	if (!(conn->resources.features & WIRE_FEATURE_CHECKPOINTS))
 		return 0;
 	if (size < sizeof(*open) + sizeof(shown))
 		return wire_violation(error, "an OPEN that lacks its checkpoint");
@@ -208,11 +209,11 @@ static int check_history(const struct peer *peer, struct export *export,
 
 	struct checkpoint seen = checkpoint_from_wire(&shown);
 
-	if (export->file == NULL || history_includes(&export->history, &seen))
+	if (export->file == NULL || export_state_includes(&export->export_state, &seen))
 		return 0;
 	/* The lease may know a more exact cause. */
-	if (peer->is_writer &&
-	    lease_check_resume(&export->history.writers, &peer->claim, error) < 0)
+	if (conn->is_writer &&
+	    lease_check_resume(&export->export_state.writers, &conn->claim, error) < 0)
 		return -ESTALE;
 	return error_set_reason(
 		error, REASON_STALE_HISTORY,
@@ -221,32 +222,32 @@ static int check_history(const struct peer *peer, struct export *export,
 		"which image the server has, then unmount and attach afresh");
 }
 
-static int take_lease(struct peer *peer, struct export *export, bool is_takeover,
+static int take_lease(struct conn *conn, struct export *export, bool is_takeover,
 		      struct error *error)
 {
-	struct lease_table *writers = &export->history.writers;
-	struct lease_terms terms = {export->writers, is_takeover, loop_now(peer->msgs.main_loop)};
-	const struct lease *held = lease_find(writers, &peer->claim);
-	bool is_on_record = held != NULL && held->claim.duration == peer->claim.duration;
-	int err = lease_grant(writers, &peer->claim, &terms, error);
+	struct lease_table *writers = &export->export_state.writers;
+	struct lease_terms terms = {export->writers, is_takeover, loop_now(conn->msgs.main_loop)};
+	const struct lease *held = lease_find(writers, &conn->claim);
+	bool is_on_record = held != NULL && held->claim.duration == conn->claim.duration;
+	int err = lease_grant(writers, &conn->claim, &terms, error);
 
 	if (err < 0)
 		return err;
 
-	struct lease *lease = lease_find(writers, &peer->claim);
+	struct lease *lease = lease_find(writers, &conn->claim);
 
 	/* A copy of the state that lacks this instance's branch then shows as one. */
 	if (export->branch_version == 0)
 		export_add_checkpoint(export);
 	else if (!is_on_record)
-		export_save_history(export);
+		export_save_state(export);
 	if (!is_on_record)
 		lease->version = export->version;
-	peer->history_version = max_u64(lease->version, export->branch_version);
+	conn->state_version = max_u64(lease->version, export->branch_version);
 	return 0;
 }
 
-static void read_open(struct peer *peer, const struct wire_open *open)
+static void read_open(struct conn *conn, const struct wire_open *open)
 {
 	struct lease_claim claim = {
 		.token = open->lease_token,
@@ -258,111 +259,111 @@ static void read_open(struct peer *peer, const struct wire_open *open)
 	char holder[WIRE_HOLDER_BYTES];
 
 	text_escape(holder, sizeof(holder), open->holder);
-	text_format(claim.holder, sizeof(claim.holder), "%s at %s", holder, peer_name(peer));
+	text_format(claim.holder, sizeof(claim.holder), "%s at %s", holder, conn_name(conn));
 	client_names_take_host(&claim.names, holder);
 	text_copy(claim.names.address, sizeof(claim.names.address),
-		  address_of_socket(peer->info.kind, &peer->info.peer).host);
-	text_copy(claim.names.identity, sizeof(claim.names.identity), peer->identity);
-	peer->claim = claim;
-	peer->is_writer = wire_has_flag(&open->header, WIRE_OPEN_WRITE);
-	peer->path = from_le32(open->path);
-	peer->generation = from_le64(open->generation);
+		  address_of_socket(conn->info.kind, &conn->info.peer).host);
+	text_copy(claim.names.identity, sizeof(claim.names.identity), conn->identity);
+	conn->claim = claim;
+	conn->is_writer = wire_has_flag(&open->header, WIRE_OPEN_WRITE);
+	conn->path = from_le32(open->path);
+	conn->generation = from_le64(open->generation);
 }
 
-int session_open(struct peer *peer, const void *message, size_t size, struct error *error)
+int session_open(struct conn *conn, const void *message, size_t size, struct error *error)
 {
 	const struct wire_open *open = message;
-	struct export *export = server_find_export(peer->server, peer->chosen_name);
+	struct export *export = server_find_export(conn->server, conn->chosen_name);
 
-	if (peer->self_test != NULL)
+	if (conn->self_test != NULL)
 		return wire_violation(error, "an OPEN after a self-test");
-	if (export == NULL || !id_equal(&export->instance, &peer->chosen_instance))
+	if (export == NULL || !id_equal(&export->instance, &conn->chosen_instance))
 		return error_set_reason(error, REASON_EXPORT_CLOSING,
 					"the export has just been closed; look it up again");
-	read_open(peer, open);
+	read_open(conn, open);
 
-	int err = export_check_serving(export, &peer->claim.session, error);
+	int err = export_check_serving(export, &conn->claim.session, error);
 
 	if (err == 0)
-		err = check_access(peer, export, error);
+		err = check_access(conn, export, error);
 	if (err == 0)
-		err = check_session_owner(peer, export, error);
+		err = check_session_owner(conn, export, error);
 	if (err == 0)
-		err = check_generation(peer, export, error);
+		err = check_generation(conn, export, error);
 	if (err == 0)
-		err = check_client_limit(peer, export, error);
+		err = check_client_limit(conn, export, error);
 	if (err == 0)
-		err = grant_negotiate(peer, open, error);
+		err = conn_resources_negotiate(conn, open, error);
 	if (err == 0)
-		err = check_history(peer, export, open, size, error);
-	if (err == 0 && peer->is_writer)
-		err = take_lease(peer, export, wire_has_flag(&open->header, WIRE_OPEN_TAKEOVER),
+		err = check_checkpoint(conn, export, open, size, error);
+	if (err == 0 && conn->is_writer)
+		err = take_lease(conn, export, wire_has_flag(&open->header, WIRE_OPEN_TAKEOVER),
 				 error);
 	if (err < 0)
 		return err;
-	join_export(peer, export);
-	peer_enter(peer, PEER_ADMITTED);
+	join_export(conn, export);
+	conn_enter(conn, CONN_ADMITTED);
 	return 0;
 }
 
-int session_ping(struct peer *peer, const void *message, size_t size, struct error *error)
+int session_ping(struct conn *conn, const void *message, size_t size, struct error *error)
 {
 	const struct wire_number *ping = message;
 	uint64_t duration = wire_ms_duration(from_le64(ping->value));
-	struct export *export = peer->export;
-	struct lease *lease = export != NULL ? lease_of(peer) : NULL;
+	struct export *export = conn->export;
+	struct lease *lease = export != NULL ? lease_of(conn) : NULL;
 
 	if (lease != NULL && lease->claim.duration != duration) {
 		lease->claim.duration = duration;
-		export_save_history(export);
+		export_save_state(export);
 		lease->version = export->version;
 	}
-	ctrl_msg_send_number(&peer->msgs, WIRE_PONG,
-			     export != NULL ? atomic_load(&export->store->size) : 0);
+	ctrl_msg_send_number(&conn->msgs, WIRE_PONG,
+			     export != NULL ? atomic_load(&export->backend->size) : 0);
 	return 0;
 }
 
-int session_close(struct peer *peer, const void *message, size_t size, struct error *error)
+int session_close(struct conn *conn, const void *message, size_t size, struct error *error)
 {
 	struct wire_header closed = wire_header(WIRE_CLOSED, 0);
-	struct export *export = peer->export;
-	struct lease *lease = lease_of(peer);
+	struct export *export = conn->export;
+	struct lease *lease = lease_of(conn);
 
 	if (lease != NULL) {
-		lease_remove(&export->history.writers, lease);
-		export_save_history(export);
+		lease_remove(&export->export_state.writers, lease);
+		export_save_state(export);
 	}
-	log_limited(LOG_LEVEL_INFO, "%s: %s has left", export->name, peer_name(peer));
-	ctrl_msg_send(&peer->msgs, &closed, sizeof(closed));
-	list_for_each(other, &export->peers, struct peer, export_node)
-		if (same_session(peer, other))
-			peer_part(other);
+	log_limited(LOG_LEVEL_INFO, "%s: %s has left", export->name, conn_name(conn));
+	ctrl_msg_send(&conn->msgs, &closed, sizeof(closed));
+	list_for_each(other, &export->conns, struct conn, export_node)
+		if (same_session(conn, other))
+			conn_part(other);
 	return 0;
 }
 
-static bool has_other_path(const struct peer *peer)
+static bool has_other_path(const struct conn *conn)
 {
-	list_for_each(other, &peer->export->peers, struct peer, export_node)
-		if (other != peer && same_session(peer, other))
+	list_for_each(other, &conn->export->conns, struct conn, export_node)
+		if (other != conn && same_session(conn, other))
 			return true;
 	return false;
 }
 
-void session_leave(struct peer *peer)
+void session_leave(struct conn *conn)
 {
-	struct export *export = peer->export;
-	struct lease *lease = lease_of(peer);
+	struct export *export = conn->export;
+	struct lease *lease = lease_of(conn);
 
-	if (peer->is_writer && !has_other_path(peer)) {
+	if (conn->is_writer && !has_other_path(conn)) {
 		if (lease != NULL && lease->is_confirmed) {
-			lease->absent_since = loop_now(peer->msgs.main_loop);
+			lease->absent_since = loop_now(conn->msgs.main_loop);
 		} else if (lease != NULL) {
-			lease_remove(&export->history.writers, lease);
-			export_save_history(export);
+			lease_remove(&export->export_state.writers, lease);
+			export_save_state(export);
 		}
-		if (export->state == EXPORT_SERVING && peer->grant.joined_count > 0)
+		if (export->state == EXPORT_SERVING && conn->resources.joined_count > 0)
 			export_sync_soon(export);
 	}
-	list_remove(&peer->export_node);
+	list_remove(&conn->export_node);
 	export_review(export);
 }

@@ -13,7 +13,8 @@ static void check_exports(const struct config *config)
 	for (unsigned i = 0; i < config->export_count; i++) {
 		const struct export_settings *export = &config->exports[i];
 
-		assert(export->store.source[0] == '/' || source_is_memory(export->store.source));
+		assert(export->backend.source[0] == '/' ||
+		       source_is_memory(export->backend.source));
 		assert(export_name_check(export->name, &error) == 0);
 		assert(config_find_export(config, export->name) == export);
 	}

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/session/peer.h"
+#include "server/session/conn.h"
 #include "server/settings.h"
 #include "tests/fuzz/puppet.h"
 
@@ -42,31 +42,31 @@ static void connect_puppet(unsigned number)
 	struct wire_private_data private_data = {.magic = to_le32(WIRE_MAGIC)};
 	struct puppet *puppet = troupe_add(&troupe);
 
-	list_for_each(peer, &server.peers, struct peer, server_node)
+	list_for_each(conn, &server.conns, struct conn, server_node)
 		for (unsigned i = 0; i < WIRE_QUEUES_MAX && number % 2 == 1; i++)
-			if (id_is_set(&peer->grant.slots[i].token))
-				private_data.token = peer->grant.slots[i].token;
+			if (id_is_set(&conn->resources.slots[i].token))
+				private_data.token = conn->resources.slots[i].token;
 	if (puppet != NULL)
 		request_link(listener_context, &puppet->link, (const uint8_t *)&private_data);
 }
 
-static const struct store *add_export(const char *name, const char *rule)
+static const struct backend *add_export(const char *name, const char *rule)
 {
 	struct export_settings settings;
 	struct export *export;
-	struct store *store;
+	struct backend *backend;
 	struct error error;
 
 	export_settings_init(&settings);
 	settings.name = name;
-	settings.store.source = "memory:64K";
-	settings.store.pinnable_bytes = UINT64_MAX;
+	settings.backend.source = "memory:64K";
+	settings.backend.pinnable_bytes = UINT64_MAX;
 	if (access_add_rule(&settings.access, rule, &error) < 0 ||
-	    store_open(&settings.store, &store, &error) < 0 ||
-	    export_open(&server, &settings, store, &export, &error) < 0)
+	    backend_open(&settings.backend, &backend, &error) < 0 ||
+	    export_open(&server, &settings, backend, &export, &error) < 0)
 		abort();
 	export_start(export);
-	return store;
+	return backend;
 }
 
 static void start_server(bool has_key)
@@ -101,18 +101,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	start_server(has_key);
 	add_export("rw", "0.0.0.0/0");
 
-	const struct store *guarded = add_export("ro", "0.0.0.0/0,ro");
+	const struct backend *guarded = add_export("ro", "0.0.0.0/0,ro");
 
 	while (input.size > 0) {
 		troupe_step(&troupe, &input, connect_puppet);
-		list_for_each(peer, &server.peers, struct peer, server_node)
-			assert(!has_key || peer->state < PEER_VISITING ||
-			       peer->state >= PEER_PARTING);
+		list_for_each(conn, &server.conns, struct conn, server_node)
+			assert(!has_key || conn->state < CONN_NEGOTIATING ||
+			       conn->state >= CONN_PARTING);
 	}
 	assert(memcmp(guarded->window.base, zeroes, EXPORT_BYTES) == 0);
 	server_stop(&server, &stopped);
 	troupe_hang_up(&troupe);
 	fuzz_loop_wait(SECOND);
-	assert(has_stopped && server.budget.total.buffer_bytes == 0);
+	assert(has_stopped && server.mem_quota.total.buffer_bytes == 0);
 	return 0;
 }

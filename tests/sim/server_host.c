@@ -1,6 +1,6 @@
 #include "tests/sim/server_host.h"
 
-#include "server/session/peer.h"
+#include "server/session/conn.h"
 #include "tests/sim/model.h"
 #include "tests/sim/tally.h"
 #include "tests/sim/world/network.h"
@@ -12,7 +12,7 @@ static struct {
 	struct server_plan plan;
 	struct sim_state_store state_store, copy;
 	uint64_t copied; /* FOREVER if there is no copy */
-	struct store_faults faults;
+	struct backend_faults faults;
 	struct id boot, export_id;
 	bool is_retired;
 	bool was_closed_cleanly;
@@ -46,15 +46,15 @@ struct keyring *cluster_keyring(void)
 static void add_export(void)
 {
 	struct export_settings settings = {.name = EXPORT_NAME, .writers = host.plan.writers};
-	struct store *store;
+	struct backend *backend;
 	struct export *export;
 	struct error error;
 
 	host.was_closed_cleanly = false;
 	host.state_store.full_until = 0;
 	for (;;) {
-		store = sim_store_open(&host.export_id, host.plan.window, &host.faults);
-		if (export_open(&host.server, &settings, store, &export, &error) == 0)
+		backend = sim_backend_open(&host.export_id, host.plan.window, &host.faults);
+		if (export_open(&host.server, &settings, backend, &export, &error) == 0)
 			break;
 		require(world_now() < shortage_until, "%s", error.text);
 	}
@@ -65,12 +65,12 @@ static void on_add_other(struct task *task)
 {
 	struct export_settings settings = {.name = OTHER_EXPORT_NAME, .writers = 1};
 	struct id id = id_random();
-	struct store *store = sim_store_open(&id, WINDOW_NONE, &host.faults);
+	struct backend *backend = sim_backend_open(&id, WINDOW_NONE, &host.faults);
 	struct export *export;
 	struct error error;
 
-	store->is_read_only = true;
-	require(export_open(&host.server, &settings, store, &export, &error) == 0, "%s",
+	backend->is_read_only = true;
+	require(export_open(&host.server, &settings, backend, &export, &error) == 0, "%s",
 		error.text);
 	export_start(export);
 }
@@ -102,7 +102,7 @@ static void on_stop(struct task *task)
 
 static void on_stopped(struct task *task)
 {
-	const struct budget_charge *total = &host.server.budget.total;
+	const struct mem_charge *total = &host.server.mem_quota.total;
 
 	require(total->pinned_bytes == 0 && total->buffer_bytes == 0 && total->window_bytes == 0,
 		"leak: the server stops with part of its budget taken");
@@ -150,11 +150,11 @@ static void on_reopen(struct task *task)
 static void on_evict(struct task *task)
 {
 	struct export *export = serving_export();
-	const struct peer *peer =
-		export != NULL ? list_first(&export->peers, struct peer, export_node) : NULL;
+	const struct conn *conn =
+		export != NULL ? list_first(&export->conns, struct conn, export_node) : NULL;
 
-	if (peer != NULL) {
-		struct id session = peer->claim.session;
+	if (conn != NULL) {
+		struct id session = conn->claim.session;
 
 		model_excuse_all();
 		export_evict(export, &session);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "server/server.h"
+#include "tests/sim/world/backend.h"
 #include "tests/sim/world/state_store.h"
-#include "tests/sim/world/store.h"
 
 #define EXPORT_NAME "disk"
 #define OTHER_EXPORT_NAME "other"

@@ -23,21 +23,21 @@ sim: $(SIM)
 MUTANT_client-fence := client/lib/conn.c 2
 EDIT_client-fence := s/if (conn->slots\[0\].io_queue != NULL)/if (false)/
 MUTANT_server-fence := server/session/session.c 2
-EDIT_server-fence := s/if (close_generation(peer, peer->fences\[i\])/& || true/
+EDIT_server-fence := s/if (close_generation(conn, conn->fences\[i\])/& || true/
 MUTANT_takeover-fence := server/session/session.c 2
 EDIT_takeover-fence := s/are_gone = false;//
 MUTANT_fua := client/lib/io_queue.c 1
 EDIT_fua := s/: op->flags & DISK_FUA)/: 0)/
-MUTANT_power-loss := server/export/history.c 4
-EDIT_power-loss := s/!history->is_clean && !id_equal(&history->boot, boot)/false/
+MUTANT_power-loss := server/export/export_state.c 4
+EDIT_power-loss := s/!export_state->is_clean && !id_equal(&export_state->boot, boot)/false/
 MUTANT_failed-sync := server/export/export.c 4
-EDIT_failed-sync := s/history->writers.count = 0;//
+EDIT_failed-sync := s/export_state->writers.count = 0;//
 MUTANT_lease := server/export/lease.c [35]
 EDIT_lease := s/i < table->count && !terms->is_takeover/false/
-MUTANT_other-branch := server/export/history.c 4
+MUTANT_other-branch := server/export/export_state.c 4
 EDIT_other-branch := s/return !id_is_set(&checkpoint->branch);/return true;/
-MUTANT_earlier-checkpoint := server/export/history.c 4
-EDIT_earlier-checkpoint := s/checkpoint->serial <= history->branches\[i\].serial/true/
+MUTANT_earlier-checkpoint := server/export/export_state.c 4
+EDIT_earlier-checkpoint := s/checkpoint->serial <= export_state->branches\[i\].serial/true/
 MUTANT_refused-takeover := server/export/lease.c 3
 EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/
 MUTANT_two-disks := client/lib/survey.c 4

@@ -1,8 +1,8 @@
-#include "server/admin/adopt.h"
+#include "server/admin/apply_config.h"
 
 #include <string.h>
 
-#include "server/session/peer.h"
+#include "server/session/conn.h"
 
 struct difference {
 	const char *name;
@@ -24,8 +24,8 @@ static bool addresses_differ(const struct listen_addresses *a, const struct list
 	return differ;
 }
 
-int adopt_check_daemon(const struct daemon *daemon, const struct daemon_settings *settings,
-		       struct error *error)
+int apply_config_check_daemon(const struct daemon *daemon, const struct daemon_settings *settings,
+			      struct error *error)
 {
 	const struct daemon_settings *now = &daemon->settings;
 	struct daemon_settings wish = *settings;
@@ -47,10 +47,10 @@ int adopt_check_daemon(const struct daemon *daemon, const struct daemon_settings
 	return 0;
 }
 
-int adopt_check_export(const struct export *export, const struct export_settings *settings,
-		       struct error *error)
+int apply_config_check_export(const struct export *export, const struct export_settings *settings,
+			      struct error *error)
 {
-	const char *source = settings->store.source;
+	const char *source = settings->backend.source;
 
 	/* Memory of another size is what the file says after a `resize`. */
 	if (!texts_differ(export->source, source) ||
@@ -62,9 +62,9 @@ int adopt_check_export(const struct export *export, const struct export_settings
 			 export->name, export->source);
 }
 
-void adopt_daemon_settings(struct change *change, const struct daemon_settings *settings)
+void apply_config_daemon(struct admin_op *op, const struct daemon_settings *settings)
 {
-	const struct daemon_settings *now = &change->daemon->settings;
+	const struct daemon_settings *now = &op->daemon->settings;
 	struct daemon_settings wish = *settings;
 
 	daemon_fill_in_defaults(&wish);
@@ -81,14 +81,13 @@ void adopt_daemon_settings(struct change *change, const struct daemon_settings *
 
 	for (size_t i = 0; i < ARRAY_LENGTH(differences); i++)
 		if (differences[i].is_there)
-			change_note(change,
-				    "%s keeps its old value; restart the server to change it",
-				    differences[i].name);
-	change->daemon->server.settings.max_clients = wish.max_clients;
+			admin_op_note(op, "%s keeps its old value; restart the server to change it",
+				      differences[i].name);
+	op->daemon->server.settings.max_clients = wish.max_clients;
 }
 
 /* A reload for another reason must not undo `set` in the middle of a migration. */
-static void adopt_writers(struct change *change, struct export *export, unsigned writers)
+static void apply_writers(struct admin_op *op, struct export *export, unsigned writers)
 {
 	struct error error;
 
@@ -97,35 +96,36 @@ static void adopt_writers(struct change *change, struct export *export, unsigned
 	if (export_set_writers(export, writers, &error) == 0)
 		export->config_writers = writers;
 	else
-		change_note(change, "%s", error.text);
+		admin_op_note(op, "%s", error.text);
 }
 
-void adopt_export_settings(struct change *change, struct export *export,
-			   const struct export_settings *settings)
+void apply_config_export(struct admin_op *op, struct export *export,
+			 const struct export_settings *settings)
 {
-	const struct store_settings *wish = &settings->store;
+	const struct backend_settings *wish = &settings->backend;
 	struct id given_id = id_of_text(wish->id != NULL ? wish->id : "");
 	const struct difference differences[] = {
 		{"source", texts_differ(export->source, wish->source)},
 		{"id", !id_equal(&export->given_id, &given_id)},
 		{"data-path", export->data_path != wish->data_path},
 		{"cache", export->cache != wish->cache},
-		{"read-only", export->store->is_read_only && !wish->is_read_only},
+		{"read-only", export->backend->is_read_only && !wish->is_read_only},
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(differences); i++)
 		if (differences[i].is_there)
-			change_note(change,
-				    "%s: %s keeps its old value; remove the export and reload, or "
-				    "restart the server",
-				    export->name, differences[i].name);
-	if (wish->size > atomic_load(&export->store->size))
-		change_note(change, "%s: size only creates a missing file; use 'resize' to grow it",
-			    export->name);
+			admin_op_note(
+				op,
+				"%s: %s keeps its old value; remove the export and reload, or "
+				"restart the server",
+				export->name, differences[i].name);
+	if (wish->size > atomic_load(&export->backend->size))
+		admin_op_note(op, "%s: size only creates a missing file; use 'resize' to grow it",
+			      export->name);
 	export->access = settings->access;
-	export->is_read_only = export->store->is_read_only || wish->is_read_only;
+	export->is_read_only = export->backend->is_read_only || wish->is_read_only;
 	export->origin = EXPORT_FROM_CONFIG;
-	adopt_writers(change, export, settings->writers);
+	apply_writers(op, export, settings->writers);
 }
 
 static bool keeps_key(const struct keyring *before, const struct keyring *after,
@@ -138,38 +138,38 @@ static bool keeps_key(const struct keyring *before, const struct keyring *after,
 	       memcmp(was->secret, is->secret, was->secret_size) == 0;
 }
 
-static int check_peer(const struct peer *peer, const struct keyring *before,
+static int check_conn(const struct conn *conn, const struct keyring *before,
 		      const struct keyring *after, struct error *error)
 {
-	if (peer->state == PEER_AUTHENTICATING)
+	if (conn->state == CONN_AUTHENTICATING)
 		return error_set_reason(error, REASON_KEYS_RELOADED,
 					"the server has read its keys anew; try again");
-	if (peer->state > PEER_AUTHENTICATING && after != NULL &&
-	    !keeps_key(before, after, peer->identity))
+	if (conn->state > CONN_AUTHENTICATING && after != NULL &&
+	    !keeps_key(before, after, conn->identity))
 		return error_set_reason(
 			error, REASON_KEY_REJECTED,
 			"the server no longer accepts this key; get a new one from it");
-	if (peer->export != NULL &&
-	    visit_grade(peer, peer->export) < (peer->is_writer ? ACCESS_WRITE : ACCESS_READ))
+	if (conn->export != NULL &&
+	    conn_access_grade(conn, conn->export) < (conn->is_writer ? ACCESS_WRITE : ACCESS_READ))
 		return error_set_reason(
 			error, REASON_NOT_ALLOWED,
 			"this client may no longer %s '%s'; check the server's read-only "
 			"and allow",
-			peer->is_writer ? "write to" : "open", peer->export->name);
+			conn->is_writer ? "write to" : "open", conn->export->name);
 	return 0;
 }
 
-void adopt_keyring(struct daemon *daemon, struct keyring *keyring)
+void apply_config_keyring(struct daemon *daemon, struct keyring *keyring)
 {
 	struct error error;
 
-	list_for_each(peer, &daemon->server.peers, struct peer, server_node) {
-		int err = peer->state < PEER_PARTING
-				  ? check_peer(peer, daemon->keyring, keyring, &error)
+	list_for_each(conn, &daemon->server.conns, struct conn, server_node) {
+		int err = conn->state < CONN_PARTING
+				  ? check_conn(conn, daemon->keyring, keyring, &error)
 				  : 0;
 
 		if (err < 0)
-			peer_dismiss(peer, err, &error);
+			conn_dismiss(conn, err, &error);
 	}
 	keyring_destroy(daemon->keyring);
 	daemon->keyring = keyring;

@@ -1,13 +1,13 @@
-/* What a store's disk promises beyond the right bytes: syncs, damage, holes and errors. */
+/* What a backend's disk promises beyond the right bytes: syncs, damage, holes and errors. */
 #include <semaphore.h>
 #include <sys/resource.h>
 
-#include "tests/unit/store_rig.h"
+#include "tests/unit/backend_rig.h"
 
 static struct scratch_file file;
 static struct rig rig;
 
-/* Stands in for the C library's, so that a test can count, hold and fail the store's syncs. */
+/* Stands in for the C library's, so that a test can count, hold and fail the backend's syncs. */
 static struct {
 	atomic_int count;
 	atomic_int next_error;
@@ -26,9 +26,9 @@ int fdatasync(int fildes)
 	return errno != 0 ? -1 : 0;
 }
 
-static void open_file(const char *directory, uint64_t size, enum store_cache cache)
+static void open_file(const char *directory, uint64_t size, enum backend_cache cache)
 {
-	struct store_settings settings = settings_for(file.path);
+	struct backend_settings settings = settings_for(file.path);
 
 	scratch_create(&file, directory, size);
 	settings.cache = cache;
@@ -62,7 +62,7 @@ static void late_flushes_share_a_sync_of_their_own(void **state)
 {
 	struct call first, late[8];
 
-	open_file(DISK_DIRECTORY, MIB, STORE_CACHE_DEFAULT);
+	open_file(DISK_DIRECTORY, MIB, BACKEND_CACHE_DEFAULT);
 	syncs.is_held = true;
 	call_start(&rig, &first, (struct disk_op){.command = DISK_FLUSH});
 	await_sync(&first);
@@ -85,7 +85,7 @@ static void late_flushes_share_a_sync_of_their_own(void **state)
 
 static void fua_syncs_after_each_kind_of_change(void **state)
 {
-	open_file(DISK_DIRECTORY, MIB, STORE_CACHE_DEFAULT);
+	open_file(DISK_DIRECTORY, MIB, BACKEND_CACHE_DEFAULT);
 	assert_int_equal(rig_do(&rig, DISK_WRITE, 0, 0, 8192), 0);
 	assert_int_equal(syncs.count, 0);
 	assert_int_equal(rig_do(&rig, DISK_WRITE, DISK_FUA, 0, 8192), 0);
@@ -96,23 +96,23 @@ static void fua_syncs_after_each_kind_of_change(void **state)
 
 static void a_failed_sync_is_for_good(void **state)
 {
-	open_file(DISK_DIRECTORY, MIB, STORE_CACHE_DEFAULT);
+	open_file(DISK_DIRECTORY, MIB, BACKEND_CACHE_DEFAULT);
 	syncs.next_error = EIO;
 	assert_int_equal(rig_do(&rig, DISK_WRITE, DISK_FUA, 0, 512), -EIO);
-	assert_int_equal(rig.store->damage, STORE_SYNC_FAILED);
+	assert_int_equal(rig.backend->fatal_error, BACKEND_SYNC_FAILED);
 	assert_int_equal(rig_do(&rig, DISK_FLUSH, 0, 0, 0), -EIO);
 	assert_int_equal(rig_do(&rig, DISK_READ, 0, 0, 512), -EIO);
-	assert_int_equal(rig.store->ops->sync(rig.store), -EIO);
+	assert_int_equal(rig.backend->ops->sync(rig.backend), -EIO);
 }
 
 static void every_command_notices_a_shrink(void **state)
 {
 	const struct {
 		const char *directory;
-		enum store_cache cache;
-	} kinds[] = {{DISK_DIRECTORY, STORE_CACHE_WRITEBACK},
-		     {DISK_DIRECTORY, STORE_CACHE_NONE},
-		     {TMPFS_DIRECTORY, STORE_CACHE_WRITEBACK}};
+		enum backend_cache cache;
+	} kinds[] = {{DISK_DIRECTORY, BACKEND_CACHE_WRITEBACK},
+		     {DISK_DIRECTORY, BACKEND_CACHE_NONE},
+		     {TMPFS_DIRECTORY, BACKEND_CACHE_WRITEBACK}};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(kinds) * DISK_COMMAND_COUNT; i++) {
 		if (i > 0)
@@ -121,7 +121,7 @@ static void every_command_notices_a_shrink(void **state)
 			  kinds[i / DISK_COMMAND_COUNT].cache);
 		assert_int_equal(ftruncate(file.fd, MIB - 100), 0);
 		assert_int_equal(rig_do(&rig, i % DISK_COMMAND_COUNT, 0, MIB - 4096, 4096), -EIO);
-		assert_int_equal(rig.store->damage, STORE_SHRUNK);
+		assert_int_equal(rig.backend->fatal_error, BACKEND_SHRUNK);
 		assert_int_equal(status_of(file.path).st_size, MIB - 100);
 		assert_int_equal(ftruncate(file.fd, MIB), 0);
 		assert_int_equal(rig_do(&rig, DISK_READ, 0, MIB - 4096, 4096), -EIO);
@@ -132,7 +132,7 @@ static void a_write_that_is_cut_short_fails_and_reads_go_on(void **state)
 {
 	struct rlimit limit;
 
-	open_file(*state, MIB, STORE_CACHE_DEFAULT);
+	open_file(*state, MIB, BACKEND_CACHE_DEFAULT);
 	rig_fill(&rig, 0, 4096, 5);
 	getrlimit(RLIMIT_FSIZE, &limit);
 	setrlimit(RLIMIT_FSIZE, &(struct rlimit){8192, limit.rlim_max});
@@ -145,9 +145,9 @@ static void a_write_that_is_cut_short_fails_and_reads_go_on(void **state)
 	assert_int_equal(rig_do(&rig, DISK_FLUSH, 0, 0, 0), 0);
 }
 
-static void a_read_only_store_changes_nothing(void **state)
+static void a_read_only_backend_changes_nothing(void **state)
 {
-	struct store_settings settings = settings_for("memory:1M");
+	struct backend_settings settings = settings_for("memory:1M");
 
 	settings.is_read_only = true;
 	rig = rig_open(settings);
@@ -163,7 +163,7 @@ static void a_small_write_does_not_undo_a_whole_one(void **state)
 	static const enum disk_command rivals[] = {DISK_WRITE, DISK_ZERO, DISK_TRIM};
 	struct call small, whole;
 
-	open_file(DISK_DIRECTORY, MIB, STORE_CACHE_NONE);
+	open_file(DISK_DIRECTORY, MIB, BACKEND_CACHE_NONE);
 	for (size_t i = 0; i < 300; i++) {
 		rig_fill(&rig, 0, 4096, 9);
 		memset(rig.data, 0, 4096);
@@ -186,7 +186,7 @@ static void holes_stay_holes_and_fresh_data_is_data(void **state)
 {
 	const uint64_t far = 3 * KIB * GIB;
 
-	open_file(*state, far + 4 * GIB, STORE_CACHE_DEFAULT);
+	open_file(*state, far + 4 * GIB, BACKEND_CACHE_DEFAULT);
 	rig_expect(&rig, far, MIB, 0);
 	assert_int_equal(allocated_bytes(), 0);
 	rig_fill(&rig, far + 2 * MIB, MIB, 1);
@@ -210,7 +210,7 @@ static void holes_stay_holes_and_fresh_data_is_data(void **state)
 
 static void no_page_leaves_a_source_that_may_be_pinned(void **state)
 {
-	struct store_settings settings = settings_for(file.path);
+	struct backend_settings settings = settings_for(file.path);
 
 	scratch_create(&file, TMPFS_DIRECTORY, MIB);
 	settings.data_path = DATA_PATH_ONE_SIDED;
@@ -221,14 +221,14 @@ static void no_page_leaves_a_source_that_may_be_pinned(void **state)
 	rig_expect(&rig, 0, MIB, 3);
 	assert_int_equal(rig_do(&rig, DISK_ZERO, 0, 0, MIB), 0);
 	assert_true(allocated_bytes() >= MIB);
-	assert_true(is_filled_with(rig.store->window.base, MIB, 0));
+	assert_true(is_filled_with(rig.backend->window.base, MIB, 0));
 }
 
 static void a_staged_tmpfs_file_is_not_our_resident_memory(void **state)
 {
 	char status[8192];
 
-	open_file(TMPFS_DIRECTORY, 16 * MIB, STORE_CACHE_DEFAULT);
+	open_file(TMPFS_DIRECTORY, 16 * MIB, BACKEND_CACHE_DEFAULT);
 	for (uint64_t offset = 0; offset < 16 * MIB; offset += MIB) {
 		rig_fill(&rig, offset, MIB, 1);
 		rig_expect(&rig, offset, MIB, 1);
@@ -253,7 +253,7 @@ int main(void)
 		TEST(every_command_notices_a_shrink),
 		TEST_IN(DISK_DIRECTORY, a_write_that_is_cut_short_fails_and_reads_go_on),
 		TEST_IN(TMPFS_DIRECTORY, a_write_that_is_cut_short_fails_and_reads_go_on),
-		TEST(a_read_only_store_changes_nothing),
+		TEST(a_read_only_backend_changes_nothing),
 		TEST(a_small_write_does_not_undo_a_whole_one),
 		TEST_IN(DISK_DIRECTORY, holes_stay_holes_and_fresh_data_is_data),
 		TEST_IN(TMPFS_DIRECTORY, holes_stay_holes_and_fresh_data_is_data),

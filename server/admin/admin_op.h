@@ -3,7 +3,7 @@
 
 #include "server/daemon.h"
 
-struct change {
+struct admin_op {
 	struct daemon *daemon;
 	struct list node;
 	struct control_call *call; /* NULL if a signal asked for it */
@@ -11,7 +11,7 @@ struct change {
 	int result;
 	struct error error;
 	struct job job;
-	void (*next)(struct change *change); /* the step after the present wait */
+	void (*next)(struct admin_op *op); /* the step after the present wait */
 	unsigned retiring_count;
 
 	/* Exports on their way in. Their names are taken until it ends. */
@@ -21,21 +21,21 @@ struct change {
 };
 
 /* `change` starts zeroed. */
-void change_begin(struct change *change, struct daemon *daemon, struct control_call *call);
+void admin_op_begin(struct admin_op *op, struct daemon *daemon, struct control_call *call);
 /* Answers with the notes, or with the error if `result` is negative. The owner then frees it. */
-void change_end(struct change *change);
+void admin_op_end(struct admin_op *op);
 
 /* Something that did not go as asked: for the log and the caller. */
-void change_note(struct change *change, const char *format, ...) PRINTF_LIKE(2);
+void admin_op_note(struct admin_op *op, const char *format, ...) PRINTF_LIKE(2);
 
 /* Fails unless the server is serving, and no other export has the name. Borrows `settings`. */
-int change_plan_arrival(struct change *change, const struct export_settings *settings);
+int admin_op_plan_arrival(struct admin_op *op, const struct export_settings *settings);
 /* Opens all of them, and then calls `next`. After a failure, those opened have been closed. */
-void change_open_arrivals(struct change *change, void (*next)(struct change *change));
-void change_start_arrivals(struct change *change);
+void admin_op_open_arrivals(struct admin_op *op, void (*next)(struct admin_op *op));
+void admin_op_start_arrivals(struct admin_op *op);
 
-void change_retire(struct change *change, struct export *export);
+void admin_op_retire(struct admin_op *op, struct export *export);
 /* Calls `next` once they are gone, which may be at once. */
-void change_await_retirements(struct change *change, void (*next)(struct change *change));
+void admin_op_await_retirements(struct admin_op *op, void (*next)(struct admin_op *op));
 
 int daemon_check_serving(const struct daemon *daemon, struct error *error);

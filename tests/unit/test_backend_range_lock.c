@@ -1,7 +1,7 @@
 /* Slow trims hold up no write to other blocks. */
 #include <semaphore.h>
 
-#include "tests/unit/store_rig.h"
+#include "tests/unit/backend_rig.h"
 
 enum {
 	TRIM_COUNT = 100
@@ -9,7 +9,7 @@ enum {
 
 static sem_t trims_may_end;
 
-/* Stands in for the C library's, so that the test can hold the store's trims. */
+/* Stands in for the C library's, so that the test can hold the backend's trims. */
 int fallocate(int fd, int mode, off_t offset, off_t len)
 {
 	return sem_wait(&trims_may_end);
@@ -25,10 +25,10 @@ static void writes_pass_a_flood_of_trims(void **state)
 	static struct call trims[TRIM_COUNT];
 	struct timer watchdog = {.expired = on_too_long};
 	struct scratch_file file;
-	struct store_settings settings = settings_for(file.path);
+	struct backend_settings settings = settings_for(file.path);
 
 	scratch_create(&file, DISK_DIRECTORY, 2 * MIB);
-	settings.cache = STORE_CACHE_NONE;
+	settings.cache = BACKEND_CACHE_NONE;
 
 	struct rig rig = rig_open(settings);
 

@@ -1,7 +1,7 @@
-/* Opening a store: bad sources, creation, locks, identity, the window and growth. */
+/* Opening a backend: bad sources, creation, locks, identity, the window and growth. */
 #include <sys/wait.h>
 
-#include "tests/unit/store_rig.h"
+#include "tests/unit/backend_rig.h"
 
 static struct scratch_file file, in_memory;
 
@@ -19,11 +19,11 @@ static int tear_down(void **state)
 	return 0;
 }
 
-static bool is_refused(struct store_settings settings, int code, const char *words)
+static bool is_refused(struct backend_settings settings, int code, const char *words)
 {
 	struct error error = {.text = ""};
-	struct store *store;
-	int err = store_open(&settings, &store, &error);
+	struct backend *backend;
+	int err = backend_open(&settings, &backend, &error);
 
 	if (err == code && strstr(error.text, words) != NULL && strstr(error.text, "; ") != NULL)
 		return true;
@@ -31,16 +31,16 @@ static bool is_refused(struct store_settings settings, int code, const char *wor
 	return false;
 }
 
-static struct id id_of_source(struct store_settings settings)
+static struct id id_of_source(struct backend_settings settings)
 {
-	struct store *store = open_store(settings);
-	struct id id = store->id;
+	struct backend *backend = open_backend(settings);
+	struct id id = backend->id;
 
-	store->ops->close(store);
+	backend->ops->close(backend);
 	return id;
 }
 
-static bool has_id(struct store_settings settings, struct id id)
+static bool has_id(struct backend_settings settings, struct id id)
 {
 	struct id found = id_of_source(settings);
 
@@ -56,10 +56,10 @@ static void replace(struct scratch_file *scratch)
 
 static void bad_sources_get_a_cause_and_a_next_step(void **state)
 {
-	struct store_settings contradictory = settings_for(file.path);
+	struct backend_settings contradictory = settings_for(file.path);
 
 	contradictory.data_path = DATA_PATH_ONE_SIDED;
-	contradictory.cache = STORE_CACHE_NONE;
+	contradictory.cache = BACKEND_CACHE_NONE;
 	assert_true(is_refused(contradictory, -EINVAL, "--cache none"));
 	assert_true(is_refused(settings_for(DISK_DIRECTORY), -EINVAL, "a directory"));
 	assert_true(is_refused(settings_for("/dev/null"), -EINVAL, "a character device"));
@@ -75,7 +75,7 @@ static void bad_sources_get_a_cause_and_a_next_step(void **state)
 
 static void a_file_that_may_only_be_read_needs_the_flag(void **state)
 {
-	struct store_settings settings = settings_for(file.path);
+	struct backend_settings settings = settings_for(file.path);
 	int status = -1;
 
 	assert_int_equal(chmod(file.path, 0444), 0);
@@ -85,11 +85,12 @@ static void a_file_that_may_only_be_read_needs_the_flag(void **state)
 	if (child == 0) {
 		bool is_plain_user = geteuid() != 0 || setuid(65534) == 0;
 		bool is_right = is_refused(settings, -EACCES, "give --read-only");
-		struct store *store;
+		struct backend *backend;
 		struct error error;
 
 		settings.is_read_only = true;
-		_exit(!is_plain_user || !is_right || store_open(&settings, &store, &error) != 0);
+		_exit(!is_plain_user || !is_right ||
+		      backend_open(&settings, &backend, &error) != 0);
 	}
 	waitpid(child, &status, 0);
 	assert_int_equal(status, 0);
@@ -97,7 +98,7 @@ static void a_file_that_may_only_be_read_needs_the_flag(void **state)
 
 static void size_creates_a_missing_file_and_touches_no_other(void **state)
 {
-	struct store_settings settings = settings_for(file.path);
+	struct backend_settings settings = settings_for(file.path);
 
 	settings.size = 12345;
 	id_of_source(settings);
@@ -114,7 +115,7 @@ static void size_creates_a_missing_file_and_touches_no_other(void **state)
 
 static void a_failed_open_leaves_no_new_file(void **state)
 {
-	struct store_settings settings = settings_for(in_memory.path);
+	struct backend_settings settings = settings_for(in_memory.path);
 
 	unlink(in_memory.path);
 	settings.size = MIB;
@@ -126,18 +127,18 @@ static void a_failed_open_leaves_no_new_file(void **state)
 
 static void readers_share_and_a_writer_is_alone(void **state)
 {
-	struct store_settings writing = settings_for(file.path), reading = writing;
-	struct store *store = open_store(writing);
+	struct backend_settings writing = settings_for(file.path), reading = writing;
+	struct backend *backend = open_backend(writing);
 
 	reading.is_read_only = true;
 	assert_true(is_refused(writing, -EBUSY, "in use"));
 	assert_true(is_refused(reading, -EBUSY, "in use"));
-	store->ops->close(store);
+	backend->ops->close(backend);
 
-	store = open_store(reading);
-	assert_true(has_id(reading, store->id));
+	backend = open_backend(reading);
+	assert_true(has_id(reading, backend->id));
 	assert_true(is_refused(writing, -EBUSY, "in use"));
-	store->ops->close(store);
+	backend->ops->close(backend);
 
 	/* How qemu announces that it writes. */
 	struct flock lock = {.l_type = F_RDLCK, .l_start = 101, .l_len = 1};
@@ -149,7 +150,7 @@ static void readers_share_and_a_writer_is_alone(void **state)
 
 static void identity_follows_the_file_not_its_name(void **state)
 {
-	struct store_settings settings = settings_for(file.path), named = settings;
+	struct backend_settings settings = settings_for(file.path), named = settings;
 	struct id id = id_of_source(settings);
 
 	named.id = "chosen";
@@ -167,7 +168,7 @@ static void identity_follows_the_file_not_its_name(void **state)
 
 static void lost_contents_change_even_a_chosen_identity(void **state)
 {
-	struct store_settings settings = settings_for(in_memory.path);
+	struct backend_settings settings = settings_for(in_memory.path);
 
 	settings.id = "chosen";
 
@@ -180,18 +181,18 @@ static void lost_contents_change_even_a_chosen_identity(void **state)
 	assert_false(has_id(settings, id_of_source(settings)));
 }
 
-static void expect_staged(struct store_settings settings, const char *why)
+static void expect_staged(struct backend_settings settings, const char *why)
 {
-	struct store *store = open_store(settings);
+	struct backend *backend = open_backend(settings);
 
-	assert_null(store->window.base);
-	assert_non_null(strstr(store->window.why_staged, why));
-	store->ops->close(store);
+	assert_null(backend->window.base);
+	assert_non_null(strstr(backend->window.why_staged, why));
+	backend->ops->close(backend);
 }
 
 static void auto_pins_only_what_is_in_memory_already(void **state)
 {
-	struct store_settings settings = settings_for(in_memory.path);
+	struct backend_settings settings = settings_for(in_memory.path);
 
 	expect_staged(settings_for(file.path), "it");
 	expect_staged(settings, "sparse");
@@ -204,12 +205,12 @@ static void auto_pins_only_what_is_in_memory_already(void **state)
 	for (int is_read_only = 0; is_read_only <= 1; is_read_only++) {
 		settings.is_read_only = is_read_only;
 
-		struct store *store = open_store(settings);
+		struct backend *backend = open_backend(settings);
 
-		assert_non_null(store->window.base);
-		assert_int_equal(store->window.is_writable, !is_read_only);
-		assert_true(store->is_volatile);
-		store->ops->close(store);
+		assert_non_null(backend->window.base);
+		assert_int_equal(backend->window.is_writable, !is_read_only);
+		assert_true(backend->is_volatile);
+		backend->ops->close(backend);
 	}
 	assert_int_equal(ftruncate(in_memory.fd, 0), 0);
 	expect_staged(settings, "empty");
@@ -221,19 +222,19 @@ static void a_window_stays_in_place_as_it_grows(void **state)
 	struct error error;
 
 	for (size_t i = 0; i < ARRAY_LENGTH(sources); i++) {
-		struct store_settings settings = settings_for(sources[i]);
+		struct backend_settings settings = settings_for(sources[i]);
 
 		settings.data_path = DATA_PATH_ONE_SIDED;
 
 		struct rig rig = rig_open(settings);
-		uint8_t *window = rig.store->window.base;
+		uint8_t *window = rig.backend->window.base;
 
 		window[999] = 7;
-		assert_int_equal(rig.store->ops->grow(rig.store, 3 * MIB + 1, &error), 0);
-		assert_int_equal(rig.store->ops->grow(rig.store, 3 * MIB, &error), -EINVAL);
-		assert_int_equal(rig.store->ops->grow(rig.store, KIB * GIB, &error), -ENOMEM);
-		assert_int_equal(rig.store->size, 3 * MIB + 1);
-		assert_ptr_equal(rig.store->window.base, window);
+		assert_int_equal(rig.backend->ops->grow(rig.backend, 3 * MIB + 1, &error), 0);
+		assert_int_equal(rig.backend->ops->grow(rig.backend, 3 * MIB, &error), -EINVAL);
+		assert_int_equal(rig.backend->ops->grow(rig.backend, KIB * GIB, &error), -ENOMEM);
+		assert_int_equal(rig.backend->size, 3 * MIB + 1);
+		assert_ptr_equal(rig.backend->window.base, window);
 		window[3 * MIB] = 8;
 		rig_expect(&rig, 999, 1, 7);
 		rig_expect(&rig, 3 * MIB, 1, 8);
@@ -250,17 +251,17 @@ static void an_empty_file_grows_from_within_and_without(void **state)
 
 	struct rig rig = rig_open(settings_for(file.path));
 
-	assert_int_equal(rig.store->size, 0);
+	assert_int_equal(rig.backend->size, 0);
 	assert_int_equal(rig_do(&rig, DISK_FLUSH, 0, 0, 0), 0);
-	assert_int_equal(rig.store->ops->grow(rig.store, 5000, &error), 0);
+	assert_int_equal(rig.backend->ops->grow(rig.backend, 5000, &error), 0);
 	assert_int_equal(status_of(file.path).st_size, 5000);
 	assert_int_equal(ftruncate(file.fd, 9000), 0);
-	rig.store->ops->check_size(rig.store);
-	assert_int_equal(rig.store->size, 9000);
+	rig.backend->ops->check_size(rig.backend);
+	assert_int_equal(rig.backend->size, 9000);
 
 	/* Asking for less than the file has by now must not cut it. */
 	assert_int_equal(ftruncate(file.fd, 20000), 0);
-	assert_int_equal(rig.store->ops->grow(rig.store, 10000, &error), 0);
+	assert_int_equal(rig.backend->ops->grow(rig.backend, 10000, &error), 0);
 	assert_int_equal(status_of(file.path).st_size, 20000);
 	rig_close(&rig);
 }

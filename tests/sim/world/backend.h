@@ -1,7 +1,7 @@
-/* A store over the medium, whose operations take effect and complete late, in any order. */
+/* A backend over the medium, whose operations take effect and complete late, in any order. */
 #pragma once
 
-#include "server/backend/store.h"
+#include "server/backend/backend.h"
 #include "tests/sim/world/process.h"
 
 enum window_kind {
@@ -11,11 +11,11 @@ enum window_kind {
 };
 
 /* The caller may change these at any time. */
-struct store_faults {
+struct backend_faults {
 	uint64_t slow_until; /* some operations are held until then */
 	bool fails_next_sync;
 	void (*sync_failed)(void);
 };
 
-struct store *sim_store_open(const struct id *id, enum window_kind window,
-			     struct store_faults *faults);
+struct backend *sim_backend_open(const struct id *id, enum window_kind window,
+				 struct backend_faults *faults);

@@ -1,21 +1,21 @@
-#include "tests/sim/world/store.h"
+#include "tests/sim/world/backend.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "tests/sim/world/medium.h"
 
-struct sim_store {
-	struct store store;
+struct sim_backend {
+	struct backend backend;
 	struct holding holding;
-	struct store_faults *faults;
+	struct backend_faults *faults;
 	unsigned disk_count;
 };
 
 struct sim_disk {
 	struct disk disk;
 	struct holding holding;
-	struct sim_store *store;
+	struct sim_backend *backend;
 	struct loop *loop;
 	struct list works;
 };
@@ -31,14 +31,14 @@ struct work {
 	struct task report;
 };
 
-static int make_durable(struct sim_store *sim, uint64_t offset, uint64_t length, moment as_of)
+static int make_durable(struct sim_backend *sim, uint64_t offset, uint64_t length, moment as_of)
 {
-	if (sim->faults->fails_next_sync && !sim->store.is_volatile) {
+	if (sim->faults->fails_next_sync && !sim->backend.is_volatile) {
 		sim->faults->fails_next_sync = false;
-		sim->store.damage = STORE_SYNC_FAILED;
+		sim->backend.fatal_error = BACKEND_SYNC_FAILED;
 		sim->faults->sync_failed();
 	}
-	if (sim->store.damage != STORE_INTACT)
+	if (sim->backend.fatal_error != BACKEND_OK)
 		return -EIO;
 	medium_make_durable((unsigned)(offset / medium.block_bytes),
 			    (unsigned)(length / medium.block_bytes), as_of);
@@ -70,18 +70,18 @@ static bool has_data_to_move(const struct work *work)
 
 	return (command == DISK_READ || command == DISK_WRITE || command == DISK_ZERO) &&
 	       work->done_bytes < work->op->length &&
-	       work->disk->store->store.damage == STORE_INTACT;
+	       work->disk->backend->backend.fatal_error == BACKEND_OK;
 }
 
 static int conclude(struct work *work)
 {
-	struct sim_store *sim = work->disk->store;
+	struct sim_backend *sim = work->disk->backend;
 	struct disk_op *op = work->op;
 
-	if (sim->store.damage != STORE_INTACT)
+	if (sim->backend.fatal_error != BACKEND_OK)
 		return -EIO;
 	if (op->command == DISK_FLUSH)
-		return make_durable(sim, 0, sim->store.size, work->submitted);
+		return make_durable(sim, 0, sim->backend.size, work->submitted);
 	if (op->flags & DISK_FUA)
 		return make_durable(sim, op->offset, op->length, medium.now);
 	if (op->command == DISK_EXTENTS) {
@@ -93,7 +93,7 @@ static int conclude(struct work *work)
 
 static void schedule_step(struct work *work)
 {
-	uint64_t slow_until = work->disk->store->faults->slow_until;
+	uint64_t slow_until = work->disk->backend->faults->slow_until;
 	uint64_t delay =
 		chance_scale(MICROSECOND, chance_one_in(16) ? 100 * MILLISECOND : MILLISECOND);
 
@@ -139,7 +139,8 @@ static void submit(struct disk *base, struct disk_op *op)
 	struct work *work = world_allocate(sizeof(*work));
 
 	require(loop_is_current(disk->loop), "a disk is used from another thread");
-	require(range_fits(op->offset, op->length, disk->store->store.size), "I/O beyond the end");
+	require(range_fits(op->offset, op->length, disk->backend->backend.size),
+		"I/O beyond the end");
 	*work = (struct work){
 		.disk = disk,
 		.op = op,
@@ -162,22 +163,22 @@ static void reclaim_disk(struct holding *holding, enum ending ending)
 			move_some(work);
 		work_destroy(work);
 	}
-	disk->store->disk_count--;
+	disk->backend->disk_count--;
 	list_remove(&holding->node);
 	free(disk);
 }
 
-static struct sim_store *sim_of(struct store *store)
+static struct sim_backend *sim_of(struct backend *backend)
 {
-	return container_of(store, struct sim_store, store);
+	return container_of(backend, struct sim_backend, backend);
 }
 
-static struct disk *open_disk(struct store *store, struct loop *loop)
+static struct disk *open_disk(struct backend *backend, struct loop *loop)
 {
 	struct sim_disk *disk = world_allocate(sizeof(*disk));
 
-	*disk = (struct sim_disk){.disk.submit = submit, .store = sim_of(store), .loop = loop};
-	disk->store->disk_count++;
+	*disk = (struct sim_disk){.disk.submit = submit, .backend = sim_of(backend), .loop = loop};
+	disk->backend->disk_count++;
 	list_init(&disk->works);
 	process_hold(&disk->holding, "an open disk", reclaim_disk);
 	return &disk->disk;
@@ -188,49 +189,49 @@ static void close_disk(struct disk *disk)
 	reclaim_disk(&container_of(disk, struct sim_disk, disk)->holding, ENDING_EXIT);
 }
 
-static int sync_store(struct store *store)
+static int sync_backend(struct backend *backend)
 {
-	return make_durable(sim_of(store), 0, store->size, medium.now);
+	return make_durable(sim_of(backend), 0, backend->size, medium.now);
 }
 
-static void check_size(struct store *store)
+static void check_size(struct backend *backend)
 {
 }
 
-static void reclaim_store(struct holding *holding, enum ending ending)
+static void reclaim_backend(struct holding *holding, enum ending ending)
 {
-	struct sim_store *sim = container_of(holding, struct sim_store, holding);
+	struct sim_backend *sim = container_of(holding, struct sim_backend, holding);
 
 	require(sim->disk_count == 0, "a store is closed before its disks");
 	list_remove(&holding->node);
 	free(sim);
 }
 
-static void close_store(struct store *store)
+static void close_backend(struct backend *backend)
 {
-	reclaim_store(&sim_of(store)->holding, ENDING_EXIT);
+	reclaim_backend(&sim_of(backend)->holding, ENDING_EXIT);
 }
 
-struct store *sim_store_open(const struct id *id, enum window_kind window,
-			     struct store_faults *faults)
+struct backend *sim_backend_open(const struct id *id, enum window_kind window,
+				 struct backend_faults *faults)
 {
-	static const struct store_ops ops = {
+	static const struct backend_ops ops = {
 		.open_disk = open_disk,
 		.close_disk = close_disk,
-		.sync = sync_store,
+		.sync = sync_backend,
 		.check_size = check_size,
-		.close = close_store,
+		.close = close_backend,
 	};
-	struct sim_store *sim = world_allocate(sizeof(*sim));
+	struct sim_backend *sim = world_allocate(sizeof(*sim));
 
-	sim->store.ops = &ops;
-	sim->store.id = *id;
-	sim->store.size = (uint64_t)medium.block_bytes * medium.block_count;
-	sim->store.block_bytes = 512;
-	sim->store.is_volatile = window == WINDOW_WRITES;
-	sim->store.window.base = window != WINDOW_NONE ? medium.bytes : NULL;
-	sim->store.window.is_writable = window == WINDOW_WRITES;
+	sim->backend.ops = &ops;
+	sim->backend.id = *id;
+	sim->backend.size = (uint64_t)medium.block_bytes * medium.block_count;
+	sim->backend.block_bytes = 512;
+	sim->backend.is_volatile = window == WINDOW_WRITES;
+	sim->backend.window.base = window != WINDOW_NONE ? medium.bytes : NULL;
+	sim->backend.window.is_writable = window == WINDOW_WRITES;
 	sim->faults = faults;
-	process_hold(&sim->holding, "an open store", reclaim_store);
-	return &sim->store;
+	process_hold(&sim->holding, "an open store", reclaim_backend);
+	return &sim->backend;
 }

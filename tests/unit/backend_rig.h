@@ -1,4 +1,4 @@
-/* For the store's tests: scratch files, and a store with one disk that is driven op by op. */
+/* For the backend's tests: scratch files, and a backend with one disk that is driven op by op. */
 #pragma once
 
 #include <fcntl.h>
@@ -12,7 +12,7 @@
 
 #include "common/base/log.h"
 #include "common/loop/driver.h"
-#include "server/backend/store.h"
+#include "server/backend/backend.h"
 
 #include <cmocka.h>
 
@@ -50,20 +50,20 @@ static inline struct stat status_of(const char *path)
 	return status;
 }
 
-static inline struct store_settings settings_for(const char *source)
+static inline struct backend_settings settings_for(const char *source)
 {
-	return (struct store_settings){
-		.source = source, .cache = STORE_CACHE_DEFAULT, .pinnable_bytes = UINT64_MAX};
+	return (struct backend_settings){
+		.source = source, .cache = BACKEND_CACHE_DEFAULT, .pinnable_bytes = UINT64_MAX};
 }
 
-static inline struct store *open_store(struct store_settings settings)
+static inline struct backend *open_backend(struct backend_settings settings)
 {
-	struct store *store = NULL;
+	struct backend *backend = NULL;
 	struct error error;
 
-	if (store_open(&settings, &store, &error) < 0)
+	if (backend_open(&settings, &backend, &error) < 0)
 		fail_msg("%s", error.text);
-	return store;
+	return backend;
 }
 
 static inline bool is_filled_with(const uint8_t *bytes, size_t length, uint8_t value)
@@ -72,7 +72,7 @@ static inline bool is_filled_with(const uint8_t *bytes, size_t length, uint8_t v
 }
 
 struct rig {
-	struct store *store;
+	struct backend *backend;
 	struct loop *loop;
 	struct disk *disk;
 	uint8_t *data; /* 1 MiB */
@@ -83,20 +83,20 @@ struct call {
 	int result;
 };
 
-static inline struct rig rig_open(struct store_settings settings)
+static inline struct rig rig_open(struct backend_settings settings)
 {
-	struct rig rig = {.store = open_store(settings), .data = pages_map(MIB)};
+	struct rig rig = {.backend = open_backend(settings), .data = pages_map(MIB)};
 	struct error error;
 
 	assert_int_equal(loop_create(&rig.loop, &error), 0);
-	rig.disk = rig.store->ops->open_disk(rig.store, rig.loop);
+	rig.disk = rig.backend->ops->open_disk(rig.backend, rig.loop);
 	return rig;
 }
 
 static inline void rig_close(struct rig *rig)
 {
-	rig->store->ops->close_disk(rig->disk);
-	rig->store->ops->close(rig->store);
+	rig->backend->ops->close_disk(rig->disk);
+	rig->backend->ops->close(rig->backend);
 	loop_destroy(rig->loop);
 	pages_unmap(rig->data, MIB);
 }

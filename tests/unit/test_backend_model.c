@@ -1,16 +1,16 @@
 /*
- * Random operations from several loops, against a model in memory. The store is cut into cells at
+ * Random operations from several loops, against a model in memory. The backend is cut into cells at
  * odd offsets. Each actor owns some cells and has one op in flight, so the outcome is certain,
  * while neighbours fight over the blocks that they share.
  *
- * test_store_model [DIRECTORY | DEVICE] runs on that alone, and OVERWRITES a device. SEED picks a
+ * test_backend_model [DIRECTORY | DEVICE] runs on that alone, and OVERWRITES a device. SEED picks a
  * run.
  */
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "common/base/pages.h"
-#include "tests/unit/store_rig.h"
+#include "tests/unit/backend_rig.h"
 
 enum {
 	LOOP_COUNT = 3,
@@ -26,7 +26,7 @@ struct scenario {
 	const char *name;
 	const char *place; /* a directory, a device, or NULL for memory */
 	enum data_path data_path;
-	enum store_cache cache;
+	enum backend_cache cache;
 	bool uses_epoll;
 };
 
@@ -47,7 +47,7 @@ struct runner {
 };
 
 static uint64_t seed = 1;
-static struct store *store;
+static struct backend *backend;
 static uint64_t cell_starts[CELL_COUNT + 1];
 static uint8_t *model, *is_trimmed;
 static atomic_uint mismatch_count;
@@ -155,12 +155,12 @@ static void *run_actors(void *argument)
 {
 	struct runner *runner = argument;
 
-	runner->disk = store->ops->open_disk(store, runner->loop);
+	runner->disk = backend->ops->open_disk(backend, runner->loop);
 	runner->busy_count = ACTORS_PER_LOOP;
 	for (size_t i = 0; i < ACTORS_PER_LOOP; i++)
 		act(&runner->actors[i]);
 	loop_run(runner->loop);
-	store->ops->close_disk(runner->disk);
+	backend->ops->close_disk(runner->disk);
 	return NULL;
 }
 
@@ -232,17 +232,17 @@ static void agrees_with_the_model(void **state)
 		text_format(source.path, sizeof(source.path), "memory:%" PRIu64, size);
 	}
 
-	struct store_settings settings = settings_for(source.path);
+	struct backend_settings settings = settings_for(source.path);
 
 	settings.data_path = scenario->data_path;
 	settings.cache = scenario->cache;
-	store = open_store(settings);
-	assert_int_equal(store->is_direct, scenario->cache == STORE_CACHE_NONE);
+	backend = open_backend(settings);
+	assert_int_equal(backend->is_direct, scenario->cache == BACKEND_CACHE_NONE);
 	run_all_loops(scenario->uses_epoll);
 	assert_int_equal(mismatch_count, 0);
 	if (scenario->data_path == DATA_PATH_ONE_SIDED)
-		assert_true(agrees(store->window.base, 0, size));
-	store->ops->close(store);
+		assert_true(agrees(backend->window.base, 0, size));
+	backend->ops->close(backend);
 
 	if (scenario->place != NULL) {
 		read_source(source.path, contents, size);
@@ -262,15 +262,16 @@ int main(int argc, char **argv)
 	const char *disk = argc > 1 ? argv[1] : DISK_DIRECTORY;
 	const char *seed_text = getenv("SEED");
 	struct scenario scenarios[] = {
-		{"buffered", disk, DATA_PATH_STAGED, STORE_CACHE_WRITEBACK, false},
-		{"buffered, epoll", disk, DATA_PATH_STAGED, STORE_CACHE_WRITEBACK, true},
-		{"direct", disk, DATA_PATH_STAGED, STORE_CACHE_NONE, false},
-		{"direct, epoll", disk, DATA_PATH_STAGED, STORE_CACHE_NONE, true},
-		{"tmpfs", TMPFS_DIRECTORY, DATA_PATH_STAGED, STORE_CACHE_DEFAULT, false},
-		{"tmpfs, epoll", TMPFS_DIRECTORY, DATA_PATH_STAGED, STORE_CACHE_DEFAULT, true},
-		{"tmpfs, window", TMPFS_DIRECTORY, DATA_PATH_ONE_SIDED, STORE_CACHE_DEFAULT, false},
-		{"memory, epoll", NULL, DATA_PATH_STAGED, STORE_CACHE_DEFAULT, true},
-		{"memory, window", NULL, DATA_PATH_ONE_SIDED, STORE_CACHE_DEFAULT, false},
+		{"buffered", disk, DATA_PATH_STAGED, BACKEND_CACHE_WRITEBACK, false},
+		{"buffered, epoll", disk, DATA_PATH_STAGED, BACKEND_CACHE_WRITEBACK, true},
+		{"direct", disk, DATA_PATH_STAGED, BACKEND_CACHE_NONE, false},
+		{"direct, epoll", disk, DATA_PATH_STAGED, BACKEND_CACHE_NONE, true},
+		{"tmpfs", TMPFS_DIRECTORY, DATA_PATH_STAGED, BACKEND_CACHE_DEFAULT, false},
+		{"tmpfs, epoll", TMPFS_DIRECTORY, DATA_PATH_STAGED, BACKEND_CACHE_DEFAULT, true},
+		{"tmpfs, window", TMPFS_DIRECTORY, DATA_PATH_ONE_SIDED, BACKEND_CACHE_DEFAULT,
+		 false},
+		{"memory, epoll", NULL, DATA_PATH_STAGED, BACKEND_CACHE_DEFAULT, true},
+		{"memory, window", NULL, DATA_PATH_ONE_SIDED, BACKEND_CACHE_DEFAULT, false},
 	};
 	struct CMUnitTest tests[ARRAY_LENGTH(scenarios)];
 
@@ -280,7 +281,7 @@ int main(int argc, char **argv)
 		/* Only ext4, XFS and devices have a window, so it is tried where it is asked for.
 		 */
 		scenarios[4] = (struct scenario){"window", disk, DATA_PATH_ONE_SIDED,
-						 STORE_CACHE_DEFAULT, false};
+						 BACKEND_CACHE_DEFAULT, false};
 	}
 	for (size_t i = 0; i < ARRAY_LENGTH(scenarios); i++)
 		tests[i] = (struct CMUnitTest){.name = scenarios[i].name,

@@ -1,61 +1,62 @@
-#include "server/session/budget.h"
+#include "server/session/mem_quota.h"
 
 #include "common/base/quantity.h"
 
-static uint64_t pinnable_left(const struct budget_account *account)
+static uint64_t pinnable_left(const struct mem_account *account)
 {
-	const struct budget *budget = account->budget;
+	const struct mem_quota *mem_quota = account->mem_quota;
 
-	return account->pins_memory ? budget->limits.memlock_bytes - budget->total.pinned_bytes
-				    : UINT64_MAX;
+	return account->pins_memory
+		       ? mem_quota->limits.memlock_bytes - mem_quota->total.pinned_bytes
+		       : UINT64_MAX;
 }
 
-static uint64_t buffers_left(const struct budget *budget)
+static uint64_t buffers_left(const struct mem_quota *mem_quota)
 {
-	return budget->limits.buffer_bytes - budget->total.buffer_bytes;
+	return mem_quota->limits.buffer_bytes - mem_quota->total.buffer_bytes;
 }
 
-static int take_pinned(struct budget_account *account, uint64_t bytes, struct error *error)
+static int take_pinned(struct mem_account *account, uint64_t bytes, struct error *error)
 {
-	struct budget *budget = account->budget;
+	struct mem_quota *mem_quota = account->mem_quota;
 
 	if (bytes > pinnable_left(account))
 		return error_set_reason(
 			error, REASON_NO_SERVER_MEMORY,
 			"the server needs %s more, past its memlock limit of %s; " MEMLOCK_ADVICE,
-			size_text(bytes).text, size_text(budget->limits.memlock_bytes).text);
+			size_text(bytes).text, size_text(mem_quota->limits.memlock_bytes).text);
 	if (account->pins_memory) {
 		account->charge.pinned_bytes += bytes;
-		budget->total.pinned_bytes += bytes;
+		mem_quota->total.pinned_bytes += bytes;
 	}
 	return 0;
 }
 
 /* A driver's queues are pinned, but are no buffers of ours. */
-static int take(struct budget_account *account, uint64_t bytes, uint64_t queue_bytes,
+static int take(struct mem_account *account, uint64_t bytes, uint64_t queue_bytes,
 		struct error *error)
 {
-	struct budget *budget = account->budget;
+	struct mem_quota *mem_quota = account->mem_quota;
 
-	if (bytes > buffers_left(budget))
+	if (bytes > buffers_left(mem_quota))
 		return error_set_reason(
 			error, REASON_NO_SERVER_MEMORY,
 			"the server needs %s more for buffers, past its limit of %s; raise "
 			"its --max-buffers",
-			size_text(bytes).text, size_text(budget->limits.buffer_bytes).text);
+			size_text(bytes).text, size_text(mem_quota->limits.buffer_bytes).text);
 
 	int err = take_pinned(account, bytes + queue_bytes, error);
 
 	if (err == 0) {
 		account->charge.buffer_bytes += bytes;
-		budget->total.buffer_bytes += bytes;
+		mem_quota->total.buffer_bytes += bytes;
 	}
 	return err;
 }
 
-int budget_take_scratch(struct budget_account *account, uint64_t bytes, struct error *error)
+int mem_quota_take_scratch(struct mem_account *account, uint64_t bytes, struct error *error)
 {
-	if (bytes > min_u64(buffers_left(account->budget), pinnable_left(account)) / 2)
+	if (bytes > min_u64(buffers_left(account->mem_quota), pinnable_left(account)) / 2)
 		return error_set_reason(
 			error, REASON_NO_SERVER_MEMORY,
 			"the server cannot spare %s for a self-test; raise its memlock limit "
@@ -64,42 +65,42 @@ int budget_take_scratch(struct budget_account *account, uint64_t bytes, struct e
 	return take(account, bytes, 0, error);
 }
 
-int budget_take_control_link(struct budget_account *account, struct error *error)
+int mem_quota_take_control_link(struct mem_account *account, struct error *error)
 {
 	return take(account, queue_params_buffer_bytes(&wire_control_params),
 		    queue_params_driver_bytes(&wire_control_params), error);
 }
 
-unsigned budget_stranger_limit(const struct budget *budget, bool pins_memory)
+unsigned mem_quota_stranger_limit(const struct mem_quota *mem_quota, bool pins_memory)
 {
 	uint64_t count =
-		budget->limits.buffer_bytes / queue_params_buffer_bytes(&wire_control_params);
+		mem_quota->limits.buffer_bytes / queue_params_buffer_bytes(&wire_control_params);
 
 	if (pins_memory)
-		count = min_u64(count, budget->limits.memlock_bytes /
+		count = min_u64(count, mem_quota->limits.memlock_bytes /
 					       queue_params_pinned_bytes(&wire_control_params));
 	return (unsigned)max_u64(2, min_u64(count / 4, UINT16_MAX));
 }
 
-int budget_take_window(struct budget_account *account, uint64_t bytes, struct error *error)
+int mem_quota_take_window(struct mem_account *account, uint64_t bytes, struct error *error)
 {
-	struct budget *budget = account->budget;
+	struct mem_quota *mem_quota = account->mem_quota;
 
 	if (!account->pins_memory)
 		return 0;
 	bytes = round_up(bytes, 4096);
-	if (bytes > budget->limits.window_bytes - budget->total.window_bytes)
+	if (bytes > mem_quota->limits.window_bytes - mem_quota->total.window_bytes)
 		return error_set(
 			error, -EAGAIN,
 			"pinning the export once more would pass the server's limit of %s; "
 			"serve this many clients with --data-path staged",
-			size_text(budget->limits.window_bytes).text);
+			size_text(mem_quota->limits.window_bytes).text);
 
 	int err = take_pinned(account, bytes, error);
 
 	if (err == 0) {
 		account->charge.window_bytes += bytes;
-		budget->total.window_bytes += bytes;
+		mem_quota->total.window_bytes += bytes;
 	}
 	return err;
 }
@@ -114,9 +115,9 @@ static uint64_t plan_queue_bytes(const struct io_queue_plan *plan)
 	return plan->count * queue_params_driver_bytes(&plan->queue_params);
 }
 
-static bool takes_over_half(const struct budget_account *account, const struct io_queue_plan *plan)
+static bool takes_over_half(const struct mem_account *account, const struct io_queue_plan *plan)
 {
-	return plan_bytes(plan) > buffers_left(account->budget) / 2 ||
+	return plan_bytes(plan) > buffers_left(account->mem_quota) / 2 ||
 	       plan_bytes(plan) + plan_queue_bytes(plan) > pinnable_left(account) / 2;
 }
 
@@ -138,28 +139,28 @@ static bool shrink_plan(struct io_queue_plan *plan, unsigned least_count)
 	return true;
 }
 
-int budget_take_io_queues(struct budget_account *account, struct io_queue_plan *plan,
-			  unsigned least_count, struct error *error)
+int mem_quota_take_io_queues(struct mem_account *account, struct io_queue_plan *plan,
+			     unsigned least_count, struct error *error)
 {
 	while (takes_over_half(account, plan) && shrink_plan(plan, least_count))
 		continue;
 	return take(account, plan_bytes(plan), plan_queue_bytes(plan), error);
 }
 
-void budget_return_window(struct budget_account *account)
+void mem_quota_return_window(struct mem_account *account)
 {
 	uint64_t bytes = account->charge.window_bytes;
 
-	account->budget->total.window_bytes -= bytes;
-	account->budget->total.pinned_bytes -= bytes;
+	account->mem_quota->total.window_bytes -= bytes;
+	account->mem_quota->total.pinned_bytes -= bytes;
 	account->charge.pinned_bytes -= bytes;
 	account->charge.window_bytes = 0;
 }
 
-void budget_return_all(struct budget_account *account)
+void mem_quota_return_all(struct mem_account *account)
 {
-	budget_return_window(account);
-	account->budget->total.pinned_bytes -= account->charge.pinned_bytes;
-	account->budget->total.buffer_bytes -= account->charge.buffer_bytes;
-	account->charge = (struct budget_charge){0};
+	mem_quota_return_window(account);
+	account->mem_quota->total.pinned_bytes -= account->charge.pinned_bytes;
+	account->mem_quota->total.buffer_bytes -= account->charge.buffer_bytes;
+	account->charge = (struct mem_charge){0};
 }

@@ -1,0 +1,141 @@
+/*
+ * Admits a backend's requests from all loops. A request first takes a pool slot if it needs one,
+ * which bounds the threads in use, and then its claim, which keeps a read-modify-write apart from
+ * every other change to its blocks. Each is first come first served, and one that waits for a slot
+ * holds up nobody's claim. A request waits in a list, so no thread waits with it.
+ */
+#include "server/backend/request.h"
+
+static_assert(POOL_SLOTS == 32, "busy_slots has a bit for each");
+
+static bool overlaps_any(struct list *holders, const struct request *request)
+{
+	list_for_each(op, holders, struct disk_op, node) {
+		const struct request *holder = request_of(op);
+
+		if (holder->range_start < request->range_end &&
+		    request->range_start < holder->range_end)
+			return true;
+	}
+	return false;
+}
+
+static bool is_range_free(struct range_lock *range_lock, const struct request *request)
+{
+	return !overlaps_any(&range_lock->excluding, request) &&
+	       (request->range_mode == RANGE_SHARED ||
+		!overlaps_any(&range_lock->sharing, request));
+}
+
+static void lock_range(struct range_lock *range_lock, struct request *request)
+{
+	list_append(request->range_mode == RANGE_SHARED ? &range_lock->sharing
+							: &range_lock->excluding,
+		    &op_of(request)->node);
+}
+
+static bool lock_or_wait(struct range_lock *range_lock, struct request *request)
+{
+	if (request->range_mode == RANGE_UNLOCKED)
+		return true;
+
+	bool is_free =
+		list_is_empty(&range_lock->awaiting_range) && is_range_free(range_lock, request);
+
+	if (is_free)
+		lock_range(range_lock, request);
+	else
+		list_append(&range_lock->awaiting_range, &op_of(request)->node);
+	return is_free;
+}
+
+static bool take_slot(struct range_lock *range_lock, struct request *request)
+{
+	bool is_other = !disk_op_has_payload(op_of(request));
+
+	if (range_lock->busy_slots == UINT32_MAX ||
+	    (is_other && range_lock->other_count == POOL_SLOTS - PAYLOAD_SLOTS))
+		return false;
+	request->pool_slot = (uint8_t)__builtin_ctz(~range_lock->busy_slots);
+	range_lock->busy_slots |= BIT(request->pool_slot);
+	range_lock->other_count += is_other;
+	return true;
+}
+
+/* A slot that comes free is handed on at once, so one that is free has nobody waiting for it. */
+static bool take_slot_or_wait(struct range_lock *range_lock, struct request *request)
+{
+	struct disk_op *op = op_of(request);
+
+	if (!request->needs_pool || take_slot(range_lock, request))
+		return true;
+	list_append(disk_op_has_payload(op) ? &range_lock->payloads_awaiting_slot
+					    : &range_lock->others_awaiting_slot,
+		    &op->node);
+	return false;
+}
+
+static bool needs_nothing(const struct request *request)
+{
+	return request->range_mode == RANGE_UNLOCKED && !request->needs_pool;
+}
+
+bool range_lock_enter(struct range_lock *range_lock, struct request *request,
+		      void (*admitted)(struct task *task))
+{
+	if (needs_nothing(request))
+		return true;
+	request->task.run = admitted;
+	pthread_mutex_lock(&range_lock->lock);
+	bool is_admitted =
+		take_slot_or_wait(range_lock, request) && lock_or_wait(range_lock, request);
+
+	pthread_mutex_unlock(&range_lock->lock);
+	return is_admitted;
+}
+
+static void hand_on_ranges(struct range_lock *range_lock)
+{
+	list_for_each(op, &range_lock->awaiting_range, struct disk_op, node) {
+		struct request *next = request_of(op);
+
+		if (!is_range_free(range_lock, next))
+			break;
+		list_remove(&op->node);
+		lock_range(range_lock, next);
+		loop_post(next->disk->loop, &next->task);
+	}
+}
+
+static bool hand_on_slot(struct range_lock *range_lock, struct list *waiting)
+{
+	struct disk_op *op = list_first(waiting, struct disk_op, node);
+
+	if (op == NULL || !take_slot(range_lock, request_of(op)))
+		return false;
+	list_remove(&op->node);
+	if (lock_or_wait(range_lock, request_of(op)))
+		loop_post(request_of(op)->disk->loop, &request_of(op)->task);
+	return true;
+}
+
+/* The others go first, since they have a limit of their own and payloads have none. */
+static void free_slot(struct range_lock *range_lock, struct request *request)
+{
+	range_lock->busy_slots &= ~BIT(request->pool_slot);
+	range_lock->other_count -= !disk_op_has_payload(op_of(request));
+	if (!hand_on_slot(range_lock, &range_lock->others_awaiting_slot))
+		hand_on_slot(range_lock, &range_lock->payloads_awaiting_slot);
+}
+
+void range_lock_leave(struct range_lock *range_lock, struct request *request)
+{
+	if (needs_nothing(request))
+		return;
+	pthread_mutex_lock(&range_lock->lock);
+	list_remove(&op_of(request)->node);
+	hand_on_ranges(range_lock);
+	if (request->needs_pool)
+		free_slot(range_lock, request);
+	pthread_mutex_unlock(&range_lock->lock);
+}

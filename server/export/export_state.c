@@ -1,0 +1,166 @@
+#include "server/export/export_state.h"
+
+#include <string.h>
+
+struct checkpoint export_state_latest(const struct export_state *export_state)
+{
+	return export_state->branch_count > 0
+		       ? export_state->branches[export_state->branch_count - 1]
+		       : (struct checkpoint){0};
+}
+
+void export_state_advance(struct export_state *export_state, const struct id *instance)
+{
+	struct checkpoint latest = export_state_latest(export_state);
+
+	if (id_equal(&latest.branch, instance))
+		export_state->branch_count--;
+	else if (export_state->branch_count == EXPORT_STATE_BRANCHES_MAX)
+		memmove(export_state->branches, export_state->branches + 1,
+			--export_state->branch_count * sizeof(latest));
+	export_state->branches[export_state->branch_count++] =
+		(struct checkpoint){*instance, latest.serial + 1};
+}
+
+bool export_state_includes(const struct export_state *export_state,
+			   const struct checkpoint *checkpoint)
+{
+	for (unsigned i = 0; i < export_state->branch_count; i++)
+		if (id_equal(&export_state->branches[i].branch, &checkpoint->branch))
+			return checkpoint->serial <= export_state->branches[i].serial;
+	return !id_is_set(&checkpoint->branch);
+}
+
+static json_object *branch_list(const struct export_state *export_state)
+{
+	json_object *list = json_object_new_array();
+
+	for (unsigned i = 0; i < export_state->branch_count; i++) {
+		json_object *fields = json_object_new_object();
+
+		state_json_put_id(fields, "branch", &export_state->branches[i].branch);
+		state_json_put_number(fields, "serial", export_state->branches[i].serial);
+		json_object_array_add(list, fields);
+	}
+	return list;
+}
+
+/* The first release kept none. */
+static bool read_branches(json_object *fields, struct export_state *export_state)
+{
+	json_object *list = json_object_object_get(fields, "branches");
+
+	if (list == NULL)
+		return true;
+	if (!json_object_is_type(list, json_type_array) ||
+	    json_object_array_length(list) > EXPORT_STATE_BRANCHES_MAX)
+		return false;
+	export_state->branch_count = (unsigned)json_object_array_length(list);
+	for (unsigned i = 0; i < export_state->branch_count; i++) {
+		json_object *item = json_object_array_get_idx(list, i);
+
+		if (!state_json_get_id(item, "branch", &export_state->branches[i].branch) ||
+		    !state_json_get_number(item, "serial", &export_state->branches[i].serial))
+			return false;
+	}
+	return true;
+}
+
+static json_object *lease_fields(const struct lease_claim *claim)
+{
+	json_object *fields = json_object_new_object();
+
+	state_json_put_id(fields, "token", &claim->token);
+	state_json_put_number(fields, "run", claim->run);
+	state_json_put_id(fields, "session", &claim->session);
+	state_json_put_number(fields, "epoch", claim->epoch);
+	state_json_put_number(fields, "duration_ns", claim->duration);
+	state_json_put_text(fields, "holder", claim->holder);
+	client_names_put(fields, &claim->names);
+	return fields;
+}
+
+static bool read_lease(json_object *fields, struct lease *lease)
+{
+	struct lease_claim *claim = &lease->claim;
+
+	if (!state_json_get_text(fields, "holder", claim->holder, sizeof(claim->holder)))
+		return false;
+	claim->names = client_names_get(fields, claim->holder);
+	lease->is_used = lease->is_confirmed = true;
+	return state_json_get_id(fields, "token", &claim->token) &&
+	       state_json_get_number(fields, "run", &claim->run) &&
+	       state_json_get_id(fields, "session", &claim->session) &&
+	       state_json_get_number(fields, "epoch", &claim->epoch) &&
+	       state_json_get_number(fields, "duration_ns", &claim->duration);
+}
+
+json_object *export_state_fields(const struct export_state *export_state)
+{
+	json_object *fields = state_json_create();
+	json_object *leases = json_object_new_array();
+
+	state_json_put_id(fields, "boot", &export_state->boot);
+	state_json_put_number(fields, "clean", export_state->is_clean);
+	state_json_put_number(fields, "size", export_state->stamp.size);
+	state_json_put_number(fields, "modified_ns", export_state->stamp.modified);
+	state_json_put_id(fields, "cache", &export_state->cache);
+	state_json_put_number(fields, "epoch", export_state->writers.epoch);
+	state_json_put_number(fields, "damaged_epoch", export_state->writers.damaged_epoch);
+	for (unsigned i = 0; i < export_state->writers.count; i++)
+		if (export_state->writers.leases[i].displaced_by == 0)
+			json_object_array_add(leases,
+					      lease_fields(&export_state->writers.leases[i].claim));
+	json_object_object_add(fields, "leases", leases);
+	state_json_put_number(fields, "synced_ns", export_state->synced_time);
+	json_object_object_add(fields, "branches", branch_list(export_state));
+	return fields;
+}
+
+static bool read_writers(json_object *fields, struct lease_table *writers)
+{
+	json_object *leases = json_object_object_get(fields, "leases");
+
+	if (!json_object_is_type(leases, json_type_array) ||
+	    json_object_array_length(leases) > WRITERS_MAX)
+		return false;
+	writers->count = (unsigned)json_object_array_length(leases);
+	for (unsigned i = 0; i < writers->count; i++)
+		if (!read_lease(json_object_array_get_idx(leases, i), &writers->leases[i]))
+			return false;
+	return state_json_get_number(fields, "epoch", &writers->epoch) &&
+	       state_json_get_number(fields, "damaged_epoch", &writers->damaged_epoch);
+}
+
+static bool read_state(json_object *fields, struct export_state *export_state)
+{
+	uint64_t clean;
+
+	if (!state_json_get_number(fields, "clean", &clean))
+		return false;
+	export_state->is_clean = clean == 1;
+	state_json_get_number(fields, "synced_ns", &export_state->synced_time);
+	return state_json_get_id(fields, "boot", &export_state->boot) &&
+	       state_json_get_number(fields, "size", &export_state->stamp.size) &&
+	       state_json_get_number(fields, "modified_ns", &export_state->stamp.modified) &&
+	       state_json_get_id(fields, "cache", &export_state->cache) &&
+	       read_writers(fields, &export_state->writers) && read_branches(fields, export_state);
+}
+
+int export_state_load(struct export_state *export_state, const struct state_file *file,
+		      const struct id *boot, struct error *error)
+{
+	json_object *fields;
+	int err = state_json_load(file, &fields, error);
+
+	if (err == 0 && fields != NULL && !read_state(fields, export_state))
+		err = state_json_damaged(file, error);
+	json_object_put(fields);
+	if (err < 0)
+		return err;
+	if (!export_state->is_clean && !id_equal(&export_state->boot, boot))
+		export_state->cache = id_random();
+	export_state->boot = *boot;
+	export_state->is_clean = false;
+	return 0;
+}

@@ -1,0 +1,35 @@
+/* What a server remembers of a writable export, so that no restart hides a loss from a client. */
+#pragma once
+
+#include "common/state/state_json.h"
+#include "server/backend/backend.h"
+#include "server/export/lease.h"
+
+enum {
+	EXPORT_STATE_BRANCHES_MAX = 64
+};
+
+struct export_state {
+	struct id boot;             /* of the host, when the export was last opened */
+	bool is_clean;              /* it was then synced and closed */
+	struct backend_stamp stamp; /* as it was then closed */
+	struct id cache;      /* renewed when the page cache may have died with writes in it */
+	uint64_t synced_time; /* the file's durable time of modification is no earlier; or 0 */
+	struct lease_table writers;
+	/* The last checkpoint of each instance that has had a writer, oldest first. */
+	struct checkpoint branches[EXPORT_STATE_BRANCHES_MAX];
+	unsigned branch_count;
+};
+
+/* Reads the record, and carries it over to a server that starts now, in `boot`. */
+int export_state_load(struct export_state *export_state, const struct state_file *file,
+		      const struct id *boot, struct error *error);
+json_object *export_state_fields(const struct export_state *export_state);
+
+struct checkpoint export_state_latest(const struct export_state *export_state);
+/* Makes the next checkpoint, on the branch of this instance. */
+void export_state_advance(struct export_state *export_state, const struct id *instance);
+/* Whether this history has passed through that checkpoint, and so is neither behind nor beside it.
+ */
+bool export_state_includes(const struct export_state *export_state,
+			   const struct checkpoint *checkpoint);

@@ -1,0 +1,50 @@
+/* Shares the server's memory out among its conns, so that only the client too many is refused. */
+#pragma once
+
+#include "common/wire/wire.h"
+
+struct mem_quota_limits {
+	uint64_t memlock_bytes; /* all that RDMA pins */
+	uint64_t buffer_bytes;  /* messages and staging areas, on any link */
+	uint64_t window_bytes;  /* exports pinned, each counted once for every conn */
+};
+
+struct mem_charge {
+	uint64_t pinned_bytes, buffer_bytes, window_bytes;
+};
+
+struct mem_quota {
+	struct mem_quota_limits limits;
+	struct mem_charge total;
+};
+
+struct mem_account {
+	struct mem_quota *mem_quota;
+	bool pins_memory;
+	struct mem_charge charge;
+};
+
+struct io_queue_plan {
+	unsigned count;
+	struct queue_params queue_params;
+	uint32_t staging_bytes;
+};
+
+enum {
+	STAGING_BYTES_DEFAULT = 4 << 20
+};
+
+/* How many control links may be open before they have authenticated: a quarter of the quota. */
+unsigned mem_quota_stranger_limit(const struct mem_quota *mem_quota, bool pins_memory);
+
+/* These fail with -EAGAIN, naming the need, the limit and the fix. */
+int mem_quota_take_control_link(struct mem_account *account, struct error *error);
+/* For a self-test, which must leave at least as much for clients. */
+int mem_quota_take_scratch(struct mem_account *account, uint64_t bytes, struct error *error);
+int mem_quota_take_window(struct mem_account *account, uint64_t bytes, struct error *error);
+/* Shrinks the plan to half of what is left, or as near to that as it can, and takes it. */
+int mem_quota_take_io_queues(struct mem_account *account, struct io_queue_plan *plan,
+			     unsigned least_count, struct error *error);
+
+void mem_quota_return_window(struct mem_account *account);
+void mem_quota_return_all(struct mem_account *account);
