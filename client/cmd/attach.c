@@ -4,7 +4,7 @@
 #include "client/cmd/commands.h"
 #include "client/config.h"
 #include "client/device/attachment.h"
-#include "client/device/surroundings.h"
+#include "client/device/environment.h"
 #include "common/base/log.h"
 
 enum frontend_choice {
@@ -39,7 +39,7 @@ static int choose_device(struct attachment *attachment, const struct attach_sett
 {
 	const struct block_driver *driver =
 		settings->frontend == FRONTEND_UBLK ? &ublk_driver : &nbd_driver;
-	struct device *device = &attachment->binding.device;
+	struct device *device = &attachment->kdev.device;
 
 	device->driver = driver;
 	attachment->has_index = settings->device != NULL;
@@ -59,7 +59,7 @@ static void choose_queues(struct attachment *attachment)
 {
 	struct client_settings *settings = &attachment->client.settings;
 
-	if (attachment->binding.device.driver != &nbd_driver)
+	if (attachment->kdev.device.driver != &nbd_driver)
 		return;
 	if (settings->queue_count > 1)
 		log_warning("an NBD device has one connection, and so one queue; use --frontend "
@@ -71,18 +71,18 @@ static int prepare_process(struct attachment *attachment, struct config_files *f
 			   struct error *error)
 {
 	struct client_settings *settings = &attachment->client.settings;
-	int err = block_driver_prepare(attachment->binding.device.driver, error);
+	int err = block_driver_prepare(attachment->kdev.device.driver, error);
 
 	if (err == 0 && attachment->is_background && !attachment->is_restarted) {
-		surroundings_check_control_group();
+		environment_check_control_group();
 		err = process_fork(&attachment->process, error);
 	}
 	if (err < 0)
 		return err;
 	/* A --run command starts where its user is. */
 	if (settings->service.run == NULL)
-		surroundings_leave_directory(settings, &attachment->process, files);
-	surroundings_hold_mount_namespace();
+		environment_leave_directory(settings, &attachment->process, files);
+	environment_hold_mount_namespace();
 	attachment->client.needs_shield = true;
 	/* Under memory pressure, getting a page back could wait for write-back through us. */
 	if (host_pinnable_bytes() != UINT64_MAX ||
@@ -95,7 +95,7 @@ static int prepare_process(struct attachment *attachment, struct config_files *f
 static int run_attach(const struct command *command, int argc, char **argv)
 {
 	static struct attachment attachment;
-	static struct legacy legacy = {.plate_fd = -1, .carried_fd = -1};
+	static struct handover handover = {.lockfile_fd = -1, .handover_fd = -1};
 	static struct config_files files;
 	struct attach_settings own = {.frontend = FRONTEND_UNSAID};
 	struct client_settings *settings = &attachment.client.settings;
@@ -116,11 +116,11 @@ static int run_attach(const struct command *command, int argc, char **argv)
 
 	attachment.name = own.name;
 	attachment.is_background = !own.is_foreground && settings->service.run == NULL;
-	attachment.is_restarted = process_inherit(&legacy);
-	attachment.plate_fd = legacy.plate_fd;
-	attachment.binding.carried_fd = legacy.carried_fd;
+	attachment.is_restarted = process_inherit(&handover);
+	attachment.lockfile_fd = handover.lockfile_fd;
+	attachment.kdev.handover_fd = handover.handover_fd;
 	if (attachment.is_restarted)
-		own.device = legacy.device;
+		own.device = handover.device;
 	if (attachment.is_restarted && attachment.is_background)
 		log_use_syslog();
 	if (client_settings_finish(settings, targets, &error) < 0 ||

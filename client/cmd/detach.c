@@ -6,7 +6,7 @@
 
 #include "client/cmd/commands.h"
 #include "client/device/deadline.h"
-#include "client/device/plate.h"
+#include "client/device/lockfile.h"
 #include "common/base/log.h"
 
 enum {
@@ -28,7 +28,7 @@ static bool await_end(struct device device, pid_t client, uint64_t timeout)
 {
 	uint64_t deadline = time_add(clock_now(), timeout);
 
-	while (client != 0 && plate_holder(device) == client) {
+	while (client != 0 && lockfile_holder(device) == client) {
 		if (clock_now() > deadline)
 			return false;
 		usleep(PAUSE_US);
@@ -36,7 +36,7 @@ static bool await_end(struct device device, pid_t client, uint64_t timeout)
 	return true;
 }
 
-static int claim_patiently(struct device device, int *fd, struct error *error)
+static int claim_when_unused(struct device device, int *fd, struct error *error)
 {
 	struct user_wait wait = {0};
 	int err;
@@ -94,15 +94,15 @@ static int remove_device(struct device device, uint64_t mark, struct error *erro
 	return device.driver->remove(device.index, error);
 }
 
-static int detach_gently(struct device device, uint64_t mark, struct error *error)
+static int detach_if_unused(struct device device, uint64_t mark, struct error *error)
 {
 	int fd;
-	int err = claim_patiently(device, &fd, error);
+	int err = claim_when_unused(device, &fd, error);
 
 	if (err < 0)
 		return err;
 
-	pid_t client = plate_holder(device);
+	pid_t client = lockfile_holder(device);
 	int flush_result = client != 0 ? flush_device(device, fd, error) : 0;
 
 	if (client == 0)
@@ -120,7 +120,7 @@ static int detach_gently(struct device device, uint64_t mark, struct error *erro
 /* While a client lives, the kernel waits for it. So it goes first: by itself, if it can. */
 static int detach_by_force(struct device device, uint64_t mark, struct error *error)
 {
-	pid_t client = plate_holder(device);
+	pid_t client = lockfile_holder(device);
 
 	if (client < 0)
 		return error_set(error, -ESRCH,
@@ -132,7 +132,7 @@ static int detach_by_force(struct device device, uint64_t mark, struct error *er
 		await_end(device, client, FORCE_TIMEOUT);
 	}
 
-	pid_t successor = plate_holder(device);
+	pid_t successor = lockfile_holder(device);
 
 	return successor == 0 || successor == client ? remove_device(device, mark, error) : 0;
 }
@@ -145,11 +145,11 @@ static int detach(const char *path, bool is_forced, struct error *error)
 	if (err < 0)
 		return err;
 
-	struct device_facts facts = device.driver->inspect(device.index);
+	struct device_info info = device.driver->inspect(device.index);
 
-	err = is_forced || facts.is_half_made ? detach_by_force(device, facts.mark, error)
-					      : detach_gently(device, facts.mark, error);
-	device.driver->tidy(device.index);
+	err = is_forced || info.is_incomplete ? detach_by_force(device, info.mark, error)
+					      : detach_if_unused(device, info.mark, error);
+	device.driver->reset(device.index);
 	return err;
 }
 

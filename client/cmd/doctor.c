@@ -83,7 +83,7 @@ static void check_devices(struct findings *findings)
 	size_t count = orphans_find(&orphans);
 
 	for (size_t i = 0; i < count; i++)
-		finding(findings, SEVERITY_FAILURE, "attached", "%s", orphans[i].cure.text);
+		finding(findings, SEVERITY_FAILURE, "attached", "%s", orphans[i].advice.text);
 	free(orphans);
 }
 

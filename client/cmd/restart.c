@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "client/cmd/commands.h"
-#include "client/device/plate.h"
+#include "client/device/lockfile.h"
 
 enum {
 	PAUSE_US = 20 * 1000
@@ -11,8 +11,8 @@ enum {
 static int restart(struct device device, struct error *error)
 {
 	struct device_text path = device_path(device);
-	uint64_t answer_count = plate_of(device).answer_count;
-	pid_t client = plate_holder(device);
+	uint64_t answer_count = lockfile_of(device).answer_count;
+	pid_t client = lockfile_holder(device);
 
 	if (client < 0)
 		return error_set(error, -ESRCH,
@@ -20,11 +20,11 @@ static int restart(struct device device, struct error *error)
 				 path.text);
 	if (client > 0)
 		kill(client, SIGNAL_RESTART);
-	while (client > 0 && plate_holder(device) == client) {
-		struct plate plate = plate_of(device);
+	while (client > 0 && lockfile_holder(device) == client) {
+		struct device_lockfile lockfile = lockfile_of(device);
 
-		if (plate.answer_count != answer_count) {
-			error_set(error, -EINVAL, "%s", plate.refusal);
+		if (lockfile.answer_count != answer_count) {
+			error_set(error, -EINVAL, "%s", lockfile.refusal);
 			return error->text[0] != '\0' ? -EBUSY : 0;
 		}
 		usleep(PAUSE_US);

@@ -53,7 +53,7 @@ static void display_dead(json_object *report)
 	display_line("disk", "%s", size_text(report_number(report, "device_size_bytes")).text);
 }
 
-static void display_living(const struct display *display)
+static void display_running(const struct display *display)
 {
 	json_object *report = display->report;
 
@@ -80,7 +80,7 @@ static void display_client(const struct display *display)
 	if (strcmp(report_text(display->report, "state").text, "dead") == 0)
 		display_dead(display->report);
 	else
-		display_living(display);
+		display_running(display);
 }
 
 static void measure_client(struct metrics *metrics, const struct labels *of_program,
@@ -122,7 +122,7 @@ static json_object *report_orphan(const struct orphan *orphan)
 		report_put_text(report, unknown[i], NULL);
 	report_put_flag(report, "healthy", false);
 	report_put_text(report, "state", "dead");
-	report_put_text(report, "reason", orphan->cure.text);
+	report_put_text(report, "reason", orphan->advice.text);
 	report_put_text(report, "device", device_path(orphan->device).text);
 	report_put_text(report, "name", orphan->name.text);
 	state_json_put_id(report, "export_id", &orphan->export);

@@ -24,7 +24,7 @@ static struct attachment *attachment_of(struct client *client)
 
 static struct device_text path_of(const struct attachment *attachment)
 {
-	return device_path(attachment->binding.device);
+	return device_path(attachment->kdev.device);
 }
 
 static void step_work(struct job *job)
@@ -39,7 +39,7 @@ static void step_done(struct job *job)
 	struct attachment *attachment = container_of(job, struct attachment, job);
 
 	attachment->state =
-		attachment->binding.state != NULL ? ATTACHMENT_SERVING : ATTACHMENT_UNBOUND;
+		attachment->kdev.state != NULL ? ATTACHMENT_SERVING : ATTACHMENT_UNBOUND;
 	attachment->step->done(attachment, attachment->step_result, &attachment->step_error);
 	advance(attachment);
 }
@@ -49,7 +49,7 @@ static void take_step(struct attachment *attachment, const struct attachment_ste
 	attachment->state = ATTACHMENT_BUSY;
 	attachment->step = step;
 	attachment->job = (struct job){.work = step_work, .done = step_done};
-	loop_offload(attachment->binding.main_loop, &attachment->job);
+	loop_offload(attachment->kdev.main_loop, &attachment->job);
 }
 
 static void give_up(struct attachment *attachment, const struct error *error)
@@ -64,16 +64,16 @@ static void answer(struct attachment *attachment, const struct error *refusal)
 {
 	struct error error;
 
-	attachment->plate.answer_count++;
-	text_copy(attachment->plate.refusal, sizeof(attachment->plate.refusal),
+	attachment->lockfile.answer_count++;
+	text_copy(attachment->lockfile.refusal, sizeof(attachment->lockfile.refusal),
 		  refusal != NULL ? refusal->text : "");
 	if (refusal != NULL)
 		log_warning("not restarting: %s", refusal->text);
-	if (plate_write(attachment->plate_fd, &attachment->plate, &error) < 0)
+	if (lockfile_write(attachment->lockfile_fd, &attachment->lockfile, &error) < 0)
 		log_warning("%s", error.text);
 }
 
-static void on_presented(struct attachment *attachment, int result, const struct error *error)
+static void on_published(struct attachment *attachment, int result, const struct error *error)
 {
 	struct device_text path = path_of(attachment);
 
@@ -81,12 +81,12 @@ static void on_presented(struct attachment *attachment, int result, const struct
 		give_up(attachment, error);
 		return;
 	}
-	attachment->is_presented = true;
+	attachment->is_published = true;
 	attachment->device_size = attachment->size;
 	client_ready(&attachment->client, "device", path.text);
 	if (attachment->client.is_stopping)
 		return;
-	log_info("%s %s", attachment->binding.is_taken_back ? "took back" : "attached", path.text);
+	log_info("%s %s", attachment->kdev.is_taken_back ? "took back" : "attached", path.text);
 	if (!attachment->is_restarted)
 		dprintf(STDOUT_FILENO, "%s\n", path.text);
 	if (attachment->is_background)
@@ -97,30 +97,29 @@ static void on_presented(struct attachment *attachment, int result, const struct
 
 static void on_bound(struct attachment *attachment, int result, const struct error *error)
 {
-	static const struct attachment_step present = {attachment_present, on_presented};
-	struct binding *binding = &attachment->binding;
+	static const struct attachment_step publish = {attachment_publish, on_published};
+	struct kernel_device *kdev = &attachment->kdev;
 
 	/* Only our end makes the driver let go of a device without removing it. */
-	if (result < 0 && binding->is_taken_back && binding->state != NULL) {
+	if (result < 0 && kdev->is_taken_back && kdev->state != NULL) {
 		log_error("%s", error->text);
 		workers_stop(&attachment->client.workers);
 		log_flush();
 		_exit(EXIT_FAILED);
 	}
-	if (binding->state != NULL) {
+	if (kdev->state != NULL) {
 		client_own_lease(&attachment->client);
-		binding->device.driver->serve(binding);
+		kdev->device.driver->serve(kdev);
 	}
 	if (result < 0)
 		give_up(attachment, error);
 	else
-		take_step(attachment, &present);
+		take_step(attachment, &publish);
 }
 
 static int grow(struct attachment *attachment, struct error *error)
 {
-	return attachment->binding.device.driver->grow(&attachment->binding, attachment->size,
-						       error);
+	return attachment->kdev.device.driver->grow(&attachment->kdev, attachment->size, error);
 }
 
 static void on_grown(struct attachment *attachment, int result, const struct error *error)
@@ -135,7 +134,7 @@ static void on_grown(struct attachment *attachment, int result, const struct err
 
 static int update_timeout(struct attachment *attachment, struct error *error)
 {
-	return attachment->binding.device.driver->update_timeout(&attachment->binding, error);
+	return attachment->kdev.device.driver->update_timeout(&attachment->kdev, error);
 }
 
 static void on_timeout_updated(struct attachment *attachment, int result, const struct error *error)
@@ -159,8 +158,8 @@ static void pass_on_settings(struct attachment *attachment)
 static void on_suspended(struct task *task)
 {
 	struct attachment *attachment = container_of(task, struct attachment, suspended);
-	struct legacy legacy = {.plate_fd = attachment->plate_fd,
-				.carried_fd = attachment->binding.carried_fd};
+	struct handover handover = {.lockfile_fd = attachment->lockfile_fd,
+				    .handover_fd = attachment->kdev.handover_fd};
 	struct error error;
 
 	/* A failure must stay one, and the successor would not know of it. */
@@ -172,7 +171,7 @@ static void on_suspended(struct task *task)
 	}
 	if (attachment->stopped != NULL)
 		kill(getpid(), attachment->is_forced ? SIGNAL_FORCE_DETACH : SIGTERM);
-	text_copy(legacy.device, sizeof(legacy.device), path_of(attachment).text);
+	text_copy(handover.device, sizeof(handover.device), path_of(attachment).text);
 	pass_on_settings(attachment);
 	log_info("restarting as %s", attachment->process.binary);
 	/*
@@ -181,7 +180,7 @@ static void on_suspended(struct task *task)
 	 * kernel.
 	 */
 	workers_stop(&attachment->client.workers);
-	process_replace(&attachment->process, &legacy);
+	process_replace(&attachment->process, &handover);
 }
 
 static int check_restartable(const struct attachment *attachment, struct error *error)
@@ -214,19 +213,19 @@ static void on_successor_checked(struct attachment *attachment, int result,
 		return;
 	}
 	attachment->state = ATTACHMENT_BUSY;
-	attachment->binding.device.driver->suspend(&attachment->binding, &attachment->suspended);
+	attachment->kdev.device.driver->suspend(&attachment->kdev, &attachment->suspended);
 }
 
 static void on_removed(struct attachment *attachment, int result, const struct error *error)
 {
-	struct binding *binding = &attachment->binding;
+	struct kernel_device *kdev = &attachment->kdev;
 
 	if (result == -EBUSY || result == -EAGAIN) {
 		if (result == -EBUSY && !attachment->has_reported_user)
 			log_warning("%s, so the stop waits; release it, or use 'detach --force'",
 				    error->text);
 		attachment->has_reported_user |= result == -EBUSY;
-		timer_start(&attachment->user_timer, binding->main_loop, USER_CHECK_INTERVAL);
+		timer_start(&attachment->user_timer, kdev->main_loop, USER_CHECK_INTERVAL);
 		return;
 	}
 	if (result < 0)
@@ -234,7 +233,7 @@ static void on_removed(struct attachment *attachment, int result, const struct e
 	else
 		log_info("detached %s", path_of(attachment).text);
 	attachment->state = ATTACHMENT_RELEASED;
-	binding->device.driver->release(binding, attachment->stopped);
+	kdev->device.driver->release(kdev, attachment->stopped);
 }
 
 static void advance_stop(struct attachment *attachment)
@@ -244,7 +243,7 @@ static void advance_stop(struct attachment *attachment)
 
 	if (attachment->state == ATTACHMENT_UNBOUND) {
 		attachment->state = ATTACHMENT_RELEASED;
-		loop_post(attachment->binding.main_loop, attachment->stopped);
+		loop_post(attachment->kdev.main_loop, attachment->stopped);
 	} else if (attachment->is_forced ||
 		   attachment->client.session->state == CLIENT_SESSION_FAILED) {
 		take_step(attachment, &forced);
@@ -255,7 +254,7 @@ static void advance_stop(struct attachment *attachment)
 
 static uint64_t usable_size(const struct attachment *attachment)
 {
-	return round_down(attachment->binding.volume->size, attachment->binding.sector_bytes);
+	return round_down(attachment->kdev.volume->size, attachment->kdev.sector_bytes);
 }
 
 static void advance(struct attachment *attachment)
@@ -269,8 +268,8 @@ static void advance(struct attachment *attachment)
 
 	if (attachment->state == ATTACHMENT_BUSY || attachment->state == ATTACHMENT_RELEASED)
 		return;
-	if (is_serving && attachment->stopped == NULL && attachment->binding.timeout != timeout) {
-		attachment->binding.timeout = timeout;
+	if (is_serving && attachment->stopped == NULL && attachment->kdev.timeout != timeout) {
+		attachment->kdev.timeout = timeout;
 		take_step(attachment, &new_timeout);
 	} else if (is_serving && attachment->should_restart) {
 		attachment->should_restart = false;
@@ -288,7 +287,7 @@ static void on_user_timer(struct timer *timer)
 	advance(container_of(timer, struct attachment, user_timer));
 }
 
-static void stop_regardless(struct attachment *attachment)
+static void stop_by_force(struct attachment *attachment)
 {
 	attachment->is_forced = true;
 	client_stop(&attachment->client);
@@ -297,7 +296,7 @@ static void stop_regardless(struct attachment *attachment)
 
 static void on_device_ended(struct task *task)
 {
-	stop_regardless(container_of(task, struct attachment, binding.ended));
+	stop_by_force(container_of(task, struct attachment, kdev.ended));
 }
 
 static void on_force_timer(struct timer *timer)
@@ -321,7 +320,7 @@ static void on_signals(struct watch *watch, unsigned events)
 			advance(attachment);
 		} else {
 			timer_start(&attachment->force_timer, watch->loop, FORCE_TIMEOUT);
-			stop_regardless(attachment);
+			stop_by_force(attachment);
 		}
 	}
 }
@@ -338,7 +337,7 @@ static int catch_signals(struct attachment *attachment, struct error *error)
 	if (attachment->signal_fd < 0)
 		return error_set(error, -errno, "cannot catch signals: %s; check 'ulimit -n'",
 				 strerror(errno));
-	watch_start(&attachment->signals, attachment->binding.main_loop, attachment->signal_fd,
+	watch_start(&attachment->signals, attachment->kdev.main_loop, attachment->signal_fd,
 		    POLLIN);
 	return 0;
 }
@@ -348,8 +347,8 @@ static int prepare(struct client *client, struct client_session_settings *settin
 {
 	struct attachment *attachment = attachment_of(client);
 
-	attachment->binding.main_loop = client->service.main_loop;
-	attachment->binding.timeout = settings->reconnect_timeout;
+	attachment->kdev.main_loop = client->service.main_loop;
+	attachment->kdev.timeout = settings->reconnect_timeout;
 
 	int err = catch_signals(attachment, error);
 
@@ -360,7 +359,7 @@ static int start(struct client *client, struct error *error)
 {
 	static const struct attachment_step bind = {attachment_bind, on_bound};
 
-	attachment_of(client)->binding.volume = &client->session->volume;
+	attachment_of(client)->kdev.volume = &client->session->volume;
 	attachment_of(client)->epoch = client->session->resume_check.epoch;
 	take_step(attachment_of(client), &bind);
 	return 0;
@@ -375,11 +374,11 @@ static void describe(struct client *client, json_object *report)
 {
 	struct attachment *attachment = attachment_of(client);
 
-	if (!attachment->is_presented)
+	if (!attachment->is_published)
 		return;
 	report_put_text(report, "device", path_of(attachment).text);
 	state_json_put_number(report, "device_size_bytes", attachment->device_size);
-	state_json_put_number(report, "sector_bytes", attachment->binding.sector_bytes);
+	state_json_put_number(report, "sector_bytes", attachment->kdev.sector_bytes);
 	if (attachment->linked_name.text[0] != '\0')
 		report_put_text(report, "name", attachment->linked_name.text);
 }
@@ -395,7 +394,7 @@ static void remove_unserved(struct attachment *attachment)
 {
 	struct error error;
 
-	fd_close(&attachment->binding.carried_fd);
+	fd_close(&attachment->kdev.handover_fd);
 	if (attachment_remove(attachment, &error) < 0)
 		log_error("%s", error.text);
 	else
@@ -405,7 +404,7 @@ static void remove_unserved(struct attachment *attachment)
 int attachment_run(struct attachment *attachment)
 {
 	attachment->front_end = (struct front_end){
-		.pool_bytes = attachment->binding.device.driver->pool_bytes,
+		.pool_bytes = attachment->kdev.device.driver->pool_bytes,
 		.prepare = prepare,
 		.start = start,
 		.changed = on_session_changed,
@@ -413,7 +412,7 @@ int attachment_run(struct attachment *attachment)
 		.stop = stop,
 	};
 	attachment->client.front_end = &attachment->front_end;
-	attachment->binding.ended.run = on_device_ended;
+	attachment->kdev.ended.run = on_device_ended;
 	attachment->suspended.run = on_suspended;
 	attachment->signals.ready = on_signals;
 	attachment->user_timer.expired = on_user_timer;

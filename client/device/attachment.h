@@ -5,7 +5,7 @@
 #pragma once
 
 #include "client/client.h"
-#include "client/device/plate.h"
+#include "client/device/lockfile.h"
 #include "client/device/process.h"
 
 enum attachment_state {
@@ -30,12 +30,12 @@ struct attachment {
 	bool has_index;   /* else any free device will do */
 	bool is_background;
 	bool is_restarted;
-	int plate_fd;
+	int lockfile_fd;
 
 	struct front_end front_end;
-	struct binding binding;
-	struct plate plate;
-	bool is_presented; /* from then on, the index and the name stay as they are */
+	struct kernel_device kdev;
+	struct device_lockfile lockfile;
+	bool is_published; /* from then on, the index and the name stay as they are */
 	struct device_name linked_name;
 	uint64_t epoch;       /* the session's, for a thread of the blocking pool to read */
 	uint64_t size;        /* the last that the device was told */
@@ -67,7 +67,7 @@ int attachment_plan(struct attachment *attachment, struct client_session_setting
 		    struct error *error);
 int attachment_bind(struct attachment *attachment, struct error *error);
 /* Names the device, and reads from a new one. */
-int attachment_present(struct attachment *attachment, struct error *error);
+int attachment_publish(struct attachment *attachment, struct error *error);
 /* Checks all that a restart needs, and that can be checked while the old client serves. */
 int attachment_check_successor(struct attachment *attachment, struct error *error);
 int attachment_remove(struct attachment *attachment, struct error *error);

@@ -122,10 +122,10 @@ uint64_t device_mark(const struct id *export_id)
 
 bool device_is_ours(struct device device)
 {
-	struct device_facts facts = device.driver->inspect(device.index);
+	struct device_info info = device.driver->inspect(device.index);
 
-	return (facts.is_attached || facts.is_half_made) &&
-	       facts.mark >> 8 * MARK_ID_BYTES == MARK_PREFIX;
+	return (info.is_attached || info.is_incomplete) &&
+	       info.mark >> 8 * MARK_ID_BYTES == MARK_PREFIX;
 }
 
 static int parse_path_or_name(const char *text, struct device *device, struct error *error)

@@ -13,22 +13,22 @@ struct device {
 };
 
 /* What the kernel remembers of a device, even after its client has died. */
-struct device_facts {
+struct device_info {
 	bool is_attached;
-	bool is_half_made; /* it takes up its index, but has no disk: remove() frees it */
-	uint64_t mark;     /* see device_mark() */
+	bool is_incomplete; /* it takes up its index, but has no disk: remove() frees it */
+	uint64_t mark;      /* see device_mark() */
 	unsigned queue_count;
 };
 
 /* A device as its client serves it. */
-struct binding {
+struct kernel_device {
 	struct device device;
 	struct loop *main_loop;
 	struct volume *volume;
 	uint64_t timeout;      /* how long I/O may wait for a client that has died */
 	uint32_t sector_bytes; /* the logical block size */
 	bool is_taken_back;
-	int carried_fd;    /* lives on through a restart; -1 if there is none */
+	int handover_fd;   /* lives on through a restart; -1 if there is none */
 	struct task ended; /* posted to the main loop once the kernel has let go */
 	void *state;       /* the driver's */
 };
@@ -40,23 +40,23 @@ struct block_driver {
 
 	/* These block, and work from any thread or process. */
 	int (*probe)(struct error *error);
-	struct device_facts (*inspect)(unsigned index);
+	struct device_info (*inspect)(unsigned index);
 	/* Fails further I/O. May wait for the requests that a living client has taken. */
 	int (*remove)(unsigned index, struct error *error);
 	/* After remove(), with the device closed: clears what the next user would inherit. */
-	void (*tidy)(unsigned index);
+	void (*reset)(unsigned index);
 
 	/* These block, in the blocking pool. -EBUSY means that another index may be tried. */
-	int (*bind)(struct binding *binding, struct error *error);
-	int (*grow)(struct binding *binding, uint64_t size, struct error *error);
-	int (*update_timeout)(struct binding *binding, struct error *error); /* to `patience` */
+	int (*bind)(struct kernel_device *kdev, struct error *error);
+	int (*grow)(struct kernel_device *kdev, uint64_t size, struct error *error);
+	int (*update_timeout)(struct kernel_device *kdev, struct error *error); /* to `patience` */
 
 	/* On the main loop, if bind() has left a state, as it may even when it fails. */
-	void (*serve)(struct binding *binding);
+	void (*serve)(struct kernel_device *kdev);
 	/* After remove(). Frees the state, and posts `done`. */
-	void (*release)(struct binding *binding, struct task *done);
+	void (*release)(struct kernel_device *kdev, struct task *done);
 	/* Posts `done` once the program may be replaced without delaying I/O for long. */
-	void (*suspend)(struct binding *binding, struct task *done);
+	void (*suspend)(struct kernel_device *kdev, struct task *done);
 };
 
 extern const struct block_driver nbd_driver, ublk_driver;

@@ -2,18 +2,18 @@
 
 #include <stdlib.h>
 
-#include "client/device/plate.h"
+#include "client/device/lockfile.h"
 
 /* Asks twice for the holder, so as not to mistake a client that is just leaving or arriving. */
 static bool is_orphan(struct device device, struct id *export)
 {
-	if (plate_holder(device) != 0)
+	if (lockfile_holder(device) != 0)
 		return false;
-	*export = plate_of(device).export;
+	*export = lockfile_of(device).export;
 
-	struct device_facts facts = device.driver->inspect(device.index);
+	struct device_info info = device.driver->inspect(device.index);
 
-	return facts.is_attached && facts.mark == device_mark(export) && plate_holder(device) == 0;
+	return info.is_attached && info.mark == device_mark(export) && lockfile_holder(device) == 0;
 }
 
 static void describe(struct orphan *orphan)
@@ -22,7 +22,7 @@ static void describe(struct orphan *orphan)
 
 	orphan->name = device_name(orphan->device);
 	orphan->size = device_size(orphan->device);
-	error_set(&orphan->cure, -ESRCH,
+	error_set(&orphan->advice, -ESRCH,
 		  "%s has lost its client, so its I/O waits or fails; start its unit again or run "
 		  "'rdma-nbd-client attach TARGET --device %s', or give it up with "
 		  "'rdma-nbd-client detach --force %s' and unmount it",
@@ -32,7 +32,7 @@ static void describe(struct orphan *orphan)
 size_t orphans_find(struct orphan **orphans)
 {
 	struct device *devices;
-	size_t device_count = plate_list(&devices), count = 0;
+	size_t device_count = lockfile_list(&devices), count = 0;
 
 	*orphans = allocate((device_count + 1) * sizeof(**orphans));
 	for (size_t i = 0; i < device_count; i++) {

@@ -8,7 +8,7 @@ struct orphan {
 	struct device_name name;
 	struct id export;
 	uint64_t size;
-	struct error cure;
+	struct error advice;
 };
 
 /* Returns how many there are, in a list to be freed. Not for a device's own client. */

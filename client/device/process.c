@@ -14,7 +14,7 @@
 #include "common/cli/options.h"
 
 /* Holds "PLATE_FD CARRIED_FD DEVICE". Programs of different versions must agree on it. */
-#define LEGACY_VARIABLE "RDMA_NBD_RESTART"
+#define HANDOVER_VARIABLE "RDMA_NBD_RESTART"
 #define OWN_BINARY "/proc/self/exe"
 
 void process_init(struct process *process, int argc, char **argv)
@@ -100,24 +100,24 @@ void process_enter_background(struct process *process)
 	fd_close(&process->parent_fd);
 }
 
-static void set_inheritable(const struct legacy *legacy, bool is_inheritable)
+static void set_inheritable(const struct handover *handover, bool is_inheritable)
 {
-	fcntl(legacy->plate_fd, F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
-	if (legacy->carried_fd >= 0)
-		fcntl(legacy->carried_fd, F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
+	fcntl(handover->lockfile_fd, F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
+	if (handover->handover_fd >= 0)
+		fcntl(handover->handover_fd, F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
 }
 
-bool process_inherit(struct legacy *legacy)
+bool process_inherit(struct handover *handover)
 {
-	char *text = getenv(LEGACY_VARIABLE);
+	char *text = getenv(HANDOVER_VARIABLE);
 
 	if (text == NULL)
 		return false;
-	legacy->plate_fd = (int)strtol(text, &text, 10);
-	legacy->carried_fd = (int)strtol(text, &text, 10);
-	text_copy(legacy->device, sizeof(legacy->device), text + strspn(text, " "));
-	unsetenv(LEGACY_VARIABLE);
-	set_inheritable(legacy, false);
+	handover->lockfile_fd = (int)strtol(text, &text, 10);
+	handover->handover_fd = (int)strtol(text, &text, 10);
+	text_copy(handover->device, sizeof(handover->device), text + strspn(text, " "));
+	unsetenv(HANDOVER_VARIABLE);
+	set_inheritable(handover, false);
 	return true;
 }
 
@@ -145,7 +145,7 @@ int process_check_successor(const struct process *process, struct error *error)
 	return 0;
 }
 
-void process_replace(const struct process *process, const struct legacy *legacy)
+void process_replace(const struct process *process, const struct handover *handover)
 {
 	char assignment[128];
 	size_t count = 0;
@@ -155,11 +155,11 @@ void process_replace(const struct process *process, const struct legacy *legacy)
 
 	char **environment = allocate((count + 2) * sizeof(char *));
 
-	text_format(assignment, sizeof(assignment), LEGACY_VARIABLE "=%d %d %s", legacy->plate_fd,
-		    legacy->carried_fd, legacy->device);
+	text_format(assignment, sizeof(assignment), HANDOVER_VARIABLE "=%d %d %s",
+		    handover->lockfile_fd, handover->handover_fd, handover->device);
 	environment[0] = assignment;
 	memcpy(environment + 1, environ, count * sizeof(char *));
-	set_inheritable(legacy, true);
+	set_inheritable(handover, true);
 	log_flush();
 	execve(process->binary, process->arguments, environment);
 	log_error("cannot run %s: %s; starting the old binary again", process->binary,
@@ -167,7 +167,7 @@ void process_replace(const struct process *process, const struct legacy *legacy)
 	log_flush();
 	execve(OWN_BINARY, process->arguments, environment);
 	log_error("cannot run that either: %s; take the device back with 'attach --device %s'",
-		  strerror(errno), legacy->device);
+		  strerror(errno), handover->device);
 	log_flush();
 	_exit(EXIT_FAILED);
 }

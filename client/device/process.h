@@ -13,10 +13,10 @@ struct process {
 };
 
 /* What a program passes to its successor. */
-struct legacy {
+struct handover {
 	char device[64];
-	int plate_fd;
-	int carried_fd; /* may be -1 */
+	int lockfile_fd;
+	int handover_fd; /* may be -1 */
 };
 
 /* Before the arguments are parsed, which reorders them. argv[0] is the command's name. */
@@ -32,8 +32,8 @@ int process_fork(struct process *process, struct error *error);
 void process_enter_background(struct process *process);
 
 /* Before threads. Whether this program is the successor of another. */
-bool process_inherit(struct legacy *legacy);
+bool process_inherit(struct handover *handover);
 /* Blocks, to see whether the binary runs at all. */
 int process_check_successor(const struct process *process, struct error *error);
 /* Keeps the process id. */
-_Noreturn void process_replace(const struct process *process, const struct legacy *legacy);
+_Noreturn void process_replace(const struct process *process, const struct handover *handover);

@@ -13,37 +13,37 @@ enum {
 
 static int keep_sector_size(struct attachment *attachment, struct error *error)
 {
-	struct binding *binding = &attachment->binding;
+	struct kernel_device *kdev = &attachment->kdev;
 	uint32_t given = attachment->client.settings.sector_bytes;
 
-	binding->sector_bytes = (uint32_t)max_u64(
-		device_attribute(binding->device, "queue/logical_block_size"), SECTOR_BYTES);
-	if (given == 0 || given == binding->sector_bytes)
+	kdev->sector_bytes = (uint32_t)max_u64(
+		device_attribute(kdev->device, "queue/logical_block_size"), SECTOR_BYTES);
+	if (given == 0 || given == kdev->sector_bytes)
 		return 0;
 	return error_set(error, -EINVAL,
 			 "%s has %u-byte sectors, which cannot change while it is attached; drop "
 			 "--sector-size, or detach it first",
-			 device_path(binding->device).text, binding->sector_bytes);
+			 device_path(kdev->device).text, kdev->sector_bytes);
 }
 
-static int plan_take_back(struct attachment *attachment, const struct device_facts *facts,
+static int plan_take_back(struct attachment *attachment, const struct device_info *info,
 			  struct client_session_settings *settings, struct error *error)
 {
-	struct device device = attachment->binding.device;
+	struct device device = attachment->kdev.device;
 
-	attachment->plate = plate_read(attachment->plate_fd);
-	if (facts->mark != device_mark(&attachment->plate.export))
+	attachment->lockfile = lockfile_read(attachment->lockfile_fd);
+	if (info->mark != device_mark(&attachment->lockfile.export))
 		return error_set(error, -EBUSY,
 				 "%s is in use by another program; pick another device",
 				 device_path(device).text);
-	attachment->binding.is_taken_back = true;
+	attachment->kdev.is_taken_back = true;
 	attachment->size = device_size(device);
 	/* If this start fails, the next must still be able to resume. */
 	attachment->client.keeps_lease = true;
-	settings->resume = attachment->plate.export;
-	settings->resume_epoch = attachment->plate.epoch;
+	settings->resume = attachment->lockfile.export;
+	settings->resume_epoch = attachment->lockfile.epoch;
 	settings->resume_size = attachment->size;
-	settings->queue_count = facts->queue_count;
+	settings->queue_count = info->queue_count;
 	settings->needs_all_queues = true;
 	settings->is_takeover = false;
 	/* To stop before the device is served again would leave its users hanging. */
@@ -60,20 +60,20 @@ static void adopt_orphan_of_name(struct attachment *attachment)
 
 	if (attachment->has_index || attachment->name == NULL ||
 	    !device_of_name(attachment->name, &named) ||
-	    named.driver != attachment->binding.device.driver || plate_holder(named) > 0)
+	    named.driver != attachment->kdev.device.driver || lockfile_holder(named) > 0)
 		return;
-	attachment->binding.device = named;
+	attachment->kdev.device = named;
 	attachment->has_index = true;
 }
 
 int attachment_plan(struct attachment *attachment, struct client_session_settings *settings,
 		    struct error *error)
 {
-	attachment->binding.sector_bytes =
+	attachment->kdev.sector_bytes =
 		attachment->client.settings.sector_bytes ?: SECTOR_SIZE_DEFAULT;
 	adopt_orphan_of_name(attachment);
 
-	struct device device = attachment->binding.device;
+	struct device device = attachment->kdev.device;
 	int err = 0;
 
 	if (attachment->name != NULL)
@@ -81,14 +81,14 @@ int attachment_plan(struct attachment *attachment, struct client_session_setting
 					error);
 	if (err < 0 || !attachment->has_index)
 		return err;
-	err = plate_lock(device, &attachment->plate_fd, error);
+	err = lockfile_lock(device, &attachment->lockfile_fd, error);
 	if (err < 0)
 		return err;
 
-	struct device_facts facts = device.driver->inspect(device.index);
+	struct device_info info = device.driver->inspect(device.index);
 
-	if (facts.is_attached)
-		return plan_take_back(attachment, &facts, settings, error);
+	if (info.is_attached)
+		return plan_take_back(attachment, &info, settings, error);
 	if (attachment->is_restarted)
 		return error_set(error, -ENODEV, "%s went away during the restart; attach it again",
 				 device_path(device).text);
@@ -96,13 +96,13 @@ int attachment_plan(struct attachment *attachment, struct client_session_setting
 }
 
 /* What a client left that was killed while it made the device. We hold the lock that it held. */
-static int remove_half_made(const struct attachment *attachment, struct error *error)
+static int remove_incomplete(const struct attachment *attachment, struct error *error)
 {
-	struct device device = attachment->binding.device;
-	struct device_facts facts = device.driver->inspect(device.index);
-	struct plate earlier = plate_read(attachment->plate_fd);
+	struct device device = attachment->kdev.device;
+	struct device_info info = device.driver->inspect(device.index);
+	struct device_lockfile earlier = lockfile_read(attachment->lockfile_fd);
 
-	if (!facts.is_half_made || facts.mark != device_mark(&earlier.export))
+	if (!info.is_incomplete || info.mark != device_mark(&earlier.export))
 		return 0;
 	log_info("removing what an earlier client left of %s", device_path(device).text);
 	return device.driver->remove(device.index, error);
@@ -111,18 +111,18 @@ static int remove_half_made(const struct attachment *attachment, struct error *e
 /* The plate comes first, so that there is never a device that cannot be taken back. */
 static int bind_new(struct attachment *attachment, struct error *error)
 {
-	struct binding *binding = &attachment->binding;
-	int err = remove_half_made(attachment, error);
+	struct kernel_device *kdev = &attachment->kdev;
+	int err = remove_incomplete(attachment, error);
 
 	if (err < 0)
 		return err;
-	attachment->plate =
-		(struct plate){.export = binding->volume->id, .epoch = attachment->epoch};
-	attachment->size = round_down(binding->volume->size, binding->sector_bytes);
+	attachment->lockfile =
+		(struct device_lockfile){.export = kdev->volume->id, .epoch = attachment->epoch};
+	attachment->size = round_down(kdev->volume->size, kdev->sector_bytes);
 	/* A name that an earlier device of this number left must never lead to the new one. */
-	device_name_remove(binding->device);
-	err = plate_write(attachment->plate_fd, &attachment->plate, error);
-	return err < 0 ? err : binding->device.driver->bind(binding, error);
+	device_name_remove(kdev->device);
+	err = lockfile_write(attachment->lockfile_fd, &attachment->lockfile, error);
+	return err < 0 ? err : kdev->device.driver->bind(kdev, error);
 }
 
 /* udev looks into an NBD device once more after a detach, and keeps its number taken meanwhile. */
@@ -133,18 +133,17 @@ static int bind_chosen(struct attachment *attachment, struct error *error)
 
 	do
 		err = bind_new(attachment, error);
-	while (err == -EBUSY && device_wait_for_user(attachment->binding.device, &wait) &&
-	       !attachment->binding.device.driver->inspect(attachment->binding.device.index)
-			.is_attached);
+	while (err == -EBUSY && device_wait_for_user(attachment->kdev.device, &wait) &&
+	       !attachment->kdev.device.driver->inspect(attachment->kdev.device.index).is_attached);
 	return err;
 }
 
 static int bind_any(struct attachment *attachment, struct error *error)
 {
-	struct device *device = &attachment->binding.device;
+	struct device *device = &attachment->kdev.device;
 
 	for (device->index = 0; device->index < DEVICES_MAX; device->index++) {
-		int err = plate_lock(*device, &attachment->plate_fd, error);
+		int err = lockfile_lock(*device, &attachment->lockfile_fd, error);
 
 		if (err == 0)
 			err = device->driver->inspect(device->index).is_attached
@@ -152,7 +151,7 @@ static int bind_any(struct attachment *attachment, struct error *error)
 				      : bind_new(attachment, error);
 		if (err != -EBUSY)
 			return err;
-		fd_close(&attachment->plate_fd);
+		fd_close(&attachment->lockfile_fd);
 	}
 	return error_set(error, -EBUSY,
 			 "the first %d devices are in use; detach one, or give --device",
@@ -161,17 +160,17 @@ static int bind_any(struct attachment *attachment, struct error *error)
 
 int attachment_bind(struct attachment *attachment, struct error *error)
 {
-	struct binding *binding = &attachment->binding;
+	struct kernel_device *kdev = &attachment->kdev;
 
-	if (!binding->is_taken_back)
+	if (!kdev->is_taken_back)
 		return attachment->has_index ? bind_chosen(attachment, error)
 					     : bind_any(attachment, error);
-	if (binding->volume->is_read_only && device_attribute(binding->device, "ro") == 0)
+	if (kdev->volume->is_read_only && device_attribute(kdev->device, "ro") == 0)
 		return error_set(error, -EROFS,
 				 "%s is writable, but this session is read-only; drop --read-only "
 				 "here and on the server",
-				 device_path(binding->device).text);
-	return binding->device.driver->bind(binding, error);
+				 device_path(kdev->device).text);
+	return kdev->device.driver->bind(kdev, error);
 }
 
 static int read_first_sector(struct device device, struct error *error)
@@ -187,20 +186,20 @@ static int read_first_sector(struct device device, struct error *error)
 	return 0;
 }
 
-int attachment_present(struct attachment *attachment, struct error *error)
+int attachment_publish(struct attachment *attachment, struct error *error)
 {
-	struct binding *binding = &attachment->binding;
-	struct device device = binding->device;
-	unsigned odd_bytes = binding->volume->size % binding->sector_bytes;
+	struct kernel_device *kdev = &attachment->kdev;
+	struct device device = kdev->device;
+	unsigned odd_bytes = kdev->volume->size % kdev->sector_bytes;
 
-	sector_size_check(binding->volume, binding->sector_bytes);
-	if (binding->is_taken_back && attachment->name != NULL && !attachment->is_restarted)
+	sector_size_check(kdev->volume, kdev->sector_bytes);
+	if (kdev->is_taken_back && attachment->name != NULL && !attachment->is_restarted)
 		device_name_remove(device);
 	if (device_name(device).text[0] == '\0' &&
-	    device_name_add(device, attachment->name ?: binding->volume->name, error) < 0)
+	    device_name_add(device, attachment->name ?: kdev->volume->name, error) < 0)
 		log_warning("%s has no stable name: %s", device_path(device).text, error->text);
 	attachment->linked_name = device_name(device);
-	if (binding->is_taken_back)
+	if (kdev->is_taken_back)
 		return 0;
 	if (odd_bytes > 0)
 		log_warning("a device has whole sectors, so the export's last %u bytes are out of "
@@ -248,27 +247,27 @@ int attachment_check_successor(struct attachment *attachment, struct error *erro
 
 static int remove_device(struct attachment *attachment, struct error *error)
 {
-	struct device device = attachment->binding.device;
+	struct device device = attachment->kdev.device;
 
 	device_name_remove(device);
 	/* Once detached, the index may have gone to another program. */
-	if (device.driver->inspect(device.index).mark != device_mark(&attachment->plate.export))
+	if (device.driver->inspect(device.index).mark != device_mark(&attachment->lockfile.export))
 		return 0;
 	return device.driver->remove(device.index, error);
 }
 
 int attachment_remove(struct attachment *attachment, struct error *error)
 {
-	struct device device = attachment->binding.device;
+	struct device device = attachment->kdev.device;
 	int err = remove_device(attachment, error);
 
-	device.driver->tidy(device.index);
+	device.driver->reset(device.index);
 	return err;
 }
 
 int attachment_remove_if_unused(struct attachment *attachment, struct error *error)
 {
-	struct device device = attachment->binding.device;
+	struct device device = attachment->kdev.device;
 	int fd;
 	int err = device_claim(device, &fd, error);
 
@@ -284,6 +283,6 @@ int attachment_remove_if_unused(struct attachment *attachment, struct error *err
 				"system",
 				device_path(device).text, strerror(-written));
 	fd_close(&fd);
-	device.driver->tidy(device.index);
+	device.driver->reset(device.index);
 	return err;
 }

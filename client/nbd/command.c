@@ -7,13 +7,14 @@ static const struct command_rule {
 	unsigned flags; /* beside FUA, which any command may carry */
 	enum nbd_error past_the_end;
 } rules[] = {
-	[NBD_READ] = {DISK_READ, NBD_DF, NBD_EINVAL},
-	[NBD_WRITE] = {DISK_WRITE, 0, NBD_ENOSPC},
-	[NBD_FLUSH] = {DISK_FLUSH, 0, NBD_EINVAL},
-	[NBD_TRIM] = {DISK_TRIM, 0, NBD_EINVAL},
-	[NBD_CACHE] = {DISK_CACHE, 0, NBD_EINVAL},
-	[NBD_WRITE_ZEROES] = {DISK_ZERO, NBD_NO_HOLE | NBD_FAST_ZERO, NBD_ENOSPC},
-	[NBD_BLOCK_STATUS] = {DISK_EXTENTS, NBD_REQ_ONE, NBD_EINVAL},
+	[NBD_CMD_READ] = {DISK_READ, NBD_CMD_FLAG_DF, NBD_EINVAL},
+	[NBD_CMD_WRITE] = {DISK_WRITE, 0, NBD_ENOSPC},
+	[NBD_CMD_FLUSH] = {DISK_FLUSH, 0, NBD_EINVAL},
+	[NBD_CMD_TRIM] = {DISK_TRIM, 0, NBD_EINVAL},
+	[NBD_CMD_CACHE] = {DISK_CACHE, 0, NBD_EINVAL},
+	[NBD_CMD_WRITE_ZEROES] = {DISK_ZERO, NBD_CMD_FLAG_NO_HOLE | NBD_CMD_FLAG_FAST_ZERO,
+				  NBD_ENOSPC},
+	[NBD_CMD_BLOCK_STATUS] = {DISK_EXTENTS, NBD_CMD_FLAG_REQ_ONE, NBD_EINVAL},
 };
 
 bool nbd_command_decode(const void *bytes, struct nbd_command *command)
@@ -36,33 +37,33 @@ bool nbd_command_modifies(const struct nbd_command *command)
 	return disk_command_modifies(rules[command->type].disk_command);
 }
 
-static bool is_agreed(const struct nbd_command *command, const struct nbd_terms *terms)
+static bool is_agreed(const struct nbd_command *command, const struct nbd_negotiated *negotiated)
 {
 	if (command->type >= ARRAY_LENGTH(rules) ||
-	    (command->flags & ~(rules[command->type].flags | NBD_FUA)))
+	    (command->flags & ~(rules[command->type].flags | NBD_CMD_FLAG_FUA)))
 		return false;
-	if (command->flags & NBD_DF)
-		return terms->has_structured_replies;
-	return command->type != NBD_BLOCK_STATUS || terms->has_allocation_context;
+	if (command->flags & NBD_CMD_FLAG_DF)
+		return negotiated->has_structured_replies;
+	return command->type != NBD_CMD_BLOCK_STATUS || negotiated->has_allocation_context;
 }
 
 enum nbd_error nbd_command_check(const struct nbd_command *command, const struct volume *volume,
-				 const struct nbd_terms *terms)
+				 const struct nbd_negotiated *negotiated)
 {
-	bool has_payload = command->type == NBD_READ || command->type == NBD_WRITE;
+	bool has_payload = command->type == NBD_CMD_READ || command->type == NBD_CMD_WRITE;
 
-	assert(command->type != NBD_DISC);
-	if (!is_agreed(command, terms))
+	assert(command->type != NBD_CMD_DISC);
+	if (!is_agreed(command, negotiated))
 		return NBD_EINVAL;
-	if (command->type == NBD_FLUSH)
-		return command->offset == 0 && command->length == 0 ? NBD_OK : NBD_EINVAL;
+	if (command->type == NBD_CMD_FLUSH)
+		return command->offset == 0 && command->length == 0 ? NBD_SUCCESS : NBD_EINVAL;
 	if (volume->is_read_only && nbd_command_modifies(command))
 		return NBD_EPERM;
 	if (!range_fits(command->offset, command->length, volume->size))
 		return rules[command->type].past_the_end;
 	if (command->length == 0 || (has_payload && command->length > NBD_PAYLOAD_BYTES_MAX))
 		return NBD_EINVAL;
-	return NBD_OK;
+	return NBD_SUCCESS;
 }
 
 void nbd_command_to_op(const struct nbd_command *command, uint32_t position, uint32_t length,
@@ -73,21 +74,21 @@ void nbd_command_to_op(const struct nbd_command *command, uint32_t position, uin
 	op->length = length;
 	op->flags = 0;
 	op->extent_count = 0;
-	if ((command->flags & NBD_FUA) && disk_command_modifies(op->command))
+	if ((command->flags & NBD_CMD_FLAG_FUA) && disk_command_modifies(op->command))
 		op->flags |= DISK_FUA;
-	if (command->flags & NBD_NO_HOLE)
+	if (command->flags & NBD_CMD_FLAG_NO_HOLE)
 		op->flags |= DISK_NO_HOLE;
-	if (command->flags & NBD_FAST_ZERO)
+	if (command->flags & NBD_CMD_FLAG_FAST_ZERO)
 		op->flags |= DISK_FAST_ZERO;
 	if (op->command == DISK_EXTENTS)
-		op->extent_count = command->flags & NBD_REQ_ONE ? 1 : DISK_EXTENTS_MAX;
+		op->extent_count = command->flags & NBD_CMD_FLAG_REQ_ONE ? 1 : DISK_EXTENTS_MAX;
 }
 
 enum nbd_error nbd_error_of_result(const struct nbd_command *command, int result)
 {
 	switch (-result) {
 	case 0:
-		return NBD_OK;
+		return NBD_SUCCESS;
 	case EPERM:
 	case EROFS:
 		return NBD_EPERM;
@@ -96,7 +97,7 @@ enum nbd_error nbd_error_of_result(const struct nbd_command *command, int result
 	case EFBIG:
 		return NBD_ENOSPC;
 	case ENOTSUP:
-		return command->flags & NBD_FAST_ZERO ? NBD_ENOTSUP : NBD_EIO;
+		return command->flags & NBD_CMD_FLAG_FAST_ZERO ? NBD_ENOTSUP : NBD_EIO;
 	default:
 		return NBD_EIO;
 	}
@@ -113,27 +114,28 @@ static struct nbd_reply_header simple_header(const struct nbd_command *command,
 
 /* The payload is `fixed_bytes` that the caller fills in, then `data_bytes` sent separately. */
 static struct nbd_reply_header chunk_header(const struct nbd_command *command,
-					    enum nbd_chunk_type type, uint32_t fixed_bytes,
+					    enum nbd_reply_type type, uint32_t fixed_bytes,
 					    uint32_t data_bytes)
 {
 	return (struct nbd_reply_header){
-		.chunk.magic = htobe32(NBD_CHUNK_MAGIC),
-		.chunk.flags = htobe16(NBD_CHUNK_DONE),
+		.chunk.magic = htobe32(NBD_STRUCTURED_REPLY_MAGIC),
+		.chunk.flags = htobe16(NBD_REPLY_FLAG_DONE),
 		.chunk.type = htobe16(type),
 		.chunk.cookie = command->cookie,
 		.chunk.length = htobe32(fixed_bytes + data_bytes),
-		.size = (uint8_t)(offsetof(struct nbd_wire_chunk, offset) + fixed_bytes),
+		.size = (uint8_t)(offsetof(struct nbd_wire_structured_reply, offset) + fixed_bytes),
 	};
 }
 
 struct nbd_reply_header nbd_reply_status(const struct nbd_command *command,
-					 const struct nbd_terms *terms, enum nbd_error error)
+					 const struct nbd_negotiated *negotiated,
+					 enum nbd_error error)
 {
-	if (error == NBD_OK || !terms->has_structured_replies)
+	if (error == NBD_SUCCESS || !negotiated->has_structured_replies)
 		return simple_header(command, error);
 
 	struct nbd_reply_header header =
-		chunk_header(command, NBD_CHUNK_ERROR, sizeof(__be32) + sizeof(__be16), 0);
+		chunk_header(command, NBD_REPLY_TYPE_ERROR, sizeof(__be32) + sizeof(__be16), 0);
 
 	header.chunk.error = htobe32(error);
 	header.chunk.message_length = 0;
@@ -141,14 +143,14 @@ struct nbd_reply_header nbd_reply_status(const struct nbd_command *command,
 }
 
 struct nbd_reply_header nbd_reply_data(const struct nbd_command *command,
-				       const struct nbd_terms *terms, uint32_t position,
+				       const struct nbd_negotiated *negotiated, uint32_t position,
 				       uint32_t length)
 {
-	if (!terms->has_structured_replies)
-		return simple_header(command, NBD_OK);
+	if (!negotiated->has_structured_replies)
+		return simple_header(command, NBD_SUCCESS);
 
 	struct nbd_reply_header header =
-		chunk_header(command, NBD_CHUNK_DATA, sizeof(__be64), length);
+		chunk_header(command, NBD_REPLY_TYPE_OFFSET_DATA, sizeof(__be64), length);
 
 	header.chunk.offset = htobe64(command->offset + position);
 	if (position + length < command->length)
@@ -159,7 +161,7 @@ struct nbd_reply_header nbd_reply_data(const struct nbd_command *command,
 struct nbd_reply_header nbd_reply_extents(const struct nbd_command *command,
 					  struct disk_extent *extents, uint32_t count)
 {
-	struct nbd_reply_header header = chunk_header(command, NBD_CHUNK_BLOCK_STATUS,
+	struct nbd_reply_header header = chunk_header(command, NBD_REPLY_TYPE_BLOCK_STATUS,
 						      sizeof(__be32), count * sizeof(*extents));
 
 	header.chunk.context_id = htobe32(NBD_ALLOCATION_CONTEXT_ID);

@@ -16,8 +16,8 @@ struct nbd_command {
 struct nbd_reply_header {
 	union {
 		struct nbd_wire_simple_reply simple;
-		struct nbd_wire_chunk chunk;
-		uint8_t bytes[sizeof(struct nbd_wire_chunk)];
+		struct nbd_wire_structured_reply chunk;
+		uint8_t bytes[sizeof(struct nbd_wire_structured_reply)];
 	} __attribute__((packed));
 	uint8_t size;
 };
@@ -27,7 +27,7 @@ bool nbd_command_decode(const void *bytes, struct nbd_command *command);
 
 /* The error that refuses the command, or NBD_OK. Not for NBD_DISC. */
 enum nbd_error nbd_command_check(const struct nbd_command *command, const struct volume *volume,
-				 const struct nbd_terms *terms);
+				 const struct nbd_negotiated *negotiated);
 
 /* For a command that passed the check: describes `length` bytes of it, from `position` on. */
 void nbd_command_to_op(const struct nbd_command *command, uint32_t position, uint32_t length,
@@ -37,11 +37,12 @@ enum nbd_error nbd_error_of_result(const struct nbd_command *command, int result
 
 /* A whole reply that carries no data. */
 struct nbd_reply_header nbd_reply_status(const struct nbd_command *command,
-					 const struct nbd_terms *terms, enum nbd_error error);
+					 const struct nbd_negotiated *negotiated,
+					 enum nbd_error error);
 
 /* Announces `length` bytes of a read, from `position` on. A simple reply announces them all. */
 struct nbd_reply_header nbd_reply_data(const struct nbd_command *command,
-				       const struct nbd_terms *terms, uint32_t position,
+				       const struct nbd_negotiated *negotiated, uint32_t position,
 				       uint32_t length);
 
 /* Announces the extents, and rewrites them in place as they go on the wire. */

@@ -47,7 +47,7 @@ static struct string take_string(struct cursor *cursor)
 	size_t length = take_number(cursor, 4);
 	const uint8_t *bytes = take_bytes(cursor, length);
 
-	if (length > NBD_STRING_BYTES_MAX)
+	if (length > NBD_MAX_STRING)
 		cursor->is_malformed = true;
 	return (struct string){bytes, bytes != NULL ? length : 0};
 }
@@ -73,7 +73,7 @@ static void put_text(struct nbd_handshake *handshake, const char *text)
 
 static void put_reply_header(struct nbd_handshake *handshake, uint32_t type, size_t length)
 {
-	put_number(handshake, NBD_OPTION_REPLY_MAGIC, 8);
+	put_number(handshake, NBD_REP_MAGIC, 8);
 	put_number(handshake, handshake->option, 4);
 	put_number(handshake, type, 4);
 	put_number(handshake, length, 4);
@@ -102,32 +102,33 @@ static void expect(struct nbd_handshake *handshake, enum nbd_handshake_state sta
 	handshake->received_bytes = 0;
 }
 
-static void end(struct nbd_handshake *handshake, const char *complaint)
+static void end(struct nbd_handshake *handshake, const char *failure)
 {
-	handshake->complaint = complaint;
+	handshake->failure = failure;
 	expect(handshake, NBD_HANDSHAKE_ENDED, 0);
 }
 
-uint16_t nbd_export_flags(const struct volume *volume, const struct nbd_terms *terms)
+uint16_t nbd_transmission_flags(const struct volume *volume,
+				const struct nbd_negotiated *negotiated)
 {
-	unsigned flags = NBD_EXPORT_HAS_FLAGS | NBD_EXPORT_FLUSH | NBD_EXPORT_FUA |
-			 NBD_EXPORT_MULTI_CONN | NBD_EXPORT_CACHE;
+	unsigned flags = NBD_FLAG_HAS_FLAGS | NBD_FLAG_SEND_FLUSH | NBD_FLAG_SEND_FUA |
+			 NBD_FLAG_CAN_MULTI_CONN | NBD_FLAG_SEND_CACHE;
 
 	if (volume->is_read_only)
-		flags |= NBD_EXPORT_READ_ONLY;
+		flags |= NBD_FLAG_READ_ONLY;
 	else
-		flags |= NBD_EXPORT_TRIM | NBD_EXPORT_WRITE_ZEROES | NBD_EXPORT_FAST_ZERO;
+		flags |= NBD_FLAG_SEND_TRIM | NBD_FLAG_SEND_WRITE_ZEROES | NBD_FLAG_SEND_FAST_ZERO;
 	if (volume->is_rotational)
-		flags |= NBD_EXPORT_ROTATIONAL;
-	if (terms->has_structured_replies)
-		flags |= NBD_EXPORT_DF;
+		flags |= NBD_FLAG_ROTATIONAL;
+	if (negotiated->has_structured_replies)
+		flags |= NBD_FLAG_SEND_DF;
 	return (uint16_t)flags;
 }
 
 static void put_size_and_flags(struct nbd_handshake *handshake)
 {
 	put_number(handshake, handshake->volume->size, 8);
-	put_number(handshake, nbd_export_flags(handshake->volume, &handshake->terms), 2);
+	put_number(handshake, nbd_transmission_flags(handshake->volume, &handshake->negotiated), 2);
 }
 
 static bool is_our_name(const struct nbd_handshake *handshake, struct string name)
@@ -234,7 +235,7 @@ static void answer_structured_reply(struct nbd_handshake *handshake, const struc
 		refuse_malformed(handshake);
 		return;
 	}
-	handshake->terms.has_structured_replies = true;
+	handshake->negotiated.has_structured_replies = true;
 	acknowledge(handshake);
 }
 
@@ -251,7 +252,7 @@ static void answer_meta_context(struct nbd_handshake *handshake, struct cursor *
 		matches |= string_is(query, ALLOCATION_CONTEXT) ||
 			   (is_listing && string_is(query, "base:"));
 	}
-	if (!is_listing && !handshake->terms.has_structured_replies) {
+	if (!is_listing && !handshake->negotiated.has_structured_replies) {
 		refuse(handshake, NBD_REP_ERR_INVALID,
 		       "contexts need structured replies; ask for those first");
 		return;
@@ -262,7 +263,7 @@ static void answer_meta_context(struct nbd_handshake *handshake, struct cursor *
 		put_reply_header(handshake, NBD_REP_META_CONTEXT, 4 + strlen(ALLOCATION_CONTEXT));
 		put_number(handshake, is_listing ? 0 : NBD_ALLOCATION_CONTEXT_ID, 4);
 		put_text(handshake, ALLOCATION_CONTEXT);
-		handshake->terms.has_allocation_context |= !is_listing;
+		handshake->negotiated.has_allocation_context |= !is_listing;
 	}
 	acknowledge(handshake);
 }
@@ -304,7 +305,7 @@ static void on_option_data(struct nbd_handshake *handshake, struct cursor *data)
 	expect(handshake, NBD_HANDSHAKE_AWAITS_OPTION, sizeof(struct nbd_wire_option));
 	/* Even a selection that fails replaces the previous one. */
 	if (handshake->option == NBD_OPT_SET_META_CONTEXT)
-		handshake->terms.has_allocation_context = false;
+		handshake->negotiated.has_allocation_context = false;
 	if (is_too_big && handshake->option != NBD_OPT_EXPORT_NAME)
 		refuse(handshake, NBD_REP_ERR_TOO_BIG, "the option is too long; send at most 16K");
 	else
@@ -318,7 +319,7 @@ static void on_option(struct nbd_handshake *handshake, struct cursor *header)
 	handshake->option = (uint32_t)take_number(header, 4);
 	uint64_t length = take_number(header, 4);
 
-	if (magic != NBD_OPTION_MAGIC || length > NBD_PAYLOAD_BYTES_MAX) {
+	if (magic != NBD_OPTS_MAGIC || length > NBD_PAYLOAD_BYTES_MAX) {
 		end(handshake, "it sent something that is no option; check that it speaks NBD");
 		return;
 	}
@@ -331,8 +332,8 @@ static void on_flags(struct nbd_handshake *handshake, struct cursor *message)
 {
 	uint64_t flags = take_number(message, 4);
 
-	handshake->omits_zeroes = flags & NBD_NO_ZEROES;
-	if (flags & ~(uint64_t)(NBD_FIXED_NEWSTYLE | NBD_NO_ZEROES))
+	handshake->omits_zeroes = flags & NBD_FLAG_NO_ZEROES;
+	if (flags & ~(uint64_t)(NBD_FLAG_FIXED_NEWSTYLE | NBD_FLAG_NO_ZEROES))
 		end(handshake, "it sent unknown handshake flags; check that it speaks NBD");
 	else
 		expect(handshake, NBD_HANDSHAKE_AWAITS_OPTION, sizeof(struct nbd_wire_option));
@@ -341,9 +342,9 @@ static void on_flags(struct nbd_handshake *handshake, struct cursor *message)
 void nbd_handshake_start(struct nbd_handshake *handshake, const struct volume *volume)
 {
 	*handshake = (struct nbd_handshake){.volume = volume};
-	put_number(handshake, NBD_GREETING_MAGIC, 8);
-	put_number(handshake, NBD_OPTION_MAGIC, 8);
-	put_number(handshake, NBD_FIXED_NEWSTYLE | NBD_NO_ZEROES, 2);
+	put_number(handshake, NBD_MAGIC, 8);
+	put_number(handshake, NBD_OPTS_MAGIC, 8);
+	put_number(handshake, NBD_FLAG_FIXED_NEWSTYLE | NBD_FLAG_NO_ZEROES, 2);
 	expect(handshake, NBD_HANDSHAKE_AWAITS_FLAGS, 4);
 }
 

@@ -16,8 +16,8 @@ struct nbd_handshake {
 	enum nbd_handshake_state state;
 	const struct volume *volume;
 	bool is_full; /* set by the caller: there is no room for another connection */
-	struct nbd_terms terms;
-	const char *complaint; /* why it ended, unless the peer asked for that */
+	struct nbd_negotiated negotiated;
+	const char *failure; /* why it ended, unless the peer asked for that */
 
 	/* To be sent before more is fed. The caller then sets reply_bytes to 0. */
 	uint8_t reply[1024];
@@ -26,7 +26,7 @@ struct nbd_handshake {
 	bool omits_zeroes;
 	uint32_t option;
 	size_t message_bytes, received_bytes;
-	uint8_t message[4 * NBD_STRING_BYTES_MAX]; /* the excess of a longer one is dropped */
+	uint8_t message[4 * NBD_MAX_STRING]; /* the excess of a longer one is dropped */
 };
 
 /* Leaves the greeting in `reply`. */
@@ -39,4 +39,5 @@ size_t nbd_handshake_wanted(const struct nbd_handshake *handshake);
 void nbd_handshake_feed(struct nbd_handshake *handshake, const void *bytes, size_t size);
 
 /* The transmission flags that describe the volume. */
-uint16_t nbd_export_flags(const struct volume *volume, const struct nbd_terms *terms);
+uint16_t nbd_transmission_flags(const struct volume *volume,
+				const struct nbd_negotiated *negotiated);

@@ -3,16 +3,16 @@
 
 #include <stdlib.h>
 
-#include "client/nbd/connection.h"
-#include "client/nbd/lobby.h"
+#include "client/nbd/acceptor.h"
+#include "client/nbd/conn.h"
 #include "common/base/log.h"
 
 /* A worker, and the messages that pass between its loop and the others. */
-struct station {
+struct shard {
 	struct nbd_listener *listener;
 	struct loop *loop;
 	struct nbd_worker worker;
-	atomic_uint connection_count; /* raised by the main loop, lowered by the worker */
+	atomic_uint conn_count; /* raised by the main loop, lowered by the worker */
 	bool is_stopping;
 	struct task recheck, stop, retire; /* to the worker */
 	struct task drained, retired;      /* to the main loop */
@@ -20,157 +20,157 @@ struct station {
 
 struct nbd_listener {
 	struct loop *main_loop;
-	struct nbd_lobby lobby;
-	struct nbd_roster roster;
+	struct nbd_acceptor acceptor;
+	struct nbd_hangup_fence fence;
 	struct task *stopped;
-	void (*stop_connection)(struct nbd_connection *connection);
+	void (*stop_conn)(struct nbd_conn *conn);
 	unsigned awaited_count; /* stations that have yet to finish this step of the stop */
-	unsigned station_count;
-	struct station stations[VOLUME_QUEUES_MAX];
+	unsigned shard_count;
+	struct shard shards[VOLUME_QUEUES_MAX];
 };
 
-static bool is_full(struct nbd_lobby *lobby)
+static bool is_full(struct nbd_acceptor *acceptor)
 {
-	struct nbd_listener *listener = container_of(lobby, struct nbd_listener, lobby);
+	struct nbd_listener *listener = container_of(acceptor, struct nbd_listener, acceptor);
 	unsigned count = 0;
 
-	for (unsigned i = 0; i < listener->station_count; i++)
-		count += listener->stations[i].connection_count;
-	return count >= NBD_CONNECTIONS_MAX;
+	for (unsigned i = 0; i < listener->shard_count; i++)
+		count += listener->shards[i].conn_count;
+	return count >= NBD_CONNS_MAX;
 }
 
-static void admit(struct nbd_lobby *lobby, int fd, const struct nbd_terms *terms)
+static void admit(struct nbd_acceptor *acceptor, int fd, const struct nbd_negotiated *negotiated)
 {
-	struct nbd_listener *listener = container_of(lobby, struct nbd_listener, lobby);
-	struct station *idlest = &listener->stations[0];
+	struct nbd_listener *listener = container_of(acceptor, struct nbd_listener, acceptor);
+	struct shard *least_busy = &listener->shards[0];
 
-	if (is_full(lobby)) {
+	if (is_full(acceptor)) {
 		log_limited(LOG_LEVEL_WARNING,
 			    "dropped an NBD client, since %d are connected; close another first",
-			    NBD_CONNECTIONS_MAX);
+			    NBD_CONNS_MAX);
 		fd_close(&fd);
 		return;
 	}
-	for (unsigned i = 1; i < listener->station_count; i++)
-		if (listener->stations[i].connection_count < idlest->connection_count)
-			idlest = &listener->stations[i];
-	idlest->connection_count++;
-	nbd_connection_start(&idlest->worker, fd, terms);
+	for (unsigned i = 1; i < listener->shard_count; i++)
+		if (listener->shards[i].conn_count < least_busy->conn_count)
+			least_busy = &listener->shards[i];
+	least_busy->conn_count++;
+	nbd_conn_start(&least_busy->worker, fd, negotiated);
 }
 
 void nbd_listener_adopt(struct nbd_listener *listener, int fd)
 {
-	admit(&listener->lobby, fd, &(struct nbd_terms){0});
+	admit(&listener->acceptor, fd, &(struct nbd_negotiated){0});
 }
 
-static void on_roster_shrank(struct nbd_worker *worker)
+static void on_conn_left_fence(struct nbd_worker *worker)
 {
-	struct nbd_listener *listener = container_of(worker, struct station, worker)->listener;
+	struct nbd_listener *listener = container_of(worker, struct shard, worker)->listener;
 
-	for (unsigned i = 0; i < listener->station_count; i++)
-		loop_post(listener->stations[i].loop, &listener->stations[i].recheck);
+	for (unsigned i = 0; i < listener->shard_count; i++)
+		loop_post(listener->shards[i].loop, &listener->shards[i].recheck);
 }
 
 static void on_recheck(struct task *task)
 {
-	struct station *station = container_of(task, struct station, recheck);
+	struct shard *shard = container_of(task, struct shard, recheck);
 
-	list_for_each(connection, &station->worker.connections, struct nbd_connection, node)
-		if (connection->input.state == NBD_INPUT_AWAITS_HANG_UPS)
-			nbd_connection_schedule(connection);
+	list_for_each(conn, &shard->worker.conns, struct nbd_conn, node)
+		if (conn->input.state == NBD_INPUT_AWAITS_HANG_UPS)
+			nbd_conn_schedule(conn);
 }
 
-static void report_if_drained(struct station *station)
+static void report_if_drained(struct shard *shard)
 {
-	if (station->is_stopping && list_is_empty(&station->worker.connections))
-		loop_post(station->listener->main_loop, &station->drained);
+	if (shard->is_stopping && list_is_empty(&shard->worker.conns))
+		loop_post(shard->listener->main_loop, &shard->drained);
 }
 
-static void on_connection_ended(struct nbd_worker *worker)
+static void on_conn_ended(struct nbd_worker *worker)
 {
-	struct station *station = container_of(worker, struct station, worker);
+	struct shard *shard = container_of(worker, struct shard, worker);
 
-	station->connection_count--;
-	report_if_drained(station);
+	shard->conn_count--;
+	report_if_drained(shard);
 }
 
 static void on_stop(struct task *task)
 {
-	struct station *station = container_of(task, struct station, stop);
+	struct shard *shard = container_of(task, struct shard, stop);
 
-	station->is_stopping = true;
-	list_for_each(connection, &station->worker.connections, struct nbd_connection, node)
-		station->listener->stop_connection(connection);
-	report_if_drained(station);
+	shard->is_stopping = true;
+	list_for_each(conn, &shard->worker.conns, struct nbd_conn, node)
+		shard->listener->stop_conn(conn);
+	report_if_drained(shard);
 }
 
 /* Once all are drained nobody posts a recheck, so `retire` is the last task of each station. */
 static void on_drained(struct task *task)
 {
-	struct nbd_listener *listener = container_of(task, struct station, drained)->listener;
+	struct nbd_listener *listener = container_of(task, struct shard, drained)->listener;
 
 	if (--listener->awaited_count > 0)
 		return;
-	listener->awaited_count = listener->station_count;
-	for (unsigned i = 0; i < listener->station_count; i++)
-		loop_post(listener->stations[i].loop, &listener->stations[i].retire);
+	listener->awaited_count = listener->shard_count;
+	for (unsigned i = 0; i < listener->shard_count; i++)
+		loop_post(listener->shards[i].loop, &listener->shards[i].retire);
 }
 
 static void on_retire(struct task *task)
 {
-	struct station *station = container_of(task, struct station, retire);
+	struct shard *shard = container_of(task, struct shard, retire);
 
-	nbd_pool_destroy(&station->worker.pool);
-	loop_post(station->listener->main_loop, &station->retired);
+	nbd_pool_destroy(&shard->worker.pool);
+	loop_post(shard->listener->main_loop, &shard->retired);
 }
 
 static void on_retired(struct task *task)
 {
-	struct nbd_listener *listener = container_of(task, struct station, retired)->listener;
+	struct nbd_listener *listener = container_of(task, struct shard, retired)->listener;
 
 	if (--listener->awaited_count > 0)
 		return;
 	loop_post(listener->main_loop, listener->stopped);
-	nbd_roster_destroy(&listener->roster);
+	nbd_hangup_fence_destroy(&listener->fence);
 	free(listener);
 }
 
-static void stop_stations(struct nbd_listener *listener, struct task *stopped)
+static void stop_shards(struct nbd_listener *listener, struct task *stopped)
 {
-	nbd_lobby_close(&listener->lobby);
+	nbd_acceptor_close(&listener->acceptor);
 	listener->stopped = stopped;
-	listener->awaited_count = listener->station_count;
-	for (unsigned i = 0; i < listener->station_count; i++)
-		loop_post(listener->stations[i].loop, &listener->stations[i].stop);
+	listener->awaited_count = listener->shard_count;
+	for (unsigned i = 0; i < listener->shard_count; i++)
+		loop_post(listener->shards[i].loop, &listener->shards[i].stop);
 }
 
 void nbd_listener_stop(struct nbd_listener *listener, struct task *stopped)
 {
-	listener->stop_connection = nbd_connection_stop;
-	stop_stations(listener, stopped);
+	listener->stop_conn = nbd_conn_stop;
+	stop_shards(listener, stopped);
 }
 
 void nbd_listener_hand_over(struct nbd_listener *listener, struct task *stopped)
 {
-	listener->stop_connection = nbd_connection_hand_over;
-	stop_stations(listener, stopped);
+	listener->stop_conn = nbd_conn_hand_over;
+	stop_shards(listener, stopped);
 }
 
-static void add_station(struct nbd_listener *listener, const struct volume *volume,
-			const struct volume_queue *queue)
+static void add_shard(struct nbd_listener *listener, const struct volume *volume,
+		      const struct volume_queue *queue)
 {
-	struct station *station = &listener->stations[listener->station_count++];
+	struct shard *shard = &listener->shards[listener->shard_count++];
 
-	station->listener = listener;
-	station->loop = queue->loop;
-	station->recheck.run = on_recheck;
-	station->stop.run = on_stop;
-	station->drained.run = on_drained;
-	station->retire.run = on_retire;
-	station->retired.run = on_retired;
-	station->worker.roster_shrank = on_roster_shrank;
-	station->worker.connection_ended = on_connection_ended;
-	nbd_worker_init(&station->worker, volume, queue, &listener->roster);
+	shard->listener = listener;
+	shard->loop = queue->loop;
+	shard->recheck.run = on_recheck;
+	shard->stop.run = on_stop;
+	shard->drained.run = on_drained;
+	shard->retire.run = on_retire;
+	shard->retired.run = on_retired;
+	shard->worker.conn_left_fence = on_conn_left_fence;
+	shard->worker.conn_ended = on_conn_ended;
+	nbd_worker_init(&shard->worker, volume, queue, &listener->fence);
 }
 
 int nbd_listener_start(struct loop *main_loop, struct volume *volume,
@@ -180,22 +180,22 @@ int nbd_listener_start(struct loop *main_loop, struct volume *volume,
 	struct nbd_listener *listener = allocate(sizeof(*listener));
 
 	listener->main_loop = main_loop;
-	listener->lobby = (struct nbd_lobby){
+	listener->acceptor = (struct nbd_acceptor){
 		.loop = main_loop,
 		.volume = volume,
 		.is_full = is_full,
 		.admit = admit,
 	};
 
-	int err = nbd_lobby_open(&listener->lobby, settings, error);
+	int err = nbd_acceptor_open(&listener->acceptor, settings, error);
 
 	if (err < 0) {
 		free(listener);
 		return err;
 	}
-	nbd_roster_init(&listener->roster);
+	nbd_hangup_fence_init(&listener->fence);
 	for (unsigned i = 0; i < volume->queue_count; i++)
-		add_station(listener, volume, &volume->queues[i]);
+		add_shard(listener, volume, &volume->queues[i]);
 	*started = listener;
 	return 0;
 }

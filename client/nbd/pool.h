@@ -8,15 +8,15 @@
 #include "common/base/arena.h"
 
 /* A run of the pool, with the disk operation that uses it. One with no data takes a page. */
-struct nbd_piece {
+struct nbd_buf {
 	struct disk_op op;
 	uint32_t size;
-	struct nbd_connection *connection;
+	struct nbd_conn *conn;
 	struct nbd_request *request;
 };
 
 /* A place in the line for space. */
-struct nbd_claim {
+struct nbd_waiter {
 	struct list node;
 	struct task *retry; /* deferred when the claim's turn may have come */
 };
@@ -26,9 +26,9 @@ struct nbd_pool {
 	void (*reclaim)(struct nbd_pool *pool);
 	unsigned user_count; /* kept by the owner */
 	struct arena arena;
-	struct nbd_piece *pieces; /* one for each page on which a run may start */
-	struct list claims;
-	unsigned claim_count, longest_line; /* the latter since the line was last empty */
+	struct nbd_buf *bufs; /* one for each page on which a run may start */
+	struct list waiters;
+	unsigned waiter_count, peak_waiter_count; /* the latter since the line was last empty */
 	struct timer reclaim_timer;
 };
 
@@ -37,12 +37,12 @@ void nbd_pool_init(struct nbd_pool *pool, const struct volume_queue *queue,
 void nbd_pool_destroy(struct nbd_pool *pool);
 
 /* NULL means that the claim is in line: try again when woken, or withdraw it. */
-struct nbd_piece *nbd_pool_take(struct nbd_pool *pool, struct nbd_claim *claim, uint32_t size);
-void nbd_pool_withdraw(struct nbd_pool *pool, struct nbd_claim *claim);
-void nbd_pool_give_back(struct nbd_pool *pool, struct nbd_piece *piece);
+struct nbd_buf *nbd_pool_take(struct nbd_pool *pool, struct nbd_waiter *waiter, uint32_t size);
+void nbd_pool_cancel_wait(struct nbd_pool *pool, struct nbd_waiter *waiter);
+void nbd_pool_give_back(struct nbd_pool *pool, struct nbd_buf *buf);
 
 /* The size of the pieces in which a large payload moves. */
-uint32_t nbd_pool_piece_bytes(const struct nbd_pool *pool);
+uint32_t nbd_pool_buf_bytes(const struct nbd_pool *pool);
 /* The largest read that is gathered whole. */
 uint32_t nbd_pool_gather_bytes(const struct nbd_pool *pool);
 /* How much one connection's reads may hold. All shares together leave room for writes. */

@@ -1,4 +1,8 @@
-/* The numbers and messages of the NBD protocol. Every integer on the wire is big-endian. */
+/*
+ * The NBD protocol's constants, named as in its specification (doc/proto.md of the nbd project),
+ * and its messages. Every integer on the wire is big-endian. Do not include <linux/nbd.h> beside
+ * this file: it defines some of the same names, and shifts the command flags by 16 bits.
+ */
 #pragma once
 
 #include <endian.h>
@@ -6,36 +10,36 @@
 
 #include "common/base/util.h"
 
-#define NBD_GREETING_MAGIC 0x4e42444d41474943ULL
-#define NBD_OPTION_MAGIC 0x49484156454f5054ULL
-#define NBD_OPTION_REPLY_MAGIC 0x0003e889045565a9ULL
+#define NBD_MAGIC 0x4e42444d41474943ULL      /* "NBDMAGIC" */
+#define NBD_OPTS_MAGIC 0x49484156454f5054ULL /* "IHAVEOPT" */
+#define NBD_REP_MAGIC 0x0003e889045565a9ULL
 #define NBD_REQUEST_MAGIC 0x25609513U
 #define NBD_SIMPLE_REPLY_MAGIC 0x67446698U
-#define NBD_CHUNK_MAGIC 0x668e33efU
+#define NBD_STRUCTURED_REPLY_MAGIC 0x668e33efU
 
 enum {
-	NBD_STRING_BYTES_MAX = 4096,
+	NBD_MAX_STRING = 4096,
 	NBD_PAYLOAD_BYTES_MAX = 64 * 1024 * 1024,
 	NBD_ALLOCATION_CONTEXT_ID = 1, /* our number for base:allocation */
 };
 
 enum nbd_handshake_flag {
-	NBD_FIXED_NEWSTYLE = BIT(0),
-	NBD_NO_ZEROES = BIT(1),
+	NBD_FLAG_FIXED_NEWSTYLE = BIT(0),
+	NBD_FLAG_NO_ZEROES = BIT(1),
 };
 
-enum nbd_export_flag {
-	NBD_EXPORT_HAS_FLAGS = BIT(0),
-	NBD_EXPORT_READ_ONLY = BIT(1),
-	NBD_EXPORT_FLUSH = BIT(2),
-	NBD_EXPORT_FUA = BIT(3),
-	NBD_EXPORT_ROTATIONAL = BIT(4),
-	NBD_EXPORT_TRIM = BIT(5),
-	NBD_EXPORT_WRITE_ZEROES = BIT(6),
-	NBD_EXPORT_DF = BIT(7),
-	NBD_EXPORT_MULTI_CONN = BIT(8),
-	NBD_EXPORT_CACHE = BIT(10),
-	NBD_EXPORT_FAST_ZERO = BIT(11),
+enum nbd_transmission_flag {
+	NBD_FLAG_HAS_FLAGS = BIT(0),
+	NBD_FLAG_READ_ONLY = BIT(1),
+	NBD_FLAG_SEND_FLUSH = BIT(2),
+	NBD_FLAG_SEND_FUA = BIT(3),
+	NBD_FLAG_ROTATIONAL = BIT(4),
+	NBD_FLAG_SEND_TRIM = BIT(5),
+	NBD_FLAG_SEND_WRITE_ZEROES = BIT(6),
+	NBD_FLAG_SEND_DF = BIT(7),
+	NBD_FLAG_CAN_MULTI_CONN = BIT(8),
+	NBD_FLAG_SEND_CACHE = BIT(10),
+	NBD_FLAG_SEND_FAST_ZERO = BIT(11),
 };
 
 enum nbd_option_type {
@@ -66,38 +70,38 @@ enum nbd_info_type {
 };
 
 enum nbd_command_type {
-	NBD_READ = 0,
-	NBD_WRITE = 1,
-	NBD_DISC = 2,
-	NBD_FLUSH = 3,
-	NBD_TRIM = 4,
-	NBD_CACHE = 5,
-	NBD_WRITE_ZEROES = 6,
-	NBD_BLOCK_STATUS = 7,
+	NBD_CMD_READ = 0,
+	NBD_CMD_WRITE = 1,
+	NBD_CMD_DISC = 2,
+	NBD_CMD_FLUSH = 3,
+	NBD_CMD_TRIM = 4,
+	NBD_CMD_CACHE = 5,
+	NBD_CMD_WRITE_ZEROES = 6,
+	NBD_CMD_BLOCK_STATUS = 7,
 };
 
 enum nbd_command_flag {
-	NBD_FUA = BIT(0),
-	NBD_NO_HOLE = BIT(1),
-	NBD_DF = BIT(2),
-	NBD_REQ_ONE = BIT(3),
-	NBD_FAST_ZERO = BIT(4),
+	NBD_CMD_FLAG_FUA = BIT(0),
+	NBD_CMD_FLAG_NO_HOLE = BIT(1),
+	NBD_CMD_FLAG_DF = BIT(2),
+	NBD_CMD_FLAG_REQ_ONE = BIT(3),
+	NBD_CMD_FLAG_FAST_ZERO = BIT(4),
 };
 
-enum nbd_chunk_type {
-	NBD_CHUNK_DATA = 1,
-	NBD_CHUNK_BLOCK_STATUS = 5,
-	NBD_CHUNK_ERROR = 0x8001,
+enum nbd_reply_type {
+	NBD_REPLY_TYPE_OFFSET_DATA = 1,
+	NBD_REPLY_TYPE_BLOCK_STATUS = 5,
+	NBD_REPLY_TYPE_ERROR = 0x8001,
 };
 
 enum {
-	NBD_CHUNK_DONE = BIT(0),
+	NBD_REPLY_FLAG_DONE = BIT(0),
 	NBD_STATE_HOLE = BIT(0),
 	NBD_STATE_ZERO = BIT(1),
 };
 
 enum nbd_error {
-	NBD_OK = 0,
+	NBD_SUCCESS = 0,
 	NBD_EPERM = 1,
 	NBD_EIO = 5,
 	NBD_EINVAL = 22,
@@ -127,7 +131,7 @@ struct nbd_wire_simple_reply {
 };
 
 /* A structured reply's header, with the fixed start of its payload. */
-struct nbd_wire_chunk {
+struct nbd_wire_structured_reply {
 	__be32 magic;
 	__be16 flags;
 	__be16 type;
@@ -146,10 +150,10 @@ struct nbd_wire_chunk {
 static_assert(sizeof(struct nbd_wire_option) == 16, "fixed by the protocol");
 static_assert(sizeof(struct nbd_wire_request) == 28, "fixed by the protocol");
 static_assert(sizeof(struct nbd_wire_simple_reply) == 16, "fixed by the protocol");
-static_assert(sizeof(struct nbd_wire_chunk) == 28, "fixed by the protocol");
+static_assert(sizeof(struct nbd_wire_structured_reply) == 28, "fixed by the protocol");
 
 /* What a handshake agreed on. */
-struct nbd_terms {
+struct nbd_negotiated {
 	bool has_structured_replies;
 	bool has_allocation_context;
 };

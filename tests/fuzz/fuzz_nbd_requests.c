@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "client/nbd/connection.h"
+#include "client/nbd/conn.h"
 #include "tests/fuzz/fuzz.h"
 
 static struct volume volume = {.size = 2 * MIB + 1, .block_bytes = 4096, .queue_depth = 8};
@@ -58,10 +58,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct input input = {data, size};
 	uint8_t settings = input_byte(&input);
 	size_t piece_bytes = 1 + 31 * (size_t)input_byte(&input);
-	struct nbd_terms terms = {.has_structured_replies = settings & BIT(0),
-				  .has_allocation_context = (settings & 3) == 3};
-	struct nbd_worker worker = {.roster_shrank = ignore, .connection_ended = note_end};
-	struct nbd_roster roster;
+	struct nbd_negotiated negotiated = {.has_structured_replies = settings & BIT(0),
+					    .has_allocation_context = (settings & 3) == 3};
+	struct nbd_worker worker = {.conn_left_fence = ignore, .conn_ended = note_end};
+	struct nbd_hangup_fence fence;
 	int fds[2];
 
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds) < 0)
@@ -72,14 +72,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	volume.queue_count = 1;
 	volume.queues[0] =
 		(struct volume_queue){fuzz_loop(), &disk, pool, sizeof(pool), &no_backlog};
-	nbd_roster_init(&roster);
-	nbd_worker_init(&worker, &volume, &volume.queues[0], &roster);
-	nbd_connection_start(&worker, fds[0], &terms);
+	nbd_hangup_fence_init(&fence);
+	nbd_worker_init(&worker, &volume, &volume.queues[0], &fence);
+	nbd_conn_start(&worker, fds[0], &negotiated);
 	fuzz_pour(fds[1], input, piece_bytes);
 	close(fds[1]);
 	while (!has_ended)
 		fuzz_loop_settle();
 	nbd_pool_destroy(&worker.pool);
-	nbd_roster_destroy(&roster);
+	nbd_hangup_fence_destroy(&fence);
 	return 0;
 }

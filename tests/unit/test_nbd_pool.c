@@ -20,29 +20,29 @@ static uint64_t time_to_reclaim(const struct nbd_pool *pool)
 	return pool->reclaim_timer.deadline - loop_now(pool->queue->loop);
 }
 
-static void a_line_of_any_length_gets_half_a_second(void **state)
+static void any_number_of_waiters_gets_half_a_second(void **state)
 {
 	static uint8_t memory[VOLUME_POOL_BYTES_MIN];
 	struct volume_queue queue = {.pool = memory, .pool_bytes = sizeof(memory)};
 	struct task retry = {.run = ignore};
-	struct nbd_claim holder = {.retry = &retry}, claims[256];
+	struct nbd_waiter holder = {.retry = &retry}, waiters[256];
 	struct nbd_pool pool;
 	struct error error;
 
 	assert_int_equal(loop_create(&queue.loop, &error), 0);
 	nbd_pool_init(&pool, &queue, take_nothing_back);
 	assert_non_null(nbd_pool_take(&pool, &holder, sizeof(memory)));
-	for (size_t i = 0; i < ARRAY_LENGTH(claims); i++) {
-		claims[i] = (struct nbd_claim){.retry = &retry};
-		assert_null(nbd_pool_take(&pool, &claims[i], 4096));
+	for (size_t i = 0; i < ARRAY_LENGTH(waiters); i++) {
+		waiters[i] = (struct nbd_waiter){.retry = &retry};
+		assert_null(nbd_pool_take(&pool, &waiters[i], 4096));
 		assert_true((i + 1) * time_to_reclaim(&pool) <= SECOND / 2);
 	}
-	for (size_t i = 0; i < ARRAY_LENGTH(claims); i++)
-		nbd_pool_withdraw(&pool, &claims[i]);
+	for (size_t i = 0; i < ARRAY_LENGTH(waiters); i++)
+		nbd_pool_cancel_wait(&pool, &waiters[i]);
 
 	/* A short line is patient again. */
 	timer_stop(&pool.reclaim_timer);
-	assert_null(nbd_pool_take(&pool, &claims[0], 4096));
+	assert_null(nbd_pool_take(&pool, &waiters[0], 4096));
 	assert_int_equal(time_to_reclaim(&pool), SECOND / 4);
 	task_cancel(&retry);
 	nbd_pool_destroy(&pool);
@@ -52,7 +52,7 @@ static void a_line_of_any_length_gets_half_a_second(void **state)
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(a_line_of_any_length_gets_half_a_second)};
+		cmocka_unit_test(any_number_of_waiters_gets_half_a_second)};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -23,8 +23,8 @@ enum {
 };
 
 /* Our end of the pair is the binding's carried_fd. The listener gets a duplicate. */
-struct nbd_binding {
-	struct binding *binding;
+struct nbd_device {
+	struct kernel_device *kdev;
 	char backend[32];
 	int listener_fd;
 	struct nbd_listener *listener;
@@ -40,17 +40,17 @@ static int probe(struct error *error)
 			 "use --frontend ublk");
 }
 
-static struct device_facts inspect(unsigned index)
+static struct device_info inspect(unsigned index)
 {
 	struct device device = {&nbd_driver, index};
-	struct device_facts facts = {.queue_count = 1};
+	struct device_info info = {.queue_count = 1};
 	char text[64];
 
-	facts.is_attached = access(device_sysfs_path(device, "pid").text, F_OK) == 0;
+	info.is_attached = access(device_sysfs_path(device, "pid").text, F_OK) == 0;
 	if (host_read_text(device_sysfs_path(device, "backend").text, text, sizeof(text)) == 0 &&
 	    strncmp(text, BACKEND_PREFIX, strlen(BACKEND_PREFIX)) == 0)
-		facts.mark = strtoull(text + strlen(BACKEND_PREFIX), NULL, 16);
-	return facts;
+		info.mark = strtoull(text + strlen(BACKEND_PREFIX), NULL, 16);
+	return info;
 }
 
 static int refused(struct error *error, int err, const char *action, unsigned index)
@@ -72,7 +72,7 @@ static int remove_device(unsigned index, struct error *error)
  * The disk outlives a disconnect, with its partitions and any 'blockdev --setro'. The kernel drops
  * the partitions when the empty disk is next opened.
  */
-static void tidy(unsigned index)
+static void reset(unsigned index)
 {
 	struct device device = {&nbd_driver, index};
 	int is_read_only = 0;
@@ -89,111 +89,111 @@ static void tidy(unsigned index)
 	fd_close(&fd);
 }
 
-static struct nbd_netlink_device describe(const struct nbd_binding *state, uint64_t size)
+static struct nbd_netlink_device describe(const struct nbd_device *state, uint64_t size)
 {
-	const struct binding *binding = state->binding;
+	const struct kernel_device *kdev = state->kdev;
 
 	return (struct nbd_netlink_device){
-		.index = binding->device.index,
+		.index = kdev->device.index,
 		.backend = state->backend,
-		.size = round_down(size, binding->sector_bytes),
-		.block_bytes = binding->sector_bytes,
-		.flags = nbd_export_flags(binding->volume, &(struct nbd_terms){0}),
-		.dead_seconds = min_u64(max_u64(binding->timeout / SECOND, DEAD_SECONDS_MIN),
+		.size = round_down(size, kdev->sector_bytes),
+		.block_bytes = kdev->sector_bytes,
+		.flags = nbd_transmission_flags(kdev->volume, &(struct nbd_negotiated){0}),
+		.dead_seconds = min_u64(max_u64(kdev->timeout / SECOND, DEAD_SECONDS_MIN),
 					DEAD_SECONDS_MAX),
 	};
 }
 
 /* -EAGAIN: the kernel has yet to notice that the previous socket is dead. */
-static int offer_socket(struct nbd_binding *state)
+static int offer_socket(struct nbd_device *state)
 {
-	struct binding *binding = state->binding;
-	struct nbd_netlink_device device = describe(state, binding->volume->size);
+	struct kernel_device *kdev = state->kdev;
+	struct nbd_netlink_device device = describe(state, kdev->volume->size);
 	int fds[2];
 
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds) < 0)
 		return -errno;
 	nbd_socket_enlarge(fds[1]);
 
-	int err = binding->is_taken_back ? nbd_netlink_reconnect(&device, fds[1])
-					 : nbd_netlink_connect(&device, fds[1]);
+	int err = kdev->is_taken_back ? nbd_netlink_reconnect(&device, fds[1])
+				      : nbd_netlink_connect(&device, fds[1]);
 
 	fd_close(&fds[1]);
 	if (err == 0 && poll(&(struct pollfd){.fd = fds[0]}, 1, 0) > 0)
 		err = -EAGAIN;
 	if (err < 0)
 		fd_close(&fds[0]);
-	binding->carried_fd = fds[0];
+	kdev->handover_fd = fds[0];
 	return err;
 }
 
 /* An older kernel ignores the mark, and the device could then never be told from another's. */
-static int check_mark(struct binding *binding, struct error *error)
+static int check_mark(struct kernel_device *kdev, struct error *error)
 {
-	if (inspect(binding->device.index).mark != 0)
+	if (inspect(kdev->device.index).mark != 0)
 		return 0;
-	nbd_netlink_disconnect(binding->device.index);
-	fd_close(&binding->carried_fd);
+	nbd_netlink_disconnect(kdev->device.index);
+	fd_close(&kdev->handover_fd);
 	return error_set(error, -EOPNOTSUPP,
 			 "this kernel cannot label an NBD device; use Linux 5.14 or later, or "
 			 "'serve' with nbd-client");
 }
 
 /* Linux 6.1 ignores the export's flag, and 6.12 never clears what an earlier export has set. */
-static void set_rotational(const struct binding *binding)
+static void set_rotational(const struct kernel_device *kdev)
 {
-	int err = host_write_text(device_sysfs_path(binding->device, "queue/rotational").text,
-				  binding->volume->is_rotational ? "1" : "0");
+	int err = host_write_text(device_sysfs_path(kdev->device, "queue/rotational").text,
+				  kdev->volume->is_rotational ? "1" : "0");
 
 	if (err < 0)
 		log_warning(
 			"cannot tell the kernel whether %s is rotational: %s; make /sys writable",
-			device_path(binding->device).text, strerror(-err));
+			device_path(kdev->device).text, strerror(-err));
 }
 
-static int bind_device(struct binding *binding, struct error *error)
+static int bind_device(struct kernel_device *kdev, struct error *error)
 {
-	struct nbd_binding *state = allocate(sizeof(*state));
+	struct nbd_device *state = allocate(sizeof(*state));
 
-	state->binding = binding;
+	state->kdev = kdev;
 	text_format(state->backend, sizeof(state->backend), BACKEND_PREFIX "%016" PRIx64,
-		    device_mark(&binding->volume->id));
+		    device_mark(&kdev->volume->id));
 
-	int err = binding->carried_fd >= 0 ? 0 : offer_socket(state);
+	int err = kdev->handover_fd >= 0 ? 0 : offer_socket(state);
 
 	for (int tries = 1; err == -EAGAIN && tries < RECONNECT_TRIES; tries++) {
 		usleep(RECONNECT_PAUSE_US);
 		err = offer_socket(state);
 	}
-	if (err == 0 && !binding->is_taken_back && check_mark(binding, error) < 0) {
+	if (err == 0 && !kdev->is_taken_back && check_mark(kdev, error) < 0) {
 		free(state);
 		return -EOPNOTSUPP;
 	}
 	if (err == 0) {
-		state->listener_fd = fcntl(binding->carried_fd, F_DUPFD_CLOEXEC, 0);
+		state->listener_fd = fcntl(kdev->handover_fd, F_DUPFD_CLOEXEC, 0);
 		err = state->listener_fd < 0 ? -errno : 0;
 	}
 	if (err < 0) {
 		free(state);
-		return refused(error, err, "connect", binding->device.index);
+		return refused(error, err, "connect", kdev->device.index);
 	}
-	if (!binding->is_taken_back)
-		set_rotational(binding);
-	binding->state = state;
+	if (!kdev->is_taken_back)
+		set_rotational(kdev);
+	kdev->state = state;
 	return 0;
 }
 
-static int grow(struct binding *binding, uint64_t size, struct error *error)
+static int grow(struct kernel_device *kdev, uint64_t size, struct error *error)
 {
-	struct nbd_netlink_device device = describe(binding->state, size);
+	struct nbd_netlink_device device = describe(kdev->state, size);
 	int err = nbd_netlink_resize(&device);
 
 	return err < 0 ? refused(error, err, "resize", device.index) : 0;
 }
 
-static int update_timeout(struct binding *binding, struct error *error)
+static int update_timeout(struct kernel_device *kdev, struct error *error)
 {
-	struct nbd_netlink_device device = describe(binding->state, binding->volume->size);
+	struct nbd_netlink_device device = describe(kdev->state, kdev->volume->size);
 	int err = nbd_netlink_set_dead_timeout(&device);
 
 	return err < 0 ? refused(error, err, "change the time-out of", device.index) : 0;
@@ -201,46 +201,45 @@ static int update_timeout(struct binding *binding, struct error *error)
 
 static void on_hang_up(struct watch *watch, unsigned events)
 {
-	struct binding *binding = container_of(watch, struct nbd_binding, hang_up)->binding;
+	struct kernel_device *kdev = container_of(watch, struct nbd_device, hang_up)->kdev;
 
 	watch_stop(watch);
-	loop_post(binding->main_loop, &binding->ended);
+	loop_post(kdev->main_loop, &kdev->ended);
 }
 
-static void serve(struct binding *binding)
+static void serve(struct kernel_device *kdev)
 {
-	struct nbd_binding *state = binding->state;
+	struct nbd_device *state = kdev->state;
 	struct error error;
-	int err = nbd_listener_start(binding->main_loop, binding->volume, NULL, &state->listener,
-				     &error);
+	int err = nbd_listener_start(kdev->main_loop, kdev->volume, NULL, &state->listener, &error);
 
 	assert(err == 0); /* only a named socket can fail */
 	nbd_listener_adopt(state->listener, state->listener_fd);
 	state->hang_up.ready = on_hang_up;
-	watch_start(&state->hang_up, binding->main_loop, binding->carried_fd, POLLRDHUP);
+	watch_start(&state->hang_up, kdev->main_loop, kdev->handover_fd, POLLRDHUP);
 }
 
-static struct nbd_listener *dissolve(struct binding *binding)
+static struct nbd_listener *nbd_device_free(struct kernel_device *kdev)
 {
-	struct nbd_binding *state = binding->state;
+	struct nbd_device *state = kdev->state;
 	struct nbd_listener *listener = state->listener;
 
 	watch_stop(&state->hang_up);
 	free(state);
-	binding->state = NULL;
+	kdev->state = NULL;
 	return listener;
 }
 
-static void release(struct binding *binding, struct task *done)
+static void release(struct kernel_device *kdev, struct task *done)
 {
-	nbd_listener_stop(dissolve(binding), done);
-	fd_close(&binding->carried_fd);
+	nbd_listener_stop(nbd_device_free(kdev), done);
+	fd_close(&kdev->handover_fd);
 }
 
 /* The kernel would take 30 seconds to send again what a closed socket had swallowed. */
-static void suspend(struct binding *binding, struct task *done)
+static void suspend(struct kernel_device *kdev, struct task *done)
 {
-	nbd_listener_hand_over(dissolve(binding), done);
+	nbd_listener_hand_over(nbd_device_free(kdev), done);
 }
 
 const struct block_driver nbd_driver = {
@@ -250,7 +249,7 @@ const struct block_driver nbd_driver = {
 	.probe = probe,
 	.inspect = inspect,
 	.remove = remove_device,
-	.tidy = tidy,
+	.reset = reset,
 	.bind = bind_device,
 	.grow = grow,
 	.update_timeout = update_timeout,

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 static int run_on_ring(struct io_uring *ring, int fd, uint32_t opcode,
-		       const struct ublk_control_command *command)
+		       const struct ublksrv_ctrl_cmd *command)
 {
 	/* A plain delete does its work, and then waits for the disk's last user. We need not. */
 	struct __kernel_timespec limit = {.tv_sec = 1};
@@ -21,7 +21,8 @@ static int run_on_ring(struct io_uring *ring, int fd, uint32_t opcode,
 	if (err < 0)
 		return err;
 	do
-		err = io_uring_wait_cqe_timeout(ring, &cqe, opcode == UBLK_DELETE ? &limit : NULL);
+		err = io_uring_wait_cqe_timeout(ring, &cqe,
+						opcode == UBLK_U_CMD_DEL_DEV ? &limit : NULL);
 	while (err == -EINTR);
 	if (err < 0)
 		return err == -ETIME ? 0 : err;
@@ -31,12 +32,12 @@ static int run_on_ring(struct io_uring *ring, int fd, uint32_t opcode,
 static int run_with_argument(unsigned index, uint32_t opcode, void *buffer, uint16_t buffer_bytes,
 			     uint64_t argument)
 {
-	struct ublk_control_command command = {
-		.index = index,
-		.queue = UINT16_MAX,
-		.buffer_bytes = buffer_bytes,
-		.buffer = (uintptr_t)buffer,
-		.argument = argument,
+	struct ublksrv_ctrl_cmd command = {
+		.dev_id = index,
+		.queue_id = UINT16_MAX,
+		.len = buffer_bytes,
+		.addr = (uintptr_t)buffer,
+		.data = {argument},
 	};
 	struct io_uring ring;
 	int fd = open("/dev/ublk-control", O_RDWR | O_CLOEXEC);
@@ -61,7 +62,7 @@ static int run(unsigned index, uint32_t opcode, void *buffer, uint16_t buffer_by
  */
 int ublk_check_opcodes(void)
 {
-	int err = run(UINT32_MAX, UBLK_ADD, NULL, 0);
+	int err = run(UINT32_MAX, UBLK_U_CMD_ADD_DEV, NULL, 0);
 
 	if (err == -EINVAL)
 		return 0;
@@ -76,20 +77,20 @@ uint64_t ublk_features(void)
 	return features;
 }
 
-int ublk_add(struct ublk_info *info)
+int ublk_add(struct ublksrv_ctrl_dev_info *info)
 {
-	return run(info->index, UBLK_ADD, info, sizeof(*info));
+	return run(info->dev_id, UBLK_U_CMD_ADD_DEV, info, sizeof(*info));
 }
 
-int ublk_get_info(unsigned index, struct ublk_info *info)
+int ublk_get_info(unsigned index, struct ublksrv_ctrl_dev_info *info)
 {
-	*info = (struct ublk_info){0};
-	return run(index, UBLK_GET_INFO, info, sizeof(*info));
+	*info = (struct ublksrv_ctrl_dev_info){0};
+	return run(index, UBLK_U_CMD_GET_DEV_INFO, info, sizeof(*info));
 }
 
-int ublk_set_parameters(unsigned index, struct ublk_parameters *parameters)
+int ublk_set_params(unsigned index, struct ublk_params *params)
 {
-	return run(index, UBLK_SET_PARAMETERS, parameters, sizeof(*parameters));
+	return run(index, UBLK_U_CMD_SET_PARAMS, params, sizeof(*params));
 }
 
 int ublk_command(unsigned index, uint32_t opcode)
@@ -110,16 +111,16 @@ int ublk_quiesce(unsigned index, unsigned timeout_ms)
 int ublk_delete(unsigned index)
 {
 	/* A delete would stop it too, but under a lock that all ublk devices share. */
-	int err = ublk_command(index, UBLK_STOP);
+	int err = ublk_command(index, UBLK_U_CMD_STOP_DEV);
 
-	if (err == 0 && ublk_command(index, UBLK_DELETE_WITHOUT_WAITING) < 0)
-		err = ublk_command(index, UBLK_DELETE);
+	if (err == 0 && ublk_command(index, UBLK_U_CMD_DEL_DEV_ASYNC) < 0)
+		err = ublk_command(index, UBLK_U_CMD_DEL_DEV);
 	return err == -ENODEV ? 0 : err;
 }
 
 int ublk_delete_unstarted(unsigned index)
 {
-	int err = ublk_command(index, UBLK_DELETE);
+	int err = ublk_command(index, UBLK_U_CMD_DEL_DEV);
 
 	return err == -ENODEV ? 0 : err;
 }

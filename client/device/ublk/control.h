@@ -8,9 +8,9 @@ int ublk_check_opcodes(void);
 /* All that the driver offers, or 0 if it is too old to say. */
 uint64_t ublk_features(void);
 /* Fills in what the kernel has granted. Fails with -EEXIST if the index is taken. */
-int ublk_add(struct ublk_info *info);
-int ublk_get_info(unsigned index, struct ublk_info *info);
-int ublk_set_parameters(unsigned index, struct ublk_parameters *parameters);
+int ublk_add(struct ublksrv_ctrl_dev_info *info);
+int ublk_get_info(unsigned index, struct ublksrv_ctrl_dev_info *info);
+int ublk_set_params(unsigned index, struct ublk_params *params);
 /* For UBLK_START and the two steps of a recovery, on behalf of this process. */
 int ublk_command(unsigned index, uint32_t opcode);
 int ublk_update_size(unsigned index, uint64_t sectors);

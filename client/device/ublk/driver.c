@@ -18,9 +18,9 @@ enum {
 	QUIESCE_PAUSE_US = 5 * 1000,
 };
 
-struct ublk_binding {
-	struct binding *binding;
-	struct ublk_info info;
+struct ublk_device {
+	struct kernel_device *kdev;
+	struct ublksrv_ctrl_dev_info info;
 	int fd;
 	struct ublk_queue queues[VOLUME_QUEUES_MAX];
 	atomic_uint running_count;
@@ -52,20 +52,20 @@ static int probe(struct error *error)
 			 strerror(-err));
 }
 
-static struct device_facts inspect(unsigned index)
+static struct device_info inspect(unsigned index)
 {
-	struct ublk_info info;
+	struct ublksrv_ctrl_dev_info info;
 	char node[48];
 
 	if (ublk_get_info(index, &info) < 0)
-		return (struct device_facts){0};
+		return (struct device_info){0};
 	/* A deleted device answers too, until its last user has closed it. */
 	text_format(node, sizeof(node), "/sys/class/ublk-char/ublkc%u", index);
-	return (struct device_facts){
-		.is_attached = info.state != UBLK_STATE_DEAD,
-		.is_half_made = info.state == UBLK_STATE_DEAD && access(node, F_OK) == 0,
-		.mark = info.mark,
-		.queue_count = info.queue_count,
+	return (struct device_info){
+		.is_attached = info.state != UBLK_S_DEV_DEAD,
+		.is_incomplete = info.state == UBLK_S_DEV_DEAD && access(node, F_OK) == 0,
+		.mark = info.ublksrv_flags,
+		.queue_count = info.nr_hw_queues,
 	};
 }
 
@@ -78,13 +78,13 @@ static int refused(struct error *error, int err, const char *action, unsigned in
 
 static int remove_device(unsigned index, struct error *error)
 {
-	int err = inspect(index).is_half_made ? ublk_delete_unstarted(index) : ublk_delete(index);
+	int err = inspect(index).is_incomplete ? ublk_delete_unstarted(index) : ublk_delete(index);
 
 	return err < 0 ? refused(error, err, "remove", index) : 0;
 }
 
 /* Nothing of a ublk device outlives its removal. */
-static void tidy(unsigned index)
+static void reset(unsigned index)
 {
 }
 
@@ -103,56 +103,57 @@ static uint8_t shift_of(uint32_t bytes, uint8_t lowest)
 	return bytes == 0 ? lowest : (uint8_t)max_u64(__builtin_ctz(bytes), lowest);
 }
 
-static uint32_t discard_granularity(const struct binding *binding, uint32_t block_bytes)
+static uint32_t discard_granularity(const struct kernel_device *kdev, uint32_t block_bytes)
 {
-	uint64_t bytes = round_up(binding->volume->limits.discard_granularity, block_bytes);
+	uint64_t bytes = round_up(kdev->volume->limits.discard_granularity, block_bytes);
 
 	return (uint32_t)min_u64(max_u64(bytes, block_bytes),
 				 (uint64_t)SECTORS_WITHOUT_DATA_MAX * SECTOR_BYTES);
 }
 
-static int set_parameters(const struct ublk_binding *state)
+static int set_params(const struct ublk_device *state)
 {
-	const struct binding *binding = state->binding;
-	const struct volume *volume = binding->volume;
-	uint8_t logical_shift = shift_of(binding->sector_bytes, 0);
+	const struct kernel_device *kdev = state->kdev;
+	const struct volume *volume = kdev->volume;
+	uint8_t logical_shift = shift_of(kdev->sector_bytes, 0);
 	uint8_t physical_shift = shift_of(volume->block_bytes, logical_shift);
 	uint8_t minimal_shift = shift_of(volume->limits.minimum_io_size, physical_shift);
-	struct ublk_parameters parameters = {
-		.size = sizeof(parameters),
-		.parts = UBLK_HAS_BASIC | (volume->is_read_only ? 0 : UBLK_HAS_DISCARD),
-		.attributes = UBLK_VOLATILE_CACHE | UBLK_TAKES_FUA |
-			      (volume->is_read_only ? UBLK_READ_ONLY : 0) |
-			      (volume->is_rotational ? UBLK_ROTATIONAL : 0),
-		.logical_shift = logical_shift,
-		.physical_shift = physical_shift,
-		.minimal_shift = minimal_shift,
-		.optimal_shift = shift_of(volume->limits.optimal_io_size, minimal_shift),
-		.max_sectors = state->info.buffer_bytes / SECTOR_BYTES,
-		.sectors = round_down(volume->size, binding->sector_bytes) / SECTOR_BYTES,
-		.discard_granularity = discard_granularity(binding, BIT(physical_shift)),
-		.max_discard_sectors = SECTORS_WITHOUT_DATA_MAX,
-		.max_zero_sectors = SECTORS_WITHOUT_DATA_MAX,
-		.max_discard_segments = 1,
+	struct ublk_params params = {
+		.len = sizeof(params),
+		.types = UBLK_PARAM_TYPE_BASIC |
+			 (volume->is_read_only ? 0 : UBLK_PARAM_TYPE_DISCARD),
+		.basic.attrs = UBLK_ATTR_VOLATILE_CACHE | UBLK_ATTR_FUA |
+			       (volume->is_read_only ? UBLK_ATTR_READ_ONLY : 0) |
+			       (volume->is_rotational ? UBLK_ATTR_ROTATIONAL : 0),
+		.basic.logical_bs_shift = logical_shift,
+		.basic.physical_bs_shift = physical_shift,
+		.basic.io_min_shift = minimal_shift,
+		.basic.io_opt_shift = shift_of(volume->limits.optimal_io_size, minimal_shift),
+		.basic.max_sectors = state->info.max_io_buf_bytes / SECTOR_BYTES,
+		.basic.dev_sectors = round_down(volume->size, kdev->sector_bytes) / SECTOR_BYTES,
+		.discard.discard_granularity = discard_granularity(kdev, BIT(physical_shift)),
+		.discard.max_discard_sectors = SECTORS_WITHOUT_DATA_MAX,
+		.discard.max_write_zeroes_sectors = SECTORS_WITHOUT_DATA_MAX,
+		.discard.max_discard_segments = 1,
 	};
 
-	return ublk_set_parameters(state->info.index, &parameters);
+	return ublk_set_params(state->info.dev_id, &params);
 }
 
-static int create(struct ublk_binding *state, struct error *error)
+static int create(struct ublk_device *state, struct error *error)
 {
-	const struct volume *volume = state->binding->volume;
-	unsigned index = state->binding->device.index;
+	const struct volume *volume = state->kdev->volume;
+	unsigned index = state->kdev->device.index;
 
-	state->info = (struct ublk_info){
-		.queue_count = (uint16_t)volume->queue_count,
+	state->info = (struct ublksrv_ctrl_dev_info){
+		.nr_hw_queues = (uint16_t)volume->queue_count,
 		.queue_depth = QUEUE_DEPTH,
-		.buffer_bytes = (uint32_t)(smallest_pool_bytes(volume) / QUEUE_DEPTH),
-		.index = index,
+		.max_io_buf_bytes = (uint32_t)(smallest_pool_bytes(volume) / QUEUE_DEPTH),
+		.dev_id = index,
 		/* The kernel clears those that it lacks. */
-		.features = UBLK_FEATURE_RECOVERY | UBLK_FEATURE_REISSUE | UBLK_F_UPDATE_SIZE |
-			    UBLK_F_QUIESCE,
-		.mark = device_mark(&volume->id),
+		.flags = UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE | UBLK_F_UPDATE_SIZE |
+			 UBLK_F_QUIESCE,
+		.ublksrv_flags = device_mark(&volume->id),
 	};
 
 	int err = ublk_add(&state->info);
@@ -162,31 +163,31 @@ static int create(struct ublk_binding *state, struct error *error)
 				 index);
 	if (err < 0)
 		return refused(error, err, "create", index);
-	err = set_parameters(state);
+	err = set_params(state);
 	if (err == 0)
 		return 0;
 	ublk_delete(index);
 	return refused(error, err, "configure", index);
 }
 
-static int begin_recovery(struct ublk_binding *state, struct error *error)
+static int begin_recovery(struct ublk_device *state, struct error *error)
 {
-	const struct volume *volume = state->binding->volume;
-	struct ublk_info *info = &state->info;
-	unsigned index = state->binding->device.index;
+	const struct volume *volume = state->kdev->volume;
+	struct ublksrv_ctrl_dev_info *info = &state->info;
+	unsigned index = state->kdev->device.index;
 	int err = ublk_get_info(index, info);
 
 	if (err < 0)
 		return refused(error, err, "describe", index);
-	if (info->queue_count > volume->queue_count ||
-	    (size_t)info->queue_depth * info->buffer_bytes > smallest_pool_bytes(volume))
+	if (info->nr_hw_queues > volume->queue_count ||
+	    (size_t)info->queue_depth * info->max_io_buf_bytes > smallest_pool_bytes(volume))
 		return error_set(error, -ENOMEM,
 				 "/dev/ublkb%u has more queues or buffers than this client could "
 				 "get; restore the limits under which it was attached",
 				 index);
 	/* The kernel is busy until it has cleared away the previous client. */
 	for (int tries = 0; tries < RECOVERY_TRIES; tries++) {
-		err = ublk_command(index, UBLK_BEGIN_RECOVERY);
+		err = ublk_command(index, UBLK_U_CMD_START_USER_RECOVERY);
 		if (err != -EBUSY)
 			break;
 		usleep(RECOVERY_PAUSE_US);
@@ -195,47 +196,47 @@ static int begin_recovery(struct ublk_binding *state, struct error *error)
 	return err < 0 && err != -EINVAL ? refused(error, err, "recover", index) : 0;
 }
 
-static void dissolve(struct ublk_binding *state)
+static void ublk_device_free(struct ublk_device *state)
 {
 	for (unsigned i = 0; i < ARRAY_LENGTH(state->queues); i++)
 		ublk_queue_close(&state->queues[i]);
 	fd_close(&state->fd);
 	if (state->released != NULL)
-		loop_post(state->binding->main_loop, state->released);
+		loop_post(state->kdev->main_loop, state->released);
 	free(state);
 }
 
 static void on_all_ended(struct task *task)
 {
-	struct ublk_binding *state = container_of(task, struct ublk_binding, all_ended);
+	struct ublk_device *state = container_of(task, struct ublk_device, all_ended);
 
 	state->has_ended = true;
 	if (state->released != NULL)
-		dissolve(state);
+		ublk_device_free(state);
 	else if (state->suspended == NULL)
-		loop_post(state->binding->main_loop, &state->binding->ended);
+		loop_post(state->kdev->main_loop, &state->kdev->ended);
 }
 
 static void on_queue_ended(struct ublk_queue *queue)
 {
-	struct ublk_binding *state = queue->owner;
+	struct ublk_device *state = queue->owner;
 
 	if (--state->running_count == 0)
-		loop_post(state->binding->main_loop, &state->all_ended);
+		loop_post(state->kdev->main_loop, &state->all_ended);
 }
 
-static int open_queues(struct ublk_binding *state, struct error *error)
+static int open_queues(struct ublk_device *state, struct error *error)
 {
 	char path[32];
 
-	text_format(path, sizeof(path), "/dev/ublkc%u", state->info.index);
+	text_format(path, sizeof(path), "/dev/ublkc%u", state->info.dev_id);
 	state->fd = open(path, O_RDWR | O_CLOEXEC);
 
 	int err = state->fd < 0 ? -errno : 0;
 
-	for (uint16_t i = 0; err == 0 && i < state->info.queue_count; i++) {
+	for (uint16_t i = 0; err == 0 && i < state->info.nr_hw_queues; i++) {
 		state->queues[i] = (struct ublk_queue){
-			.volume = state->binding->volume,
+			.volume = state->kdev->volume,
 			.fd = state->fd,
 			.number = i,
 			.ended = on_queue_ended,
@@ -245,8 +246,8 @@ static int open_queues(struct ublk_binding *state, struct error *error)
 	}
 	if (err == 0)
 		return 0;
-	if (!state->binding->is_taken_back)
-		ublk_delete(state->info.index);
+	if (!state->kdev->is_taken_back)
+		ublk_delete(state->info.dev_id);
 	return error_set(error, -EIO, "cannot map %s: %s; check that /dev is a devtmpfs", path,
 			 strerror(-err));
 }
@@ -255,7 +256,7 @@ static int open_queues(struct ublk_binding *state, struct error *error)
  * If a client dies with every tag of a queue taken, only a time-out tells the kernel. While the
  * client lives, a time-out has no effect, so it can be short.
  */
-static void shorten_time_out(struct device device)
+static void shorten_timeout(struct device device)
 {
 	int err = host_write_text(device_sysfs_path(device, "queue/io_timeout").text, "1000");
 
@@ -265,55 +266,56 @@ static void shorten_time_out(struct device device)
 			    device_path(device).text, strerror(-err));
 }
 
-static int start(struct ublk_binding *state, struct error *error)
+static int start(struct ublk_device *state, struct error *error)
 {
-	struct binding *binding = state->binding;
-	unsigned index = state->info.index;
+	struct kernel_device *kdev = state->kdev;
+	unsigned index = state->info.dev_id;
 
-	state->running_count = state->info.queue_count;
-	for (unsigned i = 0; i < state->info.queue_count; i++)
+	state->running_count = state->info.nr_hw_queues;
+	for (unsigned i = 0; i < state->info.nr_hw_queues; i++)
 		ublk_queue_start(&state->queues[i]);
 
-	int err = ublk_command(index, binding->is_taken_back ? UBLK_END_RECOVERY : UBLK_START);
+	int err = ublk_command(index, kdev->is_taken_back ? UBLK_U_CMD_END_USER_RECOVERY
+							  : UBLK_U_CMD_START_DEV);
 
 	if (err < 0)
 		return refused(error, err, "start", index);
-	if (!binding->is_taken_back)
-		shorten_time_out(binding->device);
+	if (!kdev->is_taken_back)
+		shorten_timeout(kdev->device);
 	return 0;
 }
 
-static int bind_device(struct binding *binding, struct error *error)
+static int bind_device(struct kernel_device *kdev, struct error *error)
 {
-	struct ublk_binding *state = allocate(sizeof(*state));
+	struct ublk_device *state = allocate(sizeof(*state));
 
-	state->binding = binding;
+	state->kdev = kdev;
 	state->fd = -1;
 	state->all_ended.run = on_all_ended;
 
-	int err = binding->is_taken_back ? begin_recovery(state, error) : create(state, error);
+	int err = kdev->is_taken_back ? begin_recovery(state, error) : create(state, error);
 
 	if (err == 0)
 		err = open_queues(state, error);
 	if (err < 0) {
-		dissolve(state);
+		ublk_device_free(state);
 		return err;
 	}
-	binding->state = state;
+	kdev->state = state;
 	return start(state, error);
 }
 
 /* Asks the driver and not the device, which grows even if it was created without the feature. */
-static int grow(struct binding *binding, uint64_t size, struct error *error)
+static int grow(struct kernel_device *kdev, uint64_t size, struct error *error)
 {
-	unsigned index = binding->device.index;
+	unsigned index = kdev->device.index;
 
 	if (!(ublk_features() & UBLK_F_UPDATE_SIZE))
 		return error_set(
 			error, -EOPNOTSUPP,
 			"the export has grown, but a ublk device needs Linux 6.16 or later "
 			"to follow; detach %s and attach it again to use the new space",
-			device_path(binding->device).text);
+			device_path(kdev->device).text);
 
 	int err = ublk_update_size(index, size / SECTOR_BYTES);
 
@@ -321,28 +323,28 @@ static int grow(struct binding *binding, uint64_t size, struct error *error)
 }
 
 /* I/O waits without limit for a client that has died. */
-static int update_timeout(struct binding *binding, struct error *error)
+static int update_timeout(struct kernel_device *kdev, struct error *error)
 {
 	return 0;
 }
 
 /* The queues had to run before the kernel would start the device. */
-static void serve(struct binding *binding)
+static void serve(struct kernel_device *kdev)
 {
 }
 
-static void release(struct binding *binding, struct task *done)
+static void release(struct kernel_device *kdev, struct task *done)
 {
-	struct ublk_binding *state = binding->state;
+	struct ublk_device *state = kdev->state;
 
-	binding->state = NULL;
+	kdev->state = NULL;
 	state->released = done;
 	if (state->has_ended)
-		dissolve(state);
+		ublk_device_free(state);
 }
 
 /* A tag that had a request is called off only by a later quiesce, once that is answered. */
-static int quiesce_all_tags(const struct ublk_binding *state)
+static int quiesce_all_tags(const struct ublk_device *state)
 {
 	uint64_t deadline = clock_now() + QUIESCE_TIMEOUT_MS * MILLISECOND;
 
@@ -350,7 +352,7 @@ static int quiesce_all_tags(const struct ublk_binding *state)
 		if (clock_now() >= deadline)
 			return -EBUSY;
 
-		int err = ublk_quiesce(state->info.index, QUIESCE_TIMEOUT_MS);
+		int err = ublk_quiesce(state->info.dev_id, QUIESCE_TIMEOUT_MS);
 
 		if (err < 0)
 			return err;
@@ -362,8 +364,8 @@ static int quiesce_all_tags(const struct ublk_binding *state)
 /* A quiesce cannot be undone, so the restart goes on whatever comes of it. */
 static void quiesce(struct job *job)
 {
-	struct ublk_binding *state = container_of(job, struct ublk_binding, quiesce);
-	struct device_text path = device_path(state->binding->device);
+	struct ublk_device *state = container_of(job, struct ublk_device, quiesce);
+	struct device_text path = device_path(state->kdev->device);
 
 	log_info("quiescing %s", path.text);
 
@@ -383,26 +385,26 @@ static void quiesce(struct job *job)
 
 static void on_quiesced(struct job *job)
 {
-	struct ublk_binding *state = container_of(job, struct ublk_binding, quiesce);
+	struct ublk_device *state = container_of(job, struct ublk_device, quiesce);
 
-	loop_post(state->binding->main_loop, state->suspended);
+	loop_post(state->kdev->main_loop, state->suspended);
 }
 
 /* The kernel issues again whatever the old program had taken, and has not answered. */
-static void suspend(struct binding *binding, struct task *done)
+static void suspend(struct kernel_device *kdev, struct task *done)
 {
-	struct ublk_binding *state = binding->state;
+	struct ublk_device *state = kdev->state;
 
-	if (!(state->info.features & UBLK_F_QUIESCE)) {
+	if (!(state->info.flags & UBLK_F_QUIESCE)) {
 		log_info(
 			"requests in flight will be issued again; a device can be quiesced only if "
 			"this version or a later one attached it, on Linux 6.16 or later");
-		loop_post(binding->main_loop, done);
+		loop_post(kdev->main_loop, done);
 		return;
 	}
 	state->suspended = done;
 	state->quiesce = (struct job){.work = quiesce, .done = on_quiesced};
-	loop_offload(binding->main_loop, &state->quiesce);
+	loop_offload(kdev->main_loop, &state->quiesce);
 }
 
 const struct block_driver ublk_driver = {
@@ -412,7 +414,7 @@ const struct block_driver ublk_driver = {
 	.probe = probe,
 	.inspect = inspect,
 	.remove = remove_device,
-	.tidy = tidy,
+	.reset = reset,
 	.bind = bind_device,
 	.grow = grow,
 	.update_timeout = update_timeout,

@@ -15,7 +15,7 @@ struct ublk_tag {
 	struct disk_op op;
 };
 
-static const struct volume_queue *backing_of(const struct ublk_queue *queue)
+static const struct volume_queue *volume_queue_of(const struct ublk_queue *queue)
 {
 	return &queue->volume->queues[queue->number];
 }
@@ -24,11 +24,11 @@ static const struct volume_queue *backing_of(const struct ublk_queue *queue)
 static void give_to_kernel(struct ublk_tag *tag, uint32_t opcode, int result)
 {
 	struct ublk_queue *queue = tag->queue;
-	struct ublk_io_command command = {queue->number, tag->number, result,
-					  (uintptr_t)tag->buffer};
+	struct ublksrv_io_cmd command = {queue->number, tag->number, result,
+					 (uintptr_t)tag->buffer};
 
-	ublk_prepare(loop_sqe(backing_of(queue)->loop, &tag->fetched), queue->fd, opcode, &command,
-		     sizeof(command));
+	ublk_prepare(loop_sqe(volume_queue_of(queue)->loop, &tag->fetched), queue->fd, opcode,
+		     &command, sizeof(command));
 }
 
 static void on_op_done(struct disk_op *op, int result)
@@ -38,25 +38,26 @@ static void on_op_done(struct disk_op *op, int result)
 		result = result == -ENOSPC || result == -EDQUOT ? -ENOSPC : -EIO;
 	else if (disk_op_has_payload(op))
 		result = (int)op->length;
-	give_to_kernel(container_of(op, struct ublk_tag, op), UBLK_COMMIT_AND_FETCH, result);
+	give_to_kernel(container_of(op, struct ublk_tag, op), UBLK_U_IO_COMMIT_AND_FETCH_REQ,
+		       result);
 }
 
 static bool translate_operation(uint32_t operation, enum disk_command *command)
 {
 	switch (operation) {
-	case UBLK_READ:
+	case UBLK_IO_OP_READ:
 		*command = DISK_READ;
 		return true;
-	case UBLK_WRITE:
+	case UBLK_IO_OP_WRITE:
 		*command = DISK_WRITE;
 		return true;
-	case UBLK_FLUSH:
+	case UBLK_IO_OP_FLUSH:
 		*command = DISK_FLUSH;
 		return true;
-	case UBLK_DISCARD:
+	case UBLK_IO_OP_DISCARD:
 		*command = DISK_TRIM;
 		return true;
-	case UBLK_WRITE_ZEROES:
+	case UBLK_IO_OP_WRITE_ZEROES:
 		*command = DISK_ZERO;
 		return true;
 	default:
@@ -64,25 +65,25 @@ static bool translate_operation(uint32_t operation, enum disk_command *command)
 	}
 }
 
-static int translate(const struct ublk_request *request, const struct volume *volume,
+static int translate(const struct ublksrv_io_desc *request, const struct volume *volume,
 		     struct disk_op *op)
 {
-	uint32_t flags = request->operation_and_flags;
+	uint32_t flags = request->op_flags;
 
-	if (!translate_operation(flags & UBLK_OPERATION_MASK, &op->command))
+	if (!translate_operation(ublksrv_get_op(request), &op->command))
 		return -EOPNOTSUPP;
 	op->flags = op->offset = op->length = 0;
 	if (op->command == DISK_FLUSH)
 		return 0;
-	op->offset = request->first_sector * SECTOR_BYTES;
-	op->length = request->sector_count * SECTOR_BYTES;
+	op->offset = request->start_sector * SECTOR_BYTES;
+	op->length = request->nr_sectors * SECTOR_BYTES;
 	if (op->length == 0 || !range_fits(op->offset, op->length, volume->size))
 		return -EIO;
 	if (!disk_command_modifies(op->command))
 		return 0;
-	if (flags & UBLK_FUA)
+	if (flags & UBLK_IO_F_FUA)
 		op->flags |= DISK_FUA;
-	if ((flags & UBLK_NO_UNMAP) && op->command == DISK_ZERO)
+	if ((flags & UBLK_IO_F_NOUNMAP) && op->command == DISK_ZERO)
 		op->flags |= DISK_NO_HOLE;
 	return volume->is_read_only ? -EIO : 0;
 }
@@ -111,12 +112,12 @@ static void on_fetched(struct completion *completion, int result)
 	int err = translate(&queue->requests[tag->number], queue->volume, &tag->op);
 
 	if (err < 0) {
-		give_to_kernel(tag, UBLK_COMMIT_AND_FETCH, err);
+		give_to_kernel(tag, UBLK_U_IO_COMMIT_AND_FETCH_REQ, err);
 		return;
 	}
 	tag->op.data = tag->buffer;
 	tag->op.done = on_op_done;
-	disk_submit(backing_of(queue)->disk, &tag->op);
+	disk_submit(volume_queue_of(queue)->disk, &tag->op);
 }
 
 /* The thread that fetches first is the only one that the kernel will listen to. */
@@ -125,19 +126,19 @@ static void fetch_all(struct task *task)
 	struct ublk_queue *queue = container_of(task, struct ublk_queue, start);
 
 	for (unsigned i = 0; i < queue->live_count; i++)
-		give_to_kernel(&queue->tags[i], UBLK_FETCH, 0);
+		give_to_kernel(&queue->tags[i], UBLK_U_IO_FETCH_REQ, 0);
 }
 
 static size_t table_bytes(unsigned depth)
 {
-	return round_up(depth * sizeof(struct ublk_request), (uint64_t)getpagesize());
+	return round_up(depth * sizeof(struct ublksrv_io_desc), (uint64_t)getpagesize());
 }
 
-int ublk_queue_open(struct ublk_queue *queue, const struct ublk_info *info)
+int ublk_queue_open(struct ublk_queue *queue, const struct ublksrv_ctrl_dev_info *info)
 {
 	void *requests =
 		mmap(NULL, table_bytes(info->queue_depth), PROT_READ, MAP_SHARED | MAP_POPULATE,
-		     queue->fd, (off_t)(queue->number * table_bytes(UBLK_QUEUE_DEPTH_MAX)));
+		     queue->fd, (off_t)(queue->number * table_bytes(UBLK_MAX_QUEUE_DEPTH)));
 
 	if (requests == MAP_FAILED)
 		return -errno;
@@ -149,7 +150,7 @@ int ublk_queue_open(struct ublk_queue *queue, const struct ublk_info *info)
 		queue->tags[i] = (struct ublk_tag){
 			.queue = queue,
 			.number = i,
-			.buffer = backing_of(queue)->pool + (size_t)i * info->buffer_bytes,
+			.buffer = volume_queue_of(queue)->pool + (size_t)i * info->max_io_buf_bytes,
 			.fetched.done = on_fetched,
 		};
 	return 0;
@@ -158,7 +159,7 @@ int ublk_queue_open(struct ublk_queue *queue, const struct ublk_info *info)
 void ublk_queue_start(struct ublk_queue *queue)
 {
 	queue->start.run = fetch_all;
-	loop_post(backing_of(queue)->loop, &queue->start);
+	loop_post(volume_queue_of(queue)->loop, &queue->start);
 }
 
 void ublk_queue_close(struct ublk_queue *queue)

@@ -15,14 +15,14 @@ struct ublk_queue {
 	void (*ended)(struct ublk_queue *queue);
 	void *owner;
 
-	const struct ublk_request *requests; /* by tag, written by the kernel */
+	const struct ublksrv_io_desc *requests; /* by tag, written by the kernel */
 	size_t mapped_bytes;
 	struct ublk_tag *tags;
 	unsigned live_count; /* tags that the kernel has not called off */
 	struct task start;
 };
 
-int ublk_queue_open(struct ublk_queue *queue, const struct ublk_info *info);
+int ublk_queue_open(struct ublk_queue *queue, const struct ublksrv_ctrl_dev_info *info);
 /* From any thread. It then runs until the device is stopped. */
 void ublk_queue_start(struct ublk_queue *queue);
 /* Harmless on one that was never opened. */

@@ -10,9 +10,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "client/nbd/hangup_fence.h"
 #include "client/nbd/listener.h"
 #include "client/nbd/protocol.h"
-#include "client/nbd/roster.h"
 #include "common/base/log.h"
 #include "common/base/pages.h"
 #include "common/loop/driver.h"
@@ -102,7 +102,7 @@ static void send_request(int fd, uint16_t type, uint16_t flags, uint64_t offset,
 	};
 
 	assert_int_equal(write(fd, &request, sizeof(request)), sizeof(request));
-	if (type == NBD_WRITE)
+	if (type == NBD_CMD_WRITE)
 		assert_int_equal(write(fd, payload, length), length);
 }
 
@@ -170,11 +170,11 @@ static void a_resent_write_waits_for_the_original(void **state)
 {
 	int first = connect_peer(), second = connect_peer();
 
-	send_request(first, NBD_WRITE, 0, 0, 512);
+	send_request(first, NBD_CMD_WRITE, 0, 0, 512);
 	assert_int_equal(op_count(), 1);
 	close(first);
-	send_request(second, NBD_READ, 0, 0, 512);
-	send_request(second, NBD_WRITE, 0, 0, 512);
+	send_request(second, NBD_CMD_READ, 0, 0, 512);
+	send_request(second, NBD_CMD_WRITE, 0, 0, 512);
 	assert_int_equal(op_count(), 2);
 	assert_int_equal(complete(0).command, DISK_WRITE);
 	assert_int_equal(complete(0).command, DISK_READ);
@@ -186,12 +186,12 @@ static void an_unread_original_never_lands(void **state)
 {
 	int first = connect_peer(), second = connect_peer();
 
-	send_request(first, NBD_WRITE, 0, 0, 512);
+	send_request(first, NBD_CMD_WRITE, 0, 0, 512);
 	shutdown(first, SHUT_RDWR);
-	send_request(second, NBD_WRITE_ZEROES, 0, 0, 512);
+	send_request(second, NBD_CMD_WRITE_ZEROES, 0, 0, 512);
 	assert_int_equal(complete(0).command, DISK_ZERO);
 	assert_int_equal(op_count(), 0);
-	assert_int_equal(receive_error(second), NBD_OK);
+	assert_int_equal(receive_error(second), NBD_SUCCESS);
 	close(first);
 	close(second);
 }
@@ -200,16 +200,16 @@ static void stuck_reads_and_half_closed_peers_hold_nobody_up(void **state)
 {
 	int gone = connect_peer(), leaving = connect_peer(), staying = connect_peer();
 
-	send_request(gone, NBD_READ, 0, 0, 512);
+	send_request(gone, NBD_CMD_READ, 0, 0, 512);
 	assert_int_equal(op_count(), 1);
 	close(gone);
-	send_request(leaving, NBD_WRITE, 0, 0, 512);
+	send_request(leaving, NBD_CMD_WRITE, 0, 0, 512);
 	shutdown(leaving, SHUT_WR);
-	send_request(staying, NBD_TRIM, 0, 0, 512);
+	send_request(staying, NBD_CMD_TRIM, 0, 0, 512);
 	assert_int_equal(op_count(), 3);
 	while (op_count() > 0)
 		complete(0);
-	assert_int_equal(receive_error(leaving), NBD_OK);
+	assert_int_equal(receive_error(leaving), NBD_SUCCESS);
 	assert_true(drain(leaving));
 	close(leaving);
 	close(staying);
@@ -217,11 +217,11 @@ static void stuck_reads_and_half_closed_peers_hold_nobody_up(void **state)
 
 static void a_hung_up_connection_frees_its_place(void **state)
 {
-	for (int i = 0; i < 2 * NBD_CONNECTIONS_MAX; i++) {
+	for (int i = 0; i < 2 * NBD_CONNS_MAX; i++) {
 		int fd = connect_peer();
 
-		send_request(fd, NBD_READ, 0, 0, MIB);
-		send_request(fd, NBD_WRITE, 0, 0, 512);
+		send_request(fd, NBD_CMD_READ, 0, 0, MIB);
+		send_request(fd, NBD_CMD_WRITE, 0, 0, 512);
 		assert_int_equal(op_count(), 2);
 		close(fd);
 		complete(0);
@@ -237,12 +237,13 @@ static void flags_reach_the_disk_and_errors_the_peer(void **state)
 		int result;
 		enum nbd_error error;
 	} cases[] = {
-		{NBD_WRITE, NBD_FUA, DISK_FUA, -EDQUOT, NBD_ENOSPC},
-		{NBD_WRITE, 0, 0, -ENOMEM, NBD_EIO},
-		{NBD_TRIM, NBD_FUA, DISK_FUA, -EROFS, NBD_EPERM},
-		{NBD_WRITE_ZEROES, NBD_NO_HOLE, DISK_NO_HOLE, -ENOTSUP, NBD_EIO},
-		{NBD_WRITE_ZEROES, NBD_FAST_ZERO, DISK_FAST_ZERO, -ENOTSUP, NBD_ENOTSUP},
-		{NBD_READ, NBD_FUA, 0, -ESHUTDOWN, NBD_EIO},
+		{NBD_CMD_WRITE, NBD_CMD_FLAG_FUA, DISK_FUA, -EDQUOT, NBD_ENOSPC},
+		{NBD_CMD_WRITE, 0, 0, -ENOMEM, NBD_EIO},
+		{NBD_CMD_TRIM, NBD_CMD_FLAG_FUA, DISK_FUA, -EROFS, NBD_EPERM},
+		{NBD_CMD_WRITE_ZEROES, NBD_CMD_FLAG_NO_HOLE, DISK_NO_HOLE, -ENOTSUP, NBD_EIO},
+		{NBD_CMD_WRITE_ZEROES, NBD_CMD_FLAG_FAST_ZERO, DISK_FAST_ZERO, -ENOTSUP,
+		 NBD_ENOTSUP},
+		{NBD_CMD_READ, NBD_CMD_FLAG_FUA, 0, -ESHUTDOWN, NBD_EIO},
 	};
 	int fd = connect_peer();
 
@@ -258,7 +259,7 @@ static void the_kernels_largest_read_can_fail_alone(void **state)
 {
 	int fd = connect_peer();
 
-	send_request(fd, NBD_READ, 0, 0, 4 * MIB);
+	send_request(fd, NBD_CMD_READ, 0, 0, 4 * MIB);
 	assert_int_equal(complete(-EIO).length, 4 * MIB);
 	assert_int_equal(receive_error(fd), NBD_EIO);
 	assert_false(drain(fd));
@@ -269,9 +270,9 @@ static void a_read_that_fails_midway_ends_the_connection(void **state)
 {
 	int fd = connect_peer();
 
-	send_request(fd, NBD_READ, 0, 0, 32 * MIB);
+	send_request(fd, NBD_CMD_READ, 0, 0, 32 * MIB);
 	complete(0);
-	assert_int_equal(receive_error(fd), NBD_OK);
+	assert_int_equal(receive_error(fd), NBD_SUCCESS);
 	assert_false(drain(fd));
 	complete(-EIO);
 	assert_true(drain(fd));
@@ -282,15 +283,15 @@ static void a_stop_answers_all_that_was_sent(void **state)
 {
 	int fd = connect_peer();
 
-	send_request(fd, NBD_WRITE, 0, 0, 512);
+	send_request(fd, NBD_CMD_WRITE, 0, 0, 512);
 	assert_int_equal(op_count(), 1);
-	send_request(fd, NBD_FLUSH, 0, 0, 0);
+	send_request(fd, NBD_CMD_FLUSH, 0, 0, 0);
 	stop();
 	complete(0);
 	assert_false(rig.has_stopped);
 	complete(0);
-	assert_int_equal(receive_error(fd), NBD_OK);
-	assert_int_equal(receive_error(fd), NBD_OK);
+	assert_int_equal(receive_error(fd), NBD_SUCCESS);
+	assert_int_equal(receive_error(fd), NBD_SUCCESS);
 	assert_true(drain(fd));
 	close(fd);
 }
@@ -300,7 +301,7 @@ static void a_hand_over_falls_between_two_requests(void **state)
 	static const uint8_t payload[512];
 	struct nbd_wire_request request = {
 		.magic = htobe32(NBD_REQUEST_MAGIC),
-		.type = htobe16(NBD_WRITE),
+		.type = htobe16(NBD_CMD_WRITE),
 		.length = htobe32(sizeof(payload)),
 	};
 	int fds[2];
@@ -314,12 +315,12 @@ static void a_hand_over_falls_between_two_requests(void **state)
 	settle();
 	assert_int_equal(write(fds[0], (uint8_t *)&request + 10, 18), 18);
 	assert_int_equal(write(fds[0], payload, sizeof(payload)), sizeof(payload));
-	send_request(fds[0], NBD_FLUSH, 0, 0, 0);
+	send_request(fds[0], NBD_CMD_FLUSH, 0, 0, 0);
 	complete(0);
-	assert_int_equal(receive_error(fds[0]), NBD_OK);
+	assert_int_equal(receive_error(fds[0]), NBD_SUCCESS);
 	assert_false(drain(fds[0]));
 	assert_int_equal(read(fds[1], &request, sizeof(request)), sizeof(request));
-	assert_int_equal(be16toh(request.type), NBD_FLUSH);
+	assert_int_equal(be16toh(request.type), NBD_CMD_FLUSH);
 	close(fds[0]);
 	close(fds[1]);
 }
@@ -330,7 +331,7 @@ static int connect_with_long_queue(uint64_t backlog)
 
 	rig.backlog = backlog;
 	for (unsigned count = 1; count <= VOLUME_LONG_QUEUE_OPS; count++) {
-		send_request(fd, NBD_READ, 0, 0, 512);
+		send_request(fd, NBD_CMD_READ, 0, 0, 512);
 		assert_int_equal(op_count(), count);
 	}
 	return fd;
@@ -343,18 +344,18 @@ static void hang_up_and_complete(int fd)
 		complete(0);
 }
 
-static void a_long_queue_looks_for_requests_when_one_ends(void **state)
+static void a_long_queue_polls_for_requests_when_one_ends(void **state)
 {
 	int fd = connect_with_long_queue(3600 * SECOND);
 
-	send_request(fd, NBD_READ, 0, 0, 512);
-	send_request(fd, NBD_WRITE, 0, 0, 512);
+	send_request(fd, NBD_CMD_READ, 0, 0, 512);
+	send_request(fd, NBD_CMD_WRITE, 0, 0, 512);
 	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS);
 	complete(0);
 	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS + 1);
 	complete(0);
 	complete(0);
-	send_request(fd, NBD_READ, 0, 0, 512);
+	send_request(fd, NBD_CMD_READ, 0, 0, 512);
 	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS);
 	hang_up_and_complete(fd);
 }
@@ -364,7 +365,7 @@ static void a_long_queue_that_is_stuck_still_takes_requests(void **state)
 	int fd = connect_with_long_queue(MILLISECOND);
 	uint64_t deadline = clock_now() + 30 * SECOND;
 
-	send_request(fd, NBD_READ, 0, 0, 512);
+	send_request(fd, NBD_CMD_READ, 0, 0, 512);
 	while (op_count() == VOLUME_LONG_QUEUE_OPS)
 		assert_true(clock_now() < deadline);
 	hang_up_and_complete(fd);
@@ -379,7 +380,7 @@ static void a_long_queue_that_is_stuck_goes_to_sleep(void **state)
 		assert_true(clock_now() < deadline);
 		settle();
 	}
-	send_request(fd, NBD_READ, 0, 0, 512);
+	send_request(fd, NBD_CMD_READ, 0, 0, 512);
 	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS + 1);
 	hang_up_and_complete(fd);
 }
@@ -398,7 +399,7 @@ int main(void)
 		RIGGED(a_read_that_fails_midway_ends_the_connection),
 		RIGGED(a_stop_answers_all_that_was_sent),
 		RIGGED(a_hand_over_falls_between_two_requests),
-		RIGGED(a_long_queue_looks_for_requests_when_one_ends),
+		RIGGED(a_long_queue_polls_for_requests_when_one_ends),
 		RIGGED(a_long_queue_that_is_stuck_still_takes_requests),
 		RIGGED(a_long_queue_that_is_stuck_goes_to_sleep),
 	};

@@ -13,25 +13,26 @@
 #define SIGNAL_FORCE_DETACH SIGUSR2
 
 /* Programs of different versions share it: only ever add fields at the end. */
-struct plate {
+struct device_lockfile {
 	struct id export;
 	uint64_t answer_count; /* rises when the client has come up, or has refused a restart */
 	char refusal[768];     /* empty if it has come up */
 	uint64_t epoch;        /* of the lease under which it is written; 0 for a reader */
 };
 
-static_assert(offsetof(struct plate, epoch) == 792, "a client of an older release may write it");
+static_assert(offsetof(struct device_lockfile, epoch) == 792,
+	      "a client of an older release may write it");
 
 /* Fails with -EBUSY if the device has a client. `fd` is -1, or one that a restart carried over. */
-int plate_lock(struct device device, int *fd, struct error *error);
+int lockfile_lock(struct device device, int *fd, struct error *error);
 /* All zeroes if it was never written. */
-struct plate plate_read(int fd);
-int plate_write(int fd, const struct plate *plate, struct error *error);
+struct device_lockfile lockfile_read(int fd);
+int lockfile_write(int fd, const struct device_lockfile *lockfile, struct error *error);
 
 /* Not for the device's own client, since closing any descriptor of the file would unlock it. */
 
-struct plate plate_of(struct device device);
+struct device_lockfile lockfile_of(struct device device);
 /* The client's process, or 0 if there is none, or -1 if it is in another PID namespace. */
-pid_t plate_holder(struct device device);
+pid_t lockfile_holder(struct device device);
 /* Every device that has had a plate since boot. Returns how many, in a list to be freed. */
-size_t plate_list(struct device **devices);
+size_t lockfile_list(struct device **devices);

@@ -1,4 +1,4 @@
-#include "client/device/surroundings.h"
+#include "client/device/environment.h"
 
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -59,8 +59,8 @@ static int make_options_absolute(struct client_settings *settings, struct proces
 	return err;
 }
 
-void surroundings_leave_directory(struct client_settings *settings, struct process *process,
-				  struct config_files *texts)
+void environment_leave_directory(struct client_settings *settings, struct process *process,
+				 struct config_files *texts)
 {
 	const char *runtime = getenv(RUNTIME_VARIABLE);
 	struct error error;
@@ -91,7 +91,7 @@ static const char *unit_of(char *line)
 }
 
 /* Moving out would escape the job's limits, and break a unit that means to own the client. */
-void surroundings_check_control_group(void)
+void environment_check_control_group(void)
 {
 	char text[4096] = "", *rest = text;
 
@@ -115,7 +115,7 @@ void surroundings_check_control_group(void)
  * still thinks we will serve, and nothing could end that. A descriptor of the namespace puts the
  * unmount after the release of the other files. It stays open for good.
  */
-void surroundings_hold_mount_namespace(void)
+void environment_hold_mount_namespace(void)
 {
 	if (open("/proc/self/ns/mnt", O_RDONLY | O_CLOEXEC) < 0)
 		log_warning("cannot open /proc/self/ns/mnt (%s), so killing the client in a "

@@ -12,8 +12,8 @@
 #pragma once
 
 #include "client/nbd/command.h"
+#include "client/nbd/hangup_fence.h"
 #include "client/nbd/pool.h"
-#include "client/nbd/roster.h"
 
 enum {
 	NBD_REQUESTS_MAX = 2048,      /* unanswered, on one connection; more wait in the socket */
@@ -33,7 +33,7 @@ struct nbd_request {
 	uint32_t frame_end;
 	uint32_t data_bytes; /* how much of that payload is at hand, at `data` */
 	uint8_t *data;
-	struct nbd_piece *piece; /* where `data` lies, if in the pool */
+	struct nbd_buf *buf; /* where `data` lies, if in the pool */
 };
 
 enum nbd_input_state {
@@ -49,21 +49,21 @@ enum nbd_input_state {
 struct nbd_input {
 	enum nbd_input_state state;
 	struct nbd_request *request; /* the one being taken in */
-	struct nbd_claim claim;
+	struct nbd_waiter waiter;
 	bool is_readable;
-	bool is_shut;            /* the end of the stream is in the socket */
-	bool is_cleared;         /* the roster had no hang-up, since the last read */
-	bool expects_large;      /* the last request was a large write, so do not read ahead */
-	struct nbd_piece *piece; /* being streamed into */
-	uint32_t piece_bytes, filled_bytes;
-	bool is_piece_overdue;
+	bool is_shut;        /* the end of the stream is in the socket */
+	bool is_cleared;     /* the roster had no hang-up, since the last read */
+	bool expects_large;  /* the last request was a large write, so do not read ahead */
+	struct nbd_buf *buf; /* being streamed into */
+	uint32_t buf_bytes, filled_bytes;
+	bool is_buf_overdue;
 	size_t start, end; /* of what is unparsed */
 	uint8_t buffer[NBD_INPUT_BYTES];
 };
 
 struct nbd_reads {
 	struct list waiting;
-	struct nbd_claim claim;
+	struct nbd_waiter waiter;
 	size_t held_bytes;
 	/* Takes the rest of a half-sent block status, which could not be asked for again. */
 	uint8_t spare[DISK_EXTENTS_MAX * sizeof(struct disk_extent)];
@@ -83,34 +83,34 @@ struct nbd_output {
 	uint64_t sent_bytes;
 };
 
-enum nbd_connection_state {
-	NBD_CONNECTION_OPEN,
-	NBD_CONNECTION_CLOSING, /* shut down; waits for its modifications, on the roster */
-	NBD_CONNECTION_CLOSED,  /* waits for its other operations */
+enum nbd_conn_state {
+	NBD_CONN_OPEN,
+	NBD_CONN_CLOSING, /* shut down; waits for its modifications, on the roster */
+	NBD_CONN_CLOSED,  /* waits for its other operations */
 };
 
 /* The connections of one queue. */
 struct nbd_worker {
 	const struct volume *volume;
-	struct nbd_roster *roster;
+	struct nbd_hangup_fence *fence;
 	struct nbd_pool pool;
-	struct list connections;
+	struct list conns;
 	/* Called when a connection has left the roster, and when one has been freed. */
-	void (*roster_shrank)(struct nbd_worker *worker);
-	void (*connection_ended)(struct nbd_worker *worker);
+	void (*conn_left_fence)(struct nbd_worker *worker);
+	void (*conn_ended)(struct nbd_worker *worker);
 };
 
-struct nbd_connection {
-	enum nbd_connection_state state;
+struct nbd_conn {
+	enum nbd_conn_state state;
 	struct nbd_worker *worker;
 	struct list node;
 	int fd;
-	struct nbd_terms terms;
+	struct nbd_negotiated negotiated;
 	bool is_handed_over;
 	struct task arrival, task;
 	struct watch watch;
-	struct timer look_timer;  /* runs while the watch leaves out POLLIN */
-	unsigned vain_look_count; /* since an operation last began or ended */
+	struct timer poll_timer;   /* runs while the watch leaves out POLLIN */
+	unsigned empty_poll_count; /* since an operation last began or ended */
 	struct timer stop_timer;
 	uint64_t sent_at_stop_check, sent_at_reclaim;
 	unsigned op_count, modification_count; /* in flight */
@@ -124,38 +124,38 @@ struct nbd_connection {
 };
 
 void nbd_worker_init(struct nbd_worker *worker, const struct volume *volume,
-		     const struct volume_queue *queue, struct nbd_roster *roster);
+		     const struct volume_queue *queue, struct nbd_hangup_fence *fence);
 
 /* From any thread. Takes over the descriptor, and puts it on the roster. */
-void nbd_connection_start(struct nbd_worker *worker, int fd, const struct nbd_terms *terms);
+void nbd_conn_start(struct nbd_worker *worker, int fd, const struct nbd_negotiated *negotiated);
 /* Answers what the peer has sent so far, unless it stops reading, and then closes. */
-void nbd_connection_stop(struct nbd_connection *connection);
+void nbd_conn_stop(struct nbd_conn *conn);
 /* Answers what it has begun to read, and then lets go of the socket without shutting it down. */
-void nbd_connection_hand_over(struct nbd_connection *connection);
+void nbd_conn_hand_over(struct nbd_conn *conn);
 /* Starts and sends nothing more. Operations in flight are waited for. */
-void nbd_connection_close(struct nbd_connection *connection);
-void nbd_connection_schedule(struct nbd_connection *connection);
+void nbd_conn_close(struct nbd_conn *conn);
+void nbd_conn_schedule(struct nbd_conn *conn);
 
 /* NULL while too many are unanswered. */
-struct nbd_request *nbd_request_take(struct nbd_connection *connection);
-void nbd_request_free(struct nbd_connection *connection, struct nbd_request *request);
+struct nbd_request *nbd_request_take(struct nbd_conn *conn);
+void nbd_request_free(struct nbd_conn *conn, struct nbd_request *request);
 /* Gives the disk `length` bytes of the request, from its position on. */
-void nbd_request_submit(struct nbd_connection *connection, struct nbd_request *request,
-			struct nbd_piece *piece, uint32_t length);
+void nbd_request_submit(struct nbd_conn *conn, struct nbd_request *request, struct nbd_buf *buf,
+			uint32_t length);
 
 /* True if it stopped only to give others their turn. */
-bool nbd_input_advance(struct nbd_connection *connection);
-void nbd_input_op_done(struct nbd_connection *connection, struct nbd_piece *piece);
-void nbd_input_reclaim(struct nbd_connection *connection);
-void nbd_input_end(struct nbd_connection *connection);
+bool nbd_input_advance(struct nbd_conn *conn);
+void nbd_input_op_done(struct nbd_conn *conn, struct nbd_buf *buf);
+void nbd_input_reclaim(struct nbd_conn *conn);
+void nbd_input_end(struct nbd_conn *conn);
 
-void nbd_reads_advance(struct nbd_connection *connection);
-void nbd_reads_op_done(struct nbd_connection *connection, struct nbd_piece *piece);
+void nbd_reads_advance(struct nbd_conn *conn);
+void nbd_reads_op_done(struct nbd_conn *conn, struct nbd_buf *buf);
 /* All the data that the request had at hand is sent, and it has left the replies. */
-void nbd_reads_data_sent(struct nbd_connection *connection, struct nbd_request *request);
+void nbd_reads_data_sent(struct nbd_conn *conn, struct nbd_request *request);
 /* Gives back the space of all unsent data, which will be read again. */
-void nbd_reads_reclaim(struct nbd_connection *connection);
+void nbd_reads_reclaim(struct nbd_conn *conn);
 
-void nbd_output_advance(struct nbd_connection *connection);
+void nbd_output_advance(struct nbd_conn *conn);
 /* Queues the request's last reply, which carries its `error` and no data. */
-void nbd_output_status(struct nbd_connection *connection, struct nbd_request *request);
+void nbd_output_status(struct nbd_conn *conn, struct nbd_request *request);

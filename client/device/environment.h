@@ -6,9 +6,9 @@
 #include "common/cli/config/config_file.h"
 
 /* Makes the settings' paths absolute, for a successor too, and moves to "/". */
-void surroundings_leave_directory(struct client_settings *settings, struct process *process,
-				  struct config_files *texts);
+void environment_leave_directory(struct client_settings *settings, struct process *process,
+				 struct config_files *texts);
 /* Warns if systemd will end this process along with the job that started it. */
-void surroundings_check_control_group(void);
+void environment_check_control_group(void);
 /* Keeps a killed client from waiting for its own device while it exits. */
-void surroundings_hold_mount_namespace(void);
+void environment_hold_mount_namespace(void);

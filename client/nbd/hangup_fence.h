@@ -14,20 +14,20 @@
 #include "common/base/util.h"
 
 enum {
-	NBD_CONNECTIONS_MAX = 64
+	NBD_CONNS_MAX = 64
 };
 
-struct nbd_roster {
+struct nbd_hangup_fence {
 	pthread_rwlock_t lock;
 	atomic_uint count;
-	int fds[NBD_CONNECTIONS_MAX];
+	int fds[NBD_CONNS_MAX];
 };
 
-void nbd_roster_init(struct nbd_roster *roster);
-void nbd_roster_destroy(struct nbd_roster *roster);
+void nbd_hangup_fence_init(struct nbd_hangup_fence *fence);
+void nbd_hangup_fence_destroy(struct nbd_hangup_fence *fence);
 
-void nbd_roster_add(struct nbd_roster *roster, int fd);
-void nbd_roster_remove(struct nbd_roster *roster, int fd);
+void nbd_hangup_fence_add(struct nbd_hangup_fence *fence, int fd);
+void nbd_hangup_fence_remove(struct nbd_hangup_fence *fence, int fd);
 
 /* One system call, or none while there is a single socket. */
-bool nbd_roster_has_hang_up(struct nbd_roster *roster);
+bool nbd_hangup_fence_is_up(struct nbd_hangup_fence *fence);

@@ -1,0 +1,104 @@
+#include "client/device/lockfile.h"
+
+#include <fcntl.h>
+#include <glob.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Not in a service's runtime directory, which goes when the service does. */
+#define LOCKFILE_DIRECTORY "/run/rdma-nbd-devices"
+
+static int open_lockfile(struct device device, int flags)
+{
+	char path[64];
+
+	text_format(path, sizeof(path), LOCKFILE_DIRECTORY "/%s%u", device.driver->node_prefix,
+		    device.index);
+	return open(path, flags | O_CLOEXEC, 0600);
+}
+
+static int cannot_write(int err, struct error *error)
+{
+	return error_set(error, err,
+			 "cannot write in " LOCKFILE_DIRECTORY ": %s; make that directory writable",
+			 strerror(-err));
+}
+
+int lockfile_lock(struct device device, int *fd, struct error *error)
+{
+	struct flock lock = {.l_type = F_WRLCK};
+	int err = host_make_directory(LOCKFILE_DIRECTORY, error);
+
+	if (err < 0)
+		return err;
+	if (*fd < 0)
+		*fd = open_lockfile(device, O_RDWR | O_CREAT);
+	if (*fd < 0)
+		return cannot_write(-errno, error);
+	if (fcntl(*fd, F_SETLK, &lock) == 0)
+		return 0;
+	fd_close(fd);
+	return error_set(error, -EBUSY,
+			 "%s has a running client, process %d; detach it, or pick another device",
+			 device_path(device).text, (int)lockfile_holder(device));
+}
+
+struct device_lockfile lockfile_read(int fd)
+{
+	struct device_lockfile lockfile = {0};
+
+	if (pread(fd, &lockfile, sizeof(lockfile), 0) < 0)
+		return (struct device_lockfile){0};
+	lockfile.refusal[sizeof(lockfile.refusal) - 1] = '\0';
+	return lockfile;
+}
+
+int lockfile_write(int fd, const struct device_lockfile *lockfile, struct error *error)
+{
+	ssize_t count = pwrite(fd, lockfile, sizeof(*lockfile), 0);
+
+	return count == sizeof(*lockfile) ? 0 : cannot_write(count < 0 ? -errno : -ENOSPC, error);
+}
+
+struct device_lockfile lockfile_of(struct device device)
+{
+	int fd = open_lockfile(device, O_RDONLY);
+	struct device_lockfile lockfile = fd >= 0 ? lockfile_read(fd) : (struct device_lockfile){0};
+
+	fd_close(&fd);
+	return lockfile;
+}
+
+pid_t lockfile_holder(struct device device)
+{
+	struct flock lock = {.l_type = F_WRLCK};
+	int fd = open_lockfile(device, O_RDONLY);
+	bool is_held = fd >= 0 && fcntl(fd, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+
+	fd_close(&fd);
+	if (!is_held)
+		return 0;
+	return lock.l_pid > 0 ? lock.l_pid : -1;
+}
+
+size_t lockfile_list(struct device **devices)
+{
+	size_t count = 0;
+	glob_t lockfiles;
+
+	*devices = NULL;
+	if (glob(LOCKFILE_DIRECTORY "/*", 0, NULL, &lockfiles) != 0)
+		return 0;
+	*devices = allocate(lockfiles.gl_pathc * sizeof(**devices));
+	for (size_t i = 0; i < lockfiles.gl_pathc; i++) {
+		struct device_text node;
+		struct error ignored;
+
+		text_format(node.text, sizeof(node.text), "/dev/%s",
+			    basename(lockfiles.gl_pathv[i]));
+		count += device_parse(node.text, &(*devices)[count], &ignored) == 0;
+	}
+	globfree(&lockfiles);
+	return count;
+}

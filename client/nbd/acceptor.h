@@ -1,0 +1,25 @@
+/* Accepts connections, and sees each through its handshake. Lives on the main loop. */
+#pragma once
+
+#include "client/nbd/protocol.h"
+#include "client/nbd/socket.h"
+
+struct nbd_acceptor {
+	/* Set by the owner. admit() takes over the descriptor. */
+	struct loop *loop;
+	const struct volume *volume;
+	bool (*is_full)(struct nbd_acceptor *acceptor);
+	void (*admit)(struct nbd_acceptor *acceptor, int fd,
+		      const struct nbd_negotiated *negotiated);
+
+	struct unix_socket socket;
+	struct watch watch;
+	struct timer accept_timer;
+	struct list pending_conns; /* oldest first */
+	unsigned pending_count;
+};
+
+/* With NULL settings nobody ever comes. */
+int nbd_acceptor_open(struct nbd_acceptor *acceptor, const struct nbd_socket_settings *settings,
+		      struct error *error);
+void nbd_acceptor_close(struct nbd_acceptor *acceptor);
