@@ -5,30 +5,30 @@ import secrets
 
 import pytest
 
-from harness import Client, MiB, Server, assert_explains, nbd_error, wait_for_explanation
+from harness import Client, MiB, Server, assert_explains, because, nbd_error, wait_for_explanation
 from harness.keys import fingerprint, join_keys, make_key
 
 
 def test_only_the_key_holder_gets_in(node):
     server = node.start_server("memory:1M")
     server_words = [node.key, fingerprint(node.read_text(node.key))]
-    for identity, cause in ("tester", "key differs"), ("stranger", "'stranger' is not in"):
+    for identity, cause in ("tester", "differs"), ("stranger", "'stranger'"):
         key = make_key(node, identity)
         said = Client(node, server, key=key).refused()
-        assert_explains(said, "does not accept", key, fingerprint(node.read_text(key)))
+        assert_explains(said, because("key-rejected"), key, fingerprint(node.read_text(key)))
         assert not any(word in said for word in server_words + ["memory"])
-        wait_for_explanation(server, "refused", cause, *server_words)
+        wait_for_explanation(server, because("key-rejected"), cause, *server_words)
 
-    assert_explains(Client(node, server, no_auth=True).refused(), "requires a key")
-    wait_for_explanation(server, "refused", "requires a key")
+    assert_explains(Client(node, server, no_auth=True).refused(), because("auth-mismatch"))
+    wait_for_explanation(server, because("auth-mismatch"))
     assert node.start_client(server).connect().get_size() == MiB
 
 
 def test_a_client_with_a_key_is_never_downgraded(native):
     server = native.start_server("memory:1M", no_auth=True)
     server.wait_for_log("anybody who can reach this host")
-    assert_explains(Client(native, server.address).refused(), "--no-auth", "requires a key")
-    wait_for_explanation(server, "refused", "--no-auth")
+    assert_explains(Client(native, server.address).refused(), because("auth-mismatch"), "--no-auth")
+    wait_for_explanation(server, because("auth-mismatch"), "--no-auth")
     assert native.start_client(server).connect().get_size() == MiB
 
 
@@ -50,14 +50,14 @@ def test_rules_admit_by_identity_and_network(node):
 
     denied, missing = (Client(node, server, export=name, key=keys["carol"]).refused()
                        for name in ("vault", "absent"))
-    assert_explains(denied, "--allow")
+    assert_explains(denied, because("no-such-export"), "--allow")
     assert denied == missing and "vault" not in denied
     server.wait_for_log(f"vault: the --allow rules deny {node.address} as carol")
 
 
 def test_a_key_holder_on_another_network_is_denied(native):
     server = native.start_server("memory:1M", allow=["tester", "198.51.100.0/24"])
-    assert_explains(Client(native, server, export="memory").refused(), "--allow")
+    assert_explains(Client(native, server, export="memory").refused(), because("no-such-export"))
     server.wait_for_log("rules deny")
     assert json.loads(server.list(json=True).stdout)["exports"] == []
 

@@ -8,8 +8,10 @@ from .checks import (assert_explains, data_extents, finish, nbd_error, start_wri
 from .model import run_mix
 from .node import CHECKOUT
 from .programs import Client, Server
+from .reasons import because
 from .units import GiB, KiB, MiB, TiB, pattern
 
 __all__ = ["CHECKOUT", "Client", "CommandFailed", "GiB", "KiB", "MachineDied", "MiB",
-           "Server", "TiB", "TimedOut", "UBLK", "assert_explains", "data_extents", "finish",
-           "nbd_error", "pattern", "run_mix", "start_write", "wait_for", "wait_for_explanation"]
+           "Server", "TiB", "TimedOut", "UBLK", "assert_explains", "because", "data_extents",
+           "finish", "nbd_error", "pattern", "run_mix", "start_write", "wait_for",
+           "wait_for_explanation"]

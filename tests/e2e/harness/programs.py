@@ -135,6 +135,12 @@ class Program:
         options = {"control": self.options["control"], **options}
         return self.node.run([self.binary, command, *arguments, *flags(options)], check=check)
 
+    def refusal(self, command, *arguments, **options):
+        """Like `control`, for a command that must fail. Returns its message."""
+        process = self.control(command, *arguments, check=False, **options)
+        assert process.status == 1, repr(process)
+        return process.stderr
+
     def status(self):
         """The parsed `status --json`, healthy or not."""
         process = self.control("status", json=True, check=False)

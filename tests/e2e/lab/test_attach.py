@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import UBLK, Client, KiB, MiB, assert_explains, pattern, wait_for_explanation
+from harness import Client, KiB, MiB, UBLK, assert_explains, because, pattern, wait_for_explanation
 from labkit.modules import Module, built_module
 
 SIZE = 64 * MiB
@@ -172,7 +172,7 @@ def test_a_killed_client_takes_its_device_back(guest, frontend):
     client.kill()
     impostor = Client(guest, other, command="attach", device=device,
                       state_dir=client.options["state_dir"])
-    assert "different" in impostor.refused()
+    assert because("different-export") in impostor.refused()
     client.options["name"] = None
     assert client.start().device == device
     assert client.status()["name"] == "chosen" and not guest.exists(LINK)
@@ -191,7 +191,7 @@ def test_no_device_is_taken_back_after_another_writer_on_its_host(guest):
     other = guest.start_client(server, state_dir=client.options["state_dir"])
     other.connect().pwrite(pattern(512), 0)
     other.kill()
-    assert "another writer" in client.refused()
+    assert because("lease-lost") in client.refused()
     command(guest, "detach", "--force", device)
 
 

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from harness import (KiB, MiB, Server, assert_explains, finish, nbd_error, pattern, run_mix,
-                     start_write)
+from harness import (KiB, MiB, Server, assert_explains, because, finish, nbd_error, pattern,
+                     run_mix, start_write)
 from harness.outage import assert_fails_for_good
 
 SECTORS_PER_MIB = MiB // 512
@@ -151,4 +151,4 @@ def test_a_writer_does_not_resume_on_a_file_that_was_changed_behind_the_server(g
     client.server.stop()
     guest.write(image, b"restored", offset=0)
     assert "was written to" in client.server.start().log
-    assert_fails_for_good(client, disk, "another writer")
+    assert_fails_for_good(client, disk, because("lease-lost"))

@@ -6,7 +6,7 @@ import time
 
 import nbd
 
-from harness import (UBLK, Client, KiB, MiB, assert_explains, finish, nbd_error, pattern,
+from harness import (Client, KiB, MiB, UBLK, assert_explains, because, finish, nbd_error, pattern,
                      start_write, wait_for)
 from harness.outage import DATA_PATHS, assert_fails_for_good, short_and_long, ublk_in_soak
 
@@ -20,9 +20,9 @@ def test_load_survives_a_server_stopped_past_every_timeout(guest, front_end, dat
     client = guest.serve(guest.pinnable_image(16 * MiB), front_end, data_path=data_path)
     load = guest.start_load(client)
     for _ in range(times):
-        given_up = client.log.count("no answer within")
+        given_up = client.log.count(because("no-answer"))
         client.server.pause()
-        client.wait_for_log("no answer within", given_up + 1)
+        client.wait_for_log(because("no-answer"), given_up + 1)
         client.server.resume()
         load.wait_for_progress()
     load.stop()
@@ -39,7 +39,7 @@ def test_either_side_frees_its_pinned_memory_when_the_other_is_stopped(guest):
         assert watcher.memory()["VmPin"] > MiB
         stopped.pause()
     for _, watcher in stopped_and_watcher:
-        watcher.wait_for_log("no heartbeat")
+        watcher.wait_for_log(because("no-heartbeat"))
         watcher.wait_for(lambda: watcher.memory()["VmPin"] == 0 or
                          watcher in clients and watcher.memory()["VmPin"] < MiB,
                          "no more to be pinned than a client needs to dial")
@@ -146,12 +146,12 @@ def test_a_failed_sync_is_never_forgotten(guest, front_end, data_path):
     with nbd_error("EIO"):
         disk.flush()
     guest.dm_reload(device, healthy)
-    assert_fails_for_good(present, disk, "sync", "may be gone")
-    assert_explains(present.refused(), "sync", "restart the server")
+    assert_fails_for_good(present, disk, because("writes-lost"), "sync")
+    assert_explains(present.refused(), because("writes-lost"), "sync", "restart the server")
     server.stop(status=1)
     server.start()
     absent.resume()
-    assert_fails_for_good(absent, absent_disk, "sync", "may be gone")
+    assert_fails_for_good(absent, absent_disk, because("writes-lost"), "sync")
     present.start().connect().pwrite(DATA, 0, nbd.CMD_FLAG_FUA)
 
 
@@ -176,4 +176,4 @@ def test_an_outage_past_the_reconnect_timeout_fails_a_ublk_device(guest):
     with nbd_error("EIO"):
         disk.pwrite(DATA, 0)
     server.start()
-    assert_fails_for_good(client, disk, "reconnect time-out")
+    assert_fails_for_good(client, disk, because("reconnect-timeout"))

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from harness import MiB, pattern
+from harness import MiB, because, pattern
 from harness.manual import blocks
 from harness.node import CHECKOUT
 from labkit import wait_for
@@ -143,7 +143,7 @@ def test_a_qemu_disk_is_handed_over_between_two_clients(site, servers):
 
     assert site.read(site.path("one"), 0, 65536) == b"\3" * 4096 + b"\2" * 28672 + b"\1" * 32768
     late = site.run([site.client_binary, "serve", server.address, "--run", "true"], check=False)
-    assert "holds the writer's lease" in late.stderr
+    assert because("lease-held") in late.stderr
 
 
 def test_many_clients_read_one_image(site):

@@ -1,6 +1,6 @@
 """Locked memory is shared out so that nobody is surprised by the kernel's limit."""
 
-from harness import Client, KiB, MiB, wait_for_explanation
+from harness import Client, KiB, MiB, because, wait_for_explanation
 from harness.hosts import as_plain_user, doctor, verify
 from harness.node import CHECKOUT
 from harness.strict_card import StrictCard
@@ -29,7 +29,8 @@ def test_a_drivers_queues_are_counted(guest):
                        "the server's answer")
         if not client.running:
             break
-    assert client.wait() == 1 and "past its memlock limit" in client.log and admitted >= 3
+    assert client.wait() == 1 and admitted >= 3
+    assert because("no-server-memory") in client.log and "memlock" in client.log
     assert server.memory()["VmPin"] <= 4 * MiB - RESERVE
 
 
@@ -49,7 +50,7 @@ def test_strangers_cannot_use_up_the_limit(guest):
     guest.wait_for(lambda: "answered" in strangers.stdout, "the strangers to connect")
     assert server.memory()["VmPin"] <= LIMIT // 2
     verify(guest.start_client(server))
-    wait_for_explanation(server, "unfinished handshakes", "memlock")
+    wait_for_explanation(server, because("server-busy"), "memlock")
 
 
 def test_strangers_over_tcp_take_nothing_from_rdmas_share(guest):

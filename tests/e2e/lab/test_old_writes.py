@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import KiB, finish, pattern, start_write, wait_for
+from harness import KiB, because, finish, pattern, start_write, wait_for
 from harness.outage import build_mutant, short_and_long
 
 OLD, NEW = pattern(4 * KiB, 1), pattern(4 * KiB, 2)
@@ -53,7 +53,7 @@ def reconnect_over_a_held_write(guest, seconds, **options):
     disk = client.connect()
     old = trap.catch(lambda: start_write(disk, OLD, 0))
     client.pause()
-    client.server.wait_for_log("no heartbeat")
+    client.server.wait_for_log(because("no-heartbeat"))
     client.resume()
     trap.release_in(seconds)
     finish((disk, old))

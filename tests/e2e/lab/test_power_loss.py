@@ -3,7 +3,7 @@
 import nbd
 import pytest
 
-from harness import Client, KiB, MiB, assert_explains, finish, pattern, start_write
+from harness import Client, KiB, MiB, assert_explains, because, finish, pattern, start_write
 from harness.outage import DATA_PATHS, assert_fails_for_good, build_mutant, ublk_in_soak
 
 DATA = pattern(64 * KiB)
@@ -59,13 +59,13 @@ def test_the_server_loses_only_unflushed_writes_and_never_silently(pair, front_e
 
     assert_durable_writes_are_there(disks)
     for client in volatile:
-        assert_fails_for_good(client, client.connect(), "different export")
+        assert_fails_for_good(client, client.connect(), because("different-export"))
     for data_path in DATA_PATHS:
         client, disk = clients["unflushed", data_path], disks["unflushed", data_path]
         try:
             disk.flush()
         except nbd.Error:
-            assert_fails_for_good(client, disk, "host restarted", "may be gone")
+            assert_fails_for_good(client, disk, because("writes-lost"), "restart")
         else:
             assert disk.pread(len(DATA), 0) == DATA
 
@@ -90,14 +90,14 @@ def test_a_writer_without_power_keeps_its_lease_for_its_timeout(pair):
     for client in brief, lasting:
         client.connect().pwrite(DATA, 0)
     rival = Client(pair.server, server, export="brief")
-    assert_explains(rival.refused(), f"{pair.client.name} (pid {brief.pid})")
+    assert_explains(rival.refused(), because("lease-held"), f"{pair.client.name} (pid {brief.pid})")
     assert server.memory()["VmPin"] > MiB
 
     pair.client.power_off()
     server.wait_for(lambda: server.memory()["VmPin"] == 0, "the server to unpin its memory")
     rival.options["wait"] = "60s"
     assert rival.start().connect().pread(len(DATA), 0) == DATA
-    assert_explains(Client(pair.server, server, export="lasting").refused(),
+    assert_explains(Client(pair.server, server, export="lasting").refused(), because("lease-held"),
                     f"{pair.client.name} (pid {lasting.pid})", "cut off")
 
     pair.client.boot()

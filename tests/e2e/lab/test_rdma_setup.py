@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import KiB, MiB, pattern
+from harness import KiB, MiB, because, pattern
 from harness.hosts import as_plain_user, doctor, verify
 from harness.programs import Client, Server
 from harness.strict_card import StrictCard
@@ -124,7 +124,8 @@ def test_only_the_client_too_many_is_refused(guest):
         if not client.running:
             break
         admitted.append(client)
-    assert client.wait() == 1 and "memlock" in client.log
+    assert client.wait() == 1
+    assert because("no-server-memory") in client.log and "memlock" in client.log
     assert len(admitted) >= 2
     for seed, each in enumerate(admitted):
         verify(each, seed)

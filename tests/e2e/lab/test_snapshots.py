@@ -2,7 +2,7 @@
 
 import json
 
-from harness import KiB, MiB, pattern
+from harness import KiB, MiB, because, pattern
 from harness.outage import assert_fails_for_good, state_files
 
 OLD, NEW = pattern(4 * KiB, 1), pattern(4 * KiB, 2)
@@ -28,5 +28,5 @@ def test_no_writer_resumes_on_a_snapshot_after_the_server_was_killed(guest):
     server.arguments = [f"{guest.mount(guest.loop(snapshot))}/disk"]
     assert "like a snapshot" in server.start().log
     assert server.status()["exports"][0]["id"] == identity
-    assert_fails_for_good(client, disk, "lease was lost")
+    assert_fails_for_good(client, disk, because("lease-lost"))
     server.stop()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import Client, MiB, Server, assert_explains, pattern
+from harness import Client, MiB, Server, assert_explains, because, pattern
 from harness.churn import Churn
 from harness.hosts import doctor, verify
 from harness.outage import paths_up
@@ -56,7 +56,7 @@ def test_a_connect_to_a_silent_address_holds_up_nothing(siw_guest):
     load.wait_for_progress()
     assert load.stop() == guest.read(image)
     assert paths_up(client) == [True, False]
-    assert "no answer within" in client.log
+    assert because("no-answer") in client.log
     assert "reconnect" not in client.log and "lost" not in server.log
     client.stop()
     assert pending_connects(guest) == 0
@@ -66,7 +66,7 @@ def test_a_restart_that_would_wait_for_such_a_connect_is_refused(siw_guest):
     add_silent_neighbour(siw_guest)
     server = siw_guest.start_server("memory:1M")
     client = siw_guest.start_client(server, f"{SILENT}:{server.port}", command="attach")
-    client.wait_for_log("no answer within")
+    client.wait_for_log(because("no-answer"))
     client.wait_for(lambda: pending_connects(siw_guest) >= 2, "a second connect")
     restart = siw_guest.run([client.binary, "restart", client.device], check=False)
     assert restart.status == 1

@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness import Client, KiB, MiB, Server, assert_explains, pattern, wait_for_explanation
+from harness import (Client, KiB, MiB, Server, assert_explains, because, pattern,
+                     wait_for_explanation)
 from harness.wiretap import TO_CLIENT, TO_SERVER, Wiretap
 
 CONTROL, LANE = 0, 1
@@ -57,8 +58,9 @@ def test_the_control_link_is_protected_even_without_encryption(native):
 @pytest.mark.parametrize("on_server, on_client", [("on", "off"), ("off", "on")])
 def test_a_demand_for_encryption_is_never_dropped(native, on_server, on_client):
     server = native.start_server("memory:1M", encrypt=on_server)
-    assert_explains(Client(native, server, encrypt=on_client).refused(), "requires encryption")
-    wait_for_explanation(server, "requires encryption")
+    assert_explains(Client(native, server, encrypt=on_client).refused(),
+                    because("encrypt-mismatch"))
+    wait_for_explanation(server, because("encrypt-mismatch"))
 
 
 def test_encryption_rules_out_the_one_sided_path_and_says_so(native):

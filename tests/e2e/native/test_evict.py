@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from harness import Client, MiB, assert_explains
+from harness import Client, MiB, assert_explains, because
 from harness.release import release_binaries
 
 IDENTITY = "web 1 at home"
@@ -33,7 +33,7 @@ def assert_only_the_whole_identity_evicts(server, client):
 def test_a_connected_client_is_evicted_by_its_whole_identity(native, age):
     server, client = start(native, release_binaries() if age == "released" else None)
     assert_only_the_whole_identity_evicts(server, client)
-    client.wait_for_log("evicted")
+    client.wait_for_log(because("evicted") if age == "new" else "evicted")
     client.stop(status=1)
 
 
@@ -56,8 +56,8 @@ def test_a_client_with_several_paths_counts_once(native):
     def path_counts():
         return [len(each["paths"]) for each in server.status()["exports"][0]["sessions"]]
     server.wait_for(lambda: path_counts() == [2, 2], "every path")
-    assert_explains(Client(native, server).refused(), "limit of 2 clients")
+    assert_explains(Client(native, server).refused(), because("too-many-clients"), "2 clients")
     first.stop()
     evict(server, socket.gethostname()).check()
-    second.wait_for_log("evicted")
+    second.wait_for_log(because("evicted"))
     second.stop(status=1)

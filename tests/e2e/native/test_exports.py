@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from harness import Client, KiB, MiB, Server, assert_explains, finish, pattern, start_write
+from harness import Client, KiB, MiB, Server, assert_explains, because, finish, pattern, start_write
 
 
 def two_exports(native, **options):
@@ -31,13 +31,16 @@ def test_list_says_when_no_server_listens(native):
 
 
 def test_a_missing_name_is_answered_with_the_choices(native):
-    assert_explains(Client(native, two_exports(native)).refused(), "first.img", "second")
+    assert_explains(Client(native, two_exports(native)).refused(), because("export-unnamed"),
+                    "first.img", "second")
 
 
 def test_a_wrong_name_is_refused_and_a_path_is_no_name(native):
     server = two_exports(native)
-    assert_explains(Client(native, server, export="third").refused(), "third")
-    assert_explains(Client(native, server, export=native.path("other.img")).refused(), "other.img")
+    assert_explains(Client(native, server, export="third").refused(), because("no-such-export"),
+                    "third")
+    assert_explains(Client(native, server, export=native.path("other.img")).refused(),
+                    because("no-such-export"), "other.img")
 
 
 def test_many_clients_of_many_exports_do_not_mix(native):

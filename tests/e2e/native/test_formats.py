@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Client, MiB, assert_explains, pattern
+from harness import Client, MiB, assert_explains, because, pattern
 
 FS_IOC_GETVERSION = 0x80087601
 TOKEN, CACHE = "1" * 32, "2" * 32
@@ -48,7 +48,7 @@ def test_state_files_of_format_1_keep_a_lease_for_its_holder(native):
     server, identity = stopped_server(native)
     store(server, f"export-{identity}", json.dumps(EXPORT_STATE))
     server.start()
-    assert_explains(Client(native, server).refused(), "compute1 (pid 42)")
+    assert_explains(Client(native, server).refused(), because("lease-held"), "compute1 (pid 42)")
 
     holder = Client(native, server)
     store(holder, f"writer-{identity}-0", json.dumps(WRITER_STATE))

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from harness import Client, KiB, MiB, Server, assert_explains, pattern
+from harness import Client, KiB, MiB, Server, assert_explains, because, pattern
 from harness.outage import assert_fails_for_good, state_files
 
 FIRST, SECOND = pattern(64 * KiB, 1), pattern(64 * KiB, 2)
@@ -23,7 +23,7 @@ def name_of(client):
 def test_a_second_writer_is_refused_by_name_until_the_holder_leaves(native, server):
     holder = native.start_client(server)
     second = Client(native, server)
-    assert_explains(second.refused(), name_of(holder), "--takeover")
+    assert_explains(second.refused(), because("lease-held"), name_of(holder), "--takeover")
     holder.connect().pwrite(FIRST, 0)
     assert native.start_client(server, read_only=True).connect().pread(len(FIRST), 0) == FIRST
     holder.stop()
@@ -35,7 +35,8 @@ def test_a_lease_outlives_its_holder_and_a_restart_of_the_server(native, server)
     holder.kill()
     server.kill()
     server.start()
-    assert_explains(Client(native, server).refused(), name_of(holder), "cut off", "--takeover")
+    assert_explains(Client(native, server).refused(), because("lease-held"), name_of(holder),
+                    "--takeover", "cut off")
 
 
 def test_a_waiting_writer_is_admitted_once_the_lease_has_run_out(native, server):
@@ -59,7 +60,7 @@ def test_a_restarted_client_gets_its_own_lease_back_at_once(native, server):
 def test_a_running_clients_lease_is_not_given_to_another_on_its_host(native, server):
     holder = native.start_client(server)
     neighbour = Client(native, server, state_dir=holder.options["state_dir"])
-    assert_explains(neighbour.refused(), name_of(holder))
+    assert_explains(neighbour.refused(), because("lease-held"), name_of(holder))
     holder.connect().pwrite(FIRST, 0)
 
 
@@ -69,7 +70,7 @@ def test_a_client_that_lost_its_state_is_a_stranger(native, server):
     client.kill()
     for path in state_files(client):
         os.unlink(path)
-    assert_explains(client.refused(), name, "--takeover")
+    assert_explains(client.refused(), because("lease-held"), name, "--takeover")
 
 
 def test_a_takeover_ends_the_holder_even_if_that_began_with_one(native, data_path):
@@ -80,7 +81,7 @@ def test_a_takeover_ends_the_holder_even_if_that_began_with_one(native, data_pat
     disk.pwrite(FIRST, 0)
     winner = native.start_client(server, takeover=True)
     winner.connect().pwrite(SECOND, 0)
-    assert_fails_for_good(loser, disk, "another writer", name_of(winner))
+    assert_fails_for_good(loser, disk, because("lease-lost"), name_of(winner))
     assert native.read(image, 0, len(SECOND)) == SECOND
 
 
@@ -96,14 +97,14 @@ def test_a_loser_never_resumes_though_the_winner_left_and_the_server_restarted(n
     server.kill()
     server.start()
     loser.resume()
-    assert_fails_for_good(loser, disk, "another writer")
+    assert_fails_for_good(loser, disk, because("lease-lost"))
     assert native.read(image, 0, len(SECOND)) == SECOND
 
 
 def test_writers_admits_that_many(native):
     server = native.start_server(native.image(MiB), writers=2)
     first, second = native.start_client(server), native.start_client(server)
-    assert_explains(Client(native, server).refused(), "holds the writer's lease")
+    assert_explains(Client(native, server).refused(), because("lease-held"))
     first.connect().pwrite(FIRST, 0)
     assert second.connect().pread(len(FIRST), 0) == FIRST
 
@@ -116,7 +117,7 @@ def test_a_lower_limit_after_a_restart_admits_no_former_writer_afresh(native):
     server.options["writers"] = 1
     server.start()
     holder.connect().pwrite(FIRST, 0)
-    assert_explains(former.refused(), name_of(holder))
+    assert_explains(former.refused(), because("lease-held"), name_of(holder))
 
 
 def test_the_file_lock_stops_a_second_server_and_qemu(native, server):

@@ -3,14 +3,8 @@
 import fcntl
 import signal
 
-from harness import MiB, assert_explains, nbd_error, pattern
+from harness import MiB, assert_explains, because, nbd_error, pattern
 from harness.programs import Client
-
-
-def refusal(server, *arguments, **options):
-    result = server.control(*arguments, check=False, **options)
-    assert result.status == 1, repr(result)
-    return result.stderr
 
 
 def wait_for_state(client, state):
@@ -27,15 +21,15 @@ def test_exports_come_and_go_beside_a_load(native):
                f"--control {server.options['control']}")
     added = server.status()["exports"][1]
     assert (added["source"], added["writers"]) == (native.path("new.img"), 2)
-    assert_explains(refusal(server, "add", "new.img=memory:1M"), "already")
-    assert_explains(refusal(server, "add", f"twin={native.path('new.img')}"), "new.img")
-    assert_explains(refusal(server, "add", "memory:1M", allow="nobody"), "nobody")
-    assert_explains(refusal(server, "remove", "nwe.img"), "disk, new.img")
+    assert_explains(server.refusal("add", "new.img=memory:1M"), "already")
+    assert_explains(server.refusal("add", f"twin={native.path('new.img')}"), "new.img")
+    assert_explains(server.refusal("add", "memory:1M", allow="nobody"), "nobody")
+    assert_explains(server.refusal("remove", "nwe.img"), "disk, new.img")
 
     client = native.start_client(server, export="new.img")
     disk = client.connect()
     disk.pwrite(pattern(4096), 0)
-    assert_explains(refusal(server, "remove", "new.img"), f"pid {client.pid}", "--force")
+    assert_explains(server.refusal("remove", "new.img"), f"pid {client.pid}", "--force")
     server.control("remove", "new.img", force=True)
     assert len(server.status()["exports"]) == 1
     wait_for_state(client, "reconnecting")
@@ -51,7 +45,7 @@ def test_exports_come_and_go_beside_a_load(native):
 
 def test_no_two_exports_get_one_id(native):
     server = native.start_server("first=memory:1M", id="same")
-    assert_explains(refusal(server, "add", "second=memory:1M", id="same"), "'first'", "--id")
+    assert_explains(server.refusal("add", "second=memory:1M", id="same"), "'first'", "--id")
     server.control("add", "second=memory:1M", id="other")
 
 
@@ -66,7 +60,7 @@ def test_an_add_that_blocks_holds_up_nothing_and_a_stop_waits_for_it(native):
         server.wait_for(lambda: fcntl.fcntl(held, fcntl.F_GETLEASE) == fcntl.F_UNLCK, "the open")
 
         assert client.connect().pread(512, 0) == bytes(512)
-        assert_explains(refusal(server, "add", "disk=memory:1M"), "being added")
+        assert_explains(server.refusal("add", "disk=memory:1M"), "being added")
         server.control("add", "other=memory:1M")
         client.stop()
         server.signal(signal.SIGTERM)
@@ -83,7 +77,7 @@ def test_growth_lasts_through_a_load_and_a_restart_and_a_shrink_is_reported(nati
     load = native.start_load(client)
     load.wait_for_progress()
     server.control("resize", "disk", "20M")
-    assert_explains(refusal(server, "resize", "disk", "18M"), "never shrinks")
+    assert_explains(server.refusal("resize", "disk", "18M"), "never shrinks")
     native.os("truncate", image, 24 * MiB)
     server.control("resize", "disk")
     assert server.status()["exports"][0]["size_bytes"] == 24 * MiB
@@ -102,10 +96,11 @@ def test_growth_lasts_through_a_load_and_a_restart_and_a_shrink_is_reported(nati
     with nbd_error("EIO"):
         disk.pread(4096, 23 * MiB)
     wait_for_state(client, "failed")
-    assert "shrunk" in client.status()["reason"] and "shrunk" in server.status()["reason"]
+    assert_explains(client.status()["reason"], because("writes-lost"), "shrunk")
+    assert "shrunk" in server.status()["reason"]
     assert server.control("status", check=False).status == 1
     client.stop(status=1)
-    assert_explains(refusal(server, "remove", "disk"), "removed, but not cleanly", "shrunk")
+    assert_explains(server.refusal("remove", "disk"), "removed, but not cleanly", "shrunk")
     assert server.status()["exports"] == []
 
 
@@ -126,14 +121,14 @@ def test_a_file_that_shrank_while_the_server_was_down_is_not_read_as_zeroes(nati
 def test_a_second_writer_for_a_migration(native):
     old = native.serve(native.image(MiB))
     server, new = old.server, Client(native, old.server)
-    assert "lease" in new.refused()
+    assert because("lease-held") in new.refused()
     server.control("set", "disk", writers=2)
     old.connect().pwrite(pattern(512), 0)
     assert new.start().connect().pread(512, 0) == pattern(512)
-    assert_explains(refusal(server, "set", "disk", writers=1), "2 clients")
+    assert_explains(server.refusal("set", "disk", writers=1), "2 clients")
     old.stop()
     server.control("set", "disk", writers=1)
-    assert "lease" in old.refused()
+    assert because("lease-held") in old.refused()
 
 
 def test_a_lease_that_has_run_out_does_not_outlive_a_lower_limit(native):
@@ -156,12 +151,13 @@ def test_an_evicted_writer_never_comes_back(native):
     reader = native.start_client(server, read_only=True)
     disk.pwrite(pattern(512), 0)
     session = writer.status()["session"][:8]
-    assert_explains(refusal(server, "evict", "disk", "tester"), "2 clients", session)
+    assert_explains(server.refusal("evict", "disk", "tester"), "2 clients", session)
 
     server.control("evict", "disk", session)
     with nbd_error("EIO"):
         disk.pwrite(pattern(512, 1), 0)
-    assert "evicted" in writer.status()["reason"] and native.read(image, 0, 512) == pattern(512)
+    assert because("evicted") in writer.status()["reason"]
+    assert native.read(image, 0, 512) == pattern(512)
     assert reader.status()["last_error"] is None
     writer.stop(status=1)
     reader.stop()

@@ -3,7 +3,7 @@
 import os
 import re
 
-from harness import Client, KiB, MiB, Server, assert_explains, finish, pattern, start_write
+from harness import Client, KiB, MiB, Server, assert_explains, because, finish, pattern, start_write
 
 DATA = pattern(4 * KiB)
 
@@ -85,7 +85,8 @@ def test_a_missing_or_broken_source_leaves_the_others_serving(native):
     assert 'export="gone"} 0' in server.control("status", prometheus=True, check=False).stdout
     native.start_client(server, export="good").connect().pwrite(DATA, 0)
 
-    assert_explains(Client(native, server, export="gone").refused(), "source of 'gone'")
+    assert_explains(Client(native, server, export="gone").refused(), because("source-missing"),
+                    "'gone'")
     assert_explains(server.control("add", "gone=memory:1M", check=False).stderr, "already")
     client = Client(native, server, export="gone", wait="60s").spawn()
     os.rename(native.image(data=DATA), native.path("gone"))
@@ -100,9 +101,9 @@ def test_a_target_with_no_name_never_gets_the_export_that_is_left(native):
     server = configured(native, left="source = memory:1M", meant="source = gone",
                         hidden="source = gone too\nallow = 192.0.2.1").start()
     message = Client(native, server).refused()
-    assert_explains(message, "several exports", "left, meant")
+    assert_explains(message, because("export-unnamed"), "left, meant")
     assert "hidden" not in message
-    assert "source" not in Client(native, server, export="hidden").refused()
+    assert because("no-such-export") in Client(native, server, export="hidden").refused()
 
 
 def test_a_reload_goes_through_while_a_source_is_missing(native):
@@ -132,5 +133,6 @@ def test_a_refusal_lists_as_many_exports_as_fit(native):
     names = [f"volume{number}" for number in range(1000, 1100)]
     native.image(KiB)
     server = configured(native, **dict.fromkeys(names, "source = disk\nread-only = on")).start()
-    listed = Client(native, server, export="gone").refused().split("choose from: ")[1].split()
+    *listed, code = Client(native, server, export="gone").refused().rpartition(": ")[2].split()
+    assert code == because("no-such-export")
     assert listed == [f"{name}," for name in names[:len(listed) - 1]] + ["..."]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import KiB, MiB, finish, pattern, start_write
+from harness import KiB, MiB, because, finish, pattern, start_write
 from harness.churn import Churn
 from harness.outage import DATA_PATHS, wait_for_paths
 from harness.relay import Relay
@@ -93,7 +93,7 @@ def test_a_target_that_leads_to_another_export_is_never_used(native):
     client = native.start_client(right, relay.target)
     load = Churn(client)
     relay.mend()
-    client.wait_for_log("different export")
+    client.wait_for_log(because("different-export"))
     load.wait_for_progress()
     assert load.stop() == native.read(*right.arguments)
     assert native.read(*wrong.arguments) == bytes(SIZE)

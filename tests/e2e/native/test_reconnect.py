@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import KiB, MiB, finish, nbd_error, pattern, start_write, wait_for
+from harness import KiB, MiB, because, finish, nbd_error, pattern, start_write, wait_for
 from harness.churn import Churn
 from harness.outage import DATA_PATHS, assert_fails_for_good, fake_a_reboot, state_files
 from harness.relay import Relay
@@ -36,7 +36,7 @@ def test_load_survives_either_side_being_stopped_past_the_heartbeat(native):
     for stopped, _ in stopped_and_watcher:
         stopped.pause()
     for _, watcher in stopped_and_watcher:
-        watcher.wait_for_log("no heartbeat")
+        watcher.wait_for_log(because("no-heartbeat"))
     for stopped, _ in stopped_and_watcher:
         stopped.resume()
     for load, image in zip(loads, images):
@@ -52,7 +52,7 @@ def test_io_fails_for_good_after_the_reconnect_timeout(native, data_path):
     with nbd_error("EIO"):
         disk.pwrite(DATA, 0)
     server.start()
-    assert_fails_for_good(client, disk, "reconnect time-out of 200")
+    assert_fails_for_good(client, disk, because("reconnect-timeout"), "200 ms")
 
 
 def test_setting_the_timeout_to_0_ends_an_outage_now(native, data_path):
@@ -67,7 +67,7 @@ def test_setting_the_timeout_to_0_ends_an_outage_now(native, data_path):
     with nbd_error("EIO"):
         finish((disk, waiting))
     assert client.status()["state"] == "failed"
-    assert_fails_for_good(client, disk, "reconnect time-out")
+    assert_fails_for_good(client, disk, because("reconnect-timeout"))
 
 
 def test_another_file_under_the_same_name_is_refused(native, data_path):
@@ -80,7 +80,7 @@ def test_another_file_under_the_same_name_is_refused(native, data_path):
     client.server.start()
     with nbd_error("EIO"):
         finish((disk, waiting))
-    assert_fails_for_good(client, disk, "different export")
+    assert_fails_for_good(client, disk, because("different-export"))
     assert native.read(image) == bytes(SIZE)
 
 
@@ -96,7 +96,7 @@ def test_a_writer_does_not_resume_on_a_new_file_with_the_old_id(native):
     client.server.refused()
     os.rename(f"{state}.kept", state)
     assert "new, empty file" in client.server.start().log
-    assert_fails_for_good(client, disk, "lease was lost")
+    assert_fails_for_good(client, disk, because("lease-lost"))
 
 
 def test_an_image_moves_with_its_id_and_state(native):
@@ -115,7 +115,7 @@ def test_memory_is_a_different_export_after_a_restart(native, data_path):
     disk = client.connect()
     client.server.stop()
     client.server.start()
-    assert_fails_for_good(client, disk, "different export", "memory")
+    assert_fails_for_good(client, disk, because("different-export"), "memory")
 
 
 def test_a_file_that_has_grown_is_the_same_export(native, data_path):
@@ -137,7 +137,7 @@ def test_a_file_that_shrank_during_an_outage_is_refused(native):
     client.server.kill()
     os.truncate(image, SIZE // 2)
     client.server.start()
-    assert_fails_for_good(client, disk, "shrunk")
+    assert_fails_for_good(client, disk, because("export-shrunk"))
 
 
 def test_missing_server_state_refuses_a_resume_but_not_a_fresh_start(native, data_path):
@@ -148,7 +148,7 @@ def test_missing_server_state_refuses_a_resume_but_not_a_fresh_start(native, dat
     for path in state_files(client.server):
         os.unlink(path)
     client.server.start()
-    assert_fails_for_good(client, disk, "state", "missing")
+    assert_fails_for_good(client, disk, because("stale-history"))
     assert client.start().connect().pread(len(DATA), 0) == DATA
 
 
@@ -160,7 +160,7 @@ def test_a_reboot_with_unflushed_writes_fails_io(native, data_path):
     client.server.start()
     with nbd_error("EIO"):
         load.wait_for_progress()
-    assert_fails_for_good(client, client.connect(), "host restarted", "flushed")
+    assert_fails_for_good(client, client.connect(), because("writes-lost"), "restart")
 
 
 def test_a_clean_stop_counts_as_a_flush(native, data_path):

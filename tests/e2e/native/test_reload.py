@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import MiB, assert_explains, pattern
+from harness import MiB, assert_explains, because, pattern
 from harness.programs import Client, Server
 
 
@@ -24,11 +24,12 @@ def exports_of(server):
     return {export["name"]: export for export in server.status()["exports"]}
 
 
-def wait_for_refusal(client, word):
+def wait_for_refusal(client, *codes):
     def is_refused():
         status = client.status()
-        return status["state"] == "reconnecting" and word in status["reason"]
-    client.wait_for(is_refused, f"a refusal with '{word}'")
+        return status["state"] == "reconnecting" and any(
+            because(code) in status["reason"] for code in codes)
+    client.wait_for(is_refused, f"a refusal with one of {codes}")
 
 
 def test_reloads_good_and_bad_leave_a_load_alone(native):
@@ -85,7 +86,7 @@ def test_a_rule_is_not_lifted_without_the_change_that_it_came_with(native, sourc
     server.start()
     configure(server, {"a": f"source = {source}"}, own if "no-auth" in own else f"{key}\n{own}")
     assert_explains(server.control("reload", check=False).stderr, "not reloaded", word, "restart")
-    assert "allow" in Client(native, server, export="a", key=native.key).refused()
+    assert because("no-such-export") in Client(native, server, export="a", key=native.key).refused()
 
 
 def test_an_export_that_was_added_stays_under_a_name_from_the_file(native):
@@ -115,14 +116,15 @@ def test_new_rules_bind_clients_that_are_connected(native):
 
     configure(server, {"a": source + "read-only = on"})
     server.control("reload")
-    wait_for_refusal(writer, "write")
+    wait_for_refusal(writer, "not-allowed")
     assert reader.status()["healthy"] and reader.status()["last_error"] is None
     assert exports_of(server)["a"]["read_only"]
     assert_explains(server.control("resize", "a", "2M", check=False).stderr, "read-only")
 
     configure(server, {"a": source + "allow = 192.0.2.0/24"})
     server.control("reload")
-    wait_for_refusal(reader, "allow")
+    # Once cut off, it is no longer told that the export exists.
+    wait_for_refusal(reader, "not-allowed", "no-such-export")
 
     configure(server, {"a": source})
     server.control("reload")
@@ -143,8 +145,8 @@ def test_a_key_that_is_withdrawn_or_changed_stops_working(native):
 
     native.write(native.key, f"{keys['tester']}leaked:{'3' * 64}\n".encode(), mode=0o600)
     assert_explains(server.control("reload").stderr, "gone", "rule")
-    wait_for_refusal(clients["gone"], "key")
-    wait_for_refusal(clients["leaked"], "key")
+    wait_for_refusal(clients["gone"], "key-rejected")
+    wait_for_refusal(clients["leaked"], "key-rejected")
     assert clients["tester"].status()["last_error"] is None
 
     native.os("unlink", native.key)

@@ -7,16 +7,10 @@ import time
 
 import pytest
 
-from harness import Client, KiB, MiB, assert_explains, pattern
+from harness import Client, KiB, MiB, assert_explains, because, pattern
 from harness.outage import assert_fails_for_good, state_files
 
 DATA = pattern(4 * KiB)
-
-
-def refusal(server, *arguments, **options):
-    result = server.control(*arguments, check=False, **options)
-    assert result.status == 1, repr(result)
-    return result.stderr
 
 
 def wait_for_health(server, is_healthy):
@@ -29,17 +23,17 @@ def test_a_deleted_source_is_served_reported_and_can_be_rescued(native):
     client = native.serve(image)
     server, disk = client.server, client.connect()
     os.replace(native.image(MiB, "other"), image)
-    assert_explains(refusal(server, "remove", "disk"), "deleted or replaced", "--force")
+    assert_explains(server.refusal("remove", "disk"), "deleted or replaced", "--force")
     reason = wait_for_health(server, False)
     assert_explains(reason, image, "deleted or replaced")
     assert reason in server.log
-    assert_explains(refusal(server, "status", safe_to_restart=True), "deleted")
+    assert_explains(server.refusal("status", safe_to_restart=True), "deleted")
 
     disk.pwrite(DATA, 0)
     client.stop()
     native.run(re.search("'(cp .*)'", reason)[1].replace("NEW-FILE", native.path("rescued")))
     assert native.read(native.path("rescued"), 0, len(DATA)) == DATA
-    assert_explains(refusal(server, "remove", "disk", force=True), "removed", "data is gone")
+    assert_explains(server.refusal("remove", "disk", force=True), "removed", "data is gone")
 
 
 def test_a_source_that_was_moved_is_noticed_without_any_client(native):
@@ -47,7 +41,7 @@ def test_a_source_that_was_moved_is_noticed_without_any_client(native):
     server = native.start_server(image, read_only=True)
     os.rename(image, moved)
     assert_explains(wait_for_health(server, False), image, moved)
-    assert_explains(refusal(server, "status", safe_to_restart=True), moved)
+    assert_explains(server.refusal("status", safe_to_restart=True), moved)
     os.rename(moved, image)
     wait_for_health(server, True)
     os.rename(image, moved)
@@ -59,7 +53,7 @@ def test_a_state_directory_that_has_gone_is_unhealthy_until_it_is_back(native):
     server, disk = client.server, client.connect()
     shutil.rmtree(server.options["state_dir"])
     assert_explains(wait_for_health(server, False), server.options["state_dir"])
-    assert_explains(refusal(server, "status", safe_to_restart=True), "state file")
+    assert_explains(server.refusal("status", safe_to_restart=True), "state file")
     disk.pwrite(DATA, 0)
     os.mkdir(server.options["state_dir"])
     wait_for_health(server, True)
@@ -80,7 +74,7 @@ def test_a_takeover_that_cannot_be_saved_does_not_disturb_the_holder(native):
 
     # Its lease is on record, so it needs no save to come back.
     holder.pause()
-    server.wait_for_log("no heartbeat")
+    server.wait_for_log(because("no-heartbeat"))
     holder.resume()
     assert disk.pread(len(DATA), 0) == DATA
 
@@ -90,7 +84,7 @@ def test_a_takeover_that_cannot_be_saved_does_not_disturb_the_holder(native):
     server.start()
     assert disk.pread(len(DATA), 0) == DATA
     rival.start()
-    assert_fails_for_good(holder, disk, "another writer")
+    assert_fails_for_good(holder, disk, because("lease-lost"))
 
 
 def test_a_takeover_that_is_refused_its_memory_gives_the_lease_back(native):

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from harness import Client, MiB, assert_explains, wait_for_explanation, wire
+from harness import Client, MiB, assert_explains, because, wait_for_explanation, wire
 from harness.rogue import CutOff, Rogue
 from harness.wiretap import TO_SERVER, Wiretap
 
@@ -29,7 +29,7 @@ def test_a_replayed_handshake_is_refused(native):
     while wire.kind_of(answer := replay.receive()) != wire.REFUSAL:
         assert wire.kind_of(answer) in (wire.HELLO, wire.TLS)
     replay.socket.close()
-    wait_for_explanation(server, "refused", "replayed")
+    wait_for_explanation(server, because("key-rejected"), "replayed")
     assert b"authentication failed" in answer and native.key.encode() not in answer
     assert server.log.count("has connected") == 1
 
@@ -58,12 +58,12 @@ def test_unfinished_handshakes_are_limited_in_number_and_time(native):
     assert silent.call() == ""
     for _ in range(HANDSHAKES_OF_HOST_MAX - 1):
         assert connect(server, "127.0.0.2").call() == ""
-    assert "limit of 128 unfinished handshakes from one host" in connect(server, "127.0.0.2").call()
+    assert_explains(connect(server, "127.0.0.2").call(), because("server-busy"), 128, "one host")
     assert "memory" in server.list().stdout
 
     for _ in range(HANDSHAKES_OF_HOST_MAX):
         connect(server, "127.0.0.3").call()
-    assert_explains(server.list(check=False).stderr, "limit of 256 unfinished handshakes")
+    assert_explains(server.list(check=False).stderr, because("server-busy"), 256)
     disk.pwrite(b"still served", 0)
 
     assert silent.rest() == b""
@@ -81,13 +81,14 @@ def test_an_oversized_message_ends_the_connection(native):
     server.wait_for_log("a message of 4294967295 bytes")
 
 
-@pytest.mark.parametrize("limit, flag", [({"max_clients": 1}, "--max-clients"),
-                                         ({"max_buffers": "900K"}, "--max-buffers")])
-def test_the_client_too_many_is_refused(native, limit, flag):
+@pytest.mark.parametrize("limit, code, flag", [
+    ({"max_clients": 1}, "too-many-clients", "--max-clients"),
+    ({"max_buffers": "900K"}, "no-server-memory", "--max-buffers")])
+def test_the_client_too_many_is_refused(native, limit, code, flag):
     server = native.start_server("memory:1M", **limit)
     first = native.start_client(server, queues=1)
-    assert_explains(Client(native, server, read_only=True).refused(), flag)
-    wait_for_explanation(server, "refused", flag)
+    assert_explains(Client(native, server, read_only=True).refused(), because(code), flag)
+    wait_for_explanation(server, because(code), flag)
     assert first.connect().pread(MiB, 0) == bytes(MiB)
     assert "reconnect" not in first.log
 

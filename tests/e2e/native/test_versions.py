@@ -3,7 +3,7 @@
 import socket
 import struct
 
-from harness import Client, MiB, assert_explains
+from harness import Client, MiB, assert_explains, because
 
 # See docs/protocol-tcp.md and docs/protocol.md.
 PREAMBLE = b"rdma-nbd" + struct.pack(">I", 1)
@@ -21,7 +21,7 @@ def test_the_server_names_both(native):
             peer.sendall(HELLO_OF_VERSION_7)
             _, length = struct.unpack(">II12x", answers.read(20))
             refusal = answers.read(length)[16:].rstrip(b"\0").decode()
-    assert_explains(refusal, "version 7", "version 1")
+    assert_explains(refusal, because("version-mismatch"), "version 7", "version 1")
     assert native.start_client(server).connect().get_size() == MiB
 
 
@@ -36,4 +36,4 @@ def test_the_client_names_both(native):
             assert peer.recv(len(HELLO_OF_VERSION_7), socket.MSG_WAITALL)
             peer.sendall(HELLO_OF_VERSION_7)
             assert client.wait() == 1
-    assert_explains(client.log, "version 7", "version 1")
+    assert_explains(client.log, because("version-mismatch"), "version 7", "version 1")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Client, KiB, MiB, Server, assert_explains, pattern
+from harness import Client, KiB, MiB, Server, assert_explains, because, pattern
 from harness.outage import assert_fails_for_good, state_files, wait_for_paths
 from harness.relay import Relay
 
@@ -39,7 +39,7 @@ def test_targets_on_two_disks_fail_the_start_whichever_answers_first(native, ide
     relay.mend()
     client.wait_for(lambda: not client.running or native.exists(client.socket), "the verdict")
     assert not client.running and client.wait() == 1
-    assert_explains(client.log, word, relay.target, watched.target)
+    assert_explains(client.log, because("targets-differ"), word, relay.target, watched.target)
     assert [state_of(server)["epoch"] for server in (slow, quick)] == [0, 0]
 
 
@@ -88,9 +88,9 @@ def test_no_client_resumes_on_the_copy_that_was_left_behind(native, has_moved_on
             elsewhere.stop()
         assert state_of(old)["branches"][-1]["serial"] > state_of(new)["branches"][-1]["serial"]
     old.start()
-    assert_fails_for_good(clients[0], disks[0], "stale copy")
+    assert_fails_for_good(clients[0], disks[0], because("stale-history"))
     clients[1].wait_for_log("I/O fails from now on")
-    assert_explains(clients[1].status()["reason"], "stale copy")
+    assert_explains(clients[1].status()["reason"], because("stale-history"))
     clients[1].stop(status=1)
     assert native.read(native.path("old"), 0, len(OLD)) == OLD
 
@@ -116,7 +116,7 @@ def test_no_writer_resumes_on_state_that_was_copied_from_the_running_server(nati
     getattr(server, end)()
     copy_state(native.path("backup"), server.options["state_dir"])
     server.start()
-    assert_fails_for_good(client, disk, "restored")
+    assert_fails_for_good(client, disk, because("stale-history"))
 
 
 def test_a_start_that_admits_no_writer_takes_no_place_in_the_history(native):
