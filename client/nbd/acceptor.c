@@ -12,7 +12,6 @@ enum {
 };
 
 #define HANDSHAKE_TIMEOUT (60 * SECOND)
-#define ACCEPT_RETRY_DELAY (100 * MILLISECOND)
 
 /* A connection whose handshake is unfinished. */
 struct pending_conn {
@@ -124,8 +123,9 @@ static void on_handshake_timeout(struct timer *timer)
 		     "it took over a minute; check that it speaks NBD");
 }
 
-static void pending_start(struct nbd_acceptor *acceptor, int fd)
+static void on_accepted(struct accept_watch *watch, int fd, const struct sockaddr_storage *peer)
 {
+	struct nbd_acceptor *acceptor = container_of(watch, struct nbd_acceptor, watch);
 	struct pending_conn *pending = allocate(sizeof(*pending));
 
 	if (acceptor->pending_count == PENDING_CONNS_MAX)
@@ -144,57 +144,25 @@ static void pending_start(struct nbd_acceptor *acceptor, int fd)
 	watch_start(&pending->watch, acceptor->loop, fd, POLLIN | POLLOUT);
 }
 
-static void accept_some(struct nbd_acceptor *acceptor)
-{
-	for (int step = 0; step < STEPS_PER_TURN; step++) {
-		int fd = accept4(acceptor->socket.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-
-		if (fd >= 0) {
-			pending_start(acceptor, fd);
-		} else if (errno == EAGAIN) {
-			return;
-		} else if (errno != ECONNABORTED) {
-			log_limited(LOG_LEVEL_WARNING,
-				    "cannot accept an NBD client: %s; check 'ulimit -n'",
-				    strerror(errno));
-			timer_start(&acceptor->accept_timer, acceptor->loop, ACCEPT_RETRY_DELAY);
-			return;
-		}
-	}
-	timer_start(&acceptor->accept_timer, acceptor->loop, 0);
-}
-
-static void on_socket_ready(struct watch *watch, unsigned events)
-{
-	accept_some(container_of(watch, struct nbd_acceptor, watch));
-}
-
-static void on_accept_timer(struct timer *timer)
-{
-	accept_some(container_of(timer, struct nbd_acceptor, accept_timer));
-}
-
 int nbd_acceptor_open(struct nbd_acceptor *acceptor, const struct nbd_socket_settings *settings,
 		      struct error *error)
 {
 	list_init(&acceptor->pending_conns);
 	acceptor->socket.fd = -1;
-	acceptor->watch.ready = on_socket_ready;
-	acceptor->accept_timer.expired = on_accept_timer;
+	acceptor->watch = (struct accept_watch){.accepted = on_accepted, .what = "an NBD client"};
 	if (settings == NULL)
 		return 0;
 
 	int err = nbd_socket_open(&acceptor->socket, settings, error);
 
 	if (err == 0)
-		watch_start(&acceptor->watch, acceptor->loop, acceptor->socket.fd, POLLIN);
+		accept_watch_start(&acceptor->watch, acceptor->loop, acceptor->socket.fd);
 	return err;
 }
 
 void nbd_acceptor_close(struct nbd_acceptor *acceptor)
 {
-	watch_stop(&acceptor->watch);
-	timer_stop(&acceptor->accept_timer);
+	accept_watch_stop(&acceptor->watch);
 	unix_socket_close(&acceptor->socket);
 	list_for_each(pending, &acceptor->pending_conns, struct pending_conn, node)
 		pending_drop(pending, NULL);

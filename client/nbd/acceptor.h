@@ -3,6 +3,7 @@
 
 #include "client/nbd/protocol.h"
 #include "client/nbd/socket.h"
+#include "common/loop/accept.h"
 
 struct nbd_acceptor {
 	/* Set by the owner. admit() takes over the descriptor. */
@@ -13,8 +14,7 @@ struct nbd_acceptor {
 		      const struct nbd_negotiated *negotiated);
 
 	struct unix_socket socket;
-	struct watch watch;
-	struct timer accept_timer;
+	struct accept_watch watch;
 	struct list pending_conns; /* oldest first */
 	unsigned pending_count;
 };

@@ -1,7 +1,6 @@
 /* Key files on disk: where the default one is, and how one is read and made. */
 #include <fcntl.h>
 #include <libgen.h>
-#include <limits.h>
 #include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +8,7 @@
 #include <unistd.h>
 
 #include "common/auth/keyring.h"
+#include "common/base/file.h"
 #include "common/base/host.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
@@ -18,10 +18,6 @@
 
 enum {
 	NEW_KEY_BYTES = 32
-};
-
-struct path {
-	char text[PATH_MAX];
 };
 
 static const char *absolute_variable(const char *name)
@@ -39,7 +35,7 @@ static const char *home_directory(void)
 	return user != NULL ? user->pw_dir : home;
 }
 
-static int default_path(struct path *path, struct error *error)
+static int default_path(struct file_path *path, struct error *error)
 {
 	const char *directory = geteuid() == 0 ? "/etc" : absolute_variable("XDG_CONFIG_HOME");
 
@@ -54,16 +50,6 @@ static int default_path(struct path *path, struct error *error)
 				 "give --key FILE");
 	text_format(path->text, sizeof(path->text), "%s/.config/" DEFAULT_FILE, directory);
 	return 0;
-}
-
-/* Links are left as they are, so that messages show the name that the user knows. */
-static void absolute_path(const char *given, struct path *path)
-{
-	if (given[0] != '/' && getcwd(path->text, sizeof(path->text)) != NULL)
-		text_append(path->text, sizeof(path->text), "%s%s", path->text[1] ? "/" : "",
-			    given);
-	else
-		text_copy(path->text, sizeof(path->text), given);
 }
 
 static int write_new_key(int fd, const char *identity)
@@ -87,23 +73,10 @@ static int write_new_key(int fd, const char *identity)
 	return fchmod(fd, S_IRUSR | S_IWUSR) < 0 || fsync(fd) < 0 ? -errno : 0;
 }
 
-static int sync_directory_of(const char *file)
-{
-	struct path copy;
-
-	text_copy(copy.text, sizeof(copy.text), file);
-
-	int fd = open(dirname(copy.text), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	int code = fd < 0 || fsync(fd) < 0 ? -errno : 0;
-
-	fd_close(&fd);
-	return code;
-}
-
 /* Unlike rename(), link() never replaces a file: of two racing servers, one wins. */
 static int publish_new_key(const char *path, const char *identity)
 {
-	struct path draft;
+	struct file_path draft;
 
 	text_format(draft.text, sizeof(draft.text), "%s.XXXXXX", path);
 
@@ -118,7 +91,7 @@ static int publish_new_key(const char *path, const char *identity)
 		code = -errno;
 	unlink(draft.text);
 	fd_close(&fd);
-	return code < 0 ? code : sync_directory_of(path);
+	return code < 0 ? code : file_sync_directory(path);
 }
 
 int key_file_create(const char *path, const char *identity, struct error *error)
@@ -140,9 +113,9 @@ int key_file_create(const char *path, const char *identity, struct error *error)
 	return 0;
 }
 
-static int create_default(const struct path *path, struct error *error)
+static int create_default(const struct file_path *path, struct error *error)
 {
-	struct path directory = *path;
+	struct file_path directory = *path;
 	int code = host_make_directory(dirname(directory.text), error);
 
 	if (code == 0)
@@ -233,19 +206,14 @@ static int read_keyring(const char *path, struct keyring **keyring, struct error
 
 int keyring_load(const char *path, bool may_create, struct keyring **keyring, struct error *error)
 {
-	struct path found;
-
-	if (path != NULL) {
-		absolute_path(path, &found);
-		return read_keyring(found.text, keyring, error);
-	}
-
-	int code = default_path(&found, error);
+	struct file_path found;
+	int code = path != NULL ? file_absolute_path(path, &found, error)
+				: default_path(&found, error);
 
 	if (code < 0)
 		return code;
 	code = read_keyring(found.text, keyring, error);
-	if (code != -ENOENT || !may_create)
+	if (code != -ENOENT || path != NULL || !may_create)
 		return code;
 	code = create_default(&found, error);
 	return code < 0 ? code : read_keyring(found.text, keyring, error);

@@ -21,50 +21,6 @@ void log_set_threshold(enum log_level level)
 	threshold = level;
 }
 
-/* The length of the printable UTF-8 character at `text`, or 0. */
-static size_t printable_length(const unsigned char *text)
-{
-	static const uint32_t lowest[] = {[2] = 0xa0, [3] = 0x800, [4] = 0x10000};
-
-	if (text[0] < 0x80)
-		return text[0] >= ' ' && text[0] != 0x7f;
-	if (text[0] < 0xc0 || text[0] >= 0xf8)
-		return 0;
-
-	size_t length = 2 + (text[0] >= 0xe0) + (text[0] >= 0xf0);
-	uint32_t code = text[0] & (0x7fU >> length);
-
-	for (size_t i = 1; i < length; i++) {
-		if ((text[i] & 0xc0) != 0x80)
-			return 0;
-		code = code << 6 | (text[i] & 0x3f);
-	}
-	bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
-
-	return code >= lowest[length] && code <= 0x10ffff && !is_surrogate ? length : 0;
-}
-
-void text_escape(char *to, size_t size, const char *from)
-{
-	const unsigned char *next = (const unsigned char *)from;
-	size_t used = 0;
-
-	while (*next != '\0') {
-		size_t length = printable_length(next);
-		size_t needed = length > 0 ? length : strlen("\\xNN");
-
-		if (used + needed >= size)
-			break;
-		if (length > 0)
-			memcpy(to + used, next, length);
-		else
-			text_format(to + used, size - used, "\\x%02x", *next);
-		used += needed;
-		next += max_u64(length, 1);
-	}
-	to[used] = '\0';
-}
-
 static void remember_problem(const char *line)
 {
 	pthread_mutex_lock(&problem_lock);

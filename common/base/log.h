@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/error.h"
+#include "common/base/escape.h"
 
 enum log_level {
 	LOG_LEVEL_INFO,
@@ -57,6 +58,3 @@ bool log_limit_admits(struct log_limit *limit);
 		if (log_limit_admits(&limit_))                                                     \
 			log_line(level, __VA_ARGS__);                                              \
 	} while (0)
-
-/* Copies text, writing control characters and bytes that are not UTF-8 as \xNN. */
-void text_escape(char *to, size_t size, const char *from);

@@ -9,6 +9,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "common/base/file.h"
 #include "common/base/host.h"
 
 enum {
@@ -30,15 +31,6 @@ static int explain(const struct disk_state_file *file, int code, const char *ver
 	return error_set(error, code,
 			 "cannot %s the state file %s: %s; fix that, or choose another --state-dir",
 			 verb, file->path, strerror(-code));
-}
-
-static int sync_directory(const char *path)
-{
-	int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	int err = fd >= 0 && fsync(fd) == 0 ? 0 : -errno;
-
-	fd_close(&fd);
-	return err;
 }
 
 static int write_locked(int fd, const char *text)
@@ -68,7 +60,7 @@ static int save_file(struct state_file *base, const char *text, struct error *er
 	}
 	close(file->fd);
 	file->fd = fd;
-	err = sync_directory(file->directory->path);
+	err = file_sync_directory(file->path);
 	return err < 0 ? explain(file, err, "sync", error) : 0;
 }
 
@@ -167,13 +159,14 @@ int state_directory_init(struct state_directory *directory, const char *path, st
 {
 	const char *state_home = getenv("XDG_STATE_HOME");
 	const char *home = getenv("HOME");
-	char working[PATH_MAX];
+	struct file_path given;
+	int err = path != NULL ? file_absolute_path(path, &given, error) : 0;
 
 	directory->state_store.open = open_file;
-	if (path != NULL && path[0] != '/' && getcwd(working, sizeof(working)) != NULL)
-		text_format(directory->path, sizeof(directory->path), "%s/%s", working, path);
-	else if (path != NULL)
-		text_copy(directory->path, sizeof(directory->path), path);
+	if (err < 0)
+		return err;
+	if (path != NULL)
+		text_copy(directory->path, sizeof(directory->path), given.text);
 	else if (geteuid() == 0)
 		text_copy(directory->path, sizeof(directory->path), "/var/lib/rdma-nbd");
 	else if (state_home != NULL && state_home[0] == '/')

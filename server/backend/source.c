@@ -11,6 +11,7 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include "common/base/file.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "server/backend/file_backend.h"
@@ -113,17 +114,14 @@ static int open_existing(struct file_backend *file, int path_fd, struct error *e
 	return source_lock(file, error);
 }
 
-static int sync_directory_of(const char *path)
+static int sync_new_file(const struct file_backend *file)
 {
-	char copy[PATH_MAX];
+	if (fsync(file->fd) != 0)
+		return -errno;
 
-	text_copy(copy, sizeof(copy), path);
+	int err = file_sync_directory(file->name);
 
-	int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	int err = errno_unless(fd >= 0 && (fsync(fd) == 0 || errno == EINVAL));
-
-	fd_close(&fd);
-	return err;
+	return err == -EINVAL ? 0 : err; /* some file systems cannot sync a directory */
 }
 
 static int refuse_read_only_creation(struct error *error)
@@ -162,7 +160,7 @@ static int create(struct file_backend *file, uint64_t size, struct error *error)
 				 "it cannot be given a size of %s: %s; choose one that its file "
 				 "system allows (on hugetlbfs, whole huge pages)",
 				 size_text(size).text, strerror(errno));
-	err = fsync(file->fd) == 0 ? sync_directory_of(file->name) : -errno;
+	err = sync_new_file(file);
 	if (err < 0)
 		return error_set(error, err,
 				 "the new file cannot be synced: %s; check its directory and disk",

@@ -1,9 +1,9 @@
 #include "common/cli/config/apply.h"
 
 #include <ctype.h>
-#include <limits.h>
 #include <string.h>
-#include <unistd.h>
+
+#include "common/base/file.h"
 
 int command_words_find(const struct command_words *words, const char *name)
 {
@@ -23,17 +23,11 @@ int command_words_find(const struct command_words *words, const char *name)
 int config_absolute_path(struct config_files *files, const char *path, const char **absolute,
 			 struct error *error)
 {
-	char directory[PATH_MAX] = "";
+	struct file_path found;
+	int err = file_absolute_path(path, &found, error);
 
-	*absolute = path;
-	if (path[0] == '/')
-		return 0;
-	if (getcwd(directory, sizeof(directory)) == NULL)
-		return error_set(error, -errno,
-				 "cannot name the current directory: %s; give the whole path of %s",
-				 strerror(errno), path);
-	*absolute = config_files_format(files, "%s/%s", directory, path);
-	return 0;
+	*absolute = err == 0 ? config_files_format(files, "%s", found.text) : path;
+	return err;
 }
 
 static const struct option_spec *find_spec(const struct option_group *groups, const char *name)

@@ -9,7 +9,6 @@
 
 /* For the caller to send its request, and again to read the reply. */
 #define TRANSFER_TIMEOUT (2 * SECOND)
-#define ACCEPT_RETRY_DELAY (100 * MILLISECOND)
 /* For the kernel to close the socket of a program that has just been killed. */
 #define HANDOVER_TIME SECOND
 
@@ -50,7 +49,7 @@ static void call_end(struct control_call *call)
 	struct control *control = call->control;
 
 	if (control->call_count == CONTROL_CALLS_MAX)
-		timer_start(&control->accept_timer, control->main_loop, 0);
+		accept_watch_start(&control->watch, control->main_loop, control->socket.fd);
 	call_free(call);
 }
 
@@ -198,8 +197,9 @@ static void on_deadline(struct timer *timer)
 	call_end(container_of(timer, struct control_call, deadline));
 }
 
-static void call_start(struct control *control, int fd)
+static void on_accepted(struct accept_watch *watch, int fd, const struct sockaddr_storage *peer)
 {
+	struct control *control = container_of(watch, struct control, watch);
 	struct control_call *call = allocate(sizeof(*call));
 
 	call->control = control;
@@ -207,35 +207,10 @@ static void call_start(struct control *control, int fd)
 	call->watch.ready = on_call_ready;
 	call->deadline.expired = on_deadline;
 	list_append(&control->calls, &call->node);
-	control->call_count++;
+	if (++control->call_count == CONTROL_CALLS_MAX)
+		accept_watch_stop(watch);
 	timer_start(&call->deadline, control->main_loop, TRANSFER_TIMEOUT);
 	watch_start(&call->watch, control->main_loop, fd, POLLIN);
-}
-
-/* Callers past the limit wait in the kernel's backlog. */
-static void accept_calls(struct timer *timer)
-{
-	struct control *control = container_of(timer, struct control, accept_timer);
-
-	while (control->call_count < CONTROL_CALLS_MAX) {
-		int fd = accept4(control->socket.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-
-		if (fd < 0 && errno != EAGAIN) {
-			log_limited(
-				LOG_LEVEL_WARNING,
-				"cannot take a call on the control socket: %s; check 'ulimit -n'",
-				strerror(errno));
-			timer_start(timer, control->main_loop, ACCEPT_RETRY_DELAY);
-		}
-		if (fd < 0)
-			return;
-		call_start(control, fd);
-	}
-}
-
-static void on_socket_ready(struct watch *watch, unsigned events)
-{
-	accept_calls(&container_of(watch, struct control, watch)->accept_timer);
 }
 
 int control_open(struct control *control, struct loop *main_loop, const char *path,
@@ -253,10 +228,10 @@ int control_open(struct control *control, struct loop *main_loop, const char *pa
 	control->main_loop = main_loop;
 	control->handlers = handlers;
 	control->context = context;
-	control->watch.ready = on_socket_ready;
-	control->accept_timer.expired = accept_calls;
+	control->watch.accepted = on_accepted;
+	control->watch.what = "a connection to the control socket";
 	list_init(&control->calls);
-	watch_start(&control->watch, main_loop, control->socket.fd, POLLIN);
+	accept_watch_start(&control->watch, main_loop, control->socket.fd);
 	return 0;
 }
 
@@ -266,8 +241,7 @@ void control_close(struct control *control)
 		return;
 	list_for_each(call, &control->calls, struct control_call, node)
 		call_free(call);
-	timer_stop(&control->accept_timer);
-	watch_stop(&control->watch);
+	accept_watch_stop(&control->watch);
 	unix_socket_close(&control->socket);
 	control->main_loop = NULL;
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/base/unix_socket.h"
-#include "common/loop/loop.h"
+#include "common/loop/accept.h"
 #include "common/state/state_json.h"
 
 enum {
@@ -28,8 +28,7 @@ struct control {
 	const struct control_handler *handlers;
 	void *context;
 	struct unix_socket socket;
-	struct watch watch;
-	struct timer accept_timer;
+	struct accept_watch watch;
 	struct list calls;
 	unsigned call_count;
 };

@@ -4,13 +4,12 @@
 
 #include "common/base/log.h"
 #include "common/link/tcp/tcp.h"
+#include "common/loop/accept.h"
 
 #define PRIVATE_DATA_TIME_LIMIT (5 * SECOND)
-#define ACCEPT_PAUSE (100 * MILLISECOND)
 
 enum {
-	CALLERS_MAX = 128,
-	ACCEPTS_PER_TURN = 16,
+	CALLERS_MAX = 128
 };
 
 struct tcp_listener {
@@ -19,8 +18,7 @@ struct tcp_listener {
 	link_request_fn *requested;
 	void *context;
 	int fd;
-	struct watch watch;
-	struct timer resume_timer;
+	struct accept_watch watch;
 	struct list callers; /* oldest first */
 	unsigned caller_count;
 };
@@ -91,9 +89,10 @@ static void on_caller_late(struct timer *timer)
 		       "socket of rdma-nbd-client instead");
 }
 
-static void caller_create(struct tcp_listener *listener, int fd,
-			  const struct sockaddr_storage *peer)
+static void on_accepted(struct accept_watch *watch, int fd, const struct sockaddr_storage *peer)
 {
+	struct tcp_listener *listener = container_of(watch, struct tcp_listener, watch);
+
 	/* Dropping the newest would let idle connections lock everybody out. */
 	if (listener->caller_count == CALLERS_MAX)
 		caller_dismiss(list_first(&listener->callers, struct caller, node),
@@ -114,50 +113,13 @@ static void caller_create(struct tcp_listener *listener, int fd,
 	timer_start(&caller->timer, listener->main_loop, PRIVATE_DATA_TIME_LIMIT);
 }
 
-/* Connections left in the backlog raise no further event, so the timer comes back for them. */
-static void accept_some(struct tcp_listener *listener)
-{
-	for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
-		struct sockaddr_storage peer = {0};
-		socklen_t size = sizeof(peer);
-		int fd = accept4(listener->fd, (struct sockaddr *)&peer, &size,
-				 SOCK_NONBLOCK | SOCK_CLOEXEC);
-		int err = fd < 0 ? -errno : 0;
-
-		if (err == -EAGAIN)
-			return;
-		if (err == 0) {
-			caller_create(listener, fd, &peer);
-		} else if (err != -ECONNABORTED) {
-			log_limited(LOG_LEVEL_WARNING,
-				    "cannot accept TCP connections for now: %s; check 'ulimit -n' "
-				    "and free memory",
-				    strerror(-err));
-			timer_start(&listener->resume_timer, listener->main_loop, ACCEPT_PAUSE);
-			return;
-		}
-	}
-	timer_start(&listener->resume_timer, listener->main_loop, 0);
-}
-
-static void on_listener_ready(struct watch *watch, unsigned events)
-{
-	accept_some(container_of(watch, struct tcp_listener, watch));
-}
-
-static void on_resume(struct timer *timer)
-{
-	accept_some(container_of(timer, struct tcp_listener, resume_timer));
-}
-
 static void listener_destroy(struct link_listener *base, struct wait_group *group)
 {
 	struct tcp_listener *listener = container_of(base, struct tcp_listener, listener);
 
 	list_for_each(caller, &listener->callers, struct caller, node)
 		caller_destroy(caller);
-	timer_stop(&listener->resume_timer);
-	watch_stop(&listener->watch);
+	accept_watch_stop(&listener->watch);
 	/* Frees the port now: io_uring holds on to the socket until the loop's next turn. */
 	shutdown(listener->fd, SHUT_RDWR);
 	fd_close(&listener->fd);
@@ -217,11 +179,10 @@ int tcp_listen(struct loop *main_loop, const struct sockaddr_storage *socket,
 		.requested = requested,
 		.context = context,
 		.fd = fd,
-		.watch.ready = on_listener_ready,
-		.resume_timer.expired = on_resume,
+		.watch = {.accepted = on_accepted, .what = "a TCP connection"},
 	};
 	list_init(&tcp->callers);
-	watch_start(&tcp->watch, main_loop, fd, POLLIN);
+	accept_watch_start(&tcp->watch, main_loop, fd);
 	*listener = &tcp->listener;
 	return 0;
 }
