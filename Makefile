@@ -9,7 +9,7 @@ LIBRARIES := libibverbs librdmacm liburing libssl libcrypto json-c inih libnl-ge
 
 WARNINGS := -Wall -Wextra -Wno-unused-parameter -Wshadow -Wformat=2 -Wundef -Wvla \
 	-Wstrict-prototypes -Wmissing-prototypes -Wwrite-strings -Wimplicit-fallthrough
-HARDENING := -fstack-protector-strong -fstack-clash-protection -fPIE \
+HARDENING := -fstack-protector-strong -fstack-clash-protection \
 	$(if $(VARIANT),,$(if $(filter-out -O0,$(filter -O%,$(CFLAGS))),-U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2))
 SANITIZE_asan := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZE_tsan := -fsanitize=thread
@@ -17,8 +17,8 @@ SANITIZE_tsan := -fsanitize=thread
 ALL_CPPFLAGS := -I. -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -DVERSION='"$(VERSION)"' \
 	-DVERBS_VERSION='"$(shell $(PKG_CONFIG) --modversion libibverbs 2>/dev/null)"' \
 	$(shell $(PKG_CONFIG) --cflags $(LIBRARIES) 2>/dev/null) $(CPPFLAGS)
-ALL_CFLAGS := -std=gnu11 -pthread -fno-strict-aliasing $(WARNINGS) $(HARDENING) \
-	$(SANITIZE_$(VARIANT)) $(CFLAGS)
+ALL_CFLAGS := -std=gnu11 -pthread -fno-strict-aliasing -fPIC -fvisibility=hidden $(WARNINGS) \
+	$(HARDENING) $(SANITIZE_$(VARIANT)) $(CFLAGS)
 ALL_LDFLAGS := -pie -Wl,-z,relro,-z,now,-z,noexecstack,--as-needed $(LDFLAGS)
 ALL_LDLIBS := $(shell $(PKG_CONFIG) --libs $(LIBRARIES) 2>/dev/null) $(LDLIBS)
 
@@ -39,7 +39,7 @@ all: $(ARCHIVES) $(PROGRAMS)
 libraries:
 	@PKG_CONFIG='$(PKG_CONFIG)' tools/setup --require $(LIBRARIES)
 
-$(BUILD)/obj/%.o: %.c | libraries
+$(BUILD)/obj/%.o: %.c Makefile | libraries
 	@mkdir -p $(@D)
 	$(CC) $(ALL_CPPFLAGS) $(ALL_CFLAGS) -MMD -MP -c -o $@ $<
 

@@ -3,7 +3,7 @@
 
 #include "client/settings.h"
 #include "client/shield.h"
-#include "common/loop/threads.h"
+#include "common/loop/workers.h"
 
 enum {
 	CLIENT_POOL_BYTES_DEFAULT = 8 << 20

@@ -1,4 +1,5 @@
 #include "client/cmd/commands.h"
+#include "common/cli/program.h"
 
 int main(int argc, char **argv)
 {
@@ -10,5 +11,6 @@ int main(int argc, char **argv)
 		&doctor_command,        NULL,
 	};
 
+	program_init();
 	return commands_run("Use a disk that rdma-nbd-server exports.", commands, argc, argv);
 }

@@ -56,7 +56,7 @@ struct disk_op {
 
 	/* For the disk's own use, so that it need not allocate. */
 	struct list node;
-	uint64_t scratch[16];
+	uint64_t scratch[17];
 };
 
 struct disk {

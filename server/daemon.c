@@ -5,6 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
+#include "common/cli/log_output.h"
 #include "server/admin/absent.h"
 #include "server/admin/admin.h"
 #include "server/export/image_note.h"

@@ -1,7 +1,7 @@
 /* The server as a process: it puts `struct server` on real threads, backends and listeners. */
 #pragma once
 
-#include "common/loop/threads.h"
+#include "common/loop/workers.h"
 #include "server/config.h"
 
 enum {

@@ -1,3 +1,4 @@
+#include "common/cli/program.h"
 #include "server/cmd/commands.h"
 
 int main(int argc, char **argv)
@@ -8,5 +9,6 @@ int main(int argc, char **argv)
 		&reload_command, &keygen_command, &doctor_command,        NULL,
 	};
 
+	program_init();
 	return commands_run("Export files and block devices over RDMA.", commands, argc, argv);
 }

@@ -4,7 +4,7 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/loop/threads.h"
+#include "common/loop/workers.h"
 
 enum {
 	CLIENTS_MAX = 4096

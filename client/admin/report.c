@@ -1,5 +1,5 @@
 /* The client's status report. Its fields are a public interface: see docs/status.md. */
-#include "common/cli/status/report.h"
+#include "common/report.h"
 
 #include "client/admin/admin.h"
 

@@ -6,6 +6,7 @@
 #include "client/device/attachment.h"
 #include "client/device/environment.h"
 #include "common/base/log.h"
+#include "common/cli/log_output.h"
 
 enum frontend_choice {
 	FRONTEND_NBD,

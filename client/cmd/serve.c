@@ -10,7 +10,7 @@
 #include "client/nbd/listener.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/cli/status/report.h"
+#include "common/report.h"
 
 #define MODE_DEFAULT ((mode_t)-1)
 #define GROUP_DEFAULT ((gid_t)-1)

@@ -8,8 +8,9 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/cli/status/report.h"
+#include "common/cli/log_output.h"
 #include "common/link/rdma/abandoned.h"
+#include "common/report.h"
 
 #define USER_CHECK_INTERVAL (500 * MILLISECOND)
 /* In a forced detach, the time that a healthy server gets to flush and free the lease. */

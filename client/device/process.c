@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
+#include "common/cli/log_output.h"
 #include "common/cli/options.h"
 
 /* Holds "PLATE_FD CARRIED_FD DEVICE". Programs of different versions must agree on it. */

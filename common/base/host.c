@@ -29,8 +29,8 @@ struct id id_of_text(const char *facts)
 	uint8_t digest[SHA256_DIGEST_LENGTH];
 	struct id id;
 
-	if (SHA256((const uint8_t *)facts, strlen(facts), digest) == NULL)
-		log_fatal("OpenSSL has no SHA-256; check its configuration");
+	while (SHA256((const uint8_t *)facts, strlen(facts), digest) == NULL)
+		log_fatal_or_pause("OpenSSL has no SHA-256; check its configuration");
 	memcpy(id.bytes, digest, sizeof(id.bytes));
 	return id;
 }
@@ -107,10 +107,8 @@ uint64_t host_memlock_limit(void)
 	struct rlimit limit = {0};
 
 	getrlimit(RLIMIT_MEMLOCK, &limit);
-	limit.rlim_cur = limit.rlim_max;
-	setrlimit(RLIMIT_MEMLOCK, &limit);
-	return limit.rlim_max == RLIM_INFINITY || may_lock_any_amount() ? UINT64_MAX
-									: limit.rlim_max;
+	return limit.rlim_cur == RLIM_INFINITY || may_lock_any_amount() ? UINT64_MAX
+									: limit.rlim_cur;
 }
 
 uint64_t host_pinnable_bytes(void)
@@ -118,6 +116,17 @@ uint64_t host_pinnable_bytes(void)
 	uint64_t limit = host_memlock_limit();
 
 	return limit == UINT64_MAX ? limit : limit - min_u64(limit, MEMLOCK_RESERVE_BYTES);
+}
+
+uint64_t host_pinned_bytes(void)
+{
+	char text[4096] = "";
+
+	host_read_text("/proc/self/status", text, sizeof(text));
+
+	const char *line = strstr(text, "\nVmPin:");
+
+	return line != NULL ? strtoull(line + strlen("\nVmPin:"), NULL, 10) * KIB : 0;
 }
 
 int host_read_text(const char *path, char *text, size_t size)

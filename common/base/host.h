@@ -26,7 +26,7 @@ int host_boot_id(struct id *id, struct error *error);
 
 unsigned host_cpu_count(void);
 
-/* Raises the soft limit to the hard one. Gives the bytes that may be pinned, or UINT64_MAX. */
+/* The bytes that may be pinned, or UINT64_MAX. */
 uint64_t host_memlock_limit(void);
 
 /* Left over for what a driver pins for the device itself, and for short-lived trials. */
@@ -34,6 +34,9 @@ uint64_t host_memlock_limit(void);
 
 /* The limit less that reserve: what our buffers and queues may take. */
 uint64_t host_pinnable_bytes(void);
+
+/* What this process has pinned, by the kernel's count, which includes the drivers' queues. */
+uint64_t host_pinned_bytes(void);
 
 /* The next step for every message about that limit. */
 #define MEMLOCK_ADVICE                                                                             \

@@ -1,59 +1,59 @@
 #include "common/base/log.h"
 
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-
-#include "common/base/log_output.h"
+#include <unistd.h>
 
 enum {
 	QUOTA_LINES = 20,
 	QUOTA_SECONDS = 10,
+	PAUSE_US = 100000,
 };
 
-static enum log_level threshold;
-static pthread_mutex_t problem_lock = PTHREAD_MUTEX_INITIALIZER;
-static char last_problem[LOG_LINE_BYTES];
+static const struct log_sink *default_sink;
+static _Thread_local const struct log_sink *thread_sink;
 
-void log_set_threshold(enum log_level level)
+void log_set_default_sink(const struct log_sink *sink)
 {
-	threshold = level;
+	default_sink = sink;
 }
 
-static void remember_problem(const char *line)
+const struct log_sink *log_set_thread_sink(const struct log_sink *sink)
 {
-	pthread_mutex_lock(&problem_lock);
-	text_copy(last_problem, sizeof(last_problem), line);
-	pthread_mutex_unlock(&problem_lock);
+	const struct log_sink *earlier = thread_sink;
+
+	thread_sink = sink;
+	return earlier;
 }
 
-void log_forget_problem(void)
+const struct log_sink *log_thread_sink(void)
 {
-	remember_problem("");
-}
-
-void log_last_problem(char *text, size_t size)
-{
-	pthread_mutex_lock(&problem_lock);
-	text_copy(text, size, last_problem);
-	pthread_mutex_unlock(&problem_lock);
+	return thread_sink;
 }
 
 void log_line(enum log_level level, const char *format, ...)
 {
+	const struct log_sink *sink = thread_sink ?: default_sink;
 	char raw[LOG_LINE_BYTES], line[LOG_LINE_BYTES];
 	va_list arguments;
 
-	if (level < threshold)
+	if (sink == NULL)
 		return;
 	va_start(arguments, format);
 	vsnprintf(raw, sizeof(raw), format, arguments);
 	va_end(arguments);
 	text_escape(line, sizeof(line), raw);
-	if (level >= LOG_LEVEL_WARNING)
-		remember_problem(line);
-	log_output(level, line);
+	sink->write(sink, level, line);
+}
+
+void log_abort_or_pause(void)
+{
+	const struct log_sink *sink = thread_sink ?: default_sink;
+
+	if (sink != NULL && sink->abort != NULL)
+		sink->abort();
+	usleep(PAUSE_US);
 }
 
 bool log_limit_admits(struct log_limit *limit)

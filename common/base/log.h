@@ -14,17 +14,22 @@ enum log_level {
 	LOG_LEVEL_SILENT,
 };
 
-/* Set the threshold before there are threads. The default is every line, to stderr. */
-void log_set_threshold(enum log_level level);
-void log_use_syslog(void);
+enum {
+	LOG_LINE_BYTES = 2048
+};
 
-/*
- * Once, before there are other threads, and after any fork. From then on no caller waits for the
- * log: lines queue within a bound, and those past it are counted.
- */
-int log_start_writer(struct error *error);
-/* Before the process ends or says that it is ready. Waits half a second at most, and only once. */
-void log_flush(void);
+/* Takes the lines of a program, or those of one handle of the library. */
+struct log_sink {
+	void (*write)(const struct log_sink *sink, enum log_level level, const char *line);
+	/* Ends the process. NULL in the library, which must not. */
+	void (*abort)(void);
+};
+
+/* For threads that have no sink of their own. Set it before there are threads. */
+void log_set_default_sink(const struct log_sink *sink);
+/* Gives this thread its own sink, or with NULL the default. Returns the one that it had. */
+const struct log_sink *log_set_thread_sink(const struct log_sink *sink);
+const struct log_sink *log_thread_sink(void);
 
 void log_line(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
 
@@ -32,17 +37,17 @@ void log_line(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
 #define log_warning(...) log_line(LOG_LEVEL_WARNING, __VA_ARGS__)
 #define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)
 
-/* For a state that the program cannot go on from. */
-#define log_fatal(...)                                                                             \
+/*
+ * For a failure that leaves no way to go on. A program ends. In the library this returns after a
+ * pause, so the caller must loop and try again.
+ */
+#define log_fatal_or_pause(...)                                                                    \
 	do {                                                                                       \
-		log_error(__VA_ARGS__);                                                            \
-		log_flush();                                                                       \
-		abort();                                                                           \
+		log_limited(LOG_LEVEL_ERROR, __VA_ARGS__);                                         \
+		log_abort_or_pause();                                                              \
 	} while (0)
 
-/* The latest warning or error, or empty text. */
-void log_last_problem(char *text, size_t size);
-void log_forget_problem(void);
+void log_abort_or_pause(void);
 
 struct log_limit {
 	_Atomic uint64_t period_start;

@@ -7,7 +7,7 @@
 
 void random_fill(void *bytes, size_t size)
 {
-	if (RAND_bytes(bytes, (int)size) != 1)
-		log_fatal(
+	while (RAND_bytes(bytes, (int)size) != 1)
+		log_fatal_or_pause(
 			"OpenSSL has no random numbers; check its configuration and getrandom(2)");
 }

@@ -19,10 +19,10 @@ uint64_t clock_now(void)
 
 void *allocate(size_t size)
 {
-	void *memory = calloc(1, size > 0 ? size : 1);
+	void *memory;
 
-	if (memory == NULL)
-		log_fatal("out of memory; free some, or raise this process's limit");
+	while ((memory = calloc(1, size > 0 ? size : 1)) == NULL)
+		log_fatal_or_pause("out of memory; free some, or raise this process's limit");
 	return memory;
 }
 

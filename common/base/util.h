@@ -59,7 +59,7 @@ static inline uint64_t time_add(uint64_t time, uint64_t duration)
 
 uint64_t clock_now(void);
 
-/* Zeroed memory for bookkeeping. Ends the program if there is none. */
+/* Zeroed memory for bookkeeping. If there is none, a program ends and the library waits. */
 void *allocate(size_t size) __attribute__((malloc, returns_nonnull));
 
 /* Copies as much as fits, and always terminates. */

@@ -17,6 +17,7 @@
 #include "common/base/host.h"
 #include "common/base/log.h"
 #include "common/cli/control/directory.h"
+#include "common/cli/log_output.h"
 
 #define FIELD(name) .offset = offsetof(struct service_settings, name)
 

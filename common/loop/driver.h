@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "common/loop/loop.h"
+#include "common/loop/embedded.h"
 
 struct loop_driver {
 	uint64_t (*now)(struct loop *loop);
@@ -26,8 +26,12 @@ struct loop {
 	atomic_bool should_stop;
 	struct list deferred;
 	struct list yielded;
-	struct list timers; /* soonest first */
-	unsigned job_count; /* offloaded, and not yet done */
+	struct list timers;         /* soonest first */
+	unsigned job_count;         /* offloaded, and not yet done */
+	struct blocking_pool *pool; /* NULL until the first job */
+	unsigned watch_count;
+	unsigned polled_count; /* of the watches: those whose owners poll in the next turn */
+	bool is_embedded;
 	struct list abandoned_node;
 	struct spinner spinner;
 
@@ -45,5 +49,5 @@ void job_finish(struct job *job);
 
 int uring_loop_create(struct loop **loop);
 int epoll_loop_create(struct loop **loop);
+/* The offload() of both. */
 void blocking_pool_run(struct job *job);
-void blocking_pool_run_urgent(struct job *job);

@@ -1,4 +1,4 @@
-/* The driver for where io_uring is forbidden. */
+/* The driver for embedded loops, and for where io_uring is forbidden. */
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,12 +30,12 @@ static int add_descriptor(struct epoll_loop *epoll, int fd, unsigned events, str
 
 static void epoll_watch(struct loop *loop, struct watch *watch)
 {
-	int err = add_descriptor(epoll_of(loop), watch->fd, watch->events, watch);
+	int err;
 
-	if (err < 0)
-		log_fatal("cannot watch a descriptor: %s; check free memory and "
-			  "fs.epoll.max_user_watches",
-			  strerror(-err));
+	while ((err = add_descriptor(epoll_of(loop), watch->fd, watch->events, watch)) < 0)
+		log_fatal_or_pause("cannot watch a descriptor: %s; check free memory and "
+				   "fs.epoll.max_user_watches",
+				   strerror(-err));
 }
 
 static void epoll_unwatch(struct loop *loop, struct watch *watch)
@@ -50,8 +50,14 @@ static void epoll_unwatch(struct loop *loop, struct watch *watch)
 
 static void epoll_sleep(struct loop *loop, uint64_t deadline)
 {
+	if (loop_is_spinning(loop) && loop->watch_count > 0 &&
+	    loop->polled_count == loop->watch_count)
+		return;
+
 	struct epoll_loop *epoll = epoll_of(loop);
-	uint64_t delay = min_u64(deadline - min_u64(deadline, clock_now()), INT_MAX * MILLISECOND);
+	uint64_t delay = deadline == 0 ? 0
+				       : min_u64(deadline - min_u64(deadline, clock_now()),
+						 INT_MAX * MILLISECOND);
 	int delay_ms = (int)(round_up(delay, MILLISECOND) / MILLISECOND);
 
 	/* epoll_wait() counts in whole milliseconds, and requests gather for much less. */
@@ -125,4 +131,20 @@ int epoll_loop_create(struct loop **loop)
 	}
 	*loop = &epoll->loop;
 	return 0;
+}
+
+int loop_create_embedded(struct loop **loop, struct error *error)
+{
+	int err = epoll_loop_create(loop);
+
+	if (err < 0)
+		return error_set(error, err, "cannot create an event loop: %s; check 'ulimit -n'",
+				 strerror(-err));
+	(*loop)->is_embedded = true;
+	return 0;
+}
+
+int loop_fd(struct loop *loop)
+{
+	return epoll_of(loop)->epoll_fd;
 }

@@ -1,9 +1,8 @@
 #include "common/loop/driver.h"
 
 #include <sched.h>
-#include <string.h>
 
-#include "common/base/log.h"
+#include "common/loop/blocking_pool.h"
 
 void loop_init(struct loop *loop, const struct loop_driver *driver)
 {
@@ -14,26 +13,6 @@ void loop_init(struct loop *loop, const struct loop_driver *driver)
 	list_init(&loop->timers);
 	list_init(&loop->posted);
 	pthread_mutex_init(&loop->posted_lock, NULL);
-}
-
-int loop_create(struct loop **loop, struct error *error)
-{
-	static atomic_bool has_warned;
-	int err = uring_loop_create(loop);
-
-	if (err == 0)
-		return 0;
-	if (err != -EMFILE && err != -ENFILE && !atomic_exchange(&has_warned, true))
-		log_warning(
-			"io_uring is not available (%s), so epoll and threads are used, which is "
-			"slower; check for Linux 5.18 or later, kernel.io_uring_disabled and the "
-			"seccomp profile",
-			strerror(-err));
-	err = epoll_loop_create(loop);
-	if (err < 0)
-		return error_set(error, err, "cannot create an event loop: %s; check 'ulimit -n'",
-				 strerror(-err));
-	return 0;
 }
 
 static void abandon(struct loop *loop)
@@ -50,10 +29,12 @@ void loop_destroy(struct loop *loop)
 {
 	if (loop == NULL)
 		return;
-	if (loop->job_count > 0) {
+	if ((loop->pool != NULL && !blocking_pool_settle(loop->pool)) || loop->job_count > 0) {
 		abandon(loop);
 		return;
 	}
+	if (loop->pool != NULL)
+		blocking_pool_destroy(loop->pool);
 	/* Another thread may still be inside loop_post() or loop_stop(). */
 	pthread_mutex_lock(&loop->posted_lock);
 	pthread_mutex_unlock(&loop->posted_lock);
@@ -156,14 +137,35 @@ void watch_start(struct watch *watch, struct loop *loop, int fd, unsigned events
 	watch->loop = loop;
 	watch->fd = fd;
 	watch->events = events;
+	loop->watch_count++;
 	loop->driver->watch(loop, watch);
+}
+
+void watch_note_polled(struct watch *watch)
+{
+	watch->loop->polled_count++;
 }
 
 void watch_stop(struct watch *watch)
 {
-	if (watch->loop != NULL)
-		watch->loop->driver->unwatch(watch->loop, watch);
+	if (watch->loop == NULL)
+		return;
+	watch->loop->watch_count--;
+	watch->loop->polled_count = 0;
+	watch->loop->driver->unwatch(watch->loop, watch);
 	watch->loop = NULL;
+}
+
+static struct blocking_pool *pool_of(struct loop *loop)
+{
+	if (loop->pool == NULL)
+		loop->pool = blocking_pool_create(job_finish);
+	return loop->pool;
+}
+
+void blocking_pool_run(struct job *job)
+{
+	blocking_pool_add(pool_of(job->loop), job, false);
 }
 
 void loop_offload(struct loop *loop, struct job *job)
@@ -177,7 +179,7 @@ void loop_offload_urgent(struct loop *loop, struct job *job)
 {
 	job->loop = loop;
 	loop->job_count++;
-	blocking_pool_run_urgent(job);
+	blocking_pool_add(pool_of(loop), job, true);
 }
 
 static void job_report(struct task *task)
@@ -223,12 +225,17 @@ void blocking_call_start(struct blocking_call *call, struct loop *loop,
 	loop_offload(loop, &call->job);
 }
 
+bool loop_has_tasks(struct loop *loop)
+{
+	return !list_is_empty(&loop->deferred) || !list_is_empty(&loop->yielded) ||
+	       atomic_load(&loop->posted_count) > 0;
+}
+
 uint64_t loop_next_deadline(struct loop *loop)
 {
 	const struct timer *timer = list_first(&loop->timers, struct timer, node);
 
-	if (!list_is_empty(&loop->deferred) || !list_is_empty(&loop->yielded) ||
-	    atomic_load(&loop->posted_count) > 0 || loop_is_spinning(loop))
+	if (loop_has_tasks(loop) || loop_is_spinning(loop))
 		return 0;
 	return timer != NULL ? timer->deadline : FOREVER;
 }
@@ -239,20 +246,46 @@ static void offer_cpu(struct loop *loop)
 	spinner_note_yield(&loop->spinner, loop->now, loop->driver->now(loop));
 }
 
-void loop_turn(struct loop *loop)
+void loop_begin_turn(struct loop *loop)
 {
-	loop->driver->wait(loop, loop_next_deadline(loop));
 	loop->now = loop->driver->now(loop);
+	loop->polled_count = 0;
 	list_splice(&loop->deferred, &loop->yielded);
+}
 
-	loop->driver->dispatch(loop);
+void loop_end_turn(struct loop *loop)
+{
 	run_posted(loop);
 	for (struct timer *timer; (timer = take_expired(loop)) != NULL;)
 		timer->expired(timer);
 	for (struct task *task; (task = list_pop(&loop->deferred, struct task, node)) != NULL;)
 		task->run(task);
+}
+
+void loop_turn_until(struct loop *loop, uint64_t deadline)
+{
+	loop->driver->wait(loop, min_u64(deadline, loop_next_deadline(loop)));
+	loop_begin_turn(loop);
+	loop->driver->dispatch(loop);
+	loop_end_turn(loop);
 	if (spinner_end_turn(&loop->spinner, loop->now))
 		offer_cpu(loop);
+}
+
+void loop_turn(struct loop *loop)
+{
+	loop_turn_until(loop, FOREVER);
+}
+
+void loop_set_spin(struct loop *loop, enum spin_policy policy)
+{
+	if (loop->spinner.policy != policy)
+		spinner_init(&loop->spinner, policy);
+}
+
+bool loop_is_embedded(const struct loop *loop)
+{
+	return loop->is_embedded;
 }
 
 void loop_run(struct loop *loop)
@@ -261,6 +294,15 @@ void loop_run(struct loop *loop)
 	while (!atomic_load(&loop->should_stop))
 		loop_turn(loop);
 	atomic_store(&loop->should_stop, false);
+}
+
+void loop_drain(struct loop *loop)
+{
+	while (loop->job_count > 0)
+		loop_turn(loop);
+	if (loop->pool != NULL)
+		blocking_pool_destroy(loop->pool);
+	loop->pool = NULL;
 }
 
 static void forget_loop(struct job *job)

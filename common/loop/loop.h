@@ -16,7 +16,10 @@ struct io_uring_sqe;
 
 /* Uses io_uring, or epoll and threads where that is forbidden, with a notice. */
 int loop_create(struct loop **loop, struct error *error);
-/* A loop with a job still out, such as a name look-up, is left for the process's end to free. */
+/*
+ * Waits for the jobs that have `must_finish`. A loop with any other job still out, such as a name
+ * look-up, is left for the process's end to free.
+ */
 void loop_destroy(struct loop *loop);
 
 /* Turns until loop_stop(); may then be run again. Always from the same thread. */
@@ -26,6 +29,11 @@ void loop_stop(struct loop *loop);
 /* The time at which this turn began. */
 uint64_t loop_now(const struct loop *loop);
 
+/* Whether it runs in the library: see embedded.h. */
+bool loop_is_embedded(const struct loop *loop);
+
+/* The default is SPIN_NEVER. */
+void loop_set_spin(struct loop *loop, enum spin_policy policy);
 /* Requests have moved in this turn, and this many bytes of them are on their way. */
 void loop_note_load(struct loop *loop, uint64_t bytes);
 /* The loop will turn again without sleeping, so nothing need be set up to wake it. */
@@ -73,11 +81,14 @@ struct watch {
 /* Restarts a running watch. Stop it before closing the descriptor; nothing is reported after. */
 void watch_start(struct watch *watch, struct loop *loop, int fd, unsigned events);
 void watch_stop(struct watch *watch);
+/* At most once a turn: its owner will poll in the next one, so the loop need not ask the kernel. */
+void watch_note_polled(struct watch *watch);
 
 /* Blocking work: `work` runs in the blocking pool, then `done` on the loop. No cancelling. */
 struct job {
 	void (*work)(struct job *job);
 	void (*done)(struct job *job);
+	bool must_finish; /* the process may not end in the middle of its work */
 	struct loop *loop;
 	struct task task;
 };

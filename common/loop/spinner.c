@@ -8,7 +8,7 @@
 
 void spinner_init(struct spinner *spinner, enum spin_policy policy)
 {
-	*spinner = (struct spinner){.policy = policy, .is_spinning = policy == SPIN_ALWAYS};
+	*spinner = (struct spinner){.policy = policy, .is_spinning = policy >= SPIN_ALWAYS};
 }
 
 void spinner_note_load(struct spinner *spinner, uint64_t bytes)
@@ -46,7 +46,7 @@ bool spinner_end_turn(struct spinner *spinner, uint64_t now)
 		start_wait(spinner, now);
 		return false;
 	}
-	if (!spinner->is_spinning)
+	if (!spinner->is_spinning || spinner->policy == SPIN_FOR_CALLER)
 		return false;
 	if (++spinner->idle_turns == SPIN_TURNS && is_brief)
 		give_up(spinner);

@@ -12,6 +12,7 @@ enum spin_policy {
 	SPIN_NEVER,
 	SPIN_BRIEFLY,
 	SPIN_ALWAYS,
+	SPIN_FOR_CALLER, /* always, and it is the caller's business when to yield the CPU */
 };
 
 enum {

@@ -72,8 +72,9 @@ static void check_enter(int result)
 	if (result >= 0 || result == -ETIME || result == -EINTR || result == -EAGAIN ||
 	    result == -EBUSY || result == -ENOMEM)
 		return;
-	log_fatal("io_uring_enter failed: %s; set kernel.io_uring_disabled=2 and report this",
-		  strerror(-result));
+	log_fatal_or_pause(
+		"io_uring_enter failed: %s; set kernel.io_uring_disabled=2 and report this",
+		strerror(-result));
 }
 
 static struct io_uring_sqe *next_sqe(struct uring_loop *uring, uint64_t user_data)

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "common/cli/status/report.h"
+#include "common/report.h"
 
 int daemon_check_serving(const struct daemon *daemon, struct error *error)
 {

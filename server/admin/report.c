@@ -1,7 +1,8 @@
 /* The server's status report. Its fields are a public interface: see docs/status.md. */
-#include "common/cli/status/report.h"
+#include "common/report.h"
 
 #include "common/base/log.h"
+#include "common/cli/log_output.h"
 #include "server/admin/admin.h"
 #include "server/session/conn.h"
 

@@ -4,7 +4,7 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/cli/status/report.h"
+#include "common/report.h"
 #include "server/admin/absent.h"
 #include "server/admin/admin.h"
 #include "server/admin/admin_op.h"

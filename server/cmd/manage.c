@@ -5,7 +5,7 @@
 #include "common/base/quantity.h"
 #include "common/cli/config/apply.h"
 #include "common/cli/control/caller.h"
-#include "common/cli/status/report.h"
+#include "common/report.h"
 #include "server/cmd/commands.h"
 #include "server/settings.h"
 

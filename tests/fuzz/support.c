@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include "common/base/log.h"
+#include "common/cli/log_output.h"
 #include "common/loop/driver.h"
 
 enum {

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/cli/program.h"
 #include "common/link/link.h"
 
 enum {
@@ -221,6 +222,7 @@ int main(int argc, char **argv)
 	struct link_listener *listener;
 	struct address address = {0};
 
+	program_init();
 	require(argc == 2, "give an address of this host");
 	check(loop_create(&main_loop, &failure));
 	begin(&connector, &users[0]);

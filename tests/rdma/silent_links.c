@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/cli/program.h"
 #include "common/wire/wire.h"
 
 static struct loop *main_loop;
@@ -27,6 +28,7 @@ int main(int argc, char **argv)
 	struct address address;
 	struct error error;
 
+	program_init();
 	if (argc != 3)
 		errx(2, "usage: silent_links ADDRESS COUNT");
 	if (address_parse(argv[1], &address, &error) < 0 ||

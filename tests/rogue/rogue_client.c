@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "client/settings.h"
+#include "common/cli/program.h"
 
 enum note_kind {       /* as an order; as an event */
 	NOTE_CONTROL,  /* send the payload on the control link; it brought this */
@@ -195,6 +196,7 @@ int main(int argc, char **argv)
 	struct address address;
 	struct error error;
 
+	program_init();
 	if (argc < 3)
 		errx(2, "usage: rogue_client SOCKET ADDRESS [KEY_FILE]");
 	if (argc > 3)

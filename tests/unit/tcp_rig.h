@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
+#include "common/cli/log_output.h"
 #include "common/link/tcp/frame.h"
 #include "common/loop/driver.h"
 

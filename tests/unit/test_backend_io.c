@@ -2,6 +2,7 @@
 #include <semaphore.h>
 #include <sys/resource.h>
 
+#include "common/cli/log_output.h"
 #include "tests/unit/backend_rig.h"
 
 static struct scratch_file file;

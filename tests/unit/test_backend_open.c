@@ -1,6 +1,7 @@
 /* Opening a backend: bad sources, creation, locks, identity, the window and growth. */
 #include <sys/wait.h>
 
+#include "common/cli/log_output.h"
 #include "tests/unit/backend_rig.h"
 
 static struct scratch_file file, in_memory;

@@ -12,6 +12,8 @@
 
 #include <cmocka.h>
 
+#include "common/cli/log_output.h"
+
 enum {
 	PAGE_COUNT = 200, /* not a whole number of words */
 };

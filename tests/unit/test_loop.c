@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "common/loop/driver.h"
-#include "common/loop/threads.h"
+#include "common/loop/workers.h"
 
 #include <cmocka.h>
 

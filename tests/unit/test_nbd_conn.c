@@ -15,6 +15,7 @@
 #include "client/nbd/protocol.h"
 #include "common/base/log.h"
 #include "common/base/pages.h"
+#include "common/cli/log_output.h"
 #include "common/loop/driver.h"
 
 enum {

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "common/cli/options.h"
+#include "common/cli/program.h"
 
 struct settings {
 	bool is_read_only;
@@ -62,6 +63,7 @@ static void run_in_child(const char *line)
 	text_copy(words, sizeof(words), line);
 	for (char *word = strtok(words, " "); word != NULL; word = strtok(NULL, " "))
 		argv[argc++] = word;
+	program_init();
 
 	int status = commands_run("A tool.", (const struct command *[]){&serve, NULL}, argc, argv);
 

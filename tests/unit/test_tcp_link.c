@@ -4,7 +4,7 @@
 
 #include "common/base/random.h"
 #include "common/link/tcp/tcp.h"
-#include "common/loop/threads.h"
+#include "common/loop/workers.h"
 
 enum {
 	LOCAL = LINK_USE_SOURCE | LINK_USE_DESTINATION,

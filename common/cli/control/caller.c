@@ -6,7 +6,7 @@
 
 #include "common/base/quantity.h"
 #include "common/base/unix_socket.h"
-#include "common/cli/status/report.h"
+#include "common/report.h"
 
 #define REPLY_BYTES_MAX (64 * MIB)
 #define FIELD(name) .offset = offsetof(struct caller, name)

@@ -1,7 +1,7 @@
 /* Prints the parts of a status report for people. */
 #pragma once
 
-#include "common/cli/status/report.h"
+#include "common/report.h"
 
 /* A report, and with --watch the one before it. */
 struct display {

@@ -1,7 +1,7 @@
 /* Prometheus's text format, which wants all samples of one metric together. */
 #pragma once
 
-#include "common/cli/status/report.h"
+#include "common/report.h"
 
 struct metrics {
 	const char *role;

@@ -1,6 +1,6 @@
 /*
  * iWARP connects that we have given up. The kernel cannot cancel one, so it keeps its thread and
- * its pinned memory until TCP gives up, minutes later. For the main loop.
+ * its pinned memory until TCP gives up, minutes later. The list is for the whole process.
  */
 #pragma once
 

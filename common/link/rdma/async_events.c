@@ -91,6 +91,8 @@ static struct rdma_device *open_device(struct loop *main_loop, struct ibv_contex
 
 void device_join(struct device_user *user, struct loop *main_loop, struct ibv_context *verbs)
 {
+	if (loop_is_embedded(main_loop))
+		return;
 	list_for_each(device, &devices, struct rdma_device, node)
 		if (device->verbs == verbs)
 			user->device = device;

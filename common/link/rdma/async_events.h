@@ -1,6 +1,9 @@
 /*
- * Hands a device's asynchronous events to the links on it. librdmacm opens each device once for the
- * whole process, so all its links must have the same main loop. Reading an event never blocks.
+ * Hands a device's asynchronous events to the links on it. Reading an event never blocks.
+ *
+ * librdmacm opens each device once for the whole process, so there is one stream of events for all
+ * its users. A program reads it on its main loop. The library leaves it to the application, whose
+ * own queue pairs' events are in it too, and learns of failures from completions and heartbeats.
  */
 #pragma once
 

@@ -68,7 +68,6 @@ int mr_add(struct rdma_pd *pd, void *base, uint64_t size, unsigned uses, struct 
 		return error_set(error, -E2BIG,
 				 "%s limits one region to %s, and this is %s; " MR_LIMIT_ADVICE,
 				 pd_device(pd), size_text(limit).text, size_text(size).text);
-	host_memlock_limit(); /* raises the soft limit */
 	errno = 0;
 	struct ibv_mr *verbs_mr = ibv_reg_mr_iova(pd->pd, base, size, address, flags);
 

@@ -192,12 +192,18 @@ static void destroy_queue_pair(struct queues *queues, struct rdma_cm_id *id)
 	queues_halt(queues);
 	id->qp = NULL;
 
-	int result = ibv_destroy_qp(queues->qp);
+	for (;;) {
+		int result = ibv_destroy_qp(queues->qp);
 
-	report_release(result, "a queue pair");
-	if (result != 0 && result != EIO && !queues->is_halted)
-		log_fatal("the RDMA device will not stop a queue pair, so this program must end to "
-			  "keep the data safe; see 'dmesg'");
+		if (result == 0 || result == EIO || queues->is_halted) {
+			report_release(result, "a queue pair");
+			return;
+		}
+		log_fatal_or_pause(
+			"the RDMA device will not stop a queue pair (%s), so no more I/O "
+			"is safe; see 'dmesg'",
+			strerror(abs(result)));
+	}
 }
 
 void queues_destroy(struct queues *queues, struct rdma_cm_id *id)

@@ -180,8 +180,10 @@ static void settle(struct task *task)
 	if (connection->traffic != TRAFFIC_RUNNING || !receiver_refill(connection))
 		return;
 	sender_return_credits(connection);
-	if (reap(connection) || loop_is_spinning(connection->loop) || !arm(connection))
+	if (reap(connection) || loop_is_spinning(connection->loop) || !arm(connection)) {
+		watch_note_polled(&connection->watch);
 		loop_yield(connection->loop, task);
+	}
 }
 
 /* Arming once gives one event, so one read empties the channel. */

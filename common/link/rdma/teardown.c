@@ -1,23 +1,7 @@
 /* Takes a link apart, in the blocking pool. The owner hears as soon as its memory is safe. */
-#include <pthread.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "common/link/rdma/connection.h"
-
-static atomic_uint teardown_count;
-
-/* The libraries must not be wound up under a thread that is still in them. */
-static void wait_for_teardowns(void)
-{
-	while (atomic_load(&teardown_count) > 0)
-		usleep(1000);
-}
-
-static void wait_at_exit(void)
-{
-	(void)atexit(wait_for_teardowns);
-}
 
 /* Chelsio's driver would close in an orderly way, and flush nothing until the peer has answered. */
 int teardown_hang_up(struct connection *connection, struct error *error)
@@ -77,8 +61,6 @@ static void teardown_work(struct job *job)
 	queues_destroy(&connection->queues, connection->id);
 	pd_release(connection->pd);
 	cm_destroy(&connection->id);
-	if (!is_abandoned(connection))
-		teardown_count--;
 }
 
 static void teardown_done(struct job *job)
@@ -93,12 +75,10 @@ static void teardown_done(struct job *job)
 
 void teardown_start(struct connection *connection)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-	pthread_once(&once, wait_at_exit);
-	if (!is_abandoned(connection))
-		teardown_count++;
 	connection->report_stopped.run = report_stopped;
-	connection->job = (struct job){.work = teardown_work, .done = teardown_done};
+	/* The libraries must not be wound up under a thread that is still in them. */
+	connection->job = (struct job){.work = teardown_work,
+				       .done = teardown_done,
+				       .must_finish = !is_abandoned(connection)};
 	loop_offload_urgent(connection->main_loop, &connection->job);
 }

@@ -10,6 +10,7 @@
 #include "common/link/rdma/interfaces.h"
 #include "common/link/rdma/queues.h"
 #include "common/link/rdma/strerror.h"
+#include "common/loop/blocking_pool.h"
 
 #define RETRY_INTERVAL (60 * SECOND)
 
@@ -20,10 +21,10 @@ enum {
 	DEVICES_MAX = 64,
 };
 
-enum severity {
-	SEVERITY_UNKNOWN,
-	SEVERITY_WORKS,
-	SEVERITY_FAILS,
+enum support {
+	SUPPORT_UNKNOWN,
+	SUPPORT_WORKS,
+	SUPPORT_FAILS,
 };
 
 struct end {
@@ -40,6 +41,7 @@ struct trial {
 	struct link_mr *true_mr, *zero_mr;
 	struct device_user nobody; /* takes the queues' asynchronous events */
 	struct error error;
+	struct job ending;
 };
 
 static int check_call(struct trial *trial, int result)
@@ -169,9 +171,9 @@ static int read_through(struct trial *trial, const struct link_mr *mr)
 }
 
 /* The acceptor goes first, which answers a connect that is still pending. */
-static void *end_trial(void *argument)
+static void end_trial(struct job *job)
 {
-	struct trial *trial = argument;
+	struct trial *trial = container_of(job, struct trial, ending);
 
 	queues_destroy(&trial->acceptor.queues, trial->acceptor.id);
 	cm_destroy(&trial->acceptor.id);
@@ -183,25 +185,23 @@ static void *end_trial(void *argument)
 	pages_unmap(trial->pages, TRIAL_BYTES);
 	pd_release(trial->pd);
 	free(trial);
-	return NULL;
 }
 
 /* An iWARP connect that has reached nobody can take minutes to destroy. */
 static void dispose_of(struct trial *trial)
 {
-	pthread_t thread;
-
-	if (trial->awaits_request && pthread_create(&thread, NULL, end_trial, trial) == 0)
-		pthread_detach(thread);
+	trial->ending.work = end_trial;
+	if (trial->awaits_request)
+		blocking_pool_hand_off(&trial->ending);
 	else
-		end_trial(trial);
+		end_trial(&trial->ending);
 }
 
 /* Only a failure where the true address has just worked counts against the device. */
-static enum severity try_device(struct ibv_context *verbs, const struct sockaddr_storage *address)
+static enum support try_device(struct ibv_context *verbs, const struct sockaddr_storage *address)
 {
 	struct trial *trial = allocate(sizeof(*trial));
-	enum severity verdict = SEVERITY_UNKNOWN;
+	enum support support = SUPPORT_UNKNOWN;
 	int err = pd_create(verbs, NULL, &trial->pd, &trial->error);
 
 	if (err == 0)
@@ -217,14 +217,14 @@ static enum severity try_device(struct ibv_context *verbs, const struct sockaddr
 	if (err == 0) {
 		err = read_through(trial, trial->zero_mr);
 		if (err == 0 || err == -EIO)
-			verdict = err == 0 ? SEVERITY_WORKS : SEVERITY_FAILS;
+			support = err == 0 ? SUPPORT_WORKS : SUPPORT_FAILS;
 	}
-	if (verdict == SEVERITY_UNKNOWN)
+	if (support == SUPPORT_UNKNOWN)
 		log_warning("cannot test whether %s can serve a peer of an older release (%s); if "
 			    "transfers fail, upgrade that peer",
 			    verbs->device->name, trial->error.text);
 	dispose_of(trial);
-	return verdict;
+	return support;
 }
 
 bool zero_based_works(struct ibv_context *verbs, const struct sockaddr_storage *address)
@@ -232,8 +232,8 @@ bool zero_based_works(struct ibv_context *verbs, const struct sockaddr_storage *
 	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 	static struct known_device {
 		char name[IBV_SYSFS_NAME_MAX];
-		enum severity verdict;
-		uint64_t next_try; /* for an unknown verdict */
+		enum support support;
+		uint64_t next_try; /* while that is unknown */
 	} devices[DEVICES_MAX];
 	const char *name = verbs->device->name;
 	struct known_device *known = devices;
@@ -243,13 +243,13 @@ bool zero_based_works(struct ibv_context *verbs, const struct sockaddr_storage *
 	       strcmp(known->name, name) != 0)
 		known++;
 	if (strcmp(known->name, name) != 0 ||
-	    (known->verdict == SEVERITY_UNKNOWN && clock_now() >= known->next_try)) {
+	    (known->support == SUPPORT_UNKNOWN && clock_now() >= known->next_try)) {
 		text_copy(known->name, sizeof(known->name), name);
-		known->verdict = try_device(verbs, address);
+		known->support = try_device(verbs, address);
 		known->next_try = clock_now() + RETRY_INTERVAL;
 	}
 
-	bool works = known->verdict != SEVERITY_FAILS;
+	bool works = known->support != SUPPORT_FAILS;
 
 	pthread_mutex_unlock(&lock);
 	return works;

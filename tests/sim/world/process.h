@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "common/loop/threads.h"
+#include "common/loop/workers.h"
 #include "tests/sim/world/world.h"
 
 enum {

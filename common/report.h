@@ -17,7 +17,7 @@ void report_put_duration(json_object *report, const char *name, uint64_t duratio
 void report_put_age(json_object *report, const char *name, uint64_t time);
 void report_put_state(json_object *report, const char *state, uint64_t since, const char *reason);
 /* NULL for a link that is down. */
-void report_put_link(json_object *report, const struct link_info *facts);
+void report_put_link(json_object *report, const struct link_info *info);
 /* Gives the "counters", to add more to. */
 json_object *report_put_counters(json_object *report, const struct io_stats *stats);
 void report_put_latency(json_object *report, const char *name, const struct histogram *histogram);

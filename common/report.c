@@ -1,4 +1,4 @@
-#include "common/cli/status/report.h"
+#include "common/report.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -70,18 +70,6 @@ static void put_unix_time(json_object *report, const char *name, uint64_t time)
 			    round_down(wall - min_u64(age_of(time), wall), MILLISECOND));
 }
 
-/* The kernel's own count, which includes what drivers pin for us. */
-static uint64_t pinned_bytes(void)
-{
-	char text[4096] = "";
-
-	host_read_text("/proc/self/status", text, sizeof(text));
-
-	const char *line = strstr(text, "\nVmPin:");
-
-	return line != NULL ? strtoull(line + strlen("\nVmPin:"), NULL, 10) * KIB : 0;
-}
-
 json_object *report_create(const char *role)
 {
 	json_object *report = json_object_new_object();
@@ -90,7 +78,7 @@ json_object *report_create(const char *role)
 	report_put_text(report, "version", VERSION);
 	state_json_put_number(report, "pid", (uint64_t)getpid());
 	put_unix_time(report, "time", clock_now());
-	state_json_put_number(report, "pinned_bytes", pinned_bytes());
+	state_json_put_number(report, "pinned_bytes", host_pinned_bytes());
 	return report;
 }
 
@@ -101,11 +89,11 @@ void report_put_state(json_object *report, const char *state, uint64_t since, co
 	report_put_text(report, "reason", reason);
 }
 
-void report_put_link(json_object *report, const struct link_info *facts)
+void report_put_link(json_object *report, const struct link_info *info)
 {
-	report_put_text(report, "rdma_device", facts != NULL ? facts->device : NULL);
-	if (facts != NULL && facts->mtu != 0)
-		state_json_put_number(report, "mtu", facts->mtu);
+	report_put_text(report, "rdma_device", info != NULL ? info->device : NULL);
+	if (info != NULL && info->mtu != 0)
+		state_json_put_number(report, "mtu", info->mtu);
 	else
 		put_null(report, "mtu");
 }

@@ -1,8 +1,7 @@
-#include "common/base/log_output.h"
+#include "common/cli/log_output.h"
 
 #include <inttypes.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -12,6 +11,7 @@
 #include <unistd.h>
 
 #include "common/base/list.h"
+#include "common/base/thread.h"
 
 #define QUEUE_BYTES_MAX (256 * KIB)
 #define FLUSH_TIMEOUT (500 * MILLISECOND)
@@ -25,6 +25,8 @@ struct line {
 static struct {
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
+	enum log_level threshold;
+	char last_problem[LOG_LINE_BYTES];
 	bool has_writer, uses_syslog, is_journal;
 	bool is_stuck;     /* a flush has timed out, and no line has left since */
 	struct list lines; /* the first stays until it is written */
@@ -128,9 +130,13 @@ static void *run_writer(void *unused)
 	return NULL;
 }
 
-void log_output(enum log_level level, const char *text)
+static void write_line(const struct log_sink *sink, enum log_level level, const char *text)
 {
+	if (level < output.threshold)
+		return;
 	pthread_mutex_lock(&output.lock);
+	if (level >= LOG_LEVEL_WARNING)
+		text_copy(output.last_problem, sizeof(output.last_problem), text);
 
 	struct line *line = line_create(level, text);
 
@@ -155,6 +161,33 @@ void log_flush(void)
 	while (!list_is_empty(&output.lines) && !output.is_stuck)
 		output.is_stuck = pthread_cond_clockwait(&output.changed, &output.lock,
 							 CLOCK_MONOTONIC, &deadline) != 0;
+	pthread_mutex_unlock(&output.lock);
+}
+
+static void flush_and_abort(void)
+{
+	log_flush();
+	abort();
+}
+
+const struct log_sink log_output = {write_line, flush_and_abort};
+
+void log_set_threshold(enum log_level level)
+{
+	output.threshold = level;
+}
+
+void log_last_problem(char *text, size_t size)
+{
+	pthread_mutex_lock(&output.lock);
+	text_copy(text, size, output.last_problem);
+	pthread_mutex_unlock(&output.lock);
+}
+
+void log_forget_problem(void)
+{
+	pthread_mutex_lock(&output.lock);
+	output.last_problem[0] = '\0';
 	pthread_mutex_unlock(&output.lock);
 }
 
@@ -183,24 +216,15 @@ static bool stderr_is_journal(void)
 
 int log_start_writer(struct error *error)
 {
-	pthread_attr_t attributes;
 	pthread_t thread;
-	sigset_t all;
 
 	output.is_journal = stderr_is_journal();
-	sigfillset(&all);
-	pthread_attr_init(&attributes);
-	pthread_attr_setsigmask_np(&attributes, &all);
-	pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
 
-	int err = -pthread_create(&thread, &attributes, run_writer, NULL);
+	int err = thread_start(&thread, "log", run_writer, NULL, error);
 
-	pthread_attr_destroy(&attributes);
 	if (err < 0)
-		return error_set(error, err,
-				 "cannot start a thread: %s; raise 'ulimit -u' or TasksMax=",
-				 strerror(-err));
-	pthread_setname_np(thread, "log");
+		return err;
+	pthread_detach(thread);
 	output.has_writer = true;
 	return 0;
 }

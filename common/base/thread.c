@@ -1,0 +1,28 @@
+#include "common/base/thread.h"
+
+#include <signal.h>
+#include <string.h>
+
+int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
+		 struct error *error)
+{
+	pthread_attr_t attributes;
+	sigset_t blocked;
+
+	sigfillset(&blocked);
+	sigdelset(&blocked, SIGBUS);
+	sigdelset(&blocked, SIGSEGV);
+	pthread_attr_init(&attributes);
+	pthread_attr_setsigmask_np(&attributes, &blocked);
+	pthread_attr_setstacksize(&attributes, 512 * KIB);
+
+	int err = -pthread_create(thread, &attributes, run, argument);
+
+	pthread_attr_destroy(&attributes);
+	if (err < 0)
+		return error_set(error, err,
+				 "cannot start a thread: %s; raise 'ulimit -u' or TasksMax=",
+				 strerror(-err));
+	pthread_setname_np(*thread, name);
+	return 0;
+}

@@ -1,0 +1,16 @@
+#include "common/cli/program.h"
+
+#include <sys/resource.h>
+
+#include "common/cli/log_output.h"
+
+void program_init(void)
+{
+	struct rlimit limit;
+
+	log_set_default_sink(&log_output);
+	if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0) {
+		limit.rlim_cur = limit.rlim_max;
+		setrlimit(RLIMIT_MEMLOCK, &limit);
+	}
+}
