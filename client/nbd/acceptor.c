@@ -25,7 +25,7 @@ struct pending_conn {
 	size_t sent_bytes;
 };
 
-/* Frees the guest, and gives its descriptor. */
+/* Returns the descriptor, which stays open. */
 static int pending_free(struct pending_conn *pending)
 {
 	int fd = pending->fd;
@@ -129,9 +129,10 @@ static void on_accepted(struct accept_watch *watch, int fd, const struct sockadd
 	struct pending_conn *pending = allocate(sizeof(*pending));
 
 	if (acceptor->pending_count == PENDING_CONNS_MAX)
-		pending_drop(list_first(&acceptor->pending_conns, struct pending_conn, node),
-			     "too many are unfinished; look for a program that connects and "
-			     "stays silent");
+		pending_drop(
+			list_first(&acceptor->pending_conns, struct pending_conn, node),
+			"too many handshakes are unfinished; look for a program that connects and "
+			"stays silent");
 	pending->acceptor = acceptor;
 	pending->fd = fd;
 	pending->watch.ready = on_pending_ready;

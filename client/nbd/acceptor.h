@@ -1,4 +1,4 @@
-/* Accepts connections, and sees each through its handshake. Lives on the main loop. */
+/* Accepts NBD connections and runs their handshakes, on the main loop. */
 #pragma once
 
 #include "client/nbd/protocol.h"
@@ -19,7 +19,7 @@ struct nbd_acceptor {
 	unsigned pending_count;
 };
 
-/* With NULL settings nobody ever comes. */
+/* With NULL settings there is no socket, and nothing is accepted. */
 int nbd_acceptor_open(struct nbd_acceptor *acceptor, const struct nbd_socket_settings *settings,
 		      struct error *error);
 void nbd_acceptor_close(struct nbd_acceptor *acceptor);

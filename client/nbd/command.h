@@ -22,7 +22,7 @@ struct nbd_reply_header {
 	uint8_t size;
 };
 
-/* Takes the bytes of a struct nbd_wire_request. False means that the framing is lost. */
+/* Takes the bytes of a struct nbd_wire_request. Returns false if the magic is wrong. */
 bool nbd_command_decode(const void *bytes, struct nbd_command *command);
 
 /* The error that refuses the command, or NBD_OK. Not for NBD_DISC. */
@@ -40,11 +40,11 @@ struct nbd_reply_header nbd_reply_status(const struct nbd_command *command,
 					 const struct nbd_negotiated *negotiated,
 					 enum nbd_error error);
 
-/* Announces `length` bytes of a read, from `position` on. A simple reply announces them all. */
+/* The header for `length` bytes of a read, from `position` on. A simple reply has only one. */
 struct nbd_reply_header nbd_reply_data(const struct nbd_command *command,
 				       const struct nbd_negotiated *negotiated, uint32_t position,
 				       uint32_t length);
 
-/* Announces the extents, and rewrites them in place as they go on the wire. */
+/* The header for the extents, which are converted in place to their wire format. */
 struct nbd_reply_header nbd_reply_extents(const struct nbd_command *command,
 					  struct disk_extent *extents, uint32_t count);

@@ -2,127 +2,124 @@
 
 #include <stdlib.h>
 
+#include "client/nbd/input.h"
 #include "client/nbd/socket.h"
 #include "common/base/log.h"
 
 /* How long a stop waits for a peer that takes none of its replies. */
-#define EMPTY_POLLS_MAX 4
 #define STOP_TIMEOUT SECOND
+
+enum {
+	EMPTY_POLLS_MAX = 4
+};
+
+enum conn_state {
+	CONN_STARTING, /* on its way to the worker's loop */
+	CONN_OPEN,
+	CONN_STOPPING,     /* answers what is in the socket, which takes no more requests */
+	CONN_HANDING_OVER, /* answers what it has begun to read, and leaves the rest */
+	CONN_CLOSING,      /* holds the fence up until its modifications have ended */
+	CONN_CLOSED,       /* waits for its other operations, and is then freed */
+	CONN_STATE_COUNT
+};
+
+struct nbd_conn {
+	enum conn_state state;
+	struct nbd_worker *worker;
+	struct list node;
+	int fd;
+	struct task arrival, task;
+	struct watch watch;
+	struct timer poll_timer;   /* runs while the watch leaves out POLLIN */
+	unsigned empty_poll_count; /* since an operation last began or ended */
+	struct timer stop_timer;
+	uint64_t sent_at_stop_check;
+
+	struct nbd_output output;
+	struct nbd_input input;
+	struct nbd_requests requests;
+};
+
+static void enter(struct nbd_conn *conn, enum conn_state next)
+{
+	static const unsigned may_follow[CONN_STATE_COUNT] = {
+		[CONN_STARTING] = BIT(CONN_OPEN),
+		[CONN_OPEN] = BIT(CONN_STOPPING) | BIT(CONN_HANDING_OVER) | BIT(CONN_CLOSING),
+		[CONN_STOPPING] = BIT(CONN_CLOSING),
+		[CONN_HANDING_OVER] = BIT(CONN_CLOSING),
+		[CONN_CLOSING] = BIT(CONN_CLOSED),
+	};
+
+	assert(may_follow[conn->state] & BIT(next));
+	conn->state = next;
+}
+
+static bool is_serving(const struct nbd_conn *conn)
+{
+	return conn->state != CONN_CLOSING && conn->state != CONN_CLOSED;
+}
 
 static struct loop *loop_of(const struct nbd_conn *conn)
 {
 	return conn->worker->pool.queue->loop;
 }
 
-void nbd_conn_schedule(struct nbd_conn *conn)
+static void schedule(struct nbd_conn *conn)
 {
 	loop_defer(loop_of(conn), &conn->task);
 }
 
-struct nbd_request *nbd_request_take(struct nbd_conn *conn)
+static bool has_answered_all(const struct nbd_conn *conn)
 {
-	struct nbd_request *request = list_pop(&conn->free_requests, struct nbd_request, node);
-
-	if (request != NULL)
-		*request = (struct nbd_request){0};
-	else if (conn->used_request_count < NBD_REQUESTS_MAX)
-		request = &conn->requests[conn->used_request_count++];
-	return request;
+	return nbd_input_has_ended(&conn->input) && conn->requests.op_count == 0 &&
+	       nbd_output_is_idle(&conn->output);
 }
 
-void nbd_request_free(struct nbd_conn *conn, struct nbd_request *request)
+/* Starts and sends nothing more. */
+static void begin_closing(struct nbd_conn *conn)
 {
-	assert(request->buf == NULL && request->pending_count == 0);
-	list_insert_after(&conn->free_requests, &request->node);
-}
-
-static void on_op_done(struct disk_op *op, int result)
-{
-	struct nbd_buf *buf = container_of(op, struct nbd_buf, op);
-	struct nbd_conn *conn = buf->conn;
-	struct nbd_request *request = buf->request;
-
-	conn->op_count--;
-	conn->empty_poll_count = 0;
-	conn->modification_count -= nbd_command_modifies(&request->command);
-	request->pending_count--;
-	if (request->error == NBD_SUCCESS)
-		request->error = nbd_error_of_result(&request->command, result);
-
-	if (conn->state != NBD_CONN_OPEN)
-		nbd_pool_give_back(&conn->worker->pool, buf);
-	else if (buf == request->buf)
-		nbd_reads_op_done(conn, buf);
-	else
-		nbd_input_op_done(conn, buf);
-	nbd_conn_schedule(conn);
-}
-
-void nbd_request_submit(struct nbd_conn *conn, struct nbd_request *request, struct nbd_buf *buf,
-			uint32_t length)
-{
-	assert(conn->state == NBD_CONN_OPEN);
-	nbd_command_to_op(&request->command, request->position, length, &buf->op);
-	buf->op.done = on_op_done;
-	buf->conn = conn;
-	buf->request = request;
-	request->pending_count++;
-	conn->op_count++;
-	conn->empty_poll_count = 0;
-	conn->modification_count += nbd_command_modifies(&request->command);
-	disk_submit(conn->worker->pool.queue->disk, &buf->op);
-}
-
-static bool is_finished(const struct nbd_conn *conn)
-{
-	return conn->input.state == NBD_INPUT_ENDED && conn->op_count == 0 &&
-	       list_is_empty(&conn->reads.waiting) && list_is_empty(&conn->output.replies);
-}
-
-void nbd_conn_close(struct nbd_conn *conn)
-{
-	if (conn->state != NBD_CONN_OPEN)
-		return;
-	conn->state = NBD_CONN_CLOSING;
+	if (conn->state != CONN_HANDING_OVER || !has_answered_all(conn))
+		shutdown(conn->fd, SHUT_RDWR);
+	enter(conn, CONN_CLOSING);
 	watch_stop(&conn->watch);
 	timer_stop(&conn->poll_timer);
 	timer_stop(&conn->stop_timer);
-	if (!conn->is_handed_over || !is_finished(conn))
-		shutdown(conn->fd, SHUT_RDWR);
-	nbd_input_end(conn);
-	nbd_reads_reclaim(conn);
-	nbd_pool_cancel_wait(&conn->worker->pool, &conn->reads.waiter);
-	nbd_conn_schedule(conn);
+	nbd_input_end(&conn->input);
+	nbd_output_close(&conn->output);
+	schedule(conn);
 }
 
-static void wind_down(struct nbd_conn *conn)
+static void continue_closing(struct nbd_conn *conn)
 {
 	struct nbd_worker *worker = conn->worker;
 
-	if (conn->state == NBD_CONN_CLOSING && conn->modification_count == 0) {
-		conn->state = NBD_CONN_CLOSED;
+	if (conn->state == CONN_CLOSING && conn->requests.modification_count == 0) {
+		enter(conn, CONN_CLOSED);
 		nbd_hangup_fence_remove(worker->fence, conn->fd);
 		fd_close(&conn->fd);
 		worker->conn_left_fence(worker);
 	}
-	if (conn->op_count > 0)
+	if (conn->requests.op_count > 0)
 		return;
 	task_cancel(&conn->task);
 	list_remove(&conn->node);
-	worker->pool.user_count--;
+	worker->pool.conn_count--;
 	free(conn);
 	worker->conn_ended(worker);
 }
 
 /*
- * While its queue is long, a connection is not woken for each request. It looks for them whenever
- * an operation ends, and at the latest when they have waited as long as they would have further on.
- * A queue that has stalled goes back to sleep.
+ * With many operations in flight, waking for each new request costs more than it gains. The
+ * connection then polls the socket when an operation ends, and at the latest after the network's
+ * queueing delay, which the request would have spent waiting anyway. Returns that delay, or 0 to be
+ * woken by the socket, as it is again once the disk has stalled.
  */
-static uint64_t poll_interval(const struct nbd_conn *conn)
+static uint64_t poll_interval(struct nbd_conn *conn)
 {
-	if (conn->op_count < VOLUME_LONG_QUEUE_OPS || conn->input.expects_large ||
-	    conn->empty_poll_count >= EMPTY_POLLS_MAX)
+	if (nbd_requests_take_progress(&conn->requests))
+		conn->empty_poll_count = 0;
+	if (conn->requests.op_count < VOLUME_LONG_QUEUE_OPS ||
+	    nbd_input_is_in_large_write(&conn->input) || conn->empty_poll_count >= EMPTY_POLLS_MAX)
 		return 0;
 	return *conn->worker->pool.queue->backlog;
 }
@@ -132,10 +129,9 @@ static void on_poll_timer(struct timer *timer)
 	struct nbd_conn *conn = container_of(timer, struct nbd_conn, poll_timer);
 
 	conn->empty_poll_count++;
-	nbd_conn_schedule(conn);
+	schedule(conn);
 }
 
-/* Room is watched for only while it lacks: every read by the peer would wake us. */
 static void update_watch(struct nbd_conn *conn)
 {
 	uint64_t interval = poll_interval(conn);
@@ -145,7 +141,8 @@ static void update_watch(struct nbd_conn *conn)
 		timer_start(&conn->poll_timer, loop_of(conn), interval);
 	else
 		timer_stop(&conn->poll_timer);
-	if (conn->output.state != NBD_OUTPUT_FLOWING)
+	/* Only while the socket is full, since otherwise every read by the peer would wake us. */
+	if (nbd_output_is_blocked(&conn->output))
 		events |= POLLOUT;
 	if (events != conn->watch.events)
 		watch_start(&conn->watch, loop_of(conn), conn->fd, events);
@@ -153,17 +150,18 @@ static void update_watch(struct nbd_conn *conn)
 
 static void serve(struct nbd_conn *conn)
 {
-	nbd_output_advance(conn);
+	bool has_more_input = false;
+	int err = nbd_output_send(&conn->output);
+
 	if (!(conn->watch.events & POLLIN))
-		conn->input.is_readable = true;
-
-	bool has_more_input = nbd_input_advance(conn);
-
-	if (is_finished(conn))
-		nbd_conn_close(conn);
-	if (conn->state != NBD_CONN_OPEN)
+		nbd_input_note_events(&conn->input, POLLIN);
+	if (err == 0)
+		err = nbd_input_receive(&conn->input, &has_more_input);
+	if (err < 0 || has_answered_all(conn)) {
+		begin_closing(conn);
 		return;
-	nbd_reads_advance(conn);
+	}
+	nbd_output_start_reads(&conn->output);
 	update_watch(conn);
 	if (has_more_input) {
 		task_cancel(&conn->task);
@@ -175,105 +173,112 @@ static void advance(struct task *task)
 {
 	struct nbd_conn *conn = container_of(task, struct nbd_conn, task);
 
-	if (conn->state == NBD_CONN_OPEN)
+	if (is_serving(conn))
 		serve(conn);
 	else
-		wind_down(conn);
+		continue_closing(conn);
 }
 
 static void on_socket_ready(struct watch *watch, unsigned events)
 {
 	struct nbd_conn *conn = container_of(watch, struct nbd_conn, watch);
 
-	/* Nobody can learn the outcome of what is unread, and it may have been sent again. */
+	/* Drop unread requests: the peer cannot get their replies, and may have sent them again. */
 	if (events & (POLLHUP | POLLERR)) {
-		nbd_conn_close(conn);
+		begin_closing(conn);
 		return;
 	}
-	if (events & (POLLIN | POLLRDHUP))
-		conn->input.is_readable = true;
-	if (events & POLLRDHUP)
-		conn->input.is_shut = true;
+	nbd_input_note_events(&conn->input, events);
 	if (events & POLLOUT)
-		conn->output.state = NBD_OUTPUT_FLOWING;
-	nbd_conn_schedule(conn);
+		nbd_output_note_writable(&conn->output);
+	schedule(conn);
+}
+
+static void start_stop_timer(struct nbd_conn *conn)
+{
+	conn->sent_at_stop_check = nbd_output_sent_bytes(&conn->output);
+	timer_start(&conn->stop_timer, loop_of(conn), STOP_TIMEOUT);
 }
 
 static void on_stop_timer(struct timer *timer)
 {
 	struct nbd_conn *conn = container_of(timer, struct nbd_conn, stop_timer);
 
-	if (conn->output.state != NBD_OUTPUT_FLOWING &&
-	    conn->output.sent_bytes == conn->sent_at_stop_check) {
-		log_warning("an NBD client does not read its replies, so it is dropped; check "
-			    "whether it hangs");
-		nbd_conn_close(conn);
+	if (!nbd_output_is_blocked(&conn->output) ||
+	    nbd_output_sent_bytes(&conn->output) != conn->sent_at_stop_check) {
+		start_stop_timer(conn);
 		return;
 	}
-	conn->sent_at_stop_check = conn->output.sent_bytes;
-	timer_start(timer, loop_of(conn), STOP_TIMEOUT);
-}
-
-void nbd_conn_stop(struct nbd_conn *conn)
-{
-	if (conn->state != NBD_CONN_OPEN)
-		return;
-	/* What was sent can still be read, and then the stream ends. */
-	shutdown(conn->fd, SHUT_RD);
-	conn->sent_at_stop_check = conn->output.sent_bytes;
-	timer_start(&conn->stop_timer, loop_of(conn), STOP_TIMEOUT);
-}
-
-void nbd_conn_hand_over(struct nbd_conn *conn)
-{
-	conn->is_handed_over = true;
-	nbd_conn_schedule(conn);
+	log_warning("an NBD client does not read its replies, so it is dropped; check whether it "
+		    "hangs");
+	begin_closing(conn);
 }
 
 static void on_arrival(struct task *task)
 {
 	struct nbd_conn *conn = container_of(task, struct nbd_conn, arrival);
 
+	enter(conn, CONN_OPEN);
 	list_append(&conn->worker->conns, &conn->node);
-	conn->worker->pool.user_count++;
+	conn->worker->pool.conn_count++;
 	update_watch(conn);
 }
 
 void nbd_conn_start(struct nbd_worker *worker, int fd, const struct nbd_negotiated *negotiated)
 {
 	struct nbd_conn *conn = allocate(sizeof(*conn));
+	const struct nbd_input_setup input_setup = {
+		.fd = fd,
+		.negotiated = *negotiated,
+		.volume = worker->volume,
+		.fence = worker->fence,
+		.requests = &conn->requests,
+		.output = &conn->output,
+	};
 
 	conn->worker = worker;
 	conn->fd = fd;
-	conn->negotiated = *negotiated;
 	conn->arrival.run = on_arrival;
 	conn->task.run = advance;
 	conn->watch.ready = on_socket_ready;
 	conn->poll_timer.expired = on_poll_timer;
 	conn->stop_timer.expired = on_stop_timer;
-	conn->input.waiter.retry = &conn->task;
-	conn->reads.waiter.retry = &conn->task;
-	list_init(&conn->reads.waiting);
-	list_init(&conn->output.replies);
-	list_init(&conn->free_requests);
+	nbd_requests_init(&conn->requests, &worker->pool, &conn->task);
+	nbd_output_init(&conn->output, fd, negotiated, &conn->requests);
+	nbd_input_init(&conn->input, &input_setup);
 	nbd_socket_enlarge(fd);
 	nbd_hangup_fence_add(worker->fence, fd);
 	loop_post(loop_of(conn), &conn->arrival);
 }
 
-/* A peer that has taken nothing since the last call loses the space of its unsent replies. */
-static void reclaim_from_reader(struct nbd_conn *conn)
+void nbd_worker_recheck_fence(struct nbd_worker *worker)
 {
-	struct nbd_output *output = &conn->output;
-	bool is_held_up = output->state != NBD_OUTPUT_FLOWING || output->interrupted != NULL;
+	list_for_each(conn, &worker->conns, struct nbd_conn, node)
+		if (nbd_input_awaits_fence(&conn->input))
+			schedule(conn);
+}
 
-	if (is_held_up && output->sent_bytes == conn->sent_at_reclaim) {
-		if (output->state == NBD_OUTPUT_BLOCKED)
-			output->state = NBD_OUTPUT_STALLED;
-		nbd_reads_reclaim(conn);
-		nbd_conn_schedule(conn);
+void nbd_worker_stop(struct nbd_worker *worker)
+{
+	list_for_each(conn, &worker->conns, struct nbd_conn, node) {
+		if (!is_serving(conn))
+			continue;
+		enter(conn, CONN_STOPPING);
+		/* What the peer has sent can still be read, and then the stream ends. */
+		shutdown(conn->fd, SHUT_RD);
+		start_stop_timer(conn);
 	}
-	conn->sent_at_reclaim = output->sent_bytes;
+}
+
+void nbd_worker_hand_over(struct nbd_worker *worker)
+{
+	list_for_each(conn, &worker->conns, struct nbd_conn, node) {
+		if (!is_serving(conn))
+			continue;
+		enter(conn, CONN_HANDING_OVER);
+		nbd_input_end_between_requests(&conn->input);
+		schedule(conn);
+	}
 }
 
 static void reclaim(struct nbd_pool *pool)
@@ -281,10 +286,10 @@ static void reclaim(struct nbd_pool *pool)
 	struct nbd_worker *worker = container_of(pool, struct nbd_worker, pool);
 
 	list_for_each(conn, &worker->conns, struct nbd_conn, node) {
-		if (conn->state != NBD_CONN_OPEN)
+		if (!is_serving(conn))
 			continue;
-		nbd_input_reclaim(conn);
-		reclaim_from_reader(conn);
+		nbd_input_reclaim(&conn->input);
+		nbd_output_reclaim(&conn->output);
 	}
 }
 
@@ -295,4 +300,15 @@ void nbd_worker_init(struct nbd_worker *worker, const struct volume *volume,
 	worker->fence = fence;
 	list_init(&worker->conns);
 	nbd_pool_init(&worker->pool, queue, reclaim);
+}
+
+bool nbd_worker_has_conns(const struct nbd_worker *worker)
+{
+	return !list_is_empty(&worker->conns);
+}
+
+void nbd_worker_destroy(struct nbd_worker *worker)
+{
+	assert(!nbd_worker_has_conns(worker));
+	nbd_pool_destroy(&worker->pool);
 }

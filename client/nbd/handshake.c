@@ -320,7 +320,7 @@ static void on_option(struct nbd_handshake *handshake, struct cursor *header)
 	uint64_t length = take_number(header, 4);
 
 	if (magic != NBD_OPTS_MAGIC || length > NBD_PAYLOAD_BYTES_MAX) {
-		end(handshake, "it sent something that is no option; check that it speaks NBD");
+		end(handshake, "it sent an invalid option header; check that it speaks NBD");
 		return;
 	}
 	expect(handshake, NBD_HANDSHAKE_AWAITS_OPTION_DATA, length);

@@ -1,10 +1,13 @@
 /*
- * The sockets from which a modification may still reach the disk. Shared by all workers.
+ * Keeps a write from a dead connection from landing after newer ones. Shared by all workers.
  *
- * When a request times out, the kernel hangs up its socket and sends it again on another, while
- * the original may be unread or in flight. Were that to land late, it would undo newer writes. So
- * a modification starts only if, at some time after it was read, nobody here was hung up. The
- * sockets themselves are asked, since the worker that owns one may not have noticed yet.
+ * When a request times out, the kernel hangs up its socket and sends the request again on another,
+ * while the original may still be unread or in flight. If the original landed late, it would undo
+ * newer writes. So the fence holds every socket from which a modification (write, trim or zero) may
+ * still reach the disk, and is up while any of them is hung up. A modification starts only after
+ * the fence was found down, at some time after the modification was read.
+ *
+ * The sockets are polled directly, since the worker that owns one may not have noticed yet.
  */
 #pragma once
 

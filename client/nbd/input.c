@@ -1,21 +1,48 @@
-/* Takes requests off the socket. Writes, and commands that move no data, start from here. */
-#include <string.h>
+#include "client/nbd/input.h"
 
-#include "client/nbd/conn.h"
+#include <string.h>
+#include <sys/socket.h>
+
 #include "common/base/log.h"
 
 enum {
 	HEADER_BYTES = sizeof(struct nbd_wire_request),
-	/* From here on, a read of its own costs less than copying the payload. */
+	/* From this size on, a separate recvmsg() into the pool costs less than a copy. */
 	LARGE_WRITE_BYTES = 32 * 1024,
-	BUFFERED_BUF_BYTES = 64 * 1024,
+	BUFFERED_BYTES_MAX = 64 * 1024, /* for each operation of a write that is copied */
 };
 
 enum step {
 	STEP_TAKEN,
 	STEP_NEEDS_BYTES,
-	STEP_WAITS, /* for something that will schedule the connection */
+	STEP_WAITS, /* for something that will wake the connection */
 };
+
+static void enter(struct nbd_input *input, enum nbd_input_state next)
+{
+	/* Any state may also be followed by ENDED. */
+	static const unsigned may_follow[NBD_INPUT_STATE_COUNT] = {
+		[NBD_INPUT_AWAITS_HEADER] = BIT(NBD_INPUT_AWAITS_FENCE) |
+					    BIT(NBD_INPUT_AWAITS_BUF) |
+					    BIT(NBD_INPUT_SKIPS_PAYLOAD),
+		[NBD_INPUT_AWAITS_FENCE] = BIT(NBD_INPUT_AWAITS_BUF) |
+					   BIT(NBD_INPUT_BUFFERS_PAYLOAD) |
+					   BIT(NBD_INPUT_STREAMS_PAYLOAD),
+		[NBD_INPUT_AWAITS_BUF] = BIT(NBD_INPUT_AWAITS_HEADER),
+		[NBD_INPUT_BUFFERS_PAYLOAD] = BIT(NBD_INPUT_AWAITS_HEADER),
+		[NBD_INPUT_STREAMS_PAYLOAD] =
+			BIT(NBD_INPUT_AWAITS_HEADER) | BIT(NBD_INPUT_BUFFERS_PAYLOAD),
+		[NBD_INPUT_SKIPS_PAYLOAD] = BIT(NBD_INPUT_AWAITS_HEADER),
+	};
+
+	assert(next == NBD_INPUT_ENDED || (may_follow[input->state] & BIT(next)));
+	input->state = next;
+}
+
+static struct nbd_pool *pool_of(const struct nbd_input *input)
+{
+	return input->setup.requests->pool;
+}
 
 static size_t buffered_bytes(const struct nbd_input *input)
 {
@@ -27,7 +54,7 @@ static uint32_t payload_left(const struct nbd_request *request)
 	return request->command.length - request->position;
 }
 
-/* Pieces meet at page boundaries of the export, so that no block is written in halves. */
+/* A write is split at page boundaries of the export, so that no block is written in halves. */
 static uint32_t next_buf_bytes(const struct nbd_request *request, uint32_t limit)
 {
 	uint64_t offset = request->command.offset + request->position;
@@ -37,137 +64,137 @@ static uint32_t next_buf_bytes(const struct nbd_request *request, uint32_t limit
 	return limit - (uint32_t)(offset % ARENA_PAGE_BYTES);
 }
 
-static enum step finish_request(struct nbd_conn *conn)
+static enum step finish_receiving(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
-
-	if (--input->request->pending_count == 0)
-		nbd_output_status(conn, input->request);
+	if (input->request->op_count > 0)
+		nbd_request_enter(input->request, NBD_REQUEST_EXECUTING);
+	else
+		nbd_output_queue_status(input->setup.output, input->request);
 	input->request = NULL;
-	input->state = NBD_INPUT_AWAITS_HEADER;
+	enter(input, NBD_INPUT_AWAITS_HEADER);
 	return STEP_TAKEN;
 }
 
-void nbd_input_op_done(struct nbd_conn *conn, struct nbd_buf *buf)
+static void on_op_done(struct disk_op *op, int result)
 {
-	if (buf->request->pending_count == 0)
-		nbd_output_status(conn, buf->request);
-	nbd_pool_give_back(&conn->worker->pool, buf);
+	struct nbd_buf *buf = container_of(op, struct nbd_buf, op);
+	struct nbd_input *input = buf->owner;
+	struct nbd_request *request = buf->request;
+
+	nbd_request_op_done(input->setup.requests, request, result);
+	nbd_pool_give_back(pool_of(input), buf);
+	if (request->state == NBD_REQUEST_EXECUTING && request->op_count == 0)
+		nbd_output_queue_status(input->setup.output, request);
 }
 
-static enum step submit_buf(struct nbd_conn *conn, struct nbd_buf *buf, uint32_t length)
+static enum step submit_buf(struct nbd_input *input, struct nbd_buf *buf, uint32_t length)
 {
-	struct nbd_request *request = conn->input.request;
+	struct nbd_request *request = input->request;
 
-	nbd_request_submit(conn, request, buf, length);
+	buf->owner = input;
+	buf->op.done = on_op_done;
+	nbd_request_submit(input->setup.requests, request, buf, length);
 	request->position += length;
-	return payload_left(request) == 0 ? finish_request(conn) : STEP_TAKEN;
+	return payload_left(request) == 0 ? finish_receiving(input) : STEP_TAKEN;
 }
 
-static void route_request(struct nbd_conn *conn, struct nbd_request *request)
+static void route_request(struct nbd_input *input, struct nbd_request *request)
 {
-	struct nbd_input *input = &conn->input;
 	uint16_t type = request->command.type;
+	bool is_refused = request->error != NBD_SUCCESS;
 
-	if (request->error == NBD_SUCCESS &&
-	    (type == NBD_CMD_READ || type == NBD_CMD_BLOCK_STATUS)) {
-		list_append(&conn->reads.waiting, &request->node);
+	if (is_refused && type != NBD_CMD_WRITE) {
+		nbd_output_queue_status(input->setup.output, request);
+		return;
+	}
+	if (type == NBD_CMD_READ || type == NBD_CMD_BLOCK_STATUS) {
+		nbd_output_queue_read(input->setup.output, request);
 		return;
 	}
 	input->request = request;
-	request->pending_count = 1;
-	if (request->error != NBD_SUCCESS && type == NBD_CMD_WRITE)
-		input->state = NBD_INPUT_SKIPS_PAYLOAD;
-	else if (request->error != NBD_SUCCESS)
-		finish_request(conn);
+	if (is_refused)
+		enter(input, NBD_INPUT_SKIPS_PAYLOAD);
 	else if (nbd_command_modifies(&request->command))
-		input->state = NBD_INPUT_AWAITS_HANG_UPS;
+		enter(input, NBD_INPUT_AWAITS_FENCE);
 	else
-		input->state = NBD_INPUT_AWAITS_PAGE;
+		enter(input, NBD_INPUT_AWAITS_BUF);
 }
 
-static enum step take_header(struct nbd_conn *conn)
+static enum step take_header(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
 	struct nbd_command command;
 
-	if (buffered_bytes(input) == 0 && conn->is_handed_over) {
-		nbd_input_end(conn);
+	if (buffered_bytes(input) == 0 && input->ends_after_request) {
+		nbd_input_end(input);
 		return STEP_WAITS;
 	}
 	if (buffered_bytes(input) < HEADER_BYTES)
 		return STEP_NEEDS_BYTES;
 
-	bool is_framed = nbd_command_decode(input->buffer + input->start, &command);
+	bool has_magic = nbd_command_decode(input->buffer + input->start, &command);
 
-	if (!is_framed)
-		log_limited(LOG_LEVEL_WARNING, "an NBD client sent something that is no request, "
-					       "so its connection ends; report this to its makers");
-	if (!is_framed || command.type == NBD_CMD_DISC) {
-		nbd_input_end(conn);
+	if (!has_magic)
+		log_limited(LOG_LEVEL_WARNING,
+			    "an NBD client sent a request without the NBD magic number, so its "
+			    "connection ends; report this to that program's authors");
+	if (!has_magic || command.type == NBD_CMD_DISC) {
+		nbd_input_end(input);
 		return STEP_WAITS;
 	}
 
-	struct nbd_request *request = nbd_request_take(conn);
+	struct nbd_request *request = nbd_request_take(input->setup.requests);
 
 	if (request == NULL)
 		return STEP_WAITS;
 	input->start += HEADER_BYTES;
 	request->command = command;
-	request->error = nbd_command_check(&command, conn->worker->volume, &conn->negotiated);
-	input->expects_large = command.type == NBD_CMD_WRITE && request->error == NBD_SUCCESS &&
-			       command.length >= LARGE_WRITE_BYTES;
-	route_request(conn, request);
+	request->error = nbd_command_check(&command, input->setup.volume, &input->setup.negotiated);
+	input->is_in_large_write = command.type == NBD_CMD_WRITE && request->error == NBD_SUCCESS &&
+				   command.length >= LARGE_WRITE_BYTES;
+	route_request(input, request);
 	return STEP_TAKEN;
 }
 
-static enum step pass_hang_ups(struct nbd_conn *conn)
+static enum step pass_fence(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
-
-	if (!input->is_cleared && nbd_hangup_fence_is_up(conn->worker->fence))
+	if (!input->has_passed_fence && nbd_hangup_fence_is_up(input->setup.fence))
 		return STEP_WAITS;
-	input->is_cleared = true;
+	input->has_passed_fence = true;
 	if (input->request->command.type != NBD_CMD_WRITE)
-		input->state = NBD_INPUT_AWAITS_PAGE;
-	else if (input->expects_large)
-		input->state = NBD_INPUT_STREAMS_PAYLOAD;
+		enter(input, NBD_INPUT_AWAITS_BUF);
+	else if (input->is_in_large_write)
+		enter(input, NBD_INPUT_STREAMS_PAYLOAD);
 	else
-		input->state = NBD_INPUT_BUFFERS_PAYLOAD;
+		enter(input, NBD_INPUT_BUFFERS_PAYLOAD);
 	return STEP_TAKEN;
 }
 
-static enum step start_without_payload(struct nbd_conn *conn)
+static enum step start_without_payload(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
-	struct nbd_buf *buf = nbd_pool_take(&conn->worker->pool, &input->waiter, ARENA_PAGE_BYTES);
+	struct nbd_buf *buf = nbd_pool_take(pool_of(input), &input->waiter, ARENA_PAGE_BYTES);
 
-	if (buf == NULL)
-		return STEP_WAITS;
-	return submit_buf(conn, buf, input->request->command.length);
+	return buf == NULL ? STEP_WAITS : submit_buf(input, buf, input->request->command.length);
 }
 
-static enum step buffer_payload(struct nbd_conn *conn)
+static enum step buffer_payload(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
-	uint32_t length = next_buf_bytes(input->request, BUFFERED_BUF_BYTES);
+	uint32_t length = next_buf_bytes(input->request, BUFFERED_BYTES_MAX);
 
 	if (buffered_bytes(input) < length)
 		return STEP_NEEDS_BYTES;
 
-	struct nbd_buf *buf = nbd_pool_take(&conn->worker->pool, &input->waiter, length);
+	struct nbd_buf *buf = nbd_pool_take(pool_of(input), &input->waiter, length);
 
 	if (buf == NULL)
 		return STEP_WAITS;
 	memcpy(buf->op.data, input->buffer + input->start, length);
 	input->start += length;
-	return submit_buf(conn, buf, length);
+	return submit_buf(input, buf, length);
 }
 
-static bool begin_streamed_buf(struct nbd_conn *conn)
+static bool begin_streamed_buf(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
-	struct nbd_pool *pool = &conn->worker->pool;
+	struct nbd_pool *pool = pool_of(input);
 
 	input->buf_bytes = next_buf_bytes(input->request, nbd_pool_buf_bytes(pool));
 	input->buf = nbd_pool_take(pool, &input->waiter, input->buf_bytes);
@@ -180,11 +207,9 @@ static bool begin_streamed_buf(struct nbd_conn *conn)
 	return true;
 }
 
-static enum step stream_payload(struct nbd_conn *conn)
+static enum step stream_payload(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
-
-	if (input->buf == NULL && !begin_streamed_buf(conn))
+	if (input->buf == NULL && !begin_streamed_buf(input))
 		return STEP_WAITS;
 	if (input->filled_bytes < input->buf_bytes)
 		return STEP_NEEDS_BYTES;
@@ -192,124 +217,127 @@ static enum step stream_payload(struct nbd_conn *conn)
 	struct nbd_buf *buf = input->buf;
 
 	input->buf = NULL;
-	return submit_buf(conn, buf, input->buf_bytes);
+	return submit_buf(input, buf, input->buf_bytes);
 }
 
-static enum step skip_payload(struct nbd_conn *conn)
+static enum step skip_payload(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
 	uint32_t count = (uint32_t)min_u64(buffered_bytes(input), payload_left(input->request));
 
 	input->start += count;
 	input->request->position += count;
-	return payload_left(input->request) > 0 ? STEP_NEEDS_BYTES : finish_request(conn);
+	return payload_left(input->request) > 0 ? STEP_NEEDS_BYTES : finish_receiving(input);
 }
 
-static enum step take_step(struct nbd_conn *conn)
+static enum step take_step(struct nbd_input *input)
 {
-	switch (conn->input.state) {
+	switch (input->state) {
 	case NBD_INPUT_AWAITS_HEADER:
-		return take_header(conn);
-	case NBD_INPUT_AWAITS_HANG_UPS:
-		return pass_hang_ups(conn);
-	case NBD_INPUT_AWAITS_PAGE:
-		return start_without_payload(conn);
+		return take_header(input);
+	case NBD_INPUT_AWAITS_FENCE:
+		return pass_fence(input);
+	case NBD_INPUT_AWAITS_BUF:
+		return start_without_payload(input);
 	case NBD_INPUT_BUFFERS_PAYLOAD:
-		return buffer_payload(conn);
+		return buffer_payload(input);
 	case NBD_INPUT_STREAMS_PAYLOAD:
-		return stream_payload(conn);
+		return stream_payload(input);
 	case NBD_INPUT_SKIPS_PAYLOAD:
-		return skip_payload(conn);
-	case NBD_INPUT_ENDED:
-		break;
+		return skip_payload(input);
+	default:
+		return STEP_WAITS;
 	}
-	return STEP_WAITS;
 }
 
-static enum step take_steps(struct nbd_conn *conn)
+static enum step take_steps(struct nbd_input *input)
 {
 	enum step step;
 
 	do
-		step = take_step(conn);
+		step = take_step(input);
 	while (step == STEP_TAKEN);
 	return step;
 }
 
-/* How many unparsed bytes the buffer may hold after the next read. */
-static size_t buffer_limit(const struct nbd_conn *conn)
+/* How many unparsed bytes the buffer may hold after the next recvmsg(). */
+static size_t buffer_limit(const struct nbd_input *input)
 {
-	const struct nbd_input *input = &conn->input;
-
 	if (input->state == NBD_INPUT_STREAMS_PAYLOAD)
-		return conn->is_handed_over ? 0 : HEADER_BYTES;
+		return input->ends_after_request ? 0 : HEADER_BYTES;
 	if (input->state == NBD_INPUT_AWAITS_HEADER)
-		return conn->is_handed_over || input->expects_large ? HEADER_BYTES
-								    : NBD_INPUT_BYTES;
-	return conn->is_handed_over ? min_u64(payload_left(input->request), NBD_INPUT_BYTES)
-				    : NBD_INPUT_BYTES;
+		return input->ends_after_request || input->is_in_large_write ? HEADER_BYTES
+									     : NBD_INPUT_BYTES;
+	return input->ends_after_request ? min_u64(payload_left(input->request), NBD_INPUT_BYTES)
+					 : NBD_INPUT_BYTES;
 }
 
-/* Moves what is unparsed to the front of the buffer, and gives the room behind it. */
-static struct iovec buffer_room(struct nbd_conn *conn)
+/* Moves the unparsed bytes to the front of the buffer, and returns the room behind them. */
+static struct iovec buffer_room(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
-
 	memmove(input->buffer, input->buffer + input->start, buffered_bytes(input));
 	input->end -= input->start;
 	input->start = 0;
-	return (struct iovec){input->buffer + input->end, buffer_limit(conn) - input->end};
+	return (struct iovec){input->buffer + input->end, buffer_limit(input) - input->end};
 }
 
-static void receive(struct nbd_conn *conn)
+static int receive(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
-	struct iovec parts[2] = {{NULL, 0}, buffer_room(conn)};
+	struct iovec parts[2] = {{NULL, 0}, buffer_room(input)};
 	struct msghdr message = {.msg_iov = parts, .msg_iovlen = ARRAY_LENGTH(parts)};
 
 	if (input->buf != NULL)
 		parts[0] = (struct iovec){(uint8_t *)input->buf->op.data + input->filled_bytes,
 					  input->buf_bytes - input->filled_bytes};
 
-	ssize_t count = recvmsg(conn->fd, &message, MSG_DONTWAIT);
+	ssize_t count = recvmsg(input->setup.fd, &message, MSG_DONTWAIT);
 
 	if (count > 0) {
 		size_t streamed = min_u64((size_t)count, parts[0].iov_len);
 
 		input->filled_bytes += (uint32_t)streamed;
 		input->end += (size_t)count - streamed;
-		input->is_cleared = false;
+		input->has_passed_fence = false;
 		/* A short read emptied the socket, and more bytes will bring another event. */
 		input->is_readable =
-			input->is_shut || (size_t)count == parts[0].iov_len + parts[1].iov_len;
+			input->has_eof || (size_t)count == parts[0].iov_len + parts[1].iov_len;
 	} else if (count == 0) {
-		nbd_input_end(conn);
+		nbd_input_end(input);
 	} else if (errno == EAGAIN) {
 		input->is_readable = false;
 	} else {
-		nbd_conn_close(conn);
+		return -errno;
 	}
+	return 0;
 }
 
-bool nbd_input_advance(struct nbd_conn *conn)
+int nbd_input_receive(struct nbd_input *input, bool *has_more)
 {
-	/* Two, because a large write's header and payload are read separately. */
-	for (int reads_left = 2;; reads_left--) {
-		if (take_steps(conn) != STEP_NEEDS_BYTES || !conn->input.is_readable)
-			return false;
-		if (reads_left == 0)
-			return true;
-		receive(conn);
+	int err = 0;
+
+	/* Two reads in a turn, because a large write's header and payload are read separately. */
+	for (int reads_left = 2; err == 0; reads_left--) {
+		*has_more = take_steps(input) == STEP_NEEDS_BYTES && input->is_readable;
+		if (!*has_more || reads_left == 0)
+			break;
+		err = receive(input);
 	}
+	return err;
+}
+
+void nbd_input_note_events(struct nbd_input *input, unsigned events)
+{
+	if (events & (POLLIN | POLLRDHUP))
+		input->is_readable = true;
+	if (events & POLLRDHUP)
+		input->has_eof = true;
 }
 
 /*
- * A piece that was unfinished at the last call too is written as far as it goes in whole pages.
- * The rest of its payload then passes through the buffer, where a slow peer keeps nobody waiting.
+ * Writes the whole pages that have arrived. The rest of the payload then passes through the input's
+ * own buffer, so that this slow peer holds no pool space while it sends.
  */
-void nbd_input_reclaim(struct nbd_conn *conn)
+void nbd_input_reclaim(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
 	struct nbd_buf *buf = input->buf;
 	bool was_overdue = input->is_buf_overdue;
 
@@ -327,21 +355,29 @@ void nbd_input_reclaim(struct nbd_conn *conn)
 	input->start = 0;
 	input->end = rest;
 	input->buf = NULL;
-	input->state = NBD_INPUT_BUFFERS_PAYLOAD;
+	enter(input, NBD_INPUT_BUFFERS_PAYLOAD);
 	if (length > 0)
-		submit_buf(conn, buf, length);
+		submit_buf(input, buf, length);
 	else
-		nbd_pool_give_back(&conn->worker->pool, buf);
+		nbd_pool_give_back(pool_of(input), buf);
 }
 
-/* A request that was cut short stays pending, and so is never answered. */
-void nbd_input_end(struct nbd_conn *conn)
+void nbd_input_end_between_requests(struct nbd_input *input)
 {
-	struct nbd_input *input = &conn->input;
+	input->ends_after_request = true;
+}
 
-	input->state = NBD_INPUT_ENDED;
-	nbd_pool_cancel_wait(&conn->worker->pool, &input->waiter);
+void nbd_input_end(struct nbd_input *input)
+{
+	enter(input, NBD_INPUT_ENDED);
+	nbd_pool_cancel_wait(pool_of(input), &input->waiter);
 	if (input->buf != NULL)
-		nbd_pool_give_back(&conn->worker->pool, input->buf);
+		nbd_pool_give_back(pool_of(input), input->buf);
 	input->buf = NULL;
+}
+
+void nbd_input_init(struct nbd_input *input, const struct nbd_input_setup *setup)
+{
+	input->setup = *setup;
+	input->waiter.retry = setup->requests->conn_task;
 }

@@ -1,4 +1,4 @@
-/* Spreads connections over the volume's queues, and carries the news between their threads. */
+/* Spreads connections over the volume's queues, and passes events between their threads. */
 #include "client/nbd/listener.h"
 
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 #include "client/nbd/conn.h"
 #include "common/base/log.h"
 
-/* A worker, and the messages that pass between its loop and the others. */
+/* One queue's worker, and the tasks that are posted to and from its loop. */
 struct shard {
 	struct nbd_listener *listener;
 	struct loop *loop;
@@ -23,8 +23,8 @@ struct nbd_listener {
 	struct nbd_acceptor acceptor;
 	struct nbd_hangup_fence fence;
 	struct task *stopped;
-	void (*stop_conn)(struct nbd_conn *conn);
-	unsigned awaited_count; /* stations that have yet to finish this step of the stop */
+	void (*stop_worker)(struct nbd_worker *worker);
+	unsigned awaited_count; /* shards that have yet to finish this step of the stop */
 	unsigned shard_count;
 	struct shard shards[VOLUME_QUEUES_MAX];
 };
@@ -73,16 +73,12 @@ static void on_conn_left_fence(struct nbd_worker *worker)
 
 static void on_recheck(struct task *task)
 {
-	struct shard *shard = container_of(task, struct shard, recheck);
-
-	list_for_each(conn, &shard->worker.conns, struct nbd_conn, node)
-		if (conn->input.state == NBD_INPUT_AWAITS_HANG_UPS)
-			nbd_conn_schedule(conn);
+	nbd_worker_recheck_fence(&container_of(task, struct shard, recheck)->worker);
 }
 
 static void report_if_drained(struct shard *shard)
 {
-	if (shard->is_stopping && list_is_empty(&shard->worker.conns))
+	if (shard->is_stopping && !nbd_worker_has_conns(&shard->worker))
 		loop_post(shard->listener->main_loop, &shard->drained);
 }
 
@@ -99,12 +95,11 @@ static void on_stop(struct task *task)
 	struct shard *shard = container_of(task, struct shard, stop);
 
 	shard->is_stopping = true;
-	list_for_each(conn, &shard->worker.conns, struct nbd_conn, node)
-		shard->listener->stop_conn(conn);
+	shard->listener->stop_worker(&shard->worker);
 	report_if_drained(shard);
 }
 
-/* Once all are drained nobody posts a recheck, so `retire` is the last task of each station. */
+/* Once all are drained nobody posts a recheck, so `retire` is the last task of each shard. */
 static void on_drained(struct task *task)
 {
 	struct nbd_listener *listener = container_of(task, struct shard, drained)->listener;
@@ -120,7 +115,7 @@ static void on_retire(struct task *task)
 {
 	struct shard *shard = container_of(task, struct shard, retire);
 
-	nbd_pool_destroy(&shard->worker.pool);
+	nbd_worker_destroy(&shard->worker);
 	loop_post(shard->listener->main_loop, &shard->retired);
 }
 
@@ -146,13 +141,13 @@ static void stop_shards(struct nbd_listener *listener, struct task *stopped)
 
 void nbd_listener_stop(struct nbd_listener *listener, struct task *stopped)
 {
-	listener->stop_conn = nbd_conn_stop;
+	listener->stop_worker = nbd_worker_stop;
 	stop_shards(listener, stopped);
 }
 
 void nbd_listener_hand_over(struct nbd_listener *listener, struct task *stopped)
 {
-	listener->stop_conn = nbd_conn_hand_over;
+	listener->stop_worker = nbd_worker_hand_over;
 	stop_shards(listener, stopped);
 }
 

@@ -8,8 +8,10 @@
 #define BUF_BYTES_MAX (2 * MIB)
 #define KERNEL_REQUEST_BYTES (4 * MIB) /* by default; older kernels stop at 1280 KiB */
 
-/* Each in the line may be a stalled peer that takes its turn and sits on it, so a long line
- * hurries. */
+/*
+ * Each waiter may be a stalled peer, which holds its space for an interval or two. The more there
+ * are, the shorter the interval, so that the last one's wait stays near WAIT_TIME_GOAL.
+ */
 static uint64_t reclaim_interval(const struct nbd_pool *pool)
 {
 	return min_u64(RECLAIM_INTERVAL, WAIT_TIME_GOAL / pool->peak_waiter_count);
@@ -109,12 +111,12 @@ uint32_t nbd_pool_buf_bytes(const struct nbd_pool *pool)
 				 BUF_BYTES_MIN);
 }
 
-uint32_t nbd_pool_gather_bytes(const struct nbd_pool *pool)
+uint32_t nbd_pool_whole_read_bytes(const struct nbd_pool *pool)
 {
 	return (uint32_t)min_u64(pool->arena.page_count * ARENA_PAGE_BYTES, KERNEL_REQUEST_BYTES);
 }
 
 size_t nbd_pool_read_share(const struct nbd_pool *pool)
 {
-	return pool->queue->pool_bytes / 4 * 3 / pool->user_count;
+	return pool->queue->pool_bytes / 4 * 3 / pool->conn_count;
 }

@@ -79,7 +79,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	close(fds[1]);
 	while (!has_ended)
 		fuzz_loop_settle();
-	nbd_pool_destroy(&worker.pool);
+	nbd_worker_destroy(&worker);
 	nbd_hangup_fence_destroy(&fence);
 	return 0;
 }

@@ -326,6 +326,24 @@ static void a_hand_over_falls_between_two_requests(void **state)
 	close(fds[1]);
 }
 
+/* A successor could not know that the kernel still expects the rest of that reply. */
+static void a_hand_over_never_passes_on_a_half_sent_reply(void **state)
+{
+	int fds[2];
+
+	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
+	nbd_listener_adopt(rig.listener, dup(fds[1]));
+	send_request(fds[0], NBD_CMD_READ, 0, 0, 32 * MIB);
+	complete(0);
+	assert_false(drain(fds[0]));
+	nbd_listener_hand_over(rig.listener, &rig.stopped);
+	rig.listener = NULL;
+	complete(-EIO);
+	assert_true(drain(fds[0]));
+	close(fds[0]);
+	close(fds[1]);
+}
+
 static int connect_with_long_queue(uint64_t backlog)
 {
 	int fd = connect_peer();
@@ -400,6 +418,7 @@ int main(void)
 		RIGGED(a_read_that_fails_midway_ends_the_connection),
 		RIGGED(a_stop_answers_all_that_was_sent),
 		RIGGED(a_hand_over_falls_between_two_requests),
+		RIGGED(a_hand_over_never_passes_on_a_half_sent_reply),
 		RIGGED(a_long_queue_polls_for_requests_when_one_ends),
 		RIGGED(a_long_queue_that_is_stuck_still_takes_requests),
 		RIGGED(a_long_queue_that_is_stuck_goes_to_sleep),

@@ -1,4 +1,4 @@
-/* How long the line for an NBD pool's space may take. */
+/* How long a connection may have to wait for space in an NBD pool. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -40,7 +40,7 @@ static void any_number_of_waiters_gets_half_a_second(void **state)
 	for (size_t i = 0; i < ARRAY_LENGTH(waiters); i++)
 		nbd_pool_cancel_wait(&pool, &waiters[i]);
 
-	/* A short line is patient again. */
+	/* With few waiters the interval is long again. */
 	timer_stop(&pool.reclaim_timer);
 	assert_null(nbd_pool_take(&pool, &waiters[0], 4096));
 	assert_int_equal(time_to_reclaim(&pool), SECOND / 4);
