@@ -1,6 +1,5 @@
 #include "client/client.h"
 
-#include <libgen.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -195,21 +194,6 @@ void client_set_reconnect_timeout(struct client *client, uint64_t timeout)
 		on_changed(client);
 }
 
-int client_check_pidfile(const struct client_settings *settings, struct error *error)
-{
-	const char *path = settings->service.pidfile;
-	char copy[PATH_MAX];
-
-	if (path == NULL)
-		return 0;
-	text_copy(copy, sizeof(copy), path);
-	if (eaccess(dirname(copy), W_OK | X_OK) == 0)
-		return 0;
-	return error_set(error, -errno,
-			 "cannot write %s: %s; mend its directory, or choose another --pidfile",
-			 path, strerror(errno));
-}
-
 static int start(struct client *client, struct error *error)
 {
 	static const struct service_events service_events = {.stop = on_stop_asked};
@@ -220,7 +204,7 @@ static int start(struct client *client, struct error *error)
 
 	/* By the time that it is written, --takeover has ended another client's lease. */
 	if (err == 0)
-		err = client_check_pidfile(&client->settings, error);
+		err = service_check_pidfile(&client->settings.service, error);
 	if (err == 0)
 		err = service_listen(&client->service, "client", client_handlers, client, error);
 	if (err == 0)

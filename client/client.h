@@ -61,6 +61,3 @@ void client_stop(struct client *client);
 void client_release_stop(struct client *client);
 /* Ends keeps_lease. */
 void client_own_lease(struct client *client);
-
-/* Blocks. Checks that a client with these settings could write its pid file. */
-int client_check_pidfile(const struct client_settings *settings, struct error *error);

@@ -8,6 +8,7 @@
 #include "client/client.h"
 #include "client/cmd/commands.h"
 #include "client/nbd/listener.h"
+#include "client/nbd/socket.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/report.h"
@@ -94,15 +95,24 @@ static const char *socket_path(const struct serve *serve)
 	return serve->real_socket[0] != '\0' ? serve->real_socket : serve->socket.path;
 }
 
+/* The socket is created only once it can serve. By then, --takeover has ended another's lease. */
+static int prepare(struct client *client, struct client_session_settings *settings,
+		   struct error *error)
+{
+	return nbd_socket_check(&container_of(client, struct serve, client)->socket, error);
+}
+
 static int start_serving(struct client *client, struct error *error)
 {
 	struct serve *serve = container_of(client, struct serve, client);
+	struct unix_socket listening;
 	char uri[512];
-	int err = nbd_listener_start(client->service.main_loop, &client->session->volume,
-				     &serve->socket, &serve->listener, error);
+	int err = nbd_socket_open(&listening, &serve->socket, error);
 
 	if (err < 0)
 		return err;
+	serve->listener =
+		nbd_listener_start(client->service.main_loop, &client->session->volume, &listening);
 	if (realpath(serve->socket.path, serve->real_socket) == NULL)
 		serve->real_socket[0] = '\0';
 	format_uri(uri, sizeof(uri), socket_path(serve));
@@ -140,6 +150,7 @@ static int run_serve(const struct command *command, int argc, char **argv)
 {
 	static const struct front_end front_end = {
 		.pool_bytes = CLIENT_POOL_BYTES_DEFAULT,
+		.prepare = prepare,
 		.start = start_serving,
 		.describe = describe,
 		.stop = stop_serving,
@@ -166,9 +177,7 @@ static int run_serve(const struct command *command, int argc, char **argv)
 		return command_misused(command, &error);
 	if (serve.socket.mode == MODE_DEFAULT)
 		serve.socket.mode = serve.socket.group == GROUP_DEFAULT ? 0600 : 0660;
-	err = serve.socket.path == NULL ? choose_private_socket(&serve, &error)
-					: nbd_socket_check(serve.socket.path, &error);
-	if (err < 0)
+	if (serve.socket.path == NULL && choose_private_socket(&serve, &error) < 0)
 		return command_failed(&error);
 
 	int status = client_run(&serve.client);

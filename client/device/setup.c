@@ -239,7 +239,7 @@ int attachment_check_successor(struct attachment *attachment, struct error *erro
 	if (err == 0)
 		err = check_lease_file(client, error);
 	if (err == 0)
-		err = client_check_pidfile(&client->settings, error);
+		err = service_check_pidfile(&client->settings.service, error);
 	if (err < 0)
 		return error_prefix(error, err, "the old client carries on");
 	return process_check_successor(&attachment->process, error);

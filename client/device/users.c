@@ -3,15 +3,13 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <glob.h>
-#include <limits.h>
-#include <mntent.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "client/device/device.h"
 #include "common/base/log.h"
+#include "common/base/mounts.h"
 
 #define USER_TIMEOUT SECOND
 #define UDEV_NOTICE_TIME (3 * SECOND)
@@ -30,22 +28,19 @@ static bool is_part_of(const char *path, const char *node)
 		(path[length] == 'p' && isdigit((unsigned char)path[length + 1])));
 }
 
+static bool is_mount_of(const struct mount_entry *mount, const void *node)
+{
+	return is_part_of(mount->source, node);
+}
+
 static bool find_mount(const char *node, struct error *error)
 {
-	FILE *mounts = setmntent("/proc/self/mounts", "re");
-	char strings[2 * PATH_MAX], source[PATH_MAX];
-	struct mntent mount;
-	bool is_found = false;
+	struct mount_entry mount;
 
-	if (mounts == NULL)
+	if (!mount_find(is_mount_of, node, &mount))
 		return false;
-	while (!is_found && getmntent_r(mounts, &mount, strings, sizeof(strings)) != NULL)
-		is_found = strncmp(mount.mnt_fsname, "/dev/", strlen("/dev/")) == 0 &&
-			   realpath(mount.mnt_fsname, source) != NULL && is_part_of(source, node);
-	if (is_found)
-		error_set(error, -EBUSY, "%s is mounted on %s", source, mount.mnt_dir);
-	endmntent(mounts);
-	return is_found;
+	error_set(error, -EBUSY, "%s is mounted on %s", mount.source, mount.directory);
+	return true;
 }
 
 /* Device-mapper and md. */

@@ -145,20 +145,15 @@ static void on_accepted(struct accept_watch *watch, int fd, const struct sockadd
 	watch_start(&pending->watch, acceptor->loop, fd, POLLIN | POLLOUT);
 }
 
-int nbd_acceptor_open(struct nbd_acceptor *acceptor, const struct nbd_socket_settings *settings,
-		      struct error *error)
+void nbd_acceptor_open(struct nbd_acceptor *acceptor, const struct unix_socket *listening)
 {
 	list_init(&acceptor->pending_conns);
 	acceptor->socket.fd = -1;
 	acceptor->watch = (struct accept_watch){.accepted = on_accepted, .what = "an NBD client"};
-	if (settings == NULL)
-		return 0;
-
-	int err = nbd_socket_open(&acceptor->socket, settings, error);
-
-	if (err == 0)
-		accept_watch_start(&acceptor->watch, acceptor->loop, acceptor->socket.fd);
-	return err;
+	if (listening == NULL)
+		return;
+	acceptor->socket = *listening;
+	accept_watch_start(&acceptor->watch, acceptor->loop, acceptor->socket.fd);
 }
 
 void nbd_acceptor_close(struct nbd_acceptor *acceptor)

@@ -1,8 +1,9 @@
 /* Accepts NBD connections and runs their handshakes, on the main loop. */
 #pragma once
 
+#include "client/lib/volume.h"
 #include "client/nbd/protocol.h"
-#include "client/nbd/socket.h"
+#include "common/base/unix_socket.h"
 #include "common/loop/accept.h"
 
 struct nbd_acceptor {
@@ -19,7 +20,6 @@ struct nbd_acceptor {
 	unsigned pending_count;
 };
 
-/* With NULL settings there is no socket, and nothing is accepted. */
-int nbd_acceptor_open(struct nbd_acceptor *acceptor, const struct nbd_socket_settings *settings,
-		      struct error *error);
+/* Takes over the listening socket. With NULL, nothing is accepted. */
+void nbd_acceptor_open(struct nbd_acceptor *acceptor, const struct unix_socket *listening);
 void nbd_acceptor_close(struct nbd_acceptor *acceptor);

@@ -168,9 +168,8 @@ static void add_shard(struct nbd_listener *listener, const struct volume *volume
 	nbd_worker_init(&shard->worker, volume, queue, &listener->fence);
 }
 
-int nbd_listener_start(struct loop *main_loop, struct volume *volume,
-		       const struct nbd_socket_settings *settings, struct nbd_listener **started,
-		       struct error *error)
+struct nbd_listener *nbd_listener_start(struct loop *main_loop, struct volume *volume,
+					const struct unix_socket *listening)
 {
 	struct nbd_listener *listener = allocate(sizeof(*listener));
 
@@ -181,16 +180,9 @@ int nbd_listener_start(struct loop *main_loop, struct volume *volume,
 		.is_full = is_full,
 		.admit = admit,
 	};
-
-	int err = nbd_acceptor_open(&listener->acceptor, settings, error);
-
-	if (err < 0) {
-		free(listener);
-		return err;
-	}
 	nbd_hangup_fence_init(&listener->fence);
 	for (unsigned i = 0; i < volume->queue_count; i++)
 		add_shard(listener, volume, &volume->queues[i]);
-	*started = listener;
-	return 0;
+	nbd_acceptor_open(&listener->acceptor, listening);
+	return listener;
 }

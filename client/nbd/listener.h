@@ -1,25 +1,17 @@
 /* The NBD front end: serves a volume on a Unix socket. All calls are made on the main loop. */
 #pragma once
 
-#include <sys/types.h>
-
 #include "client/lib/volume.h"
-
-struct nbd_socket_settings {
-	const char *path;
-	mode_t mode;
-	gid_t group; /* (gid_t)-1 leaves it */
-};
+#include "common/base/unix_socket.h"
 
 struct nbd_listener;
 
-/* Whether a socket could be created there: a quick refusal, before connecting to the server. */
-int nbd_socket_check(const char *path, struct error *error);
-
-/* With NULL settings there is no socket, and connections come from nbd_listener_adopt() alone. */
-int nbd_listener_start(struct loop *main_loop, struct volume *volume,
-		       const struct nbd_socket_settings *settings, struct nbd_listener **started,
-		       struct error *error);
+/*
+ * Takes over the listening socket. With NULL there is none, and connections come from
+ * nbd_listener_adopt() alone.
+ */
+struct nbd_listener *nbd_listener_start(struct loop *main_loop, struct volume *volume,
+					const struct unix_socket *listening);
 
 /* Takes over a socket that is past the handshake, with simple replies: the kernel's. */
 void nbd_listener_adopt(struct nbd_listener *listener, int fd);

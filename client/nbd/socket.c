@@ -1,7 +1,10 @@
 #include "client/nbd/socket.h"
+#include "common/base/host.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,26 +12,40 @@ enum {
 	SEND_BUFFER_BYTES = 2 * 1024 * 1024
 };
 
-int nbd_socket_check(const char *path, struct error *error)
+/* `node` is the socket, or a stand-in for it. */
+static int grant_access(const char *node, const struct nbd_socket_settings *settings,
+			struct error *error)
 {
-	return unix_socket_check(path, "--socket", error);
-}
-
-static int grant_access(const struct nbd_socket_settings *settings, struct error *error)
-{
-	const char *path = settings->path;
-
-	if (settings->group != (gid_t)-1 && lchown(path, (uid_t)-1, settings->group) < 0)
+	if (settings->group != (gid_t)-1 && lchown(node, (uid_t)-1, settings->group) < 0)
 		return error_set(error, -errno,
 				 "cannot give the socket %s to group %u: %s; give --socket-group a "
 				 "group that you are in",
-				 path, (unsigned)settings->group, strerror(errno));
-	if (fchmodat(AT_FDCWD, path, settings->mode, AT_SYMLINK_NOFOLLOW) < 0)
+				 settings->path, (unsigned)settings->group, strerror(errno));
+	if (fchmodat(AT_FDCWD, node, settings->mode, AT_SYMLINK_NOFOLLOW) < 0)
 		return error_set(error, -errno,
 				 "cannot set the mode of the socket %s: %s; check that /proc is "
 				 "mounted, or give --socket a path on a local file system",
-				 path, strerror(errno));
+				 settings->path, strerror(errno));
 	return 0;
+}
+
+int nbd_socket_check(const struct nbd_socket_settings *settings, struct error *error)
+{
+	struct id unique = id_random();
+	char stand_in[PATH_MAX];
+	int err = unix_socket_check(settings->path, "--socket", error);
+
+	if (err < 0)
+		return err;
+	text_format(stand_in, sizeof(stand_in), "%s.%s", settings->path, id_text(&unique).text);
+	if (mknod(stand_in, S_IFSOCK, 0) < 0)
+		return error_set(error, -errno,
+				 "cannot create the socket %s: %s; give --socket a path on a local "
+				 "file system, such as /run",
+				 settings->path, strerror(errno));
+	err = grant_access(stand_in, settings, error);
+	unlink(stand_in);
+	return err;
 }
 
 int nbd_socket_open(struct unix_socket *listening, const struct nbd_socket_settings *settings,
@@ -37,7 +54,7 @@ int nbd_socket_open(struct unix_socket *listening, const struct nbd_socket_setti
 	int err = unix_socket_open(listening, settings->path, "--socket", error);
 
 	if (err == 0)
-		err = grant_access(settings, error);
+		err = grant_access(settings->path, settings, error);
 	if (err < 0)
 		unix_socket_close(listening);
 	return err;

@@ -1,12 +1,20 @@
 /* The listening NBD socket. */
 #pragma once
 
-#include "client/nbd/listener.h"
 #include "common/base/unix_socket.h"
+
+struct nbd_socket_settings {
+	const char *path;
+	mode_t mode;
+	gid_t group; /* (gid_t)-1 leaves it */
+};
+
+/* Checks that nbd_socket_open() would work, without creating anything at the socket's path. */
+int nbd_socket_check(const struct nbd_socket_settings *settings, struct error *error);
 
 /* As unix_socket_open(), with the mode and group that were asked for. */
 int nbd_socket_open(struct unix_socket *listening, const struct nbd_socket_settings *settings,
 		    struct error *error);
 
-/* Lets a connected socket's sender run well ahead of its receiver. */
+/* Enlarges a connection's send buffer, which is all that limits a Unix stream. */
 void nbd_socket_enlarge(int fd);

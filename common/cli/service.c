@@ -221,26 +221,53 @@ static bool may_replace_with_pidfile(const char *path)
 	       status.st_size <= (off_t)strspn(text, "0123456789") + 1;
 }
 
-/* By a rename, so that whoever waits for the file never finds it empty. */
-static int write_pidfile(const char *path, struct error *error)
+/* Writes our pid to a new file beside `path`, and puts that file's name in `draft`. */
+static int write_pidfile_draft(const char *path, char draft[PATH_MAX], struct error *error)
 {
-	char draft[PATH_MAX];
-
 	if (!may_replace_with_pidfile(path))
 		return error_set(error, -EEXIST,
 				 "%s exists and is not a pid file; choose another --pidfile", path);
-	text_format(draft, sizeof(draft), "%s.XXXXXX", path);
+	text_format(draft, PATH_MAX, "%s.XXXXXX", path);
 
 	int fd = mkostemp(draft, O_CLOEXEC);
 	int err = 0;
 
-	if (fd < 0 || fchmod(fd, 0644) != 0 || dprintf(fd, "%d\n", getpid()) < 0 ||
-	    rename(draft, path) != 0)
-		err = error_set(error, -errno, "cannot write %s: %s; choose another --pidfile",
-				path, strerror(errno));
+	if (fd < 0 || fchmod(fd, 0644) != 0 || dprintf(fd, "%d\n", getpid()) < 0)
+		err = error_set(
+			error, -errno,
+			"cannot write %s: %s; fix its directory, or choose another --pidfile", path,
+			strerror(errno));
 	if (err < 0 && fd >= 0)
 		unlink(draft);
 	fd_close(&fd);
+	return err;
+}
+
+int service_check_pidfile(const struct service_settings *settings, struct error *error)
+{
+	char draft[PATH_MAX];
+
+	if (settings->pidfile == NULL)
+		return 0;
+
+	int err = write_pidfile_draft(settings->pidfile, draft, error);
+
+	if (err == 0)
+		unlink(draft);
+	return err;
+}
+
+/* By a rename, so that whoever waits for the file never finds it empty. */
+static int write_pidfile(const char *path, struct error *error)
+{
+	char draft[PATH_MAX];
+	int err = write_pidfile_draft(path, draft, error);
+
+	if (err == 0 && rename(draft, path) != 0) {
+		err = error_set(error, -errno, "cannot write %s: %s; choose another --pidfile",
+				path, strerror(errno));
+		unlink(draft);
+	}
 	return err;
 }
 

@@ -57,6 +57,9 @@ int service_close(struct service *service);
 int service_listen(struct service *service, const char *role,
 		   const struct control_handler *handlers, void *context, struct error *error);
 
+/* Blocks. Checks that the pid file could be written, and leaves an existing one alone. */
+int service_check_pidfile(const struct service_settings *settings, struct error *error);
+
 /* Writes the pid file, tells systemd, and starts --run with `variable` set. */
 int service_ready(struct service *service, const char *variable, const char *value,
 		  struct error *error);

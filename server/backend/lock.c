@@ -4,11 +4,10 @@
  * as long as any I/O on its descriptor, even after the process was killed.
  */
 #include <fcntl.h>
-#include <mntent.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 
+#include "common/base/mounts.h"
 #include "server/backend/file_backend.h"
 
 enum lock_byte {
@@ -111,31 +110,18 @@ int source_lock(struct file_backend *file, struct error *error)
 	return 0;
 }
 
-static bool find_mount_point(dev_t device, char *directory, size_t size)
+static bool is_mount_of(const struct mount_entry *mount, const void *device)
 {
-	FILE *mounts = setmntent("/proc/self/mounts", "re");
-	char strings[2 * PATH_MAX];
-	struct mntent mount;
-	struct stat status;
-	bool is_found = false;
-
-	if (mounts == NULL)
-		return false;
-	while (!is_found && getmntent_r(mounts, &mount, strings, sizeof(strings)) != NULL)
-		is_found = strncmp(mount.mnt_fsname, "/dev/", strlen("/dev/")) == 0 &&
-			   stat(mount.mnt_fsname, &status) == 0 && status.st_rdev == device;
-	if (is_found)
-		text_copy(directory, size, mount.mnt_dir);
-	endmntent(mounts);
-	return is_found;
+	return mount->device == *(const dev_t *)device;
 }
 
 int device_explain_busy(const char *name, dev_t device, struct error *error)
 {
-	char directory[PATH_MAX];
+	struct mount_entry mount;
 
-	if (find_mount_point(device, directory, sizeof(directory)))
-		return error_set(error, -EBUSY, "it is mounted on %s; unmount it first", directory);
+	if (mount_find(is_mount_of, &device, &mount))
+		return error_set(error, -EBUSY, "it is mounted on %s; unmount it first",
+				 mount.directory);
 	return error_set(error, -EBUSY,
 			 "it is in use: a partition of it is mounted, or another export, LVM, RAID "
 			 "or swap holds it; release it first (see 'lsblk %s')",

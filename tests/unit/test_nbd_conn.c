@@ -153,7 +153,8 @@ static int set_up(void **state)
 	for (int i = 0; i < QUEUE_COUNT; i++)
 		rig.volume.queues[i] = (struct volume_queue){
 			rig.loop, &rig.disk, pages_map(8 * MIB), 8 * MIB, &rig.backlog};
-	return nbd_listener_start(rig.loop, &rig.volume, NULL, &rig.listener, &error);
+	rig.listener = nbd_listener_start(rig.loop, &rig.volume, NULL);
+	return 0;
 }
 
 static int tear_down(void **state)

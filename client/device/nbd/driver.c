@@ -10,6 +10,7 @@
 #include "client/device/device.h"
 #include "client/device/nbd/netlink.h"
 #include "client/nbd/handshake.h"
+#include "client/nbd/listener.h"
 #include "client/nbd/socket.h"
 #include "common/base/log.h"
 
@@ -210,10 +211,8 @@ static void on_hang_up(struct watch *watch, unsigned events)
 static void serve(struct kernel_device *kdev)
 {
 	struct nbd_device *state = kdev->state;
-	struct error error;
-	int err = nbd_listener_start(kdev->main_loop, kdev->volume, NULL, &state->listener, &error);
 
-	assert(err == 0); /* only a named socket can fail */
+	state->listener = nbd_listener_start(kdev->main_loop, kdev->volume, NULL);
 	nbd_listener_adopt(state->listener, state->listener_fd);
 	state->hang_up.ready = on_hang_up;
 	watch_start(&state->hang_up, kdev->main_loop, kdev->handover_fd, POLLRDHUP);

@@ -85,6 +85,24 @@ def test_a_takeover_ends_the_holder_even_if_that_began_with_one(native, data_pat
     assert native.read(image, 0, len(SECOND)) == SECOND
 
 
+def test_a_takeover_that_could_not_start_takes_nothing(native, server):
+    holder = native.start_client(server)
+    image, socket = native.image(MiB, name="precious"), f"{native.tmpfs}/both"
+    without_chown = ["setpriv", "--bounding-set=-chown"] if os.geteuid() == 0 else []
+    for options, advice in [({"pidfile": native.path("missing/pid")}, "--pidfile"),
+                            ({"pidfile": native.path("p" * 255)}, "--pidfile"),
+                            ({"socket": native.path("missing/socket")}, "--socket"),
+                            ({"socket": socket, "control": socket}, "--socket"),
+                            ({"socket_group": 54321, "wrapper": without_chown}, "--socket-group")]:
+        assert_explains(Client(native, server, takeover=True, **options).refused(), advice)
+    # The harness would remove a pid file of its own before the start.
+    rival = native.run([native.client_binary, "serve", server.address, "--takeover", "--run=true",
+                        f"--key={native.key}", f"--state-dir={native.path('rival')}",
+                        f"--pidfile={image}"], check=False)
+    assert_explains(rival.stderr, "not a pid file")
+    holder.connect().pwrite(FIRST, 0)
+
+
 def test_a_loser_never_resumes_though_the_winner_left_and_the_server_restarted(native, data_path):
     image = native.pinnable_image(MiB)
     server = native.start_server(image, data_path=data_path)
