@@ -37,14 +37,16 @@ static struct board {
 
 static const char *program;
 
+#define SANITIZER_HOOK(name) __asm__(name) __attribute__((visibility("default")))
+
 /* A process that is killed leaves behind what libraries allocated for it. */
-const char *leak_suppressions(void) __asm__("__lsan_default_suppressions");
+const char *leak_suppressions(void) SANITIZER_HOOK("__lsan_default_suppressions");
 const char *leak_suppressions(void)
 {
 	return "leak:libjson-c\nleak:libcrypto\n";
 }
 
-const char *leak_options(void) __asm__("__lsan_default_options");
+const char *leak_options(void) SANITIZER_HOOK("__lsan_default_options");
 const char *leak_options(void)
 {
 	return "print_suppressions=0";
