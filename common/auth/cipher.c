@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* 16 TiB. Up to here, the chance of telling GCM's output from noise stays below 2^-48. */
+/* 16 TiB for one key. Below that, the chance of telling GCM's output from noise is under 2^-48. */
 #define KEY_BLOCKS_MAX ((uint64_t)1 << 40)
 
 enum {
@@ -19,7 +19,7 @@ struct direction {
 	uint8_t salt[NONCE_BYTES];
 	uint64_t message_count;
 	uint64_t block_count;
-	bool has_failed; /* for good */
+	bool has_failed; /* never cleared */
 };
 
 struct cipher {
@@ -51,7 +51,7 @@ static void direction_begin(struct direction *direction)
 	memcpy(nonce, direction->salt, NONCE_BYTES);
 	for (size_t i = 0; i < sizeof(count); i++)
 		nonce[NONCE_BYTES - 1 - i] ^= (uint8_t)(count >> (8 * i));
-	direction->block_count++; /* the tag's */
+	direction->block_count++; /* the tag uses one block */
 	direction_expect(direction,
 			 EVP_CipherInit_ex(direction->context, NULL, NULL, NULL, nonce, -1) == 1);
 }

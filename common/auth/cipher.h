@@ -1,5 +1,4 @@
-/* AES-256-GCM over an ordered stream of messages. The nonce is the count, so none can be replayed.
- */
+/* AES-256-GCM for an ordered stream. Each nonce is the message's number, so a replay fails. */
 #pragma once
 
 #include "common/base/error.h"
@@ -38,5 +37,5 @@ void cipher_encrypt_begin(struct cipher *cipher);
 void cipher_encrypt_update(struct cipher *cipher, const void *plain, size_t size, void *encrypted);
 int cipher_encrypt_end(struct cipher *cipher, uint8_t tag[CIPHER_TAG_BYTES], struct error *error);
 
-/* In place, taking the tag off *size. Fails with -EBADMSG, after which the stream is useless. */
+/* In place, and subtracts the tag from *size. After an -EBADMSG, every later call fails too. */
 int cipher_decrypt(struct cipher *cipher, void *message, size_t *size, struct error *error);

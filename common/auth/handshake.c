@@ -3,7 +3,6 @@
 #include <endian.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,7 +16,7 @@
 #define EXPORTER_LABEL "EXPERIMENTAL-rdma-nbd-stream-v1"
 
 enum {
-	/* Two are enough, or three with a HelloRetryRequest. */
+	/* A handshake takes two steps, or three with a HelloRetryRequest. */
 	STEPS_MAX = 4
 };
 
@@ -33,13 +32,10 @@ struct handshake {
 	struct keyring *keyring;
 	SSL *tls;
 	unsigned step_count;
-	const struct key *key;        /* the server's is NULL until a client names one it has */
-	char claimed[IDENTITY_BYTES]; /* what the client named */
+	const struct key *key;        /* on a server, NULL until the client names a known one */
+	char claimed[IDENTITY_BYTES]; /* the identity that the client sent */
 	bool has_answered;
 };
-
-static SSL_CTX *shared_context;
-static pthread_once_t shared_context_once = PTHREAD_ONCE_INIT;
 
 static SSL_SESSION *session_of_secret(SSL *tls, const uint8_t *secret, size_t size)
 {
@@ -91,8 +87,8 @@ static bool set_groups(SSL_CTX *context)
 	return SSL_CTX_set1_groups_list(context, FIPS_GROUPS) == 1;
 }
 
-/* Sets all that matters, since openssl.cnf may have changed any default. */
-static void shared_context_create(void)
+/* Sets every option that we rely on, since openssl.cnf may have changed any default. */
+static SSL_CTX *context_create(void)
 {
 	SSL_CTX *context = SSL_CTX_new(TLS_method());
 
@@ -102,7 +98,7 @@ static void shared_context_create(void)
 	    SSL_CTX_set_num_tickets(context, 0) != 1 ||
 	    SSL_CTX_set_max_early_data(context, 0) != 1) {
 		SSL_CTX_free(context);
-		return;
+		return NULL;
 	}
 	SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
 	SSL_CTX_set_options(context, SSL_OP_NO_TICKET);
@@ -110,7 +106,7 @@ static void shared_context_create(void)
 	SSL_CTX_set_verify(context, SSL_VERIFY_NONE, NULL);
 	SSL_CTX_set_psk_use_session_callback(context, offer_key);
 	SSL_CTX_set_psk_find_session_callback(context, find_key);
-	shared_context = context;
+	return context;
 }
 
 static const char *library_reason(void)
@@ -128,11 +124,10 @@ static int library_failed(struct error *error)
 	return -EIO;
 }
 
-static SSL *tls_create(void)
+static SSL *tls_create(const struct keyring *keyring)
 {
-	pthread_once(&shared_context_once, shared_context_create);
-
-	SSL *tls = shared_context != NULL ? SSL_new(shared_context) : NULL;
+	SSL_CTX *context = keyring_tls_context(keyring, context_create);
+	SSL *tls = context != NULL ? SSL_new(context) : NULL;
 
 	if (tls == NULL)
 		return NULL;
@@ -146,7 +141,7 @@ static SSL *tls_create(void)
 int handshake_create(const struct keyring *keyring, enum handshake_role role,
 		     struct handshake **handshake, struct error *error)
 {
-	SSL *tls = tls_create();
+	SSL *tls = tls_create(keyring);
 
 	if (tls == NULL)
 		return library_failed(error);

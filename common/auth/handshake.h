@@ -22,12 +22,12 @@ struct handshake;
 
 int handshake_create(const struct keyring *keyring, enum handshake_role role,
 		     struct handshake **handshake, struct error *error);
-/* Takes NULL. */
+/* Accepts NULL. */
 void handshake_destroy(struct handshake *handshake);
 
 /*
- * Takes the peer's flight (none, for the client's first step) and gives ours, to be sent if it is
- * not empty, even on failure. A failure is -EACCES, and names our key file and its fingerprint.
+ * Reads the peer's TLS messages (none in the client's first step) and writes ours to `output`. Send
+ * the output unless it is empty, even after a failure. Fails with -EACCES, naming our key file.
  */
 int handshake_step(struct handshake *handshake, const void *input, size_t input_size,
 		   struct handshake_flight *output, struct error *error);
@@ -36,7 +36,6 @@ bool handshake_is_done(const struct handshake *handshake);
 /* The rest is for a handshake that is done. */
 
 const char *handshake_identity(const struct handshake *handshake);
-/* Keys from the TLS exporter, different for each stream; one side's `send` is the other's
- * `receive`. */
+/* Derives a stream's keys with the TLS exporter. Our `send` key is the peer's `receive` key. */
 int handshake_derive(struct handshake *handshake, uint32_t stream, struct cipher_keys *keys,
 		     struct error *error);

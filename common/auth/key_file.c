@@ -27,28 +27,24 @@ static const char *absolute_variable(const char *name)
 	return value != NULL && value[0] == '/' ? value : NULL;
 }
 
-static const char *home_directory(void)
-{
-	const char *home = absolute_variable("HOME");
-	const struct passwd *user = home == NULL ? getpwuid(geteuid()) : NULL;
-
-	return user != NULL ? user->pw_dir : home;
-}
-
 static int default_path(struct file_path *path, struct error *error)
 {
-	const char *directory = geteuid() == 0 ? "/etc" : absolute_variable("XDG_CONFIG_HOME");
+	const char *config = geteuid() == 0 ? "/etc" : absolute_variable("XDG_CONFIG_HOME");
+	const char *home = absolute_variable("HOME");
+	struct passwd user, *found = NULL;
+	char user_text[16 * KIB];
 
-	if (directory != NULL) {
-		text_format(path->text, sizeof(path->text), "%s/" DEFAULT_FILE, directory);
-		return 0;
-	}
-	directory = home_directory();
-	if (directory == NULL)
+	if (config == NULL && home == NULL)
+		getpwuid_r(geteuid(), &user, user_text, sizeof(user_text), &found);
+	if (found != NULL)
+		home = found->pw_dir;
+	if (config != NULL)
+		text_format(path->text, sizeof(path->text), "%s/" DEFAULT_FILE, config);
+	else if (home != NULL)
+		text_format(path->text, sizeof(path->text), "%s/.config/" DEFAULT_FILE, home);
+	else
 		return error_set(error, -ENOENT,
-				 "there is no home directory for the default key file; set HOME or "
-				 "give --key FILE");
-	text_format(path->text, sizeof(path->text), "%s/.config/" DEFAULT_FILE, directory);
+				 "there is no home directory for the default key file; set HOME");
 	return 0;
 }
 
@@ -125,7 +121,7 @@ static int create_default(const struct file_path *path, struct error *error)
 	if (code < 0)
 		return error_set(error, code,
 				 "cannot create the default key file %s: %s; make one elsewhere "
-				 "with 'rdma-nbd-server keygen FILE' and give --key FILE",
+				 "with 'rdma-nbd-server keygen FILE'",
 				 path->text, strerror(-code));
 	log_info("created key file %s; a client on another host needs a copy: "
 		 "ssh CLIENT 'umask 077; mkdir -p %s; cat > %s' < %s",
@@ -138,14 +134,13 @@ static int unreadable(const char *path, int code, struct error *error)
 {
 	if (code == -ENOENT)
 		return error_set(error, code,
-				 "key file %s does not exist; copy the server's key file there, "
-				 "name another with --key, or make one with "
-				 "'rdma-nbd-server keygen'",
+				 "key file %s does not exist; copy the server's key file there, or "
+				 "make one with 'rdma-nbd-server keygen'",
 				 path);
-	return error_set(error, code,
-			 "cannot read key file %s: %s; run as its owner, or give --key a copy of "
-			 "your own",
-			 path, strerror(-code));
+	return error_set(
+		error, code,
+		"cannot read key file %s: %s; run as its owner, or make a copy of your own", path,
+		strerror(-code));
 }
 
 static int check_private_file(int fd, const char *path, struct error *error)

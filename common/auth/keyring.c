@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
+#include <openssl/ssl.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,7 @@
 
 struct keyring {
 	atomic_uint reference_count;
+	_Atomic(SSL_CTX *) tls_context;
 	char path[PATH_MAX];
 	unsigned count;
 	struct key *keys[KEYRING_KEYS_MAX];
@@ -80,7 +82,7 @@ int identity_check(const char *identity, size_t size, struct error *error)
 	if (identity[0] == '#' || identity[0] == ' ' || identity[size - 1] == ' ')
 		return error_set(error, -EINVAL,
 				 "the identity starts with '#' or has a space at one end; "
-				 "take that away");
+				 "remove that character");
 	return 0;
 }
 
@@ -157,7 +159,7 @@ static int keyring_parse_line(struct keyring *keyring, struct span line, struct 
 		return 0;
 	if (memchr(line.start, '\0', span_size(line)) != NULL)
 		return error_set(error, -EINVAL,
-				 "this is UTF-16 or binary data; save the file as ASCII or UTF-8");
+				 "the line holds a zero byte; save the file as UTF-8 text");
 
 	struct span identity = span_before(line, ':');
 
@@ -222,7 +224,21 @@ void keyring_destroy(struct keyring *keyring)
 		explicit_bzero(keyring->keys[i], sizeof(struct key));
 		free(keyring->keys[i]);
 	}
+	SSL_CTX_free(keyring->tls_context);
 	free(keyring);
+}
+
+SSL_CTX *keyring_tls_context(const struct keyring *keyring, SSL_CTX *(*create)(void))
+{
+	_Atomic(SSL_CTX *) *stored = &((struct keyring *)keyring)->tls_context;
+
+	if (atomic_load(stored) == NULL) {
+		SSL_CTX *created = create(), *none = NULL;
+
+		if (!atomic_compare_exchange_strong(stored, &none, created))
+			SSL_CTX_free(created); /* another thread was first */
+	}
+	return atomic_load(stored);
 }
 
 const char *keyring_path(const struct keyring *keyring)

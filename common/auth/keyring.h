@@ -1,6 +1,8 @@
 /* Key files: lines of identity:hexkey. A server accepts every line; a client uses the first. */
 #pragma once
 
+#include <openssl/types.h>
+
 #include "common/base/error.h"
 
 enum {
@@ -25,12 +27,18 @@ int keyring_load(const char *path, bool may_create, struct keyring **keyring, st
 /* Reads the contents of the file at `path`. An error never quotes them. */
 int keyring_parse(const char *path, const char *text, size_t size, struct keyring **keyring,
 		  struct error *error);
-/* A further reference, for any thread, that keyring_destroy() gives up. */
+/* Takes another reference, from any thread. */
 struct keyring *keyring_share(const struct keyring *keyring);
-/* Handshakes that are under way keep what they need. Takes NULL. */
+/* Drops one reference; each handshake holds its own. Accepts NULL. */
 void keyring_destroy(struct keyring *keyring);
 
-/* Absolute. */
+/*
+ * The TLS context that this keyring's handshakes share, since one is slow to make. The first use
+ * calls `create`. NULL if that fails. From any thread.
+ */
+SSL_CTX *keyring_tls_context(const struct keyring *keyring, SSL_CTX *(*create)(void));
+
+/* The key file's absolute path. */
 const char *keyring_path(const struct keyring *keyring);
 bool keyring_has_identity(const struct keyring *keyring, const char *identity);
 /* NULL if there is none. */

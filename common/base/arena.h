@@ -1,4 +1,4 @@
-/* Hands out contiguous runs of a range that somebody else owns, here or on the peer. One thread. */
+/* A page allocator that deals in offsets, so the memory may be the peer's. Not thread-safe. */
 #pragma once
 
 #include "common/base/util.h"
@@ -15,6 +15,6 @@ struct arena {
 void arena_init(struct arena *arena, size_t size);
 void arena_destroy(struct arena *arena);
 
-/* Finds the lowest free, page-aligned run of `size` bytes (not 0). False means wait. */
+/* Finds the lowest free, page-aligned run of `size` bytes (not 0). False if there is none now. */
 bool arena_take(struct arena *arena, size_t size, size_t *offset);
 void arena_give_back(struct arena *arena, size_t offset, size_t size);

@@ -4,43 +4,41 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Any call that opens something can meet this, and then its own next step is beside the point. */
-static void advise_on_descriptors(struct error *error, int code)
+/* Any call that opens something can fail so, and then which call it was does not matter. */
+static const char *descriptor_limit_text(int code)
 {
-	char *next_step = strrchr(error->text, ';');
-
-	if (next_step != NULL)
-		*next_step = '\0';
-	text_append(error->text, sizeof(error->text), "; raise %s",
-		    code == -EMFILE ? "'ulimit -n', or LimitNOFILE= in the unit" : "fs.file-max");
+	if (code == -EMFILE)
+		return "too many open files; raise 'ulimit -n', or LimitNOFILE= in the unit";
+	return code == -ENFILE ? "too many open files on this host; raise fs.file-max" : NULL;
 }
 
 int error_set(struct error *error, int code, const char *format, ...)
 {
 	struct error new = {.verdict = VERDICT_RETRY};
+	const char *limit_text = descriptor_limit_text(code);
 	va_list arguments;
 
 	assert(code < 0);
 	va_start(arguments, format);
-	vsnprintf(new.text, sizeof(new.text), format, arguments);
+	if (limit_text != NULL)
+		text_copy(new.text, sizeof(new.text), limit_text);
+	else
+		vsnprintf(new.text, sizeof(new.text), format, arguments);
 	va_end(arguments);
-	if ((code == -EMFILE || code == -ENFILE) && strchr(format, ';') != NULL)
-		advise_on_descriptors(&new, code);
 	*error = new;
 	return code;
 }
 
 int error_prefix(struct error *error, int code, const char *format, ...)
 {
-	struct error context;
+	struct error new = {.verdict = error->verdict};
 	va_list arguments;
 
 	va_start(arguments, format);
-	vsnprintf(context.text, sizeof(context.text), format, arguments);
+	vsnprintf(new.text, sizeof(new.text), format, arguments);
 	va_end(arguments);
-	context.verdict = error->verdict;
-	error_set(error, code, "%s: %s", context.text, error->text);
-	error->verdict = context.verdict;
+	text_append(new.text, sizeof(new.text), ": %s", error->text);
+	*error = new;
 	return code;
 }
 

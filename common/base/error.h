@@ -1,8 +1,8 @@
 /*
  * The error convention: a function returns 0 or a negative errno. If a person may have to act, it
  * also fills a `struct error` with one sentence: the cause, a semicolon, and the next step.
- * For -EMFILE and -ENFILE the next step is always the limit, whatever the caller gives.
- * Whoever ends the matter logs it, once.
+ * For -EMFILE and -ENFILE, error_set() gives a sentence about that limit in place of the caller's.
+ * The caller that handles the error logs it, once.
  */
 #pragma once
 

@@ -13,9 +13,9 @@ struct id_text {
 };
 
 struct id id_random(void);
-/* A hash: the same facts give the same id. */
+/* A hash of the text, so the same text gives the same id. */
 struct id id_of_text(const char *facts);
-/* Takes the same time whatever the bytes, since some ids are secrets. */
+/* Runs in constant time, since some ids are secrets. */
 bool id_equal(const struct id *a, const struct id *b);
 bool id_is_set(const struct id *id);
 struct id_text id_text(const struct id *id);
@@ -29,16 +29,16 @@ unsigned host_cpu_count(void);
 /* The bytes that may be pinned, or UINT64_MAX. */
 uint64_t host_memlock_limit(void);
 
-/* Left over for what a driver pins for the device itself, and for short-lived trials. */
+/* Kept free for what the RDMA driver pins by itself, and for short-lived probes. */
 #define MEMLOCK_RESERVE_BYTES (256 * KIB)
 
-/* The limit less that reserve: what our buffers and queues may take. */
+/* What our buffers and queues may pin: the memlock limit minus MEMLOCK_RESERVE_BYTES. */
 uint64_t host_pinnable_bytes(void);
 
 /* What this process has pinned, by the kernel's count, which includes the drivers' queues. */
 uint64_t host_pinned_bytes(void);
 
-/* The next step for every message about that limit. */
+/* The next step in every message about the memlock limit. */
 #define MEMLOCK_ADVICE                                                                             \
 	"raise it with 'ulimit -l', LimitMEMLOCK= in the unit, or /etc/security/limits.conf"
 

@@ -1,4 +1,4 @@
-/* One line an event, from any thread. Lines are escaped, so they may hold a peer's text. */
+/* Logs one line for each event, from any thread. Lines are escaped, so may quote a peer. */
 #pragma once
 
 #include <stdatomic.h>

@@ -5,7 +5,7 @@
 
 #define HUGE_PAGE_BYTES (2 * MIB)
 
-/* These give NULL if there is no memory or no address space. */
+/* These return NULL if there is no memory or no address space. */
 
 void *pages_map(size_t size);
 /*
@@ -13,7 +13,7 @@ void *pages_map(size_t size);
  * chosen apart from the kernel's own choices, so it says nothing about where the program lies.
  */
 void *pages_map_at_random(size_t size, size_t alignment);
-/* The same, but only the address space, to map something into. */
+/* Like pages_map_at_random(), but only reserves the address space, for a later mmap(). */
 void *pages_reserve_at_random(size_t size, size_t alignment);
 
 void pages_unmap(void *pages, size_t size);

@@ -1,10 +1,10 @@
-/* The only source of chance, in a file of its own so that a simulation can link a seeded one. */
+/* The only source of randomness. It has its own file, so the simulation can link a seeded one. */
 #pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
-/* Fit for secrets. */
+/* Cryptographically secure. */
 void random_fill(void *bytes, size_t size);
 
 static inline uint64_t random_u64(void)

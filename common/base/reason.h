@@ -4,8 +4,7 @@
  */
 #pragma once
 
-/* What a failure means for a session. An errno cannot say that, since any system call may give it.
- */
+/* What a failure means for a session. An errno cannot say that: any system call may return it. */
 enum verdict {
 	VERDICT_RETRY,   /* it may pass by itself */
 	VERDICT_DENIED,  /* somebody must change a setting */

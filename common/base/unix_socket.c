@@ -95,7 +95,7 @@ int unix_socket_check(const char *path, const char *flag, struct error *error)
 }
 
 /*
- * Between bind() and listen() a socket looks stale, so two of us starting at once take turns.
+ * Between bind() and listen() a socket looks stale, so programs that start at once take turns.
  * Anybody can lock a directory, which is why the wait is bounded.
  */
 static int lock_directory(struct sockaddr_un address)

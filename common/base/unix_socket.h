@@ -18,15 +18,15 @@ struct unix_socket {
 /* Whether a socket could be created there. */
 int unix_socket_check(const char *path, const char *flag, struct error *error);
 /*
- * Non-blocking, and for its owner alone. Replaces nothing but a socket that nobody listens on, and
- * fails with -EADDRINUSE if somebody does. On failure `fd` is -1.
+ * Creates a non-blocking socket with mode 600. It replaces a socket that nobody listens on, and
+ * fails with -EADDRINUSE if somebody does. It replaces no other file. On failure `fd` is -1.
  */
 int unix_socket_open(struct unix_socket *listening, const char *path, const char *flag,
 		     struct error *error);
-/* Removes the name too, unless it is somebody else's by now. Harmless if `fd` is -1. */
+/* Also unlinks the path, unless another socket has replaced ours. Does nothing if `fd` is -1. */
 void unix_socket_close(struct unix_socket *listening);
 
-/* Removes a socket that a dead program left behind. True if there is one that may be in use. */
+/* Removes the socket if a dead program left it behind. Returns true if it may still be in use. */
 bool unix_socket_sweep(const char *path);
 
 int unix_socket_address(const char *path, struct sockaddr_un *address, struct error *error);

@@ -9,6 +9,10 @@ enum exit_status {
 	EXIT_USAGE = 2,
 };
 
+enum {
+	OPTIONS_MAX = 64 /* of one command */
+};
+
 struct option_spec;
 
 /* Stores `text` in `field`. Text is borrowed, and must outlive the settings. */
@@ -22,6 +26,8 @@ struct option_spec {
 	option_parse_fn *parse;
 	size_t offset; /* of the field in the settings */
 	uint64_t lowest, highest;
+	bool is_path; /* in a config file, a relative value starts at that file's directory */
+	const char *non_path_prefix; /* a value with this prefix is not a path */
 };
 
 enum toggle {

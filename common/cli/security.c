@@ -3,7 +3,8 @@
 #define FIELD(name) .offset = offsetof(struct security_settings, name)
 
 const struct option_spec security_options[] = {
-	{"key", "FILE", "the key file, in place of the default one", option_text, FIELD(key)},
+	{"key", "FILE", "the key file, in place of the default one", option_text, FIELD(key),
+	 .is_path = true},
 	{"no-auth", NULL, "let anybody in; both sides must say so", option_switch, FIELD(no_auth)},
 	{"encrypt", NULL, "encrypt commands and data (default: on for TCP, off for RDMA)",
 	 option_toggle, FIELD(encrypt)},
@@ -24,5 +25,11 @@ int security_load(const struct security_settings *settings, bool may_create,
 		  struct keyring **keyring, struct error *error)
 {
 	*keyring = NULL;
-	return settings->no_auth ? 0 : keyring_load(settings->key, may_create, keyring, error);
+
+	int err = settings->no_auth ? 0 : keyring_load(settings->key, may_create, keyring, error);
+
+	if (err == -ENOENT || err == -EACCES || err == -EROFS)
+		text_append(error->text, sizeof(error->text),
+			    " (--key FILE names another key file)");
+	return err;
 }

@@ -178,9 +178,7 @@ int window_open(struct file_backend *file, const struct backend_settings *settin
 				 "staged",
 				 error->text);
 	} else {
-		/* The cause, without the next step. */
-		text_format(window->why_staged, sizeof(window->why_staged), "%.*s",
-			    (int)strcspn(error->text, ";"), error->text);
+		text_copy(window->why_staged, sizeof(window->why_staged), error->text);
 	}
 	return 0;
 }

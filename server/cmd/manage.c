@@ -145,8 +145,8 @@ static int run_resize(const struct command *command, int argc, char **argv)
 static int run_set(const struct command *command, int argc, char **argv)
 {
 	static const struct option_spec options[] = {
-		{"writers", "N", "clients that may write at once", option_number, 0, 1,
-		 WRITERS_MAX},
+		{"writers", "N", "clients that may write at once", option_number, .lowest = 1,
+		 .highest = WRITERS_MAX},
 		{0},
 	};
 	struct caller caller = SERVER_CALLER;

@@ -73,7 +73,7 @@ static void a_fault_gives_file_line_and_cause_but_no_secret(void **state)
 		expect_fault(cases[i][0], strlen(cases[i][0]), cases[i][1]);
 	expect_fault("\xff\xfe"
 		     "a\0:\0",
-		     6, "UTF-16");
+		     6, "save the file as UTF-8");
 }
 
 static void limits_are_refusals(void **state)

@@ -234,11 +234,11 @@ void setup_reject(struct rdma_cm_id *id, const char *reason)
 	rdma_reject(id, &rejection, sizeof(rejection));
 }
 
-static void reject_for_our_fault(struct rdma_cm_id *id, int code, const struct error *error)
+static void reject_for_our_fault(struct rdma_cm_id *id, const struct error *error)
 {
 	struct error reason;
 
-	error_set(&reason, code, "on the server, %s", error->text);
+	text_format(reason.text, sizeof(reason.text), "on the server, %s", error->text);
 	setup_reject(id, reason.text);
 }
 
@@ -277,7 +277,7 @@ static bool take_request(struct connection *connection, const struct cm_event *e
 		log_limited(LOG_LEVEL_WARNING, "refused %s: %s",
 			    address_of_socket(LINK_RDMA, &connection->link.info.peer).host,
 			    error.text);
-		reject_for_our_fault(event->id, err, &error);
+		reject_for_our_fault(event->id, &error);
 	}
 	return err == 0;
 }
@@ -323,7 +323,7 @@ int setup_accept(struct connection *connection, struct error *error)
 	int err = open_to_peer(connection, error);
 
 	if (err < 0)
-		reject_for_our_fault(connection->id, err, error);
+		reject_for_our_fault(connection->id, error);
 	connection->is_connected = err == 0;
 	return err;
 }
