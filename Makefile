@@ -5,7 +5,7 @@ VERSION := 0.1.0
 
 CFLAGS ?= -O2 -g
 PKG_CONFIG ?= pkg-config
-LIBRARIES := libibverbs librdmacm liburing libssl libcrypto json-c inih libnl-genl-3.0
+LIBRARIES := libibverbs librdmacm liburing libssl libcrypto json-c inih libnl-genl-3.0 libsystemd
 
 WARNINGS := -Wall -Wextra -Wno-unused-parameter -Wshadow -Wformat=2 -Wundef -Wvla \
 	-Wstrict-prototypes -Wmissing-prototypes -Wwrite-strings -Wimplicit-fallthrough
@@ -20,7 +20,7 @@ ALL_CPPFLAGS := -I. -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -DVERSION='"$(VERSION)"
 ALL_CFLAGS := -std=gnu11 -pthread -fno-strict-aliasing -fPIC -fvisibility=hidden $(WARNINGS) \
 	$(HARDENING) $(SANITIZE_$(VARIANT)) $(CFLAGS)
 ALL_LDFLAGS := -pie -Wl,-z,relro,-z,now,-z,noexecstack,--as-needed $(LDFLAGS)
-ALL_LDLIBS := $(shell $(PKG_CONFIG) --libs $(LIBRARIES) 2>/dev/null) $(LDLIBS)
+ALL_LDLIBS := $(shell $(PKG_CONFIG) --libs $(LIBRARIES) 2>/dev/null) -laio $(LDLIBS)
 
 sources = $(sort $(shell find $(1) -name '*.c' ! -name main.c))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
@@ -37,7 +37,7 @@ UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/test_*.c))
 all: $(ARCHIVES) $(PROGRAMS)
 
 libraries:
-	@PKG_CONFIG='$(PKG_CONFIG)' tools/setup --require $(LIBRARIES)
+	@PKG_CONFIG='$(PKG_CONFIG)' CC='$(CC)' tools/setup --require $(LIBRARIES) libaio
 
 $(BUILD)/obj/%.o: %.c Makefile | libraries
 	@mkdir -p $(@D)

@@ -133,15 +133,16 @@ static void log_session(const struct client_session *session)
 	}
 }
 
-static void show_state(const struct client_session *session)
+static void show_state(struct client *client)
 {
+	const struct client_session *session = client->session;
 	struct error text = {.text = "connected"};
 
 	if (session->state != CLIENT_SESSION_LIVE)
 		text_format(text.text, sizeof(text.text), "%s: %s",
 			    session->state == CLIENT_SESSION_FAILED ? "failed" : "reconnecting",
 			    session->last_error.text);
-	service_show_status(text.text);
+	service_show_status(&client->service, text.text);
 }
 
 /* `attach HOST EXPORT` is two targets, of which the second leads nowhere. */
@@ -166,7 +167,7 @@ static void on_started(void *context, int result, const struct error *cause)
 
 	if (result == 0) {
 		log_session(client->session);
-		show_state(client->session);
+		show_state(client);
 		warn_of_export_as_host(client);
 		client->is_serving = true;
 		result = client->front_end->start(client, &error);
@@ -181,7 +182,7 @@ static void on_changed(void *context)
 {
 	struct client *client = context;
 
-	show_state(client->session);
+	show_state(client);
 	if (client->is_serving && client->front_end->changed != NULL)
 		client->front_end->changed(client);
 }

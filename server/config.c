@@ -17,7 +17,8 @@ static int parse_source(const struct option_spec *spec, const char *text, void *
 
 static const struct option_spec source_options[] = {
 	{"source", "SOURCE", NULL, parse_source,
-	 .offset = offsetof(struct export_settings, backend.source)},
+	 .offset = offsetof(struct export_settings, backend.source), .is_path = true,
+	 .non_path_prefix = "memory:"},
 	{0},
 };
 

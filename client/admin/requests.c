@@ -4,7 +4,7 @@
 
 static void handle_status(void *context, struct control_call *call, json_object *request)
 {
-	control_answer(call, client_report(context));
+	control_answer_status(call, client_report(context));
 }
 
 static void handle_set(void *context, struct control_call *call, json_object *request)

@@ -1,54 +1,14 @@
 #include "common/cli/help.h"
 
+#include <argp.h>
 #include <stdio.h>
 #include <string.h>
 
 enum {
-	LINE_COLUMNS = 80,
-	COMMAND_COLUMNS = 12,
-	OPTION_COLUMNS = 28,
+	/* argp sorts its entries by name within a group, so each entry gets a group of its own. */
+	FIRST_GROUP = 1,
+	LAST_GROUP = -1,
 };
-
-/* Goes on from column `indent`, and ends the line. */
-static void print_wrapped(const char *text, int indent)
-{
-	int column = indent;
-
-	while (*text != '\0') {
-		int length = (int)strcspn(text, " \n");
-
-		if (column > indent && column + 1 + length > LINE_COLUMNS)
-			column = printf("\n%*s", indent, "") - 1;
-		column += printf("%s%.*s", column > indent ? " " : "", length, text);
-		text += length;
-		text += strspn(text, " \n");
-	}
-	putchar('\n');
-}
-
-static void print_entry(const char *term, const char *meaning, int indent)
-{
-	int column = printf("  %s", term);
-
-	if (column + 2 > indent) {
-		putchar('\n');
-		column = 0;
-	}
-	printf("%*s", indent - column, "");
-	print_wrapped(meaning, indent);
-}
-
-static void print_option(const struct option_spec *spec)
-{
-	char term[128];
-
-	text_format(term, sizeof(term), "--%s", spec->name);
-	if (spec->value != NULL)
-		text_append(term, sizeof(term), " %s", spec->value);
-	else if (spec->parse == option_toggle)
-		text_append(term, sizeof(term), "[=on|off]");
-	print_entry(term, spec->help != NULL ? spec->help : "", OPTION_COLUMNS);
-}
 
 static void print_examples(const char *lines)
 {
@@ -61,34 +21,57 @@ static void print_examples(const char *lines)
 	}
 }
 
+/* The examples do not go through argp, which would wrap them. */
+static void print_help(const struct argp *argp, char *name, const char *examples)
+{
+	argp_help(argp, stdout, ARGP_HELP_SHORT_USAGE | ARGP_HELP_PRE_DOC | ARGP_HELP_LONG, name);
+	if (examples != NULL)
+		print_examples(examples);
+}
+
 void help_print_command(const struct command *command, const struct option_group *groups)
 {
-	bool has_operands = command->operands != NULL && command->operands[0] != '\0';
+	struct argp_option options[OPTIONS_MAX + 2] = {0};
+	int count = 0;
+	char name[128];
 
-	printf("Usage: %s %s [OPTION]...%s%s\n\n", program_invocation_short_name, command->name,
-	       has_operands ? " " : "", has_operands ? command->operands : "");
-	print_wrapped(command->summary, 0);
-	printf("\nOptions:\n");
-	for (; groups != NULL && groups->specs != NULL; groups++)
-		for (const struct option_spec *spec = groups->specs; spec->name != NULL; spec++)
-			print_option(spec);
-	print_entry("--help", "show this text", OPTION_COLUMNS);
-	if (command->examples != NULL)
-		print_examples(command->examples);
+	for (; groups != NULL && groups->specs != NULL; groups++) {
+		for (const struct option_spec *spec = groups->specs; spec->name != NULL; spec++) {
+			bool is_toggle = spec->parse == option_toggle;
+
+			assert(count < OPTIONS_MAX);
+			options[count] = (struct argp_option){
+				.name = spec->name,
+				.arg = is_toggle ? "on|off" : spec->value,
+				.flags = is_toggle ? OPTION_ARG_OPTIONAL : 0,
+				.doc = spec->help,
+				.group = FIRST_GROUP + count,
+			};
+			count++;
+		}
+	}
+	options[count] = (struct argp_option){"help", .doc = "show this text", .group = LAST_GROUP};
+	text_format(name, sizeof(name), "%s %s", program_invocation_short_name, command->name);
+	print_help(&(struct argp){options, .args_doc = command->operands, .doc = command->summary},
+		   name, command->examples);
 }
 
 void help_print_program(const char *summary, const struct command *const *commands)
 {
-	const char *program = program_invocation_short_name;
+	struct argp_option entries[OPTIONS_MAX + 3] = {0};
+	int count = 0;
 
-	printf("Usage: %s COMMAND [OPTION]...\n\n", program);
-	print_wrapped(summary, 0);
-	printf("\nCommands:\n");
-	for (const struct command *const *command = commands; *command != NULL; command++)
-		print_entry((*command)->name, (*command)->summary, COMMAND_COLUMNS);
-	printf("\nOptions:\n");
-	print_entry("--help", "show this text; after a command, show its options", COMMAND_COLUMNS);
-	print_entry("--version", "show the version", COMMAND_COLUMNS);
-	if (commands[0] != NULL && commands[0]->examples != NULL)
-		print_examples(commands[0]->examples);
+	for (; commands[count] != NULL; count++) {
+		assert(count < OPTIONS_MAX);
+		entries[count] = (struct argp_option){commands[count]->name, .flags = OPTION_DOC,
+						      .doc = commands[count]->summary,
+						      .group = FIRST_GROUP + count};
+	}
+	entries[count] = (struct argp_option){
+		"help", .doc = "show this text; after a command, show its options",
+		.group = LAST_GROUP};
+	entries[count + 1] =
+		(struct argp_option){"version", .doc = "show the version", .group = LAST_GROUP};
+	print_help(&(struct argp){entries, .args_doc = "COMMAND", .doc = summary},
+		   program_invocation_short_name, commands[0]->examples);
 }

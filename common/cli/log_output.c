@@ -31,7 +31,7 @@ static struct {
 	bool is_stuck;     /* a flush has timed out, and no line has left since */
 	struct list lines; /* the first stays until it is written */
 	size_t queued_bytes;
-	uint64_t dropped_count; /* not yet reported */
+	uint64_t dropped_count, reported_count; /* of dropped lines */
 } output = {
 	.lock = PTHREAD_MUTEX_INITIALIZER,
 	.changed = PTHREAD_COND_INITIALIZER,
@@ -58,7 +58,7 @@ static struct line *line_create(enum log_level level, const char *text)
 	return line;
 }
 
-/* Not through stdio, whose locks exit() would wait for. */
+/* Avoids stdio, since exit() would wait for the lock of a stream that is stuck. */
 static void line_write(const struct line *line)
 {
 	if (line->priority >= 0) {
@@ -74,7 +74,7 @@ static void line_write(const struct line *line)
 	}
 }
 
-/* A pipe or a socket with room takes it at once, and so ahead of whatever the line announces. */
+/* Writes without blocking if stderr has room, so that the line precedes what it announces. */
 static bool line_write_now(struct line *line)
 {
 	struct iovec part = {line->text, strlen(line->text)};
@@ -99,11 +99,11 @@ static void report_dropped_lines(void)
 	text_format(text, sizeof(text),
 		    "%" PRIu64
 		    " log lines were dropped, since the log was full; check what reads it",
-		    output.dropped_count);
+		    output.dropped_count - output.reported_count);
 
 	struct line *line = line_create(LOG_LEVEL_WARNING, text);
 
-	output.dropped_count = 0;
+	output.reported_count = output.dropped_count;
 	if (line != NULL)
 		enqueue(line);
 }
@@ -123,7 +123,7 @@ static void *run_writer(void *unused)
 		output.queued_bytes -= strlen(line->text);
 		output.is_stuck = false;
 		free(line);
-		if (list_is_empty(&output.lines) && output.dropped_count > 0)
+		if (list_is_empty(&output.lines) && output.dropped_count > output.reported_count)
 			report_dropped_lines();
 		pthread_cond_broadcast(&output.changed);
 	}
@@ -175,6 +175,16 @@ const struct log_sink log_output = {write_line, flush_and_abort};
 void log_set_threshold(enum log_level level)
 {
 	output.threshold = level;
+}
+
+uint64_t log_dropped_count(void)
+{
+	pthread_mutex_lock(&output.lock);
+
+	uint64_t count = output.dropped_count;
+
+	pthread_mutex_unlock(&output.lock);
+	return count;
 }
 
 void log_last_problem(char *text, size_t size)

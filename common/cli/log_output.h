@@ -15,8 +15,11 @@ void log_use_syslog(void);
  * for the log: lines queue within a bound, and those past it are counted.
  */
 int log_start_writer(struct error *error);
-/* Before the process ends or says that it is ready. Waits half a second at most, and only once. */
+/* Waits up to 0.5 s for queued lines. After a time-out it waits no more until a line has left. */
 void log_flush(void);
+
+/* How many lines have been dropped since the start, because the queue was full. */
+uint64_t log_dropped_count(void);
 
 /* The latest warning or error, or empty text. */
 void log_last_problem(char *text, size_t size);

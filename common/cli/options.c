@@ -1,5 +1,6 @@
 #include "common/cli/options.h"
 
+#include <argp.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
@@ -105,115 +106,132 @@ int option_choice(const struct option_spec *spec, const char *text, void *field,
 	return error_set(error, -EINVAL, "'%s' is not valid; give one of %s", text, spec->value);
 }
 
-struct option {
+/* An option, and the field that it fills. */
+struct setting {
 	const struct option_spec *spec;
 	void *field;
 };
 
 /* Messages put `dashes` before a name. */
-static int option_find(const struct option_group *groups, const char *dashes, const char *name,
-		       struct option *option, struct error *error)
+static int setting_find(const struct option_group *groups, const char *dashes, const char *name,
+			struct setting *setting, struct error *error)
 {
 	struct suggestion suggestion = {.typed = name};
 
 	for (; groups != NULL && groups->specs != NULL; groups++) {
 		for (const struct option_spec *spec = groups->specs; spec->name != NULL; spec++) {
 			if (strcmp(spec->name, name) == 0) {
-				*option = (struct option){spec,
-							  (char *)groups->settings + spec->offset};
+				*setting = (struct setting){spec, (char *)groups->settings +
+									  spec->offset};
 				return 0;
 			}
 			suggestion_consider(&suggestion, spec->name);
 		}
 	}
-	error_set(error, -ENOENT, "there is no option '%s%s'", dashes, name);
 	if (suggestion.best != NULL)
-		text_append(error->text, sizeof(error->text), "; did you mean '%s%s'?", dashes,
-			    suggestion.best);
-	else if (dashes[0] == '\0')
-		text_append(error->text, sizeof(error->text), "; see --help for the names");
+		error_set(error, -ENOENT, "there is no option '%s%s'; did you mean '%s%s'?", dashes,
+			  name, dashes, suggestion.best);
+	else
+		error_set(error, -ENOENT, "there is no option '%s%s'; see --help for the names",
+			  dashes, name);
 	return -ENOENT;
 }
 
 /* NULL text means that no value was given. */
-static int option_set(const struct option *option, const char *dashes, const char *text,
-		      struct error *error)
+static int setting_apply(const struct option_group *groups, const char *dashes, const char *name,
+			 const char *text, struct error *error)
 {
-	const struct option_spec *spec = option->spec;
+	struct setting setting;
+	int err = setting_find(groups, dashes, name, &setting, error);
 
-	if (text == NULL && spec->value != NULL)
-		return error_set(error, -EINVAL, "%s%s needs a value; give %s", dashes, spec->name,
-				 spec->value);
-
-	int err = spec->parse(spec, text != NULL ? text : "on", option->field, error);
-
-	return err < 0 ? error_prefix(error, err, "%s%s", dashes, spec->name) : 0;
+	if (err < 0)
+		return err;
+	if (text == NULL && setting.spec->value != NULL)
+		return error_set(error, -EINVAL, "%s%s needs a value; give %s", dashes, name,
+				 setting.spec->value);
+	err = setting.spec->parse(setting.spec, text != NULL ? text : "on", setting.field, error);
+	return err < 0 ? error_prefix(error, err, "%s%s", dashes, name) : 0;
 }
 
 int options_apply(const struct option_group *groups, const char *name, const char *text,
 		  struct error *error)
 {
-	struct option option;
-	int err = option_find(groups, "", name, &option, error);
-
-	return err < 0 ? err : option_set(&option, "", text, error);
+	return setting_apply(groups, "", name, text, error);
 }
+
+enum {
+	KEY_OPTION = 0x100 /* argp's key for every option: not a letter, so it has no short form */
+};
+
+struct command_line {
+	const struct option_group *groups;
+	int next_word; /* the first that argp has not yet reported */
+	struct operands operands;
+	int result;
+	struct error error;
+};
 
 static bool is_long_option(const char *word)
 {
 	return strncmp(word, "--", 2) == 0;
 }
 
-/* Returns how many words it took. `next` may be NULL. */
-static int take_option(const struct option_group *groups, const char *word, const char *next,
+/* Goes by the name as typed, since argp would accept "--f" as an abbreviation of "--force". */
+static int take_option(const struct option_group *groups, const char *word, const char *value,
 		       struct error *error)
 {
-	if (!is_long_option(word))
-		return error_set(error, -EINVAL, "there is no option '%s', as all begin with --",
-				 word);
-
-	const char *equals = strchr(word, '=');
-	const char *text = equals != NULL ? equals + 1 : NULL;
-	struct option option;
 	char name[128];
 
-	text_copy(name, min_u64(strcspn(word + 2, "=") + 1, sizeof(name)), word + 2);
-	int err = option_find(groups, "--", name, &option, error);
-
-	if (err < 0)
-		return err;
-
+	if (!is_long_option(word))
+		return error_set(
+			error, -EINVAL,
+			"there is no option '%s', as all begin with --; see --help for the names",
+			word);
+	text_format(name, sizeof(name), "%.*s", (int)strcspn(word + 2, "="), word + 2);
 	/* In "--key --read-only" the value was forgotten. */
-	bool takes_next =
-		text == NULL && option.spec->value != NULL && next != NULL && !is_long_option(next);
+	if (value != NULL && strchr(word, '=') == NULL && is_long_option(value))
+		value = NULL;
+	return setting_apply(groups, "--", name, value, error);
+}
 
-	err = option_set(&option, "--", takes_next ? next : text, error);
-	return err < 0 ? err : 1 + takes_next;
+static error_t on_word(int key, char *value, struct argp_state *state)
+{
+	struct command_line *line = state->input;
+
+	if (key == ARGP_KEY_ARG)
+		line->operands.values[line->operands.count++] = value;
+	else if (key == KEY_OPTION || (key == ARGP_KEY_ERROR && line->result == 0))
+		line->result = take_option(line->groups, state->argv[line->next_word], value,
+					   &line->error);
+	else
+		return ARGP_ERR_UNKNOWN;
+	line->next_word = state->next;
+	return -line->result;
 }
 
 /* Gathers the operands at the start of argv, behind the command's name. */
-static int take_words(int argc, char **argv, const struct option_group *groups,
-		      struct operands *operands, struct error *error)
+static void parse_words(struct command_line *line, int argc, char **argv)
 {
-	bool has_options = true;
+	struct argp_option options[OPTIONS_MAX + 1] = {0};
+	unsigned count = 0;
 
-	*operands = (struct operands){.values = argv + 1};
-	for (int i = 1; i < argc;) {
-		if (!has_options || argv[i][0] != '-' || argv[i][1] == '\0') {
-			operands->values[operands->count++] = argv[i++];
-		} else if (strcmp(argv[i], "--") == 0) {
-			has_options = false;
-			i++;
-		} else {
-			int taken = take_option(groups, argv[i], i + 1 < argc ? argv[i + 1] : NULL,
-						error);
-
-			if (taken < 0)
-				return taken;
-			i += taken;
+	for (const struct option_group *group = line->groups; group != NULL && group->specs != NULL;
+	     group++) {
+		for (const struct option_spec *spec = group->specs; spec->name != NULL; spec++) {
+			assert(count < OPTIONS_MAX);
+			options[count++] = (struct argp_option){
+				spec->name, KEY_OPTION, .arg = "VALUE",
+				.flags = spec->value == NULL ? OPTION_ARG_OPTIONAL : 0};
 		}
 	}
-	return 0;
+
+	error_t code = argp_parse(&(struct argp){options, .parser = on_word}, argc, argv,
+				  ARGP_IN_ORDER | ARGP_SILENT, NULL, line);
+
+	if (code != 0 && line->result == 0)
+		line->result =
+			error_set(&line->error, -code,
+				  "cannot read the command line: %s; see --help", strerror(code));
 }
 
 static bool is_help(const char *word)
@@ -235,7 +253,7 @@ static int print_version(void)
 	return finish_output();
 }
 
-/* These two work whatever else is on the line. */
+/* These two work even if the rest of the line is wrong, so they are looked for before argp runs. */
 static void answer_help_or_version(const struct command *command, int argc, char **argv,
 				   const struct option_group *groups)
 {
@@ -253,29 +271,27 @@ struct operands command_parse(const struct command *command, int argc, char **ar
 			      const struct option_group *groups, unsigned operands_min,
 			      unsigned operands_max)
 {
-	struct operands operands;
-	struct error error;
+	struct command_line line = {groups, .next_word = 1, .operands.values = argv + 1};
+	const char *program = program_invocation_short_name;
 
 	answer_help_or_version(command, argc, argv, groups);
-	int err = take_words(argc, argv, groups, &operands, &error);
-
-	if (err == 0 && operands.count < operands_min)
-		err = error_set(&error, -EINVAL, "'%s' needs %s", command->name, command->operands);
-	if (err == 0 && operands.count > operands_max)
-		err = error_set(&error, -EINVAL, "'%s' is one argument too many",
-				operands.values[operands_max]);
-	if (err < 0)
-		exit(command_misused(command, &error));
-	return operands;
+	parse_words(&line, argc, argv);
+	if (line.result < 0)
+		log_error("%s", line.error.text);
+	else if (line.operands.count < operands_min)
+		log_error("'%s' needs %s; see '%s %s --help'", command->name, command->operands,
+			  program, command->name);
+	else if (line.operands.count > operands_max)
+		log_error("'%s' is one argument too many; see '%s %s --help'",
+			  line.operands.values[operands_max], program, command->name);
+	else
+		return line.operands;
+	exit(EXIT_USAGE);
 }
 
 int command_misused(const struct command *command, const struct error *error)
 {
-	if (strchr(error->text, ';') != NULL)
-		log_error("%s", error->text);
-	else
-		log_error("%s; see '%s %s --help'", error->text, program_invocation_short_name,
-			  command->name);
+	log_error("%s", error->text);
 	return EXIT_USAGE;
 }
 
@@ -307,7 +323,8 @@ static int run_named(const struct command *const *commands, int argc, char **arg
 
 /*
  * A file that took the number of a closed stdout or stderr would get our messages, and be replaced
- * when we go into the background. The stand-ins face the wrong way, so using them still fails.
+ * when we go into the background. /dev/null is opened in the wrong direction, so that using a
+ * closed descriptor still fails.
  */
 static void reserve_standard_descriptors(void)
 {
@@ -321,7 +338,7 @@ int commands_run(const char *summary, const struct command *const *commands, int
 	static char help_option[] = "--help";
 
 	reserve_standard_descriptors();
-	/* Both conditions then come back from the system call, as errors that can be answered. */
+	/* A closed pipe or a file size limit then gives an error that we can report. */
 	signal(SIGPIPE, SIG_IGN);
 	signal(SIGXFSZ, SIG_IGN);
 

@@ -8,10 +8,9 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <sys/wait.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "common/base/host.h"
@@ -25,10 +24,11 @@ const struct option_spec service_options[] = {
 	{"wait", "TIME", "keep trying at start for a missing address, server or lease",
 	 option_duration, FIELD(wait)},
 	{"run", "COMMAND", "run it once ready, and exit with its status", option_text, FIELD(run)},
-	{"pidfile", "FILE", "written once ready", option_text, FIELD(pidfile)},
+	{"pidfile", "FILE", "written once ready", option_text, FIELD(pidfile), .is_path = true},
 	{"control", "SOCKET", "the control socket, in place of the default one", option_text,
-	 FIELD(control)},
-	{"state-dir", "DIR", "where leases are remembered", option_text, FIELD(state_dir)},
+	 FIELD(control), .is_path = true},
+	{"state-dir", "DIR", "where leases are remembered", option_text, FIELD(state_dir),
+	 .is_path = true},
 	{0},
 };
 
@@ -44,38 +44,50 @@ void service_fail(struct service *service, const struct error *error)
 	set_exit_status(service, EXIT_FAILED);
 }
 
-static void notify(const char *state, int flags)
-{
-	const char *path = getenv("NOTIFY_SOCKET");
-	struct sockaddr_un address = {.sun_family = AF_UNIX};
-
-	if (path == NULL || strlen(path) >= sizeof(address.sun_path))
-		return;
-	text_copy(address.sun_path, sizeof(address.sun_path), path);
-	if (path[0] == '@')
-		address.sun_path[0] = '\0';
-
-	int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-	size_t size = offsetof(struct sockaddr_un, sun_path) + strlen(path);
-
-	if (fd < 0 || sendto(fd, state, strlen(state), flags, (struct sockaddr *)&address,
-			     (socklen_t)size) < 0)
-		log_warning("cannot notify systemd at %s: %s; check the unit's NotifyAccess=", path,
-			    strerror(errno));
-	fd_close(&fd);
-}
-
 void service_notify(const char *state)
 {
-	notify(state, 0);
+	int err = sd_notify(false, state);
+
+	if (err < 0)
+		log_warning("cannot notify systemd: %s; check the unit's NotifyAccess=",
+			    strerror(-err));
 }
 
-void service_show_status(const char *text)
+static int send_status(struct blocking_call *call, struct error *error)
 {
-	char state[sizeof(struct error)] = "STATUS=";
+	service_notify(container_of(call, struct service, status.call)->status.sent);
+	return 0;
+}
 
-	text_escape(state + strlen(state), sizeof(state) - strlen(state), text);
-	notify(state, MSG_DONTWAIT);
+static void send_newest_status(struct service *service);
+
+static void on_status_sent(struct blocking_call *call, int result, const struct error *error)
+{
+	struct service *service = container_of(call, struct service, status.call);
+
+	send_newest_status(service);
+	wait_group_done(&service->status.sending, service->main_loop);
+}
+
+/* sd_notify() blocks while systemd is stuck, and systemd may be waiting for our own disk. */
+static void send_newest_status(struct service *service)
+{
+	struct service_status *status = &service->status;
+
+	if (status->call.is_running || strcmp(status->sent, status->newest) == 0)
+		return;
+	text_copy(status->sent, sizeof(status->sent), status->newest);
+	wait_group_add(&status->sending);
+	blocking_call_start(&status->call, service->main_loop, send_status, on_status_sent);
+}
+
+void service_show_status(struct service *service, const char *text)
+{
+	char escaped[sizeof(service->status.newest) - sizeof("STATUS=")];
+
+	text_escape(escaped, sizeof(escaped), text);
+	text_format(service->status.newest, sizeof(service->status.newest), "STATUS=%s", escaped);
+	send_newest_status(service);
 }
 
 static void ask_to_stop(struct service *service)
@@ -103,10 +115,10 @@ static void reap_child(struct service *service)
 }
 
 /*
- * systemd repeats itself when a stop takes long, and adds SIGHUP when it ends a login. Neither is
- * anybody's order to drop the data.
+ * A second signal forces the stop, which can drop unflushed data. But systemd repeats SIGTERM when
+ * a stop takes long, and adds SIGHUP when it ends a login, and neither must force it.
  */
-static bool is_reminder(const struct service *service, const struct signalfd_siginfo *info)
+static bool is_repeat_by_systemd(const struct service *service, const struct signalfd_siginfo *info)
 {
 	return service->stop_count > 0 && (info->ssi_signo == SIGHUP || info->ssi_pid == 1);
 }
@@ -122,8 +134,8 @@ static void on_signals(struct watch *watch, unsigned events)
 		else if (info.ssi_signo == SIGHUP && service->events->reload != NULL)
 			service->events->reload(service);
 		else if (service->child > 0)
-			kill(service->child, (int)info.ssi_signo); /* it needs us until it ends */
-		else if (!is_reminder(service, &info))
+			kill(service->child, (int)info.ssi_signo); /* we stop once it exits */
+		else if (!is_repeat_by_systemd(service, &info))
 			stop_for_signal(service, (int)info.ssi_signo);
 	}
 }
@@ -166,6 +178,15 @@ static void raise_descriptor_limit(void)
 	}
 }
 
+int service_state_directory(const struct service_settings *settings,
+			    struct state_directory *directory, struct error *error)
+{
+	int err = state_directory_init(directory, settings->state_dir, error);
+
+	directory->setting_name = "--state-dir";
+	return err < 0 ? error_prefix(error, err, "--state-dir") : 0;
+}
+
 int service_open(struct service *service, const struct service_settings *settings,
 		 const struct service_events *events, struct error *error)
 {
@@ -175,7 +196,7 @@ int service_open(struct service *service, const struct service_settings *setting
 	int err = log_start_writer(error);
 
 	if (err == 0)
-		err = state_directory_init(&service->state, settings->state_dir, error);
+		err = service_state_directory(settings, &service->state, error);
 	if (err == 0)
 		err = loop_create(&service->main_loop, error);
 	return err < 0 ? err : catch_signals(service, error);
@@ -203,13 +224,14 @@ int service_close(struct service *service)
 	if (service->has_pidfile)
 		unlink(service->settings.pidfile);
 	watch_stop(&service->signals);
+	wait_group_await(&service->status.sending, service->main_loop);
 	fd_close(&service->signal_fd);
 	loop_destroy(service->main_loop);
 	log_flush();
 	return service->exit_status;
 }
 
-/* A slip of the finger must not put a pid in the place of an image. */
+/* A mistyped --pidfile must not overwrite an image. */
 static bool may_replace_with_pidfile(const char *path)
 {
 	struct stat status;
@@ -257,7 +279,7 @@ int service_check_pidfile(const struct service_settings *settings, struct error 
 	return err;
 }
 
-/* By a rename, so that whoever waits for the file never finds it empty. */
+/* Renames a finished file into place, so that a reader never finds it empty. */
 static int write_pidfile(const char *path, struct error *error)
 {
 	char draft[PATH_MAX];

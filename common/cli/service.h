@@ -29,8 +29,16 @@ struct service;
 struct service_events {
 	/* For each SIGTERM or SIGINT, and the end of --run; stop_count says how many so far. */
 	void (*stop)(struct service *service);
-	/* For SIGHUP. If NULL, that stops it too. */
+	/* For SIGHUP. If NULL, SIGHUP calls stop(). */
 	void (*reload)(struct service *service);
+};
+
+/* The line that `systemctl status` shows. */
+struct service_status {
+	char newest[800];
+	char sent[800]; /* belongs to `call` while that runs */
+	struct blocking_call call;
+	struct wait_group sending;
 };
 
 struct service {
@@ -39,6 +47,7 @@ struct service {
 	struct loop *main_loop;
 	struct state_directory state;
 	struct control control;
+	struct service_status status;
 	int signal_fd;
 	struct watch signals;
 	pid_t child;
@@ -47,10 +56,14 @@ struct service {
 	int exit_status; /* the first that is not 0 */
 };
 
-/* Before there are threads. Close it even after a failure. */
+/* The state directory that the settings name, with errors that name --state-dir. */
+int service_state_directory(const struct service_settings *settings,
+			    struct state_directory *directory, struct error *error);
+
+/* Call this before any thread starts. Call service_close() even if it fails. */
 int service_open(struct service *service, const struct service_settings *settings,
 		 const struct service_events *events, struct error *error);
-/* Gives the exit status. */
+/* Returns the exit status. */
 int service_close(struct service *service);
 
 /* Opens the control socket of a "server" or a "client". Only a failed --control is fatal. */
@@ -64,7 +77,7 @@ int service_check_pidfile(const struct service_settings *settings, struct error 
 int service_ready(struct service *service, const char *variable, const char *value,
 		  struct error *error);
 
-/* Logs the error and makes the exit status 1. It is the caller who stops. */
+/* Logs the error and makes the exit status 1. The caller must still stop the service. */
 void service_fail(struct service *service, const struct error *error);
 
 /* Outside loop_run(): runs the loop for a while. False if a stop has been asked for. */
@@ -72,10 +85,10 @@ bool service_pause(struct service *service, uint64_t duration);
 
 /* Sends a line such as "RELOADING=1" to systemd, if that started us. */
 void service_notify(const char *state);
-/* The line that `systemctl status` shows. */
-void service_show_status(const char *text);
+/* Sets the line that `systemctl status` shows, without blocking. */
+void service_show_status(struct service *service, const char *text);
 
-/* A word that a shell reads back as `text`. */
+/* `text`, quoted for a shell if it needs to be. */
 struct shell_word {
 	char text[PATH_MAX + 64];
 };

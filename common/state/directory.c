@@ -7,6 +7,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "common/base/file.h"
@@ -29,15 +30,22 @@ static int explain(const struct disk_state_file *file, int code, const char *ver
 		   struct error *error)
 {
 	return error_set(error, code,
-			 "cannot %s the state file %s: %s; fix that, or choose another --state-dir",
-			 verb, file->path, strerror(-code));
+			 "cannot %s the state file %s: %s; fix that, or choose another %s", verb,
+			 file->path, strerror(-code), file->directory->setting_name);
 }
 
 static int write_locked(int fd, const char *text)
 {
-	if (flock(fd, LOCK_EX | LOCK_NB) != 0 || dprintf(fd, "%s\n", text) < 0 || fsync(fd) != 0)
+	struct iovec parts[] = {{(void *)text, strlen(text)}, {(void *)"\n", 1}};
+
+	if (flock(fd, LOCK_EX | LOCK_NB) != 0)
 		return -errno;
-	return 0;
+
+	ssize_t written = writev(fd, parts, ARRAY_LENGTH(parts));
+
+	if (written != (ssize_t)strlen(text) + 1)
+		return written < 0 ? -errno : -ENOSPC;
+	return fsync(fd) == 0 ? 0 : -errno;
 }
 
 /* The new file is locked before it takes the name, so the name is never unlocked. */
@@ -137,7 +145,7 @@ static int open_file(const struct state_store *state_store, const char *name, un
 	int err = flags & STATE_FILE_CREATE ? host_make_directory(directory->path, error) : 0;
 
 	if (err < 0)
-		return error_prefix(error, err, "--state-dir");
+		return error_prefix(error, err, "%s", directory->setting_name);
 
 	struct disk_state_file *file = allocate(sizeof(*file));
 
@@ -163,6 +171,7 @@ int state_directory_init(struct state_directory *directory, const char *path, st
 	int err = path != NULL ? file_absolute_path(path, &given, error) : 0;
 
 	directory->state_store.open = open_file;
+	directory->setting_name = "state directory";
 	if (err < 0)
 		return err;
 	if (path != NULL)
@@ -175,8 +184,8 @@ int state_directory_init(struct state_directory *directory, const char *path, st
 		text_format(directory->path, sizeof(directory->path), "%s/.local/state/rdma-nbd",
 			    home);
 	else
-		return error_set(error, -ENOENT,
-				 "HOME is not set, so there is no default state directory; give "
-				 "--state-dir");
+		return error_set(
+			error, -ENOENT,
+			"HOME is not set, so there is no default state directory; name one");
 	return 0;
 }

@@ -1,4 +1,4 @@
-/* The state store that the programs use: a file for each state file, in --state-dir. */
+/* A state store that keeps each state file as NAME.json in one directory. */
 #pragma once
 
 #include <limits.h>
@@ -8,6 +8,7 @@
 struct state_directory {
 	struct state_store state_store;
 	char path[PATH_MAX];
+	const char *setting_name; /* what errors call the directory; a program puts its flag here */
 };
 
 /* NULL means the default. The directory is created with its first state file. */

@@ -12,7 +12,7 @@ int state_json_load(const struct state_file *file, json_object **fields, struct 
 /* Frees the fields, whatever the result. */
 int state_json_save(struct state_file *file, json_object *fields, struct error *error);
 
-/* The sentence for a state file that lacks a field. Gives -EINVAL. */
+/* Sets the error for a state file that lacks a field, and returns -EINVAL. */
 int state_json_damaged(const struct state_file *file, struct error *error);
 
 void state_json_put_number(json_object *fields, const char *name, uint64_t number);

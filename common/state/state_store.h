@@ -12,9 +12,9 @@ struct state_file {
 	/* Replaces the whole text, atomically and durably. */
 	int (*save)(struct state_file *file, const char *text, struct error *error);
 	void (*close)(struct state_file *file, bool should_remove);
-	const char *place; /* for messages */
+	const char *place; /* its path, for messages */
 	const char *text;  /* as it was when opened; empty if new */
-	/* False if it has gone from its place, or a save looks bound to fail. May be NULL. */
+	/* False if the file was removed or replaced, or a save would fail. May be NULL. */
 	bool (*looks_sound)(struct state_file *file);
 };
 
@@ -25,9 +25,9 @@ enum state_file_flag {
 
 struct state_store {
 	/*
-	 * Fails with -ENOENT if the state file is missing and may not be created, and with -EBUSY
-	 * if it is held: without STATE_FILE_NO_WAIT, after a moment's wait for a holder that is
-	 * dying.
+	 * Fails with -ENOENT if the file is missing and STATE_FILE_CREATE is not set, and with
+	 * -EBUSY if another process holds it. Without STATE_FILE_NO_WAIT it first waits a second,
+	 * in case the holder is exiting.
 	 */
 	int (*open)(const struct state_store *state_store, const char *name, unsigned flags,
 		    struct state_file **file, struct error *error);

@@ -344,7 +344,7 @@ static void handle_reload(void *daemon, struct control_call *call, json_object *
 
 static void handle_status(void *daemon, struct control_call *call, json_object *request)
 {
-	control_answer(call, daemon_report(daemon));
+	control_answer_status(call, daemon_report(daemon));
 }
 
 const struct control_handler daemon_handlers[] = {

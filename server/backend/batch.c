@@ -1,83 +1,61 @@
 /*
- * Many reads and writes of a tmpfs file in one system call. io_uring would hand each to a kernel
- * thread, whereas io_submit(2) does buffered I/O on the spot.
+ * Many reads and writes of a tmpfs file in one io_submit(2), which does buffered I/O before it
+ * returns. io_uring would hand each of them to a kernel thread.
  */
-#include <linux/aio_abi.h>
-#include <stdatomic.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include <libaio.h>
+#include <string.h>
 
+#include "common/base/log.h"
 #include "server/backend/file_backend.h"
-
-#define RING_MAGIC 0xa10a10a1
-
-/* A context is the address of this, from which events can be taken without a system call. */
-struct event_ring {
-	unsigned id, size;
-	atomic_uint head, tail;
-	unsigned magic, compatible_features, incompatible_features, header_bytes;
-	struct io_event events[];
-};
 
 /* A worker keeps its context for good, since destroying one blocks. */
 static _Thread_local struct {
-	aio_context_t context;
-	bool is_unavailable;
+	io_context_t context;
+	int setup_result;
 } worker;
 
 static bool has_context(void)
 {
-	if (worker.context == 0 && !worker.is_unavailable)
-		worker.is_unavailable = syscall(SYS_io_setup, BATCH_OPS_MAX, &worker.context) != 0;
-	return !worker.is_unavailable;
+	if (worker.context != NULL || worker.setup_result < 0)
+		return worker.context != NULL;
+	worker.setup_result = io_setup(BATCH_OPS_MAX, &worker.context);
+	if (worker.setup_result < 0)
+		log_info("cannot set up AIO: %s, so a worker reads and writes tmpfs one request "
+			 "at a time; check fs.aio-max-nr",
+			 strerror(-worker.setup_result));
+	return worker.context != NULL;
 }
 
-static struct iocb describe(const struct file_backend *file, const struct disk_op *op,
-			    unsigned index)
+static void prepare(struct iocb *request, int fd, const struct disk_op *op)
 {
-	return (struct iocb){
-		.aio_data = index,
-		.aio_lio_opcode = op->command == DISK_READ ? IOCB_CMD_PREAD : IOCB_CMD_PWRITE,
-		.aio_fildes = (uint32_t)file->fd,
-		.aio_buf = (uintptr_t)op->data,
-		.aio_nbytes = op->length,
-		.aio_offset = (int64_t)op->offset,
-	};
-}
-
-static struct io_event next_event(void)
-{
-	struct event_ring *ring = (struct event_ring *)worker.context;
-	unsigned head = ring->head;
-	struct io_event event;
-
-	if (ring->magic == RING_MAGIC && ring->incompatible_features == 0 && head != ring->tail) {
-		event = ring->events[head];
-		ring->head = (head + 1) % ring->size;
-		return event;
-	}
-	while (syscall(SYS_io_getevents, worker.context, 1, 1, &event, NULL) != 1)
-		assert(errno == EINTR);
-	return event;
+	if (op->command == DISK_READ)
+		io_prep_pread(request, fd, op->data, op->length, (long long)op->offset);
+	else
+		io_prep_pwrite(request, fd, op->data, op->length, (long long)op->offset);
 }
 
 uint64_t batch_transfer(const struct file_backend *file, struct disk_op *const *ops, unsigned count)
 {
 	struct iocb requests[BATCH_OPS_MAX], *pointers[BATCH_OPS_MAX];
+	struct io_event events[BATCH_OPS_MAX];
 	uint64_t done = 0;
 
 	if (count < 2 || !has_context())
 		return 0;
 	for (unsigned i = 0; i < count; i++) {
-		requests[i] = describe(file, ops[i], i);
+		prepare(&requests[i], file->fd, ops[i]);
 		pointers[i] = &requests[i];
 	}
-	for (long left = syscall(SYS_io_submit, worker.context, count, pointers); left > 0;
-	     left--) {
-		struct io_event event = next_event();
+	for (int left = io_submit(worker.context, count, pointers); left > 0;) {
+		int event_count = io_getevents(worker.context, left, left, events, NULL);
 
-		if (event.res == ops[event.data]->length)
-			done |= (uint64_t)1 << event.data;
+		assert(event_count >= 0 || event_count == -EINTR);
+		for (int i = 0; i < event_count; i++, left--) {
+			size_t index = (size_t)(events[i].obj - requests);
+
+			if (events[i].res == ops[index]->length)
+				done |= (uint64_t)1 << index;
+		}
 	}
 	return done;
 }

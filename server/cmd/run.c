@@ -44,7 +44,7 @@ static int check_not_lost(const struct config *config, const struct export_setti
 	if (source_is_memory(settings->backend.source) ||
 	    access(settings->backend.source, F_OK) == 0)
 		return 0;
-	if (state_directory_init(&state, config->settings.service.state_dir, error) < 0 ||
+	if (service_state_directory(&config->settings.service, &state, error) < 0 ||
 	    image_note_find(&state.state_store, settings, &note, error) < 0)
 		return -EINVAL;
 	return note.exists ? error_set(error, -ENOENT, "%s", note.loss.text) : 0;
@@ -131,7 +131,8 @@ static int run_configured(const struct command *command, int argc, char **argv)
 
 	command_parse(command, argc, argv, groups, 0, 0);
 
-	int err = own.config == NULL ? error_set(&error, -EINVAL, "'run' needs --config FILE")
+	int err = own.config == NULL ? error_set(&error, -EINVAL,
+						 "'run' needs a config file; give --config FILE")
 				     : security_check(&origin.settings.security, &error);
 
 	if (err < 0)

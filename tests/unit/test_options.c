@@ -23,16 +23,16 @@ struct settings {
 	int cache;
 };
 
-#define FIELD(name) offsetof(struct settings, name)
+#define FIELD(name) .offset = offsetof(struct settings, name)
 
 static const struct option_spec specs[] = {
-	{"read-only", NULL, "refuse writes", option_switch, FIELD(is_read_only), 0, 0},
-	{"encrypt", NULL, "seal the data", option_toggle, FIELD(encrypt), 0, 0},
-	{"key", "FILE", "the secret", option_text, FIELD(key), 0, 0},
-	{"queues", "N", "how many", option_number, FIELD(queues), 1, 16},
-	{"size", "SIZE", "how large", option_size, FIELD(size), 0, 0},
-	{"wait", "TIME", "how long", option_duration, FIELD(wait), 0, 0},
-	{"cache", "writeback|none", "which cache", option_choice, FIELD(cache), 0, 0},
+	{"read-only", NULL, "refuse writes", option_switch, FIELD(is_read_only)},
+	{"encrypt", NULL, "seal the data", option_toggle, FIELD(encrypt)},
+	{"key", "FILE", "the secret", option_text, FIELD(key)},
+	{"queues", "N", "how many", option_number, FIELD(queues), .lowest = 1, .highest = 16},
+	{"size", "SIZE", "how large", option_size, FIELD(size)},
+	{"wait", "TIME", "how long", option_duration, FIELD(wait)},
+	{"cache", "writeback|none", "which cache", option_choice, FIELD(cache)},
 	{0},
 };
 
@@ -98,6 +98,8 @@ static void options_and_operands_mix(void **state)
 	expect("serve --read-only a --key=k=1 --queues 16 b --size 2K --wait=1ms --cache none",
 	       EXIT_OK, "1 0 k=1 16 2048 1000000 1 <a> <b>");
 	expect("serve --encrypt - --read-only --read-only=off", EXIT_OK, "0 1 - 0 0 0 0 <->");
+	expect("serve --key=--k --read-only off", EXIT_OK, "1 0 --k 0 0 0 0 <off>");
+	expect("serve --key -k a -- --", EXIT_OK, "0 0 -k 0 0 0 0 <a> <-->");
 	expect("serve --encrypt=off -- --help --key", EXIT_OK, "0 2 - 0 0 0 0 <--help> <--key>");
 }
 
@@ -112,6 +114,11 @@ static void wrong_usage_gets_one_line(void **state)
 		{"serve a b c", "'c' is one argument too many"},
 		{"serve a --readonly", "did you mean '--read-only'?"},
 		{"serve a --read", "did you mean '--read-only'?"},
+		{"serve a --que 3", "did you mean '--queues'?"},
+		{"serve a --size 1K b --=1", "no option '--'"},
+		{"serve a --usage", "no option '--usage'"},
+		{"serve a --read-only -rw", "no option '-rw'"},
+		{"serve a --key --", "--key needs a value"},
 		{"serve a --unrelated=1", "no option '--unrelated'; see"},
 		{"serve a -r", "no option '-r'"},
 		{"serve a --key", "--key needs a value"},
@@ -134,9 +141,9 @@ static void wrong_usage_gets_one_line(void **state)
 static void help_and_version_go_to_stdout(void **state)
 {
 	expect("--version", EXIT_OK, " " VERSION "\n");
-	expect("--help", EXIT_OK, "  serve     Serve it.\n");
-	expect("serve --bad --help", EXIT_OK, "serve [OPTION]... TARGET...\n");
-	expect("serve -h", EXIT_OK, "  --encrypt[=on|off]        seal the data\n");
+	expect("--help", EXIT_OK, "  serve                      Serve it.\n");
+	expect("serve --bad --help", EXIT_OK, "serve [OPTION...] TARGET...\n");
+	expect("serve -h", EXIT_OK, "  --encrypt[=on|off]     seal the data\n");
 	expect("help serve", EXIT_OK, "Examples:\n  tool serve a\n");
 }
 

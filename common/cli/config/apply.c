@@ -51,10 +51,11 @@ static bool is_one_of(const char *text, const char *const *words)
 
 static bool is_relative_path(const struct option_spec *spec, const char *value)
 {
-	if (strcmp(spec->value, "SOURCE") == 0 && strncmp(value, "memory:", strlen("memory:")) == 0)
+	const char *prefix = spec->non_path_prefix;
+
+	if (prefix != NULL && strncmp(value, prefix, strlen(prefix)) == 0)
 		return false;
-	return IS_ONE_OF(spec->value, "FILE", "DIR", "SOCKET", "SOURCE") && value[0] != '/' &&
-	       value[0] != '\0';
+	return spec->is_path && value[0] != '/' && value[0] != '\0';
 }
 
 static void spell_as_flag(struct config_files *files, const struct option_spec *spec,
@@ -76,7 +77,7 @@ static void spell_as_flag(struct config_files *files, const struct option_spec *
 	}
 }
 
-/* The second of two could undo the first unseen. */
+/* A repeated setting is refused, since the second line would silently undo the first. */
 static int check_single(const struct config_section *section, const struct config_entry *entry,
 			struct error *error)
 {

@@ -14,14 +14,14 @@ struct command_words {
 int command_words_find(const struct command_words *words, const char *name);
 
 /*
- * Sets every option but those in `flags`, which may be NULL. Settings borrow their text from
- * `files`. Each entry is left as a flag would spell it: switches on or off, and paths, which are
- * relative to their file's directory, complete.
+ * Sets every option of the section except those in `flags`, which may be NULL. Settings borrow
+ * their text from `files`. Rewrites each entry as a flag would spell it: a switch becomes on or
+ * off, and a relative path gets the directory of its config file in front.
  */
 int config_apply(struct config_files *files, const struct config_section *section,
 		 const struct option_group *groups, const struct command_words *flags,
 		 struct error *error);
 
-/* `path` from the root, with symbolic links kept. */
+/* Makes `path` absolute, without resolving symbolic links. `files` owns the result. */
 int config_absolute_path(struct config_files *files, const char *path, const char **absolute,
 			 struct error *error);

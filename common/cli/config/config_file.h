@@ -46,8 +46,8 @@ char *config_files_format(struct config_files *files, const char *format, ...) P
 int config_files_read(struct config_files *files, const char *path, struct error *error);
 int config_files_parse(struct config_files *files, const char *path, const void *bytes, size_t size,
 		       struct error *error);
-/* Those of PATH.d whose names end in .conf, in byte order. The directory may be missing. */
+/* Reads the *.conf files of the directory PATH.d, sorted by name. It may be missing. */
 int config_files_read_drop_ins(struct config_files *files, const char *path, struct error *error);
 
-/* Puts "FILE:LINE: " in front of the sentence, and gives -EINVAL. */
+/* Puts "FILE:LINE: " in front of the sentence, and returns -EINVAL. */
 int config_blame(const struct config_place *place, struct error *error);

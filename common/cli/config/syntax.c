@@ -1,7 +1,6 @@
 /*
- * The syntax of a config file. inih cuts lines at 200 bytes and headings at 50, takes an indented
- * line for the rest of the one before, and passes on no line number or empty section. So it gets
- * the start of one line at a time, to tell comments from settings and find their names.
+ * The syntax of a config file. inih parses it, but cuts long lines and headings, and
+ * knows no quotes. So values and headings are taken from the whole line that inih is looking at.
  */
 #include <ctype.h>
 #include <ini.h>
@@ -12,14 +11,16 @@
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 enum {
-	LINE_START_BYTES = 128
+	INI_LINE_BYTES = 128 /* newer versions of inih refuse a line that fills their buffer */
 };
 
 struct reader {
 	struct config_files *files;
 	struct config_place place;
 	struct config_section *section;
-	char *name; /* of the present line's setting */
+	char *line, *next_line;
+	int result;
+	struct error *error;
 };
 
 static bool starts_with(const char *text, const char *start)
@@ -27,7 +28,7 @@ static bool starts_with(const char *text, const char *start)
 	return strncmp(text, start, strlen(start)) == 0;
 }
 
-/* Text copied from a web page, or files put end to end, bring the invisible ones. */
+/* Invisible spaces come with text copied from a web page, and with files that were joined. */
 static size_t space_length(const char *text)
 {
 	static const char *const spaces[] = {
@@ -72,31 +73,29 @@ static bool is_line_end(char *text)
 /* Cuts off quotes, spaces and a comment. */
 static int take_value(char *text, char **value, struct error *error)
 {
-	char *start = skip_spaces(text);
+	static const char *const quotes[][2] = {
+		{"\"", "\""},         {"'", "'"},           {"\u201c", "\u201d"},
+		{"\u2018", "\u2019"}, {"\u201e", "\u201c"},
+	};
+	char *start = skip_spaces(text), *end = text;
 
-	*value = start;
-	if (starts_with(start, "\u201c") || starts_with(start, "\u2018") ||
-	    starts_with(start, "\u201e"))
-		return error_set(error, -EINVAL, "%.64s has curly quotes; use straight ones",
-				 start);
-	if (*start != '"' && *start != '\'') {
-		char *end = text;
-
-		while (*end != '\0' && !(space_length(end) > 0 && is_line_end(end)))
-			end = space_length(end) > 0 ? skip_spaces(end) : end + 1;
+	for (size_t i = 0; i < ARRAY_LENGTH(quotes); i++) {
+		if (!starts_with(start, quotes[i][0]))
+			continue;
+		*value = start + strlen(quotes[i][0]);
+		end = strstr(*value, quotes[i][1]);
+		if (end == NULL || !is_line_end(end + strlen(quotes[i][1])))
+			return error_set(
+				error, -EINVAL,
+				"the quotes in %.64s do not enclose it; put one at each end",
+				start);
 		*end = '\0';
-		*value = trim(text);
 		return 0;
 	}
-
-	char *end = strchr(start + 1, *start);
-
-	if (end == NULL || !is_line_end(end + 1))
-		return error_set(error, -EINVAL,
-				 "the quotes in %.64s do not enclose it; put one at each end",
-				 start);
+	while (*end != '\0' && !(space_length(end) > 0 && is_line_end(end)))
+		end = space_length(end) > 0 ? skip_spaces(end) : end + 1;
 	*end = '\0';
-	*value = start + 1;
+	*value = trim(text);
 	return 0;
 }
 
@@ -141,65 +140,65 @@ static int take_heading(struct reader *reader, char *line, struct error *error)
 	return err;
 }
 
-static int on_setting(void *context, const char *section, const char *name, const char *value)
+/* Gives inih the next line without its indentation, which would continue the line before. */
+static char *read_line(char *buffer, int size, void *context)
 {
 	struct reader *reader = context;
 
-	reader->name = fold_name(trim(config_files_format(reader->files, "%s", name)));
-	return value != NULL;
+	if (reader->result < 0 || *reader->next_line == '\0')
+		return NULL;
+	reader->line = skip_spaces(reader->next_line);
+	reader->place.line++;
+
+	char *end = reader->line + strcspn(reader->line, "\r\n");
+	bool is_heading = *reader->line == '[';
+
+	reader->next_line = end + (starts_with(end, "\r\n") ? 2 : *end != '\0');
+	*end = '\0';
+	if (is_heading)
+		reader->result = take_heading(reader, reader->line, reader->error);
+	text_copy(buffer, min_u64((size_t)size, INI_LINE_BYTES), is_heading ? "" : reader->line);
+	return buffer;
 }
 
-static int take_setting(struct reader *reader, char *line, struct error *error)
+static int on_setting(void *context, const char *section, const char *name, const char *cut_value)
 {
-	char start[LINE_START_BYTES];
-	char *value;
-
-	text_copy(start, sizeof(start), line);
-	reader->name = NULL;
-	if (ini_parse_string(start, on_setting, reader) != 0)
-		return error_set(
-			error, -EINVAL,
-			"'%.64s' is not a setting; write NAME = VALUE, or # before a comment",
-			line);
-	if (reader->name == NULL)
-		return 0;
-	if (take_value(strpbrk(line, "=:") + 1, &value, error) < 0)
-		return error_prefix(error, -EINVAL, "%s", reader->name);
-	if (reader->section == NULL)
-		start_section(reader, "", "");
-
+	struct reader *reader = context;
 	struct config_entry *entry = config_files_allocate(reader->files, sizeof(*entry));
 
-	*entry =
-		(struct config_entry){.place = reader->place, .name = reader->name, .value = value};
+	entry->place = reader->place;
+	entry->name = fold_name(trim(config_files_format(reader->files, "%s", name)));
+	if (take_value(strpbrk(reader->line, "=:") + 1, &entry->value, reader->error) < 0)
+		reader->result = error_prefix(reader->error, -EINVAL, "%s", entry->name);
+	if (reader->section == NULL)
+		start_section(reader, "", "");
 	list_append(&reader->section->entries, &entry->node);
-	return 0;
-}
-
-static int check_encoding(const char *bytes, size_t size, struct error *error)
-{
-	if (memchr(bytes, '\0', size) == NULL)
-		return 0;
-	return error_set(error, -EINVAL,
-			 "the file has zero bytes in it, as UTF-16 does; save it as UTF-8 text");
+	return true;
 }
 
 int config_files_parse(struct config_files *files, const char *path, const void *bytes, size_t size,
 		       struct error *error)
 {
-	struct reader reader = {files, .place = {config_files_format(files, "%s", path), 1}};
-	char *next = memcpy(config_files_allocate(files, size + 1), bytes, size);
-	int err = check_encoding(next, size, error);
+	struct reader reader = {
+		.files = files,
+		.place.file = config_files_format(files, "%s", path),
+		.next_line = memcpy(config_files_allocate(files, size + 1), bytes, size),
+		.error = error,
+	};
 
-	while (err == 0 && *next != '\0') {
-		char *line = skip_spaces(next);
-		char *end = line + strcspn(line, "\r\n");
-
-		next = end + (starts_with(end, "\r\n") ? 2 : *end != '\0');
-		*end = '\0';
-		err = *line == '[' ? take_heading(&reader, line, error)
-				   : take_setting(&reader, line, error);
-		reader.place.line += err == 0;
+	/* Whatever follows a zero byte would be skipped, which could leave an export open. */
+	if (strlen(reader.next_line) < size) {
+		error_set(error, -EINVAL, "the file holds a zero byte; save it as UTF-8 text");
+		return config_blame(&(struct config_place){path, 1}, error);
 	}
-	return err < 0 ? config_blame(&reader.place, error) : 0;
+
+	int bad_line = ini_parse_stream(read_line, &reader, on_setting, &reader);
+
+	if (bad_line != 0) {
+		reader.place.line = (unsigned)bad_line;
+		reader.result = error_set(
+			error, -EINVAL,
+			"this line is not a setting; write NAME = VALUE, or # before a comment");
+	}
+	return reader.result < 0 ? config_blame(&reader.place, error) : 0;
 }

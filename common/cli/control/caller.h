@@ -20,15 +20,15 @@ extern const struct option_spec caller_options[];
 json_object *request_create(const char *name);
 
 /*
- * Frees the request, and gives a result to be freed unless `result` is NULL. Fails with -EREMOTE if
- * the program refuses, -ENOENT if none listens, and -ECONNRESET if it ends without an answer.
+ * Sends the request and frees it. The caller frees *result; `result` may be NULL. Fails with
+ * -EREMOTE if the program refuses, -ENOENT if none listens, and -ECONNRESET if it exits first.
  */
 int caller_ask_at(const char *path, json_object *request, uint64_t timeout, json_object **result,
 		  struct error *error);
 
-/* The programs that the caller may mean, in a list to be freed. Fails with -ENOENT if none. */
+/* Lists the programs that match `caller`. Free list->paths. Fails with -ENOENT if none does. */
 int caller_find_all(const struct caller *caller, struct socket_paths *list, struct error *error);
-/* The same, but several are an error that lists them. */
+/* Finds the one program that matches. If several do, the error lists them. */
 int caller_find(const struct caller *caller, struct socket_path *path, struct error *error);
 
 /* caller_find(), then caller_ask_at(). */

@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/base/log.h"
+#include "common/cli/log_output.h"
 
 /* For the caller to send its request, and again to read the reply. */
 #define TRANSFER_TIMEOUT (2 * SECOND)
@@ -86,6 +86,12 @@ static void call_reply(struct control_call *call, const char *name, json_object 
 void control_answer(struct control_call *call, json_object *result)
 {
 	call_reply(call, "result", result != NULL ? result : json_object_new_object());
+}
+
+void control_answer_status(struct control_call *call, json_object *report)
+{
+	state_json_put_number(report, "dropped_log_lines", log_dropped_count());
+	control_answer(call, report);
 }
 
 void control_refuse(struct control_call *call, const struct error *error)

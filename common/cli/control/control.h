@@ -11,7 +11,7 @@
 enum {
 	CONTROL_REQUEST_BYTES_MAX = 64 * 1024,
 	CONTROL_CALLS_MAX = 32,
-	/* Calls whose work is under way. The rest of the room keeps `status` within reach. */
+	/* Calls that wait for their handler. The other slots stay free for `status`. */
 	CONTROL_WORKING_CALLS_MAX = 16,
 };
 
@@ -39,9 +39,11 @@ int control_open(struct control *control, struct loop *main_loop, const char *pa
 /* Hangs up on calls that are unanswered, and frees them. Harmless if it is not open. */
 void control_close(struct control *control);
 
-/* Either ends the call, whether or not the caller still waits. Takes `result`; NULL is empty. */
+/* Each of these ends the call, even if the caller has gone. They free `result`; NULL means {}. */
 void control_answer(struct control_call *call, json_object *result);
 void control_refuse(struct control_call *call, const struct error *error);
+/* Answers "status" with `report`, and adds the count of dropped log lines to it. */
+void control_answer_status(struct control_call *call, json_object *report);
 
 /* A request's text argument, borrowed. Fails if it is missing. */
 int control_argument(json_object *request, const char *name, const char **text,

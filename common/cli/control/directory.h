@@ -1,5 +1,4 @@
-/* The user's runtime directory, with a socket ROLE-*.sock for each program: "server" or "client".
- */
+/* The user's runtime directory, which holds a server-*.sock or client-*.sock for each program. */
 #pragma once
 
 #include "common/base/error.h"
@@ -16,5 +15,5 @@ struct socket_paths {
 /* Creates the directory if need be, and names a socket for this process. */
 int control_directory_reserve(const char *role, struct socket_path *path, struct error *error);
 
-/* The sockets that are listened on, in order. Removes those that dead programs left. */
+/* Lists the sockets of running programs, sorted by name. Removes those that dead programs left. */
 int control_directory_list(const char *role, struct socket_paths *list, struct error *error);

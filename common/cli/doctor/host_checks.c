@@ -11,7 +11,7 @@
 #include "common/base/host.h"
 #include "common/base/quantity.h"
 
-/* Below this, buffers are smaller than they would like to be, or few clients fit. */
+/* Below this limit, buffers must shrink, or only a few clients fit. */
 #define MEMLOCK_AMPLE (256 * MIB)
 
 void check_memlock(struct findings *findings)
@@ -70,9 +70,9 @@ static bool module_is_installed(const char *module)
 }
 
 static void check_driver(struct findings *findings, const char *topic, const char *module,
-			 const char *sign_of_life)
+			 const char *sysfs_path)
 {
-	if (access(sign_of_life, F_OK) == 0)
+	if (access(sysfs_path, F_OK) == 0)
 		finding(findings, SEVERITY_OK, topic, "the driver is loaded");
 	else if (module_is_installed(module))
 		finding(findings, SEVERITY_NOTE, topic,
@@ -80,8 +80,7 @@ static void check_driver(struct findings *findings, const char *topic, const cha
 	else
 		finding(findings, SEVERITY_NOTE, topic,
 			"no module %s is installed for this kernel, so it cannot make a block "
-			"device "
-			"this way; 'serve' works without it",
+			"device this way; 'serve' works without it",
 			module);
 }
 

@@ -84,7 +84,7 @@ static void on_connected(void *context)
 				  loopback->layout, self_test_bytes());
 }
 
-/* With queues as deep as an I/O queue's. */
+/* The link's queues are as deep as those of the smallest I/O queue. */
 static struct link_setup setup_of(struct end *end)
 {
 	static const struct link_owner owner = {on_connected, finish};
@@ -185,7 +185,6 @@ void check_loopback(struct findings *findings, const struct sockaddr_storage *ad
 	else /* Not every card can connect to itself. */
 		finding(findings, SEVERITY_WARNING, "data_path",
 			"not tested at %s, so try 'rdma-nbd-client doctor' with a server's "
-			"address. "
-			"The test says: %s",
+			"address. The test says: %s",
 			host.host, loopback.error.text);
 }

@@ -16,7 +16,7 @@ void metrics_init(struct metrics *metrics, const char *role);
 /* Prints and frees them. */
 void metrics_finish(struct metrics *metrics);
 
-/* `labels`, which may be NULL, and one more. */
+/* Returns `labels`, which may be NULL, with one more label. */
 struct labels labels_with(const struct labels *labels, const char *name, const char *value);
 
 /* Named rdma_nbd_ROLE_NAME. It is a counter if NAME ends in _total, else a gauge. */

@@ -29,7 +29,7 @@ const struct option_spec status_options[] = {
 	{0},
 };
 
-/* One look at every program. */
+/* One pass over all programs. --watch repeats it. */
 struct round {
 	const struct status_settings *settings;
 	const struct status_style *style;
@@ -59,10 +59,12 @@ static void measure(struct round *round, const char *path, json_object *report)
 		    report_real(report, "since"));
 	metrics_add(metrics, "pinned_bytes", "Memory pinned.", &labels,
 		    report_real(report, "pinned_bytes"));
+	metrics_add(metrics, "dropped_log_lines_total", "Log lines dropped while the log was full.",
+		    &labels, report_real(report, "dropped_log_lines"));
 	round->style->measure(metrics, &labels, report);
 }
 
-/* Takes the report. `path` tells it from the others. */
+/* Prints the report, and keeps it under `path` for the next round's rates. */
 static void show(struct round *round, const char *path, json_object *report)
 {
 	struct display display = {report, report_part(round->earlier_reports, path)};
@@ -115,7 +117,7 @@ static void show_dead(struct round *round, json_object *report)
 	round->is_healthy = false;
 }
 
-/* Returns how many there are. --control asks about one program alone. */
+/* Shows the dead programs and returns their count. With --control there are none to show. */
 static size_t look_for_dead(struct round *round)
 {
 	const struct caller *caller = &round->settings->caller;
@@ -174,7 +176,9 @@ int status_run(const struct command *command, const struct status_settings *sett
 	int err = 0;
 
 	if (settings->is_prometheus && (settings->is_json || settings->is_watching)) {
-		error_set(&error, -EINVAL, "--prometheus goes with neither --json nor --watch");
+		error_set(
+			&error, -EINVAL,
+			"--prometheus cannot be combined with --json or --watch; drop one of them");
 		return command_misused(command, &error);
 	}
 	for (;; wait_for_next_round(settings)) {

@@ -10,8 +10,8 @@ struct status_settings {
 	bool is_json, is_prometheus, is_watching;
 	uint64_t interval;
 	/*
-	 * May be NULL. A list of reports, each with a "device", that stand in for programs that
-	 * have died. Only those that the selector names, if there is one.
+	 * Returns a report, with a "device" field, for each dead program that matches the selector.
+	 * May be NULL.
 	 */
 	json_object *(*find_dead)(const char *selector);
 };
@@ -28,6 +28,6 @@ struct status_style {
 	void (*measure)(struct metrics *metrics, const struct labels *labels, json_object *report);
 };
 
-/* Gives the exit status: success if there is a program, and all are healthy. */
+/* Returns the exit status: success if there is a program, and all are healthy. */
 int status_run(const struct command *command, const struct status_settings *settings,
 	       const struct status_style *style);

@@ -41,6 +41,7 @@ def test_other_ways_to_save_a_file_read_the_same(native):
             CLEAN.replace(f"export {LONG_NAME}", f'EXPORT "{LONG_NAME}"'),
             each_setting(lambda name, value: f"{name.upper().replace('-', '_')}={value}\n"),
             each_setting(lambda name, value: f'{name}: "{value}" ; note\n'),
+            each_setting(lambda name, value: f"{name} = \u201c{value}\u201d\n"),
             each_setting(lambda name, value: f"{name}\u00a0=\u00a0'{value}'\u00a0\n")]:
         assert check(native, content).stdout == CLEAN
 
@@ -51,7 +52,7 @@ def test_other_ways_to_save_a_file_read_the_same(native):
     ("[export a]\nsource = memory:1M\nallow = 10.0.0.0/33", 3, "allow"),
     ("[export a]\nsource = memory:1M\nallow = nobody", 1, "nobody"),
     ("[export a]\nsource = memory:1M\n[server]\nallow = 10.0.0.1", 4, "[export NAME]"),
-    ("[export a]\nsource = memory:1M\nread-only", 3, "read-only"),
+    ("[export a]\nsource = memory:1M\nread-only\nsize = '1", 3, "not a setting"),
     ("[export a]\nread-only = on\nread-only = off", 3, "line 2"),
     ("[server]\n\nlisten = tcp://127.0.0.1:99999", 3, "listen"),
     ("[export a]\nsource = a.img\nsize = 10GG", 3, "size"),
@@ -65,7 +66,7 @@ def test_other_ways_to_save_a_file_read_the_same(native):
     ("[export a]\nsource = server.conf\n[export b]\nsource = ./server.conf", 3, "same source"),
     ("[export a #1]\nsource = memory:1M", 1, "quotes"),
     ("[export a]\nsource = \"a.img", 2, "quotes"),
-    ("[export a]\nsource = \u201ca.img\u201d", 2, "curly"),
+    ("[export a]\nsource = \u201ca.img\"", 2, "quotes"),
     ("[exprot a]\nsource = memory:1M", 1, "exprot"),
     ("[export a] source = memory:1M", 1, "heading"),
     ("workers = 2", 1, "[server]"),

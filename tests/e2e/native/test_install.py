@@ -43,7 +43,9 @@ def test_the_man_page_has_every_command_and_flag(prefix, program):
     assert "status" in commands and "@" not in page.splitlines()[0]
     for command in commands:
         usage = output(prefix / "sbin" / program, command, "--help")
-        for flag in re.findall(r"^  (--[-a-z]+)", usage, re.M):
+        flags = re.findall(r"^ {6}(--[-a-z]+)", usage, re.M)
+        assert "--help" in flags
+        for flag in flags:
             assert f".B {flag}" in sections[command]
 
 

@@ -43,6 +43,7 @@ def test_a_full_log_holds_up_neither_program(native):
     server.start()
     verify(client)
     assert server.status()["exports"] and client.status()["paths"]
+    assert client.status()["dropped_log_lines"] == 0
     wait_for(lambda: "reconnected after" in logs[1].drain(), "the lines that were kept")
     lines = logs[1].drain().strip().splitlines()
     assert "read-write" in lines[0], "they are out of order"
@@ -54,10 +55,13 @@ def test_lines_past_the_bound_are_dropped_and_counted(native):
     server = native.start_server(*(f"{name}=memory:4K" for name in names), data_path="staged",
                                  wrapper=with_stderr(log.path))
     line_count = 2 * len(names) + 1
+    counted = server.status()["dropped_log_lines"]
     dropped = int(wait_for(lambda: re.search(r"(\d+) log lines were dropped", log.drain()),
                            "the count")[1])
     assert dropped > 0 and len(log.drain().strip().splitlines()) - 1 + dropped == line_count
-    assert server.running
+    assert counted == dropped == server.status()["dropped_log_lines"]
+    metrics = server.control("status", prometheus=True).stdout
+    assert re.search(rf"^rdma_nbd_server_dropped_log_lines_total{{.*}} {dropped}$", metrics, re.M)
 
 
 def test_the_journal_gets_priorities_and_systemd_the_state(native):
