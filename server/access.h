@@ -15,6 +15,11 @@ enum access_grade {
 	ACCESS_WRITE,
 };
 
+static inline enum access_grade access_needed(bool is_writer)
+{
+	return is_writer ? ACCESS_WRITE : ACCESS_READ;
+}
+
 struct access_rule {
 	char identity[IDENTITY_BYTES]; /* empty in a rule for a network */
 	uint8_t network[16];           /* IPv6, or IPv4 mapped into it */

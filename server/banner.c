@@ -1,10 +1,10 @@
-/* The server's first lines: what it exports, and the client command to paste. */
+#include "server/banner.h"
+
 #include <string.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "server/daemon.h"
 
 static struct address bound_address(const struct daemon *daemon, unsigned index)
 {
@@ -34,7 +34,7 @@ void banner_target(const struct daemon *daemon, const struct export *export, cha
 	struct address address = reachable_address(daemon);
 
 	text_format(target, size, "%s%s%s", address_text(&address).text, export != NULL ? "/" : "",
-		    export != NULL ? export->name : "");
+		    export != NULL ? export_name(export) : "");
 }
 
 static bool always_encrypts(const struct daemon *daemon)
@@ -43,18 +43,28 @@ static bool always_encrypts(const struct daemon *daemon)
 
 	if (security->no_auth || security->encrypt != TOGGLE_DEFAULT)
 		return security->encrypt == TOGGLE_ON;
-	return !daemon_listens_on_rdma(daemon);
+	return !daemon_settings_use_rdma(&daemon->settings);
+}
+
+/* A clause, which is empty if the export has a window or was asked to have none. */
+static const char *explain_staging(const struct daemon *daemon, const struct export *export)
+{
+	const struct export_view *view = &export_info(export)->view;
+
+	if (view->needs_cpu != NULL)
+		return view->needs_cpu;
+	if (export_view_offers_window(view) && always_encrypts(daemon))
+		return "encryption rules out the one-sided path";
+	return view->disks.backend->window.why_staged;
 }
 
 static void log_facts(const struct daemon *daemon, const struct export *export)
 {
-	const struct backend *backend = export->backend;
-	bool has_window = backend->window.base != NULL && !always_encrypts(daemon);
-	const char *why_staged = backend->window.base != NULL && !has_window
-					 ? "encryption rules out the one-sided path"
-					 : backend->window.why_staged;
+	const struct backend *backend = export_backend(export);
+	const char *why_staged = explain_staging(daemon, export);
+	bool has_window = backend->window.base != NULL && why_staged[0] == '\0';
 
-	log_info("%s: %s, %s, %s%s%s%s", export->name, size_text(backend->size).text,
+	log_info("%s: %s, %s, %s%s%s%s", export_name(export), size_text(backend->size).text,
 		 backend->is_read_only ? "read-only" : "read-write",
 		 wire_data_path_name(has_window,
 				     backend->window.is_writable || backend->is_read_only),
@@ -65,8 +75,9 @@ static void log_facts(const struct daemon *daemon, const struct export *export)
 void banner_log(const struct daemon *daemon, const struct export *export)
 {
 	const struct keyring *keyring = daemon->keyring;
-	bool is_plain = daemon->settings.security.encrypt == TOGGLE_OFF ||
-			(export->data_path == DATA_PATH_ONE_SIDED && always_encrypts(daemon));
+	bool is_plain =
+		daemon->settings.security.encrypt == TOGGLE_OFF ||
+		(export_info(export)->data_path == DATA_PATH_ONE_SIDED && always_encrypts(daemon));
 	char target[1024];
 
 	log_facts(daemon, export);

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "common/base/quantity.h"
-#include "server/daemon.h"
 
 static int parse_source(const struct option_spec *spec, const char *text, void *field,
 			struct error *error)
@@ -41,10 +40,9 @@ void config_destroy(struct config *config)
 
 const struct export_settings *config_find_export(const struct config *config, const char *name)
 {
-	for (unsigned i = 0; i < config->export_count; i++)
-		if (strcmp(config->exports[i].name, name) == 0)
-			return &config->exports[i];
-	return NULL;
+	const struct name_entry *entry = name_index_find(&config->names, name);
+
+	return entry != NULL ? &config->exports[entry - config->name_entries] : NULL;
 }
 
 /* The likeliest cause is a heading that is missing, or in the wrong place. */
@@ -116,6 +114,7 @@ static int take_export(struct config *config, const struct config_section *secti
 	export_settings_init(export);
 	export->name = section->name;
 	export->origin = EXPORT_FROM_CONFIG;
+	name_index_add(&config->names, &config->name_entries[config->export_count], export->name);
 	config->export_places[config->export_count++] = section->place;
 	for (size_t i = 0; i < ARRAY_LENGTH(foreign) && err == 0; i++)
 		err = check_placement(section, foreign[i].specs, "[server]", error);
@@ -149,17 +148,19 @@ int config_interpret(struct config *config, struct error *error)
 {
 	struct config_files *files = &config->files;
 	size_t room = 0;
+	unsigned culprit;
 
 	list_for_each(section, &files->sections, struct config_section, node)
 		room += room < DAEMON_EXPORTS_MAX;
 	config->exports = config_files_allocate(files, room * sizeof(*config->exports));
 	config->export_places = config_files_allocate(files, room * sizeof(*config->export_places));
+	config->name_entries = config_files_allocate(files, room * sizeof(*config->name_entries));
 	list_for_each(section, &files->sections, struct config_section, node)
 		if (take_section(config, section, error) < 0)
 			return -EINVAL;
-	for (unsigned i = 0; i < config->export_count; i++)
-		if (settings_check_export(&config->settings, config->exports, i, error) < 0)
-			return config_blame(&config->export_places[i], error);
+	if (settings_check_exports(&config->settings, config->exports, config->export_count,
+				   &culprit, error) < 0)
+		return config_blame(&config->export_places[culprit], error);
 	return 0;
 }
 

@@ -18,6 +18,8 @@ struct config {
 	struct export_settings *exports;
 	struct config_place *export_places;
 	unsigned export_count;
+	struct name_index names;
+	struct name_entry *name_entries; /* one for each export */
 };
 
 struct config *config_create(const struct config_origin *origin);

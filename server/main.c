@@ -6,7 +6,7 @@ int main(int argc, char **argv)
 	static const struct command *const commands[] = {
 		&export_command, &run_command,    &server_status_command, &add_command,
 		&remove_command, &resize_command, &server_set_command,    &evict_command,
-		&reload_command, &keygen_command, &doctor_command,        NULL,
+		&reload_command, &keygen_command, &server_doctor_command, NULL,
 	};
 
 	program_init();

@@ -3,102 +3,14 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "server/session/conn.h"
 
-static int check_pending_limit(struct server *server, const struct link *link, struct error *error)
+static int explain_stop(struct error *error)
 {
-	unsigned count = 0, count_of_host = 0;
-
-	list_for_each(conn, &server->conns, struct conn, server_node) {
-		if (conn->export != NULL)
-			continue;
-		count++;
-		count_of_host += socket_same_host(&conn->info.peer, &link->info.peer);
-	}
-
-	bool is_host_full = count_of_host >= SERVER_PENDING_CONNS_OF_HOST_MAX;
-
-	if (count < SERVER_PENDING_CONNS_MAX && !is_host_full)
-		return 0;
-	return error_set_reason(
-		error, REASON_SERVER_BUSY,
-		"the server is at its limit of %u unfinished handshakes%s; try again shortly",
-		is_host_full ? count_of_host : count, is_host_full ? " from one host" : "");
+	return error_set_reason(error, REASON_SERVER_STOPPING,
+				"the server is stopping; try again later");
 }
 
-/* Links that pin memory have a share apart from those that do not. */
-static bool is_stranger_on(const struct conn *conn, const struct transport *transport)
-{
-	return conn->is_stranger && conn->account.pins_memory == transport->pins_memory;
-}
-
-static bool is_open_stranger_on(const struct conn *conn, const struct transport *transport)
-{
-	return is_stranger_on(conn, transport) && conn->state < CONN_DRAINING;
-}
-
-/* So a host that floods us pushes out only its own. */
-static struct conn *oldest_stranger_of_busiest_host(const struct server *server,
-						    const struct transport *transport)
-{
-	struct conn *oldest = NULL;
-	unsigned most = 0;
-
-	list_for_each(conn, &server->conns, struct conn, server_node) {
-		unsigned count = 0;
-
-		if (!is_open_stranger_on(conn, transport))
-			continue;
-		list_for_each(other, &server->conns, struct conn, server_node)
-			count += is_open_stranger_on(other, transport) &&
-				 socket_same_host(&other->info.peer, &conn->info.peer);
-		if (count > most) {
-			most = count;
-			oldest = conn;
-		}
-	}
-	return oldest;
-}
-
-/*
- * Links that have not authenticated get a share of the memory. Past it one of them gives way, since
- * to refuse the newcomer would let strangers lock clients out. Those still closing get as much
- * again.
- */
-static int make_room_for_stranger(struct server *server, const struct transport *transport,
-				  struct error *error)
-{
-	unsigned limit = mem_quota_stranger_limit(&server->mem_quota, transport->pins_memory);
-	unsigned count = 0, open_count = 0;
-
-	list_for_each(conn, &server->conns, struct conn, server_node) {
-		count += is_stranger_on(conn, transport);
-		open_count += is_open_stranger_on(conn, transport);
-	}
-	if (open_count < limit && count < 2 * limit)
-		return 0;
-
-	int code = error_set_reason(
-		error, REASON_SERVER_BUSY,
-		"the server has memory for %u unfinished handshakes; try again, or "
-		"raise its memlock limit or --max-buffers",
-		limit);
-
-	if (count >= 2 * limit)
-		return code;
-	conn_lose(oldest_stranger_of_busiest_host(server, transport), code, error);
-	return 0;
-}
-
-static int join_io_queue(struct server *server, struct link *link, const struct id *token,
-			 struct error *error)
-{
-	list_for_each(conn, &server->conns, struct conn, server_node)
-		if (conn_resources_join(conn, link, token))
-			return 0;
-	return error_set_reason(error, REASON_NOT_ALLOWED,
-				"the join token is unknown or used; connect afresh");
-}
+/* New links. */
 
 /* On success, somebody else has taken the link. */
 static int route_request(struct server_listener *listener, struct link *link,
@@ -108,17 +20,15 @@ static int route_request(struct server_listener *listener, struct link *link,
 
 	if (from_le32(private_data->magic) != WIRE_MAGIC)
 		return error_set(error, -EPROTO, "this port speaks rdma-nbd; use rdma-nbd-client");
-	if (server->stopped != NULL)
-		return error_set_reason(error, REASON_SERVER_STOPPING,
-					"the server is stopping; try again later");
-	if (id_is_set(&private_data->token))
-		return join_io_queue(server, link, &private_data->token, error);
-
-	int err = check_pending_limit(server, link, error);
-
-	if (err == 0)
-		err = make_room_for_stranger(server, listener->transport, error);
-	return err < 0 ? err : conn_create(server, listener->transport, link, error);
+	if (server_is_stopping(server))
+		return explain_stop(error);
+	if (!id_is_set(&private_data->token))
+		return negotiator_accept(&server->negotiator, link,
+					 listener->transport->pins_memory, error);
+	if (conn_queues_join(&server->env, link, &private_data->token))
+		return 0;
+	return error_set_reason(error, REASON_NOT_ALLOWED,
+				"the join token is unknown or used; connect afresh");
 }
 
 static void on_request(void *context, struct link *link,
@@ -148,7 +58,7 @@ int server_listen(struct server *server, const struct transport *transport,
 
 	*slot = (struct server_listener){.server = server, .transport = transport};
 
-	int err = transport->listen(server->world.main_loop, socket, on_request, slot,
+	int err = transport->listen(server->env.world.main_loop, socket, on_request, slot,
 				    &slot->listener, error);
 
 	if (err == 0)
@@ -156,29 +66,74 @@ int server_listen(struct server *server, const struct transport *transport,
 	return err;
 }
 
-struct export *server_find_export(struct server *server, const char *name)
+/* New keys and rules. */
+
+static bool keeps_key(const struct keyring *before, const struct keyring *after,
+		      const char *identity)
 {
-	list_for_each(export, &server->exports, struct export, node)
-		if (strcmp(export->name, name) == 0)
-			return export;
-	return NULL;
+	const struct key *was = keyring_find(before, identity, strlen(identity));
+	const struct key *is = keyring_find(after, identity, strlen(identity));
+
+	return was != NULL && is != NULL && was->secret_size == is->secret_size &&
+	       memcmp(was->secret, is->secret, was->secret_size) == 0;
 }
 
-struct absent_export *server_find_absent(struct server *server, const char *name)
+static void recheck_key(struct conn *conn, const struct keyring *before,
+			const struct keyring *after)
 {
-	list_for_each(absent, &server->absent_exports, struct absent_export, node)
-		if (strcmp(absent->settings.name, name) == 0)
-			return absent;
-	return NULL;
+	struct error error;
+	int err = 0;
+
+	/* A handshake that is under way refers to the old keyring. */
+	if (conn->state == CONN_AUTHENTICATING)
+		err = error_set_reason(&error, REASON_KEYS_RELOADED,
+				       "the server has reloaded its keys; try again");
+	else if (conn->is_authenticated && after != NULL &&
+		 !keeps_key(before, after, conn->identity))
+		err = error_set_reason(
+			&error, REASON_KEY_REJECTED,
+			"the server no longer accepts this key; get a new one from it");
+	if (err < 0)
+		conn_dismiss(conn, &error);
 }
+
+static void recheck_access(struct conn *conn, const struct export *export, bool is_writer)
+{
+	struct error error;
+
+	if (export_access_grade(export, conn) >= access_needed(is_writer))
+		return;
+	error_set_reason(
+		&error, REASON_NOT_ALLOWED,
+		"this client may no longer %s '%s'; check the server's read-only and allow",
+		is_writer ? "write to" : "open", export_name(export));
+	conn_dismiss(conn, &error);
+}
+
+void server_recheck_clients(struct server *server, const struct keyring *keyring)
+{
+	const struct keyring *before = server->env.settings.keyring;
+
+	negotiator_for_each(pending, &server->negotiator)
+		recheck_key(pending->conn, before, keyring);
+	export_table_for_each(export, &server->exports) {
+		session_for_each(session, &export_sessions(export)->sessions) {
+			session_for_each_conn(conn, session) {
+				recheck_key(conn, before, keyring);
+				recheck_access(conn, export, session_info(session)->is_writer);
+			}
+		}
+	}
+	server->env.settings.keyring = keyring;
+}
+
+/* Stopping. */
 
 static void review(struct task *task)
 {
 	struct server *server = container_of(task, struct server, review);
 
-	if (server->stopped == NULL || !list_is_empty(&server->exports) ||
-	    server->closing_export_count > 0 || !list_is_empty(&server->conns) ||
-	    server->hold_count > 0)
+	if (!server_is_stopping(server) || server->env.holds.count > 0)
 		return;
 	while (server->listener_count > 0) {
 		struct link_listener *listener =
@@ -187,13 +142,7 @@ static void review(struct task *task)
 		listener->destroy(listener, &server->destroying);
 	}
 	if (server->destroying.count == 0)
-		loop_defer(server->world.main_loop, server->stopped);
-}
-
-void server_review(struct server *server)
-{
-	if (server->stopped != NULL)
-		loop_defer(server->world.main_loop, &server->review);
+		loop_defer(server->env.world.main_loop, server->stopped);
 }
 
 static void on_retired(void *context, int result, const struct error *error)
@@ -209,31 +158,31 @@ static void on_retired(void *context, int result, const struct error *error)
 void server_stop(struct server *server, struct task *stopped)
 {
 	struct error error;
-	int code = error_set_reason(&error, REASON_SERVER_STOPPING,
-				    "the server is stopping; try again later");
 
-	assert(server->stopped == NULL);
+	assert(!server_is_stopping(server));
 	server->stopped = stopped;
-	list_for_each(conn, &server->conns, struct conn, server_node)
-		if (conn->export == NULL)
-			conn_dismiss(conn, code, &error);
-	list_for_each(export, &server->exports, struct export, node)
-		if (export->state == EXPORT_SERVING)
+	explain_stop(&error);
+	negotiator_for_each(pending, &server->negotiator)
+		conn_dismiss(pending->conn, &error);
+	export_table_for_each(export, &server->exports)
+		if (export_is_serving(export))
 			export_retire(export, on_retired, server);
-	server_review(server);
+	loop_defer(server->env.world.main_loop, &server->review);
 }
 
 void server_init(struct server *server, const struct server_world *world,
 		 const struct server_settings *settings)
 {
 	*server = (struct server){
-		.world = *world,
-		.settings = *settings,
-		.mem_quota.limits = settings->limits,
+		.env.world = *world,
+		.env.settings = *settings,
+		.env.mem_quota.limits = settings->limits,
+		.env.holds.task = &server->review,
+		.negotiator = {.env = &server->env, .exports = &server->exports},
 		.destroying.task = &server->review,
 		.review.run = review,
 	};
-	list_init(&server->exports);
-	list_init(&server->absent_exports);
-	list_init(&server->conns);
+	export_table_init(&server->exports);
+	list_init(&server->env.joinable);
+	list_init(&server->negotiator.pending);
 }

@@ -1,5 +1,6 @@
 #include "server/settings.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/log.h"
@@ -7,7 +8,8 @@
 #include "common/loop/workers.h"
 
 enum {
-	CLIENTS_MAX = 4096
+	CLIENTS_MAX = 4096,
+	WORKERS_DEFAULT_MAX = 8,
 };
 
 static int parse_listen(const struct option_spec *spec, const char *text, void *field,
@@ -124,43 +126,86 @@ int export_settings_take_operand(struct export_settings *settings, char *operand
 	return export_name_check(settings->name, error);
 }
 
-static int check_pair(const struct export_settings *a, const struct export_settings *b,
-		      struct error *error)
+void daemon_settings_fill_in(struct daemon_settings *settings)
 {
-	if (strcmp(a->name, b->name) == 0)
-		return error_set(error, -EINVAL,
-				 "two exports are named '%s'; name each one, as NAME=SOURCE",
-				 a->name);
-	if (a->backend.id != NULL && b->backend.id != NULL &&
-	    strcmp(a->backend.id, b->backend.id) == 0)
-		return error_set(error, -EINVAL,
-				 "'%s' and '%s' have the same --id; use it for one export only",
-				 a->name, b->name);
-	return 0;
+	if (settings->listen.count == 0)
+		settings->listen.addresses[settings->listen.count++] =
+			(struct address){.kind = LINK_RDMA, .port = DEFAULT_PORT};
+	if (settings->worker_count == 0)
+		settings->worker_count = (unsigned)min_u64(host_cpu_count(), WORKERS_DEFAULT_MAX);
+}
+
+bool daemon_settings_use_rdma(const struct daemon_settings *settings)
+{
+	for (unsigned i = 0; i < settings->listen.count; i++)
+		if (settings->listen.addresses[i].kind == LINK_RDMA)
+			return true;
+	return false;
 }
 
 int settings_check_export(const struct daemon_settings *daemon,
-			  const struct export_settings *exports, unsigned index,
-			  struct error *error)
+			  const struct export_settings *export, struct error *error)
 {
-	int err = 0;
-
 	if (daemon->security.encrypt == TOGGLE_ON &&
-	    exports[index].backend.data_path == DATA_PATH_ONE_SIDED)
+	    export->backend.data_path == DATA_PATH_ONE_SIDED)
 		return error_set(error, -EINVAL,
 				 "--encrypt rules out the one-sided path; drop it, or "
 				 "--data-path one-sided");
-	for (unsigned i = 0; i < index && err == 0; i++)
-		err = check_pair(&exports[i], &exports[index], error);
+	return 0;
+}
+
+/* The names and ids of the exports that have been checked so far. */
+struct seen_exports {
+	struct name_index names, ids;
+	struct seen_export {
+		struct name_entry by_name, by_id;
+	} exports[];
+};
+
+static int check_unique(struct seen_exports *seen, const struct export_settings *export,
+			unsigned index, struct error *error)
+{
+	const char *id = export->backend.id;
+	struct name_entry *twin = id != NULL ? name_index_find(&seen->ids, id) : NULL;
+
+	if (name_index_find(&seen->names, export->name) != NULL)
+		return error_set(error, -EINVAL,
+				 "two exports are named '%s'; name each one, as NAME=SOURCE",
+				 export->name);
+	if (twin != NULL)
+		return error_set(error, -EINVAL,
+				 "'%s' and '%s' have the same --id; use it for one export only",
+				 container_of(twin, struct seen_export, by_id)->by_name.name,
+				 export->name);
+	name_index_add(&seen->names, &seen->exports[index].by_name, export->name);
+	if (id != NULL)
+		name_index_add(&seen->ids, &seen->exports[index].by_id, id);
+	return 0;
+}
+
+int settings_check_exports(const struct daemon_settings *daemon,
+			   const struct export_settings *exports, unsigned count, unsigned *culprit,
+			   struct error *error)
+{
+	struct seen_exports *seen = allocate(sizeof(*seen) + count * sizeof(seen->exports[0]));
+	int err = 0;
+
+	for (unsigned i = 0; i < count && err == 0; i++) {
+		*culprit = i;
+		err = settings_check_export(daemon, &exports[i], error);
+		if (err == 0)
+			err = check_unique(seen, &exports[i], i, error);
+	}
+	free(seen);
 	return err;
 }
 
 int settings_check(const struct daemon_settings *daemon, const struct export_settings *exports,
 		   unsigned export_count, struct error *error)
 {
+	unsigned culprit;
 	int err = security_check(&daemon->security, error);
 
-	for (unsigned i = 0; i < export_count && err == 0; i++)
-		err = settings_check_export(daemon, exports, i, error);
-	return err;
+	return err < 0 ? err
+		       : settings_check_exports(daemon, exports, export_count, &culprit, error);
 }

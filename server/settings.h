@@ -5,6 +5,10 @@
 #include "common/cli/service.h"
 #include "server/server.h"
 
+enum {
+	DAEMON_EXPORTS_MAX = 1024
+};
+
 struct listen_addresses {
 	struct address addresses[SERVER_LISTENERS_MAX];
 	unsigned count; /* 0 means RDMA on every address */
@@ -36,10 +40,17 @@ int export_settings_take_operand(struct export_settings *settings, char *operand
 				 struct error *error);
 int export_name_check(const char *name, struct error *error);
 
-/* Finds what contradicts itself. A failure is wrong usage. */
+void daemon_settings_fill_in(struct daemon_settings *settings);
+bool daemon_settings_use_rdma(const struct daemon_settings *settings);
+
+/* These find settings that contradict each other. A failure is wrong usage. */
+
 int settings_check(const struct daemon_settings *daemon, const struct export_settings *exports,
 		   unsigned export_count, struct error *error);
-/* The part of that which sets one export against the server and the exports before it. */
+/* One export against the server. */
 int settings_check_export(const struct daemon_settings *daemon,
-			  const struct export_settings *exports, unsigned index,
-			  struct error *error);
+			  const struct export_settings *export, struct error *error);
+/* Each export against the server and the others. On failure, `culprit` is its index. */
+int settings_check_exports(const struct daemon_settings *daemon,
+			   const struct export_settings *exports, unsigned count, unsigned *culprit,
+			   struct error *error);

@@ -17,6 +17,7 @@ static const struct {
 	[REASON_TAKEOVER_PENDING] = {"takeover-pending", VERDICT_RETRY},
 	[REASON_REPLACED] = {"replaced", VERDICT_RETRY},
 	[REASON_KEYS_RELOADED] = {"keys-reloaded", VERDICT_RETRY},
+	[REASON_DATA_PATH_CHANGED] = {"data-path-changed", VERDICT_RETRY},
 	[REASON_OTHER_SERVER] = {"other-server", VERDICT_RETRY},
 	[REASON_NO_ANSWER] = {"no-answer", VERDICT_RETRY},
 	[REASON_NO_HEARTBEAT] = {"no-heartbeat", VERDICT_RETRY},

@@ -76,12 +76,16 @@ static const int reason_codes[] = {
 	[WIRE_REASON_STOPPED] = -ESHUTDOWN,
 };
 
-enum wire_reason wire_reason_of(int code)
+enum wire_reason wire_reason_of(enum verdict verdict)
 {
-	for (unsigned reason = 1; reason < ARRAY_LENGTH(reason_codes); reason++)
-		if (reason_codes[reason] == code)
-			return reason;
-	return code == -EPROTO ? WIRE_REASON_DENIED : WIRE_REASON_UNAVAILABLE;
+	static const enum wire_reason reasons[] = {
+		[VERDICT_RETRY] = WIRE_REASON_UNAVAILABLE,
+		[VERDICT_DENIED] = WIRE_REASON_DENIED,
+		[VERDICT_LOST] = WIRE_REASON_LOST,
+		[VERDICT_STOPPED] = WIRE_REASON_STOPPED,
+	};
+
+	return reasons[verdict];
 }
 
 int wire_reason_code(uint32_t reason)

@@ -133,6 +133,10 @@ struct wire_number {
 	le64 value;
 };
 
+enum {
+	WIRE_PING_RESTARTING = BIT(0), /* the client is about to hang up and start again */
+};
+
 enum wire_layout {
 	WIRE_LAYOUT_BUFFER,
 	WIRE_LAYOUT_EXPORT,
@@ -356,8 +360,8 @@ int wire_check_control(void *message, size_t size, struct error *error);
 /* Gives -EPROTO, with a sentence that blames the peer for having sent `what`. */
 int wire_violation(struct error *error, const char *what);
 
+enum wire_reason wire_reason_of(enum verdict verdict);
 /* Unavailable is -EAGAIN, denied -EACCES, lost -ESTALE and stopped -ESHUTDOWN. */
-enum wire_reason wire_reason_of(int code);
 int wire_reason_code(uint32_t reason);
 
 enum wire_status wire_status_of(int code);

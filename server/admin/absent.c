@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "common/base/log.h"
+#include "server/banner.h"
+#include "server/open_export.h"
 
 #define RETRY_INTERVAL SECOND
 /* For a source that is there but broken, where a try may allocate memory or write warnings. */
@@ -14,17 +16,28 @@ struct retry {
 	struct absent_export absent;
 	struct daemon *daemon;
 	struct timer timer;
-	struct job job;
+	struct blocking_call call;
 	bool is_trying; /* until the result has been dealt with */
+	bool has_failed;
 	int result;
 	struct error error;
 	struct export *opened;
 	char texts[]; /* those of the settings */
 };
 
+static struct retry *retry_of(const struct absent_export *absent)
+{
+	return container_of(absent, struct retry, absent);
+}
+
 static bool is_dropped(const struct retry *retry)
 {
 	return !list_is_linked(&retry->absent.node);
+}
+
+bool absent_is_trying(const struct absent_export *absent)
+{
+	return retry_of(absent)->is_trying;
 }
 
 void absent_log(const struct absent_export *absent)
@@ -32,24 +45,9 @@ void absent_log(const struct absent_export *absent)
 	log_error("%s: not served for now: %s", absent->settings.name, absent->reason.text);
 }
 
-static void try_work(struct job *job)
-{
-	struct retry *retry = container_of(job, struct retry, job);
-
-	retry->result = daemon_open_export(retry->daemon, &retry->absent.settings, &retry->opened,
-					   &retry->error);
-}
-
-static void try_done(struct job *job);
-
 static void on_retry_due(struct timer *timer)
 {
-	struct retry *retry = container_of(timer, struct retry, timer);
-
-	retry->is_trying = true;
-	retry->daemon->server.hold_count++;
-	retry->job = (struct job){.work = try_work, .done = try_done};
-	loop_offload(retry->daemon->service.main_loop, &retry->job);
+	absent_try(&container_of(timer, struct retry, timer)->absent);
 }
 
 static void schedule_retry(struct retry *retry)
@@ -65,8 +63,9 @@ static void schedule_retry(struct retry *retry)
 static void note_failure(struct retry *retry)
 {
 	struct absent_export *absent = &retry->absent;
-	bool is_news = absent->code != retry->result;
+	bool is_news = !retry->has_failed || absent->code != retry->result;
 
+	retry->has_failed = true;
 	absent->code = retry->result;
 	absent->reason = retry->error;
 	if (is_news && retry->daemon->is_ready)
@@ -82,21 +81,25 @@ static void on_retired(void *context, int result, const struct error *error)
 
 static void start_export(struct retry *retry)
 {
-	export_start(retry->opened);
-	/* No client sees it, and retiring leaves its history marked clean. */
-	if (is_dropped(retry))
+	struct daemon *daemon = retry->daemon;
+
+	/* Retiring it leaves its state marked clean. */
+	if (is_dropped(retry)) {
 		export_retire(retry->opened, on_retired, NULL);
-	else if (retry->daemon->is_ready)
-		banner_log(retry->daemon, retry->opened);
-	list_remove(&retry->absent.node);
+		return;
+	}
+	export_table_remove_absent(&daemon->server.exports, &retry->absent);
+	export_start(retry->opened, &daemon->server.exports);
+	if (daemon->is_ready)
+		banner_log(daemon, retry->opened);
 }
 
-static void settle(struct timer *timer)
+static void finish_try(struct timer *timer)
 {
 	struct retry *retry = container_of(timer, struct retry, timer);
 	struct daemon *daemon = retry->daemon;
 
-	/* A reload has planned for an export that is absent, and may bring other settings. */
+	/* A reload under way counts on this export being absent, and may bring other settings. */
 	if (daemon->is_ready && !list_is_empty(&daemon->reloads)) {
 		timer_start(timer, daemon->service.main_loop, RELOAD_CHECK_INTERVAL);
 		return;
@@ -108,16 +111,38 @@ static void settle(struct timer *timer)
 		free(retry);
 	else
 		note_failure(retry);
-	daemon->server.hold_count--;
-	server_review(&daemon->server);
+	server_env_release(&daemon->server.env);
+	if (daemon->is_awaiting_open)
+		loop_stop(daemon->service.main_loop);
 }
 
-static void try_done(struct job *job)
+static int try_work(struct blocking_call *call, struct error *error)
 {
-	struct retry *retry = container_of(job, struct retry, job);
+	struct retry *retry = container_of(call, struct retry, call);
 
-	retry->timer.expired = settle;
-	settle(&retry->timer);
+	return daemon_open_export(retry->daemon, &retry->absent.settings, &retry->opened, error);
+}
+
+static void try_done(struct blocking_call *call, int result, const struct error *error)
+{
+	struct retry *retry = container_of(call, struct retry, call);
+
+	retry->result = result;
+	retry->error = *error;
+	retry->timer.expired = finish_try;
+	finish_try(&retry->timer);
+}
+
+void absent_try(struct absent_export *absent)
+{
+	struct retry *retry = retry_of(absent);
+
+	if (retry->is_trying)
+		return;
+	retry->is_trying = true;
+	timer_stop(&retry->timer);
+	server_env_hold(&retry->daemon->server.env);
+	blocking_call_start(&retry->call, retry->daemon->service.main_loop, try_work, try_done);
 }
 
 static size_t text_bytes(const char *text)
@@ -135,8 +160,7 @@ static const char *keep_text(char **room, const char *text)
 	return copy;
 }
 
-static struct retry *retry_create(struct daemon *daemon, const struct export_settings *settings,
-				  int code, const struct error *reason)
+static struct retry *retry_create(struct daemon *daemon, const struct export_settings *settings)
 {
 	const struct backend_settings *backend = &settings->backend;
 	struct retry *retry = allocate(sizeof(*retry) + text_bytes(settings->name) +
@@ -149,25 +173,27 @@ static struct retry *retry_create(struct daemon *daemon, const struct export_set
 	absent->settings.name = keep_text(&room, settings->name);
 	absent->settings.backend.source = keep_text(&room, backend->source);
 	absent->settings.backend.id = keep_text(&room, backend->id);
-	absent->code = code;
-	absent->reason = *reason;
-	absent->since = clock_now();
-	schedule_retry(retry);
 	return retry;
 }
 
-void absent_add(struct daemon *daemon, const struct export_settings *settings, int code,
-		const struct error *reason)
+struct absent_export *absent_add(struct daemon *daemon, const struct export_settings *settings)
 {
-	list_append(&daemon->server.absent_exports,
-		    &retry_create(daemon, settings, code, reason)->absent.node);
+	struct absent_export *absent = &retry_create(daemon, settings)->absent;
+
+	absent->since = clock_now();
+	absent->code =
+		error_set(&absent->reason, -EINPROGRESS,
+			  "%.300s is still being opened; if that lasts, check its disk or mount",
+			  settings->backend.source);
+	export_table_add_absent(&daemon->server.exports, absent);
+	return absent;
 }
 
 void absent_drop(struct absent_export *absent)
 {
-	struct retry *retry = container_of(absent, struct retry, absent);
+	struct retry *retry = retry_of(absent);
 
-	list_remove(&absent->node);
+	export_table_remove_absent(&retry->daemon->server.exports, absent);
 	if (retry->is_trying)
 		return;
 	timer_stop(&retry->timer);
@@ -176,23 +202,35 @@ void absent_drop(struct absent_export *absent)
 
 void absent_drop_all(struct daemon *daemon)
 {
-	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
+	export_table_for_each_absent(absent, &daemon->server.exports) {
+		if (absent_is_trying(absent) && !retry_of(absent)->has_failed)
+			log_info("%s: waiting for the open of its source to end; SIGKILL stops "
+				 "that wait",
+				 absent->settings.name);
 		absent_drop(absent);
+	}
+}
+
+static void replace(struct retry *old, const struct export_settings *settings)
+{
+	struct retry *retry = retry_create(old->daemon, settings);
+
+	retry->has_failed = old->has_failed;
+	retry->absent.code = old->absent.code;
+	retry->absent.reason = old->absent.reason;
+	retry->absent.since = old->absent.since;
+	export_table_replace_absent(&old->daemon->server.exports, &old->absent, &retry->absent);
+	schedule_retry(retry);
 }
 
 void absent_apply_config(struct daemon *daemon, const struct config *config)
 {
-	list_for_each(old, &daemon->server.absent_exports, struct absent_export, node) {
+	export_table_for_each_absent(old, &daemon->server.exports) {
 		const struct export_settings *settings =
 			config_find_export(config, old->settings.name);
 
-		if (settings != NULL) {
-			struct retry *retry =
-				retry_create(daemon, settings, old->code, &old->reason);
-
-			retry->absent.since = old->since;
-			list_insert_after(old->node.prev, &retry->absent.node);
-		}
+		if (settings != NULL)
+			replace(retry_of(old), settings);
 		absent_drop(old);
 	}
 }

@@ -7,10 +7,19 @@
 
 #include "common/base/log.h"
 #include "common/report.h"
+#include "server/banner.h"
+#include "server/open_export.h"
+
+struct arrival {
+	struct list node;
+	const struct export_settings *settings;
+	struct export *opened;
+	struct name_entry by_name, by_id;
+};
 
 int daemon_check_serving(const struct daemon *daemon, struct error *error)
 {
-	if (daemon->is_ready && daemon->server.stopped == NULL)
+	if (daemon->is_ready && !server_is_stopping(&daemon->server))
 		return 0;
 	return error_set(error, -EAGAIN, "the server is %s; try again once it is serving",
 			 daemon->is_ready ? "stopping" : "starting");
@@ -21,25 +30,42 @@ void admin_op_begin(struct admin_op *op, struct daemon *daemon, struct control_c
 	op->daemon = daemon;
 	op->call = call;
 	op->notes = json_object_new_array();
-	list_append(&daemon->admin_ops, &op->node);
-	daemon->server.hold_count++;
+	list_init(&op->arrivals);
+	server_env_hold(&daemon->server.env);
+}
+
+void admin_op_take_result(struct admin_op *op, int result, const struct error *error)
+{
+	op->result = result;
+	if (result < 0)
+		op->error = *error;
+}
+
+static void forget_arrivals(struct admin_op *op)
+{
+	struct arrival_index *index = &op->daemon->arrivals;
+
+	for (struct arrival *arrival;
+	     (arrival = list_pop(&op->arrivals, struct arrival, node)) != NULL;) {
+		name_index_remove(&index->names, &arrival->by_name);
+		name_index_remove(&index->ids, &arrival->by_id);
+		index->count--;
+		free(arrival);
+	}
 }
 
 void admin_op_end(struct admin_op *op)
 {
 	json_object *result = json_object_new_object();
 
+	forget_arrivals(op); /* first, since the answer frees the texts of an `add` */
 	json_object_object_add(result, "notes", op->notes);
 	if (op->call != NULL && op->result < 0)
 		control_refuse(op->call, &op->error);
 	else if (op->call != NULL)
 		control_answer(op->call, json_object_get(result));
 	json_object_put(result);
-	free((void *)op->arrivals);
-	free((void *)op->opened);
-	list_remove(&op->node);
-	op->daemon->server.hold_count--;
-	server_review(&op->daemon->server);
+	server_env_release(&op->daemon->server.env);
 }
 
 void admin_op_note(struct admin_op *op, const char *format, ...)
@@ -81,25 +107,17 @@ void admin_op_await_retirements(struct admin_op *op, void (*next)(struct admin_o
 
 /* Arriving. */
 
-static int check_room(struct daemon *daemon, const char *name, struct error *error)
+static int check_room(const struct daemon *daemon, const char *name, struct error *error)
 {
-	const struct export *present = server_find_export(&daemon->server, name);
-	bool is_arriving = false;
-	unsigned count = 0;
+	const struct export_table *table = &daemon->server.exports;
+	const struct export *present = export_table_find(table, name);
+	bool is_arriving = name_index_find(&daemon->arrivals.names, name) != NULL;
+	unsigned count = table->export_count + table->absent_count + daemon->arrivals.count;
 
-	list_for_each(export, &daemon->server.exports, struct export, node)
-		count++;
-	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
-		count++;
-	list_for_each(other, &daemon->admin_ops, struct admin_op, node) {
-		count += other->arrival_count;
-		for (unsigned i = 0; i < other->arrival_count; i++)
-			is_arriving |= strcmp(other->arrivals[i]->name, name) == 0;
-	}
-	if (is_arriving || (present != NULL && present->state != EXPORT_SERVING))
+	if (is_arriving || (present != NULL && !export_is_serving(present)))
 		return error_set(error, -EAGAIN, "export '%s' is being %s; try again after that",
 				 name, is_arriving ? "added" : "removed");
-	if (present != NULL || server_find_absent(&daemon->server, name) != NULL)
+	if (present != NULL || export_table_find_absent(table, name) != NULL)
 		return error_set(error, -EEXIST,
 				 "there is an export '%s' already; remove it, or give NAME=SOURCE",
 				 name);
@@ -109,86 +127,84 @@ static int check_room(struct daemon *daemon, const char *name, struct error *err
 	return 0;
 }
 
-static int check_id(struct daemon *daemon, const char *text, struct error *error)
+static int check_id(const struct daemon *daemon, const char *id, struct error *error)
 {
-	struct id id = id_of_text(text);
-	const char *twin = NULL;
+	const struct export *present = export_table_find_id(&daemon->server.exports, id);
+	struct name_entry *arriving = name_index_find(&daemon->arrivals.ids, id);
 
-	list_for_each(export, &daemon->server.exports, struct export, node)
-		if (id_equal(&export->given_id, &id))
-			twin = export->name;
-	list_for_each(other, &daemon->admin_ops, struct admin_op, node)
-		for (unsigned i = 0; i < other->arrival_count; i++) {
-			const struct export_settings *arrival = other->arrivals[i];
-
-			if (arrival->backend.id != NULL && strcmp(arrival->backend.id, text) == 0)
-				twin = arrival->name;
-		}
-	if (twin == NULL)
+	if (present == NULL && arriving == NULL)
 		return 0;
-	return error_set(error, -EEXIST,
-			 "export '%s' has the same --id; remove it, or choose another", twin);
+	return error_set(
+		error, -EEXIST, "export '%s' has the same --id; remove it, or choose another",
+		present != NULL ? export_name(present)
+				: container_of(arriving, struct arrival, by_id)->settings->name);
 }
 
 int admin_op_plan_arrival(struct admin_op *op, const struct export_settings *settings)
 {
 	struct daemon *daemon = op->daemon;
+	const char *id = settings->backend.id;
 	int err = daemon_check_serving(daemon, &op->error);
 
 	if (err == 0)
 		err = check_room(daemon, settings->name, &op->error);
-	if (err == 0 && settings->backend.id != NULL)
-		err = check_id(daemon, settings->backend.id, &op->error);
+	if (err == 0 && id != NULL)
+		err = check_id(daemon, id, &op->error);
 	if (err == 0)
-		err = settings_check_export(&daemon->settings, settings, 0, &op->error);
+		err = settings_check_export(&daemon->settings, settings, &op->error);
 	if (err < 0)
 		return err;
-	if (op->arrivals == NULL) {
-		op->arrivals = (const struct export_settings **)allocate(DAEMON_EXPORTS_MAX *
-									 sizeof(void *));
-		op->opened = (struct export **)allocate(DAEMON_EXPORTS_MAX * sizeof(void *));
-	}
-	op->arrivals[op->arrival_count++] = settings;
+
+	struct arrival *arrival = allocate(sizeof(*arrival));
+
+	arrival->settings = settings;
+	list_append(&op->arrivals, &arrival->node);
+	name_index_add(&daemon->arrivals.names, &arrival->by_name, settings->name);
+	if (id != NULL)
+		name_index_add(&daemon->arrivals.ids, &arrival->by_id, id);
+	daemon->arrivals.count++;
 	return 0;
 }
 
-static void open_work(struct job *job)
+static int open_work(struct blocking_call *call, struct error *error)
 {
-	struct admin_op *op = container_of(job, struct admin_op, job);
+	struct admin_op *op = admin_op_of(call);
 
-	for (unsigned i = 0; i < op->arrival_count && op->result == 0; i++) {
-		op->result =
-			daemon_open_export(op->daemon, op->arrivals[i], &op->opened[i], &op->error);
-		op->opened_count += op->result == 0;
+	list_for_each(arrival, &op->arrivals, struct arrival, node) {
+		int err =
+			daemon_open_export(op->daemon, arrival->settings, &arrival->opened, error);
+
+		if (err < 0)
+			return err;
 	}
+	return 0;
 }
 
-static void open_done(struct job *job)
+static void open_done(struct blocking_call *call, int result, const struct error *error)
 {
-	struct admin_op *op = container_of(job, struct admin_op, job);
+	struct admin_op *op = admin_op_of(call);
 
+	admin_op_take_result(op, result, error);
 	if (op->result == 0)
 		op->result = daemon_check_serving(op->daemon, &op->error);
-	/* No client sees these, and retiring leaves their history marked clean. */
-	for (unsigned i = 0; i < op->opened_count && op->result < 0; i++) {
-		export_start(op->opened[i]);
-		admin_op_retire(op, op->opened[i]);
-	}
+	/* Retiring them leaves their state marked clean. */
+	list_for_each(arrival, &op->arrivals, struct arrival, node)
+		if (op->result < 0 && arrival->opened != NULL)
+			admin_op_retire(op, arrival->opened);
 	admin_op_await_retirements(op, op->next);
 }
 
 void admin_op_open_arrivals(struct admin_op *op, void (*next)(struct admin_op *op))
 {
 	op->next = next;
-	op->job = (struct job){.work = open_work, .done = open_done};
-	loop_offload(op->daemon->service.main_loop, &op->job);
+	blocking_call_start(&op->blocking, op->daemon->service.main_loop, open_work, open_done);
 }
 
 void admin_op_start_arrivals(struct admin_op *op)
 {
-	for (unsigned i = 0; i < op->opened_count; i++) {
-		export_start(op->opened[i]);
-		banner_log(op->daemon, op->opened[i]);
+	list_for_each(arrival, &op->arrivals, struct arrival, node) {
+		export_start(arrival->opened, &op->daemon->server.exports);
+		banner_log(op->daemon, arrival->opened);
 	}
-	op->arrival_count = 0;
+	forget_arrivals(op);
 }

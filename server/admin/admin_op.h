@@ -5,23 +5,25 @@
 
 struct admin_op {
 	struct daemon *daemon;
-	struct list node;
 	struct control_call *call; /* NULL if a signal asked for it */
 	json_object *notes;
 	int result;
 	struct error error;
-	struct job job;
+	struct blocking_call blocking;     /* for any step */
 	void (*next)(struct admin_op *op); /* the step after the present wait */
 	unsigned retiring_count;
-
-	/* Exports on their way in. Their names are taken until it ends. */
-	const struct export_settings **arrivals;
-	struct export **opened;
-	unsigned arrival_count, opened_count;
+	struct list arrivals; /* exports on their way in, whose names are taken meanwhile */
 };
 
-/* `change` starts zeroed. */
+static inline struct admin_op *admin_op_of(struct blocking_call *call)
+{
+	return container_of(call, struct admin_op, blocking);
+}
+
+/* `op` starts zeroed. */
 void admin_op_begin(struct admin_op *op, struct daemon *daemon, struct control_call *call);
+/* Takes the outcome of a blocking step. */
+void admin_op_take_result(struct admin_op *op, int result, const struct error *error);
 /* Answers with the notes, or with the error if `result` is negative. The owner then frees it. */
 void admin_op_end(struct admin_op *op);
 

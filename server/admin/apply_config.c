@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "server/session/conn.h"
-
 struct difference {
 	const char *name;
 	bool is_there;
@@ -30,7 +28,7 @@ int apply_config_check_daemon(const struct daemon *daemon, const struct daemon_s
 	const struct daemon_settings *now = &daemon->settings;
 	struct daemon_settings wish = *settings;
 
-	daemon_fill_in_defaults(&wish);
+	daemon_settings_fill_in(&wish);
 
 	const struct difference differences[] = {
 		{"listen", addresses_differ(&now->listen, &wish.listen)},
@@ -50,16 +48,16 @@ int apply_config_check_daemon(const struct daemon *daemon, const struct daemon_s
 int apply_config_check_export(const struct export *export, const struct export_settings *settings,
 			      struct error *error)
 {
+	const struct export_info *info = export_info(export);
 	const char *source = settings->backend.source;
 
-	/* Memory of another size is what the file says after a `resize`. */
-	if (!texts_differ(export->source, source) ||
-	    (export->dies_with_server && source_is_memory(source)))
+	/* After a `resize` of a memory export, the file may rightly give the new size. */
+	if (!texts_differ(info->source, source) || (info->is_memory && source_is_memory(source)))
 		return 0;
 	return error_set(error, -EINVAL,
 			 "'%s' serves another source, %s; if it is the same, write it so; else "
 			 "'remove' it and reload, or restart the server",
-			 export->name, export->source);
+			 info->name, info->source);
 }
 
 void apply_config_daemon(struct admin_op *op, const struct daemon_settings *settings)
@@ -67,7 +65,7 @@ void apply_config_daemon(struct admin_op *op, const struct daemon_settings *sett
 	const struct daemon_settings *now = &op->daemon->settings;
 	struct daemon_settings wish = *settings;
 
-	daemon_fill_in_defaults(&wish);
+	daemon_settings_fill_in(&wish);
 
 	const struct difference differences[] = {
 		{"workers", now->worker_count != wish.worker_count},
@@ -83,33 +81,22 @@ void apply_config_daemon(struct admin_op *op, const struct daemon_settings *sett
 		if (differences[i].is_there)
 			admin_op_note(op, "%s keeps its old value; restart the server to change it",
 				      differences[i].name);
-	op->daemon->server.settings.max_clients = wish.max_clients;
-}
-
-/* A reload for another reason must not undo `set` in the middle of a migration. */
-static void apply_writers(struct admin_op *op, struct export *export, unsigned writers)
-{
-	struct error error;
-
-	if (writers == export->config_writers)
-		return;
-	if (export_set_writers(export, writers, &error) == 0)
-		export->config_writers = writers;
-	else
-		admin_op_note(op, "%s", error.text);
+	op->daemon->server.env.settings.max_clients = wish.max_clients;
 }
 
 void apply_config_export(struct admin_op *op, struct export *export,
 			 const struct export_settings *settings)
 {
 	const struct backend_settings *wish = &settings->backend;
-	struct id given_id = id_of_text(wish->id != NULL ? wish->id : "");
+	const struct export_info *info = export_info(export);
+	const struct backend *backend = export_backend(export);
+	struct error error;
 	const struct difference differences[] = {
-		{"source", texts_differ(export->source, wish->source)},
-		{"id", !id_equal(&export->given_id, &given_id)},
-		{"data-path", export->data_path != wish->data_path},
-		{"cache", export->cache != wish->cache},
-		{"read-only", export->backend->is_read_only && !wish->is_read_only},
+		{"source", texts_differ(info->source, wish->source)},
+		{"id", texts_differ(info->given_id, wish->id)},
+		{"data-path", info->data_path != wish->data_path},
+		{"cache", info->cache != wish->cache},
+		{"read-only", backend->is_read_only && !wish->is_read_only},
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(differences); i++)
@@ -118,60 +105,17 @@ void apply_config_export(struct admin_op *op, struct export *export,
 				op,
 				"%s: %s keeps its old value; remove the export and reload, or "
 				"restart the server",
-				export->name, differences[i].name);
-	if (wish->size > atomic_load(&export->backend->size))
+				info->name, differences[i].name);
+	if (wish->size > atomic_load(&backend->size))
 		admin_op_note(op, "%s: size only creates a missing file; use 'resize' to grow it",
-			      export->name);
-	export->access = settings->access;
-	export->is_read_only = export->backend->is_read_only || wish->is_read_only;
-	export->origin = EXPORT_FROM_CONFIG;
-	apply_writers(op, export, settings->writers);
-}
-
-static bool keeps_key(const struct keyring *before, const struct keyring *after,
-		      const char *identity)
-{
-	const struct key *was = keyring_find(before, identity, strlen(identity));
-	const struct key *is = keyring_find(after, identity, strlen(identity));
-
-	return was != NULL && is != NULL && was->secret_size == is->secret_size &&
-	       memcmp(was->secret, is->secret, was->secret_size) == 0;
-}
-
-static int check_conn(const struct conn *conn, const struct keyring *before,
-		      const struct keyring *after, struct error *error)
-{
-	if (conn->state == CONN_AUTHENTICATING)
-		return error_set_reason(error, REASON_KEYS_RELOADED,
-					"the server has read its keys anew; try again");
-	if (conn->state > CONN_AUTHENTICATING && after != NULL &&
-	    !keeps_key(before, after, conn->identity))
-		return error_set_reason(
-			error, REASON_KEY_REJECTED,
-			"the server no longer accepts this key; get a new one from it");
-	if (conn->export != NULL &&
-	    conn_access_grade(conn, conn->export) < (conn->is_writer ? ACCESS_WRITE : ACCESS_READ))
-		return error_set_reason(
-			error, REASON_NOT_ALLOWED,
-			"this client may no longer %s '%s'; check the server's read-only "
-			"and allow",
-			conn->is_writer ? "write to" : "open", conn->export->name);
-	return 0;
+			      info->name);
+	if (export_reconfigure(export, settings, &error) < 0)
+		admin_op_note(op, "%s", error.text);
 }
 
 void apply_config_keyring(struct daemon *daemon, struct keyring *keyring)
 {
-	struct error error;
-
-	list_for_each(conn, &daemon->server.conns, struct conn, server_node) {
-		int err = conn->state < CONN_PARTING
-				  ? check_conn(conn, daemon->keyring, keyring, &error)
-				  : 0;
-
-		if (err < 0)
-			conn_dismiss(conn, err, &error);
-	}
+	server_recheck_clients(&daemon->server, keyring);
 	keyring_destroy(daemon->keyring);
 	daemon->keyring = keyring;
-	daemon->server.settings.keyring = keyring;
 }

@@ -1,6 +1,7 @@
 /*
- * Takes a reloaded config into a running server. What cannot change becomes a note, unless the rest
- * would then let in a client whom neither the old file nor the new one admits.
+ * Applies a reloaded config to a running server. A setting that cannot change live gets a note. If
+ * applying only the rest could admit a client that neither the old file nor the new one admits,
+ * the whole reload is refused.
  */
 #pragma once
 

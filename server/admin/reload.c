@@ -37,7 +37,7 @@ static void finish(struct admin_op *op)
 	} else {
 		log_info("reloaded");
 	}
-	if (daemon->server.stopped == NULL)
+	if (!server_is_stopping(&daemon->server))
 		service_notify("READY=1");
 	admin_op_end(op);
 	list_remove(&reload->node);
@@ -50,8 +50,8 @@ static void finish(struct admin_op *op)
 /* An export that `add` made was never in the file, and stays. */
 static bool is_dropped(const struct reload *reload, const struct export *export)
 {
-	return export->state == EXPORT_SERVING && export->origin == EXPORT_FROM_CONFIG &&
-	       config_find_export(reload->config, export->name) == NULL;
+	return export_is_serving(export) && export_info(export)->origin == EXPORT_FROM_CONFIG &&
+	       config_find_export(reload->config, export_name(export)) == NULL;
 }
 
 static void apply_config(struct reload *reload)
@@ -60,19 +60,19 @@ static void apply_config(struct reload *reload)
 	struct daemon *daemon = op->daemon;
 
 	apply_config_daemon(op, &reload->config->settings);
-	list_for_each(export, &daemon->server.exports, struct export, node) {
+	export_table_for_each(export, &daemon->server.exports) {
 		const struct export_settings *settings =
-			config_find_export(reload->config, export->name);
+			config_find_export(reload->config, export_name(export));
 
 		if (is_dropped(reload, export)) {
-			log_info("%s: removing the export", export->name);
+			log_info("%s: removing the export", export_name(export));
 			admin_op_retire(op, export);
-		} else if (settings != NULL && export->state == EXPORT_SERVING) {
+		} else if (settings != NULL && export_is_serving(export)) {
 			apply_config_export(op, export, settings);
 		}
 	}
 	absent_apply_config(daemon, reload->config);
-	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
+	export_table_for_each_absent(absent, &daemon->server.exports)
 		admin_op_note(op, "%s is not served yet; see 'status'", absent->settings.name);
 }
 
@@ -98,7 +98,10 @@ static bool has_rule_for(const struct access_rules *access, const char *identity
 	return false;
 }
 
-/* A new rule for nobody is a slip. An old one must not keep a key from being withdrawn. */
+/*
+ * A new rule for an unknown identity is a mistake. An old one gets only a note, since it must not
+ * prevent withdrawing that identity's key.
+ */
 static int check_rules(struct reload *reload, const struct export_settings *settings,
 		       const struct access_rules *old)
 {
@@ -123,29 +126,33 @@ static int plan_export(struct reload *reload, const struct export_settings *sett
 {
 	struct admin_op *op = &reload->op;
 	struct server *server = &op->daemon->server;
-	const struct absent_export *absent = server_find_absent(server, settings->name);
-	const struct export *export = server_find_export(server, settings->name);
+	const struct absent_export *absent =
+		export_table_find_absent(&server->exports, settings->name);
+	const struct export *export = export_table_find(&server->exports, settings->name);
 
 	if (absent != NULL)
 		return check_rules(reload, settings, &absent->settings.access);
-	if (check_rules(reload, settings, export != NULL ? &export->access : NULL) < 0)
+	if (check_rules(reload, settings, export != NULL ? &export_info(export)->access : NULL) < 0)
 		return -EINVAL;
-	if (export == NULL || export->state != EXPORT_SERVING)
+	if (export == NULL || !export_is_serving(export))
 		return admin_op_plan_arrival(op, settings);
 	return apply_config_check_export(export, settings, &op->error);
 }
 
-/* Any other export can be put back. */
+/* Refuses to drop an export whose data would be gone for good. */
 static int check_drop(const struct export *export, struct error *error)
 {
-	if (export->place.kind == BACKEND_DELETED)
+	const struct source_place *place = export_status(export).place;
+	const char *user = session_table_any_user(export_sessions(export));
+
+	if (place->kind == BACKEND_DELETED)
 		return error_set(error, -EBUSY, "it would erase '%s': %s, and use 'remove --force'",
-				 export->name, export->place.trouble.text);
-	if (export->dies_with_server && export_any_user(export) != NULL)
+				 export_name(export), place->problem.text);
+	if (export_info(export)->is_memory && user != NULL)
 		return error_set(error, -EBUSY,
 				 "it would erase the memory export '%s', which %s uses; detach "
 				 "that client, or use 'remove --force' first",
-				 export->name, export_any_user(export));
+				 export_name(export), user);
 	return 0;
 }
 
@@ -158,38 +165,43 @@ static int plan_exports(struct reload *reload)
 	for (unsigned i = 0; i < config->export_count; i++)
 		if (plan_export(reload, &config->exports[i]) < 0)
 			return config_blame(&config->export_places[i], &op->error);
-	list_for_each(export, &server->exports, struct export, node)
+	export_table_for_each(export, &server->exports)
 		if (is_dropped(reload, export) && check_drop(export, &op->error) < 0)
 			return -EBUSY;
 	return 0;
 }
 
-static void read_work(struct job *job)
+static int read_work(struct blocking_call *call, struct error *error)
 {
-	struct admin_op *op = container_of(job, struct admin_op, job);
-	struct reload *reload = reload_of(op);
-	const struct daemon_settings *settings = &op->daemon->settings;
+	struct reload *reload = reload_of(admin_op_of(call));
+	const struct daemon *daemon = reload->op.daemon;
+	const struct daemon_settings *settings = &daemon->settings;
+	int err = 0;
 
 	if (reload->config != NULL) {
 		settings = &reload->config->settings;
-		op->result = config_load(reload->config, &op->error);
+		err = config_load(reload->config, error);
 	}
-	if (op->result == 0)
-		op->result = apply_config_check_daemon(op->daemon, settings, &op->error);
-	if (op->result == 0)
-		op->result =
-			security_load(&settings->security, false, &reload->keyring, &op->error);
+	if (err == 0)
+		err = apply_config_check_daemon(daemon, settings, error);
+	if (err == 0)
+		err = security_load(&settings->security, false, &reload->keyring, error);
+	return err;
 }
 
-static void read_done(struct job *job)
+static void read_done(struct blocking_call *call, int result, const struct error *error)
 {
-	struct admin_op *op = container_of(job, struct admin_op, job);
+	struct admin_op *op = admin_op_of(call);
 
+	admin_op_take_result(op, result, error);
 	if (op->result == 0)
 		op->result = daemon_check_serving(op->daemon, &op->error);
 	if (op->result == 0 && reload_of(op)->config != NULL)
 		op->result = plan_exports(reload_of(op));
-	admin_op_open_arrivals(op, commit);
+	if (op->result == 0)
+		admin_op_open_arrivals(op, commit);
+	else
+		finish(op);
 }
 
 static void notify_reloading(void)
@@ -207,12 +219,11 @@ void daemon_resume_reloads(struct daemon *daemon)
 
 	if (reload == NULL || reload->has_begun || !daemon->is_ready)
 		return;
-	if (daemon->server.stopped == NULL)
+	if (!server_is_stopping(&daemon->server))
 		notify_reloading();
 	reload->has_begun = true;
 	reload->config = daemon->origin != NULL ? config_create(daemon->origin) : NULL;
-	reload->op.job = (struct job){.work = read_work, .done = read_done};
-	loop_offload(daemon->service.main_loop, &reload->op.job);
+	blocking_call_start(&reload->op.blocking, daemon->service.main_loop, read_work, read_done);
 }
 
 static bool has_waiting_reload(struct daemon *daemon)
@@ -231,7 +242,7 @@ void daemon_reload(struct daemon *daemon, struct control_call *call)
 		control_refuse(call, &error);
 		return;
 	}
-	if (call == NULL && (daemon->server.stopped != NULL || has_waiting_reload(daemon)))
+	if (call == NULL && (server_is_stopping(&daemon->server) || has_waiting_reload(daemon)))
 		return;
 
 	struct reload *reload = allocate(sizeof(*reload));

@@ -4,144 +4,117 @@
 #include "common/base/log.h"
 #include "common/cli/log_output.h"
 #include "server/admin/admin.h"
-#include "server/session/conn.h"
-
-static bool is_connected(struct export *export, const struct id *session)
-{
-	list_for_each(conn, &export->conns, struct conn, export_node)
-		if (conn->state < CONN_PARTING && id_equal(&conn->claim.session, session))
-			return true;
-	return false;
-}
 
 static void put_path(json_object *item, const struct conn *conn)
 {
-	const struct link_info *info = &conn->info;
-	const struct conn_resources *resources = &conn->resources;
-	struct address address = address_of_socket(info->kind, &info->peer);
+	struct address address = address_of_socket(conn->info.kind, &conn->info.peer);
+	struct conn_summary summary = conn_summarize(conn);
 
 	report_put_text(item, "address", address_text(&address).text);
 	report_put_state(item, conn->state < CONN_OPEN ? "opening" : "up", conn->since, NULL);
-	report_put_text(item, "data_path",
-			wire_data_path_name(resources->window_bytes > 0,
-					    resources->may_write_window || !conn->is_writer));
-	report_put_flag(item, "encrypted", resources->is_encrypted);
-	state_json_put_number(item, "queues", resources->plan.count);
-	report_put_link(item, info);
+	report_put_text(item, "data_path", summary.data_path);
+	report_put_flag(item, "encrypted", summary.is_encrypted);
+	state_json_put_number(item, "queues", summary.io_queue_count);
+	report_put_link(item, &conn->info);
 }
 
-static json_object *add_session(json_object *sessions, const struct lease_claim *claim,
-				bool is_writer)
+static void put_session(json_object *item, const struct session *session, uint64_t now)
 {
-	json_object *item = report_add_item(sessions);
+	const struct session_info *info = session_info(session);
+	const struct lease_claim *claim = &info->claim;
+	bool is_connected = info->state == SESSION_CONNECTED;
 
 	state_json_put_id(item, "id", &claim->session);
 	report_put_text(item, "client", claim->holder);
 	report_put_text(item, "host", claim->names.host);
 	report_put_text(item, "address", claim->names.address);
 	report_put_text(item, "identity", claim->names.identity);
-	report_put_flag(item, "writer", is_writer);
-	return item;
-}
-
-static void add_connected(json_object *sessions, const struct conn *first)
-{
-	json_object *item = add_session(sessions, &first->claim, first->is_writer);
-
-	report_put_state(item, "connected", first->since, NULL);
-	report_put_duration(item, "lease_left_seconds", FOREVER);
+	report_put_flag(item, "writer", info->is_writer);
+	report_put_state(item, is_connected ? "connected" : "away", info->since, NULL);
+	report_put_duration(item, "lease_left_seconds",
+			    is_connected ? FOREVER : lease_time_left(session_lease(session), now));
 
 	json_object *paths = report_add_list(item, "paths");
 
-	for (const struct conn *conn = first;
-	     conn != NULL && id_equal(&conn->claim.session, &first->claim.session);
-	     conn = list_after(&first->export->conns, &conn->export_node, struct conn, export_node))
-		if (conn->state < CONN_PARTING)
+	session_for_each_conn(conn, session)
+		if (conn_is_live(conn))
 			put_path(report_add_item(paths), conn);
 }
 
-static void add_away(json_object *sessions, const struct lease *lease, uint64_t now)
+/* First the connected ones, and then the writers that are away. */
+static void put_sessions(json_object *item, const struct session_table *table)
 {
-	json_object *item = add_session(sessions, &lease->claim, true);
-
-	report_put_state(item, "away", min_u64(lease->absent_since, now), NULL);
-	report_put_duration(item, "lease_left_seconds", lease_time_left(lease, now));
-	report_add_list(item, "paths");
-}
-
-static void put_sessions(json_object *item, struct export *export)
-{
-	const struct lease_table *writers = &export->export_state.writers;
 	json_object *sessions = report_add_list(item, "sessions");
+	uint64_t now = loop_now(table->host.env->world.main_loop);
 
-	for (struct conn *conn = NULL; (conn = session_next(export, conn)) != NULL;)
-		add_connected(sessions, conn);
-	for (unsigned i = 0; i < writers->count; i++)
-		if (!is_connected(export, &writers->leases[i].claim.session))
-			add_away(sessions, &writers->leases[i],
-				 loop_now(export->server->world.main_loop));
+	session_for_each(session, &table->sessions)
+		if (session_info(session)->state == SESSION_CONNECTED)
+			put_session(report_add_item(sessions), session, now);
+	session_for_each(session, &table->sessions)
+		if (session_info(session)->state != SESSION_CONNECTED &&
+		    session_lease(session) != NULL)
+			put_session(report_add_item(sessions), session, now);
 }
 
-static void put_io(json_object *item, struct export *export)
+static void put_io(json_object *item, const struct session_table *table)
 {
 	struct io_stats sum = {0};
-	uint64_t oldest = FOREVER;
 
-	for (unsigned i = 0; i < export->server->world.worker_count; i++)
-		io_stats_merge(&sum, &export->stats[i]);
-	list_for_each(conn, &export->conns, struct conn, export_node)
-		oldest = min_u64(oldest, conn_oldest_request(conn));
+	session_table_add_stats(table, &sum, io_stats_merge);
 	report_put_counters(item, &sum);
 	report_put_latency(item, "disk", &sum.disk_time);
-	report_put_age(item, "oldest_request_seconds", oldest);
+	report_put_age(item, "oldest_request_seconds", session_table_oldest_request(table));
 }
 
 /* Why a restart would not bring the export back as it is, or empty text. */
 static const char *restart_hazard(const struct export *export)
 {
-	return export->place.kind != BACKEND_IN_PLACE ? export->place.trouble.text
-						      : export->state_trouble.text;
+	struct export_status status = export_status(export);
+
+	return status.place->kind != BACKEND_IN_PLACE ? status.place->problem.text
+						      : status.save_failure;
 }
 
 /* `trouble` is left empty for an export that is healthy. */
 static const char *export_state_name(const struct export *export, struct error *trouble)
 {
+	bool is_slow = export_status(export).is_slow;
+
 	text_copy(trouble->text, sizeof(trouble->text), restart_hazard(export));
-	if (atomic_load(&export->backend->fatal_error) != BACKEND_OK) {
-		export_explain_fatal_error(export, trouble);
+	if (export_check_intact(export, trouble) < 0)
 		return "failed";
-	}
-	if (export->is_slow && trouble->text[0] == '\0')
+	if (is_slow && trouble->text[0] == '\0')
 		error_set(trouble, -EAGAIN,
 			  "a request has waited long for the disk; check the device");
-	if (export->state != EXPORT_SERVING)
+	if (!export_is_serving(export))
 		return "closing";
-	return export->is_slow ? "slow" : "serving";
+	return is_slow ? "slow" : "serving";
 }
 
-static void put_export(json_object *item, struct export *export)
+static void put_export(json_object *item, const struct export *export)
 {
-	const struct backend *backend = export->backend;
+	const struct export_info *info = export_info(export);
+	const struct backend *backend = export_backend(export);
 	struct error trouble;
 	const char *state = export_state_name(export, &trouble);
 
-	report_put_text(item, "name", export->name);
+	report_put_text(item, "name", export_name(export));
 	report_put_flag(item, "healthy", trouble.text[0] == '\0');
-	report_put_state(item, state, export->since, trouble.text);
+	report_put_state(item, state, export_status(export).since, trouble.text);
 	state_json_put_id(item, "id", &backend->id);
-	report_put_text(item, "source", export->source);
-	report_put_flag(item, "memory", export->dies_with_server);
-	report_put_flag(item, "added", export->origin == EXPORT_ADDED);
+	report_put_text(item, "source", info->source);
+	report_put_flag(item, "memory", info->is_memory);
+	report_put_flag(item, "added", info->origin == EXPORT_ADDED);
 	report_put_text(item, "restart_hazard", restart_hazard(export));
 	state_json_put_number(item, "size_bytes", atomic_load(&backend->size));
-	report_put_flag(item, "read_only", export->is_read_only);
-	state_json_put_number(item, "writers", export->writers);
+	report_put_flag(item, "read_only", info->is_read_only);
+	state_json_put_number(item, "writers", info->writers);
 	report_put_text(item, "data_path",
-			wire_data_path_name(backend->window.base != NULL,
+			wire_data_path_name(export_view_offers_window(&info->view),
 					    backend->window.is_writable || backend->is_read_only));
 	report_put_text(item, "cache", backend->is_direct ? "none" : "writeback");
-	put_sessions(item, export);
-	put_io(item, export);
+	put_sessions(item, export_sessions(export));
+	put_io(item, export_sessions(export));
 }
 
 /* It has the fields of any export. */
@@ -171,20 +144,20 @@ static void put_absent(json_object *item, const struct absent_export *absent)
 static void put_state(json_object *report, struct daemon *daemon)
 {
 	const struct absent_export *absent =
-		list_first(&daemon->server.absent_exports, struct absent_export, node);
+		list_first(&daemon->server.exports.absent, struct absent_export, node);
 	struct error reason = daemon->obstacle;
 	const char *state = "serving";
 
-	if (daemon->server.stopped != NULL || daemon->service.stop_count > 0)
+	if (server_is_stopping(&daemon->server) || daemon->service.stop_count > 0)
 		state = "stopping";
 	else if (!daemon->is_ready)
 		state = "starting";
-	list_for_each(export, &daemon->server.exports, struct export, node) {
+	export_table_for_each(export, &daemon->server.exports) {
 		if (reason.text[0] != '\0')
-			break;
+			continue;
 		export_state_name(export, &reason);
 		if (reason.text[0] != '\0')
-			error_prefix(&reason, -EIO, "%s", export->name);
+			error_prefix(&reason, -EIO, "%s", export_name(export));
 	}
 	if (reason.text[0] == '\0' && absent != NULL)
 		error_set(&reason, -EIO, "%s: %s", absent->settings.name, absent->reason.text);
@@ -203,7 +176,7 @@ json_object *daemon_report(struct daemon *daemon)
 
 	put_state(report, daemon);
 	report_put_text(report, "config", daemon->origin != NULL ? daemon->origin->path : NULL);
-	state_json_put_number(report, "buffer_bytes", server->mem_quota.total.buffer_bytes);
+	state_json_put_number(report, "buffer_bytes", server->env.mem_quota.total.buffer_bytes);
 
 	json_object *listeners = report_add_list(report, "listeners");
 	json_object *exports = report_add_list(report, "exports");
@@ -215,9 +188,9 @@ json_object *daemon_report(struct daemon *daemon)
 
 		report_put_text(report_add_item(listeners), "address", address_text(&address).text);
 	}
-	list_for_each(export, &daemon->server.exports, struct export, node)
+	export_table_for_each(export, &daemon->server.exports)
 		put_export(report_add_item(exports), export);
-	list_for_each(absent, &daemon->server.absent_exports, struct absent_export, node)
+	export_table_for_each_absent(absent, &daemon->server.exports)
 		put_absent(report_add_item(exports), absent);
 	return report;
 }

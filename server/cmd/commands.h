@@ -12,4 +12,4 @@ extern const struct command server_set_command;
 extern const struct command evict_command;
 extern const struct command reload_command;
 extern const struct command keygen_command;
-extern const struct command doctor_command;
+extern const struct command server_doctor_command;

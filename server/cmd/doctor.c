@@ -22,7 +22,7 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	return findings_finish(&findings);
 }
 
-const struct command doctor_command = {
+const struct command server_doctor_command = {
 	.name = "doctor",
 	.operands = "",
 	.summary = "Check whether this host can use RDMA, and say how to mend it",

@@ -1,5 +1,6 @@
 /* `run`: a server whose exports are in a config file. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -24,15 +25,47 @@ static const struct option_spec run_options[] = {
 	{0},
 };
 
-static bool is_same_file(const char *a, const char *b)
-{
-	struct stat of_a, of_b;
+/* The sources that have been checked so far. Only read-only exports may share one. */
+struct seen_sources {
+	struct name_index first_users;
+	struct seen_source {
+		struct name_entry entry; /* named by `inode`, or by the path of a missing file */
+		char inode[48];
+		const struct export_settings *export;
+	} sources[];
+};
 
-	if (source_is_memory(a) || source_is_memory(b))
-		return false;
-	if (stat(a, &of_a) != 0 || stat(b, &of_b) != 0)
-		return strcmp(a, b) == 0;
-	return of_a.st_dev == of_b.st_dev && of_a.st_ino == of_b.st_ino;
+static int check_not_shared(struct seen_sources *seen, const struct export_settings *export,
+			    unsigned index, struct error *error)
+{
+	struct seen_source *source = &seen->sources[index];
+	const char *key = export->backend.source;
+	struct stat status;
+
+	if (source_is_memory(key))
+		return 0;
+	if (stat(key, &status) == 0) {
+		text_format(source->inode, sizeof(source->inode), "%ju:%ju",
+			    (uintmax_t)status.st_dev, (uintmax_t)status.st_ino);
+		key = source->inode;
+	}
+
+	struct name_entry *found = name_index_find(&seen->first_users, key);
+
+	if (found == NULL) {
+		source->export = export;
+		name_index_add(&seen->first_users, &source->entry, key);
+		return 0;
+	}
+
+	const struct export_settings *first =
+		container_of(found, struct seen_source, entry)->export;
+
+	if (export->backend.is_read_only && first->backend.is_read_only)
+		return 0;
+	return error_set(error, -EINVAL,
+			 "export '%s' has the same source; remove one, or make both read-only",
+			 first->name);
 }
 
 static int check_not_lost(const struct config *config, const struct export_settings *settings,
@@ -51,7 +84,8 @@ static int check_not_lost(const struct config *config, const struct export_setti
 }
 
 /* It opens no source, since the server may be running. */
-static int check_source(const struct config *config, unsigned index, struct error *error)
+static int check_source(const struct config *config, struct seen_sources *seen, unsigned index,
+			struct error *error)
 {
 	const struct backend_settings *backend = &config->exports[index].backend;
 
@@ -59,23 +93,14 @@ static int check_source(const struct config *config, unsigned index, struct erro
 		return -EINVAL;
 	if (source_check(backend, error) < 0)
 		return error_prefix(error, -EINVAL, "source %s", backend->source);
-	for (unsigned i = 0; i < index; i++) {
-		const struct export_settings *other = &config->exports[i];
-
-		if (!(backend->is_read_only && other->backend.is_read_only) &&
-		    is_same_file(backend->source, other->backend.source))
-			return error_set(
-				error, -EINVAL,
-				"export '%s' has the same source; remove one, or make both "
-				"read-only",
-				other->name);
-	}
-	return 0;
+	return check_not_shared(seen, &config->exports[index], index, error);
 }
 
 static int check_surroundings(const struct config *config, struct error *error)
 {
 	const struct security_settings *security = &config->settings.security;
+	struct seen_sources *seen =
+		allocate(sizeof(*seen) + config->export_count * sizeof(seen->sources[0]));
 	struct keyring *keyring;
 	int err = security_load(security, false, &keyring, error);
 	bool will_make_key = err == -ENOENT && security->key == NULL;
@@ -83,11 +108,12 @@ static int check_surroundings(const struct config *config, struct error *error)
 	if (will_make_key)
 		err = 0;
 	for (unsigned i = 0; i < config->export_count && err == 0; i++)
-		if (check_source(config, i, error) < 0 ||
+		if (check_source(config, seen, i, error) < 0 ||
 		    (!will_make_key &&
 		     access_check_rules(&config->exports[i].access, keyring, error) < 0))
 			err = config_blame(&config->export_places[i], error);
 	keyring_destroy(keyring);
+	free(seen);
 	return err;
 }
 

@@ -4,456 +4,472 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "common/base/quantity.h"
-#include "server/server.h"
-#include "server/session/conn.h"
 
-#define HEALTH_TIMER_INTERVAL SECOND
-#define IDLE_HEALTH_TIMER_INTERVAL (2 * SECOND)
-#define CHECKPOINT_INTERVAL (5 * SECOND)
-#define SLOW_REQUEST_TIME (10 * SECOND)
-
-static void export_free(struct export *export)
+struct export
 {
-	free(export->stats);
-	free(export);
+	struct export_info info;
+	struct server_env *env;
+	struct export_table *table; /* NULL until it is started */
+	struct export_entry entry;
+	uint64_t since;          /* it started, failed or began to close */
+	unsigned config_writers; /* what last took effect from the config file, or 0 */
+	bool has_reported_failure;
+
+	struct session_table sessions;
+	struct state_writer state_writer;
+	struct health health;
+	struct task review;
+
+	unsigned hold_count;
+	struct blocking_call close_call;
+	export_retired_fn *retired;
+	void *retired_context;
+
+	char given_id[];
+};
+
+static const unsigned next_phases[EXPORT_PHASE_COUNT] = {
+	[EXPORT_NEW] = BIT(EXPORT_SERVING) | BIT(EXPORT_CLOSING),
+	[EXPORT_SERVING] = BIT(EXPORT_FINISHING),
+	[EXPORT_FINISHING] = BIT(EXPORT_SYNCING),
+	[EXPORT_SYNCING] = BIT(EXPORT_PARTING),
+	[EXPORT_PARTING] = BIT(EXPORT_CLOSING),
+};
+
+#define export_for_each_session(item, export) session_for_each(item, &(export)->sessions.sessions)
+
+static void export_set_phase(struct export *export, enum export_phase phase)
+{
+	assert(next_phases[export->info.phase] & BIT(phase));
+	export->info.phase = phase;
+	if (phase == EXPORT_SERVING || phase == EXPORT_FINISHING)
+		export->since = loop_now(export->env->world.main_loop);
 }
 
-static void close_backend(struct export *export)
+static void schedule_review(struct export *export)
 {
-	if (export->file != NULL)
-		export->file->close(export->file, false);
-	export->backend->ops->close(export->backend);
+	loop_defer(export->env->world.main_loop, &export->review);
 }
 
-void export_run_job(struct export *export, struct export_job *job, void (*work)(struct job *),
-		    void (*done)(struct job *))
+static void dismiss_all(struct export *export, const struct error *error)
 {
-	assert(!job->is_running);
-	job->is_running = true;
-	job->job.work = work;
-	job->job.done = done;
-	loop_offload(export->server->world.main_loop, &job->job);
+	export_for_each_session(session, export)
+		session_dismiss(session, error);
 }
 
-/* The backend's health. */
+/* A backend that has failed. */
 
-int export_explain_fatal_error(const struct export *export, struct error *error)
+int export_check_intact(const struct export *export, struct error *error)
 {
-	bool has_shrunk = atomic_load(&export->backend->fatal_error) == BACKEND_SHRUNK;
+	enum backend_fatal_error fatal_error = atomic_load(&export_backend(export)->fatal_error);
 
+	if (fatal_error == BACKEND_OK)
+		return 0;
 	return error_set_reason(
 		error, REASON_WRITES_LOST,
 		"%s, so acknowledged writes may be gone; check the server's disk, then "
 		"restart the server or add the export again",
-		has_shrunk ? "the export has shrunk" : "a sync of the export failed");
+		fatal_error == BACKEND_SHRUNK ? "the export has shrunk"
+					      : "a sync of the export failed");
 }
 
-static void void_leases(struct export_state *export_state)
-{
-	export_state->writers.count = 0;
-	export_state->writers.damaged_epoch = export_state->writers.epoch;
-}
-
-static void notice_fatal_error(struct export *export)
+static void report_failure(struct export *export)
 {
 	struct error error;
 
-	if (export->is_fatal_error_known ||
-	    atomic_load(&export->backend->fatal_error) == BACKEND_OK)
+	if (export->has_reported_failure || export_check_intact(export, &error) == 0)
 		return;
-	export->is_fatal_error_known = true;
-	export->since = loop_now(export->server->world.main_loop);
-	void_leases(&export->export_state);
-	export_save_state(export);
-
-	int code = export_explain_fatal_error(export, &error);
-
-	log_error("%s: %s", export->name, error.text);
-	list_for_each(conn, &export->conns, struct conn, export_node)
-		conn_dismiss(conn, code, &error);
-}
-
-static void notice_growth(struct export *export)
-{
-	uint64_t size = atomic_load(&export->backend->size);
-
-	if (size == export->known_size)
-		return;
-	export->known_size = size;
-	log_info("%s: grown to %s%s", export->name, size_text(size).text,
-		 export->backend->window.base != NULL
-			 ? "; a connected client reaches the new part by the staged path"
-			 : "");
-}
-
-static void notice_slowness(struct export *export)
-{
-	uint64_t now = loop_now(export->server->world.main_loop);
-	bool is_slow = false;
-
-	list_for_each(conn, &export->conns, struct conn, export_node)
-		is_slow |= time_add(conn_oldest_request(conn), SLOW_REQUEST_TIME) <= now;
-	if (is_slow && !export->is_slow)
-		log_warning("%s: the disk is slow: a request has waited for %s, and its client "
-			    "waits on; check the backing device",
-			    export->name, duration_text(SLOW_REQUEST_TIME).text);
-	if (!is_slow && export->is_slow)
-		log_info("%s: the disk answers again", export->name);
-	if (is_slow != export->is_slow)
-		export->since = now;
-	export->is_slow = is_slow;
-}
-
-static void notice_place(struct export *export)
-{
-	const struct export_place *found = &export->found_place;
-
-	if (found->kind != export->place.kind) {
-		export->since = loop_now(export->server->world.main_loop);
-		if (found->kind == BACKEND_IN_PLACE)
-			log_info("%s: its source is back in place", export->name);
-		else
-			log_error("%s: %s", export->name, found->trouble.text);
-	}
-	export->place = *found;
-}
-
-void export_locate(const struct export *export, struct export_place *place)
-{
-	struct backend *backend = export->backend;
-
-	place->kind = backend->ops->locate != NULL ? backend->ops->locate(backend, &place->trouble)
-						   : BACKEND_IN_PLACE;
-}
-
-static struct export_activity count_activity(const struct export *export)
-{
-	struct export_activity activity = {0};
-
-	for (unsigned i = 0; i < export->server->world.worker_count; i++) {
-		const counter *counts = export->stats[i].op_counts;
-
-		activity.changes += counter_get(&counts[DISK_WRITE]) +
-				    counter_get(&counts[DISK_ZERO]) +
-				    counter_get(&counts[DISK_TRIM]);
-		activity.flushes += counter_get(&counts[DISK_FLUSH]);
-	}
-	return activity;
-}
-
-/*
- * Checkpoints tell a written export from an earlier copy of itself. A stamp costs a sync, so it is
- * taken only where clients ask for syncs anyway.
- */
-static void plan_checkpoint(struct export *export)
-{
-	struct export_activity activity = count_activity(export);
-	uint64_t now = loop_now(export->server->world.main_loop);
-	bool was_flushed = activity.flushes != export->checkpointed.flushes;
-	bool is_due = now >= export->next_checkpoint_time || export->state == EXPORT_SYNCING;
-
-	export->is_checkpointing =
-		export->branch_version != 0 && is_due &&
-		(was_flushed || activity.changes != export->checkpointed.changes);
-	export->is_stamping = export->is_checkpointing && was_flushed &&
-			      export->backend->first_stamp.modified != 0;
-	if (export->is_checkpointing) {
-		export->checkpointed = activity;
-		export->next_checkpoint_time = now + CHECKPOINT_INTERVAL;
-	}
-}
-
-/* A failure stays in backend->damage. */
-static void health_job_work(struct job *job)
-{
-	struct export *export = container_of(job, struct export, health_job.job);
-
-	export->backend->ops->check_size(export->backend);
-	if (export->is_syncing)
-		export->backend->ops->sync(export->backend);
-	if (export->is_stamping)
-		export->found_stamp = export->backend->ops->durable_stamp(export->backend);
-	export_locate(export, &export->found_place);
-}
-
-static void health_job_done(struct job *job)
-{
-	struct export *export = container_of(job, struct export, health_job.job);
-
-	export->health_job.is_running = false;
-	export->is_syncing = false;
-	if (export->is_stamping)
-		export->export_state.synced_time = export->found_stamp.modified;
-	if (export->is_checkpointing)
-		export_add_checkpoint(export);
-	notice_place(export);
-	export_review(export);
-}
-
-static void start_health_job(struct export *export)
-{
-	if (export->health_job.is_running)
-		return;
-	export->is_syncing = export->wants_sync;
-	export->wants_sync = false;
-	plan_checkpoint(export);
-	export_run_job(export, &export->health_job, health_job_work, health_job_done);
-}
-
-void export_sync_soon(struct export *export)
-{
-	export->wants_sync = !export->backend->is_read_only;
-	export_review(export);
-}
-
-static void on_health_timer(struct timer *timer)
-{
-	struct export *export = container_of(timer, struct export, health_timer);
-
-	notice_slowness(export);
-	start_health_job(export);
-	export_check_state_file(export);
-	export_review(export);
-}
-
-static void schedule_health_timer(struct export *export)
-{
-	struct loop *main_loop = export->server->world.main_loop;
-	/* Many exports that start together must not all want a thread of the blocking pool at once.
-	 */
-	uint64_t stagger = export->instance.bytes[0] * SECOND / 256;
-
-	if (timer_is_running(&export->health_timer))
-		return;
-	if (!list_is_empty(&export->conns) || export->saved_version < export->version)
-		timer_start(&export->health_timer, main_loop, HEALTH_TIMER_INTERVAL);
-	else if (export->backend->ops->locate != NULL && !export->dies_with_server)
-		timer_start(&export->health_timer, main_loop, IDLE_HEALTH_TIMER_INTERVAL + stagger);
+	export->has_reported_failure = true;
+	export->since = loop_now(export->env->world.main_loop);
+	state_writer_note_lost_writes(&export->state_writer);
+	log_error("%s: %s", export->info.name, error.text);
+	dismiss_all(export, &error);
 }
 
 /* Retiring. */
 
-static void close_work(struct job *job)
+static int explain_closing(struct error *error)
 {
-	struct export *export = container_of(job, struct export, health_job.job);
-	struct backend *backend = export->backend;
-	struct export_job *outcome = &export->health_job;
+	return error_set_reason(error, REASON_EXPORT_CLOSING,
+				"the server is closing the export; try again later");
+}
+
+static void close_files(struct export *export)
+{
+	state_writer_close(&export->state_writer);
+	export_backend(export)->ops->close(export_backend(export));
+}
+
+static int close_work(struct blocking_call *call, struct error *error)
+{
+	struct export *export = container_of(call, struct export, close_call);
+	struct backend *backend = export_backend(export);
 
 	if (!backend->is_read_only)
 		backend->ops->sync(backend);
-	if (export->file != NULL && backend->ops->durable_stamp != NULL)
-		export->export_state.stamp = backend->ops->durable_stamp(backend);
-	export->export_state.synced_time = export->export_state.stamp.modified;
-	export->export_state.is_clean = atomic_load(&backend->fatal_error) == BACKEND_OK;
-	if (!export->export_state.is_clean)
-		void_leases(&export->export_state);
-	if (export->file != NULL)
-		outcome->result = state_json_save(
-			export->file, export_state_fields(&export->export_state), &outcome->error);
-	if (!export->export_state.is_clean)
-		outcome->result = export_explain_fatal_error(export, &outcome->error);
-	close_backend(export);
+
+	int save_err = state_writer_save_last(&export->state_writer, backend, error);
+	int err = export_check_intact(export, error);
+
+	close_files(export);
+	if (err == 0)
+		err = save_err;
+	return err < 0 ? error_prefix(error, err, "%s", export->info.name) : 0;
 }
 
-static void close_done(struct job *job)
+static void close_done(struct blocking_call *call, int result, const struct error *error)
 {
-	struct export *export = container_of(job, struct export, health_job.job);
-	struct export_job *outcome = &export->health_job;
+	struct export *export = container_of(call, struct export, close_call);
 
-	if (outcome->result < 0)
-		error_prefix(&outcome->error, outcome->result, "%s", export->name);
-	if (export->place.kind == BACKEND_DELETED)
+	if (export->health.place.kind == BACKEND_DELETED)
 		log_error("%s: its source had been deleted, so its data is gone now; use a copy",
-			  export->name);
-	export->server->closing_export_count--;
-	task_cancel(&export->review);
-	server_review(export->server);
-	export->retired(export->retired_context, outcome->result, &outcome->error);
-	export_free(export);
+			  export->info.name);
+	server_env_release(export->env);
+	export->retired(export->retired_context, result, error);
+	free(export);
 }
 
-/* The job frees the backend and changes the history, so nobody may find the export meanwhile. */
+/* The call frees the backend and changes the state, so nobody may find the export meanwhile. */
 static void start_closing(struct export *export)
 {
-	export->state = EXPORT_CLOSING;
-	list_remove(&export->node);
-	export->server->closing_export_count++;
-	timer_stop(&export->health_timer);
-	export_run_job(export, &export->health_job, close_work, close_done);
+	export_set_phase(export, EXPORT_CLOSING);
+	if (export->table != NULL)
+		export_table_remove(export->table, &export->entry);
+	session_table_clear(&export->sessions);
+	health_stop(&export->health);
+	task_cancel(&export->review);
+	blocking_call_start(&export->close_call, export->env->world.main_loop, close_work,
+			    close_done);
 }
 
-static bool has_busy_conn(struct export *export)
+static bool is_idle(const struct export *export)
 {
-	list_for_each(conn, &export->conns, struct conn, export_node)
-		if (!conn_is_quiet(conn))
-			return true;
-	return false;
-}
-
-static void announce_stop(struct export *export)
-{
-	struct error error;
-	int code = error_set_reason(&error, REASON_EXPORT_CLOSED,
-				    "the server has synced and closed the export; start it again");
-
-	list_for_each(conn, &export->conns, struct conn, export_node)
-		conn_dismiss(conn, code, &error);
+	export_for_each_session(session, export)
+		if (!session_is_idle(session))
+			return false;
+	return true;
 }
 
 static void advance_retirement(struct export *export)
 {
-	if (export->state == EXPORT_FINISHING && !has_busy_conn(export)) {
-		export->state = EXPORT_SYNCING;
-		export_sync_soon(export);
+	struct error error;
+
+	if (export->info.phase == EXPORT_FINISHING && is_idle(export)) {
+		export_set_phase(export, EXPORT_SYNCING);
+		health_sync_soon(&export->health, true);
 	}
-	/* The save may hold the last checkpoint, which the conns are to hear of. */
-	if (export->wants_sync || export->health_job.is_running || export->save.is_running)
+	/* The save may hold the last checkpoint, which the clients are to hear of. */
+	if (health_is_busy(&export->health) || state_writer_is_busy(&export->state_writer))
 		return;
-	if (export->state == EXPORT_SYNCING) {
-		export->state = EXPORT_PARTING;
-		announce_stop(export);
+	if (export->info.phase == EXPORT_SYNCING) {
+		export_set_phase(export, EXPORT_PARTING);
+		error_set_reason(&error, REASON_EXPORT_CLOSED,
+				 "the server has synced and closed the export; start it again");
+		dismiss_all(export, &error);
 	}
-	if (export->state == EXPORT_PARTING && list_is_empty(&export->conns) &&
-	    export->hold_count == 0)
+	if (export->info.phase == EXPORT_PARTING && export->hold_count == 0 &&
+	    !session_table_has_conns(&export->sessions))
 		start_closing(export);
 }
 
-void export_retire(struct export *export,
-		   void (*retired)(void *context, int result, const struct error *error),
-		   void *context)
+void export_retire(struct export *export, export_retired_fn *retired, void *context)
 {
-	assert(export->state == EXPORT_SERVING);
-	export->state = EXPORT_FINISHING;
-	export->since = loop_now(export->server->world.main_loop);
+	struct error error;
+
 	export->retired = retired;
 	export->retired_context = context;
-	list_for_each(conn, &export->conns, struct conn, export_node)
-		conn_finish(conn);
-	export_review(export);
+	if (export->info.phase == EXPORT_NEW) {
+		server_env_hold(export->env);
+		start_closing(export);
+		return;
+	}
+	export_set_phase(export, EXPORT_FINISHING);
+	explain_closing(&error);
+	export_for_each_session(session, export)
+		session_finish(session, &error);
+	schedule_review(export);
 }
 
-/* Serving. */
+void export_hold(struct export *export)
+{
+	export->hold_count++;
+}
+
+void export_release(struct export *export)
+{
+	export->hold_count--;
+	schedule_review(export);
+}
+
+/* Events. Each schedules the review, which looks at everything afresh. */
 
 static void review(struct task *task)
 {
 	struct export *export = container_of(task, struct export, review);
 
-	if (export->state == EXPORT_CLOSING)
-		return;
-	notice_fatal_error(export);
-	notice_growth(export);
-	list_for_each(conn, &export->conns, struct conn, export_node)
-		session_review(conn);
-	if (export->wants_sync)
-		start_health_job(export);
-	schedule_health_timer(export);
+	report_failure(export);
+	session_table_review(&export->sessions);
+	health_review(&export->health);
 	advance_retirement(export);
 }
 
-void export_review(struct export *export)
+static struct export *export_of_host(struct session_host *host)
 {
-	loop_defer(export->server->world.main_loop, &export->review);
+	return container_of(host, struct export, sessions.host);
 }
 
-static int explain_eviction(struct error *error)
+static void on_session_changed(struct session_host *host)
 {
+	schedule_review(export_of_host(host));
+}
+
+static uint64_t on_leases_changed(struct session_host *host)
+{
+	schedule_review(export_of_host(host));
+	return state_writer_save(&export_of_host(host)->state_writer);
+}
+
+static void on_writer_left(struct session_host *host)
+{
+	struct export *export = export_of_host(host);
+
+	if (export->info.phase == EXPORT_SERVING)
+		health_sync_soon(&export->health, false);
+}
+
+static void on_state_writer_finished(struct state_writer *writer, const struct error *failure)
+{
+	struct export *export = container_of(writer, struct export, state_writer);
+	struct checkpoint *checkpoint = &export->info.view.checkpoint;
+	bool is_checkpoint_new = checkpoint->serial != writer->saved_checkpoint.serial;
+
+	*checkpoint = writer->saved_checkpoint;
+	export_for_each_session(session, export) {
+		if (is_checkpoint_new)
+			session_announce_checkpoint(session);
+		if (failure != NULL)
+			session_refuse_unsaved(session, writer->saved_version, failure);
+	}
+	schedule_review(export);
+}
+
+/* Clients. */
+
+enum access_grade export_access_grade(const struct export *export, const struct conn *conn)
+{
+	enum access_grade grade =
+		access_grade(&export->info.access, conn->identity, &conn->info.peer);
+
+	return grade == ACCESS_WRITE && export->info.is_read_only ? ACCESS_READ : grade;
+}
+
+static int check_access(const struct export *export, const struct session_request *request,
+			struct error *error)
+{
+	if (export_access_grade(export, request->conn) >= access_needed(request->is_writer))
+		return 0;
 	return error_set_reason(
-		error, REASON_EVICTED,
-		"the server's operator has evicted this client; unmount and attach afresh");
+		error, REASON_NOT_ALLOWED,
+		"this client may not %s '%s'; check the server's --read-only and --allow",
+		request->is_writer ? "write to" : "open", export->info.name);
+}
+
+int export_admit(struct export *export, struct conn *conn, const struct wire_open *open,
+		 size_t size, struct error *error)
+{
+	struct session_request request;
+
+	session_request_decode(&request, conn, open);
+	conn_set_name(conn, request.claim.holder);
+
+	int err = export_is_serving(export) ? export_check_intact(export, error)
+					    : explain_closing(error);
+
+	if (err == 0)
+		err = check_access(export, &request, error);
+	if (err == 0)
+		err = session_request_negotiate(&request, open, size, &export->env->settings,
+						error);
+	if (err == 0)
+		err = session_table_admit(&export->sessions, &request, export->info.writers, error);
+	return err;
 }
 
 bool export_evict(struct export *export, const struct id *session)
 {
-	struct lease_table *writers = &export->export_state.writers;
-	struct error error;
-	int code = explain_eviction(&error);
-	bool is_found = false;
-
-	if (export->state != EXPORT_SERVING)
-		return false;
-	for (unsigned i = writers->count; i-- > 0;) {
-		if (id_equal(&writers->leases[i].claim.session, session)) {
-			lease_remove(writers, &writers->leases[i]);
-			export_save_state(export);
-			is_found = true;
-		}
-	}
-	list_for_each(conn, &export->conns, struct conn, export_node) {
-		if (id_equal(&conn->claim.session, session)) {
-			conn_dismiss(conn, code, &error);
-			is_found = true;
-		}
-	}
-	if (is_found)
-		export->evicted[export->eviction_count++ % EXPORT_EVICTIONS_KEPT] = *session;
-	return is_found;
+	return export_is_serving(export) && session_table_evict(&export->sessions, session);
 }
 
-int export_check_serving(const struct export *export, const struct id *session, struct error *error)
+bool export_is_evicting(const struct export *export, const struct id *session)
 {
-	if (export->state != EXPORT_SERVING)
-		return error_set_reason(error, REASON_EXPORT_CLOSING,
-					"the server is closing the export; try again later");
-	if (atomic_load(&export->backend->fatal_error) != BACKEND_OK)
-		return export_explain_fatal_error(export, error);
-	for (unsigned i = 0; i < min_u64(export->eviction_count, EXPORT_EVICTIONS_KEPT); i++)
-		if (id_equal(&export->evicted[i], session))
-			return explain_eviction(error);
+	return session_table_find(&export->sessions, session) != NULL ||
+	       state_writer_is_busy(&export->state_writer);
+}
+
+/* Changes. */
+
+int export_set_writers(struct export *export, unsigned limit, struct error *error)
+{
+	int err = session_table_limit_writers(&export->sessions, limit, error);
+
+	if (err < 0)
+		return err;
+	if (limit != export->info.writers)
+		log_info("%s: the limit of writers is now %u", export->info.name, limit);
+	export->info.writers = limit;
+	schedule_review(export);
 	return 0;
 }
 
-int export_open(struct server *server, const struct export_settings *settings,
+int export_reconfigure(struct export *export, const struct export_settings *settings,
+		       struct error *error)
+{
+	struct export_info *info = &export->info;
+
+	info->access = settings->access;
+	info->is_read_only = export_backend(export)->is_read_only || settings->backend.is_read_only;
+	info->origin = EXPORT_FROM_CONFIG;
+	/* A reload for another reason must not undo `set` in the middle of a migration. */
+	if (settings->writers == export->config_writers)
+		return 0;
+
+	int err = export_set_writers(export, settings->writers, error);
+
+	if (err == 0)
+		export->config_writers = settings->writers;
+	return err;
+}
+
+void export_set_needs_cpu(struct export *export, const char *why)
+{
+	struct export_view *view = &export->info.view;
+	struct error error;
+
+	view->needs_cpu = why;
+	atomic_store(&view->disks.is_filtering, why != NULL);
+	if (why == NULL)
+		return;
+	error_set_reason(
+		&error, REASON_DATA_PATH_CHANGED,
+		"the server has withdrawn one-sided access, since %s; reconnect on the staged path",
+		why);
+	export_for_each_session(session, export)
+		session_withdraw_windows(session, &error);
+}
+
+/* Questions. */
+
+const struct export_info *export_info(const struct export *export)
+{
+	return &export->info;
+}
+
+struct export_status export_status(const struct export *export)
+{
+	return (struct export_status){
+		.since = max_u64(export->since, export->health.changed_time),
+		.is_slow = export->health.is_slow,
+		.place = &export->health.place,
+		.save_failure = export->state_writer.failure.text,
+	};
+}
+
+const struct session_table *export_sessions(const struct export *export)
+{
+	return &export->sessions;
+}
+
+/* Opening. */
+
+static void take_settings(struct export *export, const struct export_settings *settings,
+			  struct backend *backend)
+{
+	const char *source = settings->backend.source != NULL ? settings->backend.source : "";
+	struct export_info *info = &export->info;
+
+	text_copy(info->name, sizeof(info->name), settings->name);
+	text_copy(info->source, sizeof(info->source), source);
+	info->is_memory = source_is_memory(source);
+	info->origin = settings->origin;
+	info->data_path = settings->backend.data_path;
+	info->cache = settings->backend.cache;
+	info->is_read_only = backend->is_read_only;
+	info->writers = settings->writers;
+	info->access = settings->access;
+	info->view.name = info->name;
+	info->view.instance = id_random();
+	info->view.disks.backend = backend;
+	info->view.demands_window = info->data_path == DATA_PATH_ONE_SIDED;
+	export->config_writers = settings->origin == EXPORT_FROM_CONFIG ? settings->writers : 0;
+}
+
+static void connect_parts(struct export *export)
+{
+	static const struct session_events events = {on_session_changed, on_leases_changed,
+						     on_writer_left};
+	struct loop *main_loop = export->env->world.main_loop;
+	const struct export_view *view = &export->info.view;
+
+	export->entry.export = export;
+	export->review.run = review;
+	export->state_writer.export_name = view->name;
+	export->state_writer.loop = main_loop;
+	export->state_writer.finished = on_state_writer_finished;
+	export->sessions.host = (struct session_host){export->env, view,
+						      &export->state_writer.state.writers, &events};
+	export->sessions.state_writer = &export->state_writer;
+	list_init(&export->sessions.sessions);
+	export->health = (struct health){
+		.export = view,
+		.sessions = &export->sessions,
+		.state_writer = &export->state_writer,
+		.loop = main_loop,
+		.changed = &export->review,
+		.watches_path = view->disks.backend->ops->locate != NULL && !export->info.is_memory,
+	};
+}
+
+int export_open(struct server_env *env, const struct export_settings *settings,
 		struct backend *backend, struct export **opened, struct error *error)
 {
-	struct export *export = allocate(sizeof(*export));
-	const char *source = settings->backend.source != NULL ? settings->backend.source : "";
+	const char *id = settings->backend.id;
+	size_t id_bytes = id != NULL ? strlen(id) + 1 : 0;
+	struct export *export = allocate(sizeof(*export) + id_bytes);
+	struct export_info *info = &export->info;
+	int err = 0;
 
-	export->server = server;
-	export->backend = backend;
-	export->instance = id_random();
-	export->data_path = settings->backend.data_path;
-	export->cache = settings->backend.cache;
-	export->given_id = id_of_text(settings->backend.id != NULL ? settings->backend.id : "");
-	export->is_read_only = backend->is_read_only;
-	export->origin = settings->origin;
-	export->writers = settings->writers;
-	export->config_writers = settings->origin == EXPORT_FROM_CONFIG ? settings->writers : 0;
-	export->access = settings->access;
-	export->known_size = atomic_load(&backend->size);
-	export->stats = allocate(server->world.worker_count * sizeof(*export->stats));
-	export->review.run = review;
-	export->health_timer.expired = on_health_timer;
-	text_copy(export->name, sizeof(export->name), settings->name);
-	text_copy(export->source, sizeof(export->source), source);
-	export->dies_with_server = source_is_memory(source);
-	list_init(&export->conns);
-
-	int err = backend->is_read_only || export->dies_with_server
-			  ? 0
-			  : export_load_state(export, error);
-
+	export->env = env;
+	info->given_id = id != NULL ? memcpy(export->given_id, id, id_bytes) : NULL;
+	take_settings(export, settings, backend);
+	connect_parts(export);
+	if (!backend->is_read_only && !info->is_memory)
+		err = state_writer_load(&export->state_writer, &env->world, backend, info->source,
+					error);
 	if (err < 0) {
-		close_backend(export);
-		export_free(export);
+		close_files(export);
+		free(export);
 		return error_prefix(error, err, "%s", settings->name);
 	}
+	info->view.cache = export->state_writer.state.cache;
+	info->view.checkpoint = export->state_writer.saved_checkpoint;
 	*opened = export;
 	return 0;
 }
 
-void export_start(struct export *export)
+void export_start(struct export *export, struct export_table *table)
 {
-	struct lease_table *writers = &export->export_state.writers;
+	const struct lease_table *writers = &export->state_writer.state.writers;
 
-	for (unsigned i = 0; i < writers->count; i++)
-		writers->leases[i].absent_since = loop_now(export->server->world.main_loop);
 	if (writers->epoch > 0 && writers->damaged_epoch == writers->epoch)
 		log_warning(
 			"%s: a sync failed or the export shrank under its last writer; check the "
 			"file system on it before you rely on it",
-			export->name);
-	export->since = loop_now(export->server->world.main_loop);
-	list_append(&export->server->exports, &export->node);
-	export_review(export);
+			export->info.name);
+	export_set_phase(export, EXPORT_SERVING);
+	server_env_hold(export->env);
+	export->table = table;
+	export_table_add(table, &export->entry, export->info.name, export->info.given_id);
+	session_table_start(&export->sessions);
+	health_start(&export->health);
+	schedule_review(export);
 }

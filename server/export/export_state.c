@@ -2,51 +2,48 @@
 
 #include <string.h>
 
-struct checkpoint export_state_latest(const struct export_state *export_state)
+struct checkpoint export_state_latest(const struct export_state *state)
 {
-	return export_state->branch_count > 0
-		       ? export_state->branches[export_state->branch_count - 1]
-		       : (struct checkpoint){0};
+	return state->branch_count > 0 ? state->branches[state->branch_count - 1]
+				       : (struct checkpoint){0};
 }
 
-void export_state_advance(struct export_state *export_state, const struct id *instance)
+void export_state_advance(struct export_state *state, const struct id *instance)
 {
-	struct checkpoint latest = export_state_latest(export_state);
+	struct checkpoint latest = export_state_latest(state);
 
 	if (id_equal(&latest.branch, instance))
-		export_state->branch_count--;
-	else if (export_state->branch_count == EXPORT_STATE_BRANCHES_MAX)
-		memmove(export_state->branches, export_state->branches + 1,
-			--export_state->branch_count * sizeof(latest));
-	export_state->branches[export_state->branch_count++] =
-		(struct checkpoint){*instance, latest.serial + 1};
+		state->branch_count--;
+	else if (state->branch_count == EXPORT_STATE_BRANCHES_MAX)
+		memmove(state->branches, state->branches + 1,
+			--state->branch_count * sizeof(latest));
+	state->branches[state->branch_count++] = (struct checkpoint){*instance, latest.serial + 1};
 }
 
-bool export_state_includes(const struct export_state *export_state,
-			   const struct checkpoint *checkpoint)
+bool export_state_includes(const struct export_state *state, const struct checkpoint *checkpoint)
 {
-	for (unsigned i = 0; i < export_state->branch_count; i++)
-		if (id_equal(&export_state->branches[i].branch, &checkpoint->branch))
-			return checkpoint->serial <= export_state->branches[i].serial;
+	for (unsigned i = 0; i < state->branch_count; i++)
+		if (id_equal(&state->branches[i].branch, &checkpoint->branch))
+			return checkpoint->serial <= state->branches[i].serial;
 	return !id_is_set(&checkpoint->branch);
 }
 
-static json_object *branch_list(const struct export_state *export_state)
+static json_object *branch_list(const struct export_state *state)
 {
 	json_object *list = json_object_new_array();
 
-	for (unsigned i = 0; i < export_state->branch_count; i++) {
+	for (unsigned i = 0; i < state->branch_count; i++) {
 		json_object *fields = json_object_new_object();
 
-		state_json_put_id(fields, "branch", &export_state->branches[i].branch);
-		state_json_put_number(fields, "serial", export_state->branches[i].serial);
+		state_json_put_id(fields, "branch", &state->branches[i].branch);
+		state_json_put_number(fields, "serial", state->branches[i].serial);
 		json_object_array_add(list, fields);
 	}
 	return list;
 }
 
 /* The first release kept none. */
-static bool read_branches(json_object *fields, struct export_state *export_state)
+static bool read_branches(json_object *fields, struct export_state *state)
 {
 	json_object *list = json_object_object_get(fields, "branches");
 
@@ -55,12 +52,12 @@ static bool read_branches(json_object *fields, struct export_state *export_state
 	if (!json_object_is_type(list, json_type_array) ||
 	    json_object_array_length(list) > EXPORT_STATE_BRANCHES_MAX)
 		return false;
-	export_state->branch_count = (unsigned)json_object_array_length(list);
-	for (unsigned i = 0; i < export_state->branch_count; i++) {
+	state->branch_count = (unsigned)json_object_array_length(list);
+	for (unsigned i = 0; i < state->branch_count; i++) {
 		json_object *item = json_object_array_get_idx(list, i);
 
-		if (!state_json_get_id(item, "branch", &export_state->branches[i].branch) ||
-		    !state_json_get_number(item, "serial", &export_state->branches[i].serial))
+		if (!state_json_get_id(item, "branch", &state->branches[i].branch) ||
+		    !state_json_get_number(item, "serial", &state->branches[i].serial))
 			return false;
 	}
 	return true;
@@ -95,25 +92,25 @@ static bool read_lease(json_object *fields, struct lease *lease)
 	       state_json_get_number(fields, "duration_ns", &claim->duration);
 }
 
-json_object *export_state_fields(const struct export_state *export_state)
+json_object *export_state_fields(const struct export_state *state)
 {
 	json_object *fields = state_json_create();
 	json_object *leases = json_object_new_array();
 
-	state_json_put_id(fields, "boot", &export_state->boot);
-	state_json_put_number(fields, "clean", export_state->is_clean);
-	state_json_put_number(fields, "size", export_state->stamp.size);
-	state_json_put_number(fields, "modified_ns", export_state->stamp.modified);
-	state_json_put_id(fields, "cache", &export_state->cache);
-	state_json_put_number(fields, "epoch", export_state->writers.epoch);
-	state_json_put_number(fields, "damaged_epoch", export_state->writers.damaged_epoch);
-	for (unsigned i = 0; i < export_state->writers.count; i++)
-		if (export_state->writers.leases[i].displaced_by == 0)
+	state_json_put_id(fields, "boot", &state->boot);
+	state_json_put_number(fields, "clean", state->is_clean);
+	state_json_put_number(fields, "size", state->stamp.size);
+	state_json_put_number(fields, "modified_ns", state->stamp.modified);
+	state_json_put_id(fields, "cache", &state->cache);
+	state_json_put_number(fields, "epoch", state->writers.epoch);
+	state_json_put_number(fields, "damaged_epoch", state->writers.damaged_epoch);
+	for (unsigned i = 0; i < state->writers.count; i++)
+		if (state->writers.leases[i].displaced_by == 0)
 			json_object_array_add(leases,
-					      lease_fields(&export_state->writers.leases[i].claim));
+					      lease_fields(&state->writers.leases[i].claim));
 	json_object_object_add(fields, "leases", leases);
-	state_json_put_number(fields, "synced_ns", export_state->synced_time);
-	json_object_object_add(fields, "branches", branch_list(export_state));
+	state_json_put_number(fields, "synced_ns", state->synced_time);
+	json_object_object_add(fields, "branches", branch_list(state));
 	return fields;
 }
 
@@ -132,35 +129,35 @@ static bool read_writers(json_object *fields, struct lease_table *writers)
 	       state_json_get_number(fields, "damaged_epoch", &writers->damaged_epoch);
 }
 
-static bool read_state(json_object *fields, struct export_state *export_state)
+static bool read_state(json_object *fields, struct export_state *state)
 {
 	uint64_t clean;
 
 	if (!state_json_get_number(fields, "clean", &clean))
 		return false;
-	export_state->is_clean = clean == 1;
-	state_json_get_number(fields, "synced_ns", &export_state->synced_time);
-	return state_json_get_id(fields, "boot", &export_state->boot) &&
-	       state_json_get_number(fields, "size", &export_state->stamp.size) &&
-	       state_json_get_number(fields, "modified_ns", &export_state->stamp.modified) &&
-	       state_json_get_id(fields, "cache", &export_state->cache) &&
-	       read_writers(fields, &export_state->writers) && read_branches(fields, export_state);
+	state->is_clean = clean == 1;
+	state_json_get_number(fields, "synced_ns", &state->synced_time);
+	return state_json_get_id(fields, "boot", &state->boot) &&
+	       state_json_get_number(fields, "size", &state->stamp.size) &&
+	       state_json_get_number(fields, "modified_ns", &state->stamp.modified) &&
+	       state_json_get_id(fields, "cache", &state->cache) &&
+	       read_writers(fields, &state->writers) && read_branches(fields, state);
 }
 
-int export_state_load(struct export_state *export_state, const struct state_file *file,
+int export_state_load(struct export_state *state, const struct state_file *file,
 		      const struct id *boot, struct error *error)
 {
 	json_object *fields;
 	int err = state_json_load(file, &fields, error);
 
-	if (err == 0 && fields != NULL && !read_state(fields, export_state))
+	if (err == 0 && fields != NULL && !read_state(fields, state))
 		err = state_json_damaged(file, error);
 	json_object_put(fields);
 	if (err < 0)
 		return err;
-	if (!export_state->is_clean && !id_equal(&export_state->boot, boot))
-		export_state->cache = id_random();
-	export_state->boot = *boot;
-	export_state->is_clean = false;
+	if (!state->is_clean && !id_equal(&state->boot, boot))
+		state->cache = id_random();
+	state->boot = *boot;
+	state->is_clean = false;
 	return 0;
 }

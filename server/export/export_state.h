@@ -3,7 +3,7 @@
 
 #include "common/state/state_json.h"
 #include "server/backend/backend.h"
-#include "server/export/lease.h"
+#include "server/session/lease.h"
 
 enum {
 	EXPORT_STATE_BRANCHES_MAX = 64
@@ -22,14 +22,13 @@ struct export_state {
 };
 
 /* Reads the record, and carries it over to a server that starts now, in `boot`. */
-int export_state_load(struct export_state *export_state, const struct state_file *file,
+int export_state_load(struct export_state *state, const struct state_file *file,
 		      const struct id *boot, struct error *error);
-json_object *export_state_fields(const struct export_state *export_state);
+json_object *export_state_fields(const struct export_state *state);
 
-struct checkpoint export_state_latest(const struct export_state *export_state);
+struct checkpoint export_state_latest(const struct export_state *state);
 /* Makes the next checkpoint, on the branch of this instance. */
-void export_state_advance(struct export_state *export_state, const struct id *instance);
+void export_state_advance(struct export_state *state, const struct id *instance);
 /* Whether this history has passed through that checkpoint, and so is neither behind nor beside it.
  */
-bool export_state_includes(const struct export_state *export_state,
-			   const struct checkpoint *checkpoint);
+bool export_state_includes(const struct export_state *state, const struct checkpoint *checkpoint);

@@ -1,4 +1,5 @@
 #include "server/export/image_note.h"
+#include "common/state/state_json.h"
 
 static int open_note(const struct state_store *state_store, const char *source, unsigned flags,
 		     struct state_file **file, struct error *error)

@@ -4,7 +4,8 @@
  */
 #pragma once
 
-#include "server/export/export.h"
+#include "common/state/state_store.h"
+#include "server/export/export_settings.h"
 
 struct image_note {
 	bool is_wanted; /* `size` could create this source at any start */

@@ -4,258 +4,448 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
+#include "server/session/hello.h"
+#include "server/session/violation.h"
 
 /* A client pings every second. */
 #define SILENCE_LIMIT (4 * SECOND)
 
-static const uint64_t state_deadlines[CONN_HANGING_UP + 1] = {
-	[CONN_NEW] = 5 * SECOND,
-	[CONN_AUTHENTICATING] = 5 * SECOND,
-	[CONN_NEGOTIATING] = 60 * SECOND,
-	[CONN_OPEN] = 30 * SECOND, /* for its I/O queues to join */
-	[CONN_PARTING] = SECOND,
-};
-
-const char *conn_name(const struct conn *conn)
+static struct loop *main_loop_of(const struct conn *conn)
 {
-	return conn->claim.holder;
+	return conn->env->world.main_loop;
 }
 
-void conn_enter(struct conn *conn, enum conn_state state)
+static bool was_admitted(const struct conn *conn)
 {
-	struct loop *main_loop = conn->server->world.main_loop;
+	return conn->resources.export != NULL;
+}
 
-	assert(state > conn->state || state == CONN_NEW);
-	conn->state = state;
-	conn->is_stranger &= state != CONN_NEGOTIATING;
-	conn->since = loop_now(main_loop);
+static void start_state_clock(struct conn *conn)
+{
+	conn->since = loop_now(main_loop_of(conn));
 	timer_stop(&conn->deadline);
-	if (state_deadlines[state] > 0)
-		timer_start(&conn->deadline, main_loop, state_deadlines[state]);
-	if (conn->export != NULL)
-		export_review(conn->export);
+	if (conn_state_rules[conn->state].deadline > 0)
+		timer_start(&conn->deadline, main_loop_of(conn),
+			    conn_state_rules[conn->state].deadline);
+}
+
+static void conn_set_state(struct conn *conn, enum conn_state state)
+{
+	assert(conn_state_rules[conn->state].next_states & BIT(state));
+	conn->state = state;
+	conn->is_authenticated |= state == CONN_NEGOTIATING;
+	start_state_clock(conn);
+	if (was_admitted(conn))
+		conn->events->changed(conn);
 }
 
 /* Closing. */
 
 static void conn_free(struct conn *conn)
 {
-	if (conn->export != NULL)
-		session_leave(conn);
 	mem_quota_return_all(&conn->account);
 	timer_stop(&conn->silence);
 	timer_stop(&conn->deadline);
-	list_remove(&conn->server_node);
-	server_review(conn->server);
+	conn->events->closed(conn);
 	free(conn);
 }
 
-static bool has_io_queues(const struct conn *conn)
+static void resume_teardown(struct conn *conn)
 {
-	for (unsigned i = 0; i < conn->resources.plan.count; i++)
-		if (conn->resources.slots[i].io_queue != NULL)
-			return true;
-	return false;
+	if (conn->state >= CONN_DRAINING)
+		loop_defer(main_loop_of(conn), &conn->teardown);
+}
+
+static int release_work(struct blocking_call *call, struct error *error)
+{
+	conn_resources_release(&container_of(call, struct conn, memory_call)->resources);
+	return 0;
+}
+
+static void release_done(struct blocking_call *call, int result, const struct error *error)
+{
+	resume_teardown(container_of(call, struct conn, memory_call));
 }
 
 static bool is_waiting(const struct conn *conn)
 {
-	return conn->resources.is_job_running || has_io_queues(conn) || conn->destroying.count > 0;
+	return conn->memory_call.is_running || !conn_queues_are_stopped(&conn->queues) ||
+	       conn->destroying.count > 0;
 }
 
+/* The control link goes last, since the protection domain is its own. */
 static void tear_down(struct task *task)
 {
 	struct conn *conn = container_of(task, struct conn, teardown);
 
 	if (conn->state == CONN_DRAINING && !is_waiting(conn)) {
-		conn_enter(conn, CONN_RELEASING);
+		conn_set_state(conn, CONN_RELEASING);
 		self_test_end(conn->self_test, &conn->destroying);
-		if (conn->export != NULL)
-			conn_resources_release(conn);
+		if (was_admitted(conn))
+			blocking_call_start(&conn->memory_call, main_loop_of(conn), release_work,
+					    release_done);
 	}
 	if (conn->state == CONN_RELEASING && !is_waiting(conn)) {
-		conn_enter(conn, CONN_HANGING_UP);
+		conn_set_state(conn, CONN_HANGING_UP);
 		ctrl_msg_close(&conn->msgs, &conn->destroying);
 	}
 	if (conn->state == CONN_HANGING_UP && !is_waiting(conn))
 		conn_free(conn);
 }
 
-void conn_advance(struct conn *conn)
-{
-	if (conn->state >= CONN_DRAINING)
-		loop_defer(conn->server->world.main_loop, &conn->teardown);
-}
-
-static void finish_io_queues(struct conn *conn)
-{
-	for (unsigned i = 0; i < conn->resources.plan.count; i++)
-		if (conn->resources.slots[i].io_queue != NULL)
-			io_queue_finish(conn->resources.slots[i].io_queue);
-}
-
 void conn_close(struct conn *conn)
 {
 	if (conn->state >= CONN_DRAINING)
 		return;
-	conn_enter(conn, CONN_DRAINING);
-	conn_resources_cut_io_queues(conn);
+	conn_set_state(conn, CONN_DRAINING);
+	conn_queues_cut(&conn->queues);
 	link_disconnect(conn->msgs.link);
-	conn_advance(conn);
+	resume_teardown(conn);
 }
 
-void conn_lose(void *context, int code, const struct error *error)
+static void lose(struct conn *conn, bool is_hangup, const struct error *error)
 {
-	struct conn *conn = context;
-
-	if (conn->state < CONN_PARTING && conn->export != NULL)
-		log_limited(LOG_LEVEL_WARNING, "%s: lost %s: %s", conn->export->name,
-			    conn_name(conn), error->text);
-	else if (conn->state < CONN_NEGOTIATING ||
-		 (conn->state == CONN_NEGOTIATING && code != -ECONNRESET))
-		log_limited(LOG_LEVEL_WARNING, "dropped %s: %s", conn_name(conn), error->text);
+	if (conn_is_live(conn))
+		conn->events->lost(conn, is_hangup, error);
 	conn_close(conn);
 }
 
-void conn_part(struct conn *conn)
+void conn_lose(struct conn *conn, const struct error *error)
 {
-	if (conn->state >= CONN_PARTING)
-		return;
-	finish_io_queues(conn);
-	conn_enter(conn, CONN_PARTING);
-}
-
-void conn_dismiss(struct conn *conn, int code, const struct error *error)
-{
-	struct wire_refusal refusal = {
-		.header = wire_header(WIRE_REFUSAL, 0),
-		.reason = to_le32(wire_reason_of(code)),
-	};
-
-	if (conn->state >= CONN_PARTING)
-		return;
-	if (code != -ESHUTDOWN)
-		log_limited(LOG_LEVEL_WARNING, "refused %s: %s", conn_name(conn), error->text);
-	/* A stranger is not told where our keys are. */
-	text_copy(refusal.text, sizeof(refusal.text),
-		  conn->state == CONN_AUTHENTICATING && code == -EACCES
-			  ? "authentication failed; copy the server's key file to this host"
-			  : error->text);
-	ctrl_msg_send(&conn->msgs, &refusal, sizeof(refusal));
-	conn_part(conn);
-	if (code == -ESTALE || code == -EACCES) {
-		ctrl_msg_flush(&conn->msgs); /* so that the reason comes first */
-		conn_resources_cut_io_queues(conn);
-	}
+	lose(conn, false, error);
 }
 
 void conn_finish(struct conn *conn)
 {
-	struct error error;
-
-	if (conn->state == CONN_OPEN) {
-		finish_io_queues(conn);
-		conn_enter(conn, CONN_FINISHING);
-	} else if (conn->state < CONN_OPEN) {
-		conn_dismiss(conn, export_check_serving(conn->export, &conn->claim.session, &error),
-			     &error);
-	}
+	conn_queues_finish(&conn->queues);
+	conn_set_state(conn, CONN_FINISHING);
 }
 
-bool conn_is_quiet(const struct conn *conn)
+void conn_part(struct conn *conn)
 {
-	for (unsigned i = 0; i < conn->resources.plan.count; i++) {
-		const struct io_queue *io_queue = conn->resources.slots[i].io_queue;
-
-		if (io_queue != NULL && !io_queue_is_quiet(io_queue))
-			return false;
-	}
-	return conn->state >= CONN_FINISHING;
+	if (!conn_is_live(conn))
+		return;
+	conn_queues_finish(&conn->queues);
+	conn_set_state(conn, CONN_PARTING);
 }
 
-uint64_t conn_oldest_request(const struct conn *conn)
+static void send_refusal(struct conn *conn, const struct error *error)
 {
-	uint64_t oldest = FOREVER;
+	struct wire_refusal refusal = {
+		.header = wire_header(WIRE_REFUSAL, 0),
+		.reason = to_le32(wire_reason_of(error->verdict)),
+	};
 
-	for (unsigned i = 0; i < conn->resources.plan.count; i++)
-		if (conn->resources.slots[i].io_queue != NULL)
-			oldest = min_u64(
-				oldest, io_queue_oldest_request(conn->resources.slots[i].io_queue));
-	return oldest;
+	text_copy(refusal.text, sizeof(refusal.text), error->text);
+	conn_send(conn, &refusal, sizeof(refusal));
+	conn_part(conn);
+}
+
+/* The flush lets the client read why, before it sees its I/O queues break. */
+static void cut_after_refusal(struct conn *conn)
+{
+	ctrl_msg_flush(&conn->msgs);
+	conn_queues_cut(&conn->queues);
+}
+
+static void log_refusal(const struct conn *conn, const struct error *error)
+{
+	log_limited(LOG_LEVEL_WARNING, "refused %s: %s", conn->name, error->text);
+}
+
+void conn_dismiss(struct conn *conn, const struct error *error)
+{
+	if (!conn_is_live(conn))
+		return;
+	if (error->verdict != VERDICT_STOPPED)
+		log_refusal(conn, error);
+	send_refusal(conn, error);
+	if (error->verdict == VERDICT_DENIED || error->verdict == VERDICT_LOST)
+		cut_after_refusal(conn);
+}
+
+void conn_withdraw_window(struct conn *conn, const struct error *error)
+{
+	if (conn->resources.window_bytes == 0 || conn->state >= CONN_DRAINING)
+		return;
+	if (conn_is_live(conn))
+		send_refusal(conn, error);
+	cut_after_refusal(conn);
 }
 
 static void on_silence(struct timer *timer)
 {
 	struct error error;
-	int code = error_set_reason(&error, REASON_NO_HEARTBEAT,
-				    "no heartbeat for %s; check the client's host and the network",
-				    duration_text(SILENCE_LIMIT).text);
 
-	conn_lose(container_of(timer, struct conn, silence), code, &error);
+	error_set_reason(&error, REASON_NO_HEARTBEAT,
+			 "no heartbeat for %s; check the client's host and the network",
+			 duration_text(SILENCE_LIMIT).text);
+	conn_lose(container_of(timer, struct conn, silence), &error);
 }
 
 static void on_deadline(struct timer *timer)
 {
 	struct conn *conn = container_of(timer, struct conn, deadline);
 	struct error error;
-	int code = error_set(&error, -ETIMEDOUT,
-			     "it did not finish connecting within %s; check the client's log",
-			     duration_text(state_deadlines[conn->state]).text);
 
-	conn_lose(conn, code, &error);
+	error_set(&error, -ETIMEDOUT,
+		  "it did not finish connecting within %s; check the client's log",
+		  duration_text(conn_state_rules[conn->state].deadline).text);
+	conn_lose(conn, &error);
+}
+
+/* I/O queues. */
+
+static struct conn *conn_of_queues(struct conn_queues *queues)
+{
+	return container_of(queues, struct conn, queues);
+}
+
+static void on_queues_joined(struct conn_queues *queues)
+{
+	conn_of_queues(queues)->events->joined(conn_of_queues(queues));
+}
+
+static void on_queues_started(struct conn_queues *queues)
+{
+	struct conn *conn = conn_of_queues(queues);
+	const struct conn_resources *resources = &conn->resources;
+
+	timer_stop(&conn->deadline);
+	log_limited(LOG_LEVEL_INFO, "%s: %s has connected: %s, %s%s%s%s", resources->export->name,
+		    conn->name, resources->params.may_write ? "read-write" : "read-only",
+		    conn_resources_data_path(resources),
+		    resources->params.is_encrypted ? ", encrypted" : "",
+		    resources->notice.text[0] != '\0' ? "; " : "", resources->notice.text);
+}
+
+static void on_queue_failed(struct conn_queues *queues, const struct error *error)
+{
+	conn_dismiss(conn_of_queues(queues), error);
+}
+
+static void on_queue_broken(struct conn_queues *queues, const struct error *error)
+{
+	conn_lose(conn_of_queues(queues), error);
+}
+
+static void on_queue_changed(struct conn_queues *queues)
+{
+	struct conn *conn = conn_of_queues(queues);
+
+	conn->events->changed(conn);
+	resume_teardown(conn);
+}
+
+/* Opening. */
+
+void conn_set_name(struct conn *conn, const char *name)
+{
+	text_copy(conn->name, sizeof(conn->name), name);
+}
+
+void conn_admit(struct conn *conn, const struct conn_admission *admission)
+{
+	static const struct conn_queues_events events = {on_queues_joined, on_queues_started,
+							 on_queue_failed, on_queue_broken,
+							 on_queue_changed};
+
+	conn->events = admission->events;
+	conn->owner = admission->owner;
+	conn->path = admission->path;
+	conn->generation = admission->generation;
+	conn->resources = (struct conn_resources){
+		.export = admission->export,
+		.account = &conn->account,
+		.pd = conn->msgs.link->pd,
+		.params = admission->params,
+	};
+	conn->queues = (struct conn_queues){
+		.env = conn->env,
+		.session = admission->session,
+		.resources = &conn->resources,
+		.msgs = &conn->msgs,
+		.destroying = &conn->destroying,
+		.totals = admission->totals,
+		.events = &events,
+	};
+	conn_set_state(conn, CONN_ADMITTED);
+}
+
+static int register_work(struct blocking_call *call, struct error *error)
+{
+	return conn_resources_register(&container_of(call, struct conn, memory_call)->resources,
+				       error);
+}
+
+static void register_done(struct blocking_call *call, int result, const struct error *error)
+{
+	struct conn *conn = container_of(call, struct conn, memory_call);
+
+	conn_resources_return_unused(&conn->resources);
+	if (conn->state != CONN_REGISTERING)
+		resume_teardown(conn);
+	else if (result < 0)
+		conn_dismiss(conn, error);
+	else
+		conn->events->registered(conn);
+}
+
+void conn_register(struct conn *conn)
+{
+	struct error error;
+
+	if (conn_resources_reserve(&conn->resources, &error) < 0) {
+		conn_dismiss(conn, &error);
+		return;
+	}
+	conn_set_state(conn, CONN_REGISTERING);
+	blocking_call_start(&conn->memory_call, main_loop_of(conn), register_work, register_done);
+}
+
+void conn_open(struct conn *conn, uint64_t epoch)
+{
+	struct opened_message message;
+	size_t size = conn_resources_describe(&conn->resources, &message);
+
+	conn_set_state(conn, CONN_OPEN);
+	message.opened.epoch = to_le64(epoch);
+	conn_queues_invite(&conn->queues, &message.opened);
+	conn_send(conn, &message, size);
 }
 
 /* Messages. */
 
-static int echo(struct conn *conn, const void *message, size_t size, struct error *error)
+void conn_send(struct conn *conn, const void *message, size_t size)
 {
 	ctrl_msg_send(&conn->msgs, message, size);
+}
+
+void conn_send_number(struct conn *conn, enum wire_type type, uint64_t value)
+{
+	ctrl_msg_send_number(&conn->msgs, type, value);
+}
+
+void conn_announce_checkpoint(struct conn *conn)
+{
+	struct wire_checkpoint_message message = {
+		wire_header(WIRE_CHECKPOINT, 0),
+		checkpoint_to_wire(&conn->resources.export->checkpoint)};
+
+	if ((conn->state == CONN_OPEN || conn->state == CONN_FINISHING) &&
+	    (conn->resources.params.features & WIRE_FEATURE_CHECKPOINTS))
+		conn_send(conn, &message, sizeof(message));
+}
+
+static int on_hello(struct conn *conn, const struct wire_hello *hello, struct error *error)
+{
+	const struct keyring *keyring = conn->env->settings.keyring;
+	int err = hello_answer(&conn->msgs, hello, keyring, error);
+
+	if (err == 0)
+		conn_set_state(conn, keyring != NULL ? CONN_AUTHENTICATING : CONN_NEGOTIATING);
+	return err;
+}
+
+static int on_tls(struct conn *conn, const void *message, size_t size, struct error *error)
+{
+	const struct handshake *handshake = conn->msgs.handshake;
+	int err = ctrl_msg_authenticate(&conn->msgs, message, size, error);
+
+	/* The cause names our key file, so it goes only to the log. */
+	if (err < 0 && !handshake_is_done(handshake)) {
+		struct error denial = {
+			"authentication failed; copy the server's key file to this host",
+			VERDICT_DENIED};
+
+		log_refusal(conn, error);
+		send_refusal(conn, &denial);
+	} else if (err == 0 && handshake_is_done(handshake)) {
+		text_copy(conn->identity, sizeof(conn->identity), handshake_identity(handshake));
+		text_append(conn->name, sizeof(conn->name), " as %s", conn->identity);
+		conn_set_state(conn, CONN_NEGOTIATING);
+	}
+	return err;
+}
+
+static void on_self_test_failed(void *conn, int code, const struct error *error)
+{
+	conn_dismiss(conn, error);
+}
+
+static int on_test(struct conn *conn, const struct wire_test *request, struct error *error)
+{
+	if (conn->self_test != NULL)
+		return client_violation(error, "a second self-test");
+	if (self_test_check_request(request, error) < 0)
+		return client_violation(error, "a self-test of an unknown layout or size");
+
+	int err = mem_quota_take_scratch(&conn->account, from_le32(request->bytes), error);
+
+	if (err == 0)
+		conn->self_test = self_test_answer(
+			&(struct self_test_setup){&conn->msgs, on_self_test_failed, conn}, request);
+	return err;
+}
+
+static int on_test_written(struct conn *conn, const void *message, struct error *error)
+{
+	if (conn->self_test == NULL ||
+	    self_test_receive(conn->self_test, WIRE_TEST_WRITTEN, message, error) < 0)
+		return client_violation(error, "a message out of turn");
 	return 0;
 }
 
-static const struct handler {
-	int (*handle)(struct conn *conn, const void *message, size_t size, struct error *error);
-	enum conn_state first_state, last_state;
-} handlers[WIRE_TYPE_COUNT] = {
-	[WIRE_HELLO] = {negotiate_hello, CONN_NEW, CONN_NEW},
-	[WIRE_TLS] = {negotiate_tls, CONN_AUTHENTICATING, CONN_AUTHENTICATING},
-	[WIRE_ECHO] = {echo, CONN_NEGOTIATING, CONN_NEGOTIATING},
-	[WIRE_LIST] = {negotiate_list, CONN_NEGOTIATING, CONN_NEGOTIATING},
-	[WIRE_LOOKUP] = {negotiate_lookup, CONN_NEGOTIATING, CONN_NEGOTIATING},
-	[WIRE_TEST] = {negotiate_test, CONN_NEGOTIATING, CONN_NEGOTIATING},
-	[WIRE_TEST_WRITTEN] = {negotiate_test_written, CONN_NEGOTIATING, CONN_NEGOTIATING},
-	[WIRE_OPEN] = {session_open, CONN_NEGOTIATING, CONN_NEGOTIATING},
-	[WIRE_PING] = {session_ping, CONN_NEGOTIATING, CONN_FINISHING},
-	[WIRE_FENCE] = {session_fence, CONN_OPEN, CONN_FINISHING},
-	[WIRE_CLOSE] = {session_close, CONN_OPEN, CONN_FINISHING},
-};
+static int dispatch(struct conn *conn, enum wire_type type, const void *message, size_t size,
+		    struct error *error)
+{
+	if (!(conn_state_rules[conn->state].messages & BIT(type)))
+		return client_violation(error, "a message out of turn");
+	if (type == WIRE_OPEN && conn->self_test != NULL)
+		return client_violation(error, "an OPEN after a self-test");
+	switch (type) {
+	case WIRE_HELLO:
+		return on_hello(conn, message, error);
+	case WIRE_TLS:
+		return on_tls(conn, message, size, error);
+	case WIRE_ECHO:
+		conn_send(conn, message, size);
+		return 0;
+	case WIRE_TEST:
+		return on_test(conn, message, error);
+	case WIRE_TEST_WRITTEN:
+		return on_test_written(conn, message, error);
+	default:
+		return conn->events->received(conn, type, message, size, error);
+	}
+}
 
 static int on_received(struct ctrl_msgs *msgs, enum wire_type type, const void *message,
 		       size_t size, struct error *error)
 {
 	struct conn *conn = container_of(msgs, struct conn, msgs);
-	const struct handler *handler = &handlers[type];
-	int err;
 
-	if (conn->state >= CONN_PARTING)
+	if (!conn_is_live(conn))
 		return 0;
-	timer_start(&conn->silence, msgs->main_loop, SILENCE_LIMIT);
-	if (handler->handle == NULL || conn->state < handler->first_state ||
-	    conn->state > handler->last_state)
-		err = wire_violation(error, "a message out of turn");
-	else
-		err = handler->handle(conn, message, size, error);
-	if (err < 0)
-		conn_dismiss(conn, err, error);
+	timer_start(&conn->silence, main_loop_of(conn), SILENCE_LIMIT);
+	if (dispatch(conn, type, message, size, error) < 0)
+		conn_dismiss(conn, error);
 	return 0;
 }
 
-static void on_control_failed(struct ctrl_msgs *msgs, int code, const struct error *error)
+/* The control link. */
+
+static void on_link_failed(void *conn, int code, const struct error *error)
 {
-	conn_lose(container_of(msgs, struct conn, msgs), code, error);
+	lose(conn, code == -ECONNRESET, error);
 }
 
-static void on_accepted(void *context)
+static void on_msgs_failed(struct ctrl_msgs *msgs, int code, const struct error *error)
+{
+	on_link_failed(container_of(msgs, struct conn, msgs), code, error);
+}
+
+static void on_link_accepted(void *context)
 {
 	struct conn *conn = context;
 
@@ -264,46 +454,77 @@ static void on_accepted(void *context)
 	ctrl_msg_flush(&conn->msgs); /* it may have been dismissed meanwhile */
 }
 
-static void accept_control_link(struct conn *conn)
+void conn_accept(struct conn *conn)
 {
-	static const struct link_owner owner = {on_accepted, conn_lose};
+	static const struct link_owner owner = {on_link_accepted, on_link_failed};
 	struct link_setup setup = {
 		.queue_params = wire_control_params, .owner = &owner, .context = conn};
 	struct error error;
 	int err = link_accept(conn->msgs.link, &setup, &error);
 
 	if (err == 0)
-		on_accepted(conn);
+		on_link_accepted(conn);
 	else if (err != -EINPROGRESS)
-		conn_lose(conn, err, &error);
+		on_link_failed(conn, err, &error);
 }
 
-int conn_create(struct server *server, const struct transport *transport, struct link *link,
+int conn_create(struct server_env *env, struct link *link, bool pins_memory,
+		const struct conn_events *events, void *owner, struct conn **created,
 		struct error *error)
 {
-	static const struct ctrl_msg_events events = {on_received, on_control_failed};
-	struct mem_account account = {&server->mem_quota, transport->pins_memory, {0}};
+	static const struct ctrl_msg_events msg_events = {on_received, on_msgs_failed};
+	struct mem_account account = {&env->mem_quota, pins_memory, {0}};
 	int err = mem_quota_take_control_link(&account, error);
 
 	if (err < 0)
 		return err;
 
 	struct conn *conn = allocate(sizeof(*conn));
-	struct address address = address_of_socket(link->info.kind, &link->info.peer);
 
-	conn->server = server;
+	conn->env = env;
+	conn->events = events;
+	conn->owner = owner;
 	conn->account = account;
+	conn->info = link->info;
 	conn->silence.expired = on_silence;
 	conn->deadline.expired = on_deadline;
 	conn->teardown.run = tear_down;
 	conn->destroying.task = &conn->teardown;
-	conn->is_stranger = true;
-	conn->info = link->info;
-	text_copy(conn->claim.holder, sizeof(conn->claim.holder), address.host);
-	ctrl_msg_init(&conn->msgs, server->world.main_loop, &events);
+	text_copy(conn->name, sizeof(conn->name),
+		  address_of_socket(link->info.kind, &link->info.peer).host);
+	ctrl_msg_init(&conn->msgs, env->world.main_loop, &msg_events);
 	conn->msgs.link = link;
-	list_append(&server->conns, &conn->server_node);
-	conn_enter(conn, CONN_NEW);
-	accept_control_link(conn);
+	start_state_clock(conn);
+	*created = conn;
 	return 0;
+}
+
+/* Questions. */
+
+bool conn_is_idle(const struct conn *conn)
+{
+	return conn->state >= CONN_FINISHING && conn_queues_are_idle(&conn->queues);
+}
+
+bool conn_was_used(const struct conn *conn)
+{
+	return conn->queues.joined_count > 0;
+}
+
+uint64_t conn_oldest_request(const struct conn *conn)
+{
+	return conn_queues_oldest_request(&conn->queues);
+}
+
+void conn_add_stats(const struct conn *conn, struct io_stats *sum, io_stats_adder *add)
+{
+	conn_queues_add_stats(&conn->queues, sum, add);
+}
+
+struct conn_summary conn_summarize(const struct conn *conn)
+{
+	const struct conn_params *params = &conn->resources.params;
+
+	return (struct conn_summary){conn_resources_data_path(&conn->resources),
+				     params->is_encrypted, params->plan.count};
 }

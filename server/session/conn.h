@@ -1,155 +1,132 @@
 /*
- * A conn is one path of one client: a control link, and once it has opened an export, the memory
- * and the I/O queues that it was granted. All of it shares one domain, and fails as a whole. A
- * session is the conns that carry the same session id. Everything here runs on the main loop.
+ * A connection: a control link and, once it has opened an export, its memory and its I/O queues.
+ * They share one protection domain, and fail together. It runs on the main loop.
+ *
+ * Until its OPEN is accepted it is a pending connection, and negotiate.c owns it. Then a session
+ * does.
  */
 #pragma once
 
 #include "common/wire/self_test.h"
-#include "server/server.h"
-#include "server/session/io_queue.h"
+#include "server/session/client_names.h"
+#include "server/session/conn_queues.h"
+#include "server/session/conn_state.h"
 
-enum conn_state {            /* what it waits for; a conn only ever moves down this list */
-	CONN_NEW,            /* HELLO */
-	CONN_AUTHENTICATING, /* the TLS handshake */
-	CONN_NEGOTIATING,    /* LIST, LOOKUP or OPEN */
-	CONN_ADMITTED,       /* the conns that it replaces to go, and its lease to be durable */
-	CONN_REGISTERING,    /* its memory */
-	CONN_OPEN,           /* nothing: I/O queues join and serve */
-	CONN_FINISHING,      /* its I/O queues to answer what they have, and the export's sync */
-	CONN_PARTING,        /* the client to read our last word and hang up */
-	CONN_DRAINING,       /* its I/O queues' disk I/O, and their links to be destroyed */
-	CONN_RELEASING,      /* its memory to be deregistered */
-	CONN_HANGING_UP,     /* its control link to be destroyed */
+struct conn;
+
+struct conn_events {
+	/* A message that is not the connection's own business. An error dismisses it. */
+	int (*received)(struct conn *conn, enum wire_type type, const void *message, size_t size,
+			struct error *error);
+	/* It closes because of a failure. For the log; `is_hangup` if the client just left. */
+	void (*lost)(struct conn *conn, bool is_hangup, const struct error *error);
+	/* Last. All its disk I/O has ended, and it is freed on return. */
+	void (*closed)(struct conn *conn);
+
+	/* The rest are only for an owner that has admitted it. */
+
+	/* Its state has changed, or that of an I/O queue. */
+	void (*changed)(struct conn *conn);
+	/* Its memory is ready. The owner calls conn_open() or conn_close(). */
+	void (*registered)(struct conn *conn);
+	/* From now on the client may write. */
+	void (*joined)(struct conn *conn);
 };
 
-struct io_queue_slot {
-	struct conn *conn;
-	struct id token; /* none once used */
-	uint8_t *staging;
-	struct link_mr *staging_mr;
-	struct link *link;
-	struct io_queue *io_queue;
-};
-
-/* What an open conn has been given. */
-struct conn_resources {
-	uint64_t features;
-	struct io_queue_plan plan;
-	unsigned depth;
-	bool is_encrypted;
-	struct io_queue_slot slots[WIRE_QUEUES_MAX];
-	unsigned joined_count, started_count; /* of I/O queues */
-	uint64_t window_bytes;                /* 0 if staged */
-	bool may_write_window;
-	struct link_mr *window_mr;
-	struct error notice; /* why it is less than usual */
-
-	struct job job;
-	bool is_job_running;
-	int job_result;
-	struct error job_error;
-};
-
-enum {
-	CONN_FENCES_MAX = 32
-};
-
-struct conn {
-	struct server *server;
-	struct list server_node;
-	enum conn_state state;
-	uint64_t since;
-	struct ctrl_msgs msgs;
-	struct link_info info; /* of its control link */
-	struct mem_account account;
-	struct timer silence;  /* restarted by each message */
-	struct timer deadline; /* for the present state */
-	struct task teardown;
-	struct wait_group destroying;
-	bool is_stranger; /* it has not authenticated */
-	struct self_test *self_test;
-	char identity[IDENTITY_BYTES];
-	/* The export of the last LOOKUP, by name and instance, since it may be gone by OPEN. */
-	char chosen_name[EXPORT_NAME_BYTES];
-	struct id chosen_instance;
-
-	/* From PEER_ADMITTED on. */
-	struct export *export;
-	struct list export_node;
-	struct lease_claim claim; /* a reader's has only the session and the holder */
-	bool is_writer;
-	bool needs_all_io_queues;
+/* What a session gives to a connection that it admits. */
+struct conn_admission {
+	const struct conn_events *events;
+	void *owner;
+	struct id session;
+	const struct export_view *export;
+	struct io_stats *totals;
+	struct conn_params params;
 	unsigned path;
 	uint64_t generation;
-	uint64_t state_version; /* to be durable before it may write */
-	uint64_t fences[CONN_FENCES_MAX];
-	unsigned fence_count;
-	struct conn_resources resources;
 };
 
-/* conn.c: a conn's life. */
+/* Its owner may read the fields above the gap. Only conn.c changes any. */
+struct conn {
+	struct list node; /* for the owner's list */
+	void *owner;
+	enum conn_state state;
+	uint64_t since;
+	struct link_info info; /* of the control link */
+	bool is_authenticated; /* with --no-auth, true after HELLO */
+	char identity[IDENTITY_BYTES];
+	char name[CLIENT_DESCRIPTION_BYTES]; /* for the log: all that we know of who it is */
+	unsigned path;
+	uint64_t generation;
 
-/* Takes the link, unless it fails. */
-int conn_create(struct server *server, const struct transport *transport, struct link *link,
+	struct server_env *env;
+	const struct conn_events *events;
+	struct ctrl_msgs msgs;
+	struct mem_account account;
+	struct self_test *self_test;
+	struct conn_resources resources;
+	struct conn_queues queues;
+	struct blocking_call memory_call; /* registers or releases the resources */
+	struct timer silence;             /* restarted by each message */
+	struct timer deadline;            /* for the present state */
+	struct task teardown;
+	struct wait_group destroying;
+};
+
+/* What `status` shows of an admitted connection. */
+struct conn_summary {
+	const char *data_path;
+	bool is_encrypted;
+	unsigned io_queue_count;
+};
+
+/* Whether it still takes messages, and so counts as one of its client's paths. */
+static inline bool conn_is_live(const struct conn *conn)
+{
+	return conn->state < CONN_PARTING;
+}
+
+/* Takes the link, unless it fails. Follow it with conn_accept(). */
+int conn_create(struct server_env *env, struct link *link, bool pins_memory,
+		const struct conn_events *events, void *owner, struct conn **created,
 		struct error *error);
-void conn_enter(struct conn *conn, enum conn_state state);
+void conn_accept(struct conn *conn);
+
+void conn_send(struct conn *conn, const void *message, size_t size);
+void conn_send_number(struct conn *conn, enum wire_type type, uint64_t value);
+/* Sends the export's durable checkpoint, if it is open and its client knows of such things. */
+void conn_announce_checkpoint(struct conn *conn);
+
+/* Opening, step by step. */
+
+/* For the log, once its OPEN has said who the client is. */
+void conn_set_name(struct conn *conn, const char *name);
+void conn_admit(struct conn *conn, const struct conn_admission *admission);
+void conn_register(struct conn *conn);
+/* Answers the OPEN. `epoch` is 0 for a reader. */
+void conn_open(struct conn *conn, uint64_t epoch);
+
+/* Closing, from the gentlest way to the hardest. */
+
+/* For an open one: takes no more requests, and answers those that it has. */
 void conn_finish(struct conn *conn);
-/* Whether it has no request in flight, and will start none. */
-bool conn_is_quiet(const struct conn *conn);
-/* Serves no more, and closes once the client has hung up, or a moment has passed. */
+/* As conn_finish(), and closes when the client hangs up, or after a second. */
 void conn_part(struct conn *conn);
 /*
- * Tells the client why, then parts. The code picks the wire reason. A client that has lost its
- * right to the export loses its I/O queues at once.
+ * Sends a refusal with the error's verdict and text, and parts. If the verdict is that the client
+ * is denied or its session lost, its I/O queues stop at once.
  */
-void conn_dismiss(struct conn *conn, int code, const struct error *error);
-/* Closes without a word. Its queue pairs stop at once. The conn stays until its last write has
- * landed, and is freed later. */
+void conn_dismiss(struct conn *conn, const struct error *error);
+/* If it has a window, dismisses it and stops its I/O queues at once. */
+void conn_withdraw_window(struct conn *conn, const struct error *error);
+/* Stops all its queue pairs at once, with no message. `closed` follows its last disk I/O. */
 void conn_close(struct conn *conn);
-/* Logs the cause, and closes. */
-void conn_lose(void *context, int code, const struct error *error);
-/* For when something that a closing conn waits for has ended. */
-void conn_advance(struct conn *conn);
+/* Reports `lost`, and closes. */
+void conn_lose(struct conn *conn, const struct error *error);
+
+/* Whether it has no request in flight, and will start none. */
+bool conn_is_idle(const struct conn *conn);
+/* Whether any I/O queue has ever joined it. */
+bool conn_was_used(const struct conn *conn);
 uint64_t conn_oldest_request(const struct conn *conn);
-/* The client's name, or its address until it has given one. */
-const char *conn_name(const struct conn *conn);
-
-/* visit.c: answers before an export is open. An error dismisses the conn. */
-
-int negotiate_hello(struct conn *conn, const void *message, size_t size, struct error *error);
-int negotiate_tls(struct conn *conn, const void *message, size_t size, struct error *error);
-int negotiate_list(struct conn *conn, const void *message, size_t size, struct error *error);
-int negotiate_lookup(struct conn *conn, const void *message, size_t size, struct error *error);
-int negotiate_test(struct conn *conn, const void *message, size_t size, struct error *error);
-int negotiate_test_written(struct conn *conn, const void *message, size_t size,
-			   struct error *error);
-enum access_grade conn_access_grade(const struct conn *conn, const struct export *export);
-
-/* session.c: leases and fences. */
-
-int session_open(struct conn *conn, const void *message, size_t size, struct error *error);
-int session_ping(struct conn *conn, const void *message, size_t size, struct error *error);
-int session_fence(struct conn *conn, const void *message, size_t size, struct error *error);
-int session_close(struct conn *conn, const void *message, size_t size, struct error *error);
-/* The first conn that is not parting, of the next session. NULL begins and ends the round. */
-struct conn *session_next(struct export *export, const struct conn *previous);
-/* Moves on a conn that waits for others to go. */
-void session_review(struct conn *conn);
-/* Just before OPENED: makes its lease final. False if it has lost that meanwhile. */
-bool session_confirm(struct conn *conn);
-/* For a conn whose I/O has all ended. */
-void session_leave(struct conn *conn);
-
-/* grant.c: memory and I/O queues. */
-
-/* Reads the client's wishes from OPEN. */
-int conn_resources_negotiate(struct conn *conn, const struct wire_open *open, struct error *error);
-/* Registers the memory, and answers with OPENED. */
-void conn_resources_issue(struct conn *conn);
-/* Takes the link if the token is one of this conn's. */
-bool conn_resources_join(struct conn *conn, struct link *link, const struct id *token);
-/* Stops the queue pairs of its I/O queues now, however long their disk I/O takes. */
-void conn_resources_cut_io_queues(struct conn *conn);
-/* For a conn with no I/O queues left. Advances it when done. */
-void conn_resources_release(struct conn *conn);
+void conn_add_stats(const struct conn *conn, struct io_stats *sum, io_stats_adder *add);
+struct conn_summary conn_summarize(const struct conn *conn);

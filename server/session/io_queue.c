@@ -7,6 +7,7 @@
 
 enum request_state {      /* who may touch the request's part of the staging area */
 	REQUEST_IDLE,     /* the client */
+	REQUEST_FILTERED, /* a filter, which holds it back */
 	REQUEST_ON_DISK,  /* the backend, until done(), even after the link has gone */
 	REQUEST_ANSWERED, /* the I/O queue, which waits for room to reply */
 };
@@ -20,7 +21,7 @@ struct request {
 	bool is_inline;
 	uint32_t buffer_key;
 	uint64_t buffer_address;
-	uint64_t arrived;
+	uint64_t arrived; /* at the backend */
 	uint64_t disk_time;
 };
 
@@ -34,22 +35,30 @@ enum io_queue_state {
 struct io_queue {
 	struct io_queue_setup setup;
 	enum io_queue_state state;
-	struct disk *disk;
+	struct disk *backend_disk, *top_filter;
+	struct filter_disks filters;
+	struct disk below_filters; /* where they hand a request back to us */
 	struct packer packer;
+	struct list filtered;
 	struct list on_disk; /* oldest first */
 	struct list answered;
 	struct task pump;
 	counter oldest_request;
-	atomic_bool is_quiet;
+	atomic_bool is_idle;
+	struct io_stats stats;
 
 	struct task start, finish, stop;      /* posted to the worker */
-	struct task broken, changed, stopped; /* posted home */
+	struct task broken, changed, stopped; /* posted to the main loop */
 	bool is_told_to_stop;                 /* the main loop's */
-	int failure;
 	struct error error;
 
 	struct request requests[]; /* by tag */
 };
+
+static struct backend *backend_of(const struct io_queue *io_queue)
+{
+	return io_queue->setup.disks->backend;
+}
 
 static void break_io_queue(void *context, int code, const struct error *error)
 {
@@ -58,7 +67,6 @@ static void break_io_queue(void *context, int code, const struct error *error)
 	if (io_queue->state >= IO_QUEUE_BROKEN)
 		return;
 	io_queue->state = IO_QUEUE_BROKEN;
-	io_queue->failure = code;
 	io_queue->error = *error;
 	loop_post(io_queue->setup.main_loop, &io_queue->broken);
 }
@@ -84,7 +92,7 @@ static void answer(struct request *request, enum wire_status status)
 static enum wire_status status_of(struct io_queue *io_queue, int result)
 {
 	enum backend_fatal_error fatal_error =
-		result < 0 ? io_queue->setup.backend->fatal_error : BACKEND_OK;
+		result < 0 ? backend_of(io_queue)->fatal_error : BACKEND_OK;
 
 	if (fatal_error == BACKEND_OK)
 		return wire_status_of(result);
@@ -97,11 +105,13 @@ static void on_disk_done(struct disk_op *op, int result)
 	struct request *request = container_of(op, struct request, op);
 	struct io_queue *io_queue = request->io_queue;
 
-	assert(request->state == REQUEST_ON_DISK);
-	request->disk_time = loop_now(io_queue->setup.worker) - request->arrived;
-	loop_note_load(io_queue->setup.worker, disk_op_load(op));
-	io_stats_count(io_queue->setup.stats, op, result);
-	histogram_add(&io_queue->setup.stats->disk_time, request->disk_time);
+	assert(request->state == REQUEST_ON_DISK || request->state == REQUEST_FILTERED);
+	if (request->state == REQUEST_ON_DISK) {
+		request->disk_time = loop_now(io_queue->setup.worker) - request->arrived;
+		loop_note_load(io_queue->setup.worker, disk_op_load(op));
+		io_stats_count(&io_queue->stats, op, result);
+		histogram_add(&io_queue->stats.disk_time, request->disk_time);
+	}
 	answer(request, status_of(io_queue, result));
 }
 
@@ -176,12 +186,13 @@ static void pump(struct task *task)
 	counter_set(&io_queue->oldest_request, oldest != NULL ? oldest->arrived : FOREVER);
 	if (io_queue->state < IO_QUEUE_BROKEN)
 		send_replies(io_queue);
-	if (oldest != NULL)
+	if (oldest != NULL || !list_is_empty(&io_queue->filtered))
 		return;
-	if (io_queue->state == IO_QUEUE_FINISHING && !atomic_exchange(&io_queue->is_quiet, true))
+	if (io_queue->state == IO_QUEUE_FINISHING && !atomic_exchange(&io_queue->is_idle, true))
 		loop_post(io_queue->setup.main_loop, &io_queue->changed);
 	if (io_queue->state == IO_QUEUE_STOPPING) {
-		io_queue->setup.backend->ops->close_disk(io_queue->disk);
+		filter_disks_close(&io_queue->filters);
+		backend_of(io_queue)->ops->close_disk(io_queue->backend_disk);
 		loop_post(io_queue->setup.main_loop, &io_queue->stopped);
 	}
 }
@@ -204,7 +215,7 @@ static enum wire_status check_command(const struct io_queue *io_queue, const str
 		return op->offset == 0 && op->length == 0 ? WIRE_OK : WIRE_INVALID;
 	if (op->length == 0)
 		return WIRE_INVALID;
-	if (!range_fits(op->offset, op->length, io_queue->setup.backend->size))
+	if (!range_fits(op->offset, op->length, backend_of(io_queue)->size))
 		return op->command == DISK_WRITE || op->command == DISK_ZERO ? WIRE_NO_SPACE
 									     : WIRE_INVALID;
 	return WIRE_OK;
@@ -245,8 +256,36 @@ static void decode_request(struct request *request, const struct wire_request *r
 	request->buffer_address = from_le64(record->buffer_address);
 	if (!(request->io_queue->setup.features & WIRE_FEATURE_ADDRESSES))
 		request->buffer_address &= UINT32_MAX;
-	request->arrived = loop_now(request->io_queue->setup.worker);
 	request->disk_time = 0;
+}
+
+static void submit_to_backend(struct io_queue *io_queue, struct request *request)
+{
+	request->state = REQUEST_ON_DISK;
+	request->arrived = loop_now(io_queue->setup.worker);
+	list_append(&io_queue->on_disk, &request->node);
+	disk_submit(io_queue->backend_disk, &request->op);
+}
+
+/* The time that a request has spent in the filters does not count as the disk's. */
+static void on_filters_passed(struct disk *disk, struct disk_op *op)
+{
+	struct request *request = container_of(op, struct request, op);
+
+	list_remove(&request->node);
+	submit_to_backend(request->io_queue, request);
+	schedule_pump(request->io_queue);
+}
+
+static void submit(struct io_queue *io_queue, struct request *request)
+{
+	if (!atomic_load_explicit(&io_queue->setup.disks->is_filtering, memory_order_relaxed)) {
+		submit_to_backend(io_queue, request);
+		return;
+	}
+	request->state = REQUEST_FILTERED;
+	list_append(&io_queue->filtered, &request->node);
+	disk_submit(io_queue->top_filter, &request->op);
 }
 
 static void start_request(struct request *request, const struct wire_request *record,
@@ -266,9 +305,7 @@ static void start_request(struct request *request, const struct wire_request *re
 	}
 	if (payload != NULL)
 		memcpy(request->op.data, payload, request->op.length);
-	request->state = REQUEST_ON_DISK;
-	list_append(&io_queue->on_disk, &request->node);
-	disk_submit(io_queue->disk, &request->op);
+	submit(io_queue, request);
 }
 
 static int take_request(struct io_queue *io_queue, struct unpacker *message, struct error *error)
@@ -307,7 +344,7 @@ static void on_received(void *context, void *bytes, size_t size)
 	schedule_pump(io_queue);
 }
 
-/* Orders from home, carried out on the worker. */
+/* Orders from the main loop, carried out on the worker. */
 
 static void on_start(struct task *task)
 {
@@ -317,9 +354,13 @@ static void on_start(struct task *task)
 		.broken = break_io_queue,
 	};
 	struct io_queue *io_queue = container_of(task, struct io_queue, start);
+	const struct io_queue_setup *setup = &io_queue->setup;
+	struct backend *backend = backend_of(io_queue);
 
-	io_queue->disk = io_queue->setup.backend->ops->open_disk(io_queue->setup.backend,
-								 io_queue->setup.worker);
+	io_queue->backend_disk = backend->ops->open_disk(backend, setup->worker);
+	io_queue->top_filter =
+		filter_disks_open(&io_queue->filters, setup->disks, &io_queue->below_filters,
+				  &(struct filter_user){setup->worker, setup->session});
 	link_start(io_queue->setup.link, io_queue->setup.worker, &user, io_queue);
 }
 
@@ -329,6 +370,7 @@ static void on_finish(struct task *task)
 
 	if (io_queue->state == IO_QUEUE_RUNNING)
 		io_queue->state = IO_QUEUE_FINISHING;
+	filter_disks_drain(&io_queue->filters, FILTER_PASS_ALL);
 	schedule_pump(io_queue);
 }
 
@@ -338,6 +380,7 @@ static void on_stop(struct task *task)
 
 	io_queue->state = IO_QUEUE_STOPPING;
 	link_stop(io_queue->setup.link);
+	filter_disks_drain(&io_queue->filters, FILTER_CANCEL_ALL);
 	schedule_pump(io_queue);
 }
 
@@ -348,8 +391,7 @@ static void report_broken(struct task *task)
 	struct io_queue *io_queue = container_of(task, struct io_queue, broken);
 
 	if (!io_queue->is_told_to_stop)
-		io_queue->setup.events->broken(io_queue->setup.context, io_queue->failure,
-					       &io_queue->error);
+		io_queue->setup.events->broken(io_queue->setup.context, &io_queue->error);
 }
 
 static void report_changed(struct task *task)
@@ -363,7 +405,7 @@ static void report_stopped(struct task *task)
 {
 	struct io_queue *io_queue = container_of(task, struct io_queue, stopped);
 
-	io_queue->setup.events->stopped(io_queue->setup.context, io_queue);
+	io_queue->setup.events->stopped(io_queue->setup.context);
 	free(io_queue);
 }
 
@@ -382,6 +424,8 @@ struct io_queue *io_queue_start(const struct io_queue_setup *setup)
 	io_queue->broken.run = report_broken;
 	io_queue->changed.run = report_changed;
 	io_queue->stopped.run = report_stopped;
+	io_queue->below_filters.submit = on_filters_passed;
+	list_init(&io_queue->filtered);
 	list_init(&io_queue->on_disk);
 	list_init(&io_queue->answered);
 	for (unsigned tag = 0; tag < setup->depth; tag++)
@@ -393,12 +437,13 @@ struct io_queue *io_queue_start(const struct io_queue_setup *setup)
 
 void io_queue_finish(struct io_queue *io_queue)
 {
-	loop_post(io_queue->setup.worker, &io_queue->finish);
+	if (!io_queue->is_told_to_stop)
+		loop_post(io_queue->setup.worker, &io_queue->finish);
 }
 
-bool io_queue_is_quiet(const struct io_queue *io_queue)
+bool io_queue_is_idle(const struct io_queue *io_queue)
 {
-	return atomic_load(&io_queue->is_quiet);
+	return atomic_load(&io_queue->is_idle);
 }
 
 void io_queue_stop(struct io_queue *io_queue)
@@ -411,4 +456,9 @@ void io_queue_stop(struct io_queue *io_queue)
 uint64_t io_queue_oldest_request(const struct io_queue *io_queue)
 {
 	return counter_get(&io_queue->oldest_request);
+}
+
+const struct io_stats *io_queue_stats(const struct io_queue *io_queue)
+{
+	return &io_queue->stats;
 }

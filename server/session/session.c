@@ -1,369 +1,487 @@
-/*
- * Admits conns to an export, and keeps old writes from landing on new ones: a conn is answered only
- * once those that it replaces, or asks to have fenced, have finished all their disk I/O and gone.
- */
+#include "server/session/session.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/log.h"
-#include "server/session/conn.h"
+#include "server/session/violation.h"
 
-static bool same_session(const struct conn *a, const struct conn *b)
+/* How long after a client has announced its restart the loss of a connection is no surprise. */
+#define RESTART_GRACE (10 * SECOND)
+
+enum {
+	CONN_FENCES_MAX = 32,
+	/* Only an open connection may ask, and a path has one at a time. */
+	SESSION_FENCES_MAX = WIRE_PATHS_MAX * CONN_FENCES_MAX,
+};
+
+/* A client's request to be told when the connection of that generation can write no more. */
+struct fence {
+	struct conn *asker;
+	uint64_t generation;
+};
+
+struct session {
+	struct session_info info;
+	struct session_host *host;
+	struct list node;
+	uint64_t state_version; /* see struct session_request */
+	uint64_t restart_expected_until;
+	bool may_have_written; /* since it last had no connection */
+	struct fence fences[SESSION_FENCES_MAX];
+	unsigned fence_count;
+	struct io_stats stats; /* of its I/O queues that have stopped */
+};
+
+static const unsigned next_states[SESSION_STATE_COUNT] = {
+	[SESSION_NEW] = BIT(SESSION_CONNECTED) | BIT(SESSION_AWAY) | BIT(SESSION_ENDED),
+	[SESSION_CONNECTED] = BIT(SESSION_DRAINING),
+	[SESSION_DRAINING] = BIT(SESSION_CONNECTED) | BIT(SESSION_AWAY) | BIT(SESSION_ENDED),
+	[SESSION_AWAY] = BIT(SESSION_CONNECTED) | BIT(SESSION_ENDED),
+};
+
+static uint64_t now(const struct session *session)
 {
-	return id_equal(&a->claim.session, &b->claim.session);
+	return loop_now(session->host->env->world.main_loop);
 }
 
-static struct lease *lease_of(const struct conn *conn)
+static enum session_state find_state(const struct session *session)
 {
-	return conn->is_writer ? lease_find(&conn->export->export_state.writers, &conn->claim)
-			       : NULL;
+	session_for_each_conn(conn, session)
+		if (conn_is_live(conn))
+			return SESSION_CONNECTED;
+	if (!list_is_empty(&session->info.conns))
+		return SESSION_DRAINING;
+	return session_lease(session) != NULL ? SESSION_AWAY : SESSION_ENDED;
 }
 
-static bool replaces(const struct conn *conn, const struct conn *other)
+/* The state follows from the connections and the lease. Nothing else changes it. */
+static void session_update_state(struct session *session)
 {
-	if (same_session(conn, other))
-		return other->path == conn->path && other->generation < conn->generation;
-	if (!conn->is_writer || !other->is_writer)
-		return false;
+	struct session_info *info = &session->info;
+	enum session_state state = find_state(session);
 
-	const struct lease *lease = lease_of(other);
-
-	return lease == NULL || lease->displaced_by == conn->claim.epoch;
+	if (state == info->state)
+		return;
+	assert(next_states[info->state] & BIT(state));
+	session->host->env->connected_count -= info->state == SESSION_CONNECTED;
+	session->host->env->connected_count += state == SESSION_CONNECTED;
+	info->state = state;
+	info->since = now(session);
 }
 
-/* True once none is left. */
-static bool close_replaced_conns(struct conn *conn)
-{
-	bool are_gone = true;
+/* The lease. */
 
-	list_for_each(other, &conn->export->conns, struct conn, export_node) {
-		if (!replaces(conn, other))
-			continue;
-		if (other->state < CONN_PARTING && !same_session(conn, other))
-			log_info("%s: %s takes over from %s", conn->export->name, conn_name(conn),
-				 conn_name(other));
-		conn_close(other);
-		are_gone = false;
-	}
-	return are_gone;
+struct lease *session_lease(const struct session *session)
+{
+	const struct session_info *info = &session->info;
+
+	return info->is_writer ? lease_find(session->host->leases, &info->claim) : NULL;
 }
 
-/* True once it is gone. */
-static bool close_generation(struct conn *conn, uint64_t generation)
+static bool has_lost_lease(const struct session *session)
 {
-	list_for_each(other, &conn->export->conns, struct conn, export_node) {
-		if (same_session(conn, other) && other->generation == generation) {
-			conn_close(other);
+	return session->info.is_writer && session_lease(session) == NULL;
+}
+
+static void release_lease(struct session *session)
+{
+	struct lease *lease = session_lease(session);
+
+	if (lease == NULL)
+		return;
+	lease_remove(session->host->leases, lease);
+	session->host->events->save_leases(session->host);
+}
+
+static void set_lease_duration(struct session *session, uint64_t duration)
+{
+	struct lease *lease = session_lease(session);
+
+	if (lease == NULL || lease->claim.duration == duration)
+		return;
+	lease->claim.duration = duration;
+	lease->version = session->host->events->save_leases(session->host);
+}
+
+/* A lease that its holder has heard of starts to run out. One that it has not is taken back. */
+static void on_last_conn_closed(struct session *session)
+{
+	struct lease *lease = session_lease(session);
+
+	if (lease != NULL && lease->is_confirmed)
+		lease->absent_since = now(session);
+	else
+		release_lease(session);
+	if (session->may_have_written)
+		session->host->events->writer_left(session->host);
+	session->may_have_written = false;
+}
+
+/* Fences. */
+
+static int add_fence(struct session *session, struct conn *asker, uint64_t generation,
+		     struct error *error)
+{
+	unsigned count = 0;
+
+	for (unsigned i = 0; i < session->fence_count; i++)
+		count += session->fences[i].asker == asker;
+	if (count == CONN_FENCES_MAX || session->fence_count == SESSION_FENCES_MAX)
+		return client_violation(error, "too many fences at once");
+	session->fences[session->fence_count++] = (struct fence){asker, generation};
+	session->host->events->changed(session->host);
+	return 0;
+}
+
+static void drop_fences_of(struct session *session, const struct conn *asker)
+{
+	for (unsigned i = session->fence_count; i-- > 0;)
+		if (session->fences[i].asker == asker)
+			session->fences[i] = session->fences[--session->fence_count];
+}
+
+/* Returns true once that connection is gone. */
+static bool close_generation(struct session *session, uint64_t generation)
+{
+	session_for_each_conn(conn, session) {
+		if (conn->generation == generation) {
+			conn_close(conn);
 			return false;
 		}
 	}
 	return true;
 }
 
-static void answer_fences(struct conn *conn)
+static void answer_fences(struct session *session)
 {
-	for (unsigned i = conn->fence_count; i-- > 0;) {
-		if (close_generation(conn, conn->fences[i])) {
-			ctrl_msg_send_number(&conn->msgs, WIRE_FENCED, conn->fences[i]);
-			conn->fences[i] = conn->fences[--conn->fence_count];
+	for (unsigned i = session->fence_count; i-- > 0;) {
+		struct fence *fence = &session->fences[i];
+
+		if (conn_is_live(fence->asker) && close_generation(session, fence->generation)) {
+			conn_send_number(fence->asker, WIRE_FENCED, fence->generation);
+			*fence = session->fences[--session->fence_count];
 		}
 	}
 }
 
-void session_review(struct conn *conn)
-{
-	bool has_lost_lease = conn->is_writer && lease_of(conn) == NULL;
+/* Events of its connections. */
 
-	if (conn->state == CONN_ADMITTED && has_lost_lease)
-		conn_close(conn);
-	/* Durable first: a takeover that cannot be saved must not disturb anybody. */
-	if (conn->state == CONN_ADMITTED && conn->export->saved_version >= conn->state_version &&
-	    close_replaced_conns(conn))
-		conn_resources_issue(conn);
-	if (conn->state < CONN_PARTING)
-		answer_fences(conn);
+static void on_ping(struct session *session, struct conn *conn, const struct wire_number *ping)
+{
+	if (wire_has_flag(&ping->header, WIRE_PING_RESTARTING))
+		session->restart_expected_until = now(session) + RESTART_GRACE;
+	set_lease_duration(session, wire_ms_duration(from_le64(ping->value)));
+	conn_send_number(conn, WIRE_PONG, atomic_load(&session->host->export->disks.backend->size));
 }
 
-bool session_confirm(struct conn *conn)
+static void on_close(struct session *session, struct conn *asker)
 {
-	struct lease *lease = lease_of(conn);
+	struct wire_header closed = wire_header(WIRE_CLOSED, 0);
 
-	if (lease != NULL)
-		lease_confirm(&conn->export->export_state.writers, lease);
-	return lease != NULL || !conn->is_writer;
+	release_lease(session);
+	log_limited(LOG_LEVEL_INFO, "%s: %s has left", session->host->export->name, asker->name);
+	conn_send(asker, &closed, sizeof(closed));
+	session_for_each_conn(conn, session)
+		conn_part(conn);
 }
 
-int session_fence(struct conn *conn, const void *message, size_t size, struct error *error)
+static int on_received(struct conn *conn, enum wire_type type, const void *message, size_t size,
+		       struct error *error)
 {
-	const struct wire_number *fence = message;
+	const struct wire_number *number = message;
 
-	if (conn->fence_count == CONN_FENCES_MAX)
-		return wire_violation(error, "too many fences at once");
-	conn->fences[conn->fence_count++] = from_le64(fence->value);
-	export_review(conn->export);
+	if (type == WIRE_FENCE)
+		return add_fence(conn->owner, conn, from_le64(number->value), error);
+	if (type == WIRE_PING)
+		on_ping(conn->owner, conn, number);
+	if (type == WIRE_CLOSE)
+		on_close(conn->owner, conn);
 	return 0;
 }
 
-struct conn *session_next(struct export *export, const struct conn *previous)
+static void on_conn_lost(struct conn *conn, bool is_hangup, const struct error *error)
 {
-	const struct list *node = previous != NULL ? &previous->export_node : &export->conns;
+	const struct session *session = conn->owner;
+	const char *export_name = session->host->export->name;
 
-	for (struct conn *conn;
-	     (conn = list_after(&export->conns, node, struct conn, export_node)) != NULL;
-	     node = &conn->export_node)
-		if (conn->state < CONN_PARTING &&
-		    (previous == NULL || !same_session(conn, previous)))
-			return conn;
-	return NULL;
+	if (now(session) < session->restart_expected_until)
+		log_limited(LOG_LEVEL_INFO, "%s: %s is restarting", export_name, conn->name);
+	else
+		log_limited(LOG_LEVEL_WARNING, "%s: lost %s: %s", export_name, conn->name,
+			    error->text);
 }
 
-/* A session's conns lie together, so that one pass finds every session. */
-static void join_export(struct conn *conn, struct export *export)
+static void on_conn_changed(struct conn *conn)
 {
-	struct list *place = export->conns.prev;
+	struct session *session = conn->owner;
 
-	list_for_each(other, &export->conns, struct conn, export_node)
-		if (same_session(conn, other))
-			place = &other->export_node;
-	conn->export = export;
-	list_insert_after(place, &conn->export_node);
+	session_update_state(session);
+	session->host->events->changed(session->host);
 }
 
-static unsigned count_sessions(struct server *server)
+static void on_conn_closed(struct conn *conn)
 {
-	unsigned count = 0;
+	struct session *session = conn->owner;
 
-	list_for_each(export, &server->exports, struct export, node)
-		for (struct conn *conn = NULL; (conn = session_next(export, conn)) != NULL;)
-			count++;
-	return count;
+	drop_fences_of(session, conn);
+	list_remove(&conn->node);
+	session->may_have_written |= session->info.is_writer && conn_was_used(conn);
+	if (list_is_empty(&session->info.conns))
+		on_last_conn_closed(session);
+	on_conn_changed(conn);
 }
 
-/* A client that comes back, or restarts, takes its own place and needs no other. */
-static int check_client_limit(const struct conn *conn, const struct export *export,
-			      struct error *error)
+/* The lease becomes final just before its holder hears of it. */
+static void on_conn_registered(struct conn *conn)
 {
-	unsigned limit = conn->server->settings.max_clients;
+	struct session *session = conn->owner;
+	struct lease *lease = session_lease(session);
 
-	list_for_each(other, &export->conns, struct conn, export_node)
-		if (same_session(conn, other) ||
-		    (conn->is_writer && other->is_writer &&
-		     id_equal(&conn->claim.token, &other->claim.token)))
-			return 0;
-	if (count_sessions(conn->server) < limit)
-		return 0;
-	return error_set_reason(error, REASON_TOO_MANY_CLIENTS,
-				"the server is at its limit of %u clients; stop one, or raise its "
-				"--max-clients",
-				limit);
+	if (has_lost_lease(session)) {
+		conn_close(conn);
+		return;
+	}
+	if (lease != NULL)
+		lease_confirm(session->host->leases, lease);
+	conn_open(conn, session->info.is_writer ? session->info.claim.epoch : 0);
 }
 
-static int check_generation(const struct conn *conn, const struct export *export,
-			    struct error *error)
+static void on_conn_joined(struct conn *conn)
 {
-	if (conn->path >= WIRE_PATHS_MAX || !id_is_set(&conn->claim.session))
-		return wire_violation(error, "an OPEN for no valid session or path");
-	list_for_each(other, &export->conns, struct conn, export_node)
-		if (same_session(conn, other) &&
-		    (other->generation == conn->generation ||
-		     (other->path == conn->path && other->generation > conn->generation)))
+	struct lease *lease = session_lease(conn->owner);
+
+	if (lease != NULL)
+		lease->is_used = true;
+}
+
+/* New connections. */
+
+/*
+ * A session's id is no secret, since `status` shows it, and yet it lets a connection fence and
+ * close the others. For a writer that is away the token alone is the proof, since an identity that
+ * comes from an old state file may be cut short.
+ */
+static bool is_from_owner(const struct session_info *info, const struct session_request *request)
+{
+	if (request->is_writer != info->is_writer)
+		return false;
+	if (info->is_writer && !id_equal(&request->claim.token, &info->claim.token))
+		return false;
+	return info->state == SESSION_AWAY ||
+	       strcmp(request->claim.names.identity, info->claim.names.identity) == 0;
+}
+
+int session_check_request(const struct session *session, const struct session_request *request,
+			  struct error *error)
+{
+	if (!is_from_owner(&session->info, request))
+		return error_set_reason(error, REASON_NOT_ALLOWED,
+					"that session belongs to another client; start a new one");
+	session_for_each_conn(conn, session)
+		if (conn->generation == request->generation ||
+		    (conn->path == request->path && conn->generation > request->generation))
 			return error_set_reason(
 				error, REASON_REPLACED,
 				"a later connection has replaced this one; use that");
 	return 0;
 }
 
-/* A session's id lets a conn fence and close the others, and is no secret: `status` shows it. */
-static int check_session_owner(const struct conn *conn, const struct export *export,
-			       struct error *error)
+void session_add_conn(struct session *session, const struct session_request *request)
 {
-	list_for_each(other, &export->conns, struct conn, export_node)
-		if (same_session(conn, other) && (strcmp(other->identity, conn->identity) != 0 ||
-						  other->is_writer != conn->is_writer))
-			return error_set_reason(
-				error, REASON_NOT_ALLOWED,
-				"that session belongs to another client; start a new one");
-	return 0;
-}
-
-static int check_access(const struct conn *conn, const struct export *export, struct error *error)
-{
-	if (conn_access_grade(conn, export) >= (conn->is_writer ? ACCESS_WRITE : ACCESS_READ))
-		return 0;
-	return error_set_reason(
-		error, REASON_NOT_ALLOWED,
-		"this client may not %s '%s'; check the server's --read-only and --allow",
-		conn->is_writer ? "write to" : "open", export->name);
-}
-
-/* An export that is read-only or in memory keeps no history to hold the client's against. */
-static int check_checkpoint(const struct conn *conn, struct export *export,
-			    const struct wire_open *open, size_t size, struct error *error)
-{
-	struct wire_checkpoint shown;
-
-	if (!(conn->resources.features & WIRE_FEATURE_CHECKPOINTS))
-		return 0;
-	if (size < sizeof(*open) + sizeof(shown))
-		return wire_violation(error, "an OPEN that lacks its checkpoint");
-	memcpy(&shown, open + 1, sizeof(shown));
-
-	struct checkpoint seen = checkpoint_from_wire(&shown);
-
-	if (export->file == NULL || export_state_includes(&export->export_state, &seen))
-		return 0;
-	/* The lease may know a more exact cause. */
-	if (conn->is_writer &&
-	    lease_check_resume(&export->export_state.writers, &conn->claim, error) < 0)
-		return -ESTALE;
-	return error_set_reason(
-		error, REASON_STALE_HISTORY,
-		"the server's history of this export lacks what this client has seen, as "
-		"with a stale copy, a snapshot, or state that was restored or lost; check "
-		"which image the server has, then unmount and attach afresh");
-}
-
-static int take_lease(struct conn *conn, struct export *export, bool is_takeover,
-		      struct error *error)
-{
-	struct lease_table *writers = &export->export_state.writers;
-	struct lease_terms terms = {export->writers, is_takeover, loop_now(conn->msgs.main_loop)};
-	const struct lease *held = lease_find(writers, &conn->claim);
-	bool is_on_record = held != NULL && held->claim.duration == conn->claim.duration;
-	int err = lease_grant(writers, &conn->claim, &terms, error);
-
-	if (err < 0)
-		return err;
-
-	struct lease *lease = lease_find(writers, &conn->claim);
-
-	/* A copy of the state that lacks this instance's branch then shows as one. */
-	if (export->branch_version == 0)
-		export_add_checkpoint(export);
-	else if (!is_on_record)
-		export_save_state(export);
-	if (!is_on_record)
-		lease->version = export->version;
-	conn->state_version = max_u64(lease->version, export->branch_version);
-	return 0;
-}
-
-static void read_open(struct conn *conn, const struct wire_open *open)
-{
-	struct lease_claim claim = {
-		.token = open->lease_token,
-		.run = from_le64(open->run),
-		.session = open->session,
-		.epoch = from_le64(open->epoch),
-		.duration = wire_ms_duration(from_le64(open->lease_ms)),
+	static const struct conn_events events = {
+		.received = on_received,
+		.lost = on_conn_lost,
+		.closed = on_conn_closed,
+		.changed = on_conn_changed,
+		.registered = on_conn_registered,
+		.joined = on_conn_joined,
 	};
-	char holder[WIRE_HOLDER_BYTES];
+	struct session_info *info = &session->info;
 
-	text_escape(holder, sizeof(holder), open->holder);
-	text_format(claim.holder, sizeof(claim.holder), "%s at %s", holder, conn_name(conn));
-	client_names_take_host(&claim.names, holder);
-	text_copy(claim.names.address, sizeof(claim.names.address),
-		  address_of_socket(conn->info.kind, &conn->info.peer).host);
-	text_copy(claim.names.identity, sizeof(claim.names.identity), conn->identity);
-	conn->claim = claim;
-	conn->is_writer = wire_has_flag(&open->header, WIRE_OPEN_WRITE);
-	conn->path = from_le32(open->path);
-	conn->generation = from_le64(open->generation);
+	/* Connections that were admitted under a lost lease must not open under its successor. */
+	if (request->is_writer && request->claim.epoch != info->claim.epoch)
+		session_for_each_conn(conn, session)
+			conn_close(conn);
+	info->is_writer = request->is_writer;
+	info->claim = request->claim;
+	session->state_version = max_u64(session->state_version, request->state_version);
+	list_append(&info->conns, &request->conn->node);
+
+	const struct conn_admission admission = {
+		.events = &events,
+		.owner = session,
+		.session = info->claim.session,
+		.export = session->host->export,
+		.totals = &session->stats,
+		.params = request->params,
+		.path = request->path,
+		.generation = request->generation,
+	};
+
+	conn_admit(request->conn, &admission);
 }
 
-int session_open(struct conn *conn, const void *message, size_t size, struct error *error)
+bool session_is_ready_to_open(const struct session *session, uint64_t saved_version)
 {
-	const struct wire_open *open = message;
-	struct export *export = server_find_export(conn->server, conn->chosen_name);
-
-	if (conn->self_test != NULL)
-		return wire_violation(error, "an OPEN after a self-test");
-	if (export == NULL || !id_equal(&export->instance, &conn->chosen_instance))
-		return error_set_reason(error, REASON_EXPORT_CLOSING,
-					"the export has just been closed; look it up again");
-	read_open(conn, open);
-
-	int err = export_check_serving(export, &conn->claim.session, error);
-
-	if (err == 0)
-		err = check_access(conn, export, error);
-	if (err == 0)
-		err = check_session_owner(conn, export, error);
-	if (err == 0)
-		err = check_generation(conn, export, error);
-	if (err == 0)
-		err = check_client_limit(conn, export, error);
-	if (err == 0)
-		err = conn_resources_negotiate(conn, open, error);
-	if (err == 0)
-		err = check_checkpoint(conn, export, open, size, error);
-	if (err == 0 && conn->is_writer)
-		err = take_lease(conn, export, wire_has_flag(&open->header, WIRE_OPEN_TAKEOVER),
-				 error);
-	if (err < 0)
-		return err;
-	join_export(conn, export);
-	conn_enter(conn, CONN_ADMITTED);
-	return 0;
-}
-
-int session_ping(struct conn *conn, const void *message, size_t size, struct error *error)
-{
-	const struct wire_number *ping = message;
-	uint64_t duration = wire_ms_duration(from_le64(ping->value));
-	struct export *export = conn->export;
-	struct lease *lease = export != NULL ? lease_of(conn) : NULL;
-
-	if (lease != NULL && lease->claim.duration != duration) {
-		lease->claim.duration = duration;
-		export_save_state(export);
-		lease->version = export->version;
-	}
-	ctrl_msg_send_number(&conn->msgs, WIRE_PONG,
-			     export != NULL ? atomic_load(&export->backend->size) : 0);
-	return 0;
-}
-
-int session_close(struct conn *conn, const void *message, size_t size, struct error *error)
-{
-	struct wire_header closed = wire_header(WIRE_CLOSED, 0);
-	struct export *export = conn->export;
-	struct lease *lease = lease_of(conn);
-
-	if (lease != NULL) {
-		lease_remove(&export->export_state.writers, lease);
-		export_save_state(export);
-	}
-	log_limited(LOG_LEVEL_INFO, "%s: %s has left", export->name, conn_name(conn));
-	ctrl_msg_send(&conn->msgs, &closed, sizeof(closed));
-	list_for_each(other, &export->conns, struct conn, export_node)
-		if (same_session(conn, other))
-			conn_part(other);
-	return 0;
-}
-
-static bool has_other_path(const struct conn *conn)
-{
-	list_for_each(other, &conn->export->conns, struct conn, export_node)
-		if (other != conn && same_session(conn, other))
+	if (saved_version < session->state_version || has_lost_lease(session))
+		return false;
+	session_for_each_conn(conn, session)
+		if (conn->state == CONN_ADMITTED)
 			return true;
 	return false;
 }
 
-void session_leave(struct conn *conn)
+/* Closes the earlier connections of the same path. Returns true once none is left. */
+static bool close_predecessors(struct session *session, const struct conn *conn)
 {
-	struct export *export = conn->export;
-	struct lease *lease = lease_of(conn);
+	bool are_gone = true;
 
-	if (conn->is_writer && !has_other_path(conn)) {
-		if (lease != NULL && lease->is_confirmed) {
-			lease->absent_since = loop_now(conn->msgs.main_loop);
-		} else if (lease != NULL) {
-			lease_remove(&export->export_state.writers, lease);
-			export_save_state(export);
+	session_for_each_conn(other, session) {
+		if (other->path == conn->path && other->generation < conn->generation) {
+			conn_close(other);
+			are_gone = false;
 		}
-		if (export->state == EXPORT_SERVING && conn->resources.joined_count > 0)
-			export_sync_soon(export);
 	}
-	list_remove(&conn->export_node);
-	export_review(export);
+	return are_gone;
+}
+
+void session_open_conns(struct session *session)
+{
+	session_for_each_conn(conn, session)
+		if (conn->state == CONN_ADMITTED && close_predecessors(session, conn))
+			conn_register(conn);
+}
+
+void session_review(struct session *session)
+{
+	session_for_each_conn(conn, session)
+		if (conn->state == CONN_ADMITTED && has_lost_lease(session))
+			conn_close(conn);
+	answer_fences(session);
+	session_update_state(session);
+}
+
+/* Orders from the export. */
+
+bool session_yield_to(struct session *session, const struct session *writer)
+{
+	const struct lease *lease = session_lease(session);
+
+	if (!session->info.is_writer ||
+	    (lease != NULL && lease->displaced_by != writer->info.claim.epoch))
+		return false;
+	if (session->info.state == SESSION_CONNECTED)
+		log_info("%s: %s takes over from %s", session->host->export->name,
+			 writer->info.claim.holder, session->info.claim.holder);
+	session_for_each_conn(conn, session)
+		conn_close(conn);
+	return !list_is_empty(&session->info.conns);
+}
+
+void session_refuse_unsaved(struct session *session, uint64_t saved_version,
+			    const struct error *error)
+{
+	session_for_each_conn(conn, session)
+		if (conn->state == CONN_ADMITTED && session->state_version > saved_version)
+			conn_dismiss(conn, error);
+}
+
+void session_finish(struct session *session, const struct error *error)
+{
+	session_for_each_conn(conn, session) {
+		if (conn->state == CONN_OPEN)
+			conn_finish(conn);
+		else if (conn->state < CONN_OPEN)
+			conn_dismiss(conn, error);
+	}
+}
+
+void session_dismiss(struct session *session, const struct error *error)
+{
+	session_for_each_conn(conn, session)
+		conn_dismiss(conn, error);
+}
+
+void session_evict(struct session *session, const struct error *error)
+{
+	release_lease(session);
+	session_dismiss(session, error);
+}
+
+void session_withdraw_windows(struct session *session, const struct error *error)
+{
+	session_for_each_conn(conn, session)
+		conn_withdraw_window(conn, error);
+}
+
+void session_announce_checkpoint(struct session *session)
+{
+	session_for_each_conn(conn, session)
+		conn_announce_checkpoint(conn);
+}
+
+/* Questions. */
+
+const struct session_info *session_info(const struct session *session)
+{
+	return &session->info;
+}
+
+bool session_is_idle(const struct session *session)
+{
+	session_for_each_conn(conn, session)
+		if (!conn_is_idle(conn))
+			return false;
+	return true;
+}
+
+uint64_t session_oldest_request(const struct session *session)
+{
+	uint64_t oldest = FOREVER;
+
+	session_for_each_conn(conn, session)
+		oldest = min_u64(oldest, conn_oldest_request(conn));
+	return oldest;
+}
+
+void session_add_stats(const struct session *session, struct io_stats *sum, io_stats_adder *add)
+{
+	add(sum, &session->stats);
+	session_for_each_conn(conn, session)
+		conn_add_stats(conn, sum, add);
+}
+
+/* Its life. */
+
+struct session *session_after(const struct list *list, const struct session *previous)
+{
+	return list_after(list, previous != NULL ? &previous->node : list, struct session, node);
+}
+
+struct session *session_create(struct session_host *host, struct list *list)
+{
+	struct session *session = allocate(sizeof(*session));
+
+	session->host = host;
+	list_init(&session->info.conns);
+	list_append(list, &session->node);
+	return session;
+}
+
+void session_restore(struct session_host *host, struct list *list, struct lease *lease)
+{
+	struct session *session = session_create(host, list);
+
+	session->info.is_writer = true;
+	session->info.claim = lease->claim;
+	lease->absent_since = now(session);
+	session_update_state(session);
+}
+
+void session_destroy(struct session *session)
+{
+	assert(list_is_empty(&session->info.conns));
+	list_remove(&session->node);
+	free(session);
 }

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/session/conn.h"
 #include "server/settings.h"
 #include "tests/fuzz/puppet.h"
 
@@ -42,10 +41,10 @@ static void connect_puppet(unsigned number)
 	struct wire_private_data private_data = {.magic = to_le32(WIRE_MAGIC)};
 	struct puppet *puppet = troupe_add(&troupe);
 
-	list_for_each(conn, &server.conns, struct conn, server_node)
+	list_for_each(queues, &server.env.joinable, struct conn_queues, node)
 		for (unsigned i = 0; i < WIRE_QUEUES_MAX && number % 2 == 1; i++)
-			if (id_is_set(&conn->resources.slots[i].token))
-				private_data.token = conn->resources.slots[i].token;
+			if (id_is_set(&queues->slots[i].token))
+				private_data.token = queues->slots[i].token;
 	if (puppet != NULL)
 		request_link(listener_context, &puppet->link, (const uint8_t *)&private_data);
 }
@@ -63,9 +62,9 @@ static const struct backend *add_export(const char *name, const char *rule)
 	settings.backend.pinnable_bytes = UINT64_MAX;
 	if (access_add_rule(&settings.access, rule, &error) < 0 ||
 	    backend_open(&settings.backend, &backend, &error) < 0 ||
-	    export_open(&server, &settings, backend, &export, &error) < 0)
+	    export_open(&server.env, &settings, backend, &export, &error) < 0)
 		abort();
-	export_start(export);
+	export_start(export, &server.exports);
 	return backend;
 }
 
@@ -105,14 +104,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	while (input.size > 0) {
 		troupe_step(&troupe, &input, connect_puppet);
-		list_for_each(conn, &server.conns, struct conn, server_node)
-			assert(!has_key || conn->state < CONN_NEGOTIATING ||
-			       conn->state >= CONN_PARTING);
+		negotiator_for_each(pending, &server.negotiator)
+			assert(!has_key || !pending->conn->is_authenticated);
+		assert(!has_key || server.env.connected_count == 0);
 	}
 	assert(memcmp(guarded->window.base, zeroes, EXPORT_BYTES) == 0);
 	server_stop(&server, &stopped);
 	troupe_hang_up(&troupe);
 	fuzz_loop_wait(SECOND);
-	assert(has_stopped && server.mem_quota.total.buffer_bytes == 0);
+	assert(has_stopped && server.env.mem_quota.total.buffer_bytes == 0);
 	return 0;
 }

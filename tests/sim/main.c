@@ -127,6 +127,7 @@ static bool print_tallies(void)
 		[TALLY_HISTORIES_FORKED] = "writers that faced an earlier copy of the state",
 		[TALLY_TAKEOVERS_REFUSED] = "takeovers that could not be saved",
 		[TALLY_STARTS_ON_TWO_DISKS] = "starts with targets on two disks",
+		[TALLY_WINDOWS_WITHDRAWN] = "withdrawals of one-sided access",
 	};
 	bool has_all = true;
 
@@ -140,14 +141,14 @@ static bool print_tallies(void)
 static int run_seeds(const struct command *command, int argc, char **argv)
 {
 	static const struct option_spec specs[] = {
-		{"first", "SEED", "default 1", option_number, offsetof(struct settings, first), 0,
-		 UINT_MAX},
-		{"count", "N", "default 1000", option_number, offsetof(struct settings, count), 1,
-		 UINT_MAX},
+		{"first", "SEED", "default 1", option_number,
+		 .offset = offsetof(struct settings, first), 0, UINT_MAX},
+		{"count", "N", "default 1000", option_number,
+		 .offset = offsetof(struct settings, count), 1, UINT_MAX},
 		{"jobs", "N", "default: one for each CPU", option_number,
-		 offsetof(struct settings, jobs), 1, JOBS_MAX},
+		 .offset = offsetof(struct settings, jobs), 1, JOBS_MAX},
 		{"keep-going", NULL, "do not stop at a failure", option_switch,
-		 offsetof(struct settings, keeps_going), 0, 0},
+		 .offset = offsetof(struct settings, keeps_going), 0, 0},
 		{0},
 	};
 	struct settings settings = {1, 1000, (unsigned)min_u64(host_cpu_count(), JOBS_MAX), false};

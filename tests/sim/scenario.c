@@ -56,7 +56,7 @@ static void build(void)
 	server.encrypt = server.has_key && chance_one_in(2) ? TOGGLE_ON : TOGGLE_DEFAULT;
 	model_begin(block_bytes, (uint32_t)chance_between(OPERATION_BLOCKS_MAX, MEDIUM_BLOCKS_MAX),
 		    server.writers);
-	network_begin(medium_note_write);
+	network_begin(server_host_note_remote_write);
 	client_count = (unsigned)CHANCE_PICK(1, 1, 2, 2, 3);
 	for (unsigned i = 0; i < client_count; i++) {
 		struct client_plan plan = plan_client(i == 0 || !chance_one_in(3));
@@ -167,6 +167,11 @@ static void evict(struct client_host *client, uint64_t duration)
 	server_host_evict_somebody();
 }
 
+static void switch_cpu(struct client_host *client, uint64_t duration)
+{
+	server_host_switch_cpu();
+}
+
 static void stall_client(struct client_host *client, uint64_t duration)
 {
 	if (client->process != NULL)
@@ -200,25 +205,16 @@ static const struct fault {
 	void (*inject)(struct client_host *client, uint64_t duration);
 	unsigned weight;
 } faults[] = {
-	{"cut a cable", cut_cable, 6},
-	{"cut off a client", cut_off_client, 3},
-	{"delay a link", delay_link, 6},
-	{"break a link", break_link, 10},
-	{"slow the disk", slow_disk, 6},
-	{"fail a sync", fail_sync, 2},
-	{"run short", run_short, 3},
-	{"fill the state directory", fill_state_directory, 2},
-	{"fork the state", fork_state, 3},
-	{"stall the server", stall_server, 4},
-	{"stop the server", stop_server, 3},
-	{"kill the server", kill_server, 3},
-	{"cut the power", cut_power, 3},
-	{"reopen the export", reopen_export, 1},
-	{"evict a client", evict, 1},
-	{"stall a client", stall_client, 4},
-	{"stop a client", stop_client, 2},
-	{"start a client", start_client, 5},
-	{"restart a client", restart_client, 4},
+	{"cut a cable", cut_cable, 6},       {"cut off a client", cut_off_client, 3},
+	{"delay a link", delay_link, 6},     {"break a link", break_link, 10},
+	{"slow the disk", slow_disk, 6},     {"fail a sync", fail_sync, 2},
+	{"run short", run_short, 3},         {"fill the state directory", fill_state_directory, 2},
+	{"fork the state", fork_state, 3},   {"stall the server", stall_server, 4},
+	{"stop the server", stop_server, 3}, {"kill the server", kill_server, 3},
+	{"cut the power", cut_power, 3},     {"reopen the export", reopen_export, 1},
+	{"evict a client", evict, 1},        {"switch one-sided access", switch_cpu, 4},
+	{"stall a client", stall_client, 4}, {"stop a client", stop_client, 2},
+	{"start a client", start_client, 5}, {"restart a client", restart_client, 4},
 };
 
 static void inject_fault(uint64_t allowed)
@@ -407,9 +403,28 @@ static void check_two_disks(struct client_host *client)
 	work_and_settle();
 }
 
+/* With writes in flight, the client moves to the staged path and sees no error. */
+static void check_withdrawal(struct client_host *client)
+{
+	if (!client_host_is_working(client) || client->plan.timeout < RECOVERY_TIME)
+		return;
+	workload_add(client, 12);
+	world_run_events(chance_between(1, 100), SECOND);
+	if (!server_host_needs_cpu())
+		server_host_switch_cpu();
+	work_and_settle();
+	world_run_for(2 * SECOND);
+	server_host_expect_no_windows();
+	work_and_settle();
+	require(client_host_is_working(client), "promise 3: %s fails when its window is withdrawn",
+		client->life->name);
+}
+
 /* What holds only when nothing else goes wrong. */
 static void check_in_calm(void)
 {
+	if (chance_one_in(3))
+		check_withdrawal(&clients[0]);
 	if (chance_one_in(2)) {
 		check_idle_flush();
 		check_restart(&clients[0]);

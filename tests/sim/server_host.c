@@ -1,6 +1,5 @@
 #include "tests/sim/server_host.h"
 
-#include "server/session/conn.h"
 #include "tests/sim/model.h"
 #include "tests/sim/tally.h"
 #include "tests/sim/world/network.h"
@@ -17,6 +16,8 @@ static struct {
 	bool is_retired;
 	bool was_closed_cleanly;
 	bool is_damaged;
+	bool needs_cpu;
+	bool expects_no_windows;
 	uint64_t troubled_until; /* the latest failed sync or stall */
 
 	struct process *process; /* NULL while it is down */
@@ -25,7 +26,7 @@ static struct {
 	bool is_serving; /* it has started, and has not been asked to stop */
 	enum mishap mishap;
 	uint64_t downtime;
-	struct task start, stop, stopped, reopen, evict, add_other;
+	struct task start, stop, stopped, reopen, evict, switch_cpu, add_other;
 	struct timer boot_timer, exit_timer, operator_timer;
 } host;
 
@@ -51,14 +52,15 @@ static void add_export(void)
 	struct error error;
 
 	host.was_closed_cleanly = false;
+	host.needs_cpu = host.expects_no_windows = false;
 	host.state_store.full_until = 0;
 	for (;;) {
 		backend = sim_backend_open(&host.export_id, host.plan.window, &host.faults);
-		if (export_open(&host.server, &settings, backend, &export, &error) == 0)
+		if (export_open(&host.server.env, &settings, backend, &export, &error) == 0)
 			break;
 		require(world_now() < shortage_until, "%s", error.text);
 	}
-	export_start(export);
+	export_start(export, &host.server.exports);
 }
 
 static void on_add_other(struct task *task)
@@ -70,9 +72,9 @@ static void on_add_other(struct task *task)
 	struct error error;
 
 	backend->is_read_only = true;
-	require(export_open(&host.server, &settings, backend, &export, &error) == 0, "%s",
+	require(export_open(&host.server.env, &settings, backend, &export, &error) == 0, "%s",
 		error.text);
-	export_start(export);
+	export_start(export, &host.server.exports);
 }
 
 static void on_start(struct task *task)
@@ -102,7 +104,7 @@ static void on_stop(struct task *task)
 
 static void on_stopped(struct task *task)
 {
-	const struct mem_charge *total = &host.server.mem_quota.total;
+	const struct mem_charge *total = &host.server.env.mem_quota.total;
 
 	require(total->pinned_bytes == 0 && total->buffer_bytes == 0 && total->window_bytes == 0,
 		"leak: the server stops with part of its budget taken");
@@ -136,9 +138,9 @@ static void on_export_removed(void *context, int result, const struct error *err
 
 static struct export *serving_export(void)
 {
-	struct export *export = server_find_export(&host.server, EXPORT_NAME);
+	struct export *export = export_table_find(&host.server.exports, EXPORT_NAME);
 
-	return export != NULL && export->state == EXPORT_SERVING ? export : NULL;
+	return export != NULL && export_is_serving(export) ? export : NULL;
 }
 
 static void on_reopen(struct task *task)
@@ -150,15 +152,38 @@ static void on_reopen(struct task *task)
 static void on_evict(struct task *task)
 {
 	struct export *export = serving_export();
-	const struct conn *conn =
-		export != NULL ? list_first(&export->conns, struct conn, export_node) : NULL;
+	const struct session *session =
+		export != NULL ? session_after(&export_sessions(export)->sessions, NULL) : NULL;
 
-	if (conn != NULL) {
-		struct id session = conn->claim.session;
+	if (session != NULL) {
+		struct id id = session_info(session)->claim.session;
 
 		model_excuse_all();
-		export_evict(export, &session);
+		export_evict(export, &id);
 	}
+}
+
+static void on_switch_cpu(struct task *task)
+{
+	struct export *export = serving_export();
+
+	if (export == NULL)
+		return;
+	host.needs_cpu = !host.needs_cpu;
+	host.expects_no_windows = false;
+	trace("world", "one-sided access is %s", host.needs_cpu ? "withdrawn" : "allowed");
+	tally(TALLY_WINDOWS_WITHDRAWN, host.needs_cpu && host.plan.window != WINDOW_NONE);
+	export_set_needs_cpu(export, host.needs_cpu ? "it is a test" : NULL);
+}
+
+void server_host_note_remote_write(void *data, size_t size)
+{
+	bool is_to_export = (uintptr_t)data - (uintptr_t)medium.bytes <
+			    (size_t)medium.block_bytes * medium.block_count;
+
+	require(!is_to_export || !host.expects_no_windows,
+		"promise 6: a client writes through a window that was withdrawn");
+	medium_note_write(data, size);
 }
 
 /* Outside it. */
@@ -172,6 +197,7 @@ static void boot(struct timer *timer)
 	host.stopped = (struct task){.run = on_stopped};
 	host.reopen = (struct task){.run = on_reopen};
 	host.evict = (struct task){.run = on_evict};
+	host.switch_cpu = (struct task){.run = on_switch_cpu};
 	host.add_other = (struct task){.run = on_add_other};
 	host.is_serving = true;
 	loop_post(host.process->main_loop, &host.start);
@@ -275,6 +301,22 @@ void server_host_evict_somebody(void)
 {
 	if (host.is_serving)
 		loop_post(host.process->main_loop, &host.evict);
+}
+
+void server_host_switch_cpu(void)
+{
+	if (host.is_serving)
+		loop_post(host.process->main_loop, &host.switch_cpu);
+}
+
+bool server_host_needs_cpu(void)
+{
+	return host.needs_cpu;
+}
+
+void server_host_expect_no_windows(void)
+{
+	host.expects_no_windows = true;
 }
 
 void server_host_add_other_export(void)

@@ -36,6 +36,8 @@ void server_host_retire(void);
 bool server_host_is_down(void);
 bool server_host_is_volatile(void);
 void server_host_end(void);
+/* For each RDMA WRITE that lands, on any host. */
+void server_host_note_remote_write(void *data, size_t size);
 
 /* Faults. Those that need a running server do nothing without one. */
 
@@ -46,11 +48,17 @@ void server_host_stall(uint64_t duration, bool is_one_thread);
 void server_host_slow_disk(uint64_t duration);
 void server_host_fail_next_sync(void);
 void server_host_evict_somebody(void);
+/* Withdraws one-sided access, or allows it again. */
+void server_host_switch_cpu(void);
 /* No save works for that long, or until the export is opened again. */
 void server_host_fill_state_directory(uint64_t duration);
 void server_host_copy_state(void);
 /* One that nobody must open, until the server ends. */
 void server_host_add_other_export(void);
+
+bool server_host_needs_cpu(void);
+/* From now until the next switch or start, a write through a window fails the run. */
+void server_host_expect_no_windows(void);
 
 /* Ends the disk's faults, as an operator would. */
 void server_host_repair(void);

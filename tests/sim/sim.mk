@@ -23,27 +23,29 @@ sim: $(SIM)
 MUTANT_client-fence := client/lib/conn.c 2
 EDIT_client-fence := s/if (conn->slots\[0\].io_queue != NULL)/if (false)/
 MUTANT_server-fence := server/session/session.c 2
-EDIT_server-fence := s/if (close_generation(conn, conn->fences\[i\])/& || true/
-MUTANT_takeover-fence := server/session/session.c 2
-EDIT_takeover-fence := s/are_gone = false;//
+EDIT_server-fence := s/close_generation(session, fence->generation)/(& || true)/
+MUTANT_takeover-fence := server/export/session_table.c 2
+EDIT_takeover-fence := s/are_gone = false;/;/
 MUTANT_fua := client/lib/io_queue.c 1
 EDIT_fua := s/: op->flags & DISK_FUA)/: 0)/
 MUTANT_power-loss := server/export/export_state.c 4
-EDIT_power-loss := s/!export_state->is_clean && !id_equal(&export_state->boot, boot)/false/
-MUTANT_failed-sync := server/export/export.c 4
-EDIT_failed-sync := s/export_state->writers.count = 0;//
-MUTANT_lease := server/export/lease.c [35]
+EDIT_power-loss := s/!state->is_clean && !id_equal(&state->boot, boot)/false/
+MUTANT_failed-sync := server/export/state_writer.c 4
+EDIT_failed-sync := /^static void void_leases/,/^}/s/state->writers.count = 0;//
+MUTANT_lease := server/session/lease.c [35]
 EDIT_lease := s/i < table->count && !terms->is_takeover/false/
 MUTANT_other-branch := server/export/export_state.c 4
 EDIT_other-branch := s/return !id_is_set(&checkpoint->branch);/return true;/
 MUTANT_earlier-checkpoint := server/export/export_state.c 4
-EDIT_earlier-checkpoint := s/checkpoint->serial <= export_state->branches\[i\].serial/true/
-MUTANT_refused-takeover := server/export/lease.c 3
+EDIT_earlier-checkpoint := s/checkpoint->serial <= state->branches\[i\].serial/true/
+MUTANT_refused-takeover := server/session/lease.c 3
 EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/
 MUTANT_two-disks := client/lib/survey.c 4
 EDIT_two-disks := s/session->settings.path_count > 1/false/
+MUTANT_withdrawn-window := server/export/export.c 6
+EDIT_withdrawn-window := s/session_withdraw_windows(session, &error);/;/
 MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease other-branch \
-	earlier-checkpoint refused-takeover two-disks
+	earlier-checkpoint refused-takeover two-disks withdrawn-window
 MUTANT_DIRECTORY := $(BUILD)/obj/mutants
 
 $(MUTANTS:%=$(MUTANT_DIRECTORY)/%.c): $(MUTANT_DIRECTORY)/%.c: $$(firstword $$(MUTANT_$$*)) tests/sim/sim.mk

@@ -10,6 +10,7 @@ READ, WRITE, FLUSH, TRIM, ZERO, CACHE, EXTENTS = range(7)
 OK, IO_ERROR, INVALID, NO_SPACE, READ_ONLY = range(5)
 INLINE = 0x80
 ADDRESSES, CHECKPOINTS = 1, 2
+PING_RESTARTING = 1
 OPEN_WRITE, OPEN_TAKEOVER, OPEN_ENCRYPT, OPEN_PLAIN = 1, 2, 4, 8
 OPENED_ENCRYPTED, OPENED_WINDOW_READS, OPENED_WINDOW_WRITES = 1, 2, 4
 FRAME_MESSAGE, FRAME_WRITE, FRAME_READ, FRAME_RESPONSE = range(1, 5)
@@ -38,8 +39,8 @@ def refusal(text, reason=1):
     return header(REFUSAL) + pack("<I4x768s", reason, text)
 
 
-def number(kind, value):
-    return header(kind) + pack("<Q", value)
+def number(kind, value, flags=0):
+    return header(kind, flags) + pack("<Q", value)
 
 
 def name(kind, text):

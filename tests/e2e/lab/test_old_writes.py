@@ -71,7 +71,7 @@ def test_the_reconnect_test_fails_without_the_fence(guest, front_end, tmp_path):
     mutant = build_mutant(
         tmp_path,
         ("server/session/session.c", "are_gone = false;", ""),
-        ("server/session/session.c", "conn_close(other);\n\t\t\treturn false;", "return true;"))
+        ("server/session/session.c", "conn_close(conn);\n\t\t\treturn false;", "return true;"))
     with pytest.raises(AssertionError, match="the old write landed last"):
         reconnect_over_a_held_write(guest, 10, front_end=front_end, binaries=mutant)
 

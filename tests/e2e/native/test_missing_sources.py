@@ -1,7 +1,9 @@
 """A configured source that is missing is waited for, and never made up."""
 
+import fcntl
 import os
 import re
+import signal
 
 from harness import Client, KiB, MiB, Server, assert_explains, because, finish, pattern, start_write
 
@@ -136,3 +138,20 @@ def test_a_refusal_lists_as_many_exports_as_fit(native):
     *listed, code = Client(native, server, export="gone").refused().rpartition(": ")[2].split()
     assert code == because("no-such-export")
     assert listed == [f"{name}," for name in names[:len(listed) - 1]] + ["..."]
+
+
+def test_a_source_whose_open_hangs_leaves_the_others_to_start(native):
+    """While this process holds a file lease, the kernel blocks every other open of the file."""
+    handler = signal.signal(signal.SIGIO, signal.SIG_IGN)
+    server = configured(native, before="source = memory:1M", stuck="source = disk",
+                        after="source = memory:1M")
+    with open(native.image(data=DATA), "rb") as image:
+        fcntl.fcntl(image, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        exports = exports_of(server.start())
+        assert {name: export["state"] for name, export in exports.items()} == {
+            "before": "serving", "stuck": "failed", "after": "serving"}
+        assert_explains(exports["stuck"]["reason"], image.name, "still being opened")
+        native.start_client(server, export="after").connect().pwrite(DATA, 0)
+        client = Client(native, server, export="stuck", wait="60s").spawn()
+    signal.signal(signal.SIGIO, handler)
+    assert client.wait_until_ready().connect().pread(len(DATA), 0) == DATA

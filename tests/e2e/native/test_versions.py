@@ -1,9 +1,11 @@
-"""A peer that speaks another version of the protocol is told both versions."""
+"""A peer that speaks another version of the protocol is told both, and additions are harmless."""
 
 import socket
 import struct
 
-from harness import Client, MiB, assert_explains, because
+import pytest
+from harness import Client, MiB, assert_explains, because, wire
+from harness.release import release_binaries
 
 # See docs/protocol-tcp.md and docs/protocol.md.
 PREAMBLE = b"rdma-nbd" + struct.pack(">I", 1)
@@ -37,3 +39,28 @@ def test_the_client_names_both(native):
             peer.sendall(HELLO_OF_VERSION_7)
             assert client.wait() == 1
     assert_explains(client.log, because("version-mismatch"), "version 7", "version 1")
+
+
+def ping_and_hang_up(server, flags):
+    with socket.create_connection((server.node.address, server.port)) as connection:
+        link = wire.TcpLink(connection)
+        assert link.call() == ""
+        for message, answer in ((wire.hello(), wire.HELLO),
+                                (wire.name(wire.LOOKUP, b""), wire.EXPORT),
+                                (wire.open_(0), wire.OPENED),
+                                (wire.number(wire.PING, 0, flags), wire.PONG)):
+            link.send(message)
+            assert wire.kind_of(link.receive()) == answer
+
+
+@pytest.mark.parametrize("flags", [0, wire.PING_RESTARTING])
+def test_an_announced_restart_is_no_warning(native, flags):
+    server = native.start_server("memory:1M", no_auth=True)
+    ping_and_hang_up(server, flags)
+    server.wait_for_log("is restarting" if flags else "lost rogue")
+    assert (server.status()["last_error"] is None) == bool(flags)
+
+
+def test_the_released_server_ignores_an_announced_restart(native):
+    server = native.start_server("memory:1M", no_auth=True, binaries=release_binaries())
+    ping_and_hang_up(server, wire.PING_RESTARTING)

@@ -1,4 +1,4 @@
-#include "server/export/lease.h"
+#include "server/session/lease.h"
 
 #include <string.h>
 

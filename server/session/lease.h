@@ -1,7 +1,7 @@
 /* Who may write to an export. Plain data and rules: no I/O, and no clock of its own. */
 #pragma once
 
-#include "server/export/client_names.h"
+#include "server/session/client_names.h"
 
 enum {
 	WRITERS_MAX = 64,
@@ -15,7 +15,7 @@ struct lease_claim {
 	struct id session;
 	uint64_t epoch; /* 0 for a fresh start */
 	uint64_t duration;
-	char holder[WIRE_HOLDER_BYTES + 192]; /* for people: name, address and identity */
+	char holder[CLIENT_DESCRIPTION_BYTES];
 	struct client_names names;
 };
 

@@ -1,4 +1,4 @@
-#include "server/export/client_names.h"
+#include "server/session/client_names.h"
 
 #include <string.h>
 

@@ -5,8 +5,13 @@
 #include "common/state/state_json.h"
 #include "common/wire/wire.h"
 
+enum {
+	/* "HOST (pid N) at ADDRESS as IDENTITY", which is for people only. */
+	CLIENT_DESCRIPTION_BYTES = WIRE_HOLDER_BYTES + 192
+};
+
 struct client_names {
-	char host[WIRE_HOLDER_BYTES]; /* the client's own word */
+	char host[WIRE_HOLDER_BYTES]; /* as the client itself gives it */
 	char address[64];
 	char identity[IDENTITY_BYTES]; /* empty without authentication */
 };
@@ -15,5 +20,8 @@ struct client_names {
 void client_names_take_host(struct client_names *names, const char *name);
 
 void client_names_put(json_object *fields, const struct client_names *names);
-/* Reads those fields. The first release kept only a `description`, which it then takes apart. */
+/*
+ * Reads those fields. State files and reports of the first release lack them, so for those alone
+ * the names come from the fixed format of `description`.
+ */
 struct client_names client_names_get(json_object *fields, const char *description);

@@ -1,0 +1,43 @@
+/* What all parts of one server share. It belongs to the main loop. */
+#pragma once
+
+#include "common/auth/keyring.h"
+#include "common/cli/options.h"
+#include "common/state/state_store.h"
+#include "server/session/mem_quota.h"
+
+/* What the server runs on: the real thing, or a simulation. */
+struct server_world {
+	struct loop *main_loop;
+	struct loop *const *workers;
+	unsigned worker_count;
+	const struct state_store *state_store;
+	struct id boot;
+};
+
+struct server_settings {
+	const struct keyring *keyring; /* NULL for --no-auth */
+	enum toggle encrypt;
+	unsigned max_clients;
+	struct mem_quota_limits limits;
+};
+
+struct server_env {
+	struct server_world world;
+	struct server_settings settings;
+	struct mem_quota mem_quota;
+	unsigned next_worker;     /* I/O queues go to the workers in turn */
+	unsigned connected_count; /* of sessions, which --max-clients limits */
+	struct list joinable;     /* the conn_queues that accept a join token */
+	struct wait_group holds;  /* exports, pending connections and changes that a stop awaits */
+};
+
+static inline void server_env_hold(struct server_env *env)
+{
+	wait_group_add(&env->holds);
+}
+
+static inline void server_env_release(struct server_env *env)
+{
+	wait_group_done(&env->holds, env->world.main_loop);
+}

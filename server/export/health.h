@@ -1,0 +1,60 @@
+/*
+ * An export's periodic work, on the main loop: it watches the source's size, path and speed and the
+ * state file, and it takes checkpoints. It also does the syncs that no client has asked for.
+ */
+#pragma once
+
+#include "server/export/session_table.h"
+
+struct source_place {
+	enum backend_place kind;
+	struct error problem; /* unless it is in place */
+};
+
+/* Counts of requests. */
+struct export_activity {
+	uint64_t changes, flushes;
+};
+
+/* One round of blocking work: what to do beyond the usual, and what was found. */
+struct health_job {
+	struct blocking_call call;
+	bool syncs, adds_checkpoint, takes_stamp;
+	struct backend_stamp stamp;
+	struct source_place place;
+};
+
+struct health {
+	/* The owner sets these. */
+	const struct export_view *export;
+	const struct session_table *sessions;
+	struct state_writer *state_writer;
+	struct loop *loop;
+	struct task *changed; /* deferred when a job or the timer may have changed something */
+	bool watches_path;
+
+	/* Others may read these. */
+	struct source_place place;
+	bool is_slow;
+	uint64_t changed_time; /* of the last change to either */
+
+	struct timer timer;
+	struct health_job job;
+	bool wants_sync, is_sync_final;
+	uint64_t known_size;
+	struct export_activity checkpointed; /* as of the last checkpoint */
+	uint64_t next_checkpoint_time;
+};
+
+void health_start(struct health *health);
+/* Logs growth, starts a sync that is wanted, and keeps the timer running while it is needed. */
+void health_review(struct health *health);
+/* Only when it is not busy. */
+void health_stop(struct health *health);
+
+/* A final sync takes a checkpoint without waiting for the next one to be due. */
+void health_sync_soon(struct health *health, bool is_final);
+bool health_is_busy(const struct health *health);
+
+/* Blocks. */
+void source_locate(struct backend *backend, struct source_place *place);

@@ -1,0 +1,58 @@
+/* Keeps an export's state in its state file. It runs on the main loop, and saves in the pool. */
+#pragma once
+
+#include "server/env.h"
+#include "server/export/export_state.h"
+
+struct state_writer {
+	/* The owner sets these three. */
+	const char *export_name;
+	struct loop *loop;
+	/* A save or a check has ended. `failure` is NULL unless a save has failed. */
+	void (*finished)(struct state_writer *writer, const struct error *failure);
+
+	/* Anybody may change this, and then calls state_writer_save(). */
+	struct export_state state;
+
+	/* Others may read these. A version counts the changes to the state. */
+	uint64_t version, saved_version;
+	uint64_t branch_version; /* that of this instance's first checkpoint; 0 until then */
+	struct checkpoint saved_checkpoint;
+	struct error failure; /* why the last save failed; empty if it did not */
+
+	struct state_file *file;
+	struct blocking_call call;
+	uint64_t saving_version;
+	struct checkpoint saving_checkpoint;
+	json_object *saving_fields;
+};
+
+/*
+ * Blocks. Loads the state, checks it against the source, and saves it as that of a running server.
+ * Without this call the state is kept only in memory, as for an export that no write outlives.
+ */
+int state_writer_load(struct state_writer *writer, const struct server_world *world,
+		      const struct backend *backend, const char *source, struct error *error);
+/* Blocks. Notes whether the backend, which has had its last sync, is whole; and saves that. */
+int state_writer_save_last(struct state_writer *writer, struct backend *backend,
+			   struct error *error);
+/* Blocks. */
+void state_writer_close(struct state_writer *writer);
+
+/* For each change to the state. Returns the version that holds the change. */
+uint64_t state_writer_save(struct state_writer *writer);
+void state_writer_add_checkpoint(struct state_writer *writer, const struct id *instance);
+/* Ends every lease, and notes that their holders may have lost writes. */
+void state_writer_note_lost_writes(struct state_writer *writer);
+/* Saves again if the last save failed, or if the state file has gone or cannot be written. */
+void state_writer_check(struct state_writer *writer);
+
+static inline bool state_writer_has_file(const struct state_writer *writer)
+{
+	return writer->file != NULL;
+}
+
+static inline bool state_writer_is_busy(const struct state_writer *writer)
+{
+	return writer->call.is_running;
+}

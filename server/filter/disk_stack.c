@@ -1,0 +1,27 @@
+#include "server/filter/disk_stack.h"
+
+struct disk *filter_disks_open(struct filter_disks *disks, const struct disk_stack *stack,
+			       struct disk *bottom, const struct filter_user *user)
+{
+	struct disk *top = bottom;
+
+	disks->stack = stack;
+	for (unsigned i = 0; i < stack->filter_count; i++) {
+		top = stack->filters[i]->ops->open_disk(stack->filters[i], top, user);
+		disks->disks[i] = top;
+	}
+	return top;
+}
+
+/* From the top, so that what one filter passes on is let go by the next. */
+void filter_disks_drain(struct filter_disks *disks, enum filter_drain how)
+{
+	for (unsigned i = disks->stack->filter_count; i-- > 0;)
+		disks->stack->filters[i]->ops->drain_disk(disks->disks[i], how);
+}
+
+void filter_disks_close(struct filter_disks *disks)
+{
+	for (unsigned i = disks->stack->filter_count; i-- > 0;)
+		disks->stack->filters[i]->ops->close_disk(disks->disks[i]);
+}

@@ -1,0 +1,43 @@
+/*
+ * A filter is a disk that wraps another disk, and decides when each operation goes on to it.
+ *
+ * One-sided I/O never reaches the server's CPU, so a filter is of use only without it. One switch,
+ * export_set_needs_cpu(), withdraws one-sided access and puts the filters in the path.
+ */
+#pragma once
+
+#include "common/base/host.h"
+#include "common/disk.h"
+#include "common/loop/loop.h"
+
+struct filter;
+
+/* One I/O queue's use of a filter. */
+struct filter_user {
+	struct loop *loop;
+	struct id session;
+};
+
+/* What a filter is to do with the operations that it holds back. */
+enum filter_drain {
+	FILTER_PASS_ALL,   /* the export is closing */
+	FILTER_CANCEL_ALL, /* the connection is gone: complete them with -ECANCELED */
+};
+
+/* Each I/O queue opens a disk of its own, so these run on any worker, several at once. */
+struct filter_ops {
+	/*
+	 * The new disk keeps the contract of disk.h. It may use an op's `node` and `scratch` until
+	 * it submits that same op to `below`.
+	 */
+	struct disk *(*open_disk)(struct filter *filter, struct disk *below,
+				  const struct filter_user *user);
+	/* Lets go of every op at once, since a fence or a stop waits for them. No more follow. */
+	void (*drain_disk)(struct disk *disk, enum filter_drain how);
+	/* The disk is idle. The caller closes the one below afterwards. */
+	void (*close_disk)(struct disk *disk);
+};
+
+struct filter {
+	const struct filter_ops *ops;
+};

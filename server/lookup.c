@@ -1,0 +1,167 @@
+#include "server/lookup.h"
+
+#include <string.h>
+
+#include "common/base/log.h"
+
+static bool is_visible(const struct export *export, const struct conn *conn)
+{
+	return export_is_serving(export) && export_access_grade(export, conn) != ACCESS_NONE;
+}
+
+static bool may_open_absent(const struct conn *conn, const struct absent_export *absent)
+{
+	return access_grade(&absent->settings.access, conn->identity, &conn->info.peer) !=
+	       ACCESS_NONE;
+}
+
+/* The first export after `name`, in byte order, that this client may open. */
+static const struct export *next_visible(const struct export_table *table, const struct conn *conn,
+					 const char *name)
+{
+	const struct export *next = NULL;
+
+	export_table_for_each(export, table)
+		if (strcmp(export_name(export), name) > 0 &&
+		    (next == NULL || strcmp(export_name(export), export_name(next)) < 0) &&
+		    is_visible(export, conn))
+			next = export;
+	return next;
+}
+
+static uint32_t export_flags(const struct export *export, const struct conn *conn)
+{
+	const struct backend *backend = export_backend(export);
+	bool may_write = export_access_grade(export, conn) == ACCESS_WRITE;
+	bool has_window = export_view_offers_window(&export_info(export)->view);
+	bool may_write_window = has_window && may_write && backend->window.is_writable;
+
+	return WIRE_EXPORT_INSTANCE | WIRE_EXPORT_LIMITS | (may_write ? 0 : WIRE_EXPORT_READ_ONLY) |
+	       (backend->is_rotational ? WIRE_EXPORT_ROTATIONAL : 0) |
+	       (backend->is_volatile ? WIRE_EXPORT_VOLATILE : 0) |
+	       (has_window ? WIRE_EXPORT_ONE_SIDED_READS : 0) |
+	       (may_write_window ? WIRE_EXPORT_ONE_SIDED_WRITES : 0);
+}
+
+/* NULL ends a list. */
+static void describe(struct conn *conn, const struct export *export)
+{
+	struct wire_export_with_limits message = {.export.header = wire_header(WIRE_EXPORT, 0)};
+
+	if (export != NULL) {
+		const struct backend *backend = export_backend(export);
+
+		message.export.header.flags = to_le32(export_flags(export, conn));
+		message.export.id = backend->id;
+		message.export.size = to_le64(atomic_load(&backend->size));
+		message.export.block_bytes = to_le32(backend->block_bytes);
+		text_copy(message.export.name, sizeof(message.export.name), export_name(export));
+		message.instance = export_info(export)->view.instance;
+		message.limits = wire_limits_of(&backend->limits);
+	}
+	conn_send(conn, &message, sizeof(message));
+}
+
+void lookup_list(const struct export_table *table, struct conn *conn, const char *after)
+{
+	describe(conn, next_visible(table, conn, after));
+}
+
+/* The exports that a client may name, whether or not they are served yet. */
+struct choices {
+	unsigned count;
+	char names[384]; /* as many as fit */
+	size_t length;
+	bool is_cut;
+};
+
+static void add_choice(struct choices *choices, const char *name)
+{
+	size_t room = sizeof(choices->names) - choices->length;
+	const char *comma = choices->count++ > 0 ? ", " : "";
+
+	if (choices->is_cut)
+		return;
+	choices->is_cut = strlen(comma) + strlen(name) + sizeof(", ...") > room;
+	text_format(choices->names + choices->length, room, "%s%s", comma,
+		    choices->is_cut ? "..." : name);
+	choices->length = strlen(choices->names);
+}
+
+static struct choices list_choices(const struct export_table *table, const struct conn *conn)
+{
+	struct choices choices = {0};
+
+	export_table_for_each(export, table)
+		if (is_visible(export, conn))
+			add_choice(&choices, export_name(export));
+	export_table_for_each_absent(absent, table)
+		if (may_open_absent(conn, absent))
+			add_choice(&choices, absent->settings.name);
+	return choices;
+}
+
+/* A client cannot tell an export that is denied to it from one that does not exist. */
+static int refuse_lookup(const struct export_table *table, const struct conn *conn,
+			 const char *name, struct error *error)
+{
+	const struct absent_export *absent = export_table_find_absent(table, name);
+	struct choices choices = list_choices(table, conn);
+
+	if (choices.count == 0)
+		return error_set_reason(
+			error, REASON_NO_SUCH_EXPORT,
+			"the server has no export that this client may open; check its "
+			"exports and --allow rules");
+	if (name[0] == '\0' && choices.count > 1)
+		return error_set_reason(
+			error, REASON_EXPORT_UNNAMED,
+			"the server has several exports; name one as ADDRESS/EXPORT: %s",
+			choices.names);
+	if (name[0] == '\0' || (absent != NULL && may_open_absent(conn, absent)))
+		return error_set_reason(
+			error, REASON_SOURCE_MISSING,
+			"the server cannot open the source of '%s' yet; see the server's "
+			"status",
+			name[0] != '\0' ? name : choices.names);
+	return error_set_reason(
+		error, REASON_NO_SUCH_EXPORT,
+		"the server has no export '%s' that this client may open; check its --allow "
+		"rules, or choose from: %s",
+		name, choices.names);
+}
+
+/* The operator, unlike the client, is told that it was the rules. */
+static void log_denial(const struct export_table *table, const struct conn *conn, const char *name)
+{
+	const struct export *export = export_table_find(table, name);
+
+	if (export != NULL && export_access_grade(export, conn) == ACCESS_NONE)
+		log_limited(LOG_LEVEL_WARNING,
+			    "%s: the --allow rules deny %s; add a rule if it should have access",
+			    name, conn->name);
+}
+
+static const struct export *find_visible(const struct export_table *table, const struct conn *conn,
+					 const char *name)
+{
+	/* An absent export counts as a choice, since it may be the one that is meant. */
+	if (name[0] == '\0')
+		return list_choices(table, conn).count == 1 ? next_visible(table, conn, "") : NULL;
+
+	const struct export *export = export_table_find(table, name);
+
+	return export != NULL && is_visible(export, conn) ? export : NULL;
+}
+
+int lookup_export(const struct export_table *table, struct conn *conn, const char *name,
+		  const struct export **found, struct error *error)
+{
+	*found = find_visible(table, conn, name);
+	if (*found == NULL) {
+		log_denial(table, conn, name);
+		return refuse_lookup(table, conn, name, error);
+	}
+	describe(conn, *found);
+	return 0;
+}

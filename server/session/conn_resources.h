@@ -1,0 +1,58 @@
+/* A connection's share of the server's memory: a staging area for each I/O queue, and a window. */
+#pragma once
+
+#include "server/env.h"
+#include "server/session/export_view.h"
+
+/* What a client asks for in its OPEN, cut down to what this server supports. */
+struct conn_params {
+	uint64_t features;
+	struct io_queue_plan plan;
+	unsigned depth;
+	bool needs_all_io_queues;
+	bool is_encrypted;
+	bool may_write;
+};
+
+struct staging_area {
+	uint8_t *base;
+	struct link_mr *mr; /* NULL if encrypted */
+};
+
+struct conn_resources {
+	const struct export_view *export;
+	struct mem_account *account;
+	struct link_pd *pd;
+	struct conn_params params; /* conn_resources_reserve() may shrink its plan */
+
+	struct staging_area staging[WIRE_QUEUES_MAX];
+	uint64_t window_bytes; /* 0 if staged */
+	struct link_mr *window_mr;
+	struct error notice; /* why the client gets less than usual; or empty */
+};
+
+/* OPENED with all that may follow it. */
+struct opened_message {
+	struct wire_opened opened;
+	struct wire_addresses addresses;
+	struct wire_checkpoint checkpoint;
+};
+
+int conn_params_negotiate(struct conn_params *params, const struct wire_open *open,
+			  const struct server_settings *settings, enum link_kind link_kind,
+			  struct error *error);
+
+/* Decides the sizes and the data path, and charges them to the account. */
+int conn_resources_reserve(struct conn_resources *resources, struct error *error);
+/* Blocks. Maps and registers what was reserved. Release it even after a failure. */
+int conn_resources_register(struct conn_resources *resources, struct error *error);
+/* Back on the main loop: gives up a window that was reserved but is not registered. */
+void conn_resources_return_unused(struct conn_resources *resources);
+/* Blocks, since unpinning a large export takes a while. No I/O queue may be left. */
+void conn_resources_release(struct conn_resources *resources);
+
+/* Fills in all but the epoch and the join tokens. Returns how much of it the client knows. */
+size_t conn_resources_describe(const struct conn_resources *resources,
+			       struct opened_message *message);
+/* "staged", "one-sided reads" or "one-sided". */
+const char *conn_resources_data_path(const struct conn_resources *resources);
