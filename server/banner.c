@@ -12,7 +12,7 @@ static struct address bound_address(const struct daemon *daemon, unsigned index)
 				 &daemon->server.listeners[index].listener->bound);
 }
 
-/* The host's name seldom leads to its RDMA port, so that is the last resort. */
+/* The host's name seldom resolves to its RDMA port, so it is used only if no address is known. */
 static struct address reachable_address(const struct daemon *daemon)
 {
 	struct address address = bound_address(daemon, 0);

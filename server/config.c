@@ -11,7 +11,7 @@ static int parse_source(const struct option_spec *spec, const char *text, void *
 	uint64_t size;
 
 	*(const char **)field = text;
-	return source_is_memory(text) ? size_parse(strchr(text, ':') + 1, &size, error) : 0;
+	return source_is_memory(text) ? size_parse(source_memory_size(text), &size, error) : 0;
 }
 
 static const struct option_spec source_options[] = {

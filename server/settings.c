@@ -83,17 +83,9 @@ int export_name_check(const char *name, struct error *error)
 		name, EXPORT_NAME_BYTES - 1);
 }
 
-/* The SIZE of memory:SIZE, or NULL for a path. */
-static const char *memory_size(const char *source)
-{
-	size_t length = strlen("memory:");
-
-	return strncmp(source, "memory:", length) == 0 ? source + length : NULL;
-}
-
 static const char *default_name(char *source)
 {
-	if (memory_size(source) != NULL)
+	if (source_is_memory(source))
 		return "memory";
 	for (size_t length = strlen(source); length > 1 && source[length - 1] == '/'; length--)
 		source[length - 1] = '\0';
@@ -118,7 +110,7 @@ int export_settings_take_operand(struct export_settings *settings, char *operand
 		return error_set(error, -EINVAL,
 				 "an export has no source; give a path or memory:SIZE");
 
-	const char *size = memory_size(settings->backend.source);
+	const char *size = source_memory_size(settings->backend.source);
 	uint64_t bytes;
 
 	if (size != NULL && size_parse(size, &bytes, error) < 0)

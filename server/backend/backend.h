@@ -25,7 +25,7 @@ struct backend_settings {
 	const char *source; /* a path, or memory:SIZE */
 	const char *id;     /* replaces the identity that the source has; or NULL */
 	uint64_t size;      /* creates a missing file; 0 for never */
-	bool must_exist;    /* whatever the size */
+	bool must_exist;    /* overrides `size`: nothing is created */
 	bool is_read_only;
 	enum data_path data_path;
 	enum backend_cache cache;
@@ -33,16 +33,24 @@ struct backend_settings {
 	uint64_t pinnable_bytes;
 };
 
+/* The SIZE of memory:SIZE, or NULL for a path. */
+static inline const char *source_memory_size(const char *source)
+{
+	size_t length = strlen("memory:");
+
+	return strncmp(source, "memory:", length) == 0 ? source + length : NULL;
+}
+
 static inline bool source_is_memory(const char *source)
 {
-	return strncmp(source, "memory:", strlen("memory:")) == 0;
+	return source_memory_size(source) != NULL;
 }
 
 /* The whole backend, mapped, for the one-sided path. It stays in place when the backend grows. */
 struct backend_window {
 	void *base; /* NULL if the backend is staged */
 	bool is_writable;
-	char why_staged[256]; /* for `auto`: why there is none, as a clause */
+	char why_staged[256]; /* for `auto`: why there is no window */
 };
 
 /* Why acknowledged writes may be gone. Once set it stays, and the backend's disks fail all I/O. */
@@ -52,13 +60,13 @@ enum backend_fatal_error {
 	BACKEND_SHRUNK,
 };
 
-/* What shows that a file was written to. All zeroes for a source on which that cannot be relied. */
+/* Shows whether a file has been written to. All zeroes if its times cannot be trusted. */
 struct backend_stamp {
 	uint64_t size;
 	uint64_t modified; /* in nanoseconds */
 };
 
-/* Where a source is, as against the path that it was opened by. */
+/* Whether the path by which a source was opened still leads to it. */
 enum backend_place {
 	BACKEND_IN_PLACE,
 	BACKEND_MOVED,   /* a restart would not find it */
@@ -74,9 +82,9 @@ struct backend_ops {
 
 	/* The rest may block, and may be called from any thread. */
 
-	/* As DISK_FLUSH: one sync at a time, and a failure damages the backend. */
+	/* As DISK_FLUSH: one sync at a time, and a failure is a fatal error. */
 	int (*sync)(struct backend *backend);
-	/* Adopts the size of a source that has grown; one that has shrunk damages the backend. */
+	/* Adopts the size of a source that has grown; a shrink is a fatal error. */
 	void (*check_size)(struct backend *backend);
 	int (*grow)(struct backend *backend, uint64_t size, struct error *error);
 	/* Takes the stamp, and then syncs it with the data. May be NULL. */
@@ -113,5 +121,5 @@ struct backend {
 int backend_open(const struct backend_settings *settings, struct backend **backend,
 		 struct error *error);
 
-/* Finds what store_open() would refuse, as far as that shows without opening the source. */
+/* Finds what backend_open() would refuse, as far as that shows without opening the source. */
 int source_check(const struct backend_settings *settings, struct error *error);

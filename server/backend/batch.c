@@ -1,12 +1,9 @@
-/*
- * Many reads and writes of a tmpfs file in one io_submit(2), which does buffered I/O before it
- * returns. io_uring would hand each of them to a kernel thread.
- */
+#include "server/backend/batch.h"
+
 #include <libaio.h>
 #include <string.h>
 
 #include "common/base/log.h"
-#include "server/backend/file_backend.h"
 
 /* A worker keeps its context for good, since destroying one blocks. */
 static _Thread_local struct {
@@ -34,7 +31,7 @@ static void prepare(struct iocb *request, int fd, const struct disk_op *op)
 		io_prep_pwrite(request, fd, op->data, op->length, (long long)op->offset);
 }
 
-uint64_t batch_transfer(const struct file_backend *file, struct disk_op *const *ops, unsigned count)
+uint64_t batch_transfer(const struct source *source, struct disk_op *const *ops, unsigned count)
 {
 	struct iocb requests[BATCH_OPS_MAX], *pointers[BATCH_OPS_MAX];
 	struct io_event events[BATCH_OPS_MAX];
@@ -43,7 +40,7 @@ uint64_t batch_transfer(const struct file_backend *file, struct disk_op *const *
 	if (count < 2 || !has_context())
 		return 0;
 	for (unsigned i = 0; i < count; i++) {
-		prepare(&requests[i], file->fd, ops[i]);
+		prepare(&requests[i], source->fd, ops[i]);
 		pointers[i] = &requests[i];
 	}
 	for (int left = io_submit(worker.context, count, pointers); left > 0;) {

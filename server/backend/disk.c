@@ -2,27 +2,34 @@
  * A backend's disk. The ops of one turn start together, and each goes one of four ways:
  *
  *   a read or write in memory        copied here and now; on tmpfs, many in one call
- *   a plain read or write on a disk  gate -> io_uring      -> sync, if FUA
+ *   a plain read or write on a disk  range lock -> io_uring      -> sync, if FUA
  *   a flush                          sync
- *   anything else                    gate -> blocking pool -> sync, if FUA
+ *   anything else                    range lock -> blocking pool -> sync, if FUA
  *
  * The kernel gives a file's buffered writes to one thread, which runs them back to back. That is as
- * fast as a batch on a helper of our own, and takes no system call for each.
+ * fast as a batch in the blocking pool, and takes no system call for each.
  */
+#include "server/backend/disk.h"
+
 #include <inttypes.h>
 #include <liburing.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/log.h"
-#include "server/backend/request.h"
+#include "server/backend/batch.h"
+#include "server/backend/range_lock.h"
+#include "server/backend/size.h"
+#include "server/backend/space.h"
+#include "server/backend/sync.h"
+#include "server/backend/transfer.h"
 
 enum {
-	/* Beside a larger copy, a system call of its own costs nothing. */
+	/* For a larger copy, the cost of a system call of its own is negligible. */
 	GATHERED_BYTES_MAX = 32 * 1024
 };
 
-static void log_failure(const struct file_backend *file, const struct disk_op *op, int err)
+static void log_failure(const struct source *source, const struct disk_op *op, int err)
 {
 	static const char *const verbs[DISK_COMMAND_COUNT] = {
 		[DISK_READ] = "read",   [DISK_WRITE] = "write", [DISK_FLUSH] = "flush",
@@ -33,54 +40,47 @@ static void log_failure(const struct file_backend *file, const struct disk_op *o
 
 	log_limited(LOG_LEVEL_ERROR,
 		    "cannot %s %" PRIu32 " bytes at offset %" PRIu64 " of %s: %s; %s",
-		    verbs[op->command], op->length, op->offset, file->name, strerror(-err),
+		    verbs[op->command], op->length, op->offset, source->name, strerror(-err),
 		    is_full ? "free some space, or raise the quota or 'ulimit -f'"
 			    : "check the disk and the kernel's log");
-}
-
-void request_finish(struct request *request, int result)
-{
-	struct disk_op *op = op_of(request);
-
-	op->done(op, file_has_failed(request->disk->file) ? -EIO : result);
 }
 
 /* The command itself is over, however it was carried out. */
 static void conclude(struct request *request, int result)
 {
-	struct file_backend *file = request->disk->file;
+	struct source *source = request->disk->source;
 	const struct disk_op *op = op_of(request);
 	bool is_declined = result == -ENOTSUP && (op->flags & DISK_FAST_ZERO);
 	bool needs_sync = op->command == DISK_FLUSH ||
 			  (disk_command_modifies(op->command) && (op->flags & DISK_FUA));
 
-	range_lock_leave(&file->range_lock, request);
+	range_lock_leave(request->disk->range_lock, request);
 	if (result < 0 && !is_declined) {
-		size_detect_shrink(file);
-		if (!file_has_failed(file))
-			log_failure(file, op, result);
+		size_detect_shrink(source);
+		if (!source_has_failed(source))
+			log_failure(source, op, result);
 	}
-	if (result == 0 && needs_sync && !file_is_in_memory(file))
+	if (result == 0 && needs_sync && !source_is_in_memory(source))
 		sync_then_finish(request);
 	else
 		request_finish(request, result);
 }
 
-static int perform(struct file_backend *file, struct disk_op *op, uint8_t *bounce)
+static int perform(struct source *source, struct disk_op *op, uint8_t *bounce)
 {
 	switch (op->command) {
 	case DISK_READ:
-		return transfer_read(file, op->data, op->offset, op->length, bounce);
+		return transfer_read(source, op->data, op->offset, op->length, bounce);
 	case DISK_WRITE:
-		return transfer_write(file, op->data, op->offset, op->length, bounce);
+		return transfer_write(source, op->data, op->offset, op->length, bounce);
 	case DISK_TRIM:
-		return space_trim(file, op);
+		return space_trim(source, op);
 	case DISK_ZERO:
-		return space_zero(file, op, bounce);
+		return space_zero(source, op, bounce);
 	case DISK_CACHE:
-		return space_cache(file, op);
+		return space_cache(source, op);
 	case DISK_EXTENTS:
-		return space_extents(file, op);
+		return space_extents(source, op);
 	default:
 		return -EINVAL;
 	}
@@ -89,12 +89,12 @@ static int perform(struct file_backend *file, struct disk_op *op, uint8_t *bounc
 static void work_in_pool(struct job *job)
 {
 	struct request *request = container_of(job, struct request, job);
-	struct file_backend *file = request->disk->file;
+	struct source *source = request->disk->source;
 	uint8_t *bounce = NULL;
 
-	if (file->backend.is_direct)
-		bounce = file->bounce_buffers + (size_t)request->pool_slot * BOUNCE_BYTES;
-	request->result = perform(file, op_of(request), bounce);
+	if (source->backend.is_direct)
+		bounce = request->disk->bounce_buffers + (size_t)request->pool_slot * BOUNCE_BYTES;
+	request->result = perform(source, op_of(request), bounce);
 }
 
 static void on_pool_done(struct job *job)
@@ -105,25 +105,26 @@ static void on_pool_done(struct job *job)
 }
 
 /*
- * Asked not to wait, a file system may do so all the same, for its journal or while it is frozen.
- * Only the read that the page cache may well answer is worth trying on the loop's own thread.
+ * Even when asked not to block, a file system may wait for its journal or while it is frozen. So
+ * only a buffered read, which the page cache may well answer, is tried on the loop's own thread.
  */
-static bool may_block_in_submit(const struct file_backend *file, const struct disk_op *op)
+static bool may_block_in_submit(const struct source *source, const struct disk_op *op)
 {
-	return file->kind == FILE_KIND_REGULAR &&
-	       (op->command == DISK_WRITE || file->backend.is_direct);
+	return source->kind == SOURCE_FILE &&
+	       (op->command == DISK_WRITE || source->backend.is_direct);
 }
 
 static void submit_to_ring(struct request *request, bool is_retry)
 {
-	const struct file_backend *file = request->disk->file;
+	const struct source *source = request->disk->source;
 	const struct disk_op *op = op_of(request);
 	struct io_uring_sqe *sqe = loop_sqe(request->disk->loop, &request->completion);
 	uint32_t done = request->done_bytes;
 
-	io_uring_prep_rw(op->command == DISK_READ ? IORING_OP_READ : IORING_OP_WRITE, sqe, file->fd,
-			 (uint8_t *)op->data + done, op->length - done, op->offset + done);
-	if (is_retry || may_block_in_submit(file, op))
+	io_uring_prep_rw(op->command == DISK_READ ? IORING_OP_READ : IORING_OP_WRITE, sqe,
+			 source->fd, (uint8_t *)op->data + done, op->length - done,
+			 op->offset + done);
+	if (is_retry || may_block_in_submit(source, op))
 		sqe->flags |= IOSQE_ASYNC;
 }
 
@@ -145,7 +146,7 @@ static void on_admitted(struct task *task)
 {
 	struct request *request = container_of(task, struct request, task);
 
-	if (file_has_failed(request->disk->file)) {
+	if (source_has_failed(request->disk->source)) {
 		conclude(request, -EIO);
 	} else if (request->needs_pool) {
 		request->job = (struct job){.work = work_in_pool, .done = on_pool_done};
@@ -161,9 +162,9 @@ static bool splits_a_block(const struct backend *backend, const struct disk_op *
 	return backend->is_direct && (op->offset | op->length) % backend->block_bytes != 0;
 }
 
-static void choose_range(const struct file_backend *file, struct request *request)
+static void choose_range(const struct source *source, struct request *request)
 {
-	const struct backend *backend = &file->backend;
+	const struct backend *backend = &source->backend;
 	const struct disk_op *op = op_of(request);
 
 	if (!backend->is_direct || !disk_command_modifies(op->command))
@@ -171,31 +172,31 @@ static void choose_range(const struct file_backend *file, struct request *reques
 	request->range_mode = splits_a_block(backend, op) ? RANGE_EXCLUSIVE : RANGE_SHARED;
 	request->range_start = round_down(op->offset, backend->block_bytes);
 	request->range_end = round_up(op->offset + op->length, backend->block_bytes);
-	/* The tail passes through the page cache, whose unit may reach far below it. */
-	if (op->offset + op->length > transfer_tail_offset(file))
+	/* The tail goes through the page cache, where a large folio may start far before it. */
+	if (op->offset + op->length > transfer_tail_offset(source))
 		request->range_start = 0;
 }
 
-static void start(struct file_disk *disk, struct disk_op *op)
+static void start(struct source_disk *disk, struct disk_op *op)
 {
-	struct file_backend *file = disk->file;
+	struct source *source = disk->source;
 	struct request *request = request_of(op);
 
 	*request = (struct request){.disk = disk};
-	if (file_has_failed(file)) {
+	if (source_has_failed(source)) {
 		request_finish(request, -EIO);
-	} else if (file->backend.is_read_only && disk_command_modifies(op->command)) {
+	} else if (source->backend.is_read_only && disk_command_modifies(op->command)) {
 		request_finish(request, -EPERM);
 	} else if (op->command == DISK_FLUSH) {
 		conclude(request, 0);
-	} else if (disk_op_has_payload(op) && file_is_in_memory(file)) {
-		conclude(request, perform(file, op, NULL));
+	} else if (disk_op_has_payload(op) && source_is_in_memory(source)) {
+		conclude(request, perform(source, op, NULL));
 	} else {
 		request->needs_pool = !disk_op_has_payload(op) ||
-				      splits_a_block(&file->backend, op) ||
+				      splits_a_block(&source->backend, op) ||
 				      !loop_has_uring(disk->loop);
-		choose_range(file, request);
-		if (range_lock_enter(&file->range_lock, request, on_admitted))
+		choose_range(source, request);
+		if (range_lock_enter(disk->range_lock, request, on_admitted))
 			on_admitted(&request->task);
 	}
 }
@@ -205,15 +206,15 @@ struct gathering {
 	unsigned count;
 };
 
-static bool is_worth_gathering(const struct file_backend *file, const struct disk_op *op)
+static bool is_worth_gathering(const struct source *source, const struct disk_op *op)
 {
-	return file->kind == FILE_KIND_TMPFS && disk_op_has_payload(op) &&
-	       op->length <= GATHERED_BYTES_MAX && !file_has_failed(file);
+	return source->kind == SOURCE_TMPFS && disk_op_has_payload(op) &&
+	       op->length <= GATHERED_BYTES_MAX && !source_has_failed(source);
 }
 
-static void start_gathered(struct file_disk *disk, struct gathering *gathering)
+static void start_gathered(struct source_disk *disk, struct gathering *gathering)
 {
-	uint64_t done = batch_transfer(disk->file, gathering->ops, gathering->count);
+	uint64_t done = batch_transfer(disk->source, gathering->ops, gathering->count);
 
 	for (unsigned i = 0; i < gathering->count; i++) {
 		struct request *request = request_of(gathering->ops[i]);
@@ -229,7 +230,7 @@ static void start_gathered(struct file_disk *disk, struct gathering *gathering)
 
 static void start_submitted(struct task *task)
 {
-	struct file_disk *disk = container_of(task, struct file_disk, start_task);
+	struct source_disk *disk = container_of(task, struct source_disk, start_task);
 	bool is_size_checked = false;
 	struct gathering gathering;
 	struct list batch;
@@ -240,11 +241,11 @@ static void start_submitted(struct task *task)
 	for (struct disk_op *op; (op = list_pop(&batch, struct disk_op, node)) != NULL;) {
 		/* A write would extend a file that has shrunk, and put zeroes where data was. */
 		if (!is_size_checked && op->command != DISK_READ &&
-		    disk->file->kind != FILE_KIND_DEVICE) {
-			size_detect_shrink(disk->file);
+		    disk->source->kind != SOURCE_DEVICE) {
+			size_detect_shrink(disk->source);
 			is_size_checked = true;
 		}
-		if (is_worth_gathering(disk->file, op))
+		if (is_worth_gathering(disk->source, op))
 			gathering.ops[gathering.count++] = op;
 		else
 			start(disk, op);
@@ -256,28 +257,27 @@ static void start_submitted(struct task *task)
 
 static void submit(struct disk *interface, struct disk_op *op)
 {
-	struct file_disk *disk = container_of(interface, struct file_disk, disk);
+	struct source_disk *disk = container_of(interface, struct source_disk, disk);
 
 	op->node = (struct list){0};
 	list_append(&disk->submitted, &op->node);
 	loop_defer(disk->loop, &disk->start_task);
 }
 
-struct disk *file_disk_open(struct backend *backend, struct loop *loop)
+struct disk *source_disk_open(const struct source_disk *setup)
 {
-	struct file_disk *disk = allocate(sizeof(*disk));
+	struct source_disk *disk = allocate(sizeof(*disk));
 
+	*disk = *setup;
 	disk->disk.submit = submit;
-	disk->file = file_backend_of(backend);
-	disk->loop = loop;
 	disk->start_task.run = start_submitted;
 	list_init(&disk->submitted);
 	return &disk->disk;
 }
 
-void file_disk_close(struct disk *interface)
+void source_disk_close(struct disk *interface)
 {
-	struct file_disk *disk = container_of(interface, struct file_disk, disk);
+	struct source_disk *disk = container_of(interface, struct source_disk, disk);
 
 	assert(list_is_empty(&disk->submitted));
 	free(disk);

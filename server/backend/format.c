@@ -1,8 +1,9 @@
-/* Knows other programs' image formats by their first bytes. We serve those bytes as they are. */
+#include "server/backend/format.h"
+
 #include <string.h>
 
 #include "common/base/log.h"
-#include "server/backend/file_backend.h"
+#include "server/backend/transfer.h"
 
 static const struct {
 	const char *magic, *name;
@@ -11,14 +12,13 @@ static const struct {
 	{"COWD", "VMDK"},     {"vhdxfile", "VHDX"},
 };
 
-void format_warn(const struct file_backend *file)
+void format_warn(const struct source *source, uint8_t *bounce)
 {
 	uint8_t start[32] = {0};
-	size_t length = min_u64(sizeof(start), atomic_load(&file->backend.size));
+	size_t length = min_u64(sizeof(start), atomic_load(&source->backend.size));
 
-	/* A read that fails is for the client who makes it to hear of. */
-	if (file->kind == FILE_KIND_MEMORY ||
-	    transfer_read(file, start, 0, length, file->bounce_buffers) < 0)
+	/* A failed read is not reported here: a client that reads there gets the error. */
+	if (source->kind == SOURCE_MEMORY || transfer_read(source, start, 0, length, bounce) < 0)
 		return;
 	for (size_t i = 0; i < ARRAY_LENGTH(formats); i++)
 		if (memcmp(start, formats[i].magic, strlen(formats[i].magic)) == 0)
@@ -26,5 +26,5 @@ void format_warn(const struct file_backend *file)
 				"%s begins like a %s image, so clients get that container and not "
 				"the disk in it; convert it with 'qemu-img convert -O raw', or "
 				"see \"Other image formats\" in exports.md",
-				file->name, formats[i].name);
+				source->name, formats[i].name);
 }

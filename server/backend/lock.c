@@ -1,14 +1,9 @@
-/*
- * Keeps other users off a source, by the convention that qemu and its tools follow: a lock on one
- * byte announces a use, and a lock on another forbids that use to everybody else. An OFD lock lasts
- * as long as any I/O on its descriptor, even after the process was killed.
- */
+#include "server/backend/lock.h"
+
 #include <fcntl.h>
 #include <string.h>
-#include <sys/stat.h>
 
-#include "common/base/mounts.h"
-#include "server/backend/file_backend.h"
+#include "server/backend/path.h"
 
 enum lock_byte {
 	BYTE_READS = 100,
@@ -17,7 +12,8 @@ enum lock_byte {
 	BYTE_FORBIDS_READS = 200,
 	BYTE_FORBIDS_WRITES = 201,
 	BYTE_FORBIDS_RESIZES = 203,
-	/* Our own, to tell a server that runs from one that lives on only in its writes. */
+	/* Our own, to tell a server that runs from a killed one whose writes are still in flight.
+	 */
 	BYTE_SERVER_WRITES = 300,
 	BYTE_SERVER_RUNS = 301,
 };
@@ -35,7 +31,7 @@ enum {
 	STEP_COUNT = 6
 };
 
-/* Looking comes after locking, so that of two rivals at least one sees the other. */
+/* Each list locks first and checks last, so that of two rivals at least one sees the other. */
 static const struct lock_step writer_steps[STEP_COUNT] = {
 	{BYTE_WRITES, TAKE},          {BYTE_RESIZES, TAKE}, {BYTE_FORBIDS_WRITES, TAKE},
 	{BYTE_FORBIDS_RESIZES, TAKE}, {BYTE_READS, SHARE},  {BYTE_FORBIDS_READS, EXPECT_FREE},
@@ -62,20 +58,21 @@ static int take_step(int fd, const struct lock_step *step)
 }
 
 /* The second lock is on a descriptor that does no I/O, so it ends with the process. */
-static int mark_as_ours(struct file_backend *file)
+static int mark_as_ours(struct source *source)
 {
-	file->pulse_fd = source_reopen(file->fd, O_RDONLY);
-	if (file->pulse_fd < 0)
-		return file->pulse_fd;
+	source->liveness_fd = fd_reopen(source->fd, O_RDONLY);
+	if (source->liveness_fd < 0)
+		return source->liveness_fd;
 
-	int err = take_step(file->pulse_fd, &(struct lock_step){BYTE_SERVER_RUNS, SHARE});
+	int err = take_step(source->liveness_fd, &(struct lock_step){BYTE_SERVER_RUNS, SHARE});
 
-	return err < 0 ? err : take_step(file->fd, &(struct lock_step){BYTE_SERVER_WRITES, SHARE});
+	return err < 0 ? err
+		       : take_step(source->fd, &(struct lock_step){BYTE_SERVER_WRITES, SHARE});
 }
 
-int source_explain_holder(int path_fd, struct error *error)
+int lock_explain_holder(int path_fd, struct error *error)
 {
-	int fd = source_reopen(path_fd, O_RDONLY);
+	int fd = fd_reopen(path_fd, O_RDONLY);
 	bool is_dead =
 		fd >= 0 &&
 		take_step(fd, &(struct lock_step){BYTE_SERVER_WRITES, EXPECT_FREE}) == -EBUSY &&
@@ -89,41 +86,23 @@ int source_explain_holder(int path_fd, struct error *error)
 		"a server that was killed still has I/O on its way to the disk; let that end");
 }
 
-int source_lock(struct file_backend *file, struct error *error)
+int lock_source(struct source *source, struct error *error)
 {
-	const struct lock_step *steps = file->backend.is_read_only ? reader_steps : writer_steps;
+	const struct lock_step *steps = source->backend.is_read_only ? reader_steps : writer_steps;
 	int err = 0;
 
 	for (size_t i = 0; err == 0 && i < STEP_COUNT; i++)
-		err = take_step(file->fd, &steps[i]);
+		err = take_step(source->fd, &steps[i]);
 	if (err == 0)
-		err = mark_as_ours(file);
+		err = mark_as_ours(source);
 	if (err == -EBUSY)
 		return error_set(error, err,
 				 "it is in use, locked by another export, server or qemu; stop "
 				 "that first ('fuser -v %s' names it)",
-				 file->name);
+				 source->name);
 	if (err < 0)
 		return error_set(error, err,
 				 "it cannot be locked: %s; move it to a file system that has locks",
 				 strerror(-err));
 	return 0;
-}
-
-static bool is_mount_of(const struct mount_entry *mount, const void *device)
-{
-	return mount->device == *(const dev_t *)device;
-}
-
-int device_explain_busy(const char *name, dev_t device, struct error *error)
-{
-	struct mount_entry mount;
-
-	if (mount_find(is_mount_of, &device, &mount))
-		return error_set(error, -EBUSY, "it is mounted on %s; unmount it first",
-				 mount.directory);
-	return error_set(error, -EBUSY,
-			 "it is in use: a partition of it is mounted, or another export, LVM, RAID "
-			 "or swap holds it; release it first (see 'lsblk %s')",
-			 name);
 }

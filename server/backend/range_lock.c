@@ -1,10 +1,4 @@
-/*
- * Admits a backend's requests from all loops. A request first takes a pool slot if it needs one,
- * which bounds the threads in use, and then its claim, which keeps a read-modify-write apart from
- * every other change to its blocks. Each is first come first served, and one that waits for a slot
- * holds up nobody's claim. A request waits in a list, so no thread waits with it.
- */
-#include "server/backend/request.h"
+#include "server/backend/range_lock.h"
 
 static_assert(POOL_SLOTS == 32, "busy_slots has a bit for each");
 
@@ -62,7 +56,7 @@ static bool take_slot(struct range_lock *range_lock, struct request *request)
 	return true;
 }
 
-/* A slot that comes free is handed on at once, so one that is free has nobody waiting for it. */
+/* A released slot goes straight to a waiter, so taking a free one overtakes nobody. */
 static bool take_slot_or_wait(struct range_lock *range_lock, struct request *request)
 {
 	struct disk_op *op = op_of(request);
@@ -119,7 +113,7 @@ static bool hand_on_slot(struct range_lock *range_lock, struct list *waiting)
 	return true;
 }
 
-/* The others go first, since they have a limit of their own and payloads have none. */
+/* Requests with no payload go first. Their own limit keeps them from starving reads and writes. */
 static void free_slot(struct range_lock *range_lock, struct request *request)
 {
 	range_lock->busy_slots &= ~BIT(request->pool_slot);
@@ -138,4 +132,19 @@ void range_lock_leave(struct range_lock *range_lock, struct request *request)
 	if (request->needs_pool)
 		free_slot(range_lock, request);
 	pthread_mutex_unlock(&range_lock->lock);
+}
+
+void range_lock_init(struct range_lock *range_lock)
+{
+	pthread_mutex_init(&range_lock->lock, NULL);
+	list_init(&range_lock->payloads_awaiting_slot);
+	list_init(&range_lock->others_awaiting_slot);
+	list_init(&range_lock->awaiting_range);
+	list_init(&range_lock->sharing);
+	list_init(&range_lock->excluding);
+}
+
+void range_lock_destroy(struct range_lock *range_lock)
+{
+	pthread_mutex_destroy(&range_lock->lock);
 }

@@ -1,11 +1,15 @@
 /* An operation on its way through a backend. The outline is at the top of disk.c. */
 #pragma once
 
-#include "server/backend/file_backend.h"
+#include "server/backend/source.h"
 
-struct file_disk {
+/* One loop's disk. What it points to is shared by all disks of the backend. */
+struct source_disk {
 	struct disk disk;
-	struct file_backend *file;
+	struct source *source;
+	struct range_lock *range_lock;
+	struct syncer *syncer;
+	uint8_t *bounce_buffers; /* for O_DIRECT: one for each pool slot */
 	struct loop *loop;
 	struct list submitted;
 	struct task start_task;
@@ -19,7 +23,7 @@ enum range_mode {
 
 /* Lives in the op's scratch space. */
 struct request {
-	struct file_disk *disk;
+	struct source_disk *disk;
 	struct completion completion;
 	struct job job;
 	struct task task; /* brings it back to its own loop */
@@ -52,15 +56,9 @@ static inline void request_post(struct request *request, void (*run)(struct task
 }
 
 /* Hands the op back to its caller. */
-void request_finish(struct request *request, int result);
+static inline void request_finish(struct request *request, int result)
+{
+	struct disk_op *op = op_of(request);
 
-/*
- * Takes the request's claim, and a pool slot if it needs one. If that gives false, the request
- * waits, and `admitted` runs as its task once it has both.
- */
-bool range_lock_enter(struct range_lock *range_lock, struct request *request,
-		      void (*admitted)(struct task *task));
-void range_lock_leave(struct range_lock *range_lock, struct request *request);
-
-/* Finishes the request with the result of a sync that begins after this call. */
-void sync_then_finish(struct request *request);
+	op->done(op, source_has_failed(request->disk->source) ? -EIO : result);
+}

@@ -1,57 +1,60 @@
-/* The commands that move no payload: trim, zero, cache and extents. All of them block. */
+#include "server/backend/space.h"
+
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "server/backend/file_backend.h"
+#include "server/backend/size.h"
+#include "server/backend/transfer.h"
 
 struct range {
 	uint64_t start, end;
 };
 
-/* The kernel clears part of a page through the page cache, which O_DIRECT must keep out of. */
-static struct range whole_pages_of(const struct file_backend *file, const struct disk_op *op)
+/* The kernel would clear a partial page through the page cache, which must not mix with O_DIRECT.
+ */
+static struct range whole_pages_of(const struct source *source, const struct disk_op *op)
 {
-	uint64_t unit = max_u64(file->page_bytes, file->backend.block_bytes);
+	uint64_t unit = max_u64(source->page_bytes, source->backend.block_bytes);
 
 	return (struct range){round_up(op->offset, unit),
 			      round_down(op->offset + op->length, unit)};
 }
 
-static bool must_keep_pages(const struct file_backend *file)
+static bool must_keep_pages(const struct source *source)
 {
-	return file_may_be_pinned(file) || file->kind == FILE_KIND_MEMORY;
+	return source_may_be_pinned(source) || source->kind == SOURCE_MEMORY;
 }
 
-static int reallocate(const struct file_backend *file, int mode, struct range range)
+static int reallocate(const struct source *source, int mode, struct range range)
 {
 	int err;
 
 	do {
-		err = errno_unless(fallocate(file->fd, mode | FALLOC_FL_KEEP_SIZE,
+		err = errno_unless(fallocate(source->fd, mode | FALLOC_FL_KEEP_SIZE,
 					     (off_t)range.start,
 					     (off_t)(range.end - range.start)) == 0);
 	} while (err == -EINTR);
 	return err;
 }
 
-int space_trim(const struct file_backend *file, const struct disk_op *op)
+int space_trim(const struct source *source, const struct disk_op *op)
 {
-	struct range pages = whole_pages_of(file, op);
+	struct range pages = whole_pages_of(source, op);
 	uint64_t start_and_length[] = {pages.start, pages.end - pages.start};
 
-	if (pages.start >= pages.end || must_keep_pages(file))
+	if (pages.start >= pages.end || must_keep_pages(source))
 		return 0;
 
-	int err = file->kind == FILE_KIND_DEVICE
-			  ? errno_unless(ioctl(file->fd, BLKDISCARD, start_and_length) == 0)
-			  : reallocate(file, FALLOC_FL_PUNCH_HOLE, pages);
+	int err = source->kind == SOURCE_DEVICE
+			  ? errno_unless(ioctl(source->fd, BLKDISCARD, start_and_length) == 0)
+			  : reallocate(source, FALLOC_FL_PUNCH_HOLE, pages);
 
 	return err == -ENOTSUP ? 0 : err;
 }
 
-static int write_zeroes(const struct file_backend *file, struct range range, uint8_t *bounce)
+static int write_zeroes(const struct source *source, struct range range, uint8_t *bounce)
 {
 	/* Never written, so it takes no memory. */
 	static _Alignas(4096) uint8_t zeroes[MIB];
@@ -60,64 +63,64 @@ static int write_zeroes(const struct file_backend *file, struct range range, uin
 	while (err == 0 && range.start < range.end) {
 		uint64_t next = min_u64(round_down(range.start, MIB) + MIB, range.end);
 
-		err = transfer_write(file, zeroes, range.start, next - range.start, bounce);
+		err = transfer_write(source, zeroes, range.start, next - range.start, bounce);
 		range.start = next;
 	}
 	return err;
 }
 
 /* Gives -ENOTSUP, with nothing changed, where the kernel has no way that the flags allow. */
-static int zero_in_kernel(const struct file_backend *file, struct range pages, unsigned flags)
+static int zero_in_kernel(const struct source *source, struct range pages, unsigned flags)
 {
-	bool is_fast_on_device = file->kind == FILE_KIND_DEVICE && (flags & DISK_FAST_ZERO);
+	bool is_fast_on_device = source->kind == SOURCE_DEVICE && (flags & DISK_FAST_ZERO);
 	int err = -ENOTSUP;
 
-	/* A device drops its cached pages, dirty or not, before it finds that it cannot. */
-	if (must_keep_pages(file) || (is_fast_on_device && !file->backend.is_direct))
+	/* The kernel drops a device's cached pages, even dirty ones, before it may refuse to zero.
+	 */
+	if (must_keep_pages(source) || (is_fast_on_device && !source->backend.is_direct))
 		return -ENOTSUP;
 	if (!(flags & DISK_NO_HOLE))
-		err = reallocate(file, FALLOC_FL_PUNCH_HOLE, pages);
+		err = reallocate(source, FALLOC_FL_PUNCH_HOLE, pages);
 	/* On a device, this one may write every block. */
 	if (err == -ENOTSUP && !is_fast_on_device)
-		err = reallocate(file, FALLOC_FL_ZERO_RANGE, pages);
+		err = reallocate(source, FALLOC_FL_ZERO_RANGE, pages);
 	return err;
 }
 
-int space_zero(const struct file_backend *file, const struct disk_op *op, uint8_t *bounce)
+int space_zero(const struct source *source, const struct disk_op *op, uint8_t *bounce)
 {
 	struct range all = {op->offset, op->offset + op->length};
-	struct range pages = whole_pages_of(file, op);
+	struct range pages = whole_pages_of(source, op);
 
 	if (pages.start >= pages.end)
-		return write_zeroes(file, all, bounce);
+		return write_zeroes(source, all, bounce);
 
-	int err = zero_in_kernel(file, pages, op->flags);
+	int err = zero_in_kernel(source, pages, op->flags);
 
 	if (err == -ENOTSUP && !(op->flags & DISK_FAST_ZERO))
-		return write_zeroes(file, all, bounce);
+		return write_zeroes(source, all, bounce);
 	if (err == 0)
-		err = write_zeroes(file, (struct range){all.start, pages.start}, bounce);
+		err = write_zeroes(source, (struct range){all.start, pages.start}, bounce);
 	if (err == 0)
-		err = write_zeroes(file, (struct range){pages.end, all.end}, bounce);
+		err = write_zeroes(source, (struct range){pages.end, all.end}, bounce);
 	return err;
 }
 
-int space_cache(const struct file_backend *file, const struct disk_op *op)
+int space_cache(const struct source *source, const struct disk_op *op)
 {
-	if (!file->backend.is_direct && !file_is_in_memory(file))
-		posix_fadvise(file->fd, (off_t)op->offset, op->length, POSIX_FADV_WILLNEED);
+	if (!source->backend.is_direct && !source_is_in_memory(source))
+		posix_fadvise(source->fd, (off_t)op->offset, op->length, POSIX_FADV_WILLNEED);
 	return 0;
 }
 
 /* Whatever is in doubt counts as data. */
-static struct disk_extent extent_at(const struct file_backend *file, uint64_t offset,
-				    uint32_t limit)
+static struct disk_extent extent_at(const struct source *source, uint64_t offset, uint32_t limit)
 {
-	if (file->kind == FILE_KIND_DEVICE || file->kind == FILE_KIND_MEMORY ||
-	    file->backend.window.is_writable)
+	if (source->kind == SOURCE_DEVICE || source->kind == SOURCE_MEMORY ||
+	    source->backend.window.is_writable)
 		return (struct disk_extent){limit, 0};
 
-	off_t data = lseek(file->fd, (off_t)offset, SEEK_DATA);
+	off_t data = lseek(source->fd, (off_t)offset, SEEK_DATA);
 
 	if (data < 0)
 		data = errno == ENXIO ? INT64_MAX : (off_t)offset;
@@ -125,24 +128,24 @@ static struct disk_extent extent_at(const struct file_backend *file, uint64_t of
 		return (struct disk_extent){(uint32_t)min_u64((uint64_t)data - offset, limit),
 					    DISK_EXTENT_HOLE | DISK_EXTENT_ZERO};
 
-	off_t hole = lseek(file->fd, (off_t)offset, SEEK_HOLE);
+	off_t hole = lseek(source->fd, (off_t)offset, SEEK_HOLE);
 
 	if (hole > (off_t)offset)
 		limit = (uint32_t)min_u64((uint64_t)hole - offset, limit);
 	return (struct disk_extent){limit, 0};
 }
 
-int space_extents(struct file_backend *file, struct disk_op *op)
+int space_extents(struct source *source, struct disk_op *op)
 {
 	struct disk_extent *extents = op->data;
 	uint32_t count = 0;
 
 	for (uint32_t done = 0; done < op->length && count < op->extent_count; count++) {
-		extents[count] = extent_at(file, op->offset + done, op->length - done);
+		extents[count] = extent_at(source, op->offset + done, op->length - done);
 		done += extents[count].length;
 	}
 	op->extent_count = count;
 	/* What a shrink took away looks like a hole. */
-	size_detect_shrink(file);
+	size_detect_shrink(source);
 	return 0;
 }

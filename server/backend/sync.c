@@ -1,47 +1,44 @@
-/*
- * Flushes. One request leads: in the blocking pool it takes along all that are waiting, from any
- * loop, and syncs once for them. Those that arrive meanwhile wait for the next leader, since the
- * sync under way may have missed their writes.
- */
+#include "server/backend/sync.h"
+
 #include <string.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
-#include "server/backend/request.h"
+#include "server/backend/size.h"
 
-static int sync_in_turn(struct file_backend *file, int (*sync_call)(int fd))
+static int sync_in_turn(struct source *source, int (*sync_call)(int fd))
 {
-	if (file_has_failed(file))
+	if (source_has_failed(source))
 		return -EIO;
 
-	int err = file->backend.is_read_only ? 0 : errno_unless(sync_call(file->fd) == 0);
+	int err = source->backend.is_read_only ? 0 : errno_unless(sync_call(source->fd) == 0);
 
-	if (err < 0 && file_set_fatal_error(file, BACKEND_SYNC_FAILED))
+	if (err < 0 && source_set_fatal_error(source, BACKEND_SYNC_FAILED))
 		log_error("cannot sync %s: %s, so acknowledged writes may be lost and all its I/O "
 			  "now fails; repair the disk, check the data, then export it again",
-			  file->name, strerror(-err));
-	size_detect_shrink(file);
-	return err == 0 && file_has_failed(file) ? -EIO : err;
+			  source->name, strerror(-err));
+	size_detect_shrink(source);
+	return err == 0 && source_has_failed(source) ? -EIO : err;
 }
 
 /* The kernel reports a write-back error once, so a sync beside the failing one would succeed. */
-static int sync_alone(struct file_backend *file, int (*sync_call)(int fd))
+static int sync_alone(struct syncer *syncer, int (*sync_call)(int fd))
 {
-	pthread_mutex_lock(&file->syncer.turn);
-	int err = sync_in_turn(file, sync_call);
+	pthread_mutex_lock(&syncer->turn);
+	int err = sync_in_turn(syncer->source, sync_call);
 
-	pthread_mutex_unlock(&file->syncer.turn);
+	pthread_mutex_unlock(&syncer->turn);
 	return err;
 }
 
-int sync_now(struct backend *backend)
+int sync_now(struct syncer *syncer)
 {
-	return sync_alone(file_backend_of(backend), fdatasync);
+	return sync_alone(syncer, fdatasync);
 }
 
-int sync_with_times(struct backend *backend)
+int sync_with_times(struct syncer *syncer)
 {
-	return sync_alone(file_backend_of(backend), fsync);
+	return sync_alone(syncer, fsync);
 }
 
 static void finish_follower(struct task *task)
@@ -74,17 +71,17 @@ static void choose_next_leader(struct syncer *syncer)
 static void sync_for_all_waiting(struct job *job)
 {
 	struct request *leader = container_of(job, struct request, job);
-	struct file_backend *file = leader->disk->file;
+	struct syncer *syncer = leader->disk->syncer;
 	struct list followers;
 
 	list_init(&followers);
-	pthread_mutex_lock(&file->syncer.lock);
-	list_splice(&followers, &file->syncer.waiting);
-	pthread_mutex_unlock(&file->syncer.lock);
+	pthread_mutex_lock(&syncer->lock);
+	list_splice(&followers, &syncer->waiting);
+	pthread_mutex_unlock(&syncer->lock);
 
-	leader->result = sync_now(&file->backend);
+	leader->result = sync_now(syncer);
 
-	choose_next_leader(&file->syncer);
+	choose_next_leader(syncer);
 	for (struct disk_op *op; (op = list_pop(&followers, struct disk_op, node)) != NULL;) {
 		request_of(op)->result = leader->result;
 		request_post(request_of(op), finish_follower);
@@ -101,7 +98,7 @@ static void lead(struct task *task)
 
 void sync_then_finish(struct request *request)
 {
-	struct syncer *syncer = &request->disk->file->syncer;
+	struct syncer *syncer = request->disk->syncer;
 
 	pthread_mutex_lock(&syncer->lock);
 	bool is_leader = !syncer->has_leader;
@@ -115,4 +112,18 @@ void sync_then_finish(struct request *request)
 		request->task.run = lead;
 		loop_defer(request->disk->loop, &request->task);
 	}
+}
+
+void syncer_init(struct syncer *syncer, struct source *source)
+{
+	syncer->source = source;
+	pthread_mutex_init(&syncer->turn, NULL);
+	pthread_mutex_init(&syncer->lock, NULL);
+	list_init(&syncer->waiting);
+}
+
+void syncer_destroy(struct syncer *syncer)
+{
+	pthread_mutex_destroy(&syncer->turn);
+	pthread_mutex_destroy(&syncer->lock);
 }

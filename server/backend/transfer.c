@@ -1,14 +1,9 @@
-/*
- * Blocking reads and writes, at any alignment. Only memory:SIZE is copied through its mapping. A
- * mapped file would raise SIGBUS when full or shrunk, allocate the holes that are read, and count
- * as our resident memory.
- */
+#include "server/backend/transfer.h"
+
 #include <fcntl.h>
 #include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
-
-#include "server/backend/file_backend.h"
 
 /* Asks for `length` bytes, but the file may end after `needed` of them. */
 static int read_at_least(int fd, uint8_t *data, uint64_t offset, size_t length, size_t needed)
@@ -38,11 +33,11 @@ static int write_all(int fd, const uint8_t *data, uint64_t offset, size_t length
 }
 
 /* hugetlbfs has no write(). When the kernel does the copy, a missing page is an error. */
-static int write_huge_pages(const struct file_backend *file, const uint8_t *data, uint64_t offset,
+static int write_huge_pages(const struct source *source, const uint8_t *data, uint64_t offset,
 			    size_t length)
 {
 	struct iovec from = {(void *)data, length};
-	struct iovec to = {file->mapping.base + offset, length};
+	struct iovec to = {source->mapping.base + offset, length};
 	ssize_t count = process_vm_writev(getpid(), &from, 1, &to, 1, 0);
 
 	if (count < 0 && errno != EFAULT)
@@ -59,27 +54,27 @@ struct dio_segment {
 	size_t span;    /* of all its blocks */
 };
 
-static struct dio_segment next_segment(const struct file_backend *file, const uint8_t *data,
+static struct dio_segment next_segment(const struct source *source, const uint8_t *data,
 				       uint64_t offset, size_t length)
 {
-	size_t block = file->backend.block_bytes;
+	size_t block = source->backend.block_bytes;
 	struct dio_segment segment = {.start = round_down(offset, block), .skip = offset % block};
 
 	segment.is_bounced =
-		segment.skip != 0 || length < block || (uintptr_t)data % file->page_bytes != 0;
+		segment.skip != 0 || length < block || (uintptr_t)data % source->page_bytes != 0;
 	segment.length = segment.is_bounced ? min_u64(length, BOUNCE_BYTES - segment.skip)
 					    : round_down(length, block);
 	segment.span = round_up(segment.skip + segment.length, block);
 	return segment;
 }
 
-static int read_direct(const struct file_backend *file, uint8_t *data, uint64_t offset,
-		       size_t length, uint8_t *bounce)
+static int read_direct(const struct source *source, uint8_t *data, uint64_t offset, size_t length,
+		       uint8_t *bounce)
 {
 	for (size_t done = 0; done < length;) {
 		struct dio_segment segment =
-			next_segment(file, data + done, offset + done, length - done);
-		int err = read_at_least(file->fd, segment.is_bounced ? bounce : data + done,
+			next_segment(source, data + done, offset + done, length - done);
+		int err = read_at_least(source->fd, segment.is_bounced ? bounce : data + done,
 					segment.start, segment.span, segment.skip + segment.length);
 
 		if (err < 0)
@@ -91,84 +86,87 @@ static int read_direct(const struct file_backend *file, uint8_t *data, uint64_t 
 	return 0;
 }
 
-static int read_modify_write(const struct file_backend *file, const struct dio_segment *segment,
+static int read_modify_write(const struct source *source, const struct dio_segment *segment,
 			     const uint8_t *data, uint8_t *bounce)
 {
-	size_t block = file->backend.block_bytes;
+	size_t block = source->backend.block_bytes;
 	size_t last = segment->span - block;
 	bool keeps_start = segment->skip > 0;
 	bool keeps_end = segment->skip + segment->length < segment->span;
 	int err = 0;
 
 	if (keeps_start)
-		err = read_at_least(file->fd, bounce, segment->start, block, block);
+		err = read_at_least(source->fd, bounce, segment->start, block, block);
 	if (err == 0 && keeps_end && (last > 0 || !keeps_start))
-		err = read_at_least(file->fd, bounce + last, segment->start + last, block, block);
+		err = read_at_least(source->fd, bounce + last, segment->start + last, block, block);
 	if (err < 0)
 		return err;
 	memcpy(bounce + segment->skip, data, segment->length);
-	return write_all(file->fd, bounce, segment->start, segment->span);
+	return write_all(source->fd, bounce, segment->start, segment->span);
 }
 
-/* A whole block would lengthen the file. No dirty page may stay to land on a later direct write. */
-static int write_tail(const struct file_backend *file, const uint8_t *data, uint64_t offset,
+/*
+ * The partial last block goes through the page cache, since a whole block would lengthen the file.
+ * It is written back at once, or its dirty page could later overwrite a direct write.
+ */
+static int write_tail(const struct source *source, const uint8_t *data, uint64_t offset,
 		      size_t length)
 {
-	int err = write_all(file->tail_fd, data, offset, length);
+	int err = write_all(source->tail_fd, data, offset, length);
 
 	if (err == 0)
-		err = errno_unless(
-			sync_file_range(file->tail_fd, 0, 0, SYNC_FILE_RANGE_WRITE_AND_WAIT) == 0);
-	posix_fadvise(file->tail_fd, 0, 0, POSIX_FADV_DONTNEED);
+		err = errno_unless(sync_file_range(source->tail_fd, 0, 0,
+						   SYNC_FILE_RANGE_WRITE_AND_WAIT) == 0);
+	posix_fadvise(source->tail_fd, 0, 0, POSIX_FADV_DONTNEED);
 	return err;
 }
 
-uint64_t transfer_tail_offset(const struct file_backend *file)
+uint64_t transfer_tail_offset(const struct source *source)
 {
-	return round_down(atomic_load(&file->backend.size), file->backend.block_bytes);
+	return round_down(atomic_load(&source->backend.size), source->backend.block_bytes);
 }
 
-static int write_direct(const struct file_backend *file, const uint8_t *data, uint64_t offset,
+static int write_direct(const struct source *source, const uint8_t *data, uint64_t offset,
 			size_t length, uint8_t *bounce)
 {
-	size_t body = min_u64(length, max_u64(transfer_tail_offset(file), offset) - offset);
+	size_t body = min_u64(length, max_u64(transfer_tail_offset(source), offset) - offset);
 
 	for (size_t done = 0; done < body;) {
 		struct dio_segment segment =
-			next_segment(file, data + done, offset + done, body - done);
+			next_segment(source, data + done, offset + done, body - done);
 		int err = segment.is_bounced
-				  ? read_modify_write(file, &segment, data + done, bounce)
-				  : write_all(file->fd, data + done, segment.start, segment.span);
+				  ? read_modify_write(source, &segment, data + done, bounce)
+				  : write_all(source->fd, data + done, segment.start, segment.span);
 
 		if (err < 0)
 			return err;
 		done += segment.length;
 	}
-	return body < length ? write_tail(file, data + body, offset + body, length - body) : 0;
+	return body < length ? write_tail(source, data + body, offset + body, length - body) : 0;
 }
 
-int transfer_read(const struct file_backend *file, uint8_t *data, uint64_t offset, size_t length,
+int transfer_read(const struct source *source, uint8_t *data, uint64_t offset, size_t length,
 		  uint8_t *bounce)
 {
-	if (file->kind == FILE_KIND_MEMORY) {
-		memcpy(data, file->mapping.base + offset, length);
+	if (source->kind == SOURCE_MEMORY) {
+		memcpy(data, source->mapping.base + offset, length);
 		return 0;
 	}
-	if (file->backend.is_direct)
-		return read_direct(file, data, offset, length, bounce);
-	return read_at_least(file->fd, data, offset, length, length);
+	if (source->backend.is_direct)
+		return read_direct(source, data, offset, length, bounce);
+	return read_at_least(source->fd, data, offset, length, length);
 }
 
-int transfer_write(const struct file_backend *file, const uint8_t *data, uint64_t offset,
-		   size_t length, uint8_t *bounce)
+int transfer_write(const struct source *source, const uint8_t *data, uint64_t offset, size_t length,
+		   uint8_t *bounce)
 {
-	if (file->kind == FILE_KIND_MEMORY) {
-		memcpy(file->mapping.base + offset, data, length);
+	if (source->kind == SOURCE_MEMORY) {
+		memcpy(source->mapping.base + offset, data, length);
 		return 0;
 	}
-	if (file->kind == FILE_KIND_HUGETLBFS)
-		return write_huge_pages(file, data, offset, length);
-	if (file->backend.is_direct)
-		return write_direct(file, data, offset, length, bounce);
-	return write_all(file->fd, data, offset, length);
+	if (source->kind == SOURCE_HUGETLBFS)
+		return write_huge_pages(source, data, offset, length);
+	if (source->backend.is_direct)
+		return write_direct(source, data, offset, length, bounce);
+	return write_all(source->fd, data, offset, length);
 }

@@ -1,4 +1,5 @@
-/* Decides whether a backend has a window for the one-sided path, and keeps its mapping. */
+#include "server/backend/window.h"
+
 #include <linux/magic.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -6,7 +7,7 @@
 
 #include "common/base/quantity.h"
 #include "common/link/link.h"
-#include "server/backend/file_backend.h"
+#include "server/backend/ram.h"
 
 /* Room to grow in. It costs nothing, unless address space is rationed. */
 static uint64_t wanted_headroom(uint64_t size)
@@ -19,10 +20,10 @@ static uint64_t wanted_headroom(uint64_t size)
 	return min_u64(headroom, SIZE_MAX / 16);
 }
 
-static int reserve(struct file_backend *file, uint64_t size, struct error *error)
+static int reserve(struct source *source, uint64_t size, struct error *error)
 {
-	struct mapping *mapping = &file->mapping;
-	size_t page = file->page_bytes;
+	struct mapping *mapping = &source->mapping;
+	size_t page = source->page_bytes;
 
 	for (uint64_t headroom = wanted_headroom(size); size < SIZE_MAX / 2; headroom /= 4) {
 		size_t room = round_up(size + headroom, page);
@@ -41,16 +42,16 @@ static int reserve(struct file_backend *file, uint64_t size, struct error *error
 			 size_text(size).text);
 }
 
-int window_check_room(const struct file_backend *file, uint64_t size, struct error *error)
+int window_check_room(const struct source *source, uint64_t size, struct error *error)
 {
-	if (file->mapping.base == NULL || size <= file->mapping.room_bytes)
+	if (source->mapping.base == NULL || size <= source->mapping.room_bytes)
 		return 0;
 	return error_set(error, -ENOMEM,
 			 "its mapping has room for only %s; export it again at the new size",
-			 size_text(file->mapping.room_bytes).text);
+			 size_text(source->mapping.room_bytes).text);
 }
 
-/* It is clients that order access to an export's contents, where ThreadSanitizer cannot see it. */
+/* Clients order their own accesses to an export's contents, which ThreadSanitizer cannot see. */
 #ifdef __SANITIZE_THREAD__
 void AnnotateBenignRaceSized(const char *file, int line, const void *start, size_t size,
 			     const char *description);
@@ -60,10 +61,10 @@ void AnnotateBenignRaceSized(const char *file, int line, const void *start, size
 #define ORDERED_BY_CLIENTS(start, size)
 #endif
 
-int window_extend(struct file_backend *file, uint64_t size, struct error *error)
+int window_extend(struct source *source, uint64_t size, struct error *error)
 {
-	struct mapping *mapping = &file->mapping;
-	size_t end = round_up(size, file->page_bytes);
+	struct mapping *mapping = &source->mapping;
+	size_t end = round_up(size, source->page_bytes);
 
 	if (mapping->base == NULL || end <= mapping->mapped_bytes)
 		return 0;
@@ -72,7 +73,7 @@ int window_extend(struct file_backend *file, uint64_t size, struct error *error)
 	size_t length = end - mapping->mapped_bytes;
 
 	if (mmap(start, length, PROT_READ | (mapping->is_writable ? PROT_WRITE : 0),
-		 MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file->fd,
+		 MAP_SHARED | MAP_FIXED | MAP_NORESERVE, source->fd,
 		 (off_t)mapping->mapped_bytes) == MAP_FAILED)
 		return error_set(error, -errno,
 				 "it cannot be mapped (%s); check 'ulimit -v' and vm.max_map_count",
@@ -85,93 +86,92 @@ int window_extend(struct file_backend *file, uint64_t size, struct error *error)
 	return 0;
 }
 
-void window_close(struct file_backend *file)
+void window_close(struct source *source)
 {
-	pages_unmap(file->mapping.base, file->mapping.room_bytes);
-	file->mapping = (struct mapping){0};
+	pages_unmap(source->mapping.base, source->mapping.room_bytes);
+	source->mapping = (struct mapping){0};
 }
 
-static int map(struct file_backend *file, struct error *error)
+static int map(struct source *source, struct error *error)
 {
-	if (file->mapping.base != NULL)
+	if (source->mapping.base != NULL)
 		return 0;
-	/* Never for a disk: where a writable pin of one succeeds, fsync misses what it writes. */
-	file->mapping.is_writable = file_is_in_memory(file) && !file->backend.is_read_only;
+	/* Never for a disk, since fsync would miss writes that arrive through a pin. */
+	source->mapping.is_writable = source_is_in_memory(source) && !source->backend.is_read_only;
 
-	int err = reserve(file, file->backend.size, error);
+	int err = reserve(source, source->backend.size, error);
 
 	if (err == 0)
-		err = window_extend(file, file->backend.size, error);
+		err = window_extend(source, source->backend.size, error);
 	if (err < 0)
-		window_close(file);
+		window_close(source);
 	return err;
 }
 
-static int check_disk(const struct file_backend *file, bool is_demanded, struct error *error)
+static int check_disk(const struct source *source, bool is_demanded, struct error *error)
 {
-	uint64_t available = memory_available_bytes();
+	uint64_t available = ram_available_bytes();
 
-	if (file->kind == FILE_KIND_REGULAR && file->file_system != EXT4_SUPER_MAGIC &&
-	    file->file_system != XFS_SUPER_MAGIC)
+	if (source->kind == SOURCE_FILE && source->file_system != EXT4_SUPER_MAGIC &&
+	    source->file_system != XFS_SUPER_MAGIC)
 		return error_set(error, -ENOTSUP,
 				 "its file system is not ext4, XFS, tmpfs or hugetlbfs; move it");
 	if (!is_demanded)
 		return error_set(error, -ENOTSUP, "a pin would hold all of it in RAM");
-	if (file->backend.size > available)
+	if (source->backend.size > available)
 		return error_set(error, -ENOMEM,
 				 "a pin would hold all its %s in RAM, and only %s is available; "
 				 "free some",
-				 size_text(file->backend.size).text, size_text(available).text);
+				 size_text(source->backend.size).text, size_text(available).text);
 	return 0;
 }
 
 /* A pin allocates every hole. Doing so here finds out in time whether there is room. */
-static int fill_holes(const struct file_backend *file, bool is_demanded, struct error *error)
+static int fill_holes(const struct source *source, bool is_demanded, struct error *error)
 {
-	uint64_t missing = memory_missing_bytes(file, file->backend.size);
+	uint64_t missing = ram_missing_bytes(source, source->backend.size);
 
-	if (missing > 0 && (!is_demanded || file->backend.is_read_only))
+	if (missing > 0 && (!is_demanded || source->backend.is_read_only))
 		return error_set(error, -ENOTSUP,
 				 "it is sparse, and a pin would allocate all of it; do that first "
 				 "with 'fallocate -l'");
-	return missing > 0 ? memory_allocate(file, file->backend.size, error) : 0;
+	return missing > 0 ? ram_allocate(source, source->backend.size, error) : 0;
 }
 
-static int prepare(struct file_backend *file, const struct backend_settings *settings,
+static int prepare(struct source *source, const struct backend_settings *settings,
 		   struct error *error)
 {
 	bool is_demanded = settings->data_path == DATA_PATH_ONE_SIDED;
-	uint64_t size = file->backend.size;
-	int err = file_is_in_memory(file) ? 0 : check_disk(file, is_demanded, error);
+	uint64_t size = source->backend.size;
+	int err = source_is_in_memory(source) ? 0 : check_disk(source, is_demanded, error);
 
 	if (err < 0)
 		return err;
 	if (size == 0)
 		return error_set(error, -EINVAL, "it is empty; give it a size");
-	if (round_up(size, file->page_bytes) > settings->pinnable_bytes)
+	if (round_up(size, source->page_bytes) > settings->pinnable_bytes)
 		return error_set(error, -ENOMEM,
 				 "it needs %s pinned, and the memlock limit leaves %s; %s",
 				 size_text(size).text, size_text(settings->pinnable_bytes).text,
 				 MEMLOCK_ADVICE);
-	if (file_is_in_memory(file))
-		err = fill_holes(file, is_demanded, error);
-	return err < 0 ? err : map(file, error);
+	if (source_is_in_memory(source))
+		err = fill_holes(source, is_demanded, error);
+	return err < 0 ? err : map(source, error);
 }
 
-int window_open(struct file_backend *file, const struct backend_settings *settings,
-		struct error *error)
+int window_open(struct source *source, const struct backend_settings *settings, struct error *error)
 {
-	struct backend_window *window = &file->backend.window;
-	bool io_needs_mapping = file->kind == FILE_KIND_MEMORY ||
-				(file->kind == FILE_KIND_HUGETLBFS && !settings->is_read_only);
-	int err = io_needs_mapping ? map(file, error) : 0;
+	struct backend_window *window = &source->backend.window;
+	bool io_needs_mapping = source->kind == SOURCE_MEMORY ||
+				(source->kind == SOURCE_HUGETLBFS && !settings->is_read_only);
+	int err = io_needs_mapping ? map(source, error) : 0;
 
 	if (err < 0 || settings->data_path == DATA_PATH_STAGED)
 		return err;
-	err = prepare(file, settings, error);
+	err = prepare(source, settings, error);
 	if (err == 0) {
-		window->base = file->mapping.base;
-		window->is_writable = file->mapping.is_writable;
+		window->base = source->mapping.base;
+		window->is_writable = source->mapping.is_writable;
 	} else if (settings->data_path == DATA_PATH_ONE_SIDED) {
 		return error_set(error, err,
 				 "the one-sided path is not possible, as %s, or use --data-path "

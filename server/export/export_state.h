@@ -11,17 +11,17 @@ enum {
 
 struct export_state {
 	struct id boot;             /* of the host, when the export was last opened */
-	bool is_clean;              /* it was then synced and closed */
-	struct backend_stamp stamp; /* as it was then closed */
+	bool is_clean;              /* it has since been synced and closed */
+	struct backend_stamp stamp; /* of the source, when it was closed */
 	struct id cache;      /* renewed when the page cache may have died with writes in it */
-	uint64_t synced_time; /* the file's durable time of modification is no earlier; or 0 */
+	uint64_t synced_time; /* a lower bound on the file's durable mtime; or 0 */
 	struct lease_table writers;
 	/* The last checkpoint of each instance that has had a writer, oldest first. */
 	struct checkpoint branches[EXPORT_STATE_BRANCHES_MAX];
 	unsigned branch_count;
 };
 
-/* Reads the record, and carries it over to a server that starts now, in `boot`. */
+/* Reads the state file, and updates the state for a server that starts now, in `boot`. */
 int export_state_load(struct export_state *state, const struct state_file *file,
 		      const struct id *boot, struct error *error);
 json_object *export_state_fields(const struct export_state *state);
@@ -29,6 +29,5 @@ json_object *export_state_fields(const struct export_state *state);
 struct checkpoint export_state_latest(const struct export_state *state);
 /* Makes the next checkpoint, on the branch of this instance. */
 void export_state_advance(struct export_state *state, const struct id *instance);
-/* Whether this history has passed through that checkpoint, and so is neither behind nor beside it.
- */
+/* Whether that checkpoint is part of this history. If not, this is a stale or forked copy. */
 bool export_state_includes(const struct export_state *state, const struct checkpoint *checkpoint);

@@ -1,6 +1,6 @@
 /*
- * A note in the state directory that a configured image has existed. With it, an image that is gone
- * counts as missing, not as new, so `size` makes no blank one. Every call blocks.
+ * A note in the state directory that a configured image has existed. If that image is gone later,
+ * it counts as missing and `size` creates no blank one. Every call blocks.
  */
 #pragma once
 

@@ -77,8 +77,7 @@ static int refuse_as_lost(const struct lease_table *table, const struct lease_cl
 		return error_set_reason(
 			error, REASON_STALE_HISTORY,
 			"the server's state for this export is missing or out of date, so "
-			"it cannot tell "
-			"whether writes were lost; %s",
+			"it cannot tell whether writes were lost; %s",
 			advice);
 	if (claim->epoch <= table->damaged_epoch)
 		return error_set_reason(
@@ -93,8 +92,8 @@ static int refuse_as_lost(const struct lease_table *table, const struct lease_cl
 			table->leases[table->count - 1].claim.holder, advice);
 	return error_set_reason(
 		error, REASON_LEASE_LOST,
-		"the lease was lost to another writer, by eviction, or with a change to "
-		"the file that the server's log names; %s",
+		"the lease was lost: another writer took it, the client was evicted, or the "
+		"file was changed (the server's log says which); %s",
 		advice);
 }
 
@@ -135,8 +134,8 @@ static int resume(struct lease_table *table, struct lease *own, const struct lea
 }
 
 /*
- * A later run is the holder restarted. An equal one is a copy of its state on another host, and an
- * earlier one is most likely a late message from a run that has ended.
+ * A claim with a higher run number is from the holder, restarted. An equal number means a copy of
+ * the holder's state on another host. A lower one is most likely a late message from an old run.
  */
 static bool may_replace_own(const struct lease *own, const struct lease_claim *claim,
 			    const struct lease_terms *terms)
@@ -146,7 +145,10 @@ static bool may_replace_own(const struct lease *own, const struct lease_claim *c
 	return terms->is_takeover && (claim->run == own->claim.run || own->absent_since != FOREVER);
 }
 
-/* With too many in place, the one with the least time left; the oldest, among equals. Else NULL. */
+/*
+ * Returns NULL if there is room for another writer. Otherwise returns the lease with the least time
+ * left, and of several such the oldest.
+ */
 static struct lease *surplus_lease(struct lease_table *table, const struct lease_terms *terms)
 {
 	struct lease *weakest = NULL;
@@ -163,7 +165,7 @@ static struct lease *surplus_lease(struct lease_table *table, const struct lease
 	return count >= terms->writers ? weakest : NULL;
 }
 
-/* Whether it would be held once `own` is gone. */
+/* Whether `lease` would count against the limit of writers once `own` is removed. */
 static bool is_in_the_way(const struct lease *lease, const struct lease *own, uint64_t now)
 {
 	bool is_in_place = lease->displaced_by == 0 ||
@@ -172,7 +174,10 @@ static bool is_in_the_way(const struct lease *lease, const struct lease *own, ui
 	return lease != own && is_in_place && lease_time_left(lease, now) > 0;
 }
 
-/* `own`, if any, goes first. The others can exceed the limit after a restart with a lower one. */
+/*
+ * Removes `own`, the claimant's earlier lease if it has one, and displaces others until a place is
+ * free. That can take several, after a restart with a lower limit.
+ */
 static int make_room(struct lease_table *table, struct lease *own, const struct lease_terms *terms,
 		     struct error *error)
 {

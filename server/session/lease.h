@@ -8,7 +8,7 @@ enum {
 	LEASES_MAX = WRITERS_MAX + 1, /* with one that is being displaced */
 };
 
-/* A writer's word on who it is. */
+/* Who a writer says that it is. */
 struct lease_claim {
 	struct id token; /* the same for each start of a client on its host */
 	uint64_t run;    /* counts those starts */
@@ -20,26 +20,26 @@ struct lease_claim {
 };
 
 /*
- * A lease stays, even once it has run out, until it is released or another writer takes its place.
- * So a writer that finds its lease knows that nobody else has had the export.
+ * An expired lease stays in the table until it is released or another writer takes its place. So a
+ * writer that finds its lease knows that nobody else has written meanwhile.
  *
- * A new lease is provisional until it is confirmed, just before its holder learns of it. Those that
- * it displaces stay until then, and have their place again if it is removed first.
+ * A new lease is provisional until it is confirmed, just before its holder learns of it. The leases
+ * that it displaces stay until then, and are valid again if it is removed first.
  */
 struct lease {
 	struct lease_claim claim; /* with the epoch that it was given */
 	uint64_t absent_since;    /* FOREVER while the holder is connected */
-	bool is_used;             /* one that never carried I/O runs out at once */
+	bool is_used; /* if it never carried I/O, it expires as soon as its holder is away */
 	bool is_confirmed;
 	uint64_t displaced_by; /* the epoch of a provisional lease, or 0 */
-	uint64_t version;      /* of the export's history, when this last changed */
+	uint64_t version;      /* of the export's state, when this last changed */
 };
 
 struct lease_table {
 	struct lease leases[LEASES_MAX]; /* oldest first */
 	unsigned count;
 	uint64_t epoch;         /* the last one given */
-	uint64_t damaged_epoch; /* writers up to this one may have lost writes */
+	uint64_t damaged_epoch; /* writers with epochs up to this one may have lost writes */
 };
 
 struct lease_terms {
@@ -58,7 +58,7 @@ int lease_grant(struct lease_table *table, struct lease_claim *claim,
 /* Fails with -ESTALE if the claim has an epoch, and its lease is gone. */
 int lease_check_resume(struct lease_table *table, const struct lease_claim *claim,
 		       struct error *error);
-/* Ends those that it displaces, which moves the leases in the table. */
+/* Removes the leases that it displaces, so pointers into the table become invalid. */
 void lease_confirm(struct lease_table *table, struct lease *lease);
 
 /* The lease of a granted claim, or NULL if it has since been lost. */

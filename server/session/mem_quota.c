@@ -32,7 +32,7 @@ static int take_pinned(struct mem_account *account, uint64_t bytes, struct error
 	return 0;
 }
 
-/* A driver's queues are pinned, but are no buffers of ours. */
+/* `queue_bytes` are the driver's own queues, which count against memlock but not --max-buffers. */
 static int take(struct mem_account *account, uint64_t bytes, uint64_t queue_bytes,
 		struct error *error)
 {
@@ -121,7 +121,7 @@ static bool takes_over_half(const struct mem_account *account, const struct io_q
 	       plan_bytes(plan) + plan_queue_bytes(plan) > pinnable_left(account) / 2;
 }
 
-/* Gives up first what costs the least speed. */
+/* Takes one step, the one that costs the least speed. Returns false if none is left. */
 static bool shrink_plan(struct io_queue_plan *plan, unsigned least_count)
 {
 	bool may_lose_io_queue = plan->count > least_count;

@@ -1,4 +1,4 @@
-/* Shares the server's memory out among its conns, so that only the client too many is refused. */
+/* Accounts for the memory of all connections, so that a shortage refuses only the newest client. */
 #pragma once
 
 #include "common/wire/wire.h"
@@ -6,7 +6,7 @@
 struct mem_quota_limits {
 	uint64_t memlock_bytes; /* all that RDMA pins */
 	uint64_t buffer_bytes;  /* messages and staging areas, on any link */
-	uint64_t window_bytes;  /* exports pinned, each counted once for every conn */
+	uint64_t window_bytes;  /* exports pinned, each counted once for every connection */
 };
 
 struct mem_charge {
@@ -42,7 +42,8 @@ int mem_quota_take_control_link(struct mem_account *account, struct error *error
 /* For a self-test, which must leave at least as much for clients. */
 int mem_quota_take_scratch(struct mem_account *account, uint64_t bytes, struct error *error);
 int mem_quota_take_window(struct mem_account *account, uint64_t bytes, struct error *error);
-/* Shrinks the plan to half of what is left, or as near to that as it can, and takes it. */
+/* Shrinks the plan until it needs at most half of the free memory, or can shrink no more; takes it.
+ */
 int mem_quota_take_io_queues(struct mem_account *account, struct io_queue_plan *plan,
 			     unsigned least_count, struct error *error);
 

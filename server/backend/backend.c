@@ -1,0 +1,233 @@
+/* Chooses a source's type, opens it step by step, and makes a backend of the parts. */
+#include "server/backend/backend.h"
+
+#include <linux/magic.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/base/pages.h"
+#include "common/base/quantity.h"
+#include "server/backend/cache.h"
+#include "server/backend/disk.h"
+#include "server/backend/format.h"
+#include "server/backend/place.h"
+#include "server/backend/range_lock.h"
+#include "server/backend/size.h"
+#include "server/backend/sync.h"
+#include "server/backend/transfer.h"
+#include "server/backend/window.h"
+
+#define BOUNCE_POOL_BYTES ((size_t)POOL_SLOTS * BOUNCE_BYTES)
+
+/* A source, with what its disks share. */
+struct source_backend {
+	struct source source;
+	struct range_lock range_lock;
+	struct syncer syncer;
+	uint8_t *bounce_buffers;
+};
+
+/* The first that matches is the one. */
+static const struct source_type *const source_types[] = {
+	&memory_source_type,
+	&device_source_type,
+	&file_source_type,
+};
+
+static const struct source_type *type_of(const char *text)
+{
+	const struct source_type *const *type = source_types;
+
+	while (!(*type)->matches(text))
+		type++;
+	return *type;
+}
+
+static struct source_backend *whole_of(struct backend *backend)
+{
+	return container_of(backend, struct source_backend, source.backend);
+}
+
+/* Other file systems, such as NFS, may set the time late. In memory, a pin can change it. */
+static bool keeps_true_times(const struct source *source)
+{
+	return source->file_system == EXT4_SUPER_MAGIC || source->file_system == XFS_SUPER_MAGIC ||
+	       source->file_system == BTRFS_SUPER_MAGIC;
+}
+
+static struct backend_stamp read_stamp(const struct source *source)
+{
+	struct stat status;
+
+	if (!keeps_true_times(source) || fstat(source->fd, &status) != 0)
+		return (struct backend_stamp){0};
+	return (struct backend_stamp){(uint64_t)status.st_size,
+				      (uint64_t)status.st_mtim.tv_sec * SECOND +
+					      (uint64_t)status.st_mtim.tv_nsec};
+}
+
+/* The operations. */
+
+static struct disk *open_disk(struct backend *backend, struct loop *loop)
+{
+	struct source_backend *whole = whole_of(backend);
+
+	return source_disk_open(&(struct source_disk){
+		.source = &whole->source,
+		.range_lock = &whole->range_lock,
+		.syncer = &whole->syncer,
+		.bounce_buffers = whole->bounce_buffers,
+		.loop = loop,
+	});
+}
+
+static int sync_backend(struct backend *backend)
+{
+	return sync_now(&whole_of(backend)->syncer);
+}
+
+static int grow(struct backend *backend, uint64_t size, struct error *error)
+{
+	int err = size_grow(source_of(backend), size, error);
+
+	if (err == 0 && sync_backend(backend) < 0)
+		err = error_set(error, -EIO, "it cannot be synced; see the server's log");
+	if (err < 0)
+		return error_prefix(error, err, "cannot resize %s to %s", source_of(backend)->name,
+				    size_text(size).text);
+	return 0;
+}
+
+static struct backend_stamp durable_stamp(struct backend *backend)
+{
+	struct backend_stamp stamp = read_stamp(source_of(backend));
+
+	if (stamp.modified == 0 || sync_with_times(&whole_of(backend)->syncer) < 0)
+		return (struct backend_stamp){0};
+	return stamp;
+}
+
+static void close_backend(struct backend *backend)
+{
+	struct source_backend *whole = whole_of(backend);
+	struct source *source = &whole->source;
+
+	window_close(source);
+	pages_unmap(whole->bounce_buffers, BOUNCE_POOL_BYTES);
+	fd_close(&source->tail_fd);
+	fd_close(&source->fd);
+	fd_close(&source->liveness_fd);
+	pthread_mutex_destroy(&source->resize_lock);
+	range_lock_destroy(&whole->range_lock);
+	syncer_destroy(&whole->syncer);
+	free(whole);
+}
+
+static const struct backend_ops source_backend_ops = {
+	.open_disk = open_disk,
+	.close_disk = source_disk_close,
+	.sync = sync_backend,
+	.check_size = size_check,
+	.grow = grow,
+	.durable_stamp = durable_stamp,
+	.locate = place_locate,
+	.close = close_backend,
+};
+
+/* Opening. */
+
+static struct source_backend *create(const struct backend_settings *settings)
+{
+	struct source_backend *whole = allocate(sizeof(*whole));
+	struct source *source = &whole->source;
+
+	source->backend.ops = &source_backend_ops;
+	source->backend.is_read_only = settings->is_read_only;
+	source->type = type_of(settings->source);
+	text_copy(source->name, sizeof(source->name), settings->source);
+	source->fd = source->tail_fd = source->liveness_fd = -1;
+	source->page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+	pthread_mutex_init(&source->resize_lock, NULL);
+	range_lock_init(&whole->range_lock);
+	syncer_init(&whole->syncer, source);
+	return whole;
+}
+
+static int open_source(struct source *source, const struct backend_settings *settings,
+		       struct error *error)
+{
+	if (settings->data_path == DATA_PATH_ONE_SIDED && settings->cache == BACKEND_CACHE_NONE)
+		return error_set(error, -EINVAL,
+				 "--data-path one-sided works on the page cache, which --cache "
+				 "none bypasses; leave out one of them");
+
+	int err = source->type->open(source, settings, error);
+
+	if (err == 0 && settings->size > 0 && settings->size != source->backend.size)
+		log_warning("%s keeps its size of %s, since --size only creates a missing file; "
+			    "to grow it, use 'rdma-nbd-server resize'",
+			    source->name, size_text(source->backend.size).text);
+	return err;
+}
+
+static int map_bounce_buffers(struct source_backend *whole, struct error *error)
+{
+	whole->bounce_buffers = pages_map(BOUNCE_POOL_BYTES);
+	if (whole->bounce_buffers == NULL)
+		return error_set(error, -ENOMEM, "out of memory; free some, or raise 'ulimit -v'");
+	return 0;
+}
+
+static int set_up(struct source_backend *whole, const struct backend_settings *settings,
+		  struct error *error)
+{
+	struct source *source = &whole->source;
+	int err = open_source(source, settings, error);
+
+	if (err == 0)
+		err = window_open(source, settings, error);
+	if (err == 0)
+		err = cache_choose(source, settings->cache, error);
+	if (err == 0 && source->backend.is_direct)
+		err = map_bounce_buffers(whole, error);
+	if (err == 0)
+		err = source->type->identify(source, settings->id, error);
+	if (err < 0)
+		return err;
+	cache_preload_metadata(source);
+	format_warn(source, whole->bounce_buffers);
+	/* With --id the operator vouches for the contents, which may be a copy with other times. */
+	if (settings->id == NULL)
+		source->backend.first_stamp = read_stamp(source);
+	return 0;
+}
+
+int backend_open(const struct backend_settings *settings, struct backend **backend,
+		 struct error *error)
+{
+	struct source_backend *whole = create(settings);
+	struct source *source = &whole->source;
+
+	/* A write past 'ulimit -f' then fails with EFBIG, and does not end the program. */
+	(void)signal(SIGXFSZ, SIG_IGN);
+
+	int err = set_up(whole, settings, error);
+
+	if (err == 0) {
+		*backend = &source->backend;
+		return 0;
+	}
+	if (source->backend.was_created)
+		unlink(source->name);
+	close_backend(&source->backend);
+	/* Cut, so that the longest path leaves room for the cause. */
+	return error_prefix(error, err, "cannot export %.300s", settings->source);
+}
+
+int source_check(const struct backend_settings *settings, struct error *error)
+{
+	return type_of(settings->source)->check(settings, error);
+}

@@ -1,0 +1,80 @@
+#include "server/backend/cache.h"
+
+#include <fcntl.h>
+#include <linux/fs.h>
+#include <linux/magic.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+
+#include "common/base/log.h"
+#include "server/backend/path.h"
+#include "server/backend/transfer.h"
+
+#define EXT4_PRECACHE_EXTENTS _IO('f', 18)
+
+enum {
+	SECTOR_BYTES = 512,
+	USUAL_BLOCK_BYTES = 4096,
+};
+
+static bool add_open_flag(int fd, int flag)
+{
+	return fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | flag) == 0;
+}
+
+/* 0 if the file says that it cannot do direct I/O. */
+static uint32_t direct_alignment(int fd)
+{
+	struct statx status;
+
+	if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) != 0 ||
+	    !(status.stx_mask & STATX_DIOALIGN))
+		return USUAL_BLOCK_BYTES;
+	return status.stx_dio_offset_align;
+}
+
+static int bypass_cache(struct source *source, struct error *error)
+{
+	struct backend *backend = &source->backend;
+
+	if (source->kind == SOURCE_FILE)
+		backend->block_bytes = direct_alignment(source->fd);
+	if (backend->block_bytes == 0 || backend->block_bytes > BOUNCE_BYTES ||
+	    !add_open_flag(source->fd, O_DIRECT))
+		return error_set(error, -EINVAL,
+				 "it does not support O_DIRECT; use --cache writeback");
+	backend->is_direct = true;
+	if (source->kind == SOURCE_FILE && !backend->is_read_only) {
+		source->tail_fd = fd_reopen(source->fd, O_RDWR);
+		if (source->tail_fd < 0)
+			return error_set(error, source->tail_fd,
+					 "it cannot be opened a second time; check 'ulimit -n'");
+	}
+	return 0;
+}
+
+int cache_choose(struct source *source, enum backend_cache cache, struct error *error)
+{
+	int block_bytes = SECTOR_BYTES;
+
+	if (source->kind == SOURCE_DEVICE) {
+		ioctl(source->fd, BLKSSZGET, &block_bytes);
+		if (cache == BACKEND_CACHE_DEFAULT && !source_may_be_pinned(source))
+			cache = BACKEND_CACHE_NONE;
+	}
+	source->backend.block_bytes = (uint32_t)block_bytes;
+	if (cache != BACKEND_CACHE_NONE)
+		return 0;
+	if (!source_is_in_memory(source))
+		return bypass_cache(source, error);
+	log_warning("%s is in memory, so there is no cache to bypass; leave out --cache none",
+		    source->name);
+	return 0;
+}
+
+void cache_preload_metadata(const struct source *source)
+{
+	add_open_flag(source->fd, O_NOATIME); /* only the owner may */
+	if (source->file_system == EXT4_SUPER_MAGIC)
+		ioctl(source->fd, EXT4_PRECACHE_EXTENTS);
+}

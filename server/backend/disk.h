@@ -1,0 +1,8 @@
+/* The disk interface over an open source. */
+#pragma once
+
+#include "server/backend/request.h"
+
+/* `setup` has the loop and the shared parts. */
+struct disk *source_disk_open(const struct source_disk *setup);
+void source_disk_close(struct disk *interface);

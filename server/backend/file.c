@@ -1,0 +1,185 @@
+/* A regular file as a source, on any file system. */
+#include "server/backend/file.h"
+
+#include <fcntl.h>
+#include <libgen.h>
+#include <linux/magic.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+#include <unistd.h>
+
+#include "common/base/file.h"
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+#include "server/backend/identity.h"
+#include "server/backend/lock.h"
+#include "server/backend/path.h"
+#include "server/backend/sysfs.h"
+
+static int open_existing(struct source *source, int path_fd, struct error *error)
+{
+	int err = path_check_type(path_fd, S_IFREG, error);
+
+	if (err < 0)
+		return err;
+
+	int fd = fd_reopen(path_fd, source->backend.is_read_only ? O_RDONLY : O_RDWR);
+
+	if (fd < 0)
+		return path_explain_refusal(source, path_fd, fd, error);
+	source->fd = fd;
+	err = lock_source(source, error);
+	return err == -EBUSY ? lock_explain_holder(path_fd, error) : err;
+}
+
+static int sync_new_file(const struct source *source)
+{
+	if (fsync(source->fd) != 0)
+		return -errno;
+
+	int err = file_sync_directory(source->name);
+
+	return err == -EINVAL ? 0 : err; /* some file systems cannot sync a directory */
+}
+
+static int refuse_read_only_creation(struct error *error)
+{
+	return error_set(error, -ENOENT,
+			 "it does not exist, and a read-only export creates nothing; check the "
+			 "path, or leave out --read-only");
+}
+
+static int explain_failed_creation(int err, struct error *error)
+{
+	return error_set(
+		error, err,
+		"it cannot be created: %s; check that its directory exists and is writable",
+		strerror(-err));
+}
+
+static int create(struct source *source, uint64_t size, struct error *error)
+{
+	if (source->backend.is_read_only)
+		return refuse_read_only_creation(error);
+	source->fd = open(source->name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+	if (source->fd < 0 && errno == EEXIST)
+		return error_set(error, -EEXIST,
+				 "it is a link to nothing, or has only just appeared; check it");
+	if (source->fd < 0)
+		return explain_failed_creation(-errno, error);
+
+	int err = lock_source(source, error);
+
+	if (err < 0)
+		return err;
+	source->backend.was_created = true;
+	if (ftruncate(source->fd, (off_t)size) != 0)
+		return error_set(error, -errno,
+				 "it cannot be given a size of %s: %s; choose one that its file "
+				 "system allows (on hugetlbfs, whole huge pages)",
+				 size_text(size).text, strerror(errno));
+	err = sync_new_file(source);
+	if (err < 0)
+		return error_set(error, err,
+				 "the new file cannot be synced: %s; check its directory and disk",
+				 strerror(-err));
+	log_info("created %s, blank, of %s", source->name, size_text(size).text);
+	return 0;
+}
+
+int file_measure(const struct source *source, uint64_t *size)
+{
+	struct statx status;
+
+	if (statx(source->fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_SIZE, &status) != 0)
+		return -errno;
+	*size = status.stx_size;
+	return 0;
+}
+
+static int examine(struct source *source, struct error *error)
+{
+	struct statfs file_system = {0};
+	uint64_t size = 0;
+	int err = file_measure(source, &size);
+
+	if (err == 0)
+		err = errno_unless(fstatfs(source->fd, &file_system) == 0);
+	if (err < 0)
+		return error_set(error, err, "it cannot be examined: %s; check the kernel's log",
+				 strerror(-err));
+	source->backend.size = size;
+	source->backend.limits.discard_granularity = (uint32_t)getpagesize();
+	source->file_system = (uint32_t)file_system.f_type;
+	if (source->file_system == TMPFS_MAGIC)
+		source->kind = SOURCE_TMPFS;
+	if (source->file_system == HUGETLBFS_MAGIC) {
+		source->kind = SOURCE_HUGETLBFS;
+		source->page_bytes = (size_t)file_system.f_bsize;
+	}
+	return 0;
+}
+
+static int file_open(struct source *source, const struct backend_settings *settings,
+		     struct error *error)
+{
+	int path_fd = open(settings->source, O_PATH | O_CLOEXEC);
+	int err;
+
+	source->kind = SOURCE_FILE;
+	if (path_fd >= 0)
+		err = open_existing(source, path_fd, error);
+	else if (errno == ENOENT && settings->size > 0 && !settings->must_exist)
+		err = create(source, settings->size, error);
+	else
+		err = path_explain_lookup(-errno, error);
+	fd_close(&path_fd);
+	return err < 0 ? err : examine(source, error);
+}
+
+static int check_creation(const struct backend_settings *settings, struct error *error)
+{
+	char copy[PATH_MAX];
+
+	if (settings->is_read_only)
+		return refuse_read_only_creation(error);
+	text_copy(copy, sizeof(copy), settings->source);
+	if (faccessat(AT_FDCWD, dirname(copy), W_OK | X_OK, AT_EACCESS) != 0)
+		return explain_failed_creation(-errno, error);
+	return 0;
+}
+
+static int file_check(const struct backend_settings *settings, struct error *error)
+{
+	struct stat status;
+
+	if (settings->size > 0 && stat(settings->source, &status) != 0 && errno == ENOENT)
+		return check_creation(settings, error);
+	return path_check(settings, error);
+}
+
+static int file_identify(struct source *source, const char *chosen_id, struct error *error)
+{
+	struct identity_facts facts = {0};
+	struct stat status = {0};
+
+	fstat(source->fd, &status);
+	source->backend.is_rotational = sysfs_is_rotational(sysfs_directory_of(status.st_dev).path);
+	identity_describe_file(source->fd, &facts);
+	return identity_from_facts(source, &facts, chosen_id, error);
+}
+
+/* It is last in the table, and explains whatever is not a file either. */
+static bool file_matches(const char *text)
+{
+	return true;
+}
+
+const struct source_type file_source_type = {
+	.matches = file_matches,
+	.check = file_check,
+	.open = file_open,
+	.identify = file_identify,
+	.measure = file_measure,
+};

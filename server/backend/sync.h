@@ -1,0 +1,26 @@
+/*
+ * Flushes. One request leads: in the blocking pool it takes along all that are waiting, from any
+ * loop, and syncs once for them. Those that arrive meanwhile wait for the next leader, since the
+ * sync under way may have missed their writes.
+ */
+#pragma once
+
+#include "server/backend/request.h"
+
+struct syncer {
+	struct source *source;
+	pthread_mutex_t turn; /* held for the whole of a sync */
+	pthread_mutex_t lock; /* guards the rest */
+	struct list waiting;
+	bool has_leader;
+};
+
+void syncer_init(struct syncer *syncer, struct source *source);
+void syncer_destroy(struct syncer *syncer);
+
+/* These block. The second also syncs the file's times, which the data does not need. */
+int sync_now(struct syncer *syncer);
+int sync_with_times(struct syncer *syncer);
+
+/* Finishes the request with the result of a sync that begins after this call. */
+void sync_then_finish(struct request *request);
