@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "client/admin/admin.h"
+#include "client/lib/session_report.h"
 #include "common/base/log.h"
-#include "common/base/quantity.h"
 
 /* How long a stop waits for a server that is away. */
 #define STOP_TIMEOUT (10 * SECOND)
@@ -25,13 +25,13 @@ static void on_front_end_stopped(struct task *task)
 
 static void limit_timeout(struct client *client)
 {
-	struct client_session *session = client->session;
+	struct client_session_status status = client_session_status(client->session);
 	uint64_t now = loop_now(client->service.main_loop);
 	uint64_t limit = STOP_TIMEOUT +
-			 (session->state == CLIENT_SESSION_RECONNECTING ? now - session->since : 0);
+			 (status.state == CLIENT_SESSION_RECONNECTING ? now - status.since : 0);
 
-	if (!client->keeps_lease && limit < session->settings.reconnect_timeout)
-		client_session_set_reconnect_timeout(session, limit);
+	if (!client->keeps_lease && limit < status.reconnect_timeout)
+		client_session_set_reconnect_timeout(client->session, limit);
 }
 
 void client_stop(struct client *client)
@@ -61,7 +61,7 @@ static void on_held_stop_timer(struct timer *timer)
 {
 	struct client *client = container_of(timer, struct client, held_stop_timer);
 
-	if (client->session->state == CLIENT_SESSION_STARTING)
+	if (client_session_status(client->session).state == CLIENT_SESSION_STARTING)
 		abandon(client, "told to stop while the server is away, so writes may be lost");
 }
 
@@ -115,49 +115,31 @@ void client_ready(struct client *client, const char *variable, const char *value
 		give_up(client, &error);
 }
 
-static void log_session(const struct client_session *session)
-{
-	const struct volume *volume = &session->volume;
-
-	for (unsigned i = 0; i < session->settings.path_count; i++) {
-		const struct path *path = &session->paths[i];
-
-		if (!path_is_up(path))
-			continue;
-		log_info("%s: %s, %s, from %s, %s%s, %u queue%s", volume->name,
-			 size_text(volume->size).text,
-			 volume->is_read_only ? "read-only" : "read-write", path_name(path).text,
-			 client_conn_data_path(path->conn),
-			 client_conn_is_encrypted(path->conn) ? ", encrypted" : "",
-			 volume->queue_count, volume->queue_count == 1 ? "" : "s");
-	}
-}
-
 static void show_state(struct client *client)
 {
-	const struct client_session *session = client->session;
+	struct client_session_status status = client_session_status(client->session);
 	struct error text = {.text = "connected"};
 
-	if (session->state != CLIENT_SESSION_LIVE)
+	if (status.state != CLIENT_SESSION_LIVE)
 		text_format(text.text, sizeof(text.text), "%s: %s",
-			    session->state == CLIENT_SESSION_FAILED ? "failed" : "reconnecting",
-			    session->last_error.text);
+			    status.state == CLIENT_SESSION_FAILED ? "failed" : "reconnecting",
+			    status.last_error->text);
 	service_show_status(&client->service, text.text);
 }
 
 /* `attach HOST EXPORT` is two targets, of which the second leads nowhere. */
 static void warn_of_export_as_host(const struct client *client)
 {
-	const struct client_session *session = client->session;
+	struct client_session_status status = client_session_status(client->session);
 	const struct target *targets = client->settings.targets;
+	const char *name = status.export_name;
 
 	for (unsigned i = 1; i < client->settings.target_count; i++)
-		if (!path_is_up(&session->paths[i]) && targets[i].export_name[0] == '\0' &&
-		    strcmp(targets[i].address.host, session->volume.name) == 0)
+		if (!status.paths[i].is_up && targets[i].export_name[0] == '\0' &&
+		    strcmp(targets[i].address.host, name) == 0)
 			log_warning("'%s' is taken for a second address of the server; if it means "
 				    "the export, write %s/%s as one word",
-				    session->volume.name, address_text(&targets[0].address).text,
-				    session->volume.name);
+				    name, address_text(&targets[0].address).text, name);
 }
 
 static void on_started(void *context, int result, const struct error *cause)
@@ -166,7 +148,7 @@ static void on_started(void *context, int result, const struct error *cause)
 	struct error error = *cause;
 
 	if (result == 0) {
-		log_session(client->session);
+		client_session_log_start(client->session);
 		show_state(client);
 		warn_of_export_as_host(client);
 		client->is_serving = true;
@@ -198,7 +180,8 @@ void client_set_reconnect_timeout(struct client *client, uint64_t timeout)
 static int start(struct client *client, struct error *error)
 {
 	static const struct service_events service_events = {.stop = on_stop_asked};
-	static const struct client_session_events client_session_events = {on_started, on_changed};
+	static const struct client_session_events client_session_events = {.started = on_started,
+									   .changed = on_changed};
 	const struct front_end *front_end = client->front_end;
 	struct client_session_settings settings;
 	int err = service_open(&client->service, &client->settings.service, &service_events, error);

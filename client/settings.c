@@ -1,18 +1,12 @@
 #include "client/settings.h"
 
 #include <limits.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "client/slips.h"
 #include "common/base/log.h"
-#include "common/base/quantity.h"
 
 enum {
-	QUEUES_DEFAULT_MAX = 4,
-	QUEUE_DEPTH_DEFAULT = 128,
-	/* Below this, a queue fewer costs less speed than a smaller pool. */
-	POOL_BYTES_AMPLE = 4 << 20,
+	QUEUES_DEFAULT_MAX = 4
 };
 
 #define ROUTE_FIELD(name) .offset = offsetof(struct route_settings, name)
@@ -46,7 +40,7 @@ void client_settings_init(struct client_settings *settings)
 {
 	*settings = (struct client_settings){
 		.route = ROUTE_SETTINGS_DEFAULT,
-		.reconnect_timeout = 600 * SECOND,
+		.reconnect_timeout = RECONNECT_TIMEOUT_DEFAULT,
 		.queue_depth = QUEUE_DEPTH_DEFAULT,
 	};
 }
@@ -70,87 +64,14 @@ int client_settings_finish(struct client_settings *settings, struct operands tar
 	return security_check(&settings->route.security, error);
 }
 
-static int resolve_source(const char *text, struct sockaddr_storage *socket, struct error *error)
+int route_destination(struct destination *destination, const struct address *address,
+		      const struct route_settings *route, const struct keyring *keyring,
+		      struct error *error)
 {
-	struct address address = {0};
-	size_t length = strlen(text);
-	int bracket = text[0] == '[' && text[length - 1] == ']';
-
-	text_format(address.host, sizeof(address.host), "%.*s", (int)length - 2 * bracket,
-		    text + bracket);
-
-	int err = address_resolve(&address, socket, error);
+	int tos = route->tos == TOS_DEFAULT ? -1 : (int)route->tos;
+	int err = destination_init(destination, address, route->source, tos, keyring, error);
 
 	return err < 0 ? error_prefix(error, err, "--source") : 0;
-}
-
-int destination_init(struct destination *destination, const struct address *address,
-		     const struct route_settings *route, const struct keyring *keyring,
-		     struct error *error)
-{
-	*destination = (struct destination){
-		.address = *address,
-		.transport = transport_of(address->kind),
-		.keyring = keyring,
-		.route.tos = route->tos == TOS_DEFAULT ? -1 : (int)route->tos,
-	};
-	return route->source != NULL
-		       ? resolve_source(route->source, &destination->route.source, error)
-		       : 0;
-}
-
-/* Each RDMA path pins its own messages, and every pool once more. */
-static uint64_t pinned_bytes(const struct client_session_settings *session)
-{
-	uint64_t queue_bytes = session->pool_bytes + QUEUE_SCRATCH_BYTES +
-			       queue_params_pinned_bytes(&session->queue_params);
-	uint64_t total = 0;
-
-	for (unsigned i = 0; i < session->path_count; i++)
-		if (session->destinations[i].transport->pins_memory)
-			total += queue_params_pinned_bytes(&wire_control_params) +
-				 session->queue_count * queue_bytes;
-	return total;
-}
-
-static bool shrink_buffers(struct client_session_settings *session)
-{
-	bool is_lean = session->pool_bytes <= POOL_BYTES_AMPLE;
-
-	if (is_lean && session->queue_count > 1)
-		session->queue_count--;
-	else if (is_lean &&
-		 session->queue_params.message_bytes > wire_io_queue_params_min.message_bytes)
-		session->queue_params = wire_io_queue_params_min;
-	else if (session->pool_bytes / 2 >= VOLUME_POOL_BYTES_MIN)
-		session->pool_bytes /= 2;
-	else
-		return false;
-	return true;
-}
-
-static int fit_memlock(struct client_session_settings *session, struct error *error)
-{
-	uint64_t limit = host_pinnable_bytes();
-	uint64_t wished_bytes = pinned_bytes(session);
-
-	if (wished_bytes <= limit)
-		return 0;
-	while (pinned_bytes(session) > limit)
-		if (!shrink_buffers(session))
-			return error_set(
-				error, -ENOMEM,
-				"RDMA needs %s of locked memory and the memlock limit is "
-				"%s; " MEMLOCK_ADVICE,
-				size_text(pinned_bytes(session) + MEMLOCK_RESERVE_BYTES).text,
-				size_text(host_memlock_limit()).text);
-	log_warning(
-		"using smaller buffers, %u x %s, since full speed needs %s and the memlock limit "
-		"is %s; " MEMLOCK_ADVICE,
-		session->queue_count, size_text(session->pool_bytes).text,
-		size_text(wished_bytes + MEMLOCK_RESERVE_BYTES).text,
-		size_text(host_memlock_limit()).text);
-	return 0;
 }
 
 static unsigned clamp_depth(unsigned depth)
@@ -166,32 +87,27 @@ int client_settings_plan(const struct client_settings *settings, const struct ke
 			 size_t pool_bytes, struct client_session_settings *session,
 			 struct error *error)
 {
-	char host[HOST_NAME_MAX + 1] = "";
 	unsigned default_queues = (unsigned)min_u64(host_cpu_count(), QUEUES_DEFAULT_MAX);
 
-	*session = (struct client_session_settings){
-		.path_count = settings->target_count,
-		.policy = settings->policy,
-		.is_read_only = settings->is_read_only,
-		.is_takeover = settings->is_takeover,
-		.wait = settings->service.wait,
-		.reconnect_timeout = settings->reconnect_timeout,
-		.encrypt = settings->route.security.encrypt,
-		.queue_count = settings->queue_count > 0 ? settings->queue_count : default_queues,
-		.queue_depth = clamp_depth(settings->queue_depth),
-		.pool_bytes = pool_bytes,
-		.queue_params = wire_io_queue_params,
-	};
-	gethostname(host, sizeof(host) - 1);
-	text_format(session->holder, sizeof(session->holder), "%s (pid %d)", host, getpid());
+	client_session_settings_init(session);
+	session->path_count = settings->target_count;
+	session->policy = settings->policy;
+	session->is_read_only = settings->is_read_only;
+	session->is_takeover = settings->is_takeover;
+	session->wait = settings->service.wait;
+	session->reconnect_timeout = settings->reconnect_timeout;
+	session->encrypt = settings->route.security.encrypt;
+	session->queue_count = settings->queue_count > 0 ? settings->queue_count : default_queues;
+	session->queue_depth = clamp_depth(settings->queue_depth);
+	session->pool_bytes = pool_bytes;
 	for (unsigned i = 0; i < settings->target_count; i++) {
 		const struct target *target = &settings->targets[i];
-		int err = destination_init(&session->destinations[i], &target->address,
-					   &settings->route, keyring, error);
+		int err = route_destination(&session->destinations[i], &target->address,
+					    &settings->route, keyring, error);
 
 		if (err < 0)
 			return err;
 		text_copy(session->export_names[i], EXPORT_NAME_BYTES, target->export_name);
 	}
-	return fit_memlock(session, error);
+	return client_session_settings_fit_memlock(session, error);
 }

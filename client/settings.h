@@ -54,9 +54,9 @@ int client_settings_finish(struct client_settings *settings, struct operands tar
 			   struct error *error);
 
 /* Blocks, to resolve --source. */
-int destination_init(struct destination *destination, const struct address *address,
-		     const struct route_settings *route, const struct keyring *keyring,
-		     struct error *error);
+int route_destination(struct destination *destination, const struct address *address,
+		      const struct route_settings *route, const struct keyring *keyring,
+		      struct error *error);
 
 /* Fits queues with pools of `pool_bytes` into the memlock limit, with a notice if they shrink. */
 int client_settings_plan(const struct client_settings *settings, const struct keyring *keyring,

@@ -4,5 +4,3 @@
 #include "client/client.h"
 
 extern const struct control_handler client_handlers[];
-
-json_object *client_report(struct client *client);

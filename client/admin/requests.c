@@ -1,10 +1,16 @@
 #include "client/admin/admin.h"
+#include "client/lib/session_report.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 
 static void handle_status(void *context, struct control_call *call, json_object *request)
 {
-	control_answer_status(call, client_report(context));
+	struct client *client = context;
+	json_object *report = client_session_report(client->session, client->is_stopping);
+
+	if (client->front_end->describe != NULL)
+		client->front_end->describe(client, report);
+	control_answer_status(call, report);
 }
 
 static void handle_set(void *context, struct control_call *call, json_object *request)
@@ -18,9 +24,10 @@ static void handle_set(void *context, struct control_call *call, json_object *re
 
 	if (err == 0)
 		err = duration_parse(text, &timeout, &error);
-	if (err == 0 && session->state == CLIENT_SESSION_FAILED && timeout > 0)
+	if (err == 0 && client_session_status(session).state == CLIENT_SESSION_FAILED &&
+	    timeout > 0)
 		err = error_set(&error, -EIO, "I/O has failed for good already: %s",
-				session->last_error.text);
+				client_session_status(session).last_error->text);
 	if (err < 0) {
 		control_refuse(call, &error);
 		return;

@@ -164,7 +164,7 @@ static int check_volume(const struct volume *volume, const struct load_plan *pla
 static int start_load(struct client *client, struct error *error)
 {
 	struct bench *bench = container_of(client, struct bench, client);
-	struct volume *volume = &client->session->volume;
+	struct volume *volume = client_session_volume(client->session);
 	struct loop *main_loop = client->service.main_loop;
 	unsigned count = (unsigned)min_u64(volume->queue_count, bench->settings.depth);
 	struct load_plan plan = plan_queue(&bench->settings, volume->size, 0, count);

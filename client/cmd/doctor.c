@@ -23,7 +23,7 @@ static void check_data_path(struct findings *findings, struct loop *loop,
 	int err = 0;
 
 	for (unsigned layout = 0; layout < WIRE_LAYOUT_COUNT && err == 0; layout++)
-		err = inquire_self_test(loop, destination, layout, &error);
+		err = discovery_self_test(loop, destination, layout, &error);
 	if (err == 0)
 		finding(findings, SEVERITY_OK, "data_path", "to the server: " SELF_TEST_PASSED,
 			size_text(self_test_bytes()).text);
@@ -38,7 +38,7 @@ static int try_server(struct findings *findings, struct loop *loop, struct desti
 {
 	struct address_text address = address_text(&destination->address);
 	struct echo_report report;
-	int err = inquire_echo(loop, destination, &report, error);
+	int err = discovery_echo(loop, destination, &report, error);
 
 	if (err < 0)
 		return err;
@@ -66,7 +66,7 @@ static void check_server(struct findings *findings, struct route_settings *route
 	int err = security_load(&route->security, false, &keyring, &error);
 
 	if (err == 0)
-		err = destination_init(&destination, address, route, keyring, &error);
+		err = route_destination(&destination, address, route, keyring, &error);
 	if (err == 0)
 		err = loop_create(&loop, &error);
 	if (err == 0)

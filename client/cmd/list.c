@@ -59,12 +59,12 @@ static int fetch(struct listing *listing, const struct address *address, struct 
 	int err = security_load(&listing->route.security, false, &keyring, error);
 
 	if (err == 0)
-		err = destination_init(&destination, address, &listing->route, keyring, error);
+		err = route_destination(&destination, address, &listing->route, keyring, error);
 	if (err == 0)
 		err = loop_create(&loop, error);
 	if (err == 0)
-		err = inquire_exports(loop, &destination, listing->wait, show_export, listing,
-				      error);
+		err = discovery_list(loop, &destination, listing->wait, show_export, listing,
+				     error);
 	loop_destroy(loop);
 	keyring_destroy(keyring);
 	return err;

@@ -75,19 +75,20 @@ static void format_uri(char *uri, size_t size, const char *path)
  */
 static void log_nbd_client_lines(const struct serve *serve, const char *path)
 {
-	const struct client_session *session = serve->client.session;
-	uint64_t seconds = min_u64(session->settings.reconnect_timeout / SECOND + 60, 2000000);
+	struct client_session *session = serve->client.session;
+	uint64_t seconds =
+		min_u64(client_session_status(session).reconnect_timeout / SECOND + 60, 2000000);
 	uint32_t sector_bytes = serve->client.settings.sector_bytes ?: SECTOR_SIZE_DEFAULT;
 	char block_size[16] = "";
 
 	if (sector_bytes != SECTOR_SIZE_DEFAULT)
 		text_format(block_size, sizeof(block_size), " -b %u", sector_bytes);
-	sector_size_check(&session->volume, sector_bytes);
+	sector_size_check(client_session_volume(session), sector_bytes);
 	log_info("attach it with: nbd-client -u %s /dev/nbd0%s", shell_word(path).text, block_size);
-	if (session->volume.queue_count > 1)
+	if (client_session_volume(session)->queue_count > 1)
 		log_info("or, to use every queue: nbd-client -u %s /dev/nbd0%s -C %u -t %u",
-			 shell_word(path).text, block_size, session->volume.queue_count,
-			 (unsigned)seconds);
+			 shell_word(path).text, block_size,
+			 client_session_volume(session)->queue_count, (unsigned)seconds);
 }
 
 static const char *socket_path(const struct serve *serve)
@@ -111,8 +112,8 @@ static int start_serving(struct client *client, struct error *error)
 
 	if (err < 0)
 		return err;
-	serve->listener =
-		nbd_listener_start(client->service.main_loop, &client->session->volume, &listening);
+	serve->listener = nbd_listener_start(client->service.main_loop,
+					     client_session_volume(client->session), &listening);
 	if (realpath(serve->socket.path, serve->real_socket) == NULL)
 		serve->real_socket[0] = '\0';
 	format_uri(uri, sizeof(uri), socket_path(serve));

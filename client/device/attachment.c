@@ -164,8 +164,9 @@ static void on_suspended(struct task *task)
 	struct error error;
 
 	/* A failure must stay one, and the successor would not know of it. */
-	if (attachment->client.session->state == CLIENT_SESSION_FAILED) {
-		log_error("not restarting: %s", attachment->client.session->last_error.text);
+	if (client_session_status(attachment->client.session).state == CLIENT_SESSION_FAILED) {
+		log_error("not restarting: %s",
+			  client_session_status(attachment->client.session).last_error->text);
 		attachment_remove(attachment, &error);
 		log_flush();
 		_exit(EXIT_FAILED);
@@ -193,7 +194,7 @@ static int check_restartable(const struct attachment *attachment, struct error *
 	if (client->settings.service.run != NULL)
 		return error_set(error, -EBUSY,
 				 "the client has a --run command; wait for that to end");
-	if (client->session->state != CLIENT_SESSION_LIVE)
+	if (client_session_status(client->session).state != CLIENT_SESSION_LIVE)
 		return error_set(error, -ENOTCONN,
 				 "the client has lost its server; bring that back first");
 	if (abandoned_connects_exist())
@@ -246,7 +247,8 @@ static void advance_stop(struct attachment *attachment)
 		attachment->state = ATTACHMENT_RELEASED;
 		loop_post(attachment->kdev.main_loop, attachment->stopped);
 	} else if (attachment->is_forced ||
-		   attachment->client.session->state == CLIENT_SESSION_FAILED) {
+		   client_session_status(attachment->client.session).state ==
+			   CLIENT_SESSION_FAILED) {
 		take_step(attachment, &forced);
 	} else if (!timer_is_running(&attachment->user_timer)) {
 		take_step(attachment, &gentle);
@@ -360,8 +362,8 @@ static int start(struct client *client, struct error *error)
 {
 	static const struct attachment_step bind = {attachment_bind, on_bound};
 
-	attachment_of(client)->kdev.volume = &client->session->volume;
-	attachment_of(client)->epoch = client->session->resume_check.epoch;
+	attachment_of(client)->kdev.volume = client_session_volume(client->session);
+	attachment_of(client)->epoch = client_session_status(client->session).epoch;
 	take_step(attachment_of(client), &bind);
 	return 0;
 }

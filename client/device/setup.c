@@ -220,15 +220,15 @@ static int check_key(const struct client *client, struct error *error)
 /* The successor finds the lease in this file, and must replace the file before it connects. */
 static int check_lease_file(const struct client *client, struct error *error)
 {
-	const struct state_file *file = client->session->lease_state.file;
+	const char *file = client_session_status(client->session).lease_file;
 
 	if (file == NULL ||
-	    (eaccess(file->place, W_OK) == 0 && eaccess(client->service.state.path, W_OK) == 0))
+	    (eaccess(file, W_OK) == 0 && eaccess(client->service.state.path, W_OK) == 0))
 		return 0;
 	return error_set(error, -errno,
 			 "a new client could not write %s: %s; mend that, or unmount and attach "
 			 "afresh",
-			 file->place, strerror(errno));
+			 file, strerror(errno));
 }
 
 int attachment_check_successor(struct attachment *attachment, struct error *error)

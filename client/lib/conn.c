@@ -2,155 +2,94 @@
 
 #include <stdlib.h>
 
-#include "client/lib/session.h"
+#include "client/lib/conn_buffers.h"
+#include "common/base/log.h"
+#include "common/base/quantity.h"
 
-/* With another path to go to, a silent one is given up sooner. */
-#define MULTIPATH_HEARTBEAT ((struct heartbeat){400 * MILLISECOND, 1200 * MILLISECOND, 0})
+#define JOIN_TIMEOUT (15 * SECOND)
 
-enum {
-	/* Within the server's limit, and more than a stalled disk can hold up: one for each path.
-	 */
-	FENCES_AT_ONCE = 2 * WIRE_PATHS_MAX
+enum conn_state {            /* what it waits for */
+	CONN_CONNECTING,     /* the control connection */
+	CONN_LOOKING_UP,     /* EXPORT */
+	CONN_FOUND,          /* the session to open it */
+	CONN_OPENING,        /* OPENED */
+	CONN_REGISTERING,    /* the queues' pools to be registered */
+	CONN_JOINING,        /* a link for each queue */
+	CONN_ADDING_BUFFERS, /* the caller's buffers to be registered */
+	CONN_UP,
+	CONN_DETACHING,     /* its I/O queues to leave their links */
+	CONN_DESTROYING,    /* those links to be destroyed */
+	CONN_DEREGISTERING, /* its regions to be deregistered */
+	CONN_HANGING_UP,    /* the control link to be destroyed */
+	CONN_CLOSED,        /* its release */
 };
 
-bool client_conn_is_encrypted(const struct client_conn *conn)
+static const unsigned may_follow[] = {
+	[CONN_CONNECTING] = BIT(CONN_LOOKING_UP) | BIT(CONN_DETACHING),
+	[CONN_LOOKING_UP] = BIT(CONN_FOUND) | BIT(CONN_DETACHING),
+	[CONN_FOUND] = BIT(CONN_OPENING) | BIT(CONN_DETACHING),
+	[CONN_OPENING] = BIT(CONN_REGISTERING) | BIT(CONN_DETACHING),
+	[CONN_REGISTERING] = BIT(CONN_JOINING) | BIT(CONN_DETACHING),
+	[CONN_JOINING] = BIT(CONN_ADDING_BUFFERS) | BIT(CONN_DETACHING),
+	[CONN_ADDING_BUFFERS] = BIT(CONN_UP) | BIT(CONN_DETACHING),
+	[CONN_UP] = BIT(CONN_DETACHING),
+	[CONN_DETACHING] = BIT(CONN_DESTROYING),
+	[CONN_DESTROYING] = BIT(CONN_DEREGISTERING),
+	[CONN_DEREGISTERING] = BIT(CONN_HANGING_UP),
+	[CONN_HANGING_UP] = BIT(CONN_CLOSED),
+	[CONN_CLOSED] = 0,
+};
+
+struct client_conn {
+	struct client_conn_setup setup;
+	enum conn_state state;
+	struct ctrl_conn ctrl;
+	struct open_request request;
+	struct opened_export opened; /* with no queues until the session has accepted it */
+	bool awaits_closed;
+
+	struct link_mr *pool_mrs[WIRE_QUEUES_MAX];
+	struct link *links[WIRE_QUEUES_MAX];
+	struct client_io_queue *io_queues[WIRE_QUEUES_MAX];
+	unsigned joined_count, attached_count;
+	struct timer join_deadline;
+	struct conn_buffers buffers;
+
+	struct blocking_call call;
+	struct wait_group destroying;
+	struct task advance;
+};
+
+static void enter(struct client_conn *conn, enum conn_state state)
 {
-	return wire_has_flag(&conn->opened.header, WIRE_OPENED_ENCRYPTED);
-}
-
-const char *client_conn_data_path(const struct client_conn *conn)
-{
-	const struct wire_header *header = &conn->opened.header;
-
-	return wire_data_path_name(wire_has_flag(header, WIRE_OPENED_WINDOW_READS),
-				   wire_has_flag(header, WIRE_OPENED_WINDOW_WRITES) ||
-					   conn->session->volume.is_read_only);
-}
-
-/* Closing. */
-
-void client_conn_release(struct client_conn *conn)
-{
-	assert(conn->state == CLIENT_CONN_CLOSED);
-	for (unsigned i = 0; i < conn->slot_count; i++)
-		if (conn->slots[i].io_queue != NULL)
-			client_io_queue_release(conn->slots[i].io_queue);
-	list_remove(&conn->unfenced_node);
-	free(conn);
-}
-
-void client_conn_run_job(struct client_conn *conn, void (*work)(struct job *job),
-			 void (*done)(struct job *job))
-{
-	conn->is_job_running = true;
-	conn->job.work = work;
-	conn->job.done = done;
-	loop_offload(conn->session->world.main_loop, &conn->job);
-}
-
-bool client_conn_end_job(struct client_conn *conn)
-{
-	conn->is_job_running = false;
-	if (conn->state < CLIENT_CONN_DETACHING)
-		return true;
-	loop_defer(conn->session->world.main_loop, &conn->teardown);
-	return false;
-}
-
-static void deregister_work(struct job *job)
-{
-	struct client_conn *conn = container_of(job, struct client_conn, job);
-	struct link_pd *pd = conn->ctrl.msgs.link->pd;
-
-	for (unsigned i = 0; i < conn->slot_count; i++)
-		if (conn->slots[i].pool_mr != NULL)
-			pd->dereg_mr(pd, conn->slots[i].pool_mr);
-}
-
-static void deregister_done(struct job *job)
-{
-	client_conn_end_job(container_of(job, struct client_conn, job));
-}
-
-static void finish_closing(struct client_conn *conn)
-{
-	struct path *path = conn->path;
-
-	conn->state = CLIENT_CONN_CLOSED;
-	if (conn->slots[0].io_queue != NULL)
-		list_append(&conn->session->unfenced, &conn->unfenced_node);
-	else
-		client_conn_release(conn);
-	path_closed(path);
-}
-
-static bool is_waiting(const struct client_conn *conn)
-{
-	return conn->is_job_running || conn->attached_count > 0 || conn->destroying.count > 0;
-}
-
-static void tear_down(struct task *task)
-{
-	struct client_conn *conn = container_of(task, struct client_conn, teardown);
-
-	if (conn->state == CLIENT_CONN_DETACHING && !is_waiting(conn)) {
-		conn->state = CLIENT_CONN_DESTROYING;
-		for (unsigned i = 0; i < conn->slot_count; i++)
-			link_destroy(conn->slots[i].link, &conn->destroying);
-	}
-	if (conn->state == CLIENT_CONN_DESTROYING && !is_waiting(conn)) {
-		conn->state = CLIENT_CONN_RELEASING;
-		if (conn->slot_count > 0)
-			client_conn_run_job(conn, deregister_work, deregister_done);
-	}
-	if (conn->state == CLIENT_CONN_RELEASING && !is_waiting(conn)) {
-		conn->state = CLIENT_CONN_HANGING_UP;
-		ctrl_conn_end(&conn->ctrl, &conn->destroying);
-	}
-	if (conn->state == CLIENT_CONN_HANGING_UP && !is_waiting(conn))
-		finish_closing(conn);
-}
-
-void client_conn_close(struct client_conn *conn)
-{
-	if (conn->state >= CLIENT_CONN_DETACHING)
-		return;
-	conn->state = CLIENT_CONN_DETACHING;
+	assert(may_follow[conn->state] & BIT(state));
+	conn->state = state;
 	timer_stop(&conn->join_deadline);
-	for (unsigned i = 0; i < conn->attached_count; i++)
-		client_io_queue_detach(conn->slots[i].io_queue);
-	loop_defer(conn->session->world.main_loop, &conn->teardown);
-	client_session_review(conn->session);
+	if (state == CONN_JOINING)
+		timer_start(&conn->join_deadline, conn->setup.main_loop, JOIN_TIMEOUT);
 }
 
-static void close_for(struct client_conn *conn, int code, const struct error *error)
+static bool is_closing(const struct client_conn *conn)
 {
-	bool was_up = conn->state == CLIENT_CONN_UP;
-
-	if (conn->state >= CLIENT_CONN_DETACHING)
-		return;
-	if (conn->ctrl.connect_time > 0)
-		path_note_connect_time(conn->path, conn->ctrl.connect_time);
-	client_conn_close(conn);
-	path_failed(conn->path, was_up, code, error);
+	return conn->state >= CONN_DETACHING;
 }
 
-void client_conn_fail(void *context, int code, const struct error *error)
+static void advance_soon(struct client_conn *conn)
+{
+	loop_defer(conn->setup.main_loop, &conn->advance);
+}
+
+static struct link_pd *pd_of(const struct client_conn *conn)
+{
+	return conn->ctrl.msgs.link->pd;
+}
+
+/* Every failure goes through the control connection, which reports the first. */
+static void fail(void *context, int code, const struct error *error)
 {
 	struct client_conn *conn = context;
 
 	ctrl_conn_fail(&conn->ctrl, code, error);
-}
-
-static void on_ctrl_conn_failed(void *context, int code, const struct error *error)
-{
-	struct client_conn *conn = context;
-
-	/* It has had an OPENED that we adopted, and no other instance is adopted while it is open.
-	 */
-	if (code == -ESHUTDOWN && conn->state == CLIENT_CONN_UP)
-		conn->session->resume_check.is_synced_by_stop = true;
-	close_for(conn, code, error);
 }
 
 /* I/O queues. */
@@ -159,11 +98,10 @@ static void on_io_queue_broken(void *context, int code, const struct error *erro
 {
 	struct client_conn *conn = context;
 
-	/* A reply told of lost writes, which holds whatever has become of the connection. */
-	if (code == -ESTALE)
-		client_session_fail(conn->session, code, error);
+	if (error->verdict == VERDICT_LOST)
+		conn->setup.events->writes_lost(conn->setup.context, code, error);
 	else
-		client_conn_fail(conn, code, error);
+		fail(conn, code, error);
 }
 
 static void on_io_queue_detached(void *context)
@@ -171,115 +109,300 @@ static void on_io_queue_detached(void *context)
 	struct client_conn *conn = context;
 
 	conn->attached_count--;
-	loop_defer(conn->session->world.main_loop, &conn->teardown);
+	advance_soon(conn);
 }
 
-void client_conn_attach_io_queues(struct client_conn *conn)
+static void come_up(struct client_conn *conn)
 {
 	static const struct client_io_queue_events events = {on_io_queue_broken,
 							     on_io_queue_detached};
-	const struct wire_opened *opened = &conn->opened;
-	bool has_window = wire_has_flag(&opened->header, WIRE_OPENED_WINDOW_READS);
+	unsigned count = conn->opened.queue_count;
 	struct client_io_queue_setup setup = {
-		.path = conn->path->index,
-		.staging_bytes = from_le32(opened->staging_bytes),
-		.window.bytes = has_window ? from_le64(opened->window_bytes) : 0,
-		.window.key = from_le32(opened->window_key),
-		.window.address = from_le64(conn->addresses.window),
-		.window.is_writable = wire_has_flag(&opened->header, WIRE_OPENED_WINDOW_WRITES),
+		.path = conn->setup.path,
+		.window = conn->opened.window,
+		.is_window_writable = conn->opened.is_window_writable,
+		.buffers = *conn_buffers_attach(&conn->buffers, conn->io_queues, count),
 		.events = &events,
 		.context = conn,
 	};
 
-	for (unsigned i = 0; i < conn->slot_count; i++) {
-		setup.queue = &conn->session->queues[i];
-		setup.link = conn->slots[i].link;
-		setup.pool_mr = conn->slots[i].pool_mr;
-		setup.staging_key = from_le32(opened->io_queues[i].staging_key);
-		setup.staging_address = from_le64(conn->addresses.staging[i]);
-		conn->slots[i].io_queue = client_io_queue_attach(&setup);
+	for (unsigned i = 0; i < count; i++) {
+		setup.queue = &conn->setup.queues[i];
+		setup.link = conn->links[i];
+		setup.pool_mr = conn->pool_mrs[i];
+		setup.staging = conn->opened.staging[i];
+		conn->io_queues[i] = client_io_queue_attach(&setup);
 	}
-	conn->attached_count = conn->slot_count;
-	conn->state = CLIENT_CONN_UP;
-	timer_stop(&conn->join_deadline);
-	path_came_up(conn->path);
+	conn->attached_count = count;
+	enter(conn, CONN_UP);
+	conn->setup.events->up(conn->setup.context, conn->setup.path);
 }
 
-/* Fences. Every path that is up asks, once, and the first answer counts. */
+/* Registering and joining. */
 
-static void ask_for_fences(struct client_conn *conn)
+static unsigned mr_uses(const struct opened_export *opened)
 {
-	unsigned count = 0;
+	return LINK_USE_SOURCE | LINK_USE_PEER_WRITES |
+	       (opened->has_window ? LINK_USE_DESTINATION : 0) | wire_mr_uses(opened->features);
+}
 
-	list_for_each(closed, &conn->session->unfenced, struct client_conn, unfenced_node) {
-		uint64_t *asker = &closed->fence_askers[conn->path->index];
+/* Encrypted data passes through messages, and an older server reaches only aligned pools. */
+static bool must_copy(const struct opened_export *opened)
+{
+	return opened->is_encrypted || (mr_uses(opened) & LINK_USE_ZERO_BASED);
+}
 
-		if (++count > FENCES_AT_ONCE)
-			break;
-		if (*asker != conn->generation)
-			ctrl_msg_send_number(&conn->ctrl.msgs, WIRE_FENCE, closed->generation);
-		*asker = conn->generation;
+static void begin_adding_buffers(struct client_conn *conn)
+{
+	enter(conn, CONN_ADDING_BUFFERS);
+	conn_buffers_init(&conn->buffers, conn->setup.main_loop,
+			  must_copy(&conn->opened) ? NULL : pd_of(conn), mr_uses(&conn->opened),
+			  &conn->advance);
+	advance_soon(conn);
+}
+
+static int encrypt_links(struct client_conn *conn, struct error *error)
+{
+	int err = 0;
+
+	for (unsigned i = 0; i < conn->opened.queue_count && err == 0; i++) {
+		const struct queue *queue = &conn->setup.queues[i];
+
+		err = ctrl_msg_encrypt_io_queue(&conn->ctrl.msgs, i, &conn->links[i], queue->pool,
+						queue->pool_bytes, error);
+	}
+	return err;
+}
+
+static void on_joined(void *context)
+{
+	struct client_conn *conn = context;
+	struct error error;
+
+	if (conn->state != CONN_JOINING || ++conn->joined_count < conn->opened.queue_count)
+		return;
+
+	int err = conn->opened.is_encrypted ? encrypt_links(conn, &error) : 0;
+
+	if (err < 0)
+		fail(conn, err, &error);
+	else
+		begin_adding_buffers(conn);
+}
+
+static void on_join_deadline(struct timer *timer)
+{
+	struct error error;
+	int code = error_set_reason(&error, REASON_NO_ANSWER,
+				    "the queues did not connect within %s; check the server's log",
+				    duration_text(JOIN_TIMEOUT).text);
+
+	fail(container_of(timer, struct client_conn, join_deadline), code, &error);
+}
+
+static int join(struct client_conn *conn, struct error *error)
+{
+	static const struct link_owner owner = {on_joined, fail};
+	const struct destination *destination = conn->setup.destination;
+	struct link_setup setup = {conn->opened.queue_params, pd_of(conn), &owner, conn};
+	int err = 0;
+
+	enter(conn, CONN_JOINING);
+	for (unsigned i = 0; i < conn->opened.queue_count && err == 0; i++) {
+		struct wire_private_data private_data = {.magic = to_le32(WIRE_MAGIC),
+							 .token = conn->opened.tokens[i]};
+
+		err = destination->transport->connect(conn->setup.main_loop, &destination->route,
+						      (const uint8_t *)&private_data, &setup,
+						      &conn->links[i], error);
+	}
+	return err;
+}
+
+static int register_work(struct blocking_call *call, struct error *error)
+{
+	struct client_conn *conn = container_of(call, struct client_conn, call);
+	const struct opened_export *opened = &conn->opened;
+	struct link_pd *pd = pd_of(conn);
+	int err = 0;
+
+	for (unsigned i = 0; i < opened->queue_count && err == 0 && !opened->is_encrypted; i++) {
+		const struct queue *queue = &conn->setup.queues[i];
+
+		err = pd->reg_mr(pd, queue->pool, queue->pool_bytes + QUEUE_SCRATCH_BYTES,
+				 mr_uses(opened), &conn->pool_mrs[i], error);
+	}
+	if (err == -EACCES)
+		return error_set_reason(
+			error, REASON_SERVER_TOO_OLD,
+			"the server is an older release, and this host's %s; upgrade the server",
+			error->text);
+	return err;
+}
+
+static void register_done(struct blocking_call *call, int result, const struct error *cause)
+{
+	struct client_conn *conn = container_of(call, struct client_conn, call);
+	struct error error = *cause;
+
+	if (is_closing(conn)) {
+		advance_soon(conn);
+		return;
+	}
+	if (result == 0)
+		result = join(conn, &error);
+	if (result < 0)
+		fail(conn, result, &error);
+}
+
+/* Closing. */
+
+static int deregister_work(struct blocking_call *call, struct error *error)
+{
+	struct client_conn *conn = container_of(call, struct client_conn, call);
+
+	conn_buffers_deregister(&conn->buffers);
+	for (unsigned i = 0; i < conn->opened.queue_count; i++)
+		if (conn->pool_mrs[i] != NULL)
+			pd_of(conn)->dereg_mr(pd_of(conn), conn->pool_mrs[i]);
+	return 0;
+}
+
+static void deregister_done(struct blocking_call *call, int result, const struct error *error)
+{
+	advance_soon(container_of(call, struct client_conn, call));
+}
+
+static bool is_done_with(const struct client_conn *conn, enum conn_state state)
+{
+	return conn->state == state && !conn->call.is_running && conn->attached_count == 0 &&
+	       conn->destroying.count == 0 && conn_buffers_is_idle(&conn->buffers);
+}
+
+static void advance_closing(struct client_conn *conn)
+{
+	if (is_done_with(conn, CONN_DETACHING)) {
+		enter(conn, CONN_DESTROYING);
+		for (unsigned i = 0; i < conn->opened.queue_count; i++)
+			link_destroy(conn->links[i], &conn->destroying);
+	}
+	if (is_done_with(conn, CONN_DESTROYING)) {
+		enter(conn, CONN_DEREGISTERING);
+		if (client_conn_was_opened(conn))
+			blocking_call_start(&conn->call, conn->setup.main_loop, deregister_work,
+					    deregister_done);
+	}
+	if (is_done_with(conn, CONN_DEREGISTERING)) {
+		enter(conn, CONN_HANGING_UP);
+		ctrl_conn_end(&conn->ctrl, &conn->destroying);
+	}
+	if (is_done_with(conn, CONN_HANGING_UP)) {
+		enter(conn, CONN_CLOSED);
+		conn->setup.events->closed(conn->setup.context, conn->setup.path);
 	}
 }
 
-static void on_fenced(struct client_conn *conn, uint64_t generation)
+/* Runs whenever something that the present state waits for may be done. */
+static void advance(struct task *task)
 {
-	list_for_each(closed, &conn->session->unfenced, struct client_conn, unfenced_node)
-		if (closed->generation == generation)
-			client_conn_release(closed);
-	client_session_review(conn->session);
+	struct client_conn *conn = container_of(task, struct client_conn, advance);
+
+	if (is_closing(conn)) {
+		advance_closing(conn);
+		return;
+	}
+	conn_buffers_update(&conn->buffers, conn->setup.buffers);
+	if (!conn_buffers_match(&conn->buffers, conn->setup.buffers))
+		return;
+	if (conn->state == CONN_ADDING_BUFFERS)
+		come_up(conn);
+	else
+		conn->setup.events->buffers_updated(conn->setup.context);
 }
 
-void client_conn_review(struct client_conn *conn)
+void client_conn_close(struct client_conn *conn)
 {
-	const struct client_session *session = conn->session;
-	bool has_standby = conn->state == CLIENT_CONN_UP && client_session_paths_up(session) > 1;
-
-	conn->ctrl.heartbeat = has_standby ? MULTIPATH_HEARTBEAT : HEARTBEAT_DEFAULT;
-	conn->ctrl.heartbeat.lease = session->settings.reconnect_timeout;
-	if (conn->state == CLIENT_CONN_FOUND && client_session_may_open(session))
-		opening_send(conn);
-	if (conn->state == CLIENT_CONN_UP)
-		ask_for_fences(conn);
+	if (is_closing(conn))
+		return;
+	enter(conn, CONN_DETACHING);
+	conn_buffers_stop(&conn->buffers);
+	for (unsigned i = 0; i < conn->attached_count; i++)
+		client_io_queue_detach(conn->io_queues[i]);
+	advance_soon(conn);
 }
 
-/* Messages. */
-
-static uint64_t number_in(const void *message)
+void client_conn_release(struct client_conn *conn)
 {
-	const struct wire_number *number = message;
-
-	return from_le64(number->value);
+	assert(conn->state == CONN_CLOSED);
+	for (unsigned i = 0; i < WIRE_QUEUES_MAX && conn->io_queues[i] != NULL; i++)
+		client_io_queue_release(conn->io_queues[i]);
+	task_cancel(&conn->advance);
+	free(conn);
 }
 
-static const struct wire_checkpoint *checkpoint_in(const void *message)
-{
-	const struct wire_checkpoint_message *whole = message;
+/* The control connection. */
 
-	return &whole->checkpoint;
+static int on_export(struct client_conn *conn, const void *message, size_t size,
+		     struct error *error)
+{
+	struct found_export found;
+	int err = opening_read_export(message, size, &found, error);
+
+	if (err == 0)
+		err = conn->setup.events->found(conn->setup.context, conn->setup.path, &found,
+						error);
+	if (err == 0 && !is_closing(conn))
+		enter(conn, CONN_FOUND);
+	return err;
+}
+
+static int on_opened(struct client_conn *conn, const void *message, size_t size,
+		     struct error *error)
+{
+	bool is_authenticated = conn->setup.destination->keyring != NULL;
+	struct opened_export opened;
+	int err = opening_read_opened(message, size, &conn->request, is_authenticated, &opened,
+				      error);
+
+	if (err == 0)
+		err = conn->setup.events->opened(conn->setup.context, &conn->request, &opened,
+						 error);
+	if (err < 0 || is_closing(conn))
+		return err;
+	conn->opened = opened;
+	enter(conn, CONN_REGISTERING);
+	blocking_call_start(&conn->call, conn->setup.main_loop, register_work, register_done);
+	return 0;
+}
+
+static void on_checkpoint(struct client_conn *conn, const struct wire_checkpoint_message *message)
+{
+	struct checkpoint checkpoint = checkpoint_from_wire(&message->checkpoint);
+
+	conn->setup.events->checkpoint(conn->setup.context, &checkpoint);
 }
 
 static int on_received(void *context, enum wire_type type, const void *message, size_t size,
 		       struct error *error)
 {
 	struct client_conn *conn = context;
-	struct client_session *session = conn->session;
-	enum client_conn_state state = conn->state;
+	const struct client_conn_events *events = conn->setup.events;
+	const struct wire_number *number = message;
 
-	if (state >= CLIENT_CONN_DETACHING || (type == WIRE_PONG && state != CLIENT_CONN_UP))
+	if (is_closing(conn) || (type == WIRE_PONG && conn->state != CONN_UP))
 		return 0;
-	if (type == WIRE_EXPORT && state == CLIENT_CONN_LOOKING_UP)
-		return opening_found(conn, message, size, error);
-	if (type == WIRE_OPENED && state == CLIENT_CONN_OPENING)
-		return opening_opened(conn, message, size, error);
+	if (type == WIRE_EXPORT && conn->state == CONN_LOOKING_UP)
+		return on_export(conn, message, size, error);
+	if (type == WIRE_OPENED && conn->state == CONN_OPENING)
+		return on_opened(conn, message, size, error);
 	if (type == WIRE_PONG)
-		client_session_note_size(session, number_in(message));
-	else if (type == WIRE_CHECKPOINT && state > CLIENT_CONN_OPENING)
-		resume_check_note_checkpoint(&session->resume_check, checkpoint_in(message));
-	else if (type == WIRE_FENCED && state == CLIENT_CONN_UP)
-		on_fenced(conn, number_in(message));
-	else if (type == WIRE_CLOSED && session->stop_step == STOP_LEAVING)
-		client_session_note_lease_free(session);
+		events->pong(conn->setup.context, from_le64(number->value));
+	else if (type == WIRE_CHECKPOINT && client_conn_was_opened(conn))
+		on_checkpoint(conn, message);
+	else if (type == WIRE_FENCED && conn->state == CONN_UP)
+		events->fenced(conn->setup.context, from_le64(number->value));
+	else if (type == WIRE_CLOSED && conn->awaits_closed)
+		events->lease_freed(conn->setup.context);
 	else
 		return wire_violation(error, "a message out of turn");
 	return 0;
@@ -289,26 +412,122 @@ static void on_ready(void *context)
 {
 	struct client_conn *conn = context;
 
-	if (conn->state != CLIENT_CONN_DIALLING)
+	if (is_closing(conn))
 		return;
-	conn->state = CLIENT_CONN_LOOKING_UP;
-	ctrl_conn_send_name(&conn->ctrl, WIRE_LOOKUP,
-			    conn->session->settings.export_names[conn->path->index]);
+	enter(conn, CONN_LOOKING_UP);
+	ctrl_conn_send_name(&conn->ctrl, WIRE_LOOKUP, conn->setup.export_name);
 }
 
-struct client_conn *client_conn_start(struct path *path, uint64_t connect_timeout)
+static void on_failed(void *context, int code, const struct error *error)
 {
-	static const struct ctrl_conn_events events = {on_ready, on_received, on_ctrl_conn_failed};
-	struct client_conn *conn = allocate(sizeof(*conn));
-	struct client_session *session = path->session;
+	struct client_conn *conn = context;
 
-	conn->session = session;
-	conn->path = path;
-	conn->teardown.run = tear_down;
-	conn->destroying.task = &conn->teardown;
-	ctrl_conn_start(&conn->ctrl, session->world.main_loop,
-			&session->settings.destinations[path->index], connect_timeout, &events,
+	if (is_closing(conn))
+		return;
+	client_conn_close(conn);
+	conn->setup.events->failed(conn->setup.context, conn->setup.path, code, error);
+}
+
+struct client_conn *client_conn_start(const struct client_conn_setup *setup,
+				      uint64_t connect_timeout)
+{
+	static const struct ctrl_conn_events events = {on_ready, on_received, on_failed};
+	struct client_conn *conn = allocate(sizeof(*conn));
+
+	conn->setup = *setup;
+	conn->join_deadline.expired = on_join_deadline;
+	conn->advance.run = advance;
+	conn->destroying.task = &conn->advance;
+	ctrl_conn_start(&conn->ctrl, setup->main_loop, setup->destination, connect_timeout, &events,
 			conn);
-	client_conn_review(conn);
 	return conn;
+}
+
+/* Orders and questions from the session. */
+
+bool client_conn_awaits_open(const struct client_conn *conn)
+{
+	return conn->state == CONN_FOUND;
+}
+
+void client_conn_open(struct client_conn *conn, const struct open_request *request)
+{
+	struct open_message message = opening_write_open(request);
+
+	conn->request = *request;
+	enter(conn, CONN_OPENING);
+	ctrl_msg_send(&conn->ctrl.msgs, &message, sizeof(message));
+}
+
+void client_conn_set_heartbeat(struct client_conn *conn, struct heartbeat heartbeat)
+{
+	conn->ctrl.heartbeat = heartbeat;
+}
+
+void client_conn_ask_for_fence(struct client_conn *conn, uint64_t generation)
+{
+	ctrl_msg_send_number(&conn->ctrl.msgs, WIRE_FENCE, generation);
+}
+
+void client_conn_free_lease(struct client_conn *conn)
+{
+	struct wire_header message = wire_header(WIRE_CLOSE, 0);
+
+	conn->awaits_closed = true;
+	ctrl_msg_send(&conn->ctrl.msgs, &message, sizeof(message));
+}
+
+void client_conn_announce_restart(struct client_conn *conn)
+{
+	ctrl_conn_ping(&conn->ctrl, WIRE_PING_RESTARTING);
+}
+
+bool client_conn_awaits_pong(const struct client_conn *conn)
+{
+	return conn->ctrl.unanswered_pings > 0;
+}
+
+struct client_conn_info client_conn_info(const struct client_conn *conn)
+{
+	const struct opened_export *opened = &conn->opened;
+	bool is_all_one_sided = opened->is_window_writable || !conn->request.is_writer;
+
+	return (struct client_conn_info){
+		.data_path = wire_data_path_name(opened->has_window, is_all_one_sided),
+		.is_encrypted = opened->is_encrypted,
+		.must_copy = must_copy(opened),
+		.queue_count = opened->queue_count,
+		.link = &conn->ctrl.msgs.link->info,
+		.notice = opened->notice,
+	};
+}
+
+int client_conn_update_buffers(struct client_conn *conn, struct error *error)
+{
+	conn_buffers_update(&conn->buffers, conn->setup.buffers);
+	if (conn->state >= CONN_HANGING_UP)
+		return 0;
+	if (!conn_buffers_match(&conn->buffers, conn->setup.buffers))
+		return -EINPROGRESS;
+	return conn_buffers_result(&conn->buffers, error);
+}
+
+uint64_t client_conn_connect_time(const struct client_conn *conn)
+{
+	return conn->ctrl.connect_time;
+}
+
+uint64_t client_conn_generation(const struct client_conn *conn)
+{
+	return conn->request.generation;
+}
+
+bool client_conn_was_opened(const struct client_conn *conn)
+{
+	return conn->opened.queue_count > 0;
+}
+
+bool client_conn_was_up(const struct client_conn *conn)
+{
+	return conn->io_queues[0] != NULL;
 }

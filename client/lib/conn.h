@@ -1,86 +1,88 @@
 /*
- * One try of a path: a control connection, and an I/O queue for each queue in its domain. It fails
- * as a whole. Once closed, it lives on in remote->unfenced until the server has finished with what
- * its I/O queues sent.
+ * One try of a path: a control connection, and an I/O queue for each queue, all in one protection
+ * domain. It fails as a whole. It decides nothing: it reports what the server says, and waits.
  */
 #pragma once
 
+#include "client/lib/buffers.h"
 #include "client/lib/ctrl_conn.h"
-#include "client/lib/io_queue.h"
+#include "client/lib/opening.h"
+#include "client/lib/queue.h"
 
-struct path;
-struct client_session;
+struct client_conn;
 
-enum client_conn_state { /* what it waits for; it only ever moves down this list */
-	CLIENT_CONN_DIALLING,
-	CLIENT_CONN_LOOKING_UP,
-	CLIENT_CONN_FOUND, /* the other paths' look-ups, and the session's lease state */
-	CLIENT_CONN_OPENING,
-	CLIENT_CONN_REGISTERING,
-	CLIENT_CONN_JOINING,
-	CLIENT_CONN_UP,
-	CLIENT_CONN_DETACHING,  /* its I/O queues to leave their links */
-	CLIENT_CONN_DESTROYING, /* those links to be destroyed */
-	CLIENT_CONN_RELEASING,  /* the pools to be deregistered */
-	CLIENT_CONN_HANGING_UP, /* the control link to be destroyed */
-	CLIENT_CONN_CLOSED,     /* the fence */
+/* Called on the main loop, with the number of the connection's path. */
+struct client_conn_events {
+	/* An error from these two fails the connection. After found(), it waits to be opened. */
+	int (*found)(void *context, unsigned path, const struct found_export *found,
+		     struct error *error);
+	int (*opened)(void *context, const struct open_request *request,
+		      const struct opened_export *opened, struct error *error);
+	void (*up)(void *context, unsigned path);
+
+	void (*pong)(void *context, uint64_t export_size);
+	void (*checkpoint)(void *context, const struct checkpoint *checkpoint);
+	void (*fenced)(void *context, uint64_t generation);
+	void (*lease_freed)(void *context);
+	/* A reply has told of lost writes. That holds whatever has become of the connection. */
+	void (*writes_lost)(void *context, int code, const struct error *error);
+	void (*buffers_updated)(void *context);
+
+	/* At most once, and not after client_conn_close(). It is closing by then. */
+	void (*failed)(void *context, unsigned path, int code, const struct error *error);
+	/* Last. Its links and regions are gone, but its I/O queues may still hold requests. */
+	void (*closed)(void *context, unsigned path);
 };
 
-struct client_conn_slot {
-	struct link_mr *pool_mr;
-	struct link *link;
-	struct client_io_queue *io_queue;
+/* What the pointers lead to outlives the connection. */
+struct client_conn_setup {
+	struct loop *main_loop;
+	unsigned path;
+	struct destination *destination;
+	const char *export_name;
+	struct queue *queues;
+	const struct buffer_table *buffers;
+	const struct client_conn_events *events;
+	void *context;
 };
 
-struct client_conn {
-	struct client_session *session;
-	struct path *path;
-	enum client_conn_state state;
-	struct ctrl_conn ctrl;
-	struct wire_opened opened;
-	struct wire_addresses addresses; /* all 0 if the server sends none */
-	uint64_t generation;
-	uint64_t shown_serial; /* of the checkpoint in its OPEN */
-	struct client_conn_slot slots[WIRE_QUEUES_MAX];
-	unsigned slot_count;
-	unsigned joined_count, attached_count;
-	struct timer join_deadline;
-	struct task teardown;
-	struct wait_group destroying;
-
-	struct job job;
-	bool is_job_running;
-	int job_result;
-	struct error job_error;
-
-	struct list unfenced_node;
-	uint64_t fence_askers[WIRE_PATHS_MAX]; /* the generation on each path that has asked */
+/* Of a connection that is up. */
+struct client_conn_info {
+	const char *data_path;
+	bool is_encrypted;
+	bool must_copy; /* even the data of registered buffers */
+	unsigned queue_count;
+	const struct link_info *link;
+	const char *notice; /* the server's; may be empty */
 };
 
-struct client_conn *client_conn_start(struct path *path, uint64_t connect_timeout);
-/* Moves on from what the session has held up: the lease state, fences, and the heartbeat's pace. */
-void client_conn_review(struct client_conn *conn);
+struct client_conn *client_conn_start(const struct client_conn_setup *setup,
+				      uint64_t connect_timeout);
 void client_conn_close(struct client_conn *conn);
-/* Ends a closed one: its requests are sent again, or fail if the session has. */
+/* Frees a closed one. Its requests go back to their queues, to be sent again. */
 void client_conn_release(struct client_conn *conn);
 
-/* For one that has been opened. */
-bool client_conn_is_encrypted(const struct client_conn *conn);
-const char *client_conn_data_path(const struct client_conn *conn);
+bool client_conn_awaits_open(const struct client_conn *conn);
+void client_conn_open(struct client_conn *conn, const struct open_request *request);
+void client_conn_set_heartbeat(struct client_conn *conn, struct heartbeat heartbeat);
 
-/* opening.c: from LOOKUP to the I/O queues. An error fails the connection. */
+/* For one that is up. */
 
-int opening_found(struct client_conn *conn, const struct wire_export *export, size_t size,
-		  struct error *error);
-void opening_send(struct client_conn *conn);
-int opening_opened(struct client_conn *conn, const struct wire_opened *opened, size_t size,
-		   struct error *error);
+void client_conn_ask_for_fence(struct client_conn *conn, uint64_t generation);
+void client_conn_free_lease(struct client_conn *conn);
+/* Tells the server that a successor will come, so that it does not warn of the loss. */
+void client_conn_announce_restart(struct client_conn *conn);
+bool client_conn_awaits_pong(const struct client_conn *conn);
+struct client_conn_info client_conn_info(const struct client_conn *conn);
 
-/* For opening.c. */
+/* Follows a change of the buffer table. -EINPROGRESS means that an event will follow. */
+int client_conn_update_buffers(struct client_conn *conn, struct error *error);
 
-void client_conn_fail(void *context, int code, const struct error *error);
-void client_conn_run_job(struct client_conn *conn, void (*work)(struct job *job),
-			 void (*done)(struct job *job));
-/* For a job's done(): false if the connection is closing, which then goes on. */
-bool client_conn_end_job(struct client_conn *conn);
-void client_conn_attach_io_queues(struct client_conn *conn);
+/* These hold to the end of its life. */
+
+/* How long the transport took to connect, or 0 if it has not. */
+uint64_t client_conn_connect_time(const struct client_conn *conn);
+uint64_t client_conn_generation(const struct client_conn *conn);
+bool client_conn_was_opened(const struct client_conn *conn);
+/* If so, the server may be working on its requests, until it has been fenced. */
+bool client_conn_was_up(const struct client_conn *conn);

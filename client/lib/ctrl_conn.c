@@ -29,15 +29,28 @@ void ctrl_conn_fail(void *context, int code, const struct error *error)
 {
 	struct ctrl_conn *ctrl = context;
 
-	/* These two codes are a server's verdict, which a link's own errno must not pass for. */
-	ctrl_msg_fail(&ctrl->msgs, code == -ESTALE || code == -ESHUTDOWN ? -EIO : code, error);
+	ctrl_msg_fail(&ctrl->msgs, code, error);
 }
+
+static const unsigned may_follow[] = {
+	[CTRL_CONN_NEW] = BIT(CTRL_CONN_RESOLVING),
+	[CTRL_CONN_RESOLVING] = BIT(CTRL_CONN_CONNECTING),
+	[CTRL_CONN_CONNECTING] = BIT(CTRL_CONN_MOVING_ON) | BIT(CTRL_CONN_HELLO),
+	[CTRL_CONN_MOVING_ON] = BIT(CTRL_CONN_CONNECTING),
+	[CTRL_CONN_HELLO] = BIT(CTRL_CONN_AUTHENTICATING) | BIT(CTRL_CONN_PROBING),
+	[CTRL_CONN_AUTHENTICATING] = BIT(CTRL_CONN_PROBING),
+	[CTRL_CONN_PROBING] = BIT(CTRL_CONN_READY),
+	[CTRL_CONN_READY] = 0,
+};
 
 static void enter(struct ctrl_conn *ctrl, enum ctrl_conn_state state, uint64_t timeout)
 {
+	assert(may_follow[ctrl->state] & BIT(state));
 	ctrl->state = state;
 	ctrl->step_started = loop_now(ctrl->msgs.main_loop);
-	timer_start(&ctrl->timer, ctrl->msgs.main_loop, timeout);
+	timer_stop(&ctrl->timer);
+	if (timeout != FOREVER)
+		timer_start(&ctrl->timer, ctrl->msgs.main_loop, timeout);
 }
 
 void ctrl_conn_send_name(struct ctrl_conn *ctrl, enum wire_type type, const char *name)
@@ -73,19 +86,27 @@ int ctrl_conn_check_echo(const void *message, size_t size, struct error *error)
 	return 0;
 }
 
+void ctrl_conn_ping(struct ctrl_conn *ctrl, uint32_t flags)
+{
+	struct wire_number ping = {wire_header(WIRE_PING, flags),
+				   to_le64(wire_ms_of(ctrl->heartbeat.lease))};
+
+	ctrl->unanswered_pings++;
+	ctrl_msg_send(&ctrl->msgs, &ping, sizeof(ping));
+}
+
 /* The heartbeat counts its own ticks, so a pause of this process is not blamed on the server. */
 static int beat(struct ctrl_conn *ctrl, struct error *error)
 {
 	const struct heartbeat *heartbeat = &ctrl->heartbeat;
 
-	ctrl->silence = ctrl->awaits_pong ? ctrl->silence + heartbeat->interval : 0;
+	ctrl->silence = ctrl->unanswered_pings > 0 ? ctrl->silence + heartbeat->interval : 0;
 	if (ctrl->silence >= heartbeat->timeout)
 		return error_set_reason(error, REASON_NO_HEARTBEAT,
 					"no heartbeat for %s; check the server and the network",
 					duration_text(ctrl->silence).text);
-	if (!ctrl->awaits_pong)
-		ctrl_msg_send_number(&ctrl->msgs, WIRE_PING, wire_ms_of(heartbeat->lease));
-	ctrl->awaits_pong = true;
+	if (ctrl->unanswered_pings == 0)
+		ctrl_conn_ping(ctrl, 0);
 	timer_start(&ctrl->timer, ctrl->msgs.main_loop, heartbeat->interval);
 	return 0;
 }
@@ -169,12 +190,14 @@ static int on_echo(struct ctrl_conn *ctrl, const void *message, size_t size, str
 static int on_refusal(const struct ctrl_conn *ctrl, const struct wire_refusal *refusal,
 		      struct error *error)
 {
-	int code = wire_reason_code(from_le32(refusal->reason));
+	enum verdict verdict = wire_reason_verdict(from_le32(refusal->reason));
 
 	/* Only a server that has proved itself can end a session or vouch for a sync. */
-	if (ctrl->state != CTRL_CONN_READY && code != -EACCES)
-		code = -EAGAIN;
-	return error_set(error, code, "%s", refusal->text);
+	if (ctrl->state != CTRL_CONN_READY && verdict != VERDICT_DENIED)
+		verdict = VERDICT_RETRY;
+	error_set(error, verdict_errno(verdict), "%s", refusal->text);
+	error->verdict = verdict;
+	return verdict_errno(verdict);
 }
 
 static int on_received(struct ctrl_msgs *msgs, enum wire_type type, const void *message,
@@ -192,8 +215,8 @@ static int on_received(struct ctrl_msgs *msgs, enum wire_type type, const void *
 		return on_echo(ctrl, message, size, error);
 	if (ctrl->state != CTRL_CONN_READY)
 		return wire_violation(error, "a message out of turn");
-	if (type == WIRE_PONG)
-		ctrl->awaits_pong = false;
+	if (type == WIRE_PONG && ctrl->unanswered_pings > 0)
+		ctrl->unanswered_pings--;
 	return ctrl->events->received(ctrl->context, type, message, size, error);
 }
 
@@ -222,7 +245,7 @@ static void note_failed_address(struct ctrl_conn *ctrl, const struct error *caus
 
 static void move_on(struct ctrl_conn *ctrl)
 {
-	ctrl->state = CTRL_CONN_MOVING_ON;
+	enter(ctrl, CTRL_CONN_MOVING_ON, FOREVER);
 	ctrl_msg_close(&ctrl->msgs, &ctrl->replacing);
 	if (ctrl->replacing.count == 0)
 		loop_defer(ctrl->msgs.main_loop, &ctrl->try_next);
@@ -400,8 +423,8 @@ void ctrl_conn_start(struct ctrl_conn *ctrl, struct loop *main_loop,
 	lookup->address = destination->address;
 	loop_offload(main_loop, &lookup->job);
 	/* A silent name server takes many seconds to give up on, which I/O should not wait for. */
-	if (destination->route.peer.ss_family != AF_UNSPEC)
-		enter(ctrl, CTRL_CONN_RESOLVING, connect_timeout);
+	enter(ctrl, CTRL_CONN_RESOLVING,
+	      destination->route.peer.ss_family != AF_UNSPEC ? connect_timeout : FOREVER);
 }
 
 void ctrl_conn_end(struct ctrl_conn *ctrl, struct wait_group *group)

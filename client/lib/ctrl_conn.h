@@ -10,7 +10,7 @@
 struct destination {
 	struct address address;
 	const struct transport *transport;
-	const struct keyring *keyring; /* NULL for --no-auth */
+	const struct keyring *keyring; /* NULL for no authentication */
 	struct link_route route;       /* the peer is the last address that the name had */
 	struct sockaddr_storage last_reached;
 };
@@ -20,8 +20,7 @@ struct ctrl_conn_events {
 	/* After ready(): every message but a refusal. An error fails the control connection. */
 	int (*received)(void *context, enum wire_type type, const void *message, size_t size,
 			struct error *error);
-	/* Once and last. A refusal has the code of wire_reason_code(). May end the control
-	 * connection. */
+	/* Once and last. A refusal sets error->verdict. It may call ctrl_conn_end(). */
 	void (*failed)(void *context, int code, const struct error *error);
 };
 
@@ -36,6 +35,7 @@ struct heartbeat {
 #define CONNECT_TIMEOUT_DEFAULT (5 * SECOND)
 
 enum ctrl_conn_state { /* what it waits for */
+	CTRL_CONN_NEW,
 	CTRL_CONN_RESOLVING,
 	CTRL_CONN_CONNECTING,
 	CTRL_CONN_MOVING_ON, /* to the name's next address */
@@ -66,7 +66,7 @@ struct ctrl_conn {
 	uint64_t step_started;
 	struct heartbeat heartbeat;
 	bool has_self_test; /* the server has */
-	bool awaits_pong;
+	unsigned unanswered_pings;
 	uint64_t silence;
 };
 
@@ -79,6 +79,8 @@ void ctrl_conn_end(struct ctrl_conn *ctrl, struct wait_group *group);
 /* With the signature of a link's failure callbacks. */
 void ctrl_conn_fail(void *context, int code, const struct error *error);
 
+/* One more than the heartbeat sends. */
+void ctrl_conn_ping(struct ctrl_conn *ctrl, uint32_t flags);
 /* For LIST and LOOKUP. */
 void ctrl_conn_send_name(struct ctrl_conn *ctrl, enum wire_type type, const char *name);
 /* Sends an ECHO of WIRE_ECHO_BYTES, and checks its answer. */

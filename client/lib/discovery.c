@@ -78,7 +78,8 @@ static void on_failed(void *context, int code, const struct error *error)
 {
 	struct discovery *discovery = context;
 
-	discovery->may_retry = code != -EACCES && discovery->ctrl.state != CTRL_CONN_READY &&
+	discovery->may_retry = error->verdict != VERDICT_DENIED &&
+			       discovery->ctrl.state != CTRL_CONN_READY &&
 			       loop_now(discovery->main_loop) < discovery->give_up_at;
 	*discovery->error = *error;
 	error_prefix(discovery->error, code, "%s",
@@ -129,9 +130,9 @@ static int on_listed(void *context, enum wire_type type, const void *message, si
 	return 0;
 }
 
-int inquire_exports(struct loop *main_loop, struct destination *destination, uint64_t wait,
-		    void (*each)(void *context, const struct wire_export *export), void *context,
-		    struct error *error)
+int discovery_list(struct loop *main_loop, struct destination *destination, uint64_t wait,
+		   void (*each)(void *context, const struct wire_export *export), void *context,
+		   struct error *error)
 {
 	static const struct ctrl_conn_events events = {begin_list, on_listed, on_failed};
 	struct discovery discovery = {
@@ -185,8 +186,8 @@ static int on_echoed(void *context, enum wire_type type, const void *message, si
 	return conclude(discovery, error);
 }
 
-int inquire_echo(struct loop *main_loop, struct destination *destination,
-		 struct echo_report *report, struct error *error)
+int discovery_echo(struct loop *main_loop, struct destination *destination,
+		   struct echo_report *report, struct error *error)
 {
 	static const struct ctrl_conn_events events = {send_echo, on_echoed, on_failed};
 	struct discovery discovery = {
@@ -233,8 +234,8 @@ static int on_test_message(void *context, enum wire_type type, const void *messa
 	return type == WIRE_PONG ? 0 : self_test_receive(discovery->test, type, message, error);
 }
 
-int inquire_self_test(struct loop *main_loop, struct destination *destination,
-		      enum wire_layout layout, struct error *error)
+int discovery_self_test(struct loop *main_loop, struct destination *destination,
+			enum wire_layout layout, struct error *error)
 {
 	static const struct ctrl_conn_events events = {begin_self_test, on_test_message, on_failed};
 	struct discovery discovery = {

@@ -5,9 +5,9 @@
 #include "common/wire/self_test.h"
 
 /* Calls each() for every export that we may open. Keeps trying to connect for `wait`. */
-int inquire_exports(struct loop *main_loop, struct destination *destination, uint64_t wait,
-		    void (*each)(void *context, const struct wire_export *export), void *context,
-		    struct error *error);
+int discovery_list(struct loop *main_loop, struct destination *destination, uint64_t wait,
+		   void (*each)(void *context, const struct wire_export *export), void *context,
+		   struct error *error);
 
 struct echo_report {
 	struct link_info info;
@@ -16,9 +16,9 @@ struct echo_report {
 	uint64_t round_trip; /* the median, of small messages */
 };
 
-int inquire_echo(struct loop *main_loop, struct destination *destination,
-		 struct echo_report *report, struct error *error);
+int discovery_echo(struct loop *main_loop, struct destination *destination,
+		   struct echo_report *report, struct error *error);
 
 /* Gives -ENOTSUP if the server is too old for it, and -EAGAIN if it has no room. */
-int inquire_self_test(struct loop *main_loop, struct destination *destination,
-		      enum wire_layout layout, struct error *error);
+int discovery_self_test(struct loop *main_loop, struct destination *destination,
+			enum wire_layout layout, struct error *error);

@@ -8,11 +8,12 @@ enum {
 	BATCH_BYTES = 128 * 1024,
 };
 
-static_assert((int)DIRECT_ROOM <= (int)LINK_ROOM_MIN, "an idle link must take a piece");
+static_assert((int)DIRECT_ROOM <= (int)LINK_ROOM_MIN, "an idle link must take a request");
 
-static uint8_t *request_data(const struct io_request *req)
+/* Where the link finds the request's data. */
+static uint8_t *link_data(const struct io_request *req)
 {
-	return (uint8_t *)req->op->data + req->start;
+	return req->bounce ?: io_request_data(req);
 }
 
 static uint64_t request_offset(const struct io_request *req)
@@ -20,11 +21,47 @@ static uint64_t request_offset(const struct io_request *req)
 	return req->op->command == DISK_FLUSH ? 0 : req->op->offset + req->start;
 }
 
+static size_t staging_need(const struct io_request *req)
+{
+	const struct disk_op *op = req->op;
+
+	if (op->command == DISK_EXTENTS)
+		return op->extent_count * sizeof(struct disk_extent);
+	return disk_op_has_payload(op) ? req->length : 0;
+}
+
+/* Chooses how the data reaches the link. False means wait for room in the pool. */
+static bool place_data(struct client_io_queue *io_queue, struct io_request *req, bool is_staged)
+{
+	const struct client_io_queue_setup *setup = &io_queue->setup;
+	struct queue *queue = setup->queue;
+	bool has_payload = disk_op_has_payload(req->op);
+	const uint8_t *data = has_payload ? io_request_data(req) : NULL;
+	const struct link_mr *buffer = buffer_mrs_find(&setup->buffers, data, req->length);
+	size_t need = staging_need(req);
+
+	req->is_inline = is_staged && buffer == NULL && need > 0 && need <= WIRE_INLINE_BYTES;
+	req->mr = buffer ?: setup->pool_mr;
+	if (!has_payload || req->is_inline || buffer != NULL)
+		return true;
+	if (range_fits((uintptr_t)data - (uintptr_t)queue->pool, req->length, queue->pool_bytes))
+		return true;
+	/* An encrypted link reads any memory, but writes only to the pool. */
+	if (setup->pool_mr == NULL && req->op->command == DISK_WRITE)
+		return true;
+	return queue_take_bounce(queue, req);
+}
+
 static void take_request(struct client_io_queue *io_queue, struct io_request *req,
 			 enum io_request_state state)
 {
-	assert(req->state == REQUEST_UNSENT);
-	req->state = state;
+	bool is_copied = req->is_inline || req->bounce != NULL || req->mr == NULL;
+
+	if (req->bounce != NULL && req->op->command == DISK_WRITE)
+		memcpy(req->bounce, io_request_data(req), req->length);
+	if (is_copied && disk_op_has_payload(req->op))
+		counter_add(&io_queue->setup.queue->copied_bytes, req->length);
+	io_request_enter(req, state);
 	req->io_queue = io_queue;
 	req->sent = loop_now(io_queue->setup.queue->loop);
 	list_remove(&req->node);
@@ -49,12 +86,12 @@ static void break_io_queue(void *context, int code, const struct error *error)
 
 static bool can_go_direct(const struct client_io_queue *io_queue, const struct io_request *req)
 {
-	const struct client_io_queue_window *window = &io_queue->setup.window;
+	const struct client_io_queue_setup *setup = &io_queue->setup;
 	const struct disk_op *op = req->op;
 	bool is_plain_write = op->command == DISK_WRITE && !(op->flags & DISK_FUA);
 
-	return (op->command == DISK_READ || (is_plain_write && window->is_writable)) &&
-	       range_fits(request_offset(req), req->length, window->bytes);
+	return (op->command == DISK_READ || (is_plain_write && setup->is_window_writable)) &&
+	       range_fits(request_offset(req), req->length, setup->window.bytes);
 }
 
 static bool proves_itself(const struct client_io_queue *io_queue, const struct io_request *req)
@@ -67,6 +104,7 @@ static bool proves_itself(const struct client_io_queue *io_queue, const struct i
 
 static void read_back(struct client_io_queue *io_queue, struct link_transfer transfer)
 {
+	transfer.mr = io_queue->setup.pool_mr;
 	transfer.data = io_queue->setup.queue->pool + io_queue->setup.queue->pool_bytes;
 	transfer.peer_address += transfer.length - 1;
 	transfer.length = 1;
@@ -80,8 +118,8 @@ static void post_held(struct client_io_queue *io_queue, bool ends_batch)
 	const struct client_io_queue_setup *setup = &io_queue->setup;
 	struct io_request *req = io_queue->held;
 	struct link_transfer transfer = {
-		.mr = setup->pool_mr,
-		.data = request_data(req),
+		.mr = req->mr,
+		.data = link_data(req),
 		.length = req->length,
 		.peer_key = setup->window.key,
 		.peer_address = setup->window.address + request_offset(req),
@@ -101,7 +139,7 @@ static void post_held(struct client_io_queue *io_queue, bool ends_batch)
 
 static bool send_direct(struct client_io_queue *io_queue, struct io_request *req)
 {
-	if (link_room(io_queue->setup.link) < DIRECT_ROOM)
+	if (link_room(io_queue->setup.link) < DIRECT_ROOM || !place_data(io_queue, req, false))
 		return false;
 	if (io_queue->held != NULL)
 		post_held(io_queue, io_queue->batch_bytes >= BATCH_BYTES);
@@ -127,25 +165,12 @@ static void on_transferred(void *context)
 
 /* The staged path. */
 
-static size_t staging_need(const struct io_request *req)
-{
-	const struct disk_op *op = req->op;
-
-	if (op->command == DISK_EXTENTS)
-		return op->extent_count * sizeof(struct disk_extent);
-	return disk_op_has_payload(op) ? req->length : 0;
-}
-
-static bool is_inline(const struct io_request *req)
-{
-	return staging_need(req) > 0 && staging_need(req) <= WIRE_INLINE_BYTES;
-}
-
 /* On an encrypted link the pool is not registered, and has the address 0. */
-static void name_buffer(const struct client_io_queue *io_queue, const uint8_t *data,
+static void name_buffer(const struct client_io_queue *io_queue, const struct io_request *req,
 			struct wire_request *request)
 {
-	const struct link_mr *mr = io_queue->setup.pool_mr;
+	const struct link_mr *mr = req->mr;
+	const uint8_t *data = link_data(req);
 
 	request->buffer_key = to_le32(mr != NULL ? mr->key : 0);
 	request->buffer_address =
@@ -160,7 +185,7 @@ static struct wire_request encode_request(const struct client_io_queue *io_queue
 	const struct disk_op *op = req->op;
 	struct wire_request request = {
 		.command = (uint8_t)op->command,
-		.flags = is_inline(req) ? WIRE_REQUEST_INLINE : 0,
+		.flags = req->is_inline ? WIRE_REQUEST_INLINE : 0,
 		.tag = to_le16((uint16_t)(req - queue->requests)),
 		.length = to_le32(req->length),
 		.offset = to_le64(request_offset(req)),
@@ -172,38 +197,40 @@ static struct wire_request encode_request(const struct client_io_queue *io_queue
 			(uint8_t)(op->command == DISK_ZERO ? op->flags : op->flags & DISK_FUA);
 	if (op->command == DISK_EXTENTS)
 		request.extent_count = to_le32(op->extent_count);
-	if (op->command == DISK_READ && !is_inline(req))
-		name_buffer(io_queue, request_data(req), &request);
+	if (op->command == DISK_READ && !req->is_inline)
+		name_buffer(io_queue, req, &request);
 	return request;
 }
 
-static bool pack_request(struct client_io_queue *io_queue, const struct io_request *req)
+/* Room in the open message for the request and any inline data, or NULL. */
+static struct wire_request *add_record(struct client_io_queue *io_queue,
+				       const struct io_request *req)
 {
 	bool is_write = req->op->command == DISK_WRITE;
-	size_t inline_bytes = is_write && is_inline(req) ? req->length : 0;
-	bool needs_transfer = is_write && !is_inline(req);
 
-	if (needs_transfer && link_room(io_queue->setup.link) < DIRECT_ROOM)
-		return false;
+	if (is_write && !req->is_inline && link_room(io_queue->setup.link) < DIRECT_ROOM)
+		return NULL;
+	return packer_add(&io_queue->packer,
+			  sizeof(struct wire_request) +
+				  (is_write && req->is_inline ? req->length : 0));
+}
 
-	struct wire_request *record = packer_add(&io_queue->packer, sizeof(*record) + inline_bytes);
+static void send_payload(struct client_io_queue *io_queue, const struct io_request *req,
+			 struct wire_request *record)
+{
+	const struct remote_region *staging = &io_queue->setup.staging;
 
-	if (record == NULL)
-		return false;
-	*record = encode_request(io_queue, req);
-	if (needs_transfer)
+	if (req->is_inline)
+		memcpy(record + 1, io_request_data(req), req->length);
+	else
 		packer_write(&io_queue->packer,
 			     &(struct link_transfer){
-				     .mr = io_queue->setup.pool_mr,
-				     .data = request_data(req),
+				     .mr = req->mr,
+				     .data = link_data(req),
 				     .length = req->length,
-				     .peer_key = io_queue->setup.staging_key,
-				     .peer_address =
-					     io_queue->setup.staging_address + req->staging_offset,
+				     .peer_key = staging->key,
+				     .peer_address = staging->address + req->staging_offset,
 			     });
-	else if (inline_bytes > 0)
-		memcpy(record + 1, request_data(req), inline_bytes);
-	return true;
 }
 
 static void return_staging(struct client_io_queue *io_queue, const struct io_request *req)
@@ -219,11 +246,19 @@ static bool send_staged(struct client_io_queue *io_queue, struct io_request *req
 	req->staging_offset = 0;
 	if (need > 0 && !arena_take(&io_queue->staging, need, &req->staging_offset))
 		return false;
-	if (!pack_request(io_queue, req)) {
+
+	struct wire_request *record =
+		place_data(io_queue, req, true) ? add_record(io_queue, req) : NULL;
+
+	if (record == NULL) {
+		queue_return_bounce(io_queue->setup.queue, req);
 		return_staging(io_queue, req);
 		return false;
 	}
 	take_request(io_queue, req, REQUEST_STAGED);
+	*record = encode_request(io_queue, req);
+	if (req->op->command == DISK_WRITE)
+		send_payload(io_queue, req, record);
 	return true;
 }
 
@@ -233,8 +268,26 @@ bool client_io_queue_send(struct client_io_queue *io_queue, struct io_request *r
 					    : send_staged(io_queue, req);
 }
 
+static bool use_withdrawn_buffer(const struct client_io_queue_setup *setup, struct list *requests)
+{
+	list_for_each(req, requests, struct io_request, node)
+		if (req->mr != setup->pool_mr &&
+		    req->mr != buffer_mrs_find(&setup->buffers, io_request_data(req), req->length))
+			return true;
+	return false;
+}
+
+static void send_answer(struct client_io_queue *io_queue)
+{
+	io_queue->owes_answer = false;
+	loop_post(io_queue->setup.queue->main_loop, &io_queue->answer);
+}
+
 void client_io_queue_flush(struct client_io_queue *io_queue)
 {
+	if (io_queue->owes_answer && !use_withdrawn_buffer(&io_queue->setup, &io_queue->staged) &&
+	    !use_withdrawn_buffer(&io_queue->setup, &io_queue->direct))
+		send_answer(io_queue);
 	if (io_queue->held != NULL)
 		post_held(io_queue, true);
 	packer_flush(&io_queue->packer);
@@ -272,10 +325,10 @@ static bool take_payload(struct client_io_queue *io_queue, struct io_request *re
 		op->extent_count = count > 0 ? count : op->extent_count;
 		return count > 0;
 	}
-	if (bytes != (result == 0 && op->command == DISK_READ && is_inline(req) ? req->length : 0))
+	if (bytes != (result == 0 && op->command == DISK_READ && req->is_inline ? req->length : 0))
 		return false;
 	if (bytes > 0)
-		memcpy(request_data(req), payload, bytes);
+		memcpy(io_request_data(req), payload, bytes);
 	return true;
 }
 
@@ -297,7 +350,7 @@ static int take_reply(struct client_io_queue *io_queue, struct unpacker *message
 		return wire_violation(error, "a reply to no request");
 	if (status == WIRE_SYNC_FAILED || status == WIRE_SHRUNK)
 		return error_set_reason(
-			error, REASON_WRITES_LOST,
+			error, status == WIRE_SHRUNK ? REASON_EXPORT_SHRUNK : REASON_WRITES_LOST,
 			"%s, so acknowledged writes may be gone; check the server's disk, "
 			"then attach afresh and check the file system",
 			status == WIRE_SHRUNK ? "the export has shrunk"
@@ -331,7 +384,7 @@ static void on_writable(void *context)
 	queue_schedule(io_queue->setup.queue);
 }
 
-/* Orders from home, and reports to it. */
+/* Orders from the main loop, and reports to it. */
 
 static void on_attach(struct task *task)
 {
@@ -345,6 +398,15 @@ static void on_attach(struct task *task)
 	queue_schedule(queue);
 }
 
+static void on_set_buffers(struct task *task)
+{
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, set_buffers);
+
+	io_queue->setup.buffers = *io_queue->new_buffers;
+	io_queue->owes_answer = true;
+	queue_schedule(io_queue->setup.queue);
+}
+
 static void on_detach(struct task *task)
 {
 	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, detach);
@@ -353,6 +415,8 @@ static void on_detach(struct task *task)
 	link_stop(io_queue->setup.link);
 	queue->io_queues[io_queue->setup.path] = NULL;
 	queue_schedule(queue);
+	if (io_queue->owes_answer)
+		send_answer(io_queue);
 	loop_post(queue->main_loop, &io_queue->detached);
 }
 
@@ -374,6 +438,13 @@ static void report_broken(struct task *task)
 				       &io_queue->error);
 }
 
+static void report_answer(struct task *task)
+{
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, answer);
+
+	wait_group_done(io_queue->answers, io_queue->setup.queue->main_loop);
+}
+
 static void report_detached(struct task *task)
 {
 	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, detached);
@@ -389,15 +460,26 @@ struct client_io_queue *client_io_queue_attach(const struct client_io_queue_setu
 	io_queue->packer.link = setup->link;
 	io_queue->backlog.best = FOREVER;
 	io_queue->attach.run = on_attach;
+	io_queue->set_buffers.run = on_set_buffers;
+	io_queue->answer.run = report_answer;
 	io_queue->detach.run = on_detach;
 	io_queue->release.run = on_release;
 	io_queue->broken.run = report_broken;
 	io_queue->detached.run = report_detached;
-	arena_init(&io_queue->staging, setup->staging_bytes);
+	arena_init(&io_queue->staging, setup->staging.bytes);
 	list_init(&io_queue->staged);
 	list_init(&io_queue->direct);
 	loop_post(setup->queue->loop, &io_queue->attach);
 	return io_queue;
+}
+
+void client_io_queue_set_buffers(struct client_io_queue *io_queue, const struct buffer_mrs *buffers,
+				 struct wait_group *answers)
+{
+	io_queue->new_buffers = buffers;
+	io_queue->answers = answers;
+	wait_group_add(answers);
+	loop_post(io_queue->setup.queue->loop, &io_queue->set_buffers);
 }
 
 void client_io_queue_detach(struct client_io_queue *io_queue)

@@ -5,8 +5,9 @@
 #pragma once
 
 #include "client/lib/backlog.h"
+#include "client/lib/buffers.h"
+#include "client/lib/opening.h"
 #include "client/lib/queue.h"
-#include "common/base/arena.h"
 #include "common/wire/records.h"
 
 /* Called on the main loop. */
@@ -16,22 +17,14 @@ struct client_io_queue_events {
 	void (*detached)(void *context);
 };
 
-struct client_io_queue_window {
-	uint64_t bytes; /* 0 if there is none */
-	uint32_t key;
-	uint64_t address;
-	bool is_writable;
-};
-
 struct client_io_queue_setup {
 	struct queue *queue;
 	unsigned path;
 	struct link *link;
 	const struct link_mr *pool_mr; /* NULL on an encrypted link */
-	uint32_t staging_key;
-	uint64_t staging_address;
-	uint32_t staging_bytes;
-	struct client_io_queue_window window;
+	struct buffer_mrs buffers;
+	struct remote_region staging, window;
+	bool is_window_writable;
 	const struct client_io_queue_events *events;
 	void *context;
 };
@@ -48,8 +41,13 @@ struct client_io_queue {
 	struct io_request *held;
 	size_t batch_bytes;
 
-	struct task attach, detach, release; /* posted to the worker */
-	struct task broken, detached;        /* posted home */
+	/* A change of the buffers, which is answered once no request uses one that has gone. */
+	const struct buffer_mrs *new_buffers;
+	struct wait_group *answers;
+	bool owes_answer;
+
+	struct task attach, set_buffers, detach, release; /* posted to the worker */
+	struct task broken, answer, detached;             /* posted to the main loop */
 	int failure;
 	struct error error;
 };
@@ -57,6 +55,9 @@ struct client_io_queue {
 /* For the main loop, in this order. */
 
 struct client_io_queue *client_io_queue_attach(const struct client_io_queue_setup *setup);
+/* The group counts it until it has read `buffers`, and uses no other. One change at a time. */
+void client_io_queue_set_buffers(struct client_io_queue *io_queue, const struct buffer_mrs *buffers,
+				 struct wait_group *answers);
 void client_io_queue_detach(struct client_io_queue *io_queue);
 /* Once its link is destroyed and fenced: hands its requests back to the queue, and frees it. */
 void client_io_queue_release(struct client_io_queue *io_queue);

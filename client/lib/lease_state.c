@@ -4,8 +4,7 @@ enum {
 	LEASE_STATES_MAX = 64 /* for one export, on one host */
 };
 
-/* One wait serves every holder that is dying, so `flags` gains STATE_FILE_NO_WAIT after the first.
- */
+/* Waits for a holder that may be dying, but only once: then `flags` gains STATE_FILE_NO_WAIT. */
 static int open_state_file(struct lease_state *lease_state, const struct state_store *state_store,
 			   const struct id *export, unsigned number, unsigned *flags,
 			   struct error *error)
@@ -130,7 +129,7 @@ int lease_state_resume(struct lease_state *lease_state, const struct state_store
 	return error_set(
 		error, -ENOENT,
 		"the earlier client's state is missing or in use, so its session cannot be "
-		"resumed; give the same --state-dir, or unmount and attach afresh");
+		"resumed; give the same state directory, or unmount and attach afresh");
 }
 
 void lease_state_put_back(struct lease_state *lease_state, bool should_destroy)

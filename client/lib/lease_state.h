@@ -14,15 +14,12 @@ struct lease_state {
 	struct checkpoint checkpoint;
 };
 
-/* Both take a lease state for this export that no running client holds, and count a new run in it.
- */
+/* Both lock a file for this export that no running client holds, and count a new run in it. */
 
-/* For a new lease. Makes a lease state if there is none. */
+/* For a new lease. Creates a file if none is free. */
 int lease_state_take(struct lease_state *lease_state, const struct state_store *state_store,
 		     const struct id *export, struct error *error);
-/* Only the lease state of that lease will do: one that has served a later writer here is no longer
- * it.
- */
+/* Only the file that records this epoch will do. */
 int lease_state_resume(struct lease_state *lease_state, const struct state_store *state_store,
 		       const struct id *export, uint64_t epoch, struct error *error);
 

@@ -1,34 +1,77 @@
-/* A path is one target. It holds one connection at a time, and dials again when that has gone. */
+/*
+ * A path is one target. It holds one connection at a time, and dials again when that has gone.
+ * The connection reports to the session, which passes on what concerns the path.
+ */
 #pragma once
 
 #include "client/lib/conn.h"
 
+enum path_state {
+	PATH_STOPPED,
+	PATH_BACKING_OFF, /* it has no connection, and will dial */
+	PATH_CONNECTING,
+	PATH_UP,
+	PATH_CLOSING,  /* its connection is; then it dials again */
+	PATH_STOPPING, /* its connection is closing, and is the last */
+};
+
 struct path {
-	struct client_session *session;
-	unsigned index;
-	struct client_conn *conn; /* NULL between tries */
+	enum path_state state;
+	struct destination destination;
+	char export_name[EXPORT_NAME_BYTES];
+	struct client_conn_setup conn_setup;
+	struct client_conn *conn; /* NULL while stopped or backing off */
+	struct heartbeat heartbeat;
+
 	struct timer retry;
 	uint64_t dialled;
 	unsigned failure_count; /* since it was last up for a while */
 	uint64_t connect_time;  /* what a connect is expected to take */
 	bool has_been_up;
 	uint64_t since; /* it last came up or went down */
-	int last_code;  /* 0 until it has failed */
+	bool has_failed;
 	struct error last_error;
 	struct error notice; /* the server's, as last logged */
 };
 
-void path_start(struct path *path, struct client_session *session, unsigned index);
-/* Dials no more. It has ended once `connection` is NULL. */
+struct path_status {
+	struct address_text address;
+	bool is_up;
+	uint64_t since;
+	const char *last_error;
+	struct client_conn_info conn; /* all zeroes unless it is up */
+};
+
+struct path_failure {
+	bool was_up;
+	bool has_been_up;
+	bool is_news;       /* it differs from the path's last failure */
+	struct error error; /* with the path's name */
+};
+
+/* Fills in the destination and export name of `conn_setup`. */
+void path_start(struct path *path, const struct destination *destination, const char *export_name,
+		const struct client_conn_setup *conn_setup);
+/* Closes its connection, if any, and dials again. */
+void path_hang_up(struct path *path);
+/* Closes its connection, if any, and dials no more. */
 void path_stop(struct path *path);
-/* For the end of a start: logs why it is down, unless that is the session's own failure. */
-void path_log_start(const struct path *path);
+/* For this connection and all later ones. */
+void path_set_heartbeat(struct path *path, struct heartbeat heartbeat);
+
 bool path_is_up(const struct path *path);
-struct address_text path_name(const struct path *path);
+bool path_is_stopped(const struct path *path);
+/* NULL if it has none. */
+struct client_conn *path_conn(const struct path *path);
+/* Its latest failure, or NULL if there has been none since it was last forgotten. */
+const struct error *path_last_failure(const struct path *path);
+void path_forget_failure(struct path *path);
+struct path_status path_status(const struct path *path);
 
-/* For its connection. */
+/* For the events of its connection. */
 
-void path_note_connect_time(struct path *path, uint64_t time);
-void path_came_up(struct path *path);
-void path_failed(struct path *path, bool was_up, int code, const struct error *cause);
-void path_closed(struct path *path);
+void path_note_found(struct path *path, const char *export_name);
+void path_note_up(struct path *path);
+struct path_failure path_note_failure(struct path *path, int code, const struct error *cause);
+/* Returns the connection, which is the caller's from now on. */
+struct client_conn *path_note_closed(struct path *path);

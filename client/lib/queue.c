@@ -55,18 +55,44 @@ static void submit(struct disk *disk, struct disk_op *op)
 	queue_schedule(queue);
 }
 
-static void note_durability(struct flush_tracker *flush_tracker, const struct io_request *req)
+void io_request_enter(struct io_request *req, enum io_request_state state)
 {
-	if (disk_command_modifies(req->op->command) && !(req->op->flags & DISK_FUA))
-		atomic_fetch_add(&flush_tracker->written, 1);
-	if (req->op->command != DISK_FLUSH)
-		return;
+	static const unsigned may_follow[] = {
+		[REQUEST_FREE] = BIT(REQUEST_UNSENT),
+		[REQUEST_UNSENT] = BIT(REQUEST_STAGED) | BIT(REQUEST_DIRECT) | BIT(REQUEST_FREE),
+		[REQUEST_STAGED] = BIT(REQUEST_FREE) | BIT(REQUEST_UNSENT),
+		[REQUEST_DIRECT] = BIT(REQUEST_FREE) | BIT(REQUEST_UNSENT),
+	};
 
-	uint64_t flushed = atomic_load(&flush_tracker->flushed);
+	assert(may_follow[req->state] & BIT(state));
+	req->state = state;
+}
 
-	while (flushed < req->flush_mark &&
-	       !atomic_compare_exchange_weak(&flush_tracker->flushed, &flushed, req->flush_mark))
-		continue;
+bool queue_take_bounce(struct queue *queue, struct io_request *req)
+{
+	size_t offset;
+
+	if (!arena_take(&queue->bounces, req->length, &offset))
+		return false;
+	req->bounce = queue->pool + offset;
+	return true;
+}
+
+void queue_return_bounce(struct queue *queue, struct io_request *req)
+{
+	if (req->bounce != NULL)
+		arena_give_back(&queue->bounces, (size_t)(req->bounce - queue->pool), req->length);
+	req->bounce = NULL;
+}
+
+static void note_durability(struct queue *queue, const struct io_request *req)
+{
+	if (req->op->command == DISK_FLUSH) {
+		flush_tracker_end_flush(queue->flush_tracker, req->flush_period);
+	} else if (disk_command_modifies(req->op->command) && !(req->op->flags & DISK_FUA)) {
+		flush_tracker_note_write(queue->flush_tracker);
+		counter_add(&queue->cached_write_count, 1);
+	}
 }
 
 static void finish_op(struct queue *queue, struct disk_op *op)
@@ -86,11 +112,13 @@ static void finish_request(struct queue *queue, struct io_request *req, int resu
 	struct progress *progress = progress_of(op);
 
 	if (result == 0)
-		note_durability(queue->flush_tracker, req);
+		note_durability(queue, req);
 	else if (progress->result == 0)
 		progress->result = result;
 	list_remove(&req->node);
-	*req = (struct io_request){.state = REQUEST_FREE};
+	queue_return_bounce(queue, req);
+	io_request_enter(req, REQUEST_FREE);
+	req->io_queue = NULL;
 	list_insert_after(&queue->free_requests, &req->node);
 	if (--progress->request_count == 0 && !list_is_linked(&op->node))
 		finish_op(queue, op);
@@ -107,6 +135,8 @@ void queue_complete(struct queue *queue, struct io_request *req, int result, uin
 		histogram_add(&queue->stats.disk_time, disk_time);
 	histogram_add(&queue->stats.network_time, network_time);
 	backlog_note(&req->io_queue->backlog, network_time);
+	if (req->bounce != NULL && req->op->command == DISK_READ && result == 0)
+		memcpy(io_request_data(req), req->bounce, req->length);
 	finish_request(queue, req, result);
 	queue_schedule(queue);
 }
@@ -114,7 +144,8 @@ void queue_complete(struct queue *queue, struct io_request *req, int result, uin
 void queue_replay(struct queue *queue, struct list *requests)
 {
 	list_for_each(req, requests, struct io_request, node) {
-		req->state = REQUEST_UNSENT;
+		io_request_enter(req, REQUEST_UNSENT);
+		queue_return_bounce(queue, req);
 		req->io_queue = NULL;
 		counter_add(&queue->stats.replay_count, !queue->has_failed);
 	}
@@ -135,7 +166,7 @@ static void cut_request(struct queue *queue)
 	bool has_payload = disk_op_has_payload(op);
 	uint32_t left = op->command == DISK_FLUSH ? 0 : op->length - progress->cut_bytes;
 
-	req->state = REQUEST_UNSENT;
+	io_request_enter(req, REQUEST_UNSENT);
 	req->op = op;
 	req->start = progress->cut_bytes;
 	req->length = has_payload ? (uint32_t)min_u64(left, WIRE_IO_BYTES_MAX) : left;
@@ -185,7 +216,7 @@ static void send_requests(struct queue *queue)
 	while ((req = next_unsent(queue)) != NULL &&
 	       (io_queue = choose_io_queue(queue, blocked)) != NULL) {
 		if (req->op->command == DISK_FLUSH)
-			req->flush_mark = atomic_load(&queue->flush_tracker->written);
+			req->flush_period = flush_tracker_begin_flush(queue->flush_tracker);
 		if (!client_io_queue_send(io_queue, req))
 			blocked |= BIT(io_queue->setup.path);
 		queue->next_path = io_queue->setup.path + 1;
@@ -195,7 +226,7 @@ static void send_requests(struct queue *queue)
 			client_io_queue_flush(queue->io_queues[path]);
 }
 
-/* That of the I/O queue with the least, since no other need be waited for. */
+/* The smallest queueing delay of any path in use. */
 static uint64_t least_backlog(const struct queue *queue)
 {
 	uint64_t least = FOREVER;
@@ -231,7 +262,8 @@ static void pump(struct task *task)
 {
 	struct queue *queue = container_of(task, struct queue, pump);
 
-	queue->backlog = least_backlog(queue);
+	/* The library's caller makes its own batches, and may not call again to end a wait. */
+	queue->backlog = loop_is_embedded(queue->loop) ? 0 : least_backlog(queue);
 	if (queue->has_failed) {
 		for (struct io_request *req; (req = next_unsent(queue)) != NULL;)
 			finish_request(queue, req, -EIO);
@@ -277,19 +309,22 @@ void queue_stop(struct queue *queue, struct task *stopped)
 	loop_post(queue->loop, &queue->stop);
 }
 
-int queue_init(struct queue *queue, struct loop *main_loop, struct loop *worker, size_t pool_bytes,
-	       unsigned depth, struct error *error)
+int queue_init(struct queue *queue, const struct queue_setup *setup, struct error *error)
 {
+	size_t pool_bytes = setup->pool_bytes;
+	unsigned depth = setup->depth;
+
 	/* Any connection may turn out to lead to a server that counts from 0. */
 	queue->pool =
 		pages_map_at_random(pool_bytes + QUEUE_SCRATCH_BYTES, LINK_ZERO_BASED_ALIGNMENT);
 	if (queue->pool == NULL)
-		return error_set(
-			error, -ENOMEM,
-			"there is no memory for buffers; free some, or use fewer --queues");
+		return error_set(error, -ENOMEM,
+				 "there is no memory for buffers; free some, or use fewer queues");
 	queue->disk.submit = submit;
-	queue->main_loop = main_loop;
-	queue->loop = worker;
+	queue->main_loop = setup->main_loop;
+	queue->loop = setup->loop;
+	queue->policy = setup->policy;
+	queue->flush_tracker = setup->flush_tracker;
 	queue->pool_bytes = pool_bytes;
 	queue->depth = depth;
 	queue->requests = allocate(depth * sizeof(*queue->requests));
@@ -298,6 +333,7 @@ int queue_init(struct queue *queue, struct loop *main_loop, struct loop *worker,
 	queue->fail.run = on_fail;
 	queue->stop.run = on_stop;
 	queue->oldest_request = FOREVER;
+	arena_init(&queue->bounces, pool_bytes);
 	list_init(&queue->free_requests);
 	list_init(&queue->unsent);
 	list_init(&queue->uncut);
@@ -310,5 +346,6 @@ int queue_init(struct queue *queue, struct loop *main_loop, struct loop *worker,
 void queue_destroy(struct queue *queue)
 {
 	pages_unmap(queue->pool, queue->pool_bytes + QUEUE_SCRATCH_BYTES);
+	arena_destroy(&queue->bounces);
 	free(queue->requests);
 }

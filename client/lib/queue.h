@@ -1,21 +1,17 @@
 /*
- * One worker's share of the session. A queue cuts operations into requests and gives each to a
+ * One worker's share of the session. A queue cuts operations into requests and gives each to an
  * I/O queue, of which it has one for every path that is up. With no I/O queue, operations wait.
  */
 #pragma once
 
+#include "client/lib/flush_tracker.h"
+#include "common/base/arena.h"
 #include "common/stats.h"
 #include "common/wire/wire.h"
 
 enum path_policy {
 	PATH_LEAST_BUSY,
 	PATH_FAILOVER,
-};
-
-/* Tells whether any acknowledged write is not yet known to be durable. Shared by all queues. */
-struct flush_tracker {
-	_Atomic uint64_t written; /* counts such writes */
-	_Atomic uint64_t flushed; /* the count when the latest successful flush was sent */
 };
 
 enum io_request_state { /* who may touch its data */
@@ -35,13 +31,31 @@ struct io_request {
 	struct client_io_queue *io_queue;
 	uint64_t sent;
 	size_t staging_offset;
-	uint64_t flush_mark; /* ledger->written when a flush was sent */
-	bool ends_batch;     /* a direct request whose transfer notifies */
+	bool is_inline;           /* its data travels within a message */
+	const struct link_mr *mr; /* else the region that holds it, unless the link encrypts */
+	uint8_t *bounce;          /* a place in the pool that stands in for other memory, or NULL */
+	uint64_t flush_period;    /* what a flush covers */
+	bool ends_batch;          /* a direct request whose transfer notifies */
 };
+
+/* Where the operation has the request's data. */
+static inline uint8_t *io_request_data(const struct io_request *req)
+{
+	return (uint8_t *)req->op->data + req->start;
+}
 
 struct op_sum {
 	unsigned count;
 	uint64_t load;
+};
+
+struct queue_setup {
+	struct loop *main_loop;
+	struct loop *loop;
+	size_t pool_bytes;
+	unsigned depth;
+	enum path_policy policy;
+	struct flush_tracker *flush_tracker;
 };
 
 struct queue {
@@ -49,6 +63,7 @@ struct queue {
 	struct loop *loop;
 	uint8_t *pool; /* pool_bytes for the front end, then a page for reading writes back */
 	size_t pool_bytes;
+	struct arena bounces; /* divides the pool, for a front end whose data lies elsewhere */
 	enum path_policy policy;
 	struct flush_tracker *flush_tracker;
 	unsigned depth;
@@ -65,12 +80,14 @@ struct queue {
 	uint64_t backlog;       /* see struct volume_queue */
 	struct timer gathering; /* runs while new operations are held back, to travel together */
 
-	struct task fail, stop; /* posted from home */
+	struct task fail, stop; /* posted from the main loop */
 	struct loop *main_loop;
 	struct task *stopped;
 
 	struct io_stats stats;
-	counter oldest_request; /* when it was submitted, or FOREVER */
+	counter cached_write_count; /* writes that only a flush makes durable */
+	counter copied_bytes;       /* payload that has passed through a message or a bounce */
+	counter oldest_request;     /* when it was submitted, or FOREVER */
 };
 
 enum {
@@ -79,8 +96,7 @@ enum {
 
 /* For the main loop. */
 
-int queue_init(struct queue *queue, struct loop *main_loop, struct loop *worker, size_t pool_bytes,
-	       unsigned depth, struct error *error);
+int queue_init(struct queue *queue, const struct queue_setup *setup, struct error *error);
 /* From now on operations fail, each as soon as no I/O queue holds a request of it. */
 void queue_fail(struct queue *queue);
 /* For a queue with no operations, whose I/O queues have all been released. Then destroy it. */
@@ -90,6 +106,12 @@ void queue_destroy(struct queue *queue);
 /* For its I/O queues, on the worker. */
 
 void queue_schedule(struct queue *queue);
+/* The only writer of a request's state. */
+void io_request_enter(struct io_request *req, enum io_request_state state);
+/* Gives the request a bounce. False means wait. */
+bool queue_take_bounce(struct queue *queue, struct io_request *req);
+/* Harmless if it has none. */
+void queue_return_bounce(struct queue *queue, struct io_request *req);
 void queue_complete(struct queue *queue, struct io_request *req, int result, uint64_t disk_time);
 /* Takes requests that the server is known to be done with, to send them again. */
 void queue_replay(struct queue *queue, struct list *requests);

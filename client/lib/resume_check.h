@@ -1,7 +1,8 @@
-/* Decides whether a session may go on with the server that it has just reached. No I/O. */
+/* What a session has seen of its export, and whether a server agrees with that. No I/O. */
 #pragma once
 
-#include "client/lib/queue.h"
+#include "client/lib/flush_tracker.h"
+#include "client/lib/opening.h"
 
 struct resume_check {
 	struct id export;   /* none until the first look-up */
@@ -15,16 +16,17 @@ struct resume_check {
 };
 
 /* Whether acknowledged writes would be lost with the server's power. */
-bool resume_check_is_dirty(const struct resume_check *resume_check);
+bool resume_check_is_dirty(const struct resume_check *check);
 
-/* For one from the instance that has been adopted. Paths may bring them out of order. */
-void resume_check_note_checkpoint(struct resume_check *resume_check,
-				  const struct wire_checkpoint *given);
+/* For a checkpoint of the adopted instance. Paths may bring them out of order. */
+void resume_check_note_checkpoint(struct resume_check *check, const struct checkpoint *checkpoint);
+/* Returns whether the export has grown. */
+bool resume_check_note_size(struct resume_check *check, uint64_t size);
 
-/* Both fail with -ESTALE and the reason, changing nothing. */
+/* These adopt what a server says, or fail and change nothing. */
 
-int resume_check_check_export(const struct resume_check *resume_check, const struct id *export,
+int resume_check_adopt_export(struct resume_check *check, const struct id *export,
 			      struct error *error);
 /* If the instance is a new one, no I/O queue to the old one may be attached. */
-int resume_check_adopt(struct resume_check *resume_check, const struct wire_opened *opened,
-		       struct error *error);
+int resume_check_adopt_instance(struct resume_check *check, const struct open_request *request,
+				const struct opened_export *opened, struct error *error);

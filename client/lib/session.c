@@ -2,31 +2,99 @@
 
 #include <stdlib.h>
 
+#include "client/lib/negotiation.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 
-#define IDLE_FLUSH_TICK SECOND
 #define LEAVE_TIMEOUT (2 * SECOND)
 
-static_assert((int)VOLUME_QUEUES_MAX <= (int)WIRE_QUEUES_MAX, "each queue needs a lane");
+#define TO(state) BIT(CLIENT_SESSION_##state)
 
-void client_session_review(struct client_session *session)
+static const unsigned may_follow[] = {
+	[CLIENT_SESSION_STARTING] = TO(LIVE) | TO(FAILED) | TO(LEAVING),
+	[CLIENT_SESSION_LIVE] = TO(RECONNECTING) | TO(FAILED) | TO(LEAVING),
+	[CLIENT_SESSION_RECONNECTING] = TO(LIVE) | TO(FAILED) | TO(LEAVING),
+	[CLIENT_SESSION_FAILED] = TO(CLOSING),
+	[CLIENT_SESSION_LEAVING] = TO(FAILED) | TO(CLOSING),
+	[CLIENT_SESSION_CLOSING] = TO(FAILED) | TO(DRAINING),
+	[CLIENT_SESSION_DRAINING] = TO(STOPPED),
+	[CLIENT_SESSION_STOPPED] = 0,
+};
+
+struct client_session {
+	struct client_session_settings settings;
+	struct client_session_world world;
+
+	enum client_session_state state;
+	uint64_t deadline; /* of the state */
+	struct timer timer;
+	struct task review;
+	enum client_session_state shown_state; /* the latest that is no step of a stop */
+	uint64_t since;                        /* that began */
+	int last_code;
+	struct error last_error;
+	uint64_t reconnect_count;
+
+	struct volume volume;
+	struct queue_set queues;
+	struct multipath multipath;
+	struct fences fences;
+	struct negotiation negotiation;
+	struct buffer_table buffers;
+	bool is_registering;
+
+	struct task *stopped; /* NULL until a stop is asked for */
+	bool keeps_lease;
+	bool is_lease_free;
+};
+
+static uint64_t now_of(const struct client_session *session)
 {
+	return loop_now(session->world.main_loop);
+}
+
+/* Events only note what has happened. review() then decides, once for all events of a turn. */
+static void review_soon(void *context)
+{
+	struct client_session *session = context;
+
 	loop_defer(session->world.main_loop, &session->review);
 }
 
-unsigned client_session_paths_up(const struct client_session *session)
+static bool may_connect(const struct client_session *session)
 {
-	unsigned count = 0;
-
-	for (unsigned i = 0; i < session->settings.path_count; i++)
-		count += path_is_up(&session->paths[i]);
-	return count;
+	return session->state < CLIENT_SESSION_FAILED;
 }
 
-bool client_session_may_connect(const struct client_session *session)
+static bool is_up(const struct client_session *session)
 {
-	return session->state != CLIENT_SESSION_FAILED && session->stop_step <= STOP_FLUSHING;
+	return multipath_up_count(&session->multipath) > 0;
+}
+
+static bool is_dirty(const struct client_session *session)
+{
+	return resume_check_is_dirty(&session->negotiation.resume_check);
+}
+
+static bool is_overdue(const struct client_session *session)
+{
+	return now_of(session) >= session->deadline;
+}
+
+/* Changing state. */
+
+static void on_deadline(struct timer *timer)
+{
+	review_soon(container_of(timer, struct client_session, timer));
+}
+
+static void set_deadline(struct client_session *session, uint64_t start, uint64_t timeout)
+{
+	session->deadline = time_add(start, timeout);
+	timer_stop(&session->timer);
+	if (timeout != FOREVER)
+		timer_start(&session->timer, session->world.main_loop,
+			    session->deadline - min_u64(session->deadline, now_of(session)));
 }
 
 static void announce_change(struct client_session *session)
@@ -35,434 +103,409 @@ static void announce_change(struct client_session *session)
 		session->world.events->changed(session->world.context);
 }
 
-void client_session_note_failure(struct client_session *session, int code,
-				 const struct error *error)
-{
-	if (session->state == CLIENT_SESSION_FAILED)
-		return;
-	session->last_code = code;
-	session->last_error = *error;
-}
-
-void client_session_note_size(struct client_session *session, uint64_t size)
-{
-	if (size <= session->resume_check.size || size > INT64_MAX)
-		return;
-	session->resume_check.size = size;
-	atomic_store(&session->volume.size, size);
-	if (session->state == CLIENT_SESSION_STARTING)
-		return;
-	log_limited(LOG_LEVEL_INFO, "%s has grown to %s", session->volume.name,
-		    size_text(size).text);
-	announce_change(session);
-}
-
-void client_session_note_lease_free(struct client_session *session)
-{
-	session->is_lease_free = true;
-	client_session_review(session);
-}
-
-/* States. */
-
 static void announce_start(struct client_session *session)
 {
-	for (unsigned i = 0; i < session->settings.path_count; i++)
-		path_log_start(&session->paths[i]);
-	session->world.events->started(session->world.context,
-				       session->state == CLIENT_SESSION_FAILED ? session->last_code
-									       : 0,
+	bool has_failed = session->state == CLIENT_SESSION_FAILED;
+
+	multipath_log_failures(&session->multipath, has_failed ? &session->last_error : NULL);
+	session->world.events->started(session->world.context, has_failed ? session->last_code : 0,
 				       &session->last_error);
+}
+
+static void show_state(struct client_session *session)
+{
+	bool is_start = session->shown_state == CLIENT_SESSION_STARTING;
+
+	session->shown_state = session->state;
+	session->since = now_of(session);
+	if (!is_start)
+		announce_change(session);
+	else if (session->stopped == NULL)
+		announce_start(session);
 }
 
 static void enter(struct client_session *session, enum client_session_state state)
 {
-	bool is_start = session->state == CLIENT_SESSION_STARTING;
+	uint64_t timeout = FOREVER;
 
+	assert(may_follow[session->state] & BIT(state));
 	session->state = state;
-	session->since = loop_now(session->world.main_loop);
-	timer_stop(&session->give_up);
-	if (state == CLIENT_SESSION_RECONNECTING)
-		timer_start(&session->give_up, session->world.main_loop,
-			    session->settings.reconnect_timeout);
-	if (!is_start)
-		announce_change(session);
-	else if (session->stop_step == STOP_NOT_ASKED)
-		announce_start(session);
+	if (state == CLIENT_SESSION_RECONNECTING) {
+		timeout = session->settings.reconnect_timeout;
+	} else if (state == CLIENT_SESSION_LEAVING) {
+		timeout = LEAVE_TIMEOUT;
+		multipath_leave(&session->multipath, session->keeps_lease);
+	} else if (state == CLIENT_SESSION_FAILED || state == CLIENT_SESSION_CLOSING) {
+		survey_end(&session->negotiation.survey);
+		multipath_stop(&session->multipath);
+		queue_set_fail(&session->queues);
+	} else if (state == CLIENT_SESSION_DRAINING) {
+		queue_set_stop(&session->queues);
+	}
+	set_deadline(session, now_of(session), timeout);
+	if (state <= CLIENT_SESSION_FAILED)
+		show_state(session);
 }
 
-static void stop_paths(struct client_session *session)
+static void note_failure(struct client_session *session, int code, const struct error *error)
 {
-	survey_end(session);
-	for (unsigned i = 0; i < session->settings.path_count; i++)
-		path_stop(&session->paths[i]);
+	session->last_code = code;
+	session->last_error = *error;
 }
 
 void client_session_fail(struct client_session *session, int code, const struct error *error)
 {
-	if (session->state == CLIENT_SESSION_FAILED || session->stop_step == STOP_QUEUES)
+	if (session->shown_state == CLIENT_SESSION_FAILED ||
+	    session->state >= CLIENT_SESSION_DRAINING)
 		return;
-	client_session_note_failure(session, code, error);
-	if (session->state != CLIENT_SESSION_STARTING)
+	note_failure(session, code, error);
+	if (session->shown_state != CLIENT_SESSION_STARTING)
 		log_error("%s: I/O fails from now on: %s", session->volume.name, error->text);
-	for (unsigned i = 0; i < session->settings.queue_count; i++)
-		queue_fail(&session->queues[i]);
-	stop_paths(session);
-	client_session_review(session);
+	review_soon(session);
 	enter(session, CLIENT_SESSION_FAILED);
 }
 
-static void on_give_up(struct timer *timer)
-{
-	struct client_session *session = container_of(timer, struct client_session, give_up);
-	struct error error;
+/* Deciding. */
 
-	if (session->state == CLIENT_SESSION_STARTING || client_session_paths_up(session) > 0) {
-		client_session_review(session);
-		return;
-	}
-	error_set_reason(
-		&error, REASON_RECONNECT_TIMEOUT,
-		"no path came back within the reconnect time-out of %s; unmount and attach afresh. "
-		"The last failure was %s",
-		duration_text(session->settings.reconnect_timeout).text, session->last_error.text);
-	client_session_fail(session, -ETIMEDOUT, &error);
+static enum log_level level_of(const struct error *error)
+{
+	return error->verdict == VERDICT_STOPPED ? LOG_LEVEL_INFO : LOG_LEVEL_WARNING;
 }
 
-void client_session_set_reconnect_timeout(struct client_session *session, uint64_t timeout)
+static void review_starting(struct client_session *session)
 {
-	uint64_t now = loop_now(session->world.main_loop);
-	uint64_t end = time_add(session->since, timeout);
-
-	session->settings.reconnect_timeout = timeout;
-	if (session->state == CLIENT_SESSION_RECONNECTING)
-		timer_start(&session->give_up, session->world.main_loop, end - min_u64(end, now));
-	client_session_review(session);
-}
-
-/* Every path has failed, and either --wait is over or waiting could not help. */
-static bool start_is_hopeless(const struct client_session *session)
-{
-	bool is_waiting = timer_is_running(&session->give_up);
-
-	for (unsigned i = 0; i < session->settings.path_count; i++) {
-		int code = session->paths[i].last_code;
-
-		if (code == 0 || (is_waiting && code != -EACCES && code != -ESTALE))
-			return false;
-	}
-	return true;
-}
-
-static void review_state(struct client_session *session)
-{
-	bool is_up = client_session_paths_up(session) > 0;
-
-	if (!client_session_may_connect(session))
-		return;
-	if (is_up && session->state != CLIENT_SESSION_LIVE) {
-		if (session->state == CLIENT_SESSION_RECONNECTING)
-			log_limited(
-				LOG_LEVEL_INFO, "%s: reconnected after %s", session->volume.name,
-				duration_text(loop_now(session->world.main_loop) - session->since)
-					.text);
-		session->reconnect_count += session->state == CLIENT_SESSION_RECONNECTING;
+	if (is_up(session))
 		enter(session, CLIENT_SESSION_LIVE);
-	} else if (!is_up && session->state == CLIENT_SESSION_LIVE) {
-		log_limited(session->last_code == -ESHUTDOWN ? LOG_LEVEL_INFO : LOG_LEVEL_WARNING,
-			    "%s: reconnecting for up to %s, while I/O waits: %s",
-			    session->volume.name,
-			    duration_text(session->settings.reconnect_timeout).text,
-			    session->last_error.text);
-		enter(session, CLIENT_SESSION_RECONNECTING);
-	} else if (session->state == CLIENT_SESSION_STARTING && start_is_hopeless(session)) {
-		struct error error = session->last_error;
-
-		client_session_fail(session, session->last_code, &error);
-	}
+	else if (multipath_is_hopeless(&session->multipath, !is_overdue(session)))
+		client_session_fail(session, session->last_code, &session->last_error);
 }
 
-/* The lease state. */
-
-bool client_session_may_open(const struct client_session *session)
+static void review_live(struct client_session *session)
 {
-	return !session->survey.is_open &&
-	       (session->volume.is_read_only || session->has_lease_state);
-}
-
-static void take_lease_state_work(struct job *job)
-{
-	struct client_session *session = container_of(job, struct client_session, lease_state_job);
-	const struct state_store *state_store = session->world.state_store;
-	const struct id *export = &session->volume.id;
-
-	if (id_is_set(&session->settings.resume))
-		session->lease_state_result = lease_state_resume(
-			&session->lease_state, state_store, export, session->settings.resume_epoch,
-			&session->lease_state_error);
-	else
-		session->lease_state_result = lease_state_take(&session->lease_state, state_store,
-							       export, &session->lease_state_error);
-}
-
-static void take_lease_state_done(struct job *job)
-{
-	struct client_session *session = container_of(job, struct client_session, lease_state_job);
-
-	session->is_lease_state_busy = false;
-	session->has_lease_state = session->lease_state_result == 0;
-	client_session_review(session);
-	if (!session->has_lease_state) {
-		client_session_fail(session, session->lease_state_result,
-				    &session->lease_state_error);
-	} else if (id_is_set(&session->settings.resume)) {
-		/* Nobody knows whether the earlier client had flushed. */
-		atomic_store(&session->resume_check.flush_tracker.written, 1);
-		session->resume_check.epoch = session->lease_state.epoch;
-		session->resume_check.cache = session->lease_state.cache;
-		session->resume_check.checkpoint = session->lease_state.checkpoint;
-	}
-}
-
-static void save_lease_state_work(struct job *job)
-{
-	struct client_session *session = container_of(job, struct client_session, lease_state_job);
-
-	/* A lease state that is out of date refuses a resume, so it is safe to go on. */
-	if (lease_state_save(&session->lease_state, &session->lease_state_error) < 0)
-		log_warning("%s", session->lease_state_error.text);
-}
-
-static void save_lease_state_done(struct job *job)
-{
-	struct client_session *session = container_of(job, struct client_session, lease_state_job);
-
-	session->is_lease_state_busy = false;
-	client_session_review(session);
-}
-
-/* An old checkpoint still resumes, so a new serial alone is saved only for a successor. */
-static bool is_lease_state_out_of_date(const struct client_session *session)
-{
-	const struct resume_check *resume_check = &session->resume_check;
-	const struct lease_state *lease_state = &session->lease_state;
-
-	return lease_state->epoch != resume_check->epoch ||
-	       !id_equal(&lease_state->cache, &resume_check->cache) ||
-	       !id_equal(&lease_state->checkpoint.branch, &resume_check->checkpoint.branch) ||
-	       (session->keeps_lease &&
-		lease_state->checkpoint.serial != resume_check->checkpoint.serial);
-}
-
-static void review_lease_state(struct client_session *session)
-{
-	const struct resume_check *resume_check = &session->resume_check;
-	struct lease_state *lease_state = &session->lease_state;
-
-	if (session->is_lease_state_busy || !client_session_may_connect(session) ||
-	    session->survey.is_open || !id_is_set(&session->volume.id) ||
-	    session->volume.is_read_only)
+	if (is_up(session))
 		return;
-	if (!session->has_lease_state) {
-		session->lease_state_job =
-			(struct job){.work = take_lease_state_work, .done = take_lease_state_done};
-	} else if (id_is_set(&resume_check->instance) && is_lease_state_out_of_date(session)) {
-		lease_state->epoch = resume_check->epoch;
-		lease_state->cache = resume_check->cache;
-		lease_state->checkpoint = resume_check->checkpoint;
-		session->lease_state_job =
-			(struct job){.work = save_lease_state_work, .done = save_lease_state_done};
-	} else {
-		return;
-	}
-	session->is_lease_state_busy = true;
-	loop_offload(session->world.main_loop, &session->lease_state_job);
+	log_limited(level_of(&session->last_error),
+		    "%s: reconnecting for up to %s, while I/O waits: %s", session->volume.name,
+		    duration_text(session->settings.reconnect_timeout).text,
+		    session->last_error.text);
+	enter(session, CLIENT_SESSION_RECONNECTING);
 }
 
-/* Our own flushes: after an idle second, and at the end. */
-
-static void on_send_flush(struct task *task)
+static void review_reconnecting(struct client_session *session)
 {
-	struct client_session *session = container_of(task, struct client_session, send_flush);
-
-	disk_submit(&session->queues[0].disk, &session->flush);
-}
-
-static void on_flushed(struct disk_op *op, int result)
-{
-	struct client_session *session = container_of(op, struct client_session, flush);
-
-	session->flush_result = result;
-	loop_post(session->world.main_loop, &session->flush_done);
-}
-
-static void on_flush_done(struct task *task)
-{
-	struct client_session *session = container_of(task, struct client_session, flush_done);
 	struct error error;
 
-	session->is_flushing = false;
-	client_session_review(session);
-	if (session->flush_result < 0 && session->stop_step == STOP_FLUSHING)
-		client_session_fail(
-			session,
-			error_set(&error, -EIO, "the last flush failed; check the server's log"),
-			&error);
-}
+	if (is_up(session)) {
+		log_limited(LOG_LEVEL_INFO, "%s: reconnected after %s", session->volume.name,
+			    duration_text(now_of(session) - session->since).text);
+		session->reconnect_count++;
+		enter(session, CLIENT_SESSION_LIVE);
+	} else if (is_overdue(session)) {
+		int code = error_set_reason(
+			&error, REASON_RECONNECT_TIMEOUT,
+			"no path came back within the reconnect time-out of %s; unmount and attach "
+			"afresh. The last failure was %s",
+			duration_text(session->settings.reconnect_timeout).text,
+			session->last_error.text);
 
-static void start_flush(struct client_session *session)
-{
-	if (session->is_flushing)
-		return;
-	session->is_flushing = true;
-	loop_post(session->queues[0].loop, &session->send_flush);
-}
-
-static void on_flush_tick(struct timer *timer)
-{
-	struct client_session *session = container_of(timer, struct client_session, flush_timer);
-	uint64_t written = atomic_load(&session->resume_check.flush_tracker.written);
-
-	if (session->state == CLIENT_SESSION_LIVE && written == session->written_at_last_tick &&
-	    resume_check_is_dirty(&session->resume_check))
-		start_flush(session);
-	session->written_at_last_tick = written;
-	timer_start(timer, session->world.main_loop, IDLE_FLUSH_TICK);
-}
-
-/* Stopping. */
-
-static void on_leave_timeout(struct timer *timer)
-{
-	client_session_review(container_of(timer, struct client_session, leave_timer));
-}
-
-static void say_goodbye(struct client_session *session)
-{
-	struct wire_header close = wire_header(WIRE_CLOSE, 0);
-
-	for (unsigned i = 0; i < session->settings.path_count && !session->keeps_lease; i++) {
-		if (path_is_up(&session->paths[i])) {
-			ctrl_msg_send(&session->paths[i].conn->ctrl.msgs, &close, sizeof(close));
-			timer_start(&session->leave_timer, session->world.main_loop, LEAVE_TIMEOUT);
-			return;
-		}
+		client_session_fail(session, code, &error);
 	}
 }
 
-static bool paths_have_ended(const struct client_session *session)
+static void review_buffers(struct client_session *session)
 {
-	for (unsigned i = 0; i < session->settings.path_count; i++)
-		if (session->paths[i].conn != NULL)
-			return false;
-	return true;
+	struct error error;
+	int result = multipath_update_buffers(&session->multipath, &error);
+
+	if (result == -EINPROGRESS)
+		return;
+	session->is_registering = false;
+	session->world.events->registered(session->world.context, result, &error);
 }
 
-/* One queue after the other, since they share the task. */
-static void stop_next_queue(struct task *task)
+static bool has_left(const struct client_session *session)
 {
-	struct client_session *session = container_of(task, struct client_session, queue_stopped);
-
-	if (session->stopped_queue_count < session->settings.queue_count)
-		queue_stop(&session->queues[session->stopped_queue_count++], task);
-	else
-		loop_defer(session->world.main_loop, session->stopped);
+	if (!is_up(session) || is_overdue(session))
+		return true;
+	return session->keeps_lease ? !multipath_awaits_pong(&session->multipath)
+				    : session->is_lease_free;
 }
 
 static void review_stop(struct client_session *session)
 {
-	bool is_working = session->state == CLIENT_SESSION_LIVE ||
-			  session->state == CLIENT_SESSION_RECONNECTING;
+	bool has_started = session->state != CLIENT_SESSION_STARTING;
 
-	if (session->stop_step == STOP_FLUSHING) {
-		if (is_working && resume_check_is_dirty(&session->resume_check)) {
-			start_flush(session);
-			return;
-		}
-		session->stop_step = STOP_LEAVING;
-		timer_stop(&session->give_up);
-		say_goodbye(session);
-	}
-	if (session->stop_step == STOP_LEAVING &&
-	    (session->is_lease_free || !timer_is_running(&session->leave_timer) ||
-	     client_session_paths_up(session) == 0)) {
-		session->stop_step = STOP_CLOSING;
-		timer_stop(&session->leave_timer);
-		stop_paths(session);
-		queue_fail(&session->queues[0]); /* an idle flush may still be waiting */
-	}
-	if (session->stop_step == STOP_CLOSING && paths_have_ended(session) &&
-	    list_is_empty(&session->unfenced) && !session->is_flushing &&
-	    !session->is_lease_state_busy) {
-		session->stop_step = STOP_QUEUES;
-		stop_next_queue(&session->queue_stopped);
-	}
-}
-
-void client_session_stop(struct client_session *session, bool keeps_lease, struct task *stopped)
-{
-	assert(session->stop_step == STOP_NOT_ASKED);
-	session->stop_step = STOP_FLUSHING;
-	session->keeps_lease = keeps_lease;
-	session->stopped = stopped;
-	timer_stop(&session->flush_timer);
-	client_session_review(session);
+	if (may_connect(session) && has_started && is_dirty(session))
+		queue_set_flush(&session->queues);
+	else if (may_connect(session))
+		enter(session, CLIENT_SESSION_LEAVING);
+	if (session->state == CLIENT_SESSION_FAILED ||
+	    (session->state == CLIENT_SESSION_LEAVING && has_left(session)))
+		enter(session, CLIENT_SESSION_CLOSING);
 }
 
 static void review(struct task *task)
 {
 	struct client_session *session = container_of(task, struct client_session, review);
 
-	survey_review(session);
-	review_state(session);
-	review_lease_state(session);
-	for (unsigned i = 0; i < session->settings.path_count; i++)
-		if (session->paths[i].conn != NULL)
-			client_conn_review(session->paths[i].conn);
-	review_stop(session);
-	/* With nothing more to be sent, no fence is needed. */
-	if (session->state == CLIENT_SESSION_FAILED || session->stop_step == STOP_CLOSING) {
-		list_for_each(closed, &session->unfenced, struct client_conn, unfenced_node) {
-			client_conn_release(closed);
-			client_session_review(session);
-		}
+	if (session->state == CLIENT_SESSION_STARTING)
+		review_starting(session);
+	else if (session->state == CLIENT_SESSION_LIVE)
+		review_live(session);
+	else if (session->state == CLIENT_SESSION_RECONNECTING)
+		review_reconnecting(session);
+	if (may_connect(session))
+		negotiation_review(&session->negotiation, session->keeps_lease);
+	multipath_maintain(&session->multipath, &session->fences,
+			   session->settings.reconnect_timeout);
+	if (session->is_registering)
+		review_buffers(session);
+	if (session->stopped != NULL)
+		review_stop(session);
+	if (session->state == CLIENT_SESSION_FAILED || session->state == CLIENT_SESSION_CLOSING)
+		fences_drop(&session->fences);
+	if (session->state == CLIENT_SESSION_CLOSING && multipath_is_stopped(&session->multipath) &&
+	    !queue_set_is_flushing(&session->queues) &&
+	    !lease_file_is_busy(&session->negotiation.lease_file))
+		enter(session, CLIENT_SESSION_DRAINING);
+}
+
+/* The events of connections. */
+
+static int on_found(void *context, unsigned index, const struct found_export *found,
+		    struct error *error)
+{
+	struct client_session *session = context;
+	int err = negotiation_note_found(&session->negotiation, index, found, error);
+
+	review_soon(session);
+	if (err < 0 && survey_is_open(&session->negotiation.survey))
+		client_session_fail(session, err, error);
+	return err;
+}
+
+static void on_size(void *context, uint64_t size)
+{
+	struct client_session *session = context;
+
+	review_soon(session);
+	if (!resume_check_note_size(&session->negotiation.resume_check, size))
+		return;
+	atomic_store(&session->volume.size, size);
+	if (session->shown_state == CLIENT_SESSION_STARTING)
+		return;
+	log_limited(LOG_LEVEL_INFO, "%s has grown to %s", session->volume.name,
+		    size_text(size).text);
+	announce_change(session);
+}
+
+static void on_checkpoint(void *context, const struct checkpoint *checkpoint)
+{
+	struct client_session *session = context;
+
+	resume_check_note_checkpoint(&session->negotiation.resume_check, checkpoint);
+}
+
+static int on_opened(void *context, const struct open_request *request,
+		     const struct opened_export *opened, struct error *error)
+{
+	struct client_session *session = context;
+	int err = negotiation_note_opened(&session->negotiation, request, opened, error);
+
+	/* If the server has accepted our lease, this is no mistaken target. */
+	if (err < 0 && error->verdict == VERDICT_LOST && !is_up(session))
+		client_session_fail(session, err, error);
+	if (err == 0)
+		on_size(session, opened->size);
+	return err;
+}
+
+static void on_up(void *context, unsigned index)
+{
+	struct client_session *session = context;
+	struct path *path = &session->multipath.paths[index];
+
+	if (session->state == CLIENT_SESSION_LIVE)
+		log_limited(LOG_LEVEL_INFO, "path %s is up", path_status(path).address.text);
+	path_note_up(path);
+	review_soon(session);
+}
+
+static void log_path_failure(const struct client_session *session,
+			     const struct path_failure *failure)
+{
+	const struct error *error = &failure->error;
+
+	if (session->state == CLIENT_SESSION_STARTING) {
+		if (failure->is_news && !is_overdue(session) && error->verdict != VERDICT_DENIED)
+			log_limited(LOG_LEVEL_INFO, "waiting for %s", error->text);
+	} else if (is_up(session)) {
+		if (failure->was_up || failure->is_news)
+			log_limited(level_of(error), "path down: %s", error->text);
+	} else if (!failure->was_up && failure->is_news) {
+		log_limited(LOG_LEVEL_INFO, "still reconnecting: %s", error->text);
 	}
 }
 
-int client_session_destroy(struct client_session *session, struct error *error)
+static void on_failed(void *context, unsigned index, int code, const struct error *cause)
 {
-	int result = session->state == CLIENT_SESSION_FAILED ? session->last_code : 0;
-	bool never_had_lease = session->lease_state.is_new && session->resume_check.epoch == 0;
+	struct client_session *session = context;
+	struct path *path = &session->multipath.paths[index];
+	struct path_failure failure = path_note_failure(path, code, cause);
 
+	review_soon(session);
+	/* No other instance is adopted while a connection is open, so this speaks for ours. */
+	if (cause->verdict == VERDICT_STOPPED && failure.was_up)
+		session->negotiation.resume_check.is_synced_by_stop = true;
+	if (!may_connect(session)) {
+		path_stop(path);
+		return;
+	}
+	survey_note_failure(&session->negotiation.survey, index);
+	note_failure(session, code, &failure.error);
+	/* A target that has never worked may be a mistake, and one that works has the last word. */
+	if (cause->verdict == VERDICT_LOST &&
+	    (failure.was_up || (failure.has_been_up && !is_up(session))))
+		client_session_fail(session, code, &failure.error);
+	else
+		log_path_failure(session, &failure);
+}
+
+static void on_closed(void *context, unsigned index)
+{
+	struct client_session *session = context;
+
+	fences_add(&session->fences, path_note_closed(&session->multipath.paths[index]));
+	review_soon(session);
+}
+
+static void on_fenced(void *context, uint64_t generation)
+{
+	struct client_session *session = context;
+
+	fences_confirm(&session->fences, generation);
+	review_soon(session);
+}
+
+static void on_lease_freed(void *context)
+{
+	struct client_session *session = context;
+
+	session->is_lease_free = true;
+	review_soon(session);
+}
+
+static void on_writes_lost(void *context, int code, const struct error *error)
+{
+	client_session_fail(context, code, error);
+}
+
+/* The events of the lease file and the queues. */
+
+static void on_lease_file_done(void *context, int result, const struct error *error)
+{
+	review_soon(context);
 	if (result < 0)
-		*error = session->last_error;
-	lease_state_put_back(&session->lease_state, session->is_lease_free || never_had_lease);
-	for (unsigned i = 0; i < session->settings.queue_count; i++)
-		queue_destroy(&session->queues[i]);
-	task_cancel(&session->review);
-	free(session);
-	return result;
+		client_session_fail(context, result, error);
 }
 
-static int create_queues(struct client_session *session, struct error *error)
+static void on_idle(void *context)
 {
+	struct client_session *session = context;
+
+	if (session->state == CLIENT_SESSION_LIVE && is_dirty(session))
+		queue_set_flush(&session->queues);
+}
+
+static void on_flushed(void *context, int result)
+{
+	struct client_session *session = context;
+	struct error error;
+
+	review_soon(session);
+	if (result < 0 && session->stopped != NULL && may_connect(session))
+		client_session_fail(
+			session,
+			error_set(&error, -EIO, "the last flush failed; check the server's log"),
+			&error);
+}
+
+static void on_queues_stopped(void *context)
+{
+	struct client_session *session = context;
+
+	enter(session, CLIENT_SESSION_STOPPED);
+	loop_defer(session->world.main_loop, session->stopped);
+}
+
+/* The owner's calls. */
+
+static void start_negotiation(struct client_session *session)
+{
+	struct lease_file_setup lease_setup = {
+		.main_loop = session->world.main_loop,
+		.state_store = session->world.state_store,
+		.is_resume = id_is_set(&session->settings.resume),
+		.resume_epoch = session->settings.resume_epoch,
+		.done = on_lease_file_done,
+		.context = session,
+	};
+
+	session->negotiation.settings = &session->settings;
+	session->negotiation.multipath = &session->multipath;
+	session->negotiation.volume = &session->volume;
+	negotiation_start(&session->negotiation, &lease_setup, &session->review);
+}
+
+static int start_queues(struct client_session *session, struct error *error)
+{
+	static const struct queue_set_events events = {on_idle, on_flushed, on_queues_stopped};
 	const struct client_session_settings *settings = &session->settings;
+	struct queue_setup setup = {
+		.main_loop = session->world.main_loop,
+		.pool_bytes = settings->pool_bytes,
+		.depth = settings->queue_depth,
+		.policy = settings->policy,
+		.flush_tracker = &session->negotiation.resume_check.flush_tracker,
+	};
+	int err = 0;
 
-	for (unsigned i = 0; i < settings->queue_count; i++) {
-		struct queue *queue = &session->queues[i];
-		int err = queue_init(queue, session->world.main_loop, session->world.workers[i],
-				     settings->pool_bytes, settings->queue_depth, error);
-
-		if (err < 0)
-			return err;
-		queue->policy = settings->policy;
-		queue->flush_tracker = &session->resume_check.flush_tracker;
-		session->volume.queues[i] = (struct volume_queue){
-			queue->loop, &queue->disk, queue->pool, queue->pool_bytes, &queue->backlog};
+	queue_set_init(&session->queues, setup.main_loop, &events, session);
+	for (unsigned i = 0; i < settings->queue_count && err == 0; i++) {
+		setup.loop = session->world.workers[i];
+		err = queue_set_add(&session->queues, &setup, &session->volume, error);
 	}
-	session->volume.queue_count = settings->queue_count;
-	session->volume.queue_depth = settings->queue_depth;
-	return 0;
+	return err;
+}
+
+static void start_paths(struct client_session *session)
+{
+	static const struct client_conn_events events = {
+		.found = on_found,
+		.opened = on_opened,
+		.up = on_up,
+		.pong = on_size,
+		.checkpoint = on_checkpoint,
+		.fenced = on_fenced,
+		.lease_freed = on_lease_freed,
+		.writes_lost = on_writes_lost,
+		.buffers_updated = review_soon,
+		.failed = on_failed,
+		.closed = on_closed,
+	};
+	const struct client_session_settings *settings = &session->settings;
+	struct client_conn_setup setup = {
+		.main_loop = session->world.main_loop,
+		.queues = session->queues.queues,
+		.buffers = &session->buffers,
+		.events = &events,
+		.context = session,
+	};
+
+	for (setup.path = 0; setup.path < settings->path_count; setup.path++)
+		path_start(&session->multipath.paths[session->multipath.count++],
+			   &settings->destinations[setup.path], settings->export_names[setup.path],
+			   &setup);
 }
 
 int client_session_start(const struct client_session_settings *settings,
@@ -474,33 +517,106 @@ int client_session_start(const struct client_session_settings *settings,
 	assert(settings->queue_depth <= WIRE_DEPTH_MAX);
 	session->settings = *settings;
 	session->world = *world;
-	session->since = loop_now(world->main_loop);
-	session->id = id_random();
-	session->resume_check.export = settings->resume;
-	session->resume_check.size = settings->resume_size;
-	session->volume.size = settings->resume_size;
-	session->flush = (struct disk_op){.command = DISK_FLUSH, .done = on_flushed};
-	session->give_up.expired = on_give_up;
-	session->flush_timer.expired = on_flush_tick;
-	session->leave_timer.expired = on_leave_timeout;
+	session->since = now_of(session);
+	session->timer.expired = on_deadline;
 	session->review.run = review;
-	session->send_flush.run = on_send_flush;
-	session->flush_done.run = on_flush_done;
-	session->queue_stopped.run = stop_next_queue;
-	list_init(&session->unfenced);
+	fences_init(&session->fences);
+	start_negotiation(session);
 
-	int err = create_queues(session, error);
+	int err = start_queues(session, error);
 
 	if (err < 0) {
 		client_session_destroy(session, error);
 		return err;
 	}
-	if (settings->wait > 0)
-		timer_start(&session->give_up, world->main_loop, settings->wait);
-	timer_start(&session->flush_timer, world->main_loop, IDLE_FLUSH_TICK);
-	survey_start(session);
-	for (unsigned i = 0; i < settings->path_count; i++)
-		path_start(&session->paths[i], session, i);
+	set_deadline(session, session->since, settings->wait);
+	start_paths(session);
+	review_soon(session);
 	*started = session;
 	return 0;
+}
+
+struct volume *client_session_volume(struct client_session *session)
+{
+	return &session->volume;
+}
+
+struct client_session_status client_session_status(const struct client_session *session)
+{
+	const struct lease_state *lease = lease_file_state(&session->negotiation.lease_file);
+	const char *name = session->volume.name;
+	struct client_session_status status = {
+		.state = session->shown_state,
+		.since = session->since,
+		.last_code = session->last_code,
+		.last_error = &session->last_error,
+		.id = session->negotiation.session_id,
+		.export_name = name[0] != '\0' ? name : session->settings.export_names[0],
+		.epoch = session->negotiation.resume_check.epoch,
+		.lease_file = lease != NULL ? lease->file->place : NULL,
+		.is_dirty = is_dirty(session),
+		.is_synced_by_stop = session->negotiation.resume_check.is_synced_by_stop,
+		.reconnect_timeout = session->settings.reconnect_timeout,
+		.reconnect_count = session->reconnect_count,
+		.policy = session->settings.policy,
+		.path_count = session->multipath.count,
+		.paths_up = multipath_up_count(&session->multipath),
+	};
+
+	for (unsigned i = 0; i < status.path_count; i++)
+		status.paths[i] = path_status(&session->multipath.paths[i]);
+	return status;
+}
+
+void client_session_sum_io(const struct client_session *session, struct queue_totals *totals)
+{
+	queue_set_sum(&session->queues, totals);
+}
+
+void client_session_set_reconnect_timeout(struct client_session *session, uint64_t timeout)
+{
+	session->settings.reconnect_timeout = timeout;
+	if (session->state == CLIENT_SESSION_RECONNECTING)
+		set_deadline(session, session->since, timeout);
+	review_soon(session);
+}
+
+static int begin_registering(struct client_session *session, int result)
+{
+	assert(!session->is_registering && session->stopped == NULL);
+	session->is_registering = result == 0;
+	review_soon(session);
+	return result;
+}
+
+int client_session_register(struct client_session *session, struct buffer buffer,
+			    struct error *error)
+{
+	return begin_registering(session, buffer_table_add(&session->buffers, buffer, error));
+}
+
+int client_session_unregister(struct client_session *session, const void *base, struct error *error)
+{
+	return begin_registering(session, buffer_table_remove(&session->buffers, base, error));
+}
+
+void client_session_stop(struct client_session *session, bool keeps_lease, struct task *stopped)
+{
+	assert(session->stopped == NULL);
+	session->stopped = stopped;
+	session->keeps_lease = keeps_lease;
+	review_soon(session);
+}
+
+int client_session_destroy(struct client_session *session, struct error *error)
+{
+	int result = session->shown_state == CLIENT_SESSION_FAILED ? session->last_code : 0;
+
+	if (result < 0)
+		*error = session->last_error;
+	lease_file_close(&session->negotiation.lease_file, session->is_lease_free);
+	queue_set_destroy(&session->queues);
+	task_cancel(&session->review);
+	free(session);
+	return result;
 }

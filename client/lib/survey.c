@@ -1,6 +1,6 @@
 #include "client/lib/survey.h"
 
-#include "client/lib/session.h"
+#include "client/lib/ctrl_conn.h"
 #include "common/base/quantity.h"
 
 /* A try to connect ends within this. A name server may be silent for longer. */
@@ -8,46 +8,32 @@
 
 static void on_deadline(struct timer *timer)
 {
-	survey_end(container_of(timer, struct client_session, survey.deadline));
+	survey_end(container_of(timer, struct survey, deadline));
 }
 
-void survey_start(struct client_session *session)
+void survey_start(struct survey *survey, struct loop *loop, unsigned path_count, struct task *ended)
 {
-	/* A session that is resumed knows its export. */
-	session->survey.is_open =
-		session->settings.path_count > 1 && !id_is_set(&session->settings.resume);
-	session->survey.deadline.expired = on_deadline;
+	*survey = (struct survey){
+		.loop = loop,
+		.ended = ended,
+		.is_open = path_count > 1,
+		.deadline.expired = on_deadline,
+		.path_count = path_count,
+	};
 }
 
-void survey_end(struct client_session *session)
+void survey_end(struct survey *survey)
 {
-	session->survey.is_open = false;
-	timer_stop(&session->survey.deadline);
-	client_session_review(session);
+	if (!survey->is_open)
+		return;
+	survey->is_open = false;
+	timer_stop(&survey->deadline);
+	loop_defer(survey->loop, survey->ended);
 }
 
-static int refuse_two_exports(const struct client_session *session, unsigned a, unsigned b,
-			      struct error *error)
+bool survey_is_open(const struct survey *survey)
 {
-	const struct survey_answer *answers = session->survey.answers;
-
-	return error_set_reason(
-		error, REASON_TARGETS_DIFFER,
-		"the targets lead to different disks: %s to export %.8s of %s, and %s to "
-		"export %.8s of %s; give only addresses of one export on one server",
-		path_name(&session->paths[a]).text, id_text(&answers[a].export).text,
-		size_text(answers[a].size).text, path_name(&session->paths[b]).text,
-		id_text(&answers[b].export).text, size_text(answers[b].size).text);
-}
-
-static int refuse_two_servers(const struct client_session *session, unsigned a, unsigned b,
-			      struct error *error)
-{
-	return error_set_reason(
-		error, REASON_TARGETS_DIFFER,
-		"%s and %s are different servers whose exports have the same identity, so "
-		"one may be a stale copy; give only addresses of one server",
-		path_name(&session->paths[a]).text, path_name(&session->paths[b]).text);
+	return survey->is_open;
 }
 
 static bool is_repeated(const struct survey_answer *answer)
@@ -61,84 +47,88 @@ static bool instances_differ(const struct survey_answer *a, const struct survey_
 	       !id_equal(&a->instance, &b->instance);
 }
 
-/* One server that has restarted gives two instances as well, but never the old one again. */
-static int compare(const struct client_session *session, unsigned a, unsigned b,
+static int compare(const struct survey_answer *a, const struct survey_answer *b,
 		   struct error *error)
 {
-	const struct survey_answer *first = &session->survey.answers[a];
-	const struct survey_answer *second = &session->survey.answers[b];
-
-	if (!id_is_set(&first->export) || !id_is_set(&second->export))
+	if (!id_is_set(&a->export) || !id_is_set(&b->export))
 		return 0;
-	if (!id_equal(&first->export, &second->export))
-		return refuse_two_exports(session, a, b, error);
-	if (instances_differ(first, second) && is_repeated(first) && is_repeated(second))
-		return refuse_two_servers(session, a, b, error);
+	if (!id_equal(&a->export, &b->export))
+		return error_set_reason(
+			error, REASON_TARGETS_DIFFER,
+			"the targets lead to different disks: %s to export %.8s of %s, and %s to "
+			"export %.8s of %s; give only addresses of one export on one server",
+			a->target.text, id_text(&a->export).text, size_text(a->size).text,
+			b->target.text, id_text(&b->export).text, size_text(b->size).text);
+	/* One server that has restarted gives two instances too, but never the old one again. */
+	if (instances_differ(a, b) && is_repeated(a) && is_repeated(b))
+		return error_set_reason(
+			error, REASON_TARGETS_DIFFER,
+			"%s and %s are different servers whose exports have the same identity, so "
+			"one may be a stale copy; give only addresses of one server",
+			a->target.text, b->target.text);
 	return 0;
 }
 
-int survey_note_answer(struct path *path, const struct wire_export *export,
-		       const struct id *instance, struct error *error)
+int survey_note_answer(struct survey *survey, unsigned path, const struct address_text *target,
+		       const struct found_export *found, struct error *error)
 {
-	struct client_session *session = path->session;
-	struct survey *survey = &session->survey;
-	struct survey_answer *answer = &survey->answers[path->index];
+	struct survey_answer *answers = survey->answers;
 	int err = 0;
 
-	if (!survey->is_open)
-		return 0;
+	assert(survey->is_open);
 	if (!timer_is_running(&survey->deadline))
-		timer_start(&survey->deadline, session->world.main_loop, SURVEY_TIMEOUT);
-	*answer = (struct survey_answer){true, export->id, *instance, answer->earlier_instance,
-					 from_le64(export->size)};
-	path->last_code = 0; /* the start is not hopeless while it waits for the others */
-	for (unsigned i = 0; i < session->settings.path_count && err == 0; i++)
-		err = compare(session, (unsigned)min_u64(i, path->index),
-			      (unsigned)max_u64(i, path->index), error);
-	if (err < 0)
-		client_session_fail(session, err, error);
+		timer_start(&survey->deadline, survey->loop, SURVEY_TIMEOUT);
+	answers[path] = (struct survey_answer){
+		.target = *target,
+		.is_in = true,
+		.export = found->id,
+		.instance = found->instance,
+		.earlier_instance = answers[path].earlier_instance,
+		.size = found->size,
+	};
+	for (unsigned i = 0; i < survey->path_count && err == 0; i++)
+		err = compare(&answers[min_u64(i, path)], &answers[max_u64(i, path)], error);
 	return err;
 }
 
-void survey_note_failure(struct path *path)
+void survey_note_failure(struct survey *survey, unsigned path)
 {
-	struct survey *survey = &path->session->survey;
-
-	/* An earlier failure may be from before both servers came up. */
+	/* A failure before the first answer may be from before both servers came up. */
 	if (timer_is_running(&survey->deadline))
-		survey->answers[path->index].is_in = true;
+		survey->answers[path].is_in = true;
 }
 
-static void ask_again(struct client_session *session)
+static unsigned ask_again(struct survey *survey)
 {
-	timer_start(&session->survey.deadline, session->world.main_loop, SURVEY_TIMEOUT);
-	for (unsigned i = 0; i < session->settings.path_count; i++) {
-		struct survey_answer *answer = &session->survey.answers[i];
+	unsigned paths = 0;
+
+	timer_start(&survey->deadline, survey->loop, SURVEY_TIMEOUT);
+	for (unsigned i = 0; i < survey->path_count; i++) {
+		struct survey_answer *answer = &survey->answers[i];
 
 		if (!id_is_set(&answer->instance))
 			continue;
 		answer->is_in = false;
 		answer->earlier_instance = answer->instance;
 		answer->instance = (struct id){0};
-		if (session->paths[i].conn != NULL)
-			client_conn_close(session->paths[i].conn);
+		paths |= BIT(i);
 	}
+	return paths;
 }
 
-void survey_review(struct client_session *session)
+unsigned survey_review(struct survey *survey)
 {
-	const struct survey_answer *answers = session->survey.answers;
-	bool are_all_in = true, is_in_doubt = false;
+	bool are_all_in = true;
 
-	if (!session->survey.is_open)
-		return;
-	for (unsigned i = 0; i < session->settings.path_count; i++) {
-		are_all_in &= answers[i].is_in;
+	if (!survey->is_open)
+		return 0;
+	for (unsigned i = 0; i < survey->path_count; i++) {
+		are_all_in &= survey->answers[i].is_in;
 		for (unsigned j = 0; j < i; j++)
-			is_in_doubt |= instances_differ(&answers[i], &answers[j]);
+			if (instances_differ(&survey->answers[i], &survey->answers[j]))
+				return ask_again(survey);
 	}
-	if (is_in_doubt)
-		ask_again(session);
-	else if (are_all_in)
-		survey_end(session);
+	if (are_all_in)
+		survey_end(survey);
+	return 0;
 }

@@ -4,12 +4,10 @@
  */
 #pragma once
 
-#include "common/wire/wire.h"
-
-struct path;
-struct client_session;
+#include "client/lib/opening.h"
 
 struct survey_answer {
+	struct address_text target;
 	bool is_in; /* it has answered, or failed, since the first one answered */
 	struct id export;
 	struct id instance;         /* none from an older server */
@@ -18,17 +16,23 @@ struct survey_answer {
 };
 
 struct survey {
+	struct loop *loop;
+	struct task *ended;
 	bool is_open;
 	struct timer deadline; /* runs from the first answer */
+	unsigned path_count;
 	struct survey_answer answers[WIRE_PATHS_MAX];
 };
 
-void survey_start(struct client_session *session);
-void survey_end(struct client_session *session);
+/* Defers `ended` when it is over. A survey that is never started counts as over. */
+void survey_start(struct survey *survey, struct loop *loop, unsigned path_count,
+		  struct task *ended);
+void survey_end(struct survey *survey);
+bool survey_is_open(const struct survey *survey);
 
-/* If two targets differ, it fails the whole remote, and gives that error. */
-int survey_note_answer(struct path *path, const struct wire_export *export,
-		       const struct id *instance, struct error *error);
-void survey_note_failure(struct path *path);
-/* Ends it once all have been heard from. */
-void survey_review(struct client_session *session);
+/* Fails if two targets differ. */
+int survey_note_answer(struct survey *survey, unsigned path, const struct address_text *target,
+		       const struct found_export *found, struct error *error);
+void survey_note_failure(struct survey *survey, unsigned path);
+/* Ends it if all have been heard from. Returns a bit for each path that must look up again. */
+unsigned survey_review(struct survey *survey);

@@ -18,7 +18,10 @@ enum {
 struct volume_queue {
 	struct loop *loop;
 	struct disk *disk; /* takes reads and writes of any length that fits the pool */
-	/* Registered memory, the front end's to divide. Every read and write has its data here. */
+	/*
+	 * Registered memory. A front end either divides it and has all its data here, or leaves it
+	 * alone: then data that is in no registered buffer is copied through it.
+	 */
 	uint8_t *pool;
 	size_t pool_bytes;
 	/*

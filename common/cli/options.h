@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/base/error.h"
+#include "common/base/toggle.h"
 
 enum exit_status {
 	EXIT_OK = 0,
@@ -28,12 +29,6 @@ struct option_spec {
 	uint64_t lowest, highest;
 	bool is_path; /* in a config file, a relative value starts at that file's directory */
 	const char *non_path_prefix; /* a value with this prefix is not a path */
-};
-
-enum toggle {
-	TOGGLE_DEFAULT,
-	TOGGLE_ON,
-	TOGGLE_OFF,
 };
 
 option_parse_fn option_switch;   /* bool */

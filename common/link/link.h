@@ -183,7 +183,7 @@ struct link_pd {
 	/* Both may block, and may be called from a thread of the blocking pool. */
 	int (*reg_mr)(struct link_pd *pd, void *base, uint64_t size, unsigned uses,
 		      struct link_mr **mr, struct error *error);
-	/* Only once no link that has used the region is running. */
+	/* Only once each transfer of the region has ended, or its link is no longer running. */
 	void (*dereg_mr)(struct link_pd *pd, struct link_mr *mr);
 };
 

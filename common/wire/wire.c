@@ -69,13 +69,6 @@ int wire_check_control(void *message, size_t size, struct error *error)
 	return 0;
 }
 
-static const int reason_codes[] = {
-	[WIRE_REASON_UNAVAILABLE] = -EAGAIN,
-	[WIRE_REASON_DENIED] = -EACCES,
-	[WIRE_REASON_LOST] = -ESTALE,
-	[WIRE_REASON_STOPPED] = -ESHUTDOWN,
-};
-
 enum wire_reason wire_reason_of(enum verdict verdict)
 {
 	static const enum wire_reason reasons[] = {
@@ -88,9 +81,18 @@ enum wire_reason wire_reason_of(enum verdict verdict)
 	return reasons[verdict];
 }
 
-int wire_reason_code(uint32_t reason)
+enum verdict wire_reason_verdict(uint32_t reason)
 {
-	return reason > 0 && reason < ARRAY_LENGTH(reason_codes) ? reason_codes[reason] : -EAGAIN;
+	switch (reason) {
+	case WIRE_REASON_DENIED:
+		return VERDICT_DENIED;
+	case WIRE_REASON_LOST:
+		return VERDICT_LOST;
+	case WIRE_REASON_STOPPED:
+		return VERDICT_STOPPED;
+	default:
+		return VERDICT_RETRY;
+	}
 }
 
 static const int status_codes[] = {

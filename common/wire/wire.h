@@ -362,7 +362,7 @@ int wire_violation(struct error *error, const char *what);
 
 enum wire_reason wire_reason_of(enum verdict verdict);
 /* Unavailable is -EAGAIN, denied -EACCES, lost -ESTALE and stopped -ESHUTDOWN. */
-int wire_reason_code(uint32_t reason);
+enum verdict wire_reason_verdict(uint32_t reason);
 
 enum wire_status wire_status_of(int code);
 int wire_status_code(uint32_t status);

@@ -85,7 +85,7 @@ static void on_done(struct disk_op *op, int result)
 
 static void on_started(void *context, int result, const struct error *error)
 {
-	const struct volume *volume = &run.session->volume;
+	const struct volume *volume = client_session_volume(run.session);
 
 	assert(result < 0 || !run.has_key);
 	for (size_t i = 0; i < ARRAY_LENGTH(examples) && result == 0; i++) {

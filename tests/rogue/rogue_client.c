@@ -202,8 +202,8 @@ int main(int argc, char **argv)
 	if (argc > 3)
 		check(keyring_load(argv[3], false, &keyring, &error), &error);
 	check(address_parse(argv[2], &address, &error), &error);
-	check(destination_init(&rogue.destination, &address, &ROUTE_SETTINGS_DEFAULT, keyring,
-			       &error),
+	check(route_destination(&rogue.destination, &address, &ROUTE_SETTINGS_DEFAULT, keyring,
+				&error),
 	      &error);
 	rogue.fd = await_test(argv[1]);
 	rogue.pool = pages_map(POOL_BYTES);

@@ -19,8 +19,8 @@ static void on_started(void *context, int result, const struct error *error)
 	require(!host->has_two_disks, "promise 4: %s starts on one of two disks", host->life->name);
 	tally(TALLY_SESSIONS_RESUMED, host->life->resumed != NULL);
 	model_ready(host->life);
-	host->export_id = host->session->volume.id;
-	host->epoch = host->session->resume_check.epoch;
+	host->export_id = client_session_volume(host->session)->id;
+	host->epoch = client_session_status(host->session).epoch;
 	if (host->state == CLIENT_STARTING) {
 		host->state = CLIENT_READY;
 		workload_begin(host);
@@ -31,9 +31,10 @@ static void on_changed(void *context)
 {
 	struct client_host *host = context;
 
-	tally(TALLY_RECONNECTS, host->session->state == CLIENT_SESSION_LIVE);
-	if (host->session->state == CLIENT_SESSION_FAILED && !host->life->has_failed)
-		model_failed(host->life, host->session->last_error.text);
+	tally(TALLY_RECONNECTS, client_session_status(host->session).state == CLIENT_SESSION_LIVE);
+	if (client_session_status(host->session).state == CLIENT_SESSION_FAILED &&
+	    !host->life->has_failed)
+		model_failed(host->life, client_session_status(host->session).last_error->text);
 }
 
 static void choose_settings(const struct client_host *host,
@@ -75,7 +76,8 @@ static void choose_settings(const struct client_host *host,
 
 static void on_start(struct task *task)
 {
-	static const struct client_session_events events = {on_started, on_changed};
+	static const struct client_session_events events = {on_started, on_changed,
+							    workload_on_registered};
 	struct client_host *host = container_of(task, struct client_host, start);
 	struct client_session_world world = {host->process->main_loop, host->process->workers,
 					     &host->state_store.state_store, &events, host};
@@ -92,7 +94,7 @@ static void on_review(struct task *task)
 {
 	struct client_host *host = container_of(task, struct client_host, review);
 
-	if (host->state == CLIENT_DRAINING && host->busy_count == 0) {
+	if (host->state == CLIENT_DRAINING && host->busy_count == 0 && !host->is_registering) {
 		host->state = CLIENT_STOPPING;
 		host->life->is_leaving = !host->keeps_lease;
 		client_session_stop(host->session, host->keeps_lease, &host->stopped);
@@ -106,14 +108,15 @@ static void on_stopped(struct task *task)
 	 * A one-sided write can land after a stopping server's sync. Only memory takes such writes,
 	 * and there no sync makes them any safer.
 	 */
-	bool needs_sync =
-		!(server_host_is_volatile() && host->session->resume_check.is_synced_by_stop);
+	bool needs_sync = !(server_host_is_volatile() &&
+			    client_session_status(host->session).is_synced_by_stop);
 	struct error error;
 
 	if (client_session_destroy(host->session, &error) == 0 &&
 	    host->life->became_ready != FOREVER && needs_sync)
 		model_expect_durable(host->life, "after a clean stop");
 	host->session = NULL;
+	workload_end(host);
 	keyring_destroy(host->keyring);
 	world_schedule(&host->exit_timer, MICROSECOND);
 }
@@ -131,6 +134,8 @@ void client_host_kill(struct client_host *host, enum ending ending)
 	host->state = CLIENT_DOWN;
 	host->process = NULL;
 	host->session = NULL;
+	host->memory = (struct buffer){0};
+	host->is_registered = host->is_registering = false;
 	host->caller_count = host->busy_count = host->operations_left = 0;
 }
 

@@ -1,4 +1,4 @@
-/* A client's machine: it runs the real remote disk, under an application that the model watches. */
+/* A client's machine: it runs the real session, under an application that the model watches. */
 #pragma once
 
 #include "client/lib/session.h"
@@ -67,6 +67,10 @@ struct client_host {
 	struct caller callers[CALLERS_MAX];
 	unsigned caller_count, busy_count;
 	unsigned operations_left;
+	/* The callers' own memory, which is registered now and then. NULL if they use the pools. */
+	struct buffer memory;
+	bool is_registered, is_registering;
+	struct task switch_registration;
 };
 
 void client_host_begin(struct client_host *host, unsigned index, const struct client_plan *plan);
@@ -83,5 +87,7 @@ bool client_host_is_working(const struct client_host *host);
 /* workload.c */
 
 void workload_begin(struct client_host *host);
+void workload_end(struct client_host *host);
+void workload_on_registered(void *context, int result, const struct error *error);
 /* The operations are made as soon as the client is ready. */
 void workload_add(struct client_host *host, unsigned operation_count);

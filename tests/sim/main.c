@@ -118,6 +118,7 @@ static bool print_tallies(void)
 		[TALLY_OPERATIONS] = "operations",
 		[TALLY_FAULTS] = "faults",
 		[TALLY_RECONNECTS] = "reconnects",
+		[TALLY_BUFFERS_REGISTERED] = "buffers registered",
 		[TALLY_BLOCKS_REWRITTEN] = "blocks written again by a replay",
 		[TALLY_BLOCKS_LOST] = "acknowledged blocks lost with a cache",
 		[TALLY_SYNCS_FAILED] = "failed syncs",

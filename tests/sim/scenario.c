@@ -310,7 +310,7 @@ static bool paths_are_up(void)
 {
 	FOR_EACH_CLIENT(client)
 		if (client_host_is_working(client) &&
-		    client_session_paths_up(client->session) < client->plan.path_count)
+		    client_session_status(client->session).paths_up < client->plan.path_count)
 			return false;
 	return true;
 }

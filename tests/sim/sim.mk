@@ -20,8 +20,8 @@ sim: $(SIM)
 
 # A mutant is the simulation with one safeguard taken out of a copy of one source file. Each has the
 # file, the edit, and the promise that the simulation must then report as broken.
-MUTANT_client-fence := client/lib/conn.c 2
-EDIT_client-fence := s/if (conn->slots\[0\].io_queue != NULL)/if (false)/
+MUTANT_client-fence := client/lib/fences.c 2
+EDIT_client-fence := s/if (!client_conn_was_up(closed))/if (true)/
 MUTANT_server-fence := server/session/session.c 2
 EDIT_server-fence := s/close_generation(session, fence->generation)/(& || true)/
 MUTANT_takeover-fence := server/export/session_table.c 2
@@ -41,7 +41,7 @@ EDIT_earlier-checkpoint := s/checkpoint->serial <= state->branches\[i\].serial/t
 MUTANT_refused-takeover := server/session/lease.c 3
 EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/
 MUTANT_two-disks := client/lib/survey.c 4
-EDIT_two-disks := s/session->settings.path_count > 1/false/
+EDIT_two-disks := s/= path_count > 1/= false/
 MUTANT_withdrawn-window := server/export/export.c 6
 EDIT_withdrawn-window := s/session_withdraw_windows(session, &error);/;/
 MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease other-branch \

@@ -1,5 +1,6 @@
 /* The application: a few callers on each queue, all working on the same few blocks. */
 #include "tests/sim/client_host.h"
+#include "tests/sim/tally.h"
 
 static enum disk_command choose_command(bool is_writer)
 {
@@ -23,6 +24,34 @@ static void choose_op(struct disk_op *op, bool is_writer)
 		op->offset = chance_below(medium.block_count - count + 1) * medium.block_bytes;
 		op->length = (uint32_t)count * medium.block_bytes;
 	}
+}
+
+/* Requests in flight meet each change, and must not notice. */
+static void switch_registration(struct task *task)
+{
+	struct client_host *host = container_of(task, struct client_host, switch_registration);
+	struct error error;
+
+	if (host->is_registering || host->state != CLIENT_READY)
+		return;
+
+	int err = host->is_registered
+			  ? client_session_unregister(host->session, host->memory.base, &error)
+			  : client_session_register(host->session, host->memory, &error);
+
+	require(err == 0, "%s", error.text);
+	host->is_registering = true;
+	host->is_registered = !host->is_registered;
+}
+
+void workload_on_registered(void *context, int result, const struct error *error)
+{
+	struct client_host *host = context;
+
+	require(host->is_registering, "a registration ends twice");
+	tally(TALLY_BUFFERS_REGISTERED, host->is_registered && result == 0);
+	host->is_registering = false;
+	loop_post(host->process->main_loop, &host->review);
 }
 
 static void wake(struct caller *caller)
@@ -50,6 +79,8 @@ static void on_done(struct disk_op *op, int result)
 	caller->is_busy = false;
 	host->busy_count--;
 	wake(caller);
+	if (host->memory.base != NULL && chance_one_in(host->is_registered ? 32 : 8))
+		loop_post(host->process->main_loop, &host->switch_registration);
 	if (host->state == CLIENT_DRAINING)
 		loop_post(host->process->main_loop, &host->review);
 }
@@ -75,18 +106,30 @@ void workload_add(struct client_host *host, unsigned operation_count)
 
 void workload_begin(struct client_host *host)
 {
-	const struct volume *volume = &host->session->volume;
+	const struct volume *volume = client_session_volume(host->session);
 
+	host->switch_registration = (struct task){.run = switch_registration};
+	if (chance_one_in(2)) {
+		host->memory.size = volume->queues[0].pool_bytes;
+		host->memory.base = pages_map(host->memory.size);
+	}
 	host->caller_count = (unsigned)chance_between(1, CALLERS_MAX);
 	for (unsigned i = 0; i < host->caller_count; i++) {
 		const struct volume_queue *queue = &volume->queues[i % volume->queue_count];
+		uint8_t *memory = host->memory.base ?: queue->pool;
 
 		host->callers[i] = (struct caller){
 			.host = host,
 			.queue = queue,
-			.buffer = queue->pool + i * (queue->pool_bytes / CALLERS_MAX),
+			.buffer = memory + i * (queue->pool_bytes / CALLERS_MAX),
 			.submit.run = on_submit,
 		};
 	}
 	workload_add(host, 0);
+}
+
+void workload_end(struct client_host *host)
+{
+	if (host->memory.base != NULL)
+		pages_unmap(host->memory.base, host->memory.size);
 }

@@ -117,11 +117,14 @@ static int set_up(void **state)
 	rig.driver.now = frozen_now;
 	rig.driver.wait = never_wait;
 	rig.loop->driver = &rig.driver;
-	assert_int_equal(queue_init(&rig.queue, rig.loop, rig.loop, MIB, OPS_MAX, &error), 0);
-	rig.queue.flush_tracker = &rig.flush_tracker;
+
+	struct queue_setup setup = {rig.loop, rig.loop, MIB, OPS_MAX,
+				    .flush_tracker = &rig.flush_tracker};
+
+	assert_int_equal(queue_init(&rig.queue, &setup, &error), 0);
 	rig.io_queue = client_io_queue_attach(&(struct client_io_queue_setup){.queue = &rig.queue,
 									      .link = &rig.link,
-									      .staging_bytes = MIB,
+									      .staging.bytes = MIB,
 									      .window.bytes = GIB,
 									      .events = &events});
 	loop_turn(rig.loop);

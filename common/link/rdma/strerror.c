@@ -69,12 +69,14 @@ static int check_device_node(const char *module, const char *in_sysfs, const cha
 				 "%s is missing; in a container, pass /dev/infiniband in, and "
 				 "elsewhere run 'udevadm trigger'",
 				 node);
-	if (!any_path(node, R_OK | W_OK))
-		return error_set(error, -EACCES,
-				 "this user may not open %s; install rdma-core's udev rules, or "
-				 "join the group that owns it",
-				 node);
-	return 0;
+	if (any_path(node, R_OK | W_OK))
+		return 0;
+	error_set(error, -EACCES,
+		  "this user may not open %s; install rdma-core's udev rules, or join the group "
+		  "that owns it",
+		  node);
+	error->verdict = VERDICT_DENIED;
+	return -EACCES;
 }
 
 static int check_providers(struct error *error)

@@ -1,0 +1,152 @@
+#include "client/lib/conn_buffers.h"
+
+#include "common/base/log.h"
+
+static void enter(struct conn_buffers *buffers, enum conn_buffers_state state)
+{
+	assert(state == BUFFERS_IDLE || state == buffers->state + 1);
+	buffers->state = state;
+	if (state == BUFFERS_IDLE)
+		loop_defer(buffers->main_loop, buffers->settled);
+}
+
+/* Tells the I/O queues which regions they may use: those that the table still has. */
+static void publish(struct conn_buffers *buffers)
+{
+	struct buffer_mrs *published = &buffers->published;
+
+	published->count = 0;
+	for (unsigned i = 0; i < buffers->registered.count; i++)
+		if (buffer_table_has(&buffers->table, buffers->registered.mrs[i]))
+			published->mrs[published->count++] = buffers->registered.mrs[i];
+	wait_group_add(&buffers->answers);
+	for (unsigned i = 0; i < buffers->io_queue_count; i++)
+		client_io_queue_set_buffers(buffers->io_queues[i], published, &buffers->answers);
+	wait_group_done(&buffers->answers, buffers->main_loop);
+}
+
+static void deregister_withdrawn(struct conn_buffers *buffers)
+{
+	for (unsigned i = 0; i < buffers->registered.count; i++)
+		if (!buffer_table_has(&buffers->table, buffers->registered.mrs[i]))
+			buffers->pd->dereg_mr(buffers->pd, buffers->registered.mrs[i]);
+	buffers->registered = buffers->published;
+}
+
+/* One buffer that fails does not keep the others from being registered. */
+static int register_work(struct blocking_call *call, struct error *error)
+{
+	struct conn_buffers *buffers = container_of(call, struct conn_buffers, call);
+	struct buffer_mrs *set = &buffers->registered;
+	int result = 0;
+
+	deregister_withdrawn(buffers);
+	for (unsigned i = 0; i < BUFFERS_MAX; i++) {
+		const struct buffer *buffer = &buffers->table.slots[i];
+
+		if (buffer->base == NULL ||
+		    buffer_mrs_find(set, buffer->base, buffer->size) != NULL)
+			continue;
+
+		int err = buffers->pd->reg_mr(buffers->pd, buffer->base, buffer->size,
+					      buffers->uses, &set->mrs[set->count], error);
+
+		if (err < 0)
+			result = err;
+		else
+			set->count++;
+	}
+	return result;
+}
+
+static void register_done(struct blocking_call *call, int result, const struct error *error)
+{
+	struct conn_buffers *buffers = container_of(call, struct conn_buffers, call);
+
+	buffers->result = result;
+	buffers->error = *error;
+	if (buffers->is_stopped) {
+		enter(buffers, BUFFERS_IDLE);
+		return;
+	}
+	/* On a connection that is up, whoever has changed the table hears of the failure. */
+	if (result < 0 && buffers->io_queue_count == 0)
+		log_limited(LOG_LEVEL_WARNING, "a registered buffer's data is copied for now: %s",
+			    error->text);
+	enter(buffers, BUFFERS_PUBLISHING);
+	publish(buffers);
+}
+
+static void on_answered(struct task *task)
+{
+	struct conn_buffers *buffers = container_of(task, struct conn_buffers, answered);
+
+	if (buffers->state == BUFFERS_PUBLISHING || buffers->is_stopped) {
+		enter(buffers, BUFFERS_IDLE);
+		return;
+	}
+	enter(buffers, BUFFERS_REGISTERING);
+	blocking_call_start(&buffers->call, buffers->main_loop, register_work, register_done);
+}
+
+void conn_buffers_init(struct conn_buffers *buffers, struct loop *main_loop, struct link_pd *pd,
+		       unsigned uses, struct task *settled)
+{
+	*buffers = (struct conn_buffers){
+		.main_loop = main_loop,
+		.pd = pd,
+		.uses = uses,
+		.settled = settled,
+		.answers.task = &buffers->answered,
+		.answered.run = on_answered,
+	};
+}
+
+const struct buffer_mrs *conn_buffers_attach(struct conn_buffers *buffers,
+					     struct client_io_queue *const *io_queues,
+					     unsigned count)
+{
+	assert(buffers->state == BUFFERS_IDLE);
+	buffers->io_queues = io_queues;
+	buffers->io_queue_count = count;
+	return &buffers->registered;
+}
+
+bool conn_buffers_match(const struct conn_buffers *buffers, const struct buffer_table *table)
+{
+	return buffers->pd == NULL || (buffers->state == BUFFERS_IDLE && !buffers->is_stopped &&
+				       buffers->table.version == table->version);
+}
+
+void conn_buffers_update(struct conn_buffers *buffers, const struct buffer_table *table)
+{
+	if (buffers->state != BUFFERS_IDLE || buffers->is_stopped ||
+	    conn_buffers_match(buffers, table))
+		return;
+	buffers->table = *table;
+	enter(buffers, BUFFERS_WITHDRAWING);
+	publish(buffers);
+}
+
+int conn_buffers_result(const struct conn_buffers *buffers, struct error *error)
+{
+	if (buffers->result < 0)
+		*error = buffers->error;
+	return buffers->result;
+}
+
+void conn_buffers_stop(struct conn_buffers *buffers)
+{
+	buffers->is_stopped = true;
+}
+
+bool conn_buffers_is_idle(const struct conn_buffers *buffers)
+{
+	return buffers->state == BUFFERS_IDLE;
+}
+
+void conn_buffers_deregister(struct conn_buffers *buffers)
+{
+	for (unsigned i = 0; i < buffers->registered.count; i++)
+		buffers->pd->dereg_mr(buffers->pd, buffers->registered.mrs[i]);
+}

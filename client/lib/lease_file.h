@@ -1,0 +1,40 @@
+/* Keeps a writer's lease state on disk, without making the main loop wait for that disk. */
+#pragma once
+
+#include "client/lib/lease_state.h"
+#include "client/lib/resume_check.h"
+
+struct lease_file_setup {
+	struct loop *main_loop;
+	const struct state_store *state_store;
+	bool is_resume;
+	uint64_t resume_epoch;
+	/* After each step that has used the disk. Only the first can fail. */
+	void (*done)(void *context, int result, const struct error *error);
+	void *context;
+};
+
+struct lease_file {
+	struct lease_file_setup setup;
+	struct resume_check *check;
+	struct id export;
+	struct lease_state state; /* only read while the call runs, and then only if taken */
+	bool is_taken;
+	struct blocking_call call;
+};
+
+/* A resume fills `check` in with what the earlier client had seen. */
+void lease_file_init(struct lease_file *file, const struct lease_file_setup *setup,
+		     struct resume_check *check);
+
+/*
+ * Takes the file, or saves what has changed, unless it is busy. An old checkpoint still resumes,
+ * so a new serial alone is saved only `for_successor`.
+ */
+void lease_file_update(struct lease_file *file, bool for_successor);
+bool lease_file_is_busy(const struct lease_file *file);
+/* NULL until it has been taken. */
+const struct lease_state *lease_file_state(const struct lease_file *file);
+
+/* Removes it if no lease can be held with it. */
+void lease_file_close(struct lease_file *file, bool is_lease_free);

@@ -1,0 +1,119 @@
+#include "client/lib/multipath.h"
+
+#include <string.h>
+
+#include "common/base/log.h"
+
+/* With another path to go to, a silent one is given up sooner. */
+#define MULTIPATH_HEARTBEAT ((struct heartbeat){400 * MILLISECOND, 1200 * MILLISECOND, 0})
+
+#define for_each_path(path, multipath)                                                             \
+	for (typeof((multipath)->paths[0]) *(path) = (multipath)->paths;                           \
+	     (path) < (multipath)->paths + (multipath)->count; (path)++)
+
+unsigned multipath_up_count(const struct multipath *multipath)
+{
+	unsigned count = 0;
+
+	for_each_path(path, multipath)
+		count += path_is_up(path);
+	return count;
+}
+
+bool multipath_is_stopped(const struct multipath *multipath)
+{
+	for_each_path(path, multipath)
+		if (!path_is_stopped(path))
+			return false;
+	return true;
+}
+
+bool multipath_is_hopeless(const struct multipath *multipath, bool may_wait)
+{
+	for_each_path(path, multipath) {
+		const struct error *failure = path_last_failure(path);
+
+		if (failure == NULL || (may_wait && failure->verdict != VERDICT_DENIED &&
+					failure->verdict != VERDICT_LOST))
+			return false;
+	}
+	return true;
+}
+
+const struct path *multipath_find_opened(const struct multipath *multipath)
+{
+	for_each_path(path, multipath)
+		if (path_conn(path) != NULL && client_conn_was_opened(path_conn(path)))
+			return path;
+	return NULL;
+}
+
+void multipath_maintain(struct multipath *multipath, struct fences *fences, uint64_t lease_time)
+{
+	bool has_standby = multipath_up_count(multipath) > 1;
+
+	for_each_path(path, multipath) {
+		struct heartbeat heartbeat =
+			has_standby && path_is_up(path) ? MULTIPATH_HEARTBEAT : HEARTBEAT_DEFAULT;
+
+		heartbeat.lease = lease_time;
+		path_set_heartbeat(path, heartbeat);
+		if (path_is_up(path))
+			fences_ask(fences, (unsigned)(path - multipath->paths), path_conn(path));
+	}
+}
+
+int multipath_update_buffers(struct multipath *multipath, struct error *error)
+{
+	int result = 0;
+
+	for_each_path(path, multipath) {
+		struct client_conn *conn = path_conn(path);
+		int err = conn != NULL ? client_conn_update_buffers(conn, error) : 0;
+
+		if (err < 0 && result != -EINPROGRESS)
+			result = err;
+	}
+	return result;
+}
+
+void multipath_log_failures(const struct multipath *multipath, const struct error *reported)
+{
+	for_each_path(path, multipath) {
+		const struct error *failure = path_last_failure(path);
+
+		if (failure != NULL && !path_is_up(path) &&
+		    (reported == NULL || strcmp(failure->text, reported->text) != 0))
+			log_warning("path down: %s", failure->text);
+	}
+}
+
+void multipath_leave(struct multipath *multipath, bool keeps_lease)
+{
+	bool has_freed_lease = false;
+
+	for_each_path(path, multipath) {
+		if (!path_is_up(path)) {
+			path_stop(path);
+		} else if (keeps_lease) {
+			client_conn_announce_restart(path_conn(path));
+		} else if (!has_freed_lease) {
+			client_conn_free_lease(path_conn(path));
+			has_freed_lease = true;
+		}
+	}
+}
+
+bool multipath_awaits_pong(const struct multipath *multipath)
+{
+	for_each_path(path, multipath)
+		if (path_is_up(path) && client_conn_awaits_pong(path_conn(path)))
+			return true;
+	return false;
+}
+
+void multipath_stop(struct multipath *multipath)
+{
+	for_each_path(path, multipath)
+		path_stop(path);
+}

@@ -1,0 +1,29 @@
+/* All the paths of a session: questions and orders that concern every one of them. */
+#pragma once
+
+#include "client/lib/fences.h"
+#include "client/lib/path.h"
+
+struct multipath {
+	struct path paths[WIRE_PATHS_MAX];
+	unsigned count;
+};
+
+unsigned multipath_up_count(const struct multipath *multipath);
+bool multipath_is_stopped(const struct multipath *multipath);
+/* Whether every path has failed. While `may_wait`, a failure that can pass does not count. */
+bool multipath_is_hopeless(const struct multipath *multipath, bool may_wait);
+/* A path whose connection has been opened and is not yet closed, or NULL. */
+const struct path *multipath_find_opened(const struct multipath *multipath);
+
+/* Sets each path's heartbeat, and asks for the fences on those that are up. */
+void multipath_maintain(struct multipath *multipath, struct fences *fences, uint64_t lease_time);
+/* As client_conn_update_buffers(), for every connection. */
+int multipath_update_buffers(struct multipath *multipath, struct error *error);
+/* Logs why each path is down, unless that is `reported`, which may be NULL. */
+void multipath_log_failures(const struct multipath *multipath, const struct error *reported);
+
+/* Stops the paths that are not up, and gives up the lease or announces a restart on the rest. */
+void multipath_leave(struct multipath *multipath, bool keeps_lease);
+bool multipath_awaits_pong(const struct multipath *multipath);
+void multipath_stop(struct multipath *multipath);
