@@ -1,6 +1,7 @@
 #include "common/loop/driver.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #include "common/loop/blocking_pool.h"
 
@@ -246,6 +247,14 @@ static void offer_cpu(struct loop *loop)
 	spinner_note_yield(&loop->spinner, loop->now, loop->driver->now(loop));
 }
 
+static void note_preemptions(struct loop *loop)
+{
+	struct rusage usage = {0};
+
+	getrusage(RUSAGE_THREAD, &usage);
+	spinner_note_preemptions(&loop->spinner, (uint64_t)usage.ru_nivcsw, loop->now);
+}
+
 void loop_begin_turn(struct loop *loop)
 {
 	loop->now = loop->driver->now(loop);
@@ -270,6 +279,8 @@ void loop_turn_until(struct loop *loop, uint64_t deadline)
 	loop_end_turn(loop);
 	if (spinner_end_turn(&loop->spinner, loop->now))
 		offer_cpu(loop);
+	if (spinner_wants_preemptions(&loop->spinner))
+		note_preemptions(loop);
 }
 
 void loop_turn(struct loop *loop)

@@ -1,8 +1,8 @@
 /*
- * Decides whether a loop stays awake for its next event. With a short queue, being woken costs more
- * than the request does. With a long one the CPU is better left to others, and so it is when events
- * come too seldom to be caught. A spin is counted in turns: like a wake-up, it then costs more time
- * on a slower CPU.
+ * Decides whether a loop spins for its next event, or sleeps. With a short queue, a wake-up costs
+ * more than the request does, so the loop spins. It sleeps if the queue is long, if events are too
+ * rare for a spin to catch, or if other threads need its CPU. A spin is measured in turns of the
+ * loop, so on a slower CPU it lasts longer, as a wake-up does.
  */
 #pragma once
 
@@ -18,6 +18,7 @@ enum spin_policy {
 enum {
 	SPIN_TURNS = 1024,
 	SPIN_TURNS_PER_YIELD = 8,
+	SPINS_PER_CHECK = 8, /* of whether other threads need the CPU */
 	SPIN_LOAD_BYTES_MAX = 16 * 1024,
 	SPIN_SLEEPS_MAX = 255, /* after a heavy load too, since a long queue has quiet moments */
 };
@@ -29,8 +30,10 @@ struct spinner {
 	uint64_t load_bytes;
 	unsigned idle_turns;
 	unsigned sleeps_left; /* before the next spin */
-	unsigned miss_sleeps; /* what the latest spins that caught nothing have come to */
+	unsigned miss_sleeps; /* doubles when a spin catches no event, and halves when one does */
 	uint64_t banned_until;
+	unsigned spin_count;                   /* since the loop last slept */
+	uint64_t checked_at, preemption_count; /* of the latest check */
 };
 
 void spinner_init(struct spinner *spinner, enum spin_policy policy);
@@ -38,3 +41,6 @@ void spinner_note_load(struct spinner *spinner, uint64_t bytes);
 /* True if the CPU should now be offered to other threads, which may be the ones awaited. */
 bool spinner_end_turn(struct spinner *spinner, uint64_t now);
 void spinner_note_yield(struct spinner *spinner, uint64_t began, uint64_t ended);
+/* True if the thread's count of involuntary context switches is to be noted now. */
+bool spinner_wants_preemptions(const struct spinner *spinner);
+void spinner_note_preemptions(struct spinner *spinner, uint64_t count, uint64_t now);

@@ -13,7 +13,7 @@ enum {
 };
 
 static struct spinner spinner;
-static uint64_t now;
+static uint64_t now, preemption_count;
 
 /* Does a turn's work, and waits for an event `gap` turns away. Gives the turns spent spinning. */
 static unsigned work_and_wait(uint64_t load, unsigned gap)
@@ -22,8 +22,11 @@ static unsigned work_and_wait(uint64_t load, unsigned gap)
 
 	spinner_note_load(&spinner, load);
 	spinner_end_turn(&spinner, now);
-	for (; turns < gap && spinner.is_spinning; turns++)
+	for (; turns < gap && spinner.is_spinning; turns++) {
 		spinner_end_turn(&spinner, now);
+		if (spinner_wants_preemptions(&spinner))
+			spinner_note_preemptions(&spinner, preemption_count, now);
+	}
 	return turns;
 }
 
@@ -77,6 +80,26 @@ static void a_cpu_that_another_thread_wants_is_not_spun_on(void **state)
 	assert_int_equal(work_and_wait(LIGHT, 100), 100);
 }
 
+/* Returns how many of 10,000 waits were spun through, if every nth one loses the CPU. */
+static unsigned spins_when_preempted_every(unsigned nth)
+{
+	unsigned count = 0;
+
+	for (unsigned i = 0; i < 10000; i++) {
+		now += 50 * MICROSECOND;
+		preemption_count += i % nth == 0;
+		count += work_and_wait(LIGHT, 100) == 100;
+	}
+	return count;
+}
+
+static void spinning_stops_while_every_spin_loses_the_cpu(void **state)
+{
+	assert_int_equal(spins_when_preempted_every(2), 10000);
+	assert_in_range(spins_when_preempted_every(1), 1, 300);
+	assert_in_range(spins_when_preempted_every(100), 9500, 10000);
+}
+
 static void the_other_policies_heed_nothing(void **state)
 {
 	spinner_init(&spinner, SPIN_NEVER);
@@ -84,6 +107,7 @@ static void the_other_policies_heed_nothing(void **state)
 	spinner_init(&spinner, SPIN_ALWAYS);
 	spinner_note_yield(&spinner, now, now + SECOND);
 	assert_int_equal(work_and_wait(MIB, NEVER_COMES), NEVER_COMES);
+	assert_int_equal(spins_when_preempted_every(1), 10000);
 }
 
 int main(void)
@@ -94,6 +118,7 @@ int main(void)
 			rare_requests_are_seldom_spun_for_and_frequent_ones_soon_again, set_up),
 		cmocka_unit_test_setup(a_long_queue_sleeps_in_its_quiet_moments_too, set_up),
 		cmocka_unit_test_setup(a_cpu_that_another_thread_wants_is_not_spun_on, set_up),
+		cmocka_unit_test_setup(spinning_stops_while_every_spin_loses_the_cpu, set_up),
 		cmocka_unit_test_setup(the_other_policies_heed_nothing, set_up),
 	};
 
