@@ -141,7 +141,7 @@ test:
 
 # FAULTS and SEED set the run of injected faults; the other long tests are fixed.
 soak:
-	@tools/setup test
+	@tools/setup test bench
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all sim SEEDS=$(SOAK_SEEDS)
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools releases
 	@$(MAKE) --no-print-directory deb

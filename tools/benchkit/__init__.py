@@ -1,1 +1,1 @@
-"""The benchmark behind tools/bench. See docs/performance.md."""
+"""The benchmark behind tools/bench. See docs/dev/benchmark.md."""

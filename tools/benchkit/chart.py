@@ -8,10 +8,11 @@ import textwrap
 from html import escape
 
 from .jobs import Job
+from .markdown import measured, title_of
 from .results import Result
 from .stacks import Ours, Perftest, Stack
 from .suites import NVME_OF, SUITES
-from .tables import measured, number, title_of
+from .tables import number
 
 MARGIN, LABEL_WIDTH, PANEL_WIDTH, VALUE_WIDTH = 16, 236, 216, 104
 HEADING_HEIGHT, ROW_HEIGHT, BAR_HEIGHT, PANEL_TITLE_HEIGHT = 40, 20, 14, 34

@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import ipaddress
 import os
+import re
 import shlex
 import signal
 import sys
@@ -15,10 +16,11 @@ from pathlib import Path
 from typing import Callable, Iterable
 
 from labkit import LabError
-from labkit.guest import CHECKOUT
+from labkit.guest import CHECKOUT, FABRICS
 
 from . import testbeds
 from .chart import chart
+from .cost_tables import breakdown
 from .hosts import Testbed
 from .jobs import Job, job_names
 from .results import Result, Results, load, save
@@ -53,15 +55,18 @@ def counts(text: str) -> list[int]:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tools/bench", description="Measures rdma-nbd beside its peers, in the lab or on two "
-        "hosts. Lists take commas. See docs/performance.md.")
+        "hosts. Lists take commas. See docs/dev/benchmark.md.")
     stacks = list(dict.fromkeys(each.name for suite in SUITES.values() for each in suite.stacks))
     add = parser.add_argument_group("what to measure").add_argument
-    add("--suites", type=names_from(SUITES), default=list(SUITES), help=", ".join(SUITES))
+    add("--suites", type=names_from(SUITES), help=", ".join(SUITES))
     add("--stacks", type=names_from(stacks), help=", ".join(stacks))
     add("--jobs", type=names_from(job_names()), help=", ".join(job_names()))
-    add("--rounds", type=count, default=5, help="default: 5")
-    add("--seconds", type=float, default=1.0, help="for each job (default: 1)")
-    add("--size", type=count, default=256, metavar="MIB", help="of the file (default: 256)")
+    add("--rounds", type=count, help="default: 5, or 1 in a cost suite")
+    add("--seconds", type=float, help="for each job (default: 1, or 0.25 in a cost suite)")
+    add("--size", type=count, metavar="MIB",
+        help="of the file (default: 256, or 32 in a cost suite)")
+    add("--fabric", choices=FABRICS, default="rxe",
+        help="the lab's: Soft-RoCE or Soft-iWARP (default: rxe)")
     add("--clients", type=counts, default=[1, 4, 16, 64], help="default: 1,4,16,64")
     add("--build", action="append", default=[], metavar="LABEL=DIRECTORY",
         help="a directory with our two programs; repeat it to compare builds")
@@ -78,12 +83,20 @@ def make_parser() -> argparse.ArgumentParser:
         "in place of a new file")
     add = parser.add_argument_group("output").add_argument
     add("--output", type=Path, default=CHECKOUT / "build/bench", metavar="DIRECTORY",
-        help="for results.json, results.md and chart.svg (default: build/bench)")
+        help="for results.json, results.md, breakdown.md and chart.svg (default: build/bench)")
     add("--report", type=Path, nargs="+", metavar="JSON",
         help="measure nothing, and report these results; a later file's suite wins")
-    add("--docs", type=Path, nargs="?", const=CHECKOUT / "docs/performance.md", metavar="PAGE",
-        help="write the figures into docs/performance.md, and the chart beside it")
+    add("--docs", type=Path, nargs="?", const=CHECKOUT / "docs/dev/figures.md", metavar="PAGE",
+        help="write these suites' figures into docs/dev/figures.md, and the chart beside it")
     return parser
+
+
+def can_run(suite: str, options: argparse.Namespace) -> bool:
+    """Instructions and doorbells are told from the fabric's own work only for Soft-RoCE."""
+    kind = SUITES[suite].kind
+    if kind == "cost" and options.server:
+        return False
+    return options.fabric == "rxe" or kind not in ("cost", "counts")
 
 
 def parse() -> argparse.Namespace:
@@ -94,7 +107,12 @@ def parse() -> argparse.Namespace:
         parser.error("two hosts need all of --server, --client and --address")
     if options.overwrite and not options.server:
         parser.error("--overwrite is for two hosts; the lab has a disk of its own")
-    if not 0.1 <= options.seconds <= 3600:
+    if options.server and options.fabric != "rxe":
+        parser.error("--fabric is for the lab; two hosts use the device behind --address")
+    possible = [name for name in SUITES if can_run(name, options)]
+    if impossible := [name for name in options.suites or () if name not in possible]:
+        parser.error(f"{impossible[0]} runs only in the lab, on Soft-RoCE; choose other --suites")
+    if options.seconds is not None and not 0.1 <= options.seconds <= 3600:
         parser.error("--seconds is out of range; give 0.1 to 3600")
     directories: dict[str, str | None] = {}
     for text in options.build:
@@ -106,16 +124,18 @@ def parse() -> argparse.Namespace:
     options.builds = [Build(label if len(directories) > 1 else "", directory,
                             tuple(options.server_flags), tuple(options.client_flags))
                       for label, directory in directories.items()]
-    options.plans = {name: plan for name in SUITES
-                     if name in options.suites and (plan := plan_suite(name, options)).stacks}
+    options.plans = {name: plan for name in possible
+                     if name in (options.suites or possible)
+                     and (plan := plan_suite(name, options)).stacks}
     if not options.plans:
-        parser.error("none of these --stacks is in these --suites; see docs/performance.md")
+        parser.error("none of these --stacks is in these --suites; see docs/dev/benchmark.md")
     return options
 
 
 def plan_suite(name: str, options: argparse.Namespace) -> Plan:
+    suite = SUITES[name]
     stacks: list[Stack] = []
-    for stack in SUITES[name].stacks:
+    for stack in suite.stacks:
         if options.stacks and stack.name not in options.stacks:
             continue
         if isinstance(stack, Ours):
@@ -123,31 +143,44 @@ def plan_suite(name: str, options: argparse.Namespace) -> Plan:
                        for build in options.builds]
         else:
             stacks.append(stack)
-    return Plan(stacks, list(map(Job, options.jobs or SUITES[name].jobs)),
-                1 if name == "counts" else options.rounds, options.seconds, options.size,
-                options.clients, SUITES[name].rivals(stacks))
+    return Plan(stacks, list(map(Job, options.jobs or suite.jobs)),
+                1 if suite.kind == "counts" else options.rounds or suite.rounds,
+                options.seconds or suite.seconds, options.size or suite.mebibytes,
+                options.clients, suite.rivals(stacks))
 
 
-def open_testbed(is_native: bool, options: argparse.Namespace, cleanup: ExitStack) -> Testbed:
+def testbed_of(suite: str) -> str:
+    return "native" if suite == "native" else "counting" if SUITES[suite].kind == "cost" else "lab"
+
+
+def open_testbed(kind: str, options: argparse.Namespace, cleanup: ExitStack) -> Testbed:
     if options.server:
         bed = testbeds.two_hosts(cleanup, options.ssh, (options.server, options.client),
                                  str(options.address), options.port)
+    elif kind == "lab":
+        bed = testbeds.lab(cleanup, options.port, options.fabric)
+    elif kind == "counting":
+        bed = testbeds.counting_lab(cleanup, options.port)
     else:
-        bed = (testbeds.this_host if is_native else testbeds.lab)(cleanup, options.port)
+        bed = testbeds.this_host(cleanup, options.port)
     bed.share_key(options.builds[0].program("server"))
     return bed
 
 
 def open_file(suite: str, bed: Testbed, options: argparse.Namespace, cleanup: ExitStack) -> str:
+    medium, mebibytes = SUITES[suite].medium, options.plans[suite].mebibytes
     directory = "/dev/shm"
-    if suite == "disk" and options.overwrite:
+    if medium == "device":
+        return testbeds.create_lab_device(bed.server.machine, mebibytes)
+    if medium == "disk" and options.overwrite:
         if not bed.server.machine.exists(options.overwrite):
             raise LabError(f"{options.server} has no {options.overwrite}; name one that exists, "
                            "or give --directory for a new file")
         return str(options.overwrite)
-    if suite == "disk":
-        directory = testbeds.mount_lab_disk(bed.server.machine) if bed.is_lab else options.directory
-    return cleanup.enter_context(bed.new_file(directory, options.size))
+    if medium == "disk":
+        directory = (testbeds.mount_lab_disk(bed.server.machine, cleanup) if bed.is_lab
+                     else options.directory)
+    return cleanup.enter_context(bed.new_file(directory, mebibytes))
 
 
 def describe(suite: str, bed: Testbed, plan: Plan, options: argparse.Namespace) -> str:
@@ -160,33 +193,40 @@ def describe(suite: str, bed: Testbed, plan: Plan, options: argparse.Namespace) 
 
 
 def measure(options: argparse.Namespace, results: Results) -> None:
-    """The guest is gone before the native suite starts, and leaves it the CPUs."""
-    for is_native in (False, True):
-        plans = {name: plan for name, plan in options.plans.items()
-                 if (name == "native") == is_native}
+    """Each guest is gone before the next testbed opens, and leaves it the CPUs."""
+    for kind in ("counting", "lab", "native"):
+        plans = {name: plan for name, plan in options.plans.items() if testbed_of(name) == kind}
         if not plans:
             continue
         with ExitStack() as bed_cleanup:
-            bed = open_testbed(is_native, options, bed_cleanup)
+            bed = open_testbed(kind, options, bed_cleanup)
             for name, plan in plans.items():
                 print(f"{name}: {' '.join(job.name for job in plan.jobs)}", file=sys.stderr)
                 results[name] = Result(describe(name, bed, plan, options))
                 with ExitStack() as cleanup:
                     runner = Runner(bed, open_file(name, bed, options, cleanup), plan,
                                     results[name])
-                    {"counts": runner.count, "clients": runner.crowd}.get(name, runner.compare)()
+                    {"speed": runner.compare, "counts": runner.count, "clients": runner.crowd,
+                     "cost": runner.cost}[SUITES[name].kind]()
+
+
+def sections(figures: str) -> dict[str, str]:
+    """By their first line, which holds the suite's title."""
+    return {text.partition("\n")[0]: text.strip()
+            for text in re.split(r"^(?=### )", figures, flags=re.M) if text.startswith("### ")}
 
 
 def publish(page: Path, figures: str, picture: str | None) -> None:
+    """Keeps the page's figures of the suites that were not measured."""
     before, _, rest = page.read_text().partition(BEGIN)
-    _, end, after = rest.partition(END)
+    earlier, end, after = rest.partition(END)
     if not end:
         raise LabError(f"{page} has no place for figures; add the lines {BEGIN.strip()} and "
                        f"{END.strip()}")
     if picture:
         page.with_suffix(".svg").write_text(picture)
-        figures = f"![IOPS of each stack on tmpfs]({page.stem}.svg)\n\n{figures}"
-    page.write_text(f"{before}{BEGIN}\n{figures}\n{END}{after}")
+    merged = "".join(f"{text}\n\n" for text in (sections(earlier) | sections(figures)).values())
+    page.write_text(f"{before}{BEGIN}\n{merged}{END}{after}")
 
 
 def report(results: Results, options: argparse.Namespace) -> None:
@@ -194,9 +234,10 @@ def report(results: Results, options: argparse.Namespace) -> None:
     picture = chart(results["tmpfs"]) if "tmpfs" in results else None
     print(figures, end="")
     (options.output / "results.md").write_text(figures)
-    (options.output / "chart.svg").unlink(missing_ok=True)
-    if picture:
-        (options.output / "chart.svg").write_text(picture)
+    for name, text in ("chart.svg", picture), ("breakdown.md", breakdown(results)):
+        (options.output / name).unlink(missing_ok=True)
+        if text:
+            (options.output / name).write_text(text)
     if failures := [f"{stack} in {name}" for name in results for stack in results[name].failures]:
         raise LabError(f"{', '.join(failures)} failed; mend that, or choose other --stacks")
     if options.docs:

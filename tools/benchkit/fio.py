@@ -93,7 +93,7 @@ def start_fio(host: Host, cleanup: ExitStack, steps: Sequence[Step], options: Fi
     host.machine.write(path, job_file(steps, {
         "size": f"{mebibytes}m", "runtime": f"{seconds * 1000:.0f}ms", "thread": "1",
         "ramp_time": f"{seconds * 1000 * ramp_share:.0f}ms", "allow_file_create": "0",
-        "disk_util": "0", "invalidate": "0", "clocksource": "clock_gettime", **options,
+        "disk_util": "0", "clocksource": "clock_gettime", **options,
     }, has_marks=echo is not None))
     process = host.spawn(["env", "-C", host.directory, "fio", "--output-format=json", "--eta=never",
                           path], echo=echo)

@@ -135,6 +135,7 @@ class Testbed:
     port: int  # the first of those that we may listen on
     description: str
     is_lab: bool
+    share: Path | None = None  # a directory that a guest and this host both write to
 
     @property
     def hosts(self) -> list[Host]:

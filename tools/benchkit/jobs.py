@@ -48,4 +48,5 @@ class Job:
     @property
     def title(self) -> str:
         order = "random" if self.options["rw"].startswith("rand") else "sequential"
-        return f"{self.options['bs'].upper()} {order} {self.direction}, depth {self.depth}"
+        manner = f"depth {self.depth}" if self.options["direct"] == "1" else "buffered"
+        return f"{self.options['bs'].upper()} {order} {self.direction}, {manner}"

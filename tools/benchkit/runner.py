@@ -11,6 +11,7 @@ from typing import Iterator
 
 from labkit import LabError, MachineDied, Process
 
+from .cost import Profiler
 from .counts import Meter, idle_percents
 from .crowd import run_crowd
 from .fio import Step, run_fio
@@ -21,6 +22,7 @@ from .results import Result, Sample, rival_figure
 from .stacks import FioOptions, Ours, Perftest, Stack
 
 IDLE_SECONDS = 3
+PEER_ROUNDS_MIN = 3  # of deep jobs in a cost suite, where some of NVMe-oF's runs cost double
 
 
 @dataclass
@@ -75,6 +77,18 @@ class Runner:
             with self._trying(stack):
                 self._crowd(stack)
 
+    def cost(self) -> None:
+        """Nothing else is attached meanwhile, since its idle work would be counted too."""
+        profiler = Profiler(self.bed)
+        deep_jobs = [job for job in self.plan.jobs if job.depth >= 32]
+        for stack in self.plan.stacks:
+            with self._trying(stack):
+                for number in range(self.plan.rounds):
+                    self._cost(stack, number, self.plan.jobs, profiler)
+                if not isinstance(stack, Ours) and deep_jobs:
+                    for number in range(self.plan.rounds, PEER_ROUNDS_MIN):
+                        self._cost(stack, number, deep_jobs, profiler)
+
     @contextmanager
     def _trying(self, stack: Stack) -> Iterator[None]:
         """A stack that fails is reported and left out, so that the others' figures are kept."""
@@ -93,7 +107,8 @@ class Runner:
                 clients: int = 1) -> None:
         self.result.samples += [Sample(stack.name, build_of(stack), job, number, figures, clients)
                                 for job, figures in samples]
-        speeds = "".join(f"{figures['iops']:9.0f}" for _, figures in samples if "iops" in figures)
+        speeds = "".join(f"{figures[name]:9.0f}" for _, figures in samples
+                         for name in ("iops", "hosts") if name in figures)
         crowd = f" x {clients}" if clients > 1 else ""
         self._log(f"round {number + 1}  {label_of(stack) + crowd:24}{speeds}")
 
@@ -126,6 +141,17 @@ class Runner:
             samples.append((job.name, figures[stack.name] | {
                 rival_figure(rival.name): figures[rival.name]["iops"] for rival in rivals}))
         self._record(stack, number, samples)
+
+    def _cost(self, stack: Stack, number: int, jobs: list[Job], profiler: Profiler) -> None:
+        plan = self.plan
+        with ExitStack() as cleanup:
+            target = stack.attach(self.bed, self.file, cleanup)
+            processes = stack.processes if isinstance(stack, Ours) else {}
+            figures = profiler.measure(jobs, target,
+                                       {each.pid: role for role, each in processes.items()},
+                                       plan.mebibytes, plan.seconds)
+        self.bed.server.run("sync", self.file)
+        self._record(stack, number, [(job.name, each) for job, each in zip(jobs, figures)])
 
     def _count(self, stack: Ours, meters: dict[str, Meter]) -> None:
         stack.env = {role: meter.new_env() for role, meter in meters.items()}

@@ -67,7 +67,7 @@ class Stack:
 class Ours(Stack):
     """Our server locks its file, so only one of these can be attached at a time."""
 
-    front_end: str  # "nbd", "ublk", or "socket" for fio's nbd engine
+    front_end: str  # "nbd" for nbd-client, "attach", "ublk", or "socket" for fio's nbd engine
     data_path: str
     link: str = "rdma"
     security: str = "key"  # or "none", or "plain" for a key without encryption
@@ -86,10 +86,11 @@ class Ours(Stack):
 
     def start_client(self, bed: Testbed, cleanup: ExitStack, *flags: str) -> FioOptions:
         host, arguments = bed.client, [self._address(bed), *flags, *self.build.client_flags]
-        if self.front_end == "ublk":
-            host.load_module("ublk_drv")
+        if self.front_end in ("ublk", "attach"):
+            driver = "ublk" if self.front_end == "ublk" else "nbd"
+            host.load_module({"ublk": "ublk_drv", "nbd": "nbd"}[driver])
             process = self._start(host, "client", cleanup, "attach", *arguments, "--frontend",
-                                  "ublk", "--foreground")
+                                  driver, "--foreground")
             path = wait_for(lambda: process.stdout.strip(), "the device's path")
             return {"filename": path}
         socket = host.new_path("nbd")
@@ -138,7 +139,8 @@ class NvmeOf(Stack):
             cleanup.callback(bed.server.run, "umount", "/sys/kernel/config")
         subsystem, port = f"{NVMET}/subsystems/{name}", f"{NVMET}/ports/{bed.port + NVME_PORT}"
         create(subsystem, attr_allow_any_host=1)
-        create(f"{subsystem}/namespaces/1", buffered_io=1, device_path=file, enable=1)
+        create(f"{subsystem}/namespaces/1", buffered_io=int(not machine.stat(file).st_rdev),
+               device_path=file, enable=1)
         create(port, addr_trtype="rdma", addr_adrfam="ipv6" if ":" in bed.address else "ipv4",
                addr_traddr=bed.address, addr_trsvcid=bed.port + NVME_PORT)
         machine.os("symlink", subsystem, f"{port}/subsystems/{name}")

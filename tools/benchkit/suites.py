@@ -15,6 +15,7 @@ NBD_STAGED = Ours("nbd-staged", "rdma-nbd, nbd-client, staged", "nbd", "staged")
 UBLK_ONE_SIDED = Ours("ublk-one-sided", "rdma-nbd, ublk, one-sided", "ublk", "one-sided")
 UBLK_STAGED = Ours("ublk-staged", "rdma-nbd, ublk, staged", "ublk", "staged")
 DEVICES = (UBLK_ONE_SIDED, UBLK_STAGED, NBD_ONE_SIDED, NBD_STAGED)
+ATTACH_STAGED = Ours("attach-staged", "rdma-nbd, attach on NBD, staged", "attach", "staged")
 SOCKET_STAGED = Ours("socket-staged", "rdma-nbd, staged", "socket", "staged")
 TCP_NO_AUTH = Ours("tcp-no-auth", "rdma-nbd, TCP, no key", "socket", "auto", "tcp", "none")
 TCP_KEY = Ours("tcp-key", "rdma-nbd, TCP, key", "socket", "auto", "tcp", "plain")
@@ -45,6 +46,11 @@ class Suite:
     stacks: tuple[Stack, ...]
     jobs: tuple[str, ...]
     comparisons: tuple[Comparison, ...] = ()
+    kind: str = "speed"  # or "clients", "counts", "cost"
+    medium: str = "tmpfs"  # or "disk" for a file on one, or "device"
+    rounds: int = 5  # these three are defaults
+    seconds: float = 1
+    mebibytes: int = 256
 
     def rivals(self, chosen: list[Stack]) -> dict[str, list[Stack]]:
         """By stack, the chosen peers against which it has a target."""
@@ -61,7 +67,16 @@ def targets(deep: float | None = None, shallow: float | None = None,
             for job in jobs if ratio}
 
 
+def cost_suite(title: str, medium: str, *stacks: Stack) -> Suite:
+    return Suite(f"Instructions: {title}", (*stacks, NVME_OF), DEEP + SHALLOW + LARGE, kind="cost",
+                 medium=medium, rounds=1, seconds=0.25, mebibytes=32)
+
+
 SUITES = {
+    "cost-disk": cost_suite("a file on ext4", "disk", NBD_STAGED, ATTACH_STAGED, UBLK_STAGED),
+    "cost-device": cost_suite("a block device, with O_DIRECT", "device", ATTACH_STAGED,
+                              UBLK_STAGED),
+    "cost-tmpfs": cost_suite("a file on tmpfs", "tmpfs", UBLK_ONE_SIDED),
     "tmpfs": Suite(
         "A file on tmpfs", (*DEVICES, NVME_OF, *NBDKITS, QEMU_NBD, PERFTEST),
         DEEP + SHALLOW + LARGE,
@@ -74,9 +89,9 @@ SUITES = {
         "A file on a disk", (NBD_STAGED, NVME_OF, *NBDKITS, QEMU_NBD), DEEP,
         (Comparison(NBD_STAGED, NVME_OF, targets(1.0)),
          *(Comparison(NBD_STAGED, peer, targets(2.0)) for peer in NBDKITS),
-         Comparison(NBD_STAGED, QEMU_NBD))),
-    "clients": Suite("Many clients on one server", (SOCKET_STAGED,), DEEP[:1]),
-    "counts": Suite("Counts for each request", DEVICES, DEEP),
+         Comparison(NBD_STAGED, QEMU_NBD)), medium="disk"),
+    "clients": Suite("Many clients on one server", (SOCKET_STAGED,), DEEP[:1], kind="clients"),
+    "counts": Suite("Counts for each request", DEVICES, DEEP, kind="counts"),
     "native": Suite(
         "The TCP link, with fio's nbd engine",
         (TCP_NO_AUTH, TCP_KEY, TCP_STAGED, TCP_ENCRYPTED, *NBDKIT_SOCKETS), DEEP + LARGE,

@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import statistics
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator
 
+from .cost_tables import cost_tables
 from .jobs import Job
+from .markdown import NOTHING, Row, measured, table, title_of
 from .results import Result, Results
 from .stacks import Stack
 from .suites import SUITES, Comparison, Suite
-
-Row = list[str]
-NOTHING = "-"
-
-
-def table(caption: str, header: Row, rows: Sequence[Row]) -> list[str]:
-    rows = [row for row in rows if set(row[1:]) != {NOTHING}]
-    rule = ["---"] + ["---:"] * (len(header) - 1)
-    lines = ["| " + " | ".join(row) + " |" for row in (header, rule, *rows)]
-    return [caption, "\n".join(lines)] if rows else []
 
 
 def number(value: float | None) -> str:
@@ -32,14 +24,6 @@ def spread(values: list[float]) -> str:
 
 def with_spread(values: list[float]) -> str:
     return number(statistics.median(values)) + spread(values) if values else NOTHING
-
-
-def title_of(stack: Stack, build: str) -> str:
-    return f"{stack.title} ({build})" if build else stack.title
-
-
-def measured(suite: Suite, result: Result) -> list[tuple[Stack, str]]:
-    return [(stack, build) for stack in suite.stacks for build in result.builds(stack.name)]
 
 
 def ratio_row(result: Result, comparison: Comparison, build: str, baseline_build: str) -> Row:
@@ -133,7 +117,8 @@ def markdown(results: Results) -> str:
     blocks = []
     for name, suite in SUITES.items():
         if result := results.get(name):
-            tables = {"counts": count_tables, "clients": crowd_tables}.get(name, speed_tables)
+            tables = {"speed": speed_tables, "counts": count_tables, "clients": crowd_tables,
+                      "cost": cost_tables}[suite.kind]
             blocks += [f"### {suite.title}", result.setting, *tables(suite, result)]
             if result.failures:
                 blocks.append(f"**Failed during this run:** {', '.join(result.failures)}.")

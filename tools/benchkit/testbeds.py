@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from labkit.qemu import kvm_is_usable
 from .hosts import Host, SshHost, Testbed
 
 LAB_DISK = "/run/disk"
+MODULES = ["ublk_drv", "nvmet-rdma", "nvme-rdma"]
+FABRIC_TITLES = {"rxe": "Soft-RoCE", "siw": "Soft-iWARP"}
 
 
 def describe(host: Host) -> str:
     release = host.machine.read_text("/proc/sys/kernel/osrelease")
     version = re.findall(r"\d+\.\d+", release)[0]
-    return f"Linux {version}, {host.cpu_count} CPUs"
+    return f"Linux {version}, {host.cpu_count} CPU{'s' * (host.cpu_count > 1)}"
 
 
 def cpu_model(cpuinfo: str) -> str:
@@ -28,20 +31,45 @@ def describe_hardware(host: Host) -> str:
     return f"{describe(host)}, {cpu_model(host.machine.read_text('/proc/cpuinfo'))}"
 
 
-def lab(cleanup: ExitStack, port: int) -> Testbed:
-    guest = cleanup.enter_context(Guest(modules=["ublk_drv", "nvmet-rdma", "nvme-rdma"]))
-    guest.boot()
-    host = Host(guest, cleanup)
+def boot(cleanup: ExitStack, guest: Guest) -> Host:
+    cleanup.enter_context(guest).boot()
+    return Host(guest, cleanup)
+
+
+def lab(cleanup: ExitStack, port: int, fabric: str) -> Testbed:
+    host = boot(cleanup, Guest(fabric=fabric, modules=MODULES))
     kind = "a KVM" if kvm_is_usable() else "an emulated"
-    return Testbed(host, host, guest.address, port,
-                   f"Soft-RoCE, not RDMA hardware, in {kind} guest ({describe(host)}) on "
-                   f"{cpu_model(Path('/proc/cpuinfo').read_text())}", is_lab=True)
+    return Testbed(host, host, host.machine.address, port,
+                   f"{FABRIC_TITLES[fabric]}, not RDMA hardware, in {kind} guest "
+                   f"({describe(host)}) on {cpu_model(Path('/proc/cpuinfo').read_text())}",
+                   is_lab=True)
 
 
-def mount_lab_disk(guest: Machine) -> str:
+def counting_lab(cleanup: ExitStack, port: int) -> Testbed:
+    """Has every module from the start, since the kernel's symbols are read once."""
+    share = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rdma-nbd-bench.")))
+    host = boot(cleanup, Guest(cpus=1, counts_instructions=True, shares=[share],
+                               modules=[*MODULES, "nbd", "ext4", "null_blk", "crc32-pclmul"]))
+    return Testbed(host, host, host.machine.address, port,
+                   f"Soft-RoCE in a guest whose clock counts instructions ({describe(host)})",
+                   is_lab=True, share=share)
+
+
+def mount_lab_disk(guest: Machine, cleanup: ExitStack) -> str:
     guest.run("mkfs.ext4 -q -E lazy_itable_init=0,lazy_journal_init=0 /dev/vda 1G; "
               f"mount --mkdir /dev/vda {LAB_DISK}")
+    cleanup.callback(guest.run, ["umount", LAB_DISK])
     return LAB_DISK
+
+
+def create_lab_device(guest: Machine, mebibytes: int) -> str:
+    """Like an NVMe disk, it costs the CPU no copy, and answers by an interrupt after a while."""
+    guest.run(f"""
+        mountpoint -q /sys/kernel/config || mount -t configfs configfs /sys/kernel/config
+        mkdir /sys/kernel/config/nullb/bench; cd /sys/kernel/config/nullb/bench
+        echo {mebibytes} >size; echo 2 >irqmode; echo 20000 >completion_nsec; echo 1 >no_sched
+        echo 1 >power""")
+    return "/dev/bench"
 
 
 def this_host(cleanup: ExitStack, port: int) -> Testbed:

@@ -17,7 +17,7 @@ from .errors import LabError, MachineDied, TimedOut
 from .kernel import DEFAULT_VERSION, Kernel
 from .machine import Machine
 from .modules import SIW, built_module, needed_modules
-from .qemu import Qemu, escaped
+from .qemu import Qemu, accelerator, escaped
 from .tunnel import open_tunnel
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -37,7 +37,8 @@ class Guest(Machine):
     def __init__(self, *, kernel: str = DEFAULT_VERSION, fabric: str = "rxe", cpus: int = 2,
                  memory: str = "4G", number: int = 1, disks: Sequence[Path | None] = (None,),
                  shares: Sequence[Path] = (), modules: Sequence[str] = (),
-                 systemd: bool = False, terminal: bool = False, parallel: bool = True) -> None:
+                 systemd: bool = False, terminal: bool = False, parallel: bool = True,
+                 counts_instructions: bool = False) -> None:
         """
         `fabric` is "rxe" for Soft-RoCE or "siw" for Soft-iWARP, and names its RDMA devices.
         `number` is the last part of its addresses. `disks` become /dev/vda and so on, and keep
@@ -47,6 +48,7 @@ class Guest(Machine):
         `systemd` makes the host's systemd its init. `terminal` joins /dev/hvc0 to our stdin and
         stdout. Without `parallel`, emulated CPUs take turns on one host thread: a little slower on
         an idle host, and many times faster on a busy one, where they would wait for each other.
+        With `counts_instructions` its clock advances 1 ns for each instruction that it runs.
         """
         if fabric not in FABRICS:
             raise LabError(f"unknown fabric '{fabric}'; give {' or '.join(FABRICS)}")
@@ -58,12 +60,12 @@ class Guest(Machine):
         self.address = f"{NETWORKS[0]}.{number}"
         self.ports: list[Port] = []
         self.qemu: Qemu | None = None
-        self._size = ["-smp", str(cpus), "-m", memory]
+        self._hardware = [*accelerator(parallel, counts_instructions), "-smp", str(cpus),
+                          "-m", memory]
         self._shares = [share.resolve() for share in shares]
         self._modules = modules
         self._init = "systemd" if systemd else "shell"
         self._terminal = terminal
-        self._parallel = parallel
         self._scratch = tempfile.TemporaryDirectory(prefix="rdma-nbd-lab-")
         self._directory = Path(self._scratch.name)
         self._log = self._directory / "console"
@@ -128,7 +130,7 @@ class Guest(Machine):
             "shares": "\n".join(map(str, self._shares)),
         }))
         self.qemu = Qemu(self._arguments(), [port.socket.fileno() for port in self.ports],
-                         self._log, self._terminal, self._parallel)
+                         self._log, self._terminal)
         self.channel = Channel(self.qemu.agent_socket, self.name)
 
     def power_off(self) -> None:
@@ -156,7 +158,7 @@ class Guest(Machine):
 
     def _arguments(self) -> list[str]:
         arguments = [
-            *self._size, "-kernel", str(self.kernel.image), "-append", KERNEL_OPTIONS,
+            *self._hardware, "-kernel", str(self.kernel.image), "-append", KERNEL_OPTIONS,
             "-initrd", str(self._directory / "initramfs"),
             "-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,"
                        "multidevs=remap"]

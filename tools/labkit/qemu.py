@@ -27,19 +27,25 @@ def escaped(path: Path) -> str:
     return str(path).replace(",", ",,")
 
 
+def accelerator(parallel: bool, counts_instructions: bool) -> list[str]:
+    if counts_instructions:
+        # Without `sleep`, an idle guest's clock would leap ahead, and time-outs would expire.
+        return ["-accel", "tcg,thread=single", "-icount", "shift=0,sleep=on", "-cpu", "Westmere"]
+    if kvm_is_usable():
+        return ["-accel", "kvm", "-cpu", "host"]
+    return ["-accel", f"tcg,thread={'multi' if parallel else 'single'}", "-cpu", "Westmere"]
+
+
 class Qemu:
-    def __init__(self, arguments: list[str], fds: list[int], log: Path, terminal: bool,
-                 parallel: bool) -> None:
+    def __init__(self, arguments: list[str], fds: list[int], log: Path, terminal: bool) -> None:
         """QEMU inherits `fds`. With `terminal`, the guest's /dev/hvc0 is our stdin and stdout."""
         if platform.machine() != "x86_64":
             raise LabError("the lab runs the host's programs in an x86-64 guest; use such a host")
         self.agent_socket, agent = socket.socketpair()
         self._monitor_socket, monitor = socket.socketpair()
-        accelerator = ["-accel", "kvm", "-cpu", "host"] if kvm_is_usable() else [
-            "-accel", f"tcg,thread={'multi' if parallel else 'single'}", "-cpu", "Westmere"]
         command = [
             find_program("setpriv"), "--pdeathsig", "KILL",  # no guest outlives us
-            find_program("qemu-system-x86_64"), *accelerator, "-nodefaults", "-no-reboot",
+            find_program("qemu-system-x86_64"), "-nodefaults", "-no-reboot",
             "-display", "none", "-device", "virtio-serial-pci",
             "-chardev", f"socket,id=agent,fd={agent.fileno()}",
             "-device", "virtserialport,chardev=agent,nr=1",

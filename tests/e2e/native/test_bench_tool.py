@@ -6,17 +6,20 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+from benchkit.cost import steady_window
+from benchkit.profile import KernelSymbols, parse_stops, tally
+
 TOOL = [sys.executable, Path(__file__).parents[3] / "tools/bench"]
 PAGE = "before\n<!-- figures: begin -->\nstale\n<!-- figures: end -->\nafter\n"
 
 
-def publish(native, failures=(), **rounds):
+def publish(native, failures=(), suite="tmpfs", page=PAGE, **rounds):
     samples = [{"stack": stack.replace("_", "-"), "build": "", "job": "randread-4k-32",
                 "round": number, "figures": each if isinstance(each, dict) else {"iops": each}}
                for stack, values in rounds.items() for number, each in enumerate(values)]
     native.write(native.path("in.json"), json.dumps(
-        {"tmpfs": {"setting": "A & B.", "samples": samples, "failures": failures}}))
-    native.write(native.path("page.md"), PAGE)
+        {suite: {"setting": "A & B.", "samples": samples, "failures": failures}}))
+    native.write(native.path("page.md"), page)
     process = native.run([*TOOL, "--report", native.path("in.json"), "--output", native.directory,
                           "--docs", native.path("page.md")], check=False)
     return process.status, native.read_text(native.path("page.md"))
@@ -43,6 +46,50 @@ def test_a_ratio_comes_from_the_runs_that_were_side_by_side(native):
 
 def test_a_run_with_a_failure_is_not_published(native):
     assert publish(native, failures=["nbdkit"], nvme_of=[100]) == (1, PAGE)
+
+
+def test_a_suite_that_was_not_measured_keeps_its_figures(native):
+    other = "### A file on a disk\n\nkept\n\n"
+    _, page = publish(native, page=PAGE.replace("stale\n", f"### A file on tmpfs\nstale\n{other}"),
+                      nvme_of=[100])
+    assert other in page and "stale" not in page and page.count("### A file on tmpfs") == 1
+
+
+def test_a_cost_is_our_median_run_over_the_peers_cheapest(native):
+    def runs(*costs):
+        return [{"hosts": cost, "thread fio": cost / 2} for cost in costs]
+
+    _, page = publish(native, suite="cost-disk", nvme_of=runs(39_000, 20_000, 41_000),
+                      ublk_staged=runs(90_000, 10_000, 30_000))
+    assert "ublk, staged / Kernel NVMe-oF, RDMA | 1.50 |" in page
+    assert "| `fio` | 15.0 |" in native.read_text(native.path("breakdown.md"))
+
+
+def test_a_sample_is_the_cards_or_the_hosts_or_idle():
+    symbols = KernelSymbols("ffffffff81000000 T default_idle\n"
+                            "ffffffff81000100 T _raw_spin_unlock_irq\n"
+                            "ffffffff81000200 t crc32\n"
+                            "ffffffffc0000000 t rxe_requester\t[rdma_rxe]\n")
+
+    def stop(thread, pid, *frames):
+        return f"{thread} {pid}/{pid + 1} 1.5: \n" + "".join(f"\t{each}\n" for each in frames)
+
+    idle, unlock, crc, rxe = (f"ffffffff{address} [unknown] ([unknown])"
+                              for address in ("81000004", "81000104", "81000204", "c0000004"))
+    script = "\n".join([stop("worker", 7, crc, rxe), stop("swapper", 0, idle),
+                        stop("swapper", 0, crc), stop("worker", 7, unlock, crc),
+                        stop("worker", 7, "1234 on_received (/bin/server)", "9 junk (/junk)")])
+    assert tally(parse_stops(script, symbols), {7: "server"}) == {
+        "card": 1, "hosts": 3, "thread interrupts and the idle task": 1,
+        "thread server: worker, in the kernel": 1, "thread server: worker, own code": 1,
+        "self crc32 [kernel]": 2, "self on_received [server]": 1, "total crc32 [kernel]": 2,
+        "total _raw_spin_unlock_irq [kernel]": 1}
+
+
+def test_a_window_holds_exactly_the_completions_of_its_milliseconds():
+    window = steady_window("".join(f"{5000 + each // 3}, {each}, 0, 4096\n" for each in range(300)))
+    assert (window.start, window.end) == (5.011, 5.095)
+    assert window.latencies == list(range(3 * 11, 3 * 95))
 
 
 def test_two_builds_on_two_hosts_leave_nothing_behind(native):

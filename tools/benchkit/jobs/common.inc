@@ -1,5 +1,6 @@
 ioengine=libaio
 direct=1
+invalidate=0
 norandommap=1
 time_based=1
 runtime=10
