@@ -26,6 +26,10 @@ struct front_end {
 	void (*describe)(struct client *client, json_object *report);
 	/* Finishes what is in flight, then posts or defers `stopped`. */
 	void (*stop)(struct client *client, struct task *stopped);
+	/* May be NULL. Answers the call with a refusal, or when the restart begins. */
+	void (*restart)(struct client *client, struct control_call *call);
+	/* May be NULL. Stops without waiting for the device's users. */
+	void (*force_detach)(struct client *client);
 };
 
 struct client {

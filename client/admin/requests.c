@@ -37,8 +37,41 @@ static void handle_set(void *context, struct control_call *call, json_object *re
 	control_answer(call, NULL);
 }
 
+static void refuse_without_device(struct control_call *call)
+{
+	struct error error;
+
+	error_set(&error, -EOPNOTSUPP,
+		  "this client has no attached device; stop it with SIGTERM instead");
+	control_refuse(call, &error);
+}
+
+static void handle_restart(void *context, struct control_call *call, json_object *request)
+{
+	struct client *client = context;
+
+	if (client->front_end->restart != NULL)
+		client->front_end->restart(client, call);
+	else
+		refuse_without_device(call);
+}
+
+static void handle_force_detach(void *context, struct control_call *call, json_object *request)
+{
+	struct client *client = context;
+
+	if (client->front_end->force_detach == NULL) {
+		refuse_without_device(call);
+		return;
+	}
+	client->front_end->force_detach(client);
+	control_answer(call, NULL);
+}
+
 const struct control_handler client_handlers[] = {
 	{"status", handle_status},
 	{"set", handle_set},
+	{"restart", handle_restart},
+	{"force-detach", handle_force_detach},
 	{0},
 };

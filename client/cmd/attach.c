@@ -4,6 +4,7 @@
 #include "client/cmd/commands.h"
 #include "client/config.h"
 #include "client/device/attachment.h"
+#include "client/device/drivers.h"
 #include "client/device/environment.h"
 #include "common/base/log.h"
 #include "common/cli/log_output.h"

@@ -1,12 +1,15 @@
-/* `detach`: removes a device that `attach` made, and sees its client out. */
+/* `detach`: removes a device that `attach` made, and waits for its client to exit. */
 #include <pthread.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "client/cmd/commands.h"
+#include "client/device/caller.h"
 #include "client/device/deadline.h"
 #include "client/device/lockfile.h"
+#include "client/device/names.h"
+#include "client/device/users.h"
 #include "common/base/log.h"
 
 enum {
@@ -15,7 +18,8 @@ enum {
 	FORCE_SECONDS_MAX = 30,
 };
 
-#define FORCE_TIMEOUT (3 * SECOND)
+#define ANSWER_TIMEOUT SECOND
+#define EXIT_TIMEOUT (3 * SECOND)
 
 static const struct option_spec detach_options[] = {
 	{.name = "force",
@@ -117,7 +121,25 @@ static int detach_if_unused(struct device device, uint64_t mark, struct error *e
 	return flush_result;
 }
 
-/* While a client lives, the kernel waits for it. So it goes first: by itself, if it can. */
+static void ask_client_to_detach(struct device device, pid_t client)
+{
+	struct error ignored;
+
+	if (!device_client_takes_requests(device, client, ANSWER_TIMEOUT) ||
+	    device_client_ask(device, "force-detach", ANSWER_TIMEOUT, &ignored) < 0)
+		kill(client, SIGNAL_FORCE_DETACH);
+}
+
+static void end_client(struct device device, pid_t client)
+{
+	ask_client_to_detach(device, client);
+	if (await_end(device, client, EXIT_TIMEOUT))
+		return;
+	kill(client, SIGKILL);
+	await_end(device, client, EXIT_TIMEOUT);
+}
+
+/* The kernel's removal waits for a living client, so the client must end first. */
 static int detach_by_force(struct device device, uint64_t mark, struct error *error)
 {
 	pid_t client = lockfile_holder(device);
@@ -126,11 +148,8 @@ static int detach_by_force(struct device device, uint64_t mark, struct error *er
 		return error_set(error, -ESRCH,
 				 "the client of %s is in another container; run this there",
 				 device_path(device).text);
-	if (client > 0 && kill(client, SIGNAL_FORCE_DETACH) == 0 &&
-	    !await_end(device, client, FORCE_TIMEOUT)) {
-		kill(client, SIGKILL);
-		await_end(device, client, FORCE_TIMEOUT);
-	}
+	if (client > 0)
+		end_client(device, client);
 
 	pid_t successor = lockfile_holder(device);
 
@@ -165,7 +184,7 @@ static int force_in_time(const char *path, struct error *error)
 	if (err != -ETIME)
 		return err;
 	return error_set(error, err,
-			 "the kernel has not let go of %s within %ds, and the removal goes on in "
+			 "the kernel has not removed %s within %ds, and the removal goes on in "
 			 "the background; if the device stays, only a reboot frees it",
 			 path, FORCE_SECONDS_MAX);
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "client/cmd/commands.h"
+#include "client/device/drivers.h"
 #include "client/device/orphans.h"
 #include "common/base/quantity.h"
 #include "common/cli/status/status.h"

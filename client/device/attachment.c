@@ -1,6 +1,5 @@
 #include "client/device/attachment.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/signalfd.h>
@@ -9,14 +8,11 @@
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/cli/log_output.h"
-#include "common/link/rdma/abandoned.h"
 #include "common/report.h"
 
 #define USER_CHECK_INTERVAL (500 * MILLISECOND)
 /* In a forced detach, the time that a healthy server gets to flush and free the lease. */
 #define FORCE_TIMEOUT SECOND
-
-static void advance(struct attachment *attachment);
 
 static struct attachment *attachment_of(struct client *client)
 {
@@ -28,29 +24,14 @@ static struct device_text path_of(const struct attachment *attachment)
 	return device_path(attachment->kdev.device);
 }
 
-static void step_work(struct job *job)
+static uint64_t usable_size(const struct attachment *attachment)
 {
-	struct attachment *attachment = container_of(job, struct attachment, job);
-
-	attachment->step_result = attachment->step->work(attachment, &attachment->step_error);
+	return round_down(attachment->kdev.volume->size, attachment->kdev.sector_bytes);
 }
 
-static void step_done(struct job *job)
+static bool has_session_failed(const struct attachment *attachment)
 {
-	struct attachment *attachment = container_of(job, struct attachment, job);
-
-	attachment->state =
-		attachment->kdev.state != NULL ? ATTACHMENT_SERVING : ATTACHMENT_UNBOUND;
-	attachment->step->done(attachment, attachment->step_result, &attachment->step_error);
-	advance(attachment);
-}
-
-static void take_step(struct attachment *attachment, const struct attachment_step *step)
-{
-	attachment->state = ATTACHMENT_BUSY;
-	attachment->step = step;
-	attachment->job = (struct job){.work = step_work, .done = step_done};
-	loop_offload(attachment->kdev.main_loop, &attachment->job);
+	return client_session_status(attachment->client.session).state == CLIENT_SESSION_FAILED;
 }
 
 static void give_up(struct attachment *attachment, const struct error *error)
@@ -60,48 +41,34 @@ static void give_up(struct attachment *attachment, const struct error *error)
 	client_stop(&attachment->client);
 }
 
-/* For a `restart` command that waits. NULL means that we have come up. */
-static void answer(struct attachment *attachment, const struct error *refusal)
+/* For whoever has sent SIGNAL_RESTART. A NULL refusal means that this client is ready. */
+static void answer_in_lockfile(struct attachment *attachment, const struct error *refusal)
 {
+	struct device_lockfile *lockfile = &attachment->lockfile;
 	struct error error;
 
-	attachment->lockfile.answer_count++;
-	text_copy(attachment->lockfile.refusal, sizeof(attachment->lockfile.refusal),
+	lockfile->answer_count++;
+	text_copy(lockfile->refusal, sizeof(lockfile->refusal),
 		  refusal != NULL ? refusal->text : "");
-	if (refusal != NULL)
-		log_warning("not restarting: %s", refusal->text);
-	if (lockfile_write(attachment->lockfile_fd, &attachment->lockfile, &error) < 0)
+	if (lockfile_write(attachment->lockfile_fd, lockfile, &error) < 0)
 		log_warning("%s", error.text);
 }
 
-static void on_published(struct attachment *attachment, int result, const struct error *error)
+static void refuse_restart(struct attachment *attachment, const struct error *refusal)
 {
-	struct device_text path = path_of(attachment);
-
-	if (result < 0) {
-		give_up(attachment, error);
-		return;
-	}
-	attachment->is_published = true;
-	attachment->device_size = attachment->size;
-	client_ready(&attachment->client, "device", path.text);
-	if (attachment->client.is_stopping)
-		return;
-	log_info("%s %s", attachment->kdev.is_taken_back ? "took back" : "attached", path.text);
-	if (!attachment->is_restarted)
-		dprintf(STDOUT_FILENO, "%s\n", path.text);
-	if (attachment->is_background)
-		process_enter_background(&attachment->process);
-	answer(attachment, NULL);
-	client_release_stop(&attachment->client);
+	restart_requests_answer(&attachment->restart, refusal);
+	answer_in_lockfile(attachment, refusal);
 }
 
-static void on_bound(struct attachment *attachment, int result, const struct error *error)
+/* The steps, and what follows each. An on_*() function takes the outcome and picks the next state.
+ */
+
+static enum attachment_state on_bound(struct attachment *attachment, int result,
+				      const struct error *error)
 {
-	static const struct attachment_step publish = {attachment_publish, on_published};
 	struct kernel_device *kdev = &attachment->kdev;
 
-	/* Only our end makes the driver let go of a device without removing it. */
+	/* The device must stay for another try, and only our exit frees it without removing it. */
 	if (result < 0 && kdev->is_taken_back && kdev->state != NULL) {
 		log_error("%s", error->text);
 		workers_stop(&attachment->client.workers);
@@ -112,50 +79,249 @@ static void on_bound(struct attachment *attachment, int result, const struct err
 		client_own_lease(&attachment->client);
 		kdev->device.driver->serve(kdev);
 	}
-	if (result < 0)
+	if (result == 0)
+		return ATTACHMENT_PUBLISHING;
+	give_up(attachment, error);
+	return kdev->state != NULL ? ATTACHMENT_REMOVING : ATTACHMENT_UNBOUND;
+}
+
+static void announce_ready(struct attachment *attachment)
+{
+	struct device_text path = path_of(attachment);
+
+	attachment->is_ready = true;
+	log_info("%s %s", attachment->kdev.is_taken_back ? "took back" : "attached", path.text);
+	if (!attachment->is_restarted)
+		dprintf(STDOUT_FILENO, "%s\n", path.text);
+	if (attachment->is_background)
+		process_enter_background(&attachment->process);
+	answer_in_lockfile(attachment, NULL);
+	client_release_stop(&attachment->client);
+}
+
+static enum attachment_state on_published(struct attachment *attachment, int result,
+					  const struct error *error)
+{
+	if (result < 0) {
 		give_up(attachment, error);
-	else
-		take_step(attachment, &publish);
+		return ATTACHMENT_REMOVING;
+	}
+	attachment->is_published = true;
+	attachment->device_size = attachment->requested_size;
+	client_ready(&attachment->client, "device", path_of(attachment).text);
+	if (!attachment->client.is_stopping)
+		announce_ready(attachment);
+	return ATTACHMENT_SERVING;
 }
 
 static int grow(struct attachment *attachment, struct error *error)
 {
-	return attachment->kdev.device.driver->grow(&attachment->kdev, attachment->size, error);
+	return attachment->kdev.device.driver->grow(&attachment->kdev, attachment->requested_size,
+						    error);
 }
 
-static void on_grown(struct attachment *attachment, int result, const struct error *error)
+static enum attachment_state on_grown(struct attachment *attachment, int result,
+				      const struct error *error)
 {
 	if (result < 0) {
 		log_warning("%s", error->text);
-		return;
+		return ATTACHMENT_SERVING;
 	}
-	attachment->device_size = attachment->size;
-	log_info("%s has grown to %s", path_of(attachment).text, size_text(attachment->size).text);
+	attachment->device_size = attachment->requested_size;
+	log_info("%s has grown to %s", path_of(attachment).text,
+		 size_text(attachment->device_size).text);
+	return ATTACHMENT_SERVING;
 }
 
-static int update_timeout(struct attachment *attachment, struct error *error)
+static int set_timeout(struct attachment *attachment, struct error *error)
 {
 	return attachment->kdev.device.driver->update_timeout(&attachment->kdev, error);
 }
 
-static void on_timeout_updated(struct attachment *attachment, int result, const struct error *error)
+static enum attachment_state on_timeout_set(struct attachment *attachment, int result,
+					    const struct error *error)
 {
 	if (result < 0)
 		log_warning("%s", error->text);
+	return ATTACHMENT_SERVING;
 }
 
-/* As flags, which a successor of any release understands. */
-static void pass_on_settings(struct attachment *attachment)
+static int check_successor(struct attachment *attachment, struct error *error)
+{
+	return restart_check_successor(&attachment->client, &attachment->process, error);
+}
+
+static enum attachment_state on_successor_checked(struct attachment *attachment, int result,
+						  const struct error *cause)
+{
+	struct error error = *cause;
+
+	if (result < 0 || restart_check_session(&attachment->client, &error) < 0) {
+		refuse_restart(attachment, &error);
+		return ATTACHMENT_SERVING;
+	}
+	restart_requests_answer(&attachment->restart, NULL);
+	return ATTACHMENT_SUSPENDING;
+}
+
+static enum attachment_state on_removed(struct attachment *attachment, int result,
+					const struct error *error)
+{
+	if (result < 0)
+		service_fail(&attachment->client.service, error);
+	else
+		log_info("detached %s", path_of(attachment).text);
+	return ATTACHMENT_RELEASED;
+}
+
+static enum attachment_state on_removed_if_unused(struct attachment *attachment, int result,
+						  const struct error *error)
+{
+	if (result != -EBUSY && result != -EAGAIN)
+		return on_removed(attachment, result, error);
+	if (result == -EBUSY && !attachment->has_logged_user) {
+		log_warning("%s, so the stop waits; release it, or use 'detach --force'",
+			    error->text);
+		attachment->has_logged_user = true;
+	}
+	timer_start(&attachment->user_timer, attachment->kdev.main_loop, USER_CHECK_INTERVAL);
+	return ATTACHMENT_AWAITING_USERS;
+}
+
+/* The state machine. */
+
+static void suspend(struct attachment *attachment)
+{
+	attachment->kdev.device.driver->suspend(&attachment->kdev, &attachment->suspended);
+}
+
+static void release(struct attachment *attachment)
+{
+	struct kernel_device *kdev = &attachment->kdev;
+
+	if (kdev->state != NULL)
+		kdev->device.driver->release(kdev, attachment->stopped);
+	else
+		loop_post(kdev->main_loop, attachment->stopped);
+}
+
+static const struct state_spec {
+	unsigned may_follow;
+	/* May be NULL. Runs on the main loop when the state is entered. */
+	void (*begin)(struct attachment *attachment);
+	/* May be NULL. The state lasts until the step has run, and then done() picks the next. */
+	int (*step)(struct attachment *attachment, struct error *error);
+	enum attachment_state (*done)(struct attachment *attachment, int result,
+				      const struct error *error);
+} states[ATTACHMENT_STATE_COUNT] = {
+	/* clang-format off */
+	[ATTACHMENT_UNBOUND] = {
+		BIT(ATTACHMENT_BINDING) | BIT(ATTACHMENT_RELEASED)},
+	[ATTACHMENT_BINDING] = {
+		BIT(ATTACHMENT_PUBLISHING) | BIT(ATTACHMENT_UNBOUND) | BIT(ATTACHMENT_REMOVING),
+		.step = attachment_bind, .done = on_bound},
+	[ATTACHMENT_PUBLISHING] = {
+		BIT(ATTACHMENT_SERVING) | BIT(ATTACHMENT_REMOVING),
+		.step = attachment_publish, .done = on_published},
+	[ATTACHMENT_SERVING] = {
+		BIT(ATTACHMENT_GROWING) | BIT(ATTACHMENT_SETTING_TIMEOUT) |
+		BIT(ATTACHMENT_CHECKING_SUCCESSOR) |
+		BIT(ATTACHMENT_REMOVING_IF_UNUSED) | BIT(ATTACHMENT_REMOVING)},
+	[ATTACHMENT_GROWING] = {
+		BIT(ATTACHMENT_SERVING),
+		.step = grow, .done = on_grown},
+	[ATTACHMENT_SETTING_TIMEOUT] = {
+		BIT(ATTACHMENT_SERVING),
+		.step = set_timeout, .done = on_timeout_set},
+	[ATTACHMENT_CHECKING_SUCCESSOR] = {
+		BIT(ATTACHMENT_SUSPENDING) | BIT(ATTACHMENT_SERVING),
+		.step = check_successor, .done = on_successor_checked},
+	[ATTACHMENT_SUSPENDING] = {
+		.begin = suspend},
+	[ATTACHMENT_REMOVING_IF_UNUSED] = {
+		BIT(ATTACHMENT_RELEASED) | BIT(ATTACHMENT_AWAITING_USERS),
+		.step = attachment_remove_if_unused, .done = on_removed_if_unused},
+	[ATTACHMENT_AWAITING_USERS] = {
+		BIT(ATTACHMENT_REMOVING_IF_UNUSED) | BIT(ATTACHMENT_REMOVING)},
+	[ATTACHMENT_REMOVING] = {
+		BIT(ATTACHMENT_RELEASED),
+		.step = attachment_remove, .done = on_removed},
+	[ATTACHMENT_RELEASED] = {
+		.begin = release},
+	/* clang-format on */
+};
+
+static int run_step(struct blocking_call *call, struct error *error)
+{
+	struct attachment *attachment = container_of(call, struct attachment, step);
+
+	return states[attachment->state].step(attachment, error);
+}
+
+static void on_step_done(struct blocking_call *call, int result, const struct error *error);
+
+static void enter(struct attachment *attachment, enum attachment_state next)
+{
+	assert(states[attachment->state].may_follow & BIT(next));
+	attachment->state = next;
+	if (states[next].begin != NULL)
+		states[next].begin(attachment);
+	if (states[next].step != NULL)
+		blocking_call_start(&attachment->step, attachment->kdev.main_loop, run_step,
+				    on_step_done);
+}
+
+static void review_stop(struct attachment *attachment)
+{
+	struct error refusal;
+
+	if (attachment->restart.is_pending &&
+	    restart_check_session(&attachment->client, &refusal) < 0)
+		refuse_restart(attachment, &refusal);
+	if (attachment->is_forced || has_session_failed(attachment))
+		enter(attachment, ATTACHMENT_REMOVING);
+	else if (!timer_is_running(&attachment->user_timer))
+		enter(attachment, ATTACHMENT_REMOVING_IF_UNUSED);
+}
+
+static void review_serving(struct attachment *attachment)
 {
 	uint64_t timeout = attachment->client.settings.reconnect_timeout;
-	char text[32] = "forever";
 
-	if (timeout != FOREVER)
-		text_format(text, sizeof(text), "%" PRIu64 "ms", timeout / MILLISECOND);
-	process_set_option(&attachment->process, "reconnect-timeout", text);
+	if (attachment->kdev.timeout != timeout) {
+		attachment->kdev.timeout = timeout;
+		enter(attachment, ATTACHMENT_SETTING_TIMEOUT);
+	} else if (attachment->restart.is_pending) {
+		enter(attachment, ATTACHMENT_CHECKING_SUCCESSOR);
+	} else if (usable_size(attachment) > attachment->requested_size) {
+		attachment->requested_size = usable_size(attachment);
+		enter(attachment, ATTACHMENT_GROWING);
+	}
 }
 
-/* To the server, the successor is a client that was killed and has come back. */
+/* Called after every event. During a step it does nothing, and the step's end calls it again. */
+static void review(struct attachment *attachment)
+{
+	enum attachment_state state = attachment->state;
+
+	if (attachment->stopped == NULL && state == ATTACHMENT_SERVING)
+		review_serving(attachment);
+	else if (state == ATTACHMENT_SERVING || state == ATTACHMENT_AWAITING_USERS)
+		review_stop(attachment);
+	else if (attachment->stopped != NULL && state == ATTACHMENT_UNBOUND)
+		enter(attachment, ATTACHMENT_RELEASED);
+}
+
+/* Events. */
+
+static void on_step_done(struct blocking_call *call, int result, const struct error *error)
+{
+	struct attachment *attachment = container_of(call, struct attachment, step);
+
+	enter(attachment, states[attachment->state].done(attachment, result, error));
+	review(attachment);
+}
+
 static void on_suspended(struct task *task)
 {
 	struct attachment *attachment = container_of(task, struct attachment, suspended);
@@ -163,138 +329,31 @@ static void on_suspended(struct task *task)
 				    .handover_fd = attachment->kdev.handover_fd};
 	struct error error;
 
-	/* A failure must stay one, and the successor would not know of it. */
-	if (client_session_status(attachment->client.session).state == CLIENT_SESSION_FAILED) {
+	/* A failed session must stay failed, and the successor would not know of the failure. */
+	if (has_session_failed(attachment)) {
 		log_error("not restarting: %s",
 			  client_session_status(attachment->client.session).last_error->text);
 		attachment_remove(attachment, &error);
 		log_flush();
 		_exit(EXIT_FAILED);
 	}
+	/* The signal is blocked, so it stays pending until the successor reads it. */
 	if (attachment->stopped != NULL)
 		kill(getpid(), attachment->is_forced ? SIGNAL_FORCE_DETACH : SIGTERM);
 	text_copy(handover.device, sizeof(handover.device), path_of(attachment).text);
-	pass_on_settings(attachment);
-	log_info("restarting as %s", attachment->process.binary);
-	/*
-	 * execve() may cancel the workers' ublk commands before it ends their threads. A request
-	 * that one of them then completed would be both reissued and freed, which crashes the
-	 * kernel.
-	 */
-	workers_stop(&attachment->client.workers);
-	process_replace(&attachment->process, &handover);
-}
-
-static int check_restartable(const struct attachment *attachment, struct error *error)
-{
-	const struct client *client = &attachment->client;
-
-	if (client->is_stopping)
-		return error_set(error, -EBUSY, "the client is stopping; attach again after that");
-	if (client->settings.service.run != NULL)
-		return error_set(error, -EBUSY,
-				 "the client has a --run command; wait for that to end");
-	if (client_session_status(client->session).state != CLIENT_SESSION_LIVE)
-		return error_set(error, -ENOTCONN,
-				 "the client has lost its server; bring that back first");
-	if (abandoned_connects_exist())
-		return error_set(
-			error, -EBUSY,
-			"an iWARP connect on another path is unanswered, and a restart would "
-			"hold up I/O for as long; bring that path back first");
-	return 0;
-}
-
-static void on_successor_checked(struct attachment *attachment, int result,
-				 const struct error *cause)
-{
-	struct error error = *cause;
-
-	if (result < 0 || check_restartable(attachment, &error) < 0) {
-		answer(attachment, &error);
-		return;
-	}
-	attachment->state = ATTACHMENT_BUSY;
-	attachment->kdev.device.driver->suspend(&attachment->kdev, &attachment->suspended);
-}
-
-static void on_removed(struct attachment *attachment, int result, const struct error *error)
-{
-	struct kernel_device *kdev = &attachment->kdev;
-
-	if (result == -EBUSY || result == -EAGAIN) {
-		if (result == -EBUSY && !attachment->has_reported_user)
-			log_warning("%s, so the stop waits; release it, or use 'detach --force'",
-				    error->text);
-		attachment->has_reported_user |= result == -EBUSY;
-		timer_start(&attachment->user_timer, kdev->main_loop, USER_CHECK_INTERVAL);
-		return;
-	}
-	if (result < 0)
-		service_fail(&attachment->client.service, error);
-	else
-		log_info("detached %s", path_of(attachment).text);
-	attachment->state = ATTACHMENT_RELEASED;
-	kdev->device.driver->release(kdev, attachment->stopped);
-}
-
-static void advance_stop(struct attachment *attachment)
-{
-	static const struct attachment_step forced = {attachment_remove, on_removed};
-	static const struct attachment_step gentle = {attachment_remove_if_unused, on_removed};
-
-	if (attachment->state == ATTACHMENT_UNBOUND) {
-		attachment->state = ATTACHMENT_RELEASED;
-		loop_post(attachment->kdev.main_loop, attachment->stopped);
-	} else if (attachment->is_forced ||
-		   client_session_status(attachment->client.session).state ==
-			   CLIENT_SESSION_FAILED) {
-		take_step(attachment, &forced);
-	} else if (!timer_is_running(&attachment->user_timer)) {
-		take_step(attachment, &gentle);
-	}
-}
-
-static uint64_t usable_size(const struct attachment *attachment)
-{
-	return round_down(attachment->kdev.volume->size, attachment->kdev.sector_bytes);
-}
-
-static void advance(struct attachment *attachment)
-{
-	static const struct attachment_step restart = {attachment_check_successor,
-						       on_successor_checked};
-	static const struct attachment_step growth = {grow, on_grown};
-	static const struct attachment_step new_timeout = {update_timeout, on_timeout_updated};
-	uint64_t timeout = attachment->client.settings.reconnect_timeout;
-	bool is_serving = attachment->state == ATTACHMENT_SERVING;
-
-	if (attachment->state == ATTACHMENT_BUSY || attachment->state == ATTACHMENT_RELEASED)
-		return;
-	if (is_serving && attachment->stopped == NULL && attachment->kdev.timeout != timeout) {
-		attachment->kdev.timeout = timeout;
-		take_step(attachment, &new_timeout);
-	} else if (is_serving && attachment->should_restart) {
-		attachment->should_restart = false;
-		take_step(attachment, &restart);
-	} else if (attachment->stopped != NULL) {
-		advance_stop(attachment);
-	} else if (is_serving && usable_size(attachment) > attachment->size) {
-		attachment->size = usable_size(attachment);
-		take_step(attachment, &growth);
-	}
+	restart_exec(&attachment->client, &attachment->process, &handover);
 }
 
 static void on_user_timer(struct timer *timer)
 {
-	advance(container_of(timer, struct attachment, user_timer));
+	review(container_of(timer, struct attachment, user_timer));
 }
 
 static void stop_by_force(struct attachment *attachment)
 {
 	attachment->is_forced = true;
 	client_stop(&attachment->client);
-	advance(attachment);
+	review(attachment);
 }
 
 static void on_device_ended(struct task *task)
@@ -312,19 +371,38 @@ static void on_force_timer(struct timer *timer)
 	client_session_fail(attachment->client.session, -ECANCELED, &error);
 }
 
+static void force_detach(struct client *client)
+{
+	struct attachment *attachment = attachment_of(client);
+
+	timer_start(&attachment->force_timer, attachment->kdev.main_loop, FORCE_TIMEOUT);
+	stop_by_force(attachment);
+}
+
+static void restart(struct client *client, struct control_call *call)
+{
+	struct attachment *attachment = attachment_of(client);
+
+	restart_requests_add(&attachment->restart, call);
+	if (attachment->state == ATTACHMENT_SUSPENDING)
+		restart_requests_answer(&attachment->restart, NULL);
+	review(attachment);
+}
+
 static void on_signals(struct watch *watch, unsigned events)
 {
 	struct attachment *attachment = container_of(watch, struct attachment, signals);
 	struct signalfd_siginfo info;
 
 	while (read(attachment->signal_fd, &info, sizeof(info)) == sizeof(info)) {
-		if (info.ssi_signo == SIGNAL_RESTART) {
-			attachment->should_restart = true;
-			advance(attachment);
-		} else {
-			timer_start(&attachment->force_timer, watch->loop, FORCE_TIMEOUT);
-			stop_by_force(attachment);
-		}
+		bool is_restart = info.ssi_signo == SIGNAL_RESTART;
+
+		log_info("SIG%s asks for a %s", sigabbrev_np((int)info.ssi_signo),
+			 is_restart ? "restart" : "forced detach");
+		if (is_restart)
+			restart(&attachment->client, NULL);
+		else
+			force_detach(&attachment->client);
 	}
 }
 
@@ -360,23 +438,25 @@ static int prepare(struct client *client, struct client_session_settings *settin
 
 static int start(struct client *client, struct error *error)
 {
-	static const struct attachment_step bind = {attachment_bind, on_bound};
+	struct attachment *attachment = attachment_of(client);
 
-	attachment_of(client)->kdev.volume = client_session_volume(client->session);
-	attachment_of(client)->epoch = client_session_status(client->session).epoch;
-	take_step(attachment_of(client), &bind);
+	attachment->kdev.volume = client_session_volume(client->session);
+	attachment->epoch = client_session_status(client->session).epoch;
+	enter(attachment, ATTACHMENT_BINDING);
 	return 0;
 }
 
 static void on_session_changed(struct client *client)
 {
-	advance(attachment_of(client));
+	review(attachment_of(client));
 }
 
 static void describe(struct client *client, json_object *report)
 {
 	struct attachment *attachment = attachment_of(client);
 
+	report_put_flag(report, "ready",
+			attachment->is_ready && attachment->state != ATTACHMENT_SUSPENDING);
 	if (!attachment->is_published)
 		return;
 	report_put_text(report, "device", path_of(attachment).text);
@@ -389,10 +469,10 @@ static void describe(struct client *client, json_object *report)
 static void stop(struct client *client, struct task *stopped)
 {
 	attachment_of(client)->stopped = stopped;
-	advance(attachment_of(client));
+	review(attachment_of(client));
 }
 
-/* A stop during a restart has ended us before we could serve, and nobody else is going to. */
+/* For a successor that was stopped before it could serve. The device's users would wait forever. */
 static void remove_unserved(struct attachment *attachment)
 {
 	struct error error;
@@ -413,6 +493,8 @@ int attachment_run(struct attachment *attachment)
 		.changed = on_session_changed,
 		.describe = describe,
 		.stop = stop,
+		.restart = restart,
+		.force_detach = force_detach,
 	};
 	attachment->client.front_end = &attachment->front_end;
 	attachment->kdev.ended.run = on_device_ended;

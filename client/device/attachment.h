@@ -1,75 +1,77 @@
 /*
- * The front end of `attach`: a client with a block device. setup.c has the steps that block, and
- * attachment.c runs them, one at a time, off the main loop.
+ * The front end of `attach`: a client with a block device. attachment.c is the state machine, on
+ * the main loop. Most states run one of the steps in setup.c, in the blocking pool.
  */
 #pragma once
 
-#include "client/client.h"
 #include "client/device/lockfile.h"
-#include "client/device/process.h"
+#include "client/device/names.h"
+#include "client/restart.h"
 
-enum attachment_state {
-	ATTACHMENT_UNBOUND,
-	ATTACHMENT_SERVING,
-	ATTACHMENT_BUSY, /* a step is under way */
-	ATTACHMENT_RELEASED,
-};
-
-struct attachment;
-
-struct attachment_step {
-	int (*work)(struct attachment *attachment, struct error *error); /* in the blocking pool */
-	void (*done)(struct attachment *attachment, int result, const struct error *error);
+enum attachment_state {                /* what it waits for */
+	ATTACHMENT_UNBOUND,            /* the session to start; or the stop, after a failed bind */
+	ATTACHMENT_BINDING,            /* the driver to create the device, or to take it back */
+	ATTACHMENT_PUBLISHING,         /* the device's links, and a first read */
+	ATTACHMENT_SERVING,            /* a stop, a restart, growth or a new time-out */
+	ATTACHMENT_GROWING,            /* the driver to take the new size */
+	ATTACHMENT_SETTING_TIMEOUT,    /* the driver to take the new time-out */
+	ATTACHMENT_CHECKING_SUCCESSOR, /* the checks before a restart */
+	ATTACHMENT_SUSPENDING,         /* the driver to pause I/O; then the successor runs */
+	ATTACHMENT_REMOVING_IF_UNUSED, /* the driver to remove the device, unless it has a user */
+	ATTACHMENT_AWAITING_USERS,     /* a timer, to try that again */
+	ATTACHMENT_REMOVING,           /* the driver to remove the device, even under its users */
+	ATTACHMENT_RELEASED,           /* nothing: the device is gone */
+	ATTACHMENT_STATE_COUNT
 };
 
 struct attachment {
-	/* Set by the command, with the binding's device and carried_fd. */
+	/* Set by the command, as are kdev.device and kdev.handover_fd. */
 	struct client client;
 	struct process process;
 	const char *name; /* NULL for the export's */
-	bool has_index;   /* else any free device will do */
+	bool has_index;   /* otherwise any free device will do */
 	bool is_background;
 	bool is_restarted;
 	int lockfile_fd;
 
-	struct front_end front_end;
+	/* A running step may change these. Once published, the index and the name are final. */
 	struct kernel_device kdev;
 	struct device_lockfile lockfile;
-	bool is_published; /* from then on, the index and the name stay as they are */
 	struct device_name linked_name;
-	uint64_t epoch;       /* the session's, for a thread of the blocking pool to read */
-	uint64_t size;        /* the last that the device was told */
-	uint64_t device_size; /* the last that it took */
+	uint64_t epoch;          /* the session's, copied for the steps */
+	uint64_t requested_size; /* the last size that was given to the driver */
 
+	/* The rest is private to attachment.c. */
 	enum attachment_state state;
-	const struct attachment_step *step;
-	struct job job;
-	int step_result;
-	struct error step_error;
+	struct blocking_call step;
+	struct front_end front_end;
+	bool is_published;
+	bool is_ready;
+	uint64_t device_size; /* the last size that the driver accepted */
 
-	/* Wishes, granted between steps. */
+	/* What has been asked for. It is acted on between steps. */
+	struct restart_requests restart;
 	struct task *stopped;
-	bool should_restart;
 	bool is_forced; /* a stop does not wait for the device's users */
 
-	bool has_reported_user;
+	bool has_logged_user;
 	int signal_fd;
 	struct watch signals;
 	struct timer user_timer, force_timer;
 	struct task suspended;
 };
 
-/* Gives the exit status. */
+/* Runs the client until it stops, and returns the exit status. */
 int attachment_run(struct attachment *attachment);
+
+/* The steps, which block. */
 
 /* Before connecting: checks the device and the name, and plans a resume for a device taken back. */
 int attachment_plan(struct attachment *attachment, struct client_session_settings *settings,
 		    struct error *error);
 int attachment_bind(struct attachment *attachment, struct error *error);
-/* Names the device, and reads from a new one. */
+/* Creates the device's links, and checks that a new device can be read. */
 int attachment_publish(struct attachment *attachment, struct error *error);
-/* Checks all that a restart needs, and that can be checked while the old client serves. */
-int attachment_check_successor(struct attachment *attachment, struct error *error);
 int attachment_remove(struct attachment *attachment, struct error *error);
-/* Fails with -EBUSY, naming the user, or with -EAGAIN while udev looks into the device. */
+/* Fails with -EBUSY, naming the user, or with -EAGAIN while udev has the device open. */
 int attachment_remove_if_unused(struct attachment *attachment, struct error *error);

@@ -1,4 +1,4 @@
-/* A way to make a volume into a block device of this host: the kernel's NBD driver, or ublk. */
+/* A kernel driver that makes a volume a block device of this host: NBD or ublk. */
 #pragma once
 
 #include "client/lib/volume.h"
@@ -15,7 +15,8 @@ struct device {
 /* What the kernel remembers of a device, even after its client has died. */
 struct device_info {
 	bool is_attached;
-	bool is_incomplete; /* it takes up its index, but has no disk: remove() frees it */
+	bool is_incomplete; /* it takes up its index but has no disk; remove() frees it */
+	bool is_deleted;    /* it takes up its index until its last user closes it */
 	uint64_t mark;      /* see device_mark() */
 	unsigned queue_count;
 };
@@ -27,10 +28,10 @@ struct kernel_device {
 	struct volume *volume;
 	uint64_t timeout;      /* how long I/O may wait for a client that has died */
 	uint32_t sector_bytes; /* the logical block size */
-	bool is_taken_back;
-	int handover_fd;   /* lives on through a restart; -1 if there is none */
-	struct task ended; /* posted to the main loop once the kernel has let go */
-	void *state;       /* the driver's */
+	bool is_taken_back;    /* the device exists already, from an earlier client */
+	int handover_fd;       /* stays open across a restart; -1 if there is none */
+	struct task ended;     /* posted to the main loop when the kernel removes the device */
+	void *state;           /* the driver's own; NULL unless the device is bound */
 };
 
 struct block_driver {
@@ -46,12 +47,13 @@ struct block_driver {
 	/* After remove(), with the device closed: clears what the next user would inherit. */
 	void (*reset)(unsigned index);
 
-	/* These block, in the blocking pool. -EBUSY means that another index may be tried. */
+	/* These run in the blocking pool. -EBUSY from bind() means that the index is taken. */
 	int (*bind)(struct kernel_device *kdev, struct error *error);
 	int (*grow)(struct kernel_device *kdev, uint64_t size, struct error *error);
-	int (*update_timeout)(struct kernel_device *kdev, struct error *error); /* to `patience` */
+	int (*update_timeout)(struct kernel_device *kdev,
+			      struct error *error); /* to kdev->timeout */
 
-	/* On the main loop, if bind() has left a state, as it may even when it fails. */
+	/* These run on the main loop, once bind() has set `state`. A failed bind() may set it. */
 	void (*serve)(struct kernel_device *kdev);
 	/* After remove(). Frees the state, and posts `done`. */
 	void (*release)(struct kernel_device *kdev, struct task *done);

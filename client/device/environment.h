@@ -1,7 +1,7 @@
 /* Frees the client of a device from what it has inherited, or warns where it cannot. */
 #pragma once
 
-#include "client/device/process.h"
+#include "client/process.h"
 #include "client/settings.h"
 #include "common/cli/config/config_file.h"
 

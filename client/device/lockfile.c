@@ -2,36 +2,39 @@
 
 #include <fcntl.h>
 #include <glob.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* Not in a service's runtime directory, which goes when the service does. */
-#define LOCKFILE_DIRECTORY "/run/rdma-nbd-devices"
+#include "client/device/drivers.h"
 
 static int open_lockfile(struct device device, int flags)
 {
-	char path[64];
-
-	text_format(path, sizeof(path), LOCKFILE_DIRECTORY "/%s%u", device.driver->node_prefix,
-		    device.index);
-	return open(path, flags | O_CLOEXEC, 0600);
+	return open(device_run_path(device, "").text, flags | O_CLOEXEC, 0600);
 }
 
 static int cannot_write(int err, struct error *error)
 {
 	return error_set(error, err,
-			 "cannot write in " LOCKFILE_DIRECTORY ": %s; make that directory writable",
+			 "cannot write in " DEVICE_RUN_DIRECTORY
+			 ": %s; make that directory writable",
 			 strerror(-err));
+}
+
+int lockfile_check_directory(struct error *error)
+{
+	int err = host_make_directory(DEVICE_RUN_DIRECTORY, error);
+
+	if (err == 0 && eaccess(DEVICE_RUN_DIRECTORY, W_OK | X_OK) < 0)
+		err = cannot_write(-errno, error);
+	return err;
 }
 
 int lockfile_lock(struct device device, int *fd, struct error *error)
 {
 	struct flock lock = {.l_type = F_WRLCK};
-	int err = host_make_directory(LOCKFILE_DIRECTORY, error);
 
-	if (err < 0)
-		return err;
 	if (*fd < 0)
 		*fd = open_lockfile(device, O_RDWR | O_CREAT);
 	if (*fd < 0)
@@ -61,6 +64,22 @@ int lockfile_write(int fd, const struct device_lockfile *lockfile, struct error 
 	return count == sizeof(*lockfile) ? 0 : cannot_write(count < 0 ? -errno : -ENOSPC, error);
 }
 
+struct device_text lockfile_control(struct device device)
+{
+	return device_run_path(device, ".control");
+}
+
+int lockfile_link_control(struct device device, const char *socket, struct error *error)
+{
+	struct device_text link = lockfile_control(device);
+	char target[PATH_MAX];
+
+	unlink(link.text);
+	if (realpath(socket, target) != NULL && symlink(target, link.text) < 0)
+		return cannot_write(-errno, error);
+	return 0;
+}
+
 struct device_lockfile lockfile_of(struct device device)
 {
 	int fd = open_lockfile(device, O_RDONLY);
@@ -88,7 +107,7 @@ size_t lockfile_list(struct device **devices)
 	glob_t lockfiles;
 
 	*devices = NULL;
-	if (glob(LOCKFILE_DIRECTORY "/*", 0, NULL, &lockfiles) != 0)
+	if (glob(DEVICE_RUN_DIRECTORY "/*", 0, NULL, &lockfiles) != 0)
 		return 0;
 	*devices = allocate(lockfiles.gl_pathc * sizeof(**devices));
 	for (size_t i = 0; i < lockfiles.gl_pathc; i++) {

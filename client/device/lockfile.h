@@ -1,6 +1,7 @@
 /*
- * A device's nameplate: a file in /run that says which session the device shows. Its client keeps
- * it locked until it ends, also through a restart, and that is how other commands find the client.
+ * A device's lock file in /run. It names the export and the lease that the device shows, so that a
+ * later client can take the device back. The client holds the lock until it exits, also across a
+ * restart. Beside the file is a link to that client's control socket.
  */
 #pragma once
 
@@ -9,30 +10,39 @@
 
 #include "client/device/device.h"
 
+/* These do what the control requests do. Release 24c21db has only the signals. */
 #define SIGNAL_RESTART SIGUSR1
 #define SIGNAL_FORCE_DETACH SIGUSR2
 
-/* Programs of different versions share it: only ever add fields at the end. */
+/* Programs of different releases share the file, so only ever add fields at the end. */
 struct device_lockfile {
 	struct id export;
-	uint64_t answer_count; /* rises when the client has come up, or has refused a restart */
-	char refusal[768];     /* empty if it has come up */
-	uint64_t epoch;        /* of the lease under which it is written; 0 for a reader */
+	/* The answer to SIGNAL_RESTART. The count rises when a client is ready, or refuses. */
+	uint64_t answer_count;
+	char refusal[768]; /* empty if the client is ready */
+	uint64_t epoch;    /* of the writer's lease; 0 for a reader */
 };
 
 static_assert(offsetof(struct device_lockfile, epoch) == 792,
 	      "a client of an older release may write it");
 
-/* Fails with -EBUSY if the device has a client. `fd` is -1, or one that a restart carried over. */
+/* Checks that lock files can be created. */
+int lockfile_check_directory(struct error *error);
+/* Fails with -EBUSY if the device has a client. `fd` is -1, or was inherited in a restart. */
 int lockfile_lock(struct device device, int *fd, struct error *error);
-/* All zeroes if it was never written. */
+/* All zeroes if the file was never written. */
 struct device_lockfile lockfile_read(int fd);
 int lockfile_write(int fd, const struct device_lockfile *lockfile, struct error *error);
 
-/* Not for the device's own client, since closing any descriptor of the file would unlock it. */
+/* For the lock's holder. `socket` is its control socket, or empty if it has none. */
+int lockfile_link_control(struct device device, const char *socket, struct error *error);
+/* The link's path. A link outlives its client, so check which process answers there. */
+struct device_text lockfile_control(struct device device);
+
+/* The device's client must not call these: closing any descriptor of the file drops its lock. */
 
 struct device_lockfile lockfile_of(struct device device);
 /* The client's process, or 0 if there is none, or -1 if it is in another PID namespace. */
 pid_t lockfile_holder(struct device device);
-/* Every device that has had a plate since boot. Returns how many, in a list to be freed. */
+/* The devices that have had a lock file since boot: their number, and an array to be freed. */
 size_t lockfile_list(struct device **devices);

@@ -1,11 +1,12 @@
-/* Stable names for attached devices. They are made here, so that they need no udev rule. */
+#include "client/device/names.h"
+
 #include <glob.h>
 #include <limits.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "client/device/device.h"
+#include "client/device/drivers.h"
 #include "common/base/log.h"
 
 #define NAME_DIRECTORY "/dev/disk/by-id"
@@ -28,7 +29,7 @@ static struct name_path path_of_name(const char *name)
 	return path;
 }
 
-/* Works on a link that dangles, too. */
+/* Also works on a dangling link. */
 static bool read_link(const char *path, struct device *device)
 {
 	char target[32] = "", node[48];
@@ -40,7 +41,7 @@ static bool read_link(const char *path, struct device *device)
 	return device_parse(node, device, &ignored) == 0;
 }
 
-bool device_of_link(const char *name, struct device *device)
+static bool device_of_link(const char *name, struct device *device)
 {
 	return read_link(path_of_name(name).text, device);
 }
@@ -50,7 +51,35 @@ bool device_of_name(const char *name, struct device *device)
 	return device_of_link(name, device) && device_is_ours(*device);
 }
 
-/* Where there is udev, our rule then tells systemd of the name, and names the partitions. */
+static int parse_path_or_name(const char *text, struct device *device, struct error *error)
+{
+	int err = device_parse(text, device, error);
+
+	if (err == 0 || text[0] == '/')
+		return err;
+	if (device_of_link(text, device))
+		return 0;
+	return error_set(error, err,
+			 "no attached device is named '%s'; give a path like /dev/nbd0, or a name "
+			 "that 'rdma-nbd-client status' shows",
+			 text);
+}
+
+int device_find(const char *path_or_name, struct device *device, struct error *error)
+{
+	int err = parse_path_or_name(path_or_name, device, error);
+
+	if (err == 0)
+		err = block_driver_prepare(device->driver, error);
+	if (err == 0 && !device_is_ours(*device))
+		err = error_set(error, -ENODEV,
+				"%s was not set up by 'rdma-nbd-client attach'; those that were "
+				"are listed as /dev/disk/by-id/rdma-nbd-*",
+				path_or_name);
+	return err;
+}
+
+/* Triggers our udev rule, which tells systemd of the name and makes the partitions' links. */
 static void announce(struct device device)
 {
 	int err = host_write_text(device_sysfs_path(device, "uevent").text, "change");
@@ -61,7 +90,7 @@ static void announce(struct device device)
 			    device_path(device).text, strerror(-err));
 	if (glob(device_sysfs_path(device, "*p[0-9]*/uevent").text, 0, NULL, &partitions) != 0)
 		return;
-	/* One that has gone meanwhile needs no name. */
+	/* A write fails only if the partition has gone, and then it needs no name. */
 	for (size_t i = 0; i < partitions.gl_pathc; i++)
 		host_write_text(partitions.gl_pathv[i], "change");
 	globfree(&partitions);
@@ -78,7 +107,7 @@ int device_name_check(const char *name, const struct device *own, struct error *
 			 device_path(owner).text);
 }
 
-/* Whatever our umask. A failure shows when the link is made. */
+/* Overrides the umask. If this fails, creating the link reports it. */
 static void make_public_directory(const char *path)
 {
 	if (mkdir(path, 0755) == 0)

@@ -4,7 +4,7 @@
 
 #include "client/device/lockfile.h"
 
-/* Asks twice for the holder, so as not to mistake a client that is just leaving or arriving. */
+/* Checks the lock twice, so that a client that is starting or exiting is not reported as dead. */
 static bool is_orphan(struct device device, struct id *export)
 {
 	if (lockfile_holder(device) != 0)

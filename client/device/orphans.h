@@ -1,7 +1,7 @@
-/* Attached devices whose client has died. Blocks, and finds none unless root asks. */
+/* Attached devices whose client has died. Only root can find them. */
 #pragma once
 
-#include "client/device/device.h"
+#include "client/device/names.h"
 
 struct orphan {
 	struct device device;
@@ -11,5 +11,5 @@ struct orphan {
 	struct error advice;
 };
 
-/* Returns how many there are, in a list to be freed. Not for a device's own client. */
+/* Blocks. Returns their number, and an array to be freed. A device's client must not call it. */
 size_t orphans_find(struct orphan **orphans);

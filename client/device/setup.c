@@ -1,10 +1,11 @@
-/* The steps in an attachment's life that block. */
+/* The steps of an attachment that block. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "client/device/attachment.h"
+#include "client/device/users.h"
 #include "common/base/log.h"
 
 enum {
@@ -37,23 +38,23 @@ static int plan_take_back(struct attachment *attachment, const struct device_inf
 				 "%s is in use by another program; pick another device",
 				 device_path(device).text);
 	attachment->kdev.is_taken_back = true;
-	attachment->size = device_size(device);
+	attachment->requested_size = device_size(device);
 	/* If this start fails, the next must still be able to resume. */
 	attachment->client.keeps_lease = true;
 	settings->resume = attachment->lockfile.export;
 	settings->resume_epoch = attachment->lockfile.epoch;
-	settings->resume_size = attachment->size;
+	settings->resume_size = attachment->requested_size;
 	settings->queue_count = info->queue_count;
 	settings->needs_all_queues = true;
 	settings->is_takeover = false;
-	/* To stop before the device is served again would leave its users hanging. */
+	/* A stop before the device is served again would leave its users hanging. */
 	attachment->client.holds_stop = attachment->is_restarted;
 	if (attachment->is_restarted)
 		settings->wait = max_u64(settings->wait, settings->reconnect_timeout);
 	return keep_sector_size(attachment, error);
 }
 
-/* A name whose client has died stands for its device, so a service takes that back by itself. */
+/* If the device with our --name has lost its client, we take it back, as a restarted unit must. */
 static void adopt_orphan_of_name(struct attachment *attachment)
 {
 	struct device named;
@@ -66,6 +67,28 @@ static void adopt_orphan_of_name(struct attachment *attachment)
 	attachment->has_index = true;
 }
 
+static bool is_index_taken(struct device device)
+{
+	struct error ignored;
+	int fd;
+	int err = device_claim(device, &fd, &ignored);
+
+	fd_close(&fd);
+	return err == -EBUSY || device.driver->inspect(device.index).is_deleted;
+}
+
+/* A takeover ends another client's lease, so the bind that follows it must not find this out. */
+static int check_index_free(struct device device, struct error *error)
+{
+	struct user_wait wait = {0};
+
+	while (is_index_taken(device))
+		if (!device_wait_for_user(device, &wait))
+			return error_set(error, -EBUSY, "%s is in use; pick another device",
+					 device_path(device).text);
+	return 0;
+}
+
 int attachment_plan(struct attachment *attachment, struct client_session_settings *settings,
 		    struct error *error)
 {
@@ -74,9 +97,9 @@ int attachment_plan(struct attachment *attachment, struct client_session_setting
 	adopt_orphan_of_name(attachment);
 
 	struct device device = attachment->kdev.device;
-	int err = 0;
+	int err = lockfile_check_directory(error);
 
-	if (attachment->name != NULL)
+	if (err == 0 && attachment->name != NULL)
 		err = device_name_check(attachment->name, attachment->has_index ? &device : NULL,
 					error);
 	if (err < 0 || !attachment->has_index)
@@ -92,10 +115,10 @@ int attachment_plan(struct attachment *attachment, struct client_session_setting
 	if (attachment->is_restarted)
 		return error_set(error, -ENODEV, "%s went away during the restart; attach it again",
 				 device_path(device).text);
-	return 0;
+	return settings->is_takeover ? check_index_free(device, error) : 0;
 }
 
-/* What a client left that was killed while it made the device. We hold the lock that it held. */
+/* Removes what is left of the device if an earlier client was killed while creating it. */
 static int remove_incomplete(const struct attachment *attachment, struct error *error)
 {
 	struct device device = attachment->kdev.device;
@@ -108,7 +131,7 @@ static int remove_incomplete(const struct attachment *attachment, struct error *
 	return device.driver->remove(device.index, error);
 }
 
-/* The plate comes first, so that there is never a device that cannot be taken back. */
+/* Writes the lock file first, so that a device can be taken back from the moment it exists. */
 static int bind_new(struct attachment *attachment, struct error *error)
 {
 	struct kernel_device *kdev = &attachment->kdev;
@@ -118,14 +141,14 @@ static int bind_new(struct attachment *attachment, struct error *error)
 		return err;
 	attachment->lockfile =
 		(struct device_lockfile){.export = kdev->volume->id, .epoch = attachment->epoch};
-	attachment->size = round_down(kdev->volume->size, kdev->sector_bytes);
+	attachment->requested_size = round_down(kdev->volume->size, kdev->sector_bytes);
 	/* A name that an earlier device of this number left must never lead to the new one. */
 	device_name_remove(kdev->device);
 	err = lockfile_write(attachment->lockfile_fd, &attachment->lockfile, error);
 	return err < 0 ? err : kdev->device.driver->bind(kdev, error);
 }
 
-/* udev looks into an NBD device once more after a detach, and keeps its number taken meanwhile. */
+/* udev probes an NBD device again after a detach, and the device is busy until it has finished. */
 static int bind_chosen(struct attachment *attachment, struct error *error)
 {
 	struct user_wait wait = {0};
@@ -186,12 +209,23 @@ static int read_first_sector(struct device device, struct error *error)
 	return 0;
 }
 
+/* Without the link, `restart` and `detach --force` use signals. */
+static void link_control_socket(const struct attachment *attachment)
+{
+	const char *socket = attachment->client.service.control.socket.address.sun_path;
+	struct error error;
+
+	if (lockfile_link_control(attachment->kdev.device, socket, &error) < 0)
+		log_warning("%s", error.text);
+}
+
 int attachment_publish(struct attachment *attachment, struct error *error)
 {
 	struct kernel_device *kdev = &attachment->kdev;
 	struct device device = kdev->device;
 	unsigned odd_bytes = kdev->volume->size % kdev->sector_bytes;
 
+	link_control_socket(attachment);
 	sector_size_check(kdev->volume, kdev->sector_bytes);
 	if (kdev->is_taken_back && attachment->name != NULL && !attachment->is_restarted)
 		device_name_remove(device);
@@ -202,47 +236,10 @@ int attachment_publish(struct attachment *attachment, struct error *error)
 	if (kdev->is_taken_back)
 		return 0;
 	if (odd_bytes > 0)
-		log_warning("a device has whole sectors, so the export's last %u bytes are out of "
-			    "reach; use 'serve' if they matter",
+		log_warning("a device holds only whole sectors, so it leaves out the export's last "
+			    "%u bytes; use 'serve' if they matter",
 			    odd_bytes);
 	return read_first_sector(device, error);
-}
-
-static int check_key(const struct client *client, struct error *error)
-{
-	struct keyring *keyring;
-	int err = security_load(&client->settings.route.security, false, &keyring, error);
-
-	keyring_destroy(keyring);
-	return err;
-}
-
-/* The successor finds the lease in this file, and must replace the file before it connects. */
-static int check_lease_file(const struct client *client, struct error *error)
-{
-	const char *file = client_session_status(client->session).lease_file;
-
-	if (file == NULL ||
-	    (eaccess(file, W_OK) == 0 && eaccess(client->service.state.path, W_OK) == 0))
-		return 0;
-	return error_set(error, -errno,
-			 "a new client could not write %s: %s; mend that, or unmount and attach "
-			 "afresh",
-			 file, strerror(errno));
-}
-
-int attachment_check_successor(struct attachment *attachment, struct error *error)
-{
-	const struct client *client = &attachment->client;
-	int err = check_key(client, error);
-
-	if (err == 0)
-		err = check_lease_file(client, error);
-	if (err == 0)
-		err = service_check_pidfile(&client->settings.service, error);
-	if (err < 0)
-		return error_prefix(error, err, "the old client carries on");
-	return process_check_successor(&attachment->process, error);
 }
 
 static int remove_device(struct attachment *attachment, struct error *error)

@@ -1,4 +1,5 @@
-/* Finds out who uses a device or one of its partitions, and waits for what they have written. */
+#include "client/device/users.h"
+
 #include <ctype.h>
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -7,7 +8,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/device/device.h"
 #include "common/base/log.h"
 #include "common/base/mounts.h"
 
@@ -79,7 +79,7 @@ static bool find_loop(const char *node, struct error *error)
 	return is_found;
 }
 
-/* Gives false for a process whose name does not match the pattern. */
+/* Names the descriptor's process in `error`, and returns whether that name matches the pattern. */
 static bool name_process(const char *descriptor_path, const char *node, const char *pattern,
 			 struct error *error)
 {
@@ -110,7 +110,7 @@ static bool find_process(const char *node, const char *pattern, struct error *er
 	return is_found;
 }
 
-/* A worker keeps the disk open for the whole of an event, also while it runs other programs. */
+/* A udev worker keeps the disk open throughout an event, even while it runs other programs. */
 bool device_is_open_in_udev(struct device device)
 {
 	struct error ignored;
@@ -129,9 +129,9 @@ bool device_wait_for_user(struct device device, struct user_wait *wait)
 		wait->last_udev_time = now;
 	if (now - wait->last_udev_time > USER_TIMEOUT || now - wait->start > UDEV_TIMEOUT)
 		return false;
-	if (now - wait->start > UDEV_NOTICE_TIME && !wait->has_told) {
+	if (now - wait->start > UDEV_NOTICE_TIME && !wait->is_logged) {
 		log_info("waiting for udev to finish with %s", device_path(device).text);
-		wait->has_told = true;
+		wait->is_logged = true;
 	}
 	usleep(USER_PAUSE_US);
 	return true;

@@ -9,6 +9,7 @@
 
 #include "client/device/device.h"
 #include "client/device/nbd/netlink.h"
+#include "client/device/nbd/tuning.h"
 #include "client/nbd/handshake.h"
 #include "client/nbd/listener.h"
 #include "client/nbd/socket.h"
@@ -23,7 +24,7 @@ enum {
 	RECONNECT_PAUSE_US = 50 * 1000,
 };
 
-/* Our end of the pair is the binding's carried_fd. The listener gets a duplicate. */
+/* Our end of the pair is kdev->handover_fd. The listener gets a duplicate. */
 struct nbd_device {
 	struct kernel_device *kdev;
 	char backend[32];
@@ -69,17 +70,12 @@ static int remove_device(unsigned index, struct error *error)
 	return err < 0 ? refused(error, err, "disconnect", index) : 0;
 }
 
-/*
- * The disk outlives a disconnect, with its partitions and any 'blockdev --setro'. The kernel drops
- * the partitions when the empty disk is next opened.
- */
-static void reset(unsigned index)
+/* The kernel drops the partitions of a disconnected disk when that is next opened. */
+static void clear_partitions_and_read_only(struct device device)
 {
-	struct device device = {&nbd_driver, index};
 	int is_read_only = 0;
 
-	if (inspect(index).is_attached ||
-	    (!device_has_partitions(device) && device_attribute(device, "ro") == 0))
+	if (!device_has_partitions(device) && device_attribute(device, "ro") == 0)
 		return;
 
 	int fd = open(device_path(device).text, O_RDONLY | O_CLOEXEC);
@@ -88,6 +84,17 @@ static void reset(unsigned index)
 		log_warning("cannot clear %s for its next use: %s; run 'blockdev --setrw' on it",
 			    device_path(device).text, strerror(errno));
 	fd_close(&fd);
+}
+
+/* The disk outlives a disconnect, with its partitions, its tuning and any 'blockdev --setro'. */
+static void reset(unsigned index)
+{
+	struct device device = {&nbd_driver, index};
+
+	if (inspect(index).is_attached)
+		return;
+	clear_partitions_and_read_only(device);
+	nbd_tuning_restore(device);
 }
 
 static struct nbd_netlink_device describe(const struct nbd_device *state, uint64_t size)
@@ -140,22 +147,29 @@ static int check_mark(struct kernel_device *kdev, struct error *error)
 			 "'serve' with nbd-client");
 }
 
-/* Linux 6.1 ignores the export's flag, and 6.12 never clears what an earlier export has set. */
-static void set_rotational(const struct kernel_device *kdev)
+/* A device that was still open when it was detached could not be reset then. */
+static void prepare_disk(struct device device)
 {
-	int err = host_write_text(device_sysfs_path(kdev->device, "queue/rotational").text,
-				  kdev->volume->is_rotational ? "1" : "0");
+	if (nbd_tuning_is_saved(device))
+		reset(device.index);
+	nbd_tuning_save(device);
+}
 
-	if (err < 0)
-		log_warning(
-			"cannot tell the kernel whether %s is rotational: %s; make /sys writable",
-			device_path(kdev->device).text, strerror(-err));
+/* The kernel creates a disk that does not exist yet only when it is connected. */
+static void tune_disk(const struct kernel_device *kdev, bool did_exist)
+{
+	if (!did_exist)
+		nbd_tuning_save(kdev->device);
+	nbd_tuning_apply(kdev->device, kdev->volume);
 }
 
 static int bind_device(struct kernel_device *kdev, struct error *error)
 {
 	struct nbd_device *state = allocate(sizeof(*state));
+	bool did_exist = access(device_sysfs_path(kdev->device, "").text, F_OK) == 0;
 
+	if (did_exist && !kdev->is_taken_back)
+		prepare_disk(kdev->device);
 	state->kdev = kdev;
 	text_format(state->backend, sizeof(state->backend), BACKEND_PREFIX "%016" PRIx64,
 		    device_mark(&kdev->volume->id));
@@ -179,7 +193,7 @@ static int bind_device(struct kernel_device *kdev, struct error *error)
 		return refused(error, err, "connect", kdev->device.index);
 	}
 	if (!kdev->is_taken_back)
-		set_rotational(kdev);
+		tune_disk(kdev, did_exist);
 	kdev->state = state;
 	return 0;
 }
@@ -235,7 +249,7 @@ static void release(struct kernel_device *kdev, struct task *done)
 	fd_close(&kdev->handover_fd);
 }
 
-/* The kernel would take 30 seconds to send again what a closed socket had swallowed. */
+/* The socket stays open: the kernel would take 30 s to resend what was sent on a closed one. */
 static void suspend(struct kernel_device *kdev, struct task *done)
 {
 	nbd_listener_hand_over(nbd_device_free(kdev), done);

@@ -6,7 +6,7 @@
 static int run_on_ring(struct io_uring *ring, int fd, uint32_t opcode,
 		       const struct ublksrv_ctrl_cmd *command)
 {
-	/* A plain delete does its work, and then waits for the disk's last user. We need not. */
+	/* DEL_DEV deletes the device and then waits for its last user, which we do not wait for. */
 	struct __kernel_timespec limit = {.tv_sec = 1};
 	struct io_uring_sqe *sqe = io_uring_get_sqe(ring);
 	struct io_uring_cqe *cqe;
@@ -57,8 +57,8 @@ static int run(unsigned index, uint32_t opcode, void *buffer, uint16_t buffer_by
 }
 
 /*
- * For any opcode but an add, even an unknown one, a driver first looks for the device. So only one
- * that understands this add misses its buffer instead.
+ * Sends an add with no buffer. A driver that knows the opcode complains of the buffer (-EINVAL). An
+ * older one takes it for a command on an existing device, and does not find that (-ENODEV).
  */
 int ublk_check_opcodes(void)
 {
@@ -110,7 +110,7 @@ int ublk_quiesce(unsigned index, unsigned timeout_ms)
 
 int ublk_delete(unsigned index)
 {
-	/* A delete would stop it too, but under a lock that all ublk devices share. */
+	/* DEL_DEV would stop the device too, but while holding a lock that all devices share. */
 	int err = ublk_command(index, UBLK_U_CMD_STOP_DEV);
 
 	if (err == 0 && ublk_command(index, UBLK_U_CMD_DEL_DEV_ASYNC) < 0)

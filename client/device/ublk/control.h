@@ -5,17 +5,17 @@
 
 /* Fails with -EOPNOTSUPP if the driver is older than the opcodes that we use. */
 int ublk_check_opcodes(void);
-/* All that the driver offers, or 0 if it is too old to say. */
+/* The driver's UBLK_F_* flags, or 0 if it is too old to report them. */
 uint64_t ublk_features(void);
 /* Fills in what the kernel has granted. Fails with -EEXIST if the index is taken. */
 int ublk_add(struct ublksrv_ctrl_dev_info *info);
 int ublk_get_info(unsigned index, struct ublksrv_ctrl_dev_info *info);
 int ublk_set_params(unsigned index, struct ublk_params *params);
-/* For UBLK_START and the two steps of a recovery, on behalf of this process. */
+/* For START_DEV and the two steps of a recovery, on behalf of this process. */
 int ublk_command(unsigned index, uint32_t opcode);
 int ublk_update_size(unsigned index, uint64_t sectors);
 /*
- * Holds new requests back until the next recovery, even if it fails, and calls off the tags that
+ * Holds new requests back until the next recovery, even if it fails, and cancels the tags that
  * have no request at this moment.
  */
 int ublk_quiesce(unsigned index, unsigned timeout_ms);

@@ -61,9 +61,13 @@ static struct device_info inspect(unsigned index)
 		return (struct device_info){0};
 	/* A deleted device answers too, until its last user has closed it. */
 	text_format(node, sizeof(node), "/sys/class/ublk-char/ublkc%u", index);
+
+	bool is_dead = info.state == UBLK_S_DEV_DEAD, has_node = access(node, F_OK) == 0;
+
 	return (struct device_info){
-		.is_attached = info.state != UBLK_S_DEV_DEAD,
-		.is_incomplete = info.state == UBLK_S_DEV_DEAD && access(node, F_OK) == 0,
+		.is_attached = !is_dead,
+		.is_incomplete = is_dead && has_node,
+		.is_deleted = is_dead && !has_node,
 		.mark = info.ublksrv_flags,
 		.queue_count = info.nr_hw_queues,
 	};
@@ -150,7 +154,7 @@ static int create(struct ublk_device *state, struct error *error)
 		.queue_depth = QUEUE_DEPTH,
 		.max_io_buf_bytes = (uint32_t)(smallest_pool_bytes(volume) / QUEUE_DEPTH),
 		.dev_id = index,
-		/* The kernel clears those that it lacks. */
+		/* The kernel clears the flags that it does not support. */
 		.flags = UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE | UBLK_F_UPDATE_SIZE |
 			 UBLK_F_QUIESCE,
 		.ublksrv_flags = device_mark(&volume->id),
@@ -185,14 +189,14 @@ static int begin_recovery(struct ublk_device *state, struct error *error)
 				 "/dev/ublkb%u has more queues or buffers than this client could "
 				 "get; restore the limits under which it was attached",
 				 index);
-	/* The kernel is busy until it has cleared away the previous client. */
+	/* The kernel answers -EBUSY until it has cleaned up after the previous client. */
 	for (int tries = 0; tries < RECOVERY_TRIES; tries++) {
 		err = ublk_command(index, UBLK_U_CMD_START_USER_RECOVERY);
 		if (err != -EBUSY)
 			break;
 		usleep(RECOVERY_PAUSE_US);
 	}
-	/* -EINVAL: a client that died in its turn has taken this step already. */
+	/* -EINVAL: an earlier client began the recovery, and then died too. */
 	return err < 0 && err != -EINVAL ? refused(error, err, "recover", index) : 0;
 }
 
@@ -328,7 +332,7 @@ static int update_timeout(struct kernel_device *kdev, struct error *error)
 	return 0;
 }
 
-/* The queues had to run before the kernel would start the device. */
+/* The queues are running already, since the kernel does not start a device without them. */
 static void serve(struct kernel_device *kdev)
 {
 }
@@ -343,7 +347,7 @@ static void release(struct kernel_device *kdev, struct task *done)
 		ublk_device_free(state);
 }
 
-/* A tag that had a request is called off only by a later quiesce, once that is answered. */
+/* A quiesce cancels only idle tags, so it is repeated until the busy ones have been answered. */
 static int quiesce_all_tags(const struct ublk_device *state)
 {
 	uint64_t deadline = clock_now() + QUIESCE_TIMEOUT_MS * MILLISECOND;
@@ -361,7 +365,7 @@ static int quiesce_all_tags(const struct ublk_device *state)
 	return 0;
 }
 
-/* A quiesce cannot be undone, so the restart goes on whatever comes of it. */
+/* A quiesce cannot be undone, so the restart goes on even if it fails. */
 static void quiesce(struct job *job)
 {
 	struct ublk_device *state = container_of(job, struct ublk_device, quiesce);
@@ -390,7 +394,7 @@ static void on_quiesced(struct job *job)
 	loop_post(state->kdev->main_loop, state->suspended);
 }
 
-/* The kernel issues again whatever the old program had taken, and has not answered. */
+/* The kernel reissues every request that this program has fetched and not answered. */
 static void suspend(struct kernel_device *kdev, struct task *done)
 {
 	struct ublk_device *state = kdev->state;

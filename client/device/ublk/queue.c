@@ -120,7 +120,7 @@ static void on_fetched(struct completion *completion, int result)
 	disk_submit(volume_queue_of(queue)->disk, &tag->op);
 }
 
-/* The thread that fetches first is the only one that the kernel will listen to. */
+/* The kernel accepts a queue's commands only from the thread that fetched first. */
 static void fetch_all(struct task *task)
 {
 	struct ublk_queue *queue = container_of(task, struct ublk_queue, start);

@@ -8,7 +8,7 @@
 #include "client/lib/volume.h"
 
 struct ublk_queue {
-	/* Set by the owner. ended() is the queue's last act, on its loop. */
+	/* Set by the owner. ended() is called last, on the queue's loop. */
 	const struct volume *volume;
 	int fd;
 	uint16_t number;
@@ -18,7 +18,7 @@ struct ublk_queue {
 	const struct ublksrv_io_desc *requests; /* by tag, written by the kernel */
 	size_t mapped_bytes;
 	struct ublk_tag *tags;
-	unsigned live_count; /* tags that the kernel has not called off */
+	unsigned live_count; /* tags that the kernel has not cancelled */
 	struct task start;
 };
 

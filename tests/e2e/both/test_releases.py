@@ -141,3 +141,28 @@ def test_a_device_resumes_across_an_upgrade_of_its_client(guest, release, fronte
 
     client.connect().pwrite(pattern(SIZE), 0)
     assert guest.read(image) == pattern(SIZE)
+
+
+@pytest.mark.parametrize("commands, first, second", [
+    ("new", "new", "new"), ("new", "new", "old"), ("new", "old", "old"), ("old", "new", "new")])
+def test_commands_and_clients_of_any_age_restart_and_detach(guest, release, commands, first,
+                                                            second):
+    programs = {"old": f"{release}/rdma-nbd-client", "new": guest.client_binary}
+    binary = guest.path("rdma-nbd-client")
+    guest.run(["install", programs[first], binary])
+    client = Client(guest, guest.start_server("memory:1M"), command="attach",
+                    binaries=guest.directory).start()
+
+    guest.run(["install", "/bin/false", binary])
+    refused = guest.run([programs[commands], "restart", client.device], check=False)
+    assert refused.status == 1 and "the old client carries on" in refused.stderr
+    guest.run(["install", programs[second], binary])
+    guest.run([programs[commands], "restart", client.device])
+    assert guest.os("readlink", f"/proc/{client.pid}/exe") == binary
+    assert client.status()["device"] == client.device
+
+    guest.run([programs[commands], "detach", "--force", client.device])
+    assert client.wait() == 0
+    # Today's client logs each signal, and today's commands send it none.
+    for signal in "SIGUSR1", "SIGUSR2":
+        assert (signal in client.log) == (commands == "old")

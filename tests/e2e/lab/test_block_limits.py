@@ -86,21 +86,38 @@ def test_status_shows_the_size_of_a_device_that_could_not_grow(guest):
     assert "1 MiB of the export's 2 MiB" in client.control("status").stdout
 
 
-@pytest.mark.parametrize("end", ["detach", pytest.param("stop", marks=pytest.mark.soak)])
+TUNING = {"rotational": "1", "scheduler": "none", "nr_requests": "7", "max_sectors_kb": "64",
+          "nomerges": "2", "rq_affinity": "2", "iostats": "0", "write_cache": "write through",
+          "discard_max_bytes": "4096", "read_ahead_kb": "12"}
+
+
+@pytest.mark.parametrize("end", ["detach", "force", pytest.param("stop", marks=pytest.mark.soak)])
 def test_an_nbd_device_carries_nothing_over(guest, end):
     client = guest.serve(partitioned_image(guest), {"command": "attach"})
     device = client.options["device"] = client.device
+
+    def settings():
+        return {name: attribute(guest, device, name)
+                for name in ["ro", *(f"queue/{name}" for name in TUNING)]}
+
+    fresh = settings()
     assert guest.exists(f"{device}p1")
     guest.run(["blockdev", "--setro", device])
-    guest.write(f"/sys/block/{device[5:]}/queue/rotational", "1")
-    if end == "detach":
-        command(guest, "detach", "disk")  # by its name
-        assert client.wait() == 0
+    for name, value in TUNING.items():
+        guest.write(f"/sys/block/{device[5:]}/queue/{name}", value)
+    assert settings().items() & fresh.items() == set()
+    if end == "force":  # while it is open, so that the next attach must do the clearing
+        guest.run(f"exec 3<{device}; {guest.client_binary} detach --force {device} 3<&-")
+        client.wait()
     else:
-        client.stop()
-    assert not guest.exists(f"{device}p1")
+        if end == "detach":
+            command(guest, "detach", "disk")  # by its name
+            assert client.wait() == 0
+        else:
+            client.stop()
+        assert not guest.exists(f"{device}p1") and settings() == fresh
     client.start()
-    assert [attribute(guest, device, name) for name in ("ro", "queue/rotational")] == ["0", "0"]
+    assert settings() == fresh and "warning" not in client.log
 
 
 def link_target(guest, link):

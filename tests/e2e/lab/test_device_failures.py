@@ -110,9 +110,28 @@ def test_restart_is_refused_if_the_new_client_could_not_start(guest):
     command(guest, "restart", client.device)
 
 
-def test_a_takeover_that_could_not_write_its_pid_file_takes_nothing(guest):
+def test_a_takeover_that_could_not_attach_takes_nothing(guest):
     server = guest.start_server("memory:1M")
     writer = guest.start_client(server)
     rival = Client(guest, server, command="attach", takeover=True, pidfile=guest.path("no/pid"))
     assert_explains(rival.refused(), "--pidfile")
+
+    gone = guest.start_client(guest.start_server("memory:1M"), command="attach", frontend="ublk")
+    user = guest.spawn(f"exec sleep 600 <{gone.device} 3</dev/nbd7")
+    guest.wait_for(lambda: guest.read_text(f"/proc/{user.pid}/comm") == "sleep\n", "sleep")
+    command(guest, "detach", "--force", gone.device)
+    gone.wait()
+    for device in gone.device, "/dev/nbd7":
+        rival = Client(guest, server, command="attach", takeover=True, device=device)
+        assert_explains(rival.refused(), f"{device} is in use")
+    user.kill()
     writer.connect().pwrite(b"x" * 512, 0)
+
+
+def test_a_client_without_its_control_socket_is_reached_by_signals(guest):
+    client = guest.start_client(guest.start_server("memory:1M"), command="attach")
+    for words, log in (["restart"], "SIGUSR1"), (["detach", "--force"], "SIGUSR2"):
+        guest.os("unlink", client.options["control"])
+        command(guest, *words, client.device)
+        assert log in client.log
+    assert client.wait() == 0

@@ -1,4 +1,4 @@
-/* The process behind an attached device: going into the background, and becoming a new binary. */
+/* The client's process: going into the background, and running a new binary. */
 #pragma once
 
 #include <limits.h>
@@ -6,8 +6,7 @@
 #include "common/base/error.h"
 
 struct process {
-	char binary[PATH_MAX]; /* where this one was at the start, and where its successor will be
-				*/
+	char binary[PATH_MAX]; /* the path that we were started from; the successor's too */
 	char **arguments;
 	int parent_fd; /* while a parent waits to hear that we are ready */
 };
@@ -25,15 +24,17 @@ void process_init(struct process *process, int argc, char **argv);
 /* Gives the successor --NAME=VALUE, in place of what this program was given. */
 void process_set_option(struct process *process, const char *name, const char *value);
 
-/* Before threads and RDMA. Returns in a child; the parent exits once that is ready, or as it does.
+/*
+ * Call it before any thread or RDMA resource exists. It returns in a child. The parent exits with 0
+ * when the child enters the background, or with the child's status if that ends first.
  */
 int process_fork(struct process *process, struct error *error);
-/* Lets go of the terminal and stdio, logs to syslog from now on, and dismisses the parent. */
+/* Leaves the terminal, closes stdio, logs to syslog from now on, and lets the parent exit. */
 void process_enter_background(struct process *process);
 
-/* Before threads. Whether this program is the successor of another. */
+/* Call it before any thread starts. Returns whether this program is a successor. */
 bool process_inherit(struct handover *handover);
-/* Blocks, to see whether the binary runs at all. */
+/* Blocks. Checks that the binary runs at all. */
 int process_check_successor(const struct process *process, struct error *error);
 /* Keeps the process id. */
 _Noreturn void process_replace(const struct process *process, const struct handover *handover);

@@ -1,4 +1,4 @@
-#include "client/device/process.h"
+#include "client/process.h"
 
 #include <fcntl.h>
 #include <signal.h>
@@ -14,7 +14,7 @@
 #include "common/cli/log_output.h"
 #include "common/cli/options.h"
 
-/* Holds "PLATE_FD CARRIED_FD DEVICE". Programs of different versions must agree on it. */
+/* Holds "LOCKFILE_FD HANDOVER_FD DEVICE". Programs of different versions must agree on it. */
 #define HANDOVER_VARIABLE "RDMA_NBD_RESTART"
 #define OWN_BINARY "/proc/self/exe"
 
@@ -28,7 +28,7 @@ void process_init(struct process *process, int argc, char **argv)
 	memcpy(process->arguments + 1, argv, (size_t)argc * sizeof(char *));
 }
 
-/* Of two flags the later wins. Dropping earlier ones only keeps the line from growing. */
+/* The last of two flags wins anyway. Earlier ones are dropped so that the line does not grow. */
 void process_set_option(struct process *process, const char *name, const char *value)
 {
 	size_t prefix_length = strlen("--=") + strlen(name);

@@ -1,0 +1,23 @@
+/*
+ * Stable names for attached devices: the links /dev/disk/by-id/rdma-nbd-NAME. The client makes them
+ * itself, so they need no udev rule. These calls may block.
+ */
+#pragma once
+
+#include "client/device/device.h"
+
+struct device_name {
+	char text[EXPORT_NAME_BYTES];
+};
+
+/* Takes a path or a name. Prepares the device's driver, and fails unless the device is ours. */
+int device_find(const char *path_or_name, struct device *device, struct error *error);
+/* Whether one of our devices has the name. */
+bool device_of_name(const char *name, struct device *device);
+
+/* Fails if one of our devices other than `own` has the name. `own` may be NULL. */
+int device_name_check(const char *name, const struct device *own, struct error *error);
+int device_name_add(struct device device, const char *name, struct error *error);
+/* Empty if the device has no name. */
+struct device_name device_name(struct device device);
+void device_name_remove(struct device device);

@@ -1,0 +1,29 @@
+/* Who uses a device or one of its partitions, and what they have left unwritten. These block. */
+#pragma once
+
+#include "client/device/device.h"
+
+/*
+ * Opens the device exclusively, if nothing else uses it. Otherwise fails with -EBUSY, and `error`
+ * names the user, without a next step.
+ */
+int device_claim(struct device device, int *fd, struct error *error);
+bool device_is_open_in_udev(struct device device);
+
+/* Starts zeroed. */
+struct user_wait {
+	uint64_t start, last_udev_time;
+	bool is_logged;
+};
+
+/*
+ * For a device that was found busy: sleeps briefly, and returns whether to try again. It allows one
+ * second for any user, and up to a minute while udev has the device open.
+ */
+bool device_wait_for_user(struct device device, struct user_wait *wait);
+
+/*
+ * Waits until the page cache holds nothing unwritten of a claimed device and its partitions. A
+ * writer that is still inside close() no longer shows as a user, so the claim does not ensure that.
+ */
+int device_write_back(struct device device, int fd);
