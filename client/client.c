@@ -3,7 +3,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/admin/admin.h"
 #include "client/lib/session_report.h"
 #include "common/base/log.h"
 
@@ -190,7 +189,7 @@ static int start(struct client *client, struct error *error)
 	if (err == 0)
 		err = service_check_pidfile(&client->settings.service, error);
 	if (err == 0)
-		err = service_listen(&client->service, "client", client_handlers, client, error);
+		err = service_listen(&client->service, "client", client->handlers, client, error);
 	if (err == 0)
 		err = security_load(&client->settings.route.security, false, &client->keyring,
 				    error);

@@ -36,7 +36,8 @@ struct client {
 	/* Set by the command, which embeds this in a struct of its own. */
 	struct client_settings settings;
 	const struct front_end *front_end;
-	bool keeps_lease;  /* at the end, for a successor to resume */
+	const struct control_handler *handlers; /* of the control socket */
+	bool keeps_lease;                       /* at the end, for a successor to resume */
 	bool holds_stop;   /* a first request to stop waits for client_release_stop() */
 	bool needs_shield; /* so its absence is worth a warning */
 

@@ -8,7 +8,7 @@ int main(int argc, char **argv)
 		&detach_command,        &restart_command,
 		&client_status_command, &client_set_command,
 		&list_command,          &bench_command,
-		&doctor_command,        NULL,
+		&client_doctor_command, NULL,
 	};
 
 	program_init();

@@ -1,6 +1,7 @@
 /* `attach`: the session as a block device of this host. */
 #include <sys/mman.h>
 
+#include "client/admin/admin.h"
 #include "client/cmd/commands.h"
 #include "client/config.h"
 #include "client/device/attachment.h"
@@ -131,6 +132,7 @@ static int run_attach(const struct command *command, int argc, char **argv)
 	choose_queues(&attachment);
 	if (prepare_process(&attachment, &files, &error) < 0)
 		return command_failed(&error);
+	attachment.client.handlers = client_handlers;
 	return attachment_run(&attachment);
 }
 

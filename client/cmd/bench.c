@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "client/admin/admin.h"
 #include "client/bench/load.h"
 #include "client/bench/report.h"
 #include "client/client.h"
@@ -272,7 +273,7 @@ static int run_bench(const struct command *command, int argc, char **argv)
 		.start = start_load,
 		.stop = stop_load,
 	};
-	struct bench bench = {.client.front_end = &front_end};
+	struct bench bench = {.client = {.front_end = &front_end, .handlers = client_handlers}};
 	struct error error;
 
 	if (parse(command, argc, argv, &bench, &error) < 0)

@@ -10,4 +10,4 @@ extern const struct command detach_command;
 extern const struct command restart_command;
 extern const struct command list_command;
 extern const struct command bench_command;
-extern const struct command doctor_command;
+extern const struct command client_doctor_command;

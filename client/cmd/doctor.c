@@ -114,7 +114,7 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	return findings_finish(&findings);
 }
 
-const struct command doctor_command = {
+const struct command client_doctor_command = {
 	.name = "doctor",
 	.operands = "[ADDRESS]",
 	.summary = "Check this host, and the way to a server, and say how to mend them",

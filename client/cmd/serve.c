@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "client/admin/admin.h"
 #include "client/client.h"
 #include "client/cmd/commands.h"
 #include "client/nbd/listener.h"
@@ -158,6 +159,7 @@ static int run_serve(const struct command *command, int argc, char **argv)
 	};
 	struct serve serve = {
 		.client.front_end = &front_end,
+		.client.handlers = client_handlers,
 		.socket = {.mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
 	};
 	struct client_settings *settings = &serve.client.settings;

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from harness import Client, assert_explains
+from harness import Client, MiB, assert_explains
 from harness.devices import both_frontends, command, is_attached, refusal
 
 # Another process's open() of the file waits for as long as this runs.
@@ -34,6 +34,25 @@ def test_a_ublk_device_that_was_never_started_is_cleared_away(guest, cure):
         command(guest, "detach", "--force", "/dev/ublkb7")
         assert not guest.exists("/sys/class/ublk-char/ublkc7")
     assert client.start().device == "/dev/ublkb7"
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("cure", ["detach", "signals"])
+def test_an_attach_that_hangs_in_the_partition_scan_can_be_ended(guest, cure):
+    source = guest.dm(f"0 2048 linear {guest.loop(guest.image(MiB))} 0")
+    server = guest.start_server(source)
+    guest.run(["dmsetup", "suspend", source])
+    client = Client(guest, server, command="attach", device="/dev/ublkb7").spawn()
+    client.wait_for(lambda: "read_part_sector" in guest.run(
+        f"cat /proc/{client.pid}/task/*/stack", check=False).stdout, "the partition scan")
+    if cure == "detach":
+        command(guest, "detach", "--force", "/dev/ublkb7")
+    else:
+        client.signal(signal.SIGTERM)
+        client.wait_for_log("stopping on SIGTERM")
+        client.signal(signal.SIGTERM)
+    assert client.wait() == 1 and not is_attached(guest, "/dev/ublkb7")
+    guest.run(["dmsetup", "resume", source])
 
 
 def restart_without_a_server(guest, frontend):
