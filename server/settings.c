@@ -9,6 +9,7 @@
 
 enum {
 	CLIENTS_MAX = 4096,
+	IOPS_MAX = 100000000,
 	WORKERS_DEFAULT_MAX = 8,
 };
 
@@ -29,6 +30,23 @@ static int parse_allow(const struct option_spec *spec, const char *text, void *f
 		       struct error *error)
 {
 	return access_add_rule(field, text, error);
+}
+
+/* A number this small is nearly always one whose unit was left out. */
+static int parse_bandwidth(const struct option_spec *spec, const char *text, void *field,
+			   struct error *error)
+{
+	uint64_t bytes = 0;
+	int err = size_parse(text, &bytes, error);
+
+	if (err == 0 && bytes > 0 && bytes < 64 * KIB)
+		return error_set(
+			error, -EINVAL,
+			"'%s' is under 64K a second; give a size such as 100M, or 0 for no limit",
+			text);
+	if (err == 0)
+		*(uint64_t *)field = bytes;
+	return err;
 }
 
 #define DAEMON_FIELD(name) .offset = offsetof(struct daemon_settings, name)
@@ -61,12 +79,36 @@ const struct option_spec export_options[] = {
 	 option_choice, EXPORT_FIELD(backend.cache)},
 	{"allow", "CIDR|IDENTITY[,ro]", "repeatable (default: every key holder)", parse_allow,
 	 EXPORT_FIELD(access)},
+	{"max-iops", "N", "requests a second, of all clients together (default: 0, no limit)",
+	 option_number, EXPORT_FIELD(limits.export.iops), 0, IOPS_MAX},
+	{"max-bandwidth", "SIZE", "bytes a second, of all clients together (default: 0, no limit)",
+	 parse_bandwidth, EXPORT_FIELD(limits.export.bytes)},
+	{"max-client-iops", "N", "as --max-iops, for each client", option_number,
+	 EXPORT_FIELD(limits.client.iops), 0, IOPS_MAX},
+	{"max-client-bandwidth", "SIZE", "as --max-bandwidth, for each client", parse_bandwidth,
+	 EXPORT_FIELD(limits.client.bytes)},
+	{"burst", "TIME", "how long unused allowance is saved up (default: 100ms)", option_duration,
+	 EXPORT_FIELD(limits.burst), 10 * MILLISECOND, 3600 * SECOND},
 	{0},
 };
 
 void export_settings_init(struct export_settings *settings)
 {
-	*settings = (struct export_settings){.writers = 1, .backend.cache = BACKEND_CACHE_DEFAULT};
+	*settings = (struct export_settings){.writers = 1,
+					     .backend.cache = BACKEND_CACHE_DEFAULT,
+					     .limits.burst = RATE_BURST_DEFAULT};
+}
+
+bool export_option_is_live(const char *name)
+{
+	static const char *const names[] = {
+		"writers", "max-iops", "max-bandwidth", "max-client-iops", "max-client-bandwidth",
+		"burst"};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(names); i++)
+		if (strcmp(names[i], name) == 0)
+			return true;
+	return false;
 }
 
 int export_name_check(const char *name, struct error *error)
@@ -143,7 +185,7 @@ int settings_check_export(const struct daemon_settings *daemon,
 		return error_set(error, -EINVAL,
 				 "--encrypt rules out the one-sided path; drop it, or "
 				 "--data-path one-sided");
-	return 0;
+	return export_check_limits(export->backend.data_path, &export->limits, error);
 }
 
 /* The names and ids of the exports that have been checked so far. */

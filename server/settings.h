@@ -34,6 +34,8 @@ extern const struct option_spec daemon_options[], export_options[];
 	}
 
 void export_settings_init(struct export_settings *settings);
+/* Whether `set` can change it. */
+bool export_option_is_live(const char *name);
 
 /* Reads [NAME=]SOURCE, which it cuts in two and borrows. */
 int export_settings_take_operand(struct export_settings *settings, char *operand,

@@ -56,12 +56,34 @@ static void put_sessions(json_object *item, const struct session_table *table)
 			put_session(report_add_item(sessions), session, now);
 }
 
-static void put_io(json_object *item, const struct session_table *table)
+static void put_limit(json_object *limits, const char *name, uint64_t limit)
 {
+	if (limit > 0)
+		state_json_put_number(limits, name, limit);
+	else
+		report_put_text(limits, name, NULL);
+}
+
+static void put_limits(json_object *item, const struct rate_limits *limits)
+{
+	json_object *part = json_object_new_object();
+
+	put_limit(part, "iops", limits->export.iops);
+	put_limit(part, "bandwidth_bytes", limits->export.bytes);
+	put_limit(part, "client_iops", limits->client.iops);
+	put_limit(part, "client_bandwidth_bytes", limits->client.bytes);
+	report_put_duration(part, "burst_seconds", limits->burst);
+	json_object_object_add(item, "limits", part);
+}
+
+static void put_io(json_object *item, const struct export *export)
+{
+	const struct session_table *table = export_sessions(export);
 	struct io_stats sum = {0};
 
 	session_table_add_stats(table, &sum, io_stats_merge);
-	report_put_counters(item, &sum);
+	state_json_put_number(report_put_counters(item, &sum), "delayed_requests",
+			      export_status(export).delayed_count);
 	report_put_latency(item, "disk", &sum.disk_time);
 	report_put_age(item, "oldest_request_seconds", session_table_oldest_request(table));
 }
@@ -113,8 +135,9 @@ static void put_export(json_object *item, const struct export *export)
 			wire_data_path_name(export_view_offers_window(&info->view),
 					    backend->window.is_writable || backend->is_read_only));
 	report_put_text(item, "cache", backend->is_direct ? "none" : "writeback");
+	put_limits(item, &info->limits);
 	put_sessions(item, export_sessions(export));
-	put_io(item, export_sessions(export));
+	put_io(item, export);
 }
 
 /* It has the fields of any export. */
@@ -136,8 +159,9 @@ static void put_absent(json_object *item, const struct absent_export *absent)
 	state_json_put_number(item, "writers", settings->writers);
 	for (size_t i = 0; i < ARRAY_LENGTH(unknowns); i++)
 		report_put_text(item, unknowns[i], NULL);
+	put_limits(item, &settings->limits);
 	report_add_list(item, "sessions");
-	report_put_counters(item, &none);
+	state_json_put_number(report_put_counters(item, &none), "delayed_requests", 0);
 	report_put_latency(item, "disk", &none.disk_time);
 }
 

@@ -87,21 +87,27 @@ static void release_and_end(struct admin_request *request)
 
 /* add */
 
-static int read_export_settings(json_object *message, struct export_settings *settings,
-				struct error *error)
+static int read_options(json_object *message, struct export_settings *settings, struct error *error)
 {
 	const struct option_group groups[] = {{export_options, settings}, {0}};
 	const char *name, *value;
 
-	export_settings_init(settings);
-	if (control_argument(message, "name", &settings->name, error) < 0 ||
-	    control_argument(message, "source", &settings->backend.source, error) < 0)
-		return -EINVAL;
 	report_for_each(option, message, "options")
 		if (control_argument(option.part, "name", &name, error) < 0 ||
 		    control_argument(option.part, "value", &value, error) < 0 ||
 		    options_apply(groups, name, value, error) < 0)
 			return -EINVAL;
+	return 0;
+}
+
+static int read_export_settings(json_object *message, struct export_settings *settings,
+				struct error *error)
+{
+	export_settings_init(settings);
+	if (control_argument(message, "name", &settings->name, error) < 0 ||
+	    control_argument(message, "source", &settings->backend.source, error) < 0 ||
+	    read_options(message, settings, error) < 0)
+		return -EINVAL;
 	return export_name_check(settings->name, error);
 }
 
@@ -260,12 +266,24 @@ static int start_resize(struct admin_request *request, json_object *message)
 static int start_set(struct admin_request *request, json_object *message)
 {
 	struct error *error = &request->op.error;
-	uint64_t writers = 0;
-	int err =
-		number_parse(report_text(message, "writers").text, 1, WRITERS_MAX, &writers, error);
+	const struct export_info *info = export_info(request->export);
+	struct export_settings *settings = &request->settings;
+	const struct option_group groups[] = {{export_options, settings}, {0}};
 
+	settings->writers = info->writers;
+	settings->limits = info->limits;
+
+	int err = read_options(message, settings, error);
+
+	/* The first release's command sends only this. */
+	if (err == 0 && report_has(message, "writers"))
+		err = options_apply(groups, "writers", report_text(message, "writers").text, error);
 	if (err == 0)
-		err = export_set_writers(request->export, (unsigned)writers, error);
+		err = export_check_limits(info->data_path, &settings->limits, error);
+	if (err == 0 && settings->writers != info->writers)
+		err = export_set_writers(request->export, settings->writers, error);
+	if (err == 0)
+		err = export_set_limits(request->export, &settings->limits, error);
 	if (err == 0)
 		request_end(&request->op);
 	return err;

@@ -38,9 +38,10 @@ static json_object *request_about(const struct command *command, const char *exp
 	return request;
 }
 
-/* `add` checks an export's options here, and passes on their text. */
-struct addition {
+/* `add` and `set` check an export's options here, and pass on their text. */
+struct option_recorder {
 	struct option_spec specs[EXPORT_OPTIONS_MAX];
+	const struct option_spec *originals[EXPORT_OPTIONS_MAX];
 	struct export_settings settings;
 	json_object *options;
 };
@@ -48,25 +49,30 @@ struct addition {
 static int record_option(const struct option_spec *spec, const char *text, void *field,
 			 struct error *error)
 {
-	struct addition *addition = field;
-	const struct option_spec *original = &export_options[spec - addition->specs];
-	json_object *option = report_add_item(addition->options);
+	struct option_recorder *recorder = field;
+	const struct option_spec *original = recorder->originals[spec - recorder->specs];
+	json_object *option = report_add_item(recorder->options);
 
 	state_json_put_text(option, "name", spec->name);
 	state_json_put_text(option, "value", text);
-	return original->parse(original, text, (char *)&addition->settings + original->offset,
+	return original->parse(original, text, (char *)&recorder->settings + original->offset,
 			       error);
 }
 
-static void addition_init(struct addition *addition)
+static void recorder_init(struct option_recorder *recorder, bool only_live)
 {
-	*addition = (struct addition){.options = json_object_new_array()};
-	export_settings_init(&addition->settings);
-	for (unsigned i = 0; export_options[i].name != NULL; i++) {
-		assert(i + 1 < EXPORT_OPTIONS_MAX);
-		addition->specs[i] = export_options[i];
-		addition->specs[i].parse = record_option;
-		addition->specs[i].offset = 0;
+	unsigned count = 0;
+
+	*recorder = (struct option_recorder){.options = json_object_new_array()};
+	export_settings_init(&recorder->settings);
+	for (const struct option_spec *spec = export_options; spec->name != NULL; spec++) {
+		if (only_live && !export_option_is_live(spec->name))
+			continue;
+		assert(count + 1 < EXPORT_OPTIONS_MAX);
+		recorder->originals[count] = spec;
+		recorder->specs[count] = *spec;
+		recorder->specs[count].parse = record_option;
+		recorder->specs[count++].offset = 0;
 	}
 }
 
@@ -88,19 +94,19 @@ static int put_source(json_object *request, const char *source, struct error *er
 static int run_add(const struct command *command, int argc, char **argv)
 {
 	struct caller caller = SERVER_CALLER;
-	struct addition addition;
+	struct option_recorder recorder;
 	const struct option_group groups[] = {
-		{addition.specs, &addition}, {caller_options, &caller}, {0}};
+		{recorder.specs, &recorder}, {caller_options, &caller}, {0}};
 	struct error error;
 
-	addition_init(&addition);
+	recorder_init(&recorder, false);
 
 	char *operand = command_parse(command, argc, argv, groups, 1, 1).values[0];
-	int err = export_settings_take_operand(&addition.settings, operand, &error);
-	json_object *request = request_about(command, addition.settings.name);
+	int err = export_settings_take_operand(&recorder.settings, operand, &error);
+	json_object *request = request_about(command, recorder.settings.name);
 
-	json_object_object_add(request, "options", addition.options);
-	if (err == 0 && put_source(request, addition.settings.backend.source, &error) == 0)
+	json_object_object_add(request, "options", recorder.options);
+	if (err == 0 && put_source(request, recorder.settings.backend.source, &error) == 0)
 		return ask(&caller, request);
 	json_object_put(request);
 	return command_misused(command, &error);
@@ -144,26 +150,28 @@ static int run_resize(const struct command *command, int argc, char **argv)
 
 static int run_set(const struct command *command, int argc, char **argv)
 {
-	static const struct option_spec options[] = {
-		{"writers", "N", "clients that may write at once", option_number, .lowest = 1,
-		 .highest = WRITERS_MAX},
-		{0},
-	};
 	struct caller caller = SERVER_CALLER;
-	unsigned writers = 0;
-	const struct option_group groups[] = {{options, &writers}, {caller_options, &caller}, {0}};
-	struct operands operands = command_parse(command, argc, argv, groups, 1, 1);
+	struct option_recorder recorder;
+	const struct option_group groups[] = {
+		{recorder.specs, &recorder}, {caller_options, &caller}, {0}};
 	struct error error;
 
-	if (writers == 0) {
-		error_set(&error, -EINVAL, "there is nothing to set; give --writers N");
-		return command_misused(command, &error);
-	}
+	recorder_init(&recorder, true);
 
+	struct operands operands = command_parse(command, argc, argv, groups, 1, 1);
 	json_object *request = request_about(command, operands.values[0]);
+	size_t count = json_object_array_length(recorder.options);
 
-	state_json_put_number(request, "writers", writers);
-	return ask(&caller, request);
+	json_object_object_add(request, "options", recorder.options);
+	/* A server of the first release reads only this, and refuses a request without it. */
+	if (count == 1 &&
+	    strcmp(report_text(report_item(request, "options", 0), "name").text, "writers") == 0)
+		state_json_put_number(request, "writers", recorder.settings.writers);
+	if (count > 0)
+		return ask(&caller, request);
+	json_object_put(request);
+	error_set(&error, -EINVAL, "there is nothing to set; give --writers N, or a limit");
+	return command_misused(command, &error);
 }
 
 static bool session_answers_to(json_object *session, const char *word)
@@ -263,9 +271,10 @@ const struct command resize_command = {
 
 const struct command server_set_command = {
 	.name = "set",
-	.operands = "EXPORT --writers N",
-	.summary = "Change how many clients may write to an export",
-	.examples = "rdma-nbd-server set vm --writers 2\n",
+	.operands = "EXPORT",
+	.summary = "Change an export's writers or limits; the rest stays",
+	.examples = "rdma-nbd-server set vm --writers 2\n"
+		    "rdma-nbd-server set vm --max-iops 5000 --max-client-bandwidth 100M\n",
 	.run = run_set,
 };
 

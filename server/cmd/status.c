@@ -1,4 +1,5 @@
 /* `status`: how running servers are doing. */
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,8 +36,18 @@ static json_object *find_earlier(const struct display *display, json_object *exp
 	return NULL;
 }
 
+static void display_limit(const char *label, uint64_t iops, uint64_t bytes)
+{
+	if (iops > 0)
+		display_line(label, "%" PRIu64 " requests a second", iops);
+	if (bytes > 0)
+		display_line(label, "%s a second", size_text(bytes).text);
+}
+
 static void display_export(const struct display *display, json_object *export)
 {
+	json_object *limits = report_part(export, "limits");
+
 	printf("export %s: %s\n", report_text(export, "name").text,
 	       display_state(display, export).text);
 	display_field("source", export, "source");
@@ -48,6 +59,10 @@ static void display_export(const struct display *display, json_object *export)
 		     report_text(export, "data_path").text, report_text(export, "cache").text);
 	if (report_number(export, "writers") > 1)
 		display_field("most writers", export, "writers");
+	display_limit("limit", report_number(limits, "iops"),
+		      report_number(limits, "bandwidth_bytes"));
+	display_limit("client limit", report_number(limits, "client_iops"),
+		      report_number(limits, "client_bandwidth_bytes"));
 	report_for_each(session, export, "sessions")
 		display_session(display, session.part);
 	display_io(display, export, find_earlier(display, export));

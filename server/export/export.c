@@ -11,13 +11,16 @@ struct export
 	struct server_env *env;
 	struct export_table *table; /* NULL until it is started */
 	struct export_entry entry;
-	uint64_t since;          /* it started, failed or began to close */
-	unsigned config_writers; /* what last took effect from the config file, or 0 */
+	uint64_t since; /* it started, failed or began to close */
+	/* What last took effect from the config file. A reload applies only what differs. */
+	unsigned config_writers;
+	struct rate_limits config_limits;
 	bool has_reported_failure;
 
 	struct session_table sessions;
 	struct state_writer state_writer;
 	struct health health;
+	struct rate_limiter *limiter;
 	struct task review;
 
 	unsigned hold_count;
@@ -124,6 +127,7 @@ static void close_done(struct blocking_call *call, int result, const struct erro
 	if (export->health.place.kind == BACKEND_DELETED)
 		log_error("%s: its source had been deleted, so its data is gone now; use a copy",
 			  export->info.name);
+	rate_limiter_destroy(export->limiter);
 	server_env_release(export->env);
 	export->retired(export->retired_context, result, error);
 	free(export);
@@ -184,6 +188,8 @@ void export_retire(struct export *export, export_retired_fn *retired, void *cont
 		return;
 	}
 	export_set_phase(export, EXPORT_FINISHING);
+	rate_limiter_set(export->limiter,
+			 &(struct rate_limits){0}); /* a stop does not wait for it */
 	explain_closing(&error);
 	export_for_each_session(session, export)
 		session_finish(session, &error);
@@ -321,23 +327,53 @@ int export_set_writers(struct export *export, unsigned limit, struct error *erro
 	return 0;
 }
 
+static void apply_limits(struct export *export)
+{
+	const struct rate_limits *limits = &export->info.limits;
+
+	rate_limiter_set(export->limiter, limits);
+	export_set_needs_cpu(export, rate_limits_are_set(limits) ? "it has rate limits" : NULL);
+}
+
+int export_set_limits(struct export *export, const struct rate_limits *limits, struct error *error)
+{
+	struct export_info *info = &export->info;
+
+	if (rate_limits_equal(limits, &info->limits))
+		return 0;
+	if (export_check_limits(info->data_path, limits, error) < 0)
+		return error_prefix(error, -EINVAL, "%s", info->name);
+	if (rate_limits_are_set(limits))
+		log_info("%s: it has new rate limits, so its data path is staged", info->name);
+	else if (rate_limits_are_set(&info->limits))
+		log_info("%s: it has no rate limits now%s", info->name,
+			 export_backend(export)->window.base != NULL
+				 ? "; each client stays staged until it reconnects"
+				 : "");
+	info->limits = *limits;
+	apply_limits(export);
+	return 0;
+}
+
+/* A reload for another reason must not undo `set`, such as in the middle of a migration. */
 int export_reconfigure(struct export *export, const struct export_settings *settings,
 		       struct error *error)
 {
 	struct export_info *info = &export->info;
+	int limits_err = 0, writers_err = 0;
 
 	info->access = settings->access;
 	info->is_read_only = export_backend(export)->is_read_only || settings->backend.is_read_only;
 	info->origin = EXPORT_FROM_CONFIG;
-	/* A reload for another reason must not undo `set` in the middle of a migration. */
-	if (settings->writers == export->config_writers)
-		return 0;
-
-	int err = export_set_writers(export, settings->writers, error);
-
-	if (err == 0)
+	if (!rate_limits_equal(&settings->limits, &export->config_limits))
+		limits_err = export_set_limits(export, &settings->limits, error);
+	if (limits_err == 0)
+		export->config_limits = settings->limits;
+	if (settings->writers != export->config_writers)
+		writers_err = export_set_writers(export, settings->writers, error);
+	if (writers_err == 0)
 		export->config_writers = settings->writers;
-	return err;
+	return writers_err < 0 ? writers_err : limits_err;
 }
 
 void export_set_needs_cpu(struct export *export, const char *why)
@@ -370,6 +406,7 @@ struct export_status export_status(const struct export *export)
 		.since = max_u64(export->since, export->health.changed_time),
 		.is_slow = export->health.is_slow,
 		.place = &export->health.place,
+		.delayed_count = rate_limiter_delayed_count(export->limiter),
 		.save_failure = export->state_writer.failure.text,
 	};
 }
@@ -396,11 +433,15 @@ static void take_settings(struct export *export, const struct export_settings *s
 	info->is_read_only = backend->is_read_only;
 	info->writers = settings->writers;
 	info->access = settings->access;
+	info->limits = settings->limits;
 	info->view.name = info->name;
 	info->view.instance = id_random();
 	info->view.disks.backend = backend;
 	info->view.demands_window = info->data_path == DATA_PATH_ONE_SIDED;
-	export->config_writers = settings->origin == EXPORT_FROM_CONFIG ? settings->writers : 0;
+	if (settings->origin == EXPORT_FROM_CONFIG) {
+		export->config_writers = settings->writers;
+		export->config_limits = settings->limits;
+	}
 }
 
 static void connect_parts(struct export *export)
@@ -408,8 +449,10 @@ static void connect_parts(struct export *export)
 	static const struct session_events events = {on_session_changed, on_leases_changed,
 						     on_writer_left};
 	struct loop *main_loop = export->env->world.main_loop;
-	const struct export_view *view = &export->info.view;
+	struct export_view *view = &export->info.view;
 
+	export->limiter = rate_limiter_create(main_loop);
+	view->disks.filters[view->disks.filter_count++] = rate_limiter_filter(export->limiter);
 	export->entry.export = export;
 	export->review.run = review;
 	export->state_writer.export_name = view->name;
@@ -447,6 +490,7 @@ int export_open(struct server_env *env, const struct export_settings *settings,
 					error);
 	if (err < 0) {
 		close_files(export);
+		rate_limiter_destroy(export->limiter);
 		free(export);
 		return error_prefix(error, err, "%s", settings->name);
 	}
@@ -469,6 +513,7 @@ void export_start(struct export *export, struct export_table *table)
 	server_env_hold(export->env);
 	export->table = table;
 	export_table_add(table, &export->entry, export->info.name, export->info.given_id);
+	apply_limits(export);
 	session_table_start(&export->sessions);
 	health_start(&export->health);
 	schedule_review(export);

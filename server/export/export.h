@@ -34,6 +34,7 @@ struct export_info {
 	bool is_read_only; /* a reload can set it while the backend stays open for writing */
 	unsigned writers;
 	struct access_rules access;
+	struct rate_limits limits;
 };
 
 /* How it is doing. The texts are the export's, and are empty where all is well. */
@@ -42,6 +43,7 @@ struct export_status {
 	bool is_slow;
 	const struct source_place *place;
 	const char *save_failure;
+	uint64_t delayed_count; /* of requests that a limit has held back */
 };
 
 typedef void export_retired_fn(void *context, int result, const struct error *error);
@@ -78,7 +80,10 @@ bool export_is_evicting(const struct export *export, const struct id *session);
 
 /* Fails if more clients than that hold a lease. */
 int export_set_writers(struct export *export, unsigned limit, struct error *error);
-/* Takes what can change from a reloaded config file. Only the number of writers can fail. */
+/* Limits turn the switch below on. Fails for an export with --data-path one-sided. */
+int export_set_limits(struct export *export, const struct rate_limits *limits, struct error *error);
+/* Takes what can change from a reloaded config file. It fails as those two do, and applies the
+ * rest. */
 int export_reconfigure(struct export *export, const struct export_settings *settings,
 		       struct error *error);
 /*

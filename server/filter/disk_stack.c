@@ -13,11 +13,10 @@ struct disk *filter_disks_open(struct filter_disks *disks, const struct disk_sta
 	return top;
 }
 
-/* From the top, so that what one filter passes on is let go by the next. */
-void filter_disks_drain(struct filter_disks *disks, enum filter_drain how)
+void filter_disks_cancel(struct filter_disks *disks)
 {
-	for (unsigned i = disks->stack->filter_count; i-- > 0;)
-		disks->stack->filters[i]->ops->drain_disk(disks->disks[i], how);
+	for (unsigned i = 0; i < disks->stack->filter_count; i++)
+		disks->stack->filters[i]->ops->cancel_disk(disks->disks[i]);
 }
 
 void filter_disks_close(struct filter_disks *disks)

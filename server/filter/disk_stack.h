@@ -25,6 +25,6 @@ struct filter_disks {
 /* Returns the top disk. Operations that pass every filter arrive at `bottom`. */
 struct disk *filter_disks_open(struct filter_disks *disks, const struct disk_stack *stack,
 			       struct disk *bottom, const struct filter_user *user);
-void filter_disks_drain(struct filter_disks *disks, enum filter_drain how);
+void filter_disks_cancel(struct filter_disks *disks);
 /* Only when all are idle, and not from within an op's done(). */
 void filter_disks_close(struct filter_disks *disks);

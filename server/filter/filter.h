@@ -18,12 +18,6 @@ struct filter_user {
 	struct id session;
 };
 
-/* What a filter is to do with the operations that it holds back. */
-enum filter_drain {
-	FILTER_PASS_ALL,   /* the export is closing */
-	FILTER_CANCEL_ALL, /* the connection is gone: complete them with -ECANCELED */
-};
-
 /* Each I/O queue opens a disk of its own, so these run on any worker, several at once. */
 struct filter_ops {
 	/*
@@ -32,8 +26,8 @@ struct filter_ops {
 	 */
 	struct disk *(*open_disk)(struct filter *filter, struct disk *below,
 				  const struct filter_user *user);
-	/* Lets go of every op at once, since a fence or a stop waits for them. No more follow. */
-	void (*drain_disk)(struct disk *disk, enum filter_drain how);
+	/* The connection is gone, and a fence may wait: complete held ops with -ECANCELED, soon. */
+	void (*cancel_disk)(struct disk *disk);
 	/* The disk is idle. The caller closes the one below afterwards. */
 	void (*close_disk)(struct disk *disk);
 };

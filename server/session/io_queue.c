@@ -370,7 +370,6 @@ static void on_finish(struct task *task)
 
 	if (io_queue->state == IO_QUEUE_RUNNING)
 		io_queue->state = IO_QUEUE_FINISHING;
-	filter_disks_drain(&io_queue->filters, FILTER_PASS_ALL);
 	schedule_pump(io_queue);
 }
 
@@ -380,7 +379,7 @@ static void on_stop(struct task *task)
 
 	io_queue->state = IO_QUEUE_STOPPING;
 	link_stop(io_queue->setup.link);
-	filter_disks_drain(&io_queue->filters, FILTER_CANCEL_ALL);
+	filter_disks_cancel(&io_queue->filters);
 	schedule_pump(io_queue);
 }
 

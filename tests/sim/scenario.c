@@ -212,7 +212,7 @@ static const struct fault {
 	{"fork the state", fork_state, 3},   {"stall the server", stall_server, 4},
 	{"stop the server", stop_server, 3}, {"kill the server", kill_server, 3},
 	{"cut the power", cut_power, 3},     {"reopen the export", reopen_export, 1},
-	{"evict a client", evict, 1},        {"switch one-sided access", switch_cpu, 4},
+	{"evict a client", evict, 1},        {"set or lift rate limits", switch_cpu, 4},
 	{"stall a client", stall_client, 4}, {"stop a client", stop_client, 2},
 	{"start a client", start_client, 5}, {"restart a client", restart_client, 4},
 };

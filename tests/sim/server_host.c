@@ -163,17 +163,28 @@ static void on_evict(struct task *task)
 	}
 }
 
+static struct rate choose_rate(void)
+{
+	return (struct rate){(unsigned)chance_scale(50, 5000),
+			     chance_one_in(2) ? 0 : chance_scale(4 * MIB, GIB)};
+}
+
+/* Rate limits are what makes an export need the server's CPU. */
 static void on_switch_cpu(struct task *task)
 {
 	struct export *export = serving_export();
+	struct rate_limits limits = {.burst = 10 * MILLISECOND};
+	struct error error;
 
 	if (export == NULL)
 		return;
 	host.needs_cpu = !host.needs_cpu;
 	host.expects_no_windows = false;
+	if (host.needs_cpu)
+		*(chance_one_in(2) ? &limits.export : &limits.client) = choose_rate();
 	trace("world", "one-sided access is %s", host.needs_cpu ? "withdrawn" : "allowed");
 	tally(TALLY_WINDOWS_WITHDRAWN, host.needs_cpu && host.plan.window != WINDOW_NONE);
-	export_set_needs_cpu(export, host.needs_cpu ? "it is a test" : NULL);
+	require(export_set_limits(export, &limits, &error) == 0, "%s", error.text);
 }
 
 void server_host_note_remote_write(void *data, size_t size)

@@ -48,7 +48,7 @@ void server_host_stall(uint64_t duration, bool is_one_thread);
 void server_host_slow_disk(uint64_t duration);
 void server_host_fail_next_sync(void);
 void server_host_evict_somebody(void);
-/* Withdraws one-sided access, or allows it again. */
+/* Sets rate limits, which withdraws one-sided access; or lifts them. */
 void server_host_switch_cpu(void);
 /* No save works for that long, or until the export is opened again. */
 void server_host_fill_state_directory(uint64_t duration);

@@ -1,0 +1,101 @@
+"""Rate limits on a running server. tests/unit/test_rate_limit.c checks their accuracy."""
+
+from harness import Client, KiB, MiB, Server, assert_explains, because, finish, pattern, start_write
+
+DATA = pattern(4 * KiB)
+
+
+def export_of(server):
+    return server.status()["exports"][0]
+
+
+def hold_up_writes(client):
+    """At one request a second, these would take two minutes."""
+    disk, server = client.connect(), client.server
+    writes = [(disk, start_write(disk, DATA, 2 * index * len(DATA))) for index in range(120)]
+    server.wait_for(lambda: export_of(server)["counters"]["delayed_requests"] >= 30, "a backlog")
+    return disk, writes
+
+
+def test_held_requests_are_no_slow_disk_and_go_when_the_limit_is_lifted(native):
+    client = native.serve(native.image(MiB), max_client_iops=1)
+    disk, writes = hold_up_writes(client)
+    export = export_of(client.server)
+    assert export["limits"] == {"iops": None, "bandwidth_bytes": None, "client_iops": 1,
+                                "client_bandwidth_bytes": None, "burst_seconds": 0.1}
+    assert export["counters"]["writes"] < len(writes)
+    client.server.wait_for(lambda: export_of(client.server)["oldest_request_seconds"] is None,
+                           "a moment with no request on the disk")
+    assert export_of(client.server)["counters"]["writes"] < len(writes)
+    assert "1 requests a second" in client.server.control("status").stdout
+
+    client.server.control("set", "disk", max_client_iops=0)
+    finish(*writes)
+    assert disk.pread(len(DATA), 238 * len(DATA)) == DATA
+
+
+def test_a_takeover_does_not_wait_for_held_writes_and_they_never_land(native):
+    image = native.image(MiB)
+    old = native.serve(image, max_client_iops=1)
+    hold_up_writes(old)
+    new = Client(native, old.server, takeover=True).start()
+    landed = native.read(image, 0, MiB)
+    assert landed.count(DATA) < 60
+    old.kill()
+    old.server.control("set", "disk", max_client_iops=0)
+    new.connect().flush()
+    assert native.read(image, 0, MiB) == landed
+
+
+def test_a_stop_does_not_wait_for_the_limit(native):
+    client = native.serve(native.image(MiB), max_iops=1)
+    _, writes = hold_up_writes(client)
+    client.server.stop()
+    client.server.options["max_iops"] = None
+    client.server.start()
+    finish(*writes)
+
+
+def test_a_limit_moves_a_busy_one_sided_client_to_the_staged_path(native):
+    client = native.serve("memory:16M", encrypt="off")
+    server = client.server
+    load = native.start_load(client)
+    load.wait_for_progress()
+    assert client.status()["paths"][0]["data_path"] == "one-sided"
+
+    server.control("set", "memory", max_bandwidth="1G")
+    client.wait_for(lambda: client.status()["paths"][0]["data_path"] == "staged", "the new path")
+    load.wait_for_progress()
+    load.stop()
+    assert because("data-path-changed") in client.log and "rate limits" in client.log
+    assert export_of(server)["data_path"] == "staged" and server.status()["last_error"] is None
+    server.control("set", "memory", max_bandwidth=0)
+    assert export_of(server)["data_path"] == "one-sided"
+
+
+def test_a_reload_applies_limits_that_the_file_has_changed(native):
+    server = Server(native, command="run", config=native.path("server.conf"))
+
+    def configure(limits):
+        native.write(server.options["config"], f"[server]\nlisten = {server.address}\n"
+                     f"[export vm]\nsource = memory:1M\n{limits}\n")
+
+    configure("max-iops = 100")
+    assert "staged, since it has rate limits" in server.start().log
+    server.control("set", "vm", max_iops=200)
+    server.control("reload")
+    assert export_of(server)["limits"]["iops"] == 200
+    configure("max-bandwidth = 10M\nburst = 2s")
+    server.control("reload")
+    limits = export_of(server)["limits"]
+    assert (limits["iops"], limits["bandwidth_bytes"], limits["burst_seconds"]) == (
+        None, 10 * MiB, 2)
+
+
+def test_limits_that_cannot_work_are_refused(native):
+    assert_explains(Server(native, "memory:1M", max_bandwidth=100).refused(2), "100M")
+    assert_explains(Server(native, "memory:1M", max_iops=9, data_path="one-sided").refused(2),
+                    "staged")
+    server = native.start_server("memory:1M", data_path="one-sided")
+    assert_explains(server.refusal("set", "memory", max_iops=9, writers=2), "staged")
+    assert export_of(server)["writers"] == 1
