@@ -128,6 +128,23 @@ json_object *report_put_counters(json_object *report, const struct io_stats *sta
 	return counters;
 }
 
+/* Cumulative counts, as Prometheus has them. The bounds double from 16 us to 17 s. */
+static void put_histogram(json_object *part, const struct histogram *histogram)
+{
+	json_object *buckets = find_or_add_object(part, "buckets");
+	char bound[32];
+
+	for (unsigned exponent = 14; exponent <= 34; exponent++) {
+		uint64_t duration = (uint64_t)1 << exponent;
+
+		text_format(bound, sizeof(bound), "%" PRIu64 ".%09" PRIu64, duration / SECOND,
+			    duration % SECOND);
+		state_json_put_number(buckets, bound, histogram_count_below(histogram, exponent));
+	}
+	state_json_put_number(part, "count", histogram_count_below(histogram, 63));
+	report_put_duration(part, "sum_seconds", counter_get(&histogram->sum));
+}
+
 void report_put_latency(json_object *report, const char *name, const struct histogram *histogram)
 {
 	static const struct {
@@ -139,6 +156,8 @@ void report_put_latency(json_object *report, const char *name, const struct hist
 	for (size_t i = 0; i < ARRAY_LENGTH(marks); i++)
 		report_put_duration(part, marks[i].name,
 				    histogram_percentile(histogram, marks[i].fraction));
+	put_histogram(find_or_add_object(find_or_add_object(report, "latency_histograms"), name),
+		      histogram);
 }
 
 json_object *report_add_list(json_object *report, const char *name)

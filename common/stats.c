@@ -9,6 +9,16 @@ void histogram_add(struct histogram *histogram, uint64_t duration)
 	unsigned shift = 63 - (unsigned)__builtin_clzll(duration | STEPS) - HISTOGRAM_STEP_BITS;
 
 	counter_add(&histogram->buckets[(uint64_t)shift * STEPS + (duration >> shift)], 1);
+	counter_add(&histogram->sum, duration);
+}
+
+uint64_t histogram_count_below(const struct histogram *histogram, unsigned exponent)
+{
+	uint64_t count = 0;
+
+	for (unsigned i = 0; i < (exponent - HISTOGRAM_STEP_BITS + 1) * STEPS; i++)
+		count += counter_get(&histogram->buckets[i]);
+	return count;
 }
 
 static uint64_t bucket_middle(unsigned bucket)
@@ -48,6 +58,12 @@ static void merge(counter *sum, const counter *part, size_t count)
 		counter_add(&sum[i], counter_get(&part[i]));
 }
 
+static void merge_histogram(struct histogram *sum, const struct histogram *part)
+{
+	merge(sum->buckets, part->buckets, HISTOGRAM_BUCKETS);
+	merge(&sum->sum, &part->sum, 1);
+}
+
 void io_stats_merge(struct io_stats *sum, const struct io_stats *part)
 {
 	merge(sum->op_counts, part->op_counts, DISK_COMMAND_COUNT);
@@ -55,7 +71,7 @@ void io_stats_merge(struct io_stats *sum, const struct io_stats *part)
 	merge(&sum->error_count, &part->error_count, 1);
 	merge(&sum->one_sided_count, &part->one_sided_count, 1);
 	merge(&sum->replay_count, &part->replay_count, 1);
-	merge(sum->total_time.buckets, part->total_time.buckets, HISTOGRAM_BUCKETS);
-	merge(sum->disk_time.buckets, part->disk_time.buckets, HISTOGRAM_BUCKETS);
-	merge(sum->network_time.buckets, part->network_time.buckets, HISTOGRAM_BUCKETS);
+	merge_histogram(&sum->total_time, &part->total_time);
+	merge_histogram(&sum->disk_time, &part->disk_time);
+	merge_histogram(&sum->network_time, &part->network_time);
 }

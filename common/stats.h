@@ -14,6 +14,7 @@ enum {
 
 struct histogram {
 	counter buckets[HISTOGRAM_BUCKETS];
+	counter sum;
 };
 
 struct io_stats {
@@ -43,6 +44,8 @@ static inline void counter_add(counter *value, uint64_t amount)
 void histogram_add(struct histogram *histogram, uint64_t duration);
 /* The duration that `fraction` of the samples do not exceed; 0 if there are none. */
 uint64_t histogram_percentile(const struct histogram *histogram, double fraction);
+/* How many samples are shorter than 2^`exponent` ns, for an exponent from 4 to 63. */
+uint64_t histogram_count_below(const struct histogram *histogram, unsigned exponent);
 
 void io_stats_count(struct io_stats *stats, const struct disk_op *op, int result);
 void io_stats_merge(struct io_stats *sum, const struct io_stats *part);

@@ -23,7 +23,9 @@ static void put_session(json_object *item, const struct session *session, uint64
 	const struct session_info *info = session_info(session);
 	const struct lease_claim *claim = &info->claim;
 	bool is_connected = info->state == SESSION_CONNECTED;
+	struct io_stats stats = {0};
 
+	session_add_stats(session, &stats, io_stats_merge);
 	state_json_put_id(item, "id", &claim->session);
 	report_put_text(item, "client", claim->holder);
 	report_put_text(item, "host", claim->names.host);
@@ -33,6 +35,7 @@ static void put_session(json_object *item, const struct session *session, uint64
 	report_put_state(item, is_connected ? "connected" : "away", info->since, NULL);
 	report_put_duration(item, "lease_left_seconds",
 			    is_connected ? FOREVER : lease_time_left(session_lease(session), now));
+	report_put_counters(item, &stats);
 
 	json_object *paths = report_add_list(item, "paths");
 
@@ -56,12 +59,23 @@ static void put_sessions(json_object *item, const struct session_table *table)
 			put_session(report_add_item(sessions), session, now);
 }
 
+static void put_number_if(json_object *part, const char *name, bool applies, uint64_t number)
+{
+	if (applies)
+		state_json_put_number(part, name, number);
+	else
+		report_put_text(part, name, NULL);
+}
+
+static void put_space(json_object *item, struct backend_space space)
+{
+	put_number_if(item, "allocated_bytes", space.is_known, space.allocated_bytes);
+	put_number_if(item, "free_bytes", space.is_known, space.free_bytes);
+}
+
 static void put_limit(json_object *limits, const char *name, uint64_t limit)
 {
-	if (limit > 0)
-		state_json_put_number(limits, name, limit);
-	else
-		report_put_text(limits, name, NULL);
+	put_number_if(limits, name, limit > 0, limit);
 }
 
 static void put_limits(json_object *item, const struct rate_limits *limits)
@@ -135,6 +149,7 @@ static void put_export(json_object *item, const struct export *export)
 			wire_data_path_name(export_view_offers_window(&info->view),
 					    backend->window.is_writable || backend->is_read_only));
 	report_put_text(item, "cache", backend->is_direct ? "none" : "writeback");
+	put_space(item, export_status(export).space);
 	put_limits(item, &info->limits);
 	put_sessions(item, export_sessions(export));
 	put_io(item, export);
@@ -159,6 +174,7 @@ static void put_absent(json_object *item, const struct absent_export *absent)
 	state_json_put_number(item, "writers", settings->writers);
 	for (size_t i = 0; i < ARRAY_LENGTH(unknowns); i++)
 		report_put_text(item, unknowns[i], NULL);
+	put_space(item, (struct backend_space){0});
 	put_limits(item, &settings->limits);
 	report_add_list(item, "sessions");
 	state_json_put_number(report_put_counters(item, &none), "delayed_requests", 0);

@@ -110,6 +110,14 @@ static struct backend_stamp durable_stamp(struct backend *backend)
 	return stamp;
 }
 
+static struct backend_space measure_space(struct backend *backend)
+{
+	const struct source *source = source_of(backend);
+
+	return source->type->measure_space != NULL ? source->type->measure_space(source)
+						   : (struct backend_space){0};
+}
+
 static void close_backend(struct backend *backend)
 {
 	struct source_backend *whole = whole_of(backend);
@@ -134,6 +142,7 @@ static const struct backend_ops source_backend_ops = {
 	.grow = grow,
 	.durable_stamp = durable_stamp,
 	.locate = place_locate,
+	.measure_space = measure_space,
 	.close = close_backend,
 };
 

@@ -73,6 +73,13 @@ enum backend_place {
 	BACKEND_DELETED, /* its data ends when the backend is closed */
 };
 
+/* Of a regular file, which may be sparse. */
+struct backend_space {
+	bool is_known;
+	uint64_t allocated_bytes;
+	uint64_t free_bytes; /* on its file system, for a user who is not root */
+};
+
 struct backend;
 
 struct backend_ops {
@@ -91,6 +98,8 @@ struct backend_ops {
 	struct backend_stamp (*durable_stamp)(struct backend *backend);
 	/* Unless the source is in place, says so and how to rescue it. May be NULL. */
 	enum backend_place (*locate)(struct backend *backend, struct error *trouble);
+	/* May be NULL. */
+	struct backend_space (*measure_space)(struct backend *backend);
 	void (*close)(struct backend *backend);
 };
 

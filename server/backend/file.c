@@ -98,6 +98,21 @@ int file_measure(const struct source *source, uint64_t *size)
 	return 0;
 }
 
+static struct backend_space file_measure_space(const struct source *source)
+{
+	struct statfs file_system;
+	struct stat status;
+
+	if (fstat(source->fd, &status) != 0 || fstatfs(source->fd, &file_system) != 0)
+		return (struct backend_space){0};
+	return (struct backend_space){
+		/* A file system with no size, such as ramfs, says that nothing is free. */
+		.is_known = file_system.f_blocks > 0,
+		.allocated_bytes = (uint64_t)status.st_blocks * S_BLKSIZE,
+		.free_bytes = (uint64_t)file_system.f_bavail * (uint64_t)file_system.f_frsize,
+	};
+}
+
 static int examine(struct source *source, struct error *error)
 {
 	struct statfs file_system = {0};
@@ -182,4 +197,5 @@ const struct source_type file_source_type = {
 	.open = file_open,
 	.identify = file_identify,
 	.measure = file_measure,
+	.measure_space = file_measure_space,
 };

@@ -26,6 +26,8 @@ struct source_type {
 	int (*identify)(struct source *source, const char *chosen_id, struct error *error);
 	/* Gives its present size. It never waits for a disk or a network. */
 	int (*measure)(const struct source *source, uint64_t *size);
+	/* NULL for a type whose space is all allocated. */
+	struct backend_space (*measure_space)(const struct source *source);
 };
 
 extern const struct source_type file_source_type, device_source_type, memory_source_type;

@@ -13,6 +13,16 @@ static bool is_connected(json_object *session)
 	return strcmp(report_text(session, "state").text, "connected") == 0;
 }
 
+static void display_traffic(json_object *counters)
+{
+	if (counters != NULL)
+		display_line("  traffic", "%" PRIu64 " reads of %s, %" PRIu64 " writes of %s",
+			     report_number(counters, "reads"),
+			     size_text(report_number(counters, "read_bytes")).text,
+			     report_number(counters, "writes"),
+			     size_text(report_number(counters, "written_bytes")).text);
+}
+
 static void display_session(const struct display *display, json_object *session)
 {
 	display_line(report_flag(session, "writer") ? "writer" : "reader", "%s, %s, session %.8s",
@@ -22,6 +32,7 @@ static void display_session(const struct display *display, json_object *session)
 	if (!is_connected(session))
 		display_line("  lease left", "%s",
 			     duration_text(report_duration(session, "lease_left_seconds")).text);
+	display_traffic(report_part(session, "counters"));
 	report_for_each(path, session, "paths")
 		display_line("  path", "%s %s, %s", report_text(path.part, "address").text,
 			     display_state(display, path.part).text, display_link(path.part).text);
@@ -57,6 +68,10 @@ static void display_export(const struct display *display, json_object *export)
 		     size_text(report_number(export, "size_bytes")).text,
 		     report_flag(export, "read_only") ? "read-only" : "read-write",
 		     report_text(export, "data_path").text, report_text(export, "cache").text);
+	if (report_has(export, "allocated_bytes"))
+		display_line("space", "%s allocated, %s free on its file system",
+			     size_text(report_number(export, "allocated_bytes")).text,
+			     size_text(report_number(export, "free_bytes")).text);
 	if (report_number(export, "writers") > 1)
 		display_field("most writers", export, "writers");
 	display_limit("limit", report_number(limits, "iops"),
@@ -79,6 +94,26 @@ static void display_server(const struct display *display)
 		display_export(display, export.part);
 }
 
+static void measure_session(struct metrics *metrics, const struct labels *of_export,
+			    json_object *session)
+{
+	struct labels labels = labels_with(of_export, "session", report_text(session, "id").text);
+
+	labels = labels_with(&labels, "host", report_text(session, "host").text);
+	labels = labels_with(&labels, "identity", report_text(session, "identity").text);
+	metrics_add_counters(metrics, "session_", &labels, session);
+}
+
+static void measure_space(struct metrics *metrics, const struct labels *labels, json_object *export)
+{
+	if (!report_has(export, "allocated_bytes"))
+		return;
+	metrics_add(metrics, "allocated_bytes", "Space that the export's file takes.", labels,
+		    report_real(export, "allocated_bytes"));
+	metrics_add(metrics, "free_bytes", "Free space on the export's file system.", labels,
+		    report_real(export, "free_bytes"));
+}
+
 static void measure_export(struct metrics *metrics, const struct labels *of_program,
 			   json_object *export)
 {
@@ -88,6 +123,7 @@ static void measure_export(struct metrics *metrics, const struct labels *of_prog
 	report_for_each(session, export, "sessions") {
 		connected_count += is_connected(session.part);
 		away_count += !is_connected(session.part);
+		measure_session(metrics, &labels, session.part);
 	}
 	metrics_add(metrics, "export_healthy", "1 if all is well with the export.", &labels,
 		    report_flag(export, "healthy"));
@@ -96,6 +132,7 @@ static void measure_export(struct metrics *metrics, const struct labels *of_prog
 	metrics_add(metrics, "connected_sessions", "Clients connected.", &labels, connected_count);
 	metrics_add(metrics, "away_sessions", "Writers cut off, with a lease.", &labels,
 		    away_count);
+	measure_space(metrics, &labels, export);
 	metrics_add_io(metrics, &labels, export);
 }
 

@@ -407,6 +407,7 @@ struct export_status export_status(const struct export *export)
 		.is_slow = export->health.is_slow,
 		.place = &export->health.place,
 		.delayed_count = rate_limiter_delayed_count(export->limiter),
+		.space = export->health.space,
 		.save_failure = export->state_writer.failure.text,
 	};
 }
@@ -494,6 +495,7 @@ int export_open(struct server_env *env, const struct export_settings *settings,
 		free(export);
 		return error_prefix(error, err, "%s", settings->name);
 	}
+	health_init(&export->health);
 	info->view.cache = export->state_writer.state.cache;
 	info->view.checkpoint = export->state_writer.saved_checkpoint;
 	*opened = export;
@@ -515,6 +517,5 @@ void export_start(struct export *export, struct export_table *table)
 	export_table_add(table, &export->entry, export->info.name, export->info.given_id);
 	apply_limits(export);
 	session_table_start(&export->sessions);
-	health_start(&export->health);
 	schedule_review(export);
 }

@@ -42,6 +42,7 @@ struct export_status {
 	uint64_t since; /* it started, failed, became slow or quick, moved, or began to close */
 	bool is_slow;
 	const struct source_place *place;
+	struct backend_space space;
 	const char *save_failure;
 	uint64_t delayed_count; /* of requests that a limit has held back */
 };

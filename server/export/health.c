@@ -62,6 +62,12 @@ void source_locate(struct backend *backend, struct source_place *place)
 						   : BACKEND_IN_PLACE;
 }
 
+static struct backend_space measure_space(struct backend *backend)
+{
+	return backend->ops->measure_space != NULL ? backend->ops->measure_space(backend)
+						   : (struct backend_space){0};
+}
+
 /* Checkpoints. */
 
 static void add_op_counts(struct io_stats *sum, const struct io_stats *part)
@@ -120,6 +126,7 @@ static int job_work(struct blocking_call *call, struct error *error)
 	if (job->takes_stamp)
 		job->stamp = backend->ops->durable_stamp(backend);
 	source_locate(backend, &job->place);
+	job->space = measure_space(backend);
 	return 0;
 }
 
@@ -133,6 +140,7 @@ static void job_done(struct blocking_call *call, int result, const struct error 
 	if (job->adds_checkpoint)
 		state_writer_add_checkpoint(health->state_writer, &health->export->instance);
 	update_place(health, &job->place);
+	health->space = job->space;
 	loop_defer(health->loop, health->changed);
 }
 
@@ -193,8 +201,9 @@ void health_review(struct health *health)
 	keep_timer_running(health);
 }
 
-void health_start(struct health *health)
+void health_init(struct health *health)
 {
+	health->space = measure_space(backend_of(health));
 	health->known_size = atomic_load(&backend_of(health)->size);
 	health->timer.expired = on_timer;
 }

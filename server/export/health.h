@@ -1,6 +1,7 @@
 /*
- * An export's periodic work, on the main loop: it watches the source's size, path and speed and the
- * state file, and it takes checkpoints. It also does the syncs that no client has asked for.
+ * An export's periodic work, on the main loop: it watches the source's size, space, path and speed
+ * and the state file, and it takes checkpoints. It also does the syncs that no client has asked
+ * for.
  */
 #pragma once
 
@@ -22,6 +23,7 @@ struct health_job {
 	bool syncs, adds_checkpoint, takes_stamp;
 	struct backend_stamp stamp;
 	struct source_place place;
+	struct backend_space space;
 };
 
 struct health {
@@ -37,6 +39,7 @@ struct health {
 	struct source_place place;
 	bool is_slow;
 	uint64_t changed_time; /* of the last change to either */
+	struct backend_space space;
 
 	struct timer timer;
 	struct health_job job;
@@ -46,7 +49,8 @@ struct health {
 	uint64_t next_checkpoint_time;
 };
 
-void health_start(struct health *health);
+/* Blocks. Takes the first measurements. */
+void health_init(struct health *health);
 /* Logs growth, starts a sync that is wanted, and keeps the timer running while it is needed. */
 void health_review(struct health *health);
 /* Only when it is not busy. */

@@ -32,44 +32,81 @@ struct labels labels_with(const struct labels *labels, const char *name, const c
 	return result;
 }
 
-static json_object *find_family(struct metrics *metrics, const char *name, const char *help)
+static json_object *find_family(struct metrics *metrics, const char *name, const char *help,
+				const char *type)
 {
 	json_object *lines = report_part(metrics->families, name);
-	const char *last_word = strrchr(name, '_');
 	char head[512];
 
 	if (lines != NULL)
 		return lines;
 	lines = report_add_list(metrics->families, name);
-	text_format(head, sizeof(head), "# HELP %s %s\n# TYPE %s %s", name, help, name,
-		    strcmp(last_word, "_total") == 0 ? "counter" : "gauge");
+	text_format(head, sizeof(head), "# HELP rdma_nbd_%s_%s %s\n# TYPE rdma_nbd_%s_%s %s",
+		    metrics->role, name, help, metrics->role, name, type);
 	json_object_array_add(lines, json_object_new_string(head));
 	return lines;
+}
+
+static void add_sample(struct metrics *metrics, json_object *family, const char *name,
+		       const struct labels *labels, double value)
+{
+	char line[sizeof(*labels) + 256];
+
+	text_format(line, sizeof(line), "rdma_nbd_%s_%s{%s} %.15g", metrics->role, name,
+		    labels->text, value);
+	json_object_array_add(family, json_object_new_string(line));
 }
 
 void metrics_add(struct metrics *metrics, const char *name, const char *help,
 		 const struct labels *labels, double value)
 {
-	char full_name[128], line[sizeof(*labels) + 256];
+	const char *last_word = strrchr(name, '_');
+	bool is_counter = last_word != NULL && strcmp(last_word, "_total") == 0;
 
-	text_format(full_name, sizeof(full_name), "rdma_nbd_%s_%s", metrics->role, name);
-	text_format(line, sizeof(line), "%s{%s} %.15g", full_name, labels->text, value);
-	json_object_array_add(find_family(metrics, full_name, help), json_object_new_string(line));
+	add_sample(metrics, find_family(metrics, name, help, is_counter ? "counter" : "gauge"),
+		   name, labels, value);
 }
 
-static void add_counters(struct metrics *metrics, const struct labels *labels,
-			 json_object *counters)
+void metrics_add_counters(struct metrics *metrics, const char *prefix, const struct labels *labels,
+			  json_object *part)
 {
+	json_object *counters = report_part(part, "counters");
 	char name[64], help[96];
 	json_object_iter field;
 
 	if (!json_object_is_type(counters, json_type_object))
 		return;
 	json_object_object_foreachC(counters, field) {
-		text_format(name, sizeof(name), "%s_total", field.key);
+		text_format(name, sizeof(name), "%s%s_total", prefix, field.key);
 		text_format(help, sizeof(help), "Count of %s.", field.key);
 		metrics_add(metrics, name, help, labels, json_object_get_double(field.val));
 	}
+}
+
+static void add_histogram(struct metrics *metrics, const struct labels *labels,
+			  json_object *histogram)
+{
+	json_object *buckets = report_part(histogram, "buckets");
+	struct labels all = labels_with(labels, "le", "+Inf");
+	double count = report_real(histogram, "count");
+	json_object_iter bucket;
+
+	if (!json_object_is_type(buckets, json_type_object))
+		return;
+
+	json_object *family = find_family(metrics, "request_duration_seconds",
+					  "Latency of requests.", "histogram");
+
+	json_object_object_foreachC(buckets, bucket) {
+		struct labels bounded = labels_with(labels, "le", bucket.key);
+
+		add_sample(metrics, family, "request_duration_seconds_bucket", &bounded,
+			   json_object_get_double(bucket.val));
+	}
+	add_sample(metrics, family, "request_duration_seconds_bucket", &all, count);
+	add_sample(metrics, family, "request_duration_seconds_sum", labels,
+		   report_real(histogram, "sum_seconds"));
+	add_sample(metrics, family, "request_duration_seconds_count", labels, count);
 }
 
 static void add_latency(struct metrics *metrics, const struct labels *labels, json_object *part,
@@ -85,11 +122,13 @@ static void add_latency(struct metrics *metrics, const struct labels *labels, js
 		metrics_add(metrics, "latency_seconds", "Percentiles of latency since the start.",
 			    &of_mark, report_real(values, marks[i][0]));
 	}
+	add_histogram(metrics, &of_part,
+		      report_part(report_part(part, "latency_histograms"), name));
 }
 
 void metrics_add_io(struct metrics *metrics, const struct labels *labels, json_object *part)
 {
-	add_counters(metrics, labels, report_part(part, "counters"));
+	metrics_add_counters(metrics, "", labels, part);
 	add_latency(metrics, labels, part, "total");
 	add_latency(metrics, labels, part, "disk");
 	add_latency(metrics, labels, part, "network");

@@ -23,5 +23,8 @@ struct labels labels_with(const struct labels *labels, const char *name, const c
 void metrics_add(struct metrics *metrics, const char *name, const char *help,
 		 const struct labels *labels, double value);
 
+/* Each of the part's counters, as PREFIXNAME_total. */
+void metrics_add_counters(struct metrics *metrics, const char *prefix, const struct labels *labels,
+			  json_object *part);
 /* Counters, latencies and the oldest request. */
 void metrics_add_io(struct metrics *metrics, const struct labels *labels, json_object *part);

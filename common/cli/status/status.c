@@ -54,7 +54,11 @@ static void measure(struct round *round, const char *path, json_object *report)
 		return;
 
 	struct labels state = labels_with(&labels, "state", report_text(report, "state").text);
+	struct labels version =
+		labels_with(&labels, "version", report_text(report, "version").text);
 
+	metrics_add(metrics, "build_info", "Always 1; the label has the running version.", &version,
+		    1);
 	metrics_add(metrics, "state_since_seconds", "Unix time at which this state began.", &state,
 		    report_real(report, "since"));
 	metrics_add(metrics, "pinned_bytes", "Memory pinned.", &labels,

@@ -130,10 +130,58 @@ def test_prometheus_text_is_grouped_and_quoted(native):
             if line.startswith("# TYPE"):
                 families.append(line.split()[2])
             elif not line.startswith("# HELP"):
-                assert re.fullmatch(rf"{families[-1]}\{{{label}(,{label})*\}} [\d.e+-]+", line)
+                name = f"{families[-1]}(_bucket|_sum|_count)?"
+                assert re.fullmatch(rf"{name}\{{{label}(,{label})*\}} [\d.e+-]+", line)
         assert len(families) == len(set(families))
         assert re.search(r'_written_bytes_total\{.*export="plain"\} 512\n', text)
     assert r'export="a\"b\\c"} 1048576' in text
+
+
+def test_each_session_has_counters_that_outlast_its_connections(native):
+    server = native.start_server(native.image(MiB), writers=2)
+    noisy, quiet = native.start_client(server), native.start_client(server)
+    disk = noisy.connect()
+    disk.pwrite(pattern(8192), 0)
+    noisy.pause()
+    server.wait_for(lambda: server.status()["exports"][0]["sessions"][-1]["state"] == "away",
+                    "the paused client to be dropped")
+    noisy.resume()
+    disk.pwrite(pattern(4096), 0)
+    quiet.connect().pwrite(pattern(512), 0)
+
+    session = noisy.status()["session"]
+    assert {each["id"]: each["counters"]["written_bytes"]
+            for each in server.status()["exports"][0]["sessions"]} == {
+        session: 12288, quiet.status()["session"]: 512}
+    assert re.search(rf'_session_written_bytes_total\{{.*session="{session}",host=.*\}} 12288\n',
+                     server.control("status", prometheus=True).stdout)
+    noisy.stop()
+    assert server.status()["exports"][0]["counters"]["written_bytes"] == 12800
+
+
+def test_histograms_agree_with_the_percentiles(native):
+    client = native.serve(native.image(MiB))
+    client.connect().pwrite(pattern(512), 0)
+    for side, part in (client.status(), "total"), (client.server.status()["exports"][0], "disk"):
+        histogram = side["latency_histograms"][part]
+        only = histogram["sum_seconds"]
+        assert histogram["count"] == 1
+        assert abs(side["latency_seconds"][part]["p50"] - only) <= 0.13 * only
+        assert histogram["buckets"] == {
+            bound: int(only < float(bound)) for bound in histogram["buckets"]}
+    text = client.server.control("status", prometheus=True).stdout
+    assert re.search(r'_request_duration_seconds_bucket\{.*part="disk",le="\+Inf"\} 1\n', text)
+    assert f'version="{client.status()["version"]}"}} 1\n' in text
+
+
+def test_allocated_space_follows_the_writes(native):
+    image = native.path("sparse")
+    server = native.start_server(image, "memory:1M", size="8M")
+    sparse, memory = server.status()["exports"]
+    assert sparse["allocated_bytes"] < MiB < sparse["free_bytes"]
+    assert memory["allocated_bytes"] is memory["free_bytes"] is None
+    native.start_client(server, export="sparse").connect().pwrite(pattern(2 * MiB), 0)
+    server.wait_for(lambda: server.status()["exports"][0]["allocated_bytes"] >= 2 * MiB, "space")
 
 
 def test_control_characters_never_reach_the_terminal(native):
