@@ -204,3 +204,17 @@ enum access_grade access_grade(const struct access_rules *rules, const char *ide
 	}
 	return lower_grade(verdict_grade(&by_identity), verdict_grade(&by_network));
 }
+
+static bool rules_equal(const struct access_rule *a, const struct access_rule *b)
+{
+	return strcmp(a->identity, b->identity) == 0 && a->prefix_bits == b->prefix_bits &&
+	       memcmp(a->network, b->network, sizeof(a->network)) == 0 && a->grade == b->grade;
+}
+
+bool access_rules_equal(const struct access_rules *a, const struct access_rules *b)
+{
+	for (unsigned i = 0; i < a->count && i < b->count; i++)
+		if (!rules_equal(&a->rules[i], &b->rules[i]))
+			return false;
+	return a->count == b->count;
+}

@@ -35,6 +35,8 @@ struct access_rules {
 /* Adds CIDR|IDENTITY[,ro]. */
 int access_add_rule(struct access_rules *rules, const char *text, struct error *error);
 
+bool access_rules_equal(const struct access_rules *a, const struct access_rules *b);
+
 /* Refuses a rule that could never match: an identity that `keyring` (NULL for --no-auth) lacks. */
 int access_check_rules(const struct access_rules *rules, const struct keyring *keyring,
 		       struct error *error);

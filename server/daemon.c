@@ -7,6 +7,7 @@
 #include "common/cli/log_output.h"
 #include "server/admin/absent.h"
 #include "server/admin/admin.h"
+#include "server/admin/admin_op.h"
 #include "server/open_export.h"
 #include "server/startup.h"
 
@@ -99,7 +100,7 @@ static void serve(struct daemon *daemon, const struct export_settings *exports, 
 	log_forget_problem();
 	if (err < 0)
 		begin_stop(daemon);
-	daemon_resume_reloads(daemon);
+	admin_ops_resume(daemon);
 	loop_run(daemon->service.main_loop);
 	if (daemon->server.stop_result < 0 && daemon->service.exit_status == EXIT_OK)
 		daemon->service.exit_status = EXIT_FAILED;
@@ -117,7 +118,7 @@ int daemon_run(const struct daemon_settings *settings, const struct export_setti
 	struct error error;
 
 	daemon_settings_fill_in(&daemon.settings);
-	list_init(&daemon.reloads);
+	list_init(&daemon.config_ops);
 
 	int err = service_open(&daemon.service, &settings->service, &events, &error);
 

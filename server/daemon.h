@@ -26,7 +26,7 @@ struct daemon {
 	struct task stopped;
 
 	struct arrival_index arrivals;
-	struct list reloads;
+	struct list config_ops; /* reloads and saves, which run one at a time */
 };
 
 /* Runs until it is stopped, and returns the exit status. `origin` may be NULL. */

@@ -84,6 +84,8 @@ static void recheck_key(struct conn *conn, const struct keyring *before,
 	struct error error;
 	int err = 0;
 
+	if (after == before)
+		return;
 	/* A handshake that is under way refers to the old keyring. */
 	if (conn->state == CONN_AUTHENTICATING)
 		err = error_set_reason(&error, REASON_KEYS_RELOADED,

@@ -38,7 +38,7 @@ int server_listen(struct server *server, const struct transport *transport,
 
 /*
  * Dismisses every client that `keyring` or its export's present rules refuse. From then on it
- * borrows `keyring`, which is NULL with --no-auth, in place of the old one.
+ * borrows `keyring`, which is NULL with --no-auth, in place of the old one; it may be the same.
  */
 void server_recheck_clients(struct server *server, const struct keyring *keyring);
 

@@ -102,7 +102,8 @@ void export_settings_init(struct export_settings *settings)
 bool export_option_is_live(const char *name)
 {
 	static const char *const names[] = {
-		"writers", "max-iops", "max-bandwidth", "max-client-iops", "max-client-bandwidth",
+		"writers",       "allow",           "max-iops",
+		"max-bandwidth", "max-client-iops", "max-client-bandwidth",
 		"burst"};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(names); i++)

@@ -33,6 +33,12 @@ extern const struct option_spec daemon_options[], export_options[];
 		service_options, &(settings)->service                                              \
 	}
 
+/* For settings that may be NULL. */
+static inline bool texts_differ(const char *a, const char *b)
+{
+	return a == NULL || b == NULL ? a != b : strcmp(a, b) != 0;
+}
+
 void export_settings_init(struct export_settings *settings);
 /* Whether `set` can change it. */
 bool export_option_is_live(const char *name);

@@ -100,7 +100,7 @@ static void finish_try(struct timer *timer)
 	struct daemon *daemon = retry->daemon;
 
 	/* A reload under way counts on this export being absent, and may bring other settings. */
-	if (daemon->is_ready && !list_is_empty(&daemon->reloads)) {
+	if (daemon->is_ready && !list_is_empty(&daemon->config_ops)) {
 		timer_start(timer, daemon->service.main_loop, RELOAD_CHECK_INTERVAL);
 		return;
 	}

@@ -9,5 +9,3 @@ json_object *daemon_report(struct daemon *daemon);
 
 /* reload.c: reads the config file and the key file again. `call` is NULL for a signal. */
 void daemon_reload(struct daemon *daemon, struct control_call *call);
-/* Starts a reload that has had to wait: for the server to be ready, or for another reload. */
-void daemon_resume_reloads(struct daemon *daemon);

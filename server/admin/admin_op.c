@@ -29,9 +29,30 @@ void admin_op_begin(struct admin_op *op, struct daemon *daemon, struct control_c
 {
 	op->daemon = daemon;
 	op->call = call;
-	op->notes = json_object_new_array();
+	op->answer = json_object_new_object();
+	op->notes = report_add_list(op->answer, "notes");
 	list_init(&op->arrivals);
 	server_env_hold(&daemon->server.env);
+}
+
+void admin_ops_resume(struct daemon *daemon)
+{
+	struct admin_op *op = list_first(&daemon->config_ops, struct admin_op, queue_node);
+
+	if (op == NULL || op->start == NULL || !daemon->is_ready)
+		return;
+
+	void (*start)(struct admin_op * op) = op->start;
+
+	op->start = NULL;
+	start(op);
+}
+
+void admin_op_enqueue(struct admin_op *op, void (*start)(struct admin_op *op))
+{
+	op->start = start;
+	list_append(&op->daemon->config_ops, &op->queue_node);
+	admin_ops_resume(op->daemon);
 }
 
 void admin_op_take_result(struct admin_op *op, int result, const struct error *error)
@@ -56,15 +77,14 @@ static void forget_arrivals(struct admin_op *op)
 
 void admin_op_end(struct admin_op *op)
 {
-	json_object *result = json_object_new_object();
-
 	forget_arrivals(op); /* first, since the answer frees the texts of an `add` */
-	json_object_object_add(result, "notes", op->notes);
 	if (op->call != NULL && op->result < 0)
 		control_refuse(op->call, &op->error);
 	else if (op->call != NULL)
-		control_answer(op->call, json_object_get(result));
-	json_object_put(result);
+		control_answer(op->call, json_object_get(op->answer));
+	json_object_put(op->answer);
+	list_remove(&op->queue_node);
+	admin_ops_resume(op->daemon);
 	server_env_release(&op->daemon->server.env);
 }
 
@@ -119,7 +139,8 @@ static int check_room(const struct daemon *daemon, const char *name, struct erro
 				 name, is_arriving ? "added" : "removed");
 	if (present != NULL || export_table_find_absent(table, name) != NULL)
 		return error_set(error, -EEXIST,
-				 "there is an export '%s' already; remove it, or give NAME=SOURCE",
+				 "there is an export '%s' already, with other settings; use 'set', "
+				 "remove it, or give NAME=SOURCE",
 				 name);
 	if (count >= DAEMON_EXPORTS_MAX)
 		return error_set(error, -E2BIG, "the server has %u exports; run a second one",

@@ -6,7 +6,9 @@
 struct admin_op {
 	struct daemon *daemon;
 	struct control_call *call; /* NULL if a signal asked for it */
-	json_object *notes;
+	json_object *answer, *notes;
+	struct list queue_node;
+	void (*start)(struct admin_op *op); /* set while it waits in the queue */
 	int result;
 	struct error error;
 	struct blocking_call blocking;     /* for any step */
@@ -22,9 +24,16 @@ static inline struct admin_op *admin_op_of(struct blocking_call *call)
 
 /* `op` starts zeroed. */
 void admin_op_begin(struct admin_op *op, struct daemon *daemon, struct control_call *call);
+/*
+ * For one that reads or writes the config files. Calls `start` once the server is ready and all
+ * earlier such operations have ended, which may be at once.
+ */
+void admin_op_enqueue(struct admin_op *op, void (*start)(struct admin_op *op));
+/* Starts the first operation of the queue, if it may start. */
+void admin_ops_resume(struct daemon *daemon);
 /* Takes the outcome of a blocking step. */
 void admin_op_take_result(struct admin_op *op, int result, const struct error *error);
-/* Answers with the notes, or with the error if `result` is negative. The owner then frees it. */
+/* Sends the answer, or the error if `result` is negative. The owner then frees it. */
 void admin_op_end(struct admin_op *op);
 
 /* Something that did not go as asked: for the log and the caller. */

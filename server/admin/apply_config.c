@@ -7,11 +7,6 @@ struct difference {
 	bool is_there;
 };
 
-static bool texts_differ(const char *a, const char *b)
-{
-	return a == NULL || b == NULL ? a != b : strcmp(a, b) != 0;
-}
-
 static bool addresses_differ(const struct listen_addresses *a, const struct listen_addresses *b)
 {
 	bool differ = a->count != b->count;

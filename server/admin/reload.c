@@ -13,8 +13,6 @@
 
 struct reload {
 	struct admin_op op;
-	struct list node;
-	bool has_begun;
 	struct config *config; /* NULL for a server without a config file */
 	struct keyring *keyring;
 };
@@ -40,11 +38,9 @@ static void finish(struct admin_op *op)
 	if (!server_is_stopping(&daemon->server))
 		service_notify("READY=1");
 	admin_op_end(op);
-	list_remove(&reload->node);
 	config_destroy(reload->config);
 	keyring_destroy(reload->keyring);
 	free(reload);
-	daemon_resume_reloads(daemon);
 }
 
 /* An export that `add` made was never in the file, and stays. */
@@ -132,7 +128,7 @@ static int plan_export(struct reload *reload, const struct export_settings *sett
 
 	if (absent != NULL)
 		return check_rules(reload, settings, &absent->settings.access);
-	if (check_rules(reload, settings, export != NULL ? &export_info(export)->access : NULL) < 0)
+	if (check_rules(reload, settings, export != NULL ? export_config_access(export) : NULL) < 0)
 		return -EINVAL;
 	if (export == NULL || !export_is_serving(export))
 		return admin_op_plan_arrival(op, settings);
@@ -213,23 +209,20 @@ static void notify_reloading(void)
 	service_notify(state);
 }
 
-void daemon_resume_reloads(struct daemon *daemon)
+static void start_reload(struct admin_op *op)
 {
-	struct reload *reload = list_first(&daemon->reloads, struct reload, node);
+	struct daemon *daemon = op->daemon;
 
-	if (reload == NULL || reload->has_begun || !daemon->is_ready)
-		return;
 	if (!server_is_stopping(&daemon->server))
 		notify_reloading();
-	reload->has_begun = true;
-	reload->config = daemon->origin != NULL ? config_create(daemon->origin) : NULL;
-	blocking_call_start(&reload->op.blocking, daemon->service.main_loop, read_work, read_done);
+	reload_of(op)->config = daemon->origin != NULL ? config_create(daemon->origin) : NULL;
+	blocking_call_start(&op->blocking, daemon->service.main_loop, read_work, read_done);
 }
 
 static bool has_waiting_reload(struct daemon *daemon)
 {
-	list_for_each(reload, &daemon->reloads, struct reload, node)
-		if (!reload->has_begun)
+	list_for_each(op, &daemon->config_ops, struct admin_op, queue_node)
+		if (op->start == start_reload)
 			return true;
 	return false;
 }
@@ -248,6 +241,5 @@ void daemon_reload(struct daemon *daemon, struct control_call *call)
 	struct reload *reload = allocate(sizeof(*reload));
 
 	admin_op_begin(&reload->op, daemon, call);
-	list_append(&daemon->reloads, &reload->node);
-	daemon_resume_reloads(daemon);
+	admin_op_enqueue(&reload->op, start_reload);
 }

@@ -1,91 +1,19 @@
 /* Requests that add, remove and change exports. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/log.h"
-#include "common/base/quantity.h"
 #include "common/report.h"
 #include "server/admin/absent.h"
 #include "server/admin/admin.h"
-#include "server/admin/admin_op.h"
+#include "server/admin/request.h"
 
 #define EVICTION_CHECK_INTERVAL (10 * MILLISECOND)
-
-/* One request's work. */
-struct admin_request {
-	struct admin_op op;
-	struct export *export;
-	struct export_settings settings; /* add: its text is the request's */
-	uint64_t size;                   /* resize: 0 for the source's own */
-	bool is_forced;                  /* remove */
-	struct source_place place;       /* remove */
-	struct id session;               /* evict */
-	struct timer timer;
-};
-
-static struct admin_request *request_of(struct admin_op *op)
-{
-	return container_of(op, struct admin_request, op);
-}
-
-static void request_end(struct admin_op *op)
-{
-	admin_op_end(op);
-	free(request_of(op));
-}
-
-static int find_export(struct daemon *daemon, json_object *message, struct export **found,
-		       struct error *error)
-{
-	char names[384] = "";
-	const char *name;
-	int err = control_argument(message, "name", &name, error);
-
-	if (err < 0)
-		return err;
-	*found = export_table_find(&daemon->server.exports, name);
-	if (*found != NULL && !export_is_serving(*found))
-		return error_set(error, -EAGAIN, "export '%s' is being removed; see 'status'",
-				 name);
-	if (*found != NULL)
-		return 0;
-	if (export_table_find_absent(&daemon->server.exports, name) != NULL)
-		return error_set(error, -EAGAIN, "export '%s' is not served yet; see 'status'",
-				 name);
-	export_table_for_each(export, &daemon->server.exports)
-		text_append(names, sizeof(names), "%s%s", names[0] != '\0' ? ", " : "",
-			    export_name(export));
-	return error_set(error, -ENOENT, "there is no export '%.255s'; %s%s", name,
-			 names[0] != '\0' ? "choose from: " : "add one first", names);
-}
-
-/* If `start` succeeds, it must end the request, at once or later. */
-static void request_run(struct daemon *daemon, struct control_call *call, json_object *message,
-			bool needs_export,
-			int (*start)(struct admin_request *request, json_object *message))
-{
-	struct admin_request *request = allocate(sizeof(*request));
-	struct error *error = &request->op.error;
-	int err = daemon_check_serving(daemon, error);
-
-	admin_op_begin(&request->op, daemon, call);
-	if (err == 0 && needs_export)
-		err = find_export(daemon, message, &request->export, error);
-	if (err == 0)
-		err = start(request, message);
-	if (err < 0) {
-		request->op.result = err;
-		request_end(&request->op);
-	}
-}
 
 static void release_and_end(struct admin_request *request)
 {
 	export_release(request->export);
 	request_end(&request->op);
 }
-
-/* add */
 
 static int read_options(json_object *message, struct export_settings *settings, struct error *error)
 {
@@ -100,30 +28,86 @@ static int read_options(json_object *message, struct export_settings *settings, 
 	return 0;
 }
 
-static int read_export_settings(json_object *message, struct export_settings *settings,
-				struct error *error)
+/* add */
+
+static int read_export_settings(struct admin_request *request, struct error *error)
 {
+	struct export_settings *settings = &request->settings;
+
 	export_settings_init(settings);
-	if (control_argument(message, "name", &settings->name, error) < 0 ||
-	    control_argument(message, "source", &settings->backend.source, error) < 0 ||
-	    read_options(message, settings, error) < 0)
+	settings->name = request->name;
+	settings->origin = EXPORT_ADDED;
+	if (control_argument(request->message, "source", &settings->backend.source, error) < 0 ||
+	    read_options(request->message, settings, error) < 0)
 		return -EINVAL;
 	return export_name_check(settings->name, error);
 }
 
+static bool has_live_settings(const struct export_info *info,
+			      const struct export_settings *settings)
+{
+	return info->writers == settings->writers &&
+	       access_rules_equal(&info->access, &settings->access) &&
+	       rate_limits_equal(&info->limits, &settings->limits);
+}
+
+/* Whether the same `add` could have made it. It may have grown since. */
+static bool is_as_asked(const struct export *export, const struct export_settings *settings)
+{
+	const struct export_info *info = export_info(export);
+	const struct backend_settings *asked = &settings->backend;
+
+	return export_is_serving(export) && !texts_differ(info->source, asked->source) &&
+	       !texts_differ(info->given_id, asked->id) && info->data_path == asked->data_path &&
+	       info->cache == asked->cache && info->is_read_only == asked->is_read_only &&
+	       asked->size <= atomic_load(&export_backend(export)->size) &&
+	       has_live_settings(info, settings);
+}
+
+static void note_added(struct admin_request *request, const struct export *export, bool is_new)
+{
+	request_note_done(request, is_new);
+	state_json_put_id(request->op.answer, "id", &export_backend(export)->id);
+	state_json_put_number(request->op.answer, "size_bytes",
+			      atomic_load(&export_backend(export)->size));
+}
+
 static void finish_add(struct admin_op *op)
 {
-	if (op->result == 0)
+	struct admin_request *request = request_of(op);
+
+	if (op->result == 0) {
 		admin_op_start_arrivals(op);
+		note_added(request, export_table_find(&op->daemon->server.exports, request->name),
+			   true);
+	}
 	request_end(op);
 }
 
-static int start_add(struct admin_request *request, json_object *message)
+/* A repeated `add` must not vouch for an export that has failed, or whose source has gone. */
+static int confirm_add(struct admin_request *request, const struct export *export)
+{
+	const struct source_place *place = export_status(export).place;
+	int err = export_check_intact(export, &request->op.error);
+
+	if (err == 0 && place->kind != BACKEND_IN_PLACE)
+		err = error_set(&request->op.error, -ENOENT, "%s", place->problem.text);
+	if (err < 0)
+		return error_prefix(&request->op.error, err, "'%s' exists already", request->name);
+	note_added(request, export, false);
+	request_end(&request->op);
+	return 0;
+}
+
+static int start_add(struct admin_request *request)
 {
 	struct admin_op *op = &request->op;
-	int err = read_export_settings(message, &request->settings, &op->error);
+	const struct export *present =
+		export_table_find(&op->daemon->server.exports, request->name);
+	int err = read_export_settings(request, &op->error);
 
-	request->settings.origin = EXPORT_ADDED;
+	if (err == 0 && present != NULL && is_as_asked(present, &request->settings))
+		return confirm_add(request, present);
 	if (err == 0)
 		err = access_check_rules(&request->settings.access, op->daemon->keyring,
 					 &op->error);
@@ -160,7 +144,7 @@ static int check_removal(const struct admin_request *request, struct error *erro
 	if (!export_is_serving(export))
 		return error_set(error, -EAGAIN, "export '%s' is being removed; see 'status'",
 				 export_name(export));
-	if (request->is_forced)
+	if (report_flag(request->message, "force"))
 		return 0;
 	if (request->place.kind == BACKEND_DELETED)
 		return error_set(error, -EBUSY, "%s, and give --force",
@@ -194,32 +178,36 @@ static void locate_done(struct blocking_call *call, int result, const struct err
 	if (request->place.kind == BACKEND_MOVED)
 		admin_op_note(op, "%s: %s", export_name(export), request->place.problem.text);
 	log_info("%s: removing the export", export_name(export));
+	request_note_done(request, true);
 	export_release(export);
 	export_retire(export, on_removed, op);
 }
 
-/* The source may have been deleted since the last look, and then this is its only copy. */
-static int start_remove(struct admin_request *request, json_object *message)
+static int start_remove(struct admin_request *request)
 {
-	request->is_forced = report_flag(message, "force");
+	struct daemon *daemon = request->op.daemon;
+	struct absent_export *absent =
+		export_table_find_absent(&daemon->server.exports, request->name);
+	bool is_only_in_drop_in = request->drop_in.existed &&
+				  export_table_find(&daemon->server.exports, request->name) == NULL;
+
+	if (absent != NULL || is_only_in_drop_in) {
+		log_info("%s: removing the export", request->name);
+		if (absent != NULL)
+			absent_drop(absent);
+		request_note_done(request, true);
+		request_end(&request->op);
+		return 0;
+	}
+
+	int err = request_find_export(request);
+
+	if (err < 0)
+		return err;
+	/* The source may have been deleted since the last check, and then this is its only copy. */
 	export_hold(request->export);
-	blocking_call_start(&request->op.blocking, request->op.daemon->service.main_loop,
-			    locate_work, locate_done);
-	return 0;
-}
-
-static struct absent_export *find_absent(struct daemon *daemon, json_object *message)
-{
-	return export_table_find_absent(&daemon->server.exports, report_text(message, "name").text);
-}
-
-static int remove_absent(struct admin_request *request, json_object *message)
-{
-	struct absent_export *absent = find_absent(request->op.daemon, message);
-
-	log_info("%s: removing the export", absent->settings.name);
-	absent_drop(absent);
-	request_end(&request->op);
+	blocking_call_start(&request->op.blocking, daemon->service.main_loop, locate_work,
+			    locate_done);
 	return 0;
 }
 
@@ -243,12 +231,15 @@ static void resize_done(struct blocking_call *call, int result, const struct err
 	release_and_end(request_of(admin_op_of(call)));
 }
 
-static int start_resize(struct admin_request *request, json_object *message)
+static int start_resize(struct admin_request *request)
 {
 	struct admin_op *op = &request->op;
+	int err = request_find_export(request);
 	const struct export *export = request->export;
 
-	request->size = min_u64(report_number(message, "size"), INT64_MAX);
+	if (err < 0)
+		return err;
+	request->size = min_u64(report_number(request->message, "size"), INT64_MAX);
 	/* A backend that is itself read-only says so, once it has looked at its source. */
 	if (export_info(export)->is_read_only && !export_backend(export)->is_read_only &&
 	    request->size > atomic_load(&export_backend(export)->size))
@@ -263,9 +254,9 @@ static int start_resize(struct admin_request *request, json_object *message)
 
 /* set */
 
-static int start_set(struct admin_request *request, json_object *message)
+/* Starts from the export's present settings. Any --allow replaces all its rules. */
+static int read_changes(struct admin_request *request, struct error *error)
 {
-	struct error *error = &request->op.error;
 	const struct export_info *info = export_info(request->export);
 	struct export_settings *settings = &request->settings;
 	const struct option_group groups[] = {{export_options, settings}, {0}};
@@ -273,20 +264,46 @@ static int start_set(struct admin_request *request, json_object *message)
 	settings->writers = info->writers;
 	settings->limits = info->limits;
 
-	int err = read_options(message, settings, error);
+	int err = read_options(request->message, settings, error);
 
 	/* The first release's command sends only this. */
-	if (err == 0 && report_has(message, "writers"))
-		err = options_apply(groups, "writers", report_text(message, "writers").text, error);
+	if (err == 0 && report_has(request->message, "writers"))
+		err = options_apply(groups, "writers",
+				    report_text(request->message, "writers").text, error);
 	if (err == 0)
-		err = export_check_limits(info->data_path, &settings->limits, error);
-	if (err == 0 && settings->writers != info->writers)
-		err = export_set_writers(request->export, settings->writers, error);
+		err = access_check_rules(&settings->access, request->op.daemon->keyring, error);
+	if (settings->access.count == 0 && !report_flag(request->message, "allow_all"))
+		settings->access = info->access;
+	return err < 0 ? err : export_check_limits(info->data_path, &settings->limits, error);
+}
+
+static int start_set(struct admin_request *request)
+{
+	const struct export_settings *settings = &request->settings;
+	struct daemon *daemon = request->op.daemon;
+	struct error *error = &request->op.error;
+	int err = request_find_export(request);
+
 	if (err == 0)
-		err = export_set_limits(request->export, &settings->limits, error);
+		err = read_changes(request, error);
+	if (err < 0)
+		return err;
+
+	struct export *export = request->export;
+	bool has_changed = !has_live_settings(export_info(export), settings);
+
+	/* This goes first, since it alone can still fail. */
+	if (settings->writers != export_info(export)->writers)
+		err = export_set_writers(export, settings->writers, error);
 	if (err == 0)
-		request_end(&request->op);
-	return err;
+		err = export_set_limits(export, &settings->limits, error);
+	if (err < 0)
+		return err;
+	export_set_access(export, &settings->access);
+	server_recheck_clients(&daemon->server, daemon->keyring);
+	request_note_done(request, has_changed);
+	request_end(&request->op);
+	return 0;
 }
 
 /* evict */
@@ -309,9 +326,13 @@ static void check_eviction(struct timer *timer)
 	release_and_end(request);
 }
 
-static int start_evict(struct admin_request *request, json_object *message)
+static int start_evict(struct admin_request *request)
 {
-	if (!state_json_get_id(message, "session", &request->session) ||
+	int err = request_find_export(request);
+
+	if (err < 0)
+		return err;
+	if (!state_json_get_id(request->message, "session", &request->session) ||
 	    !export_evict(request->export, &request->session))
 		return error_set(&request->op.error, -ENOENT,
 				 "'%s' has no such session; see 'status'",
@@ -326,29 +347,37 @@ static int start_evict(struct admin_request *request, json_object *message)
 
 static void handle_add(void *daemon, struct control_call *call, json_object *message)
 {
-	request_run(daemon, call, message, false, start_add);
+	static const struct request_type type = {start_add, true, DROP_IN_REPLACE};
+
+	request_run(daemon, call, message, &type);
 }
 
 static void handle_remove(void *daemon, struct control_call *call, json_object *message)
 {
-	bool is_absent = find_absent(daemon, message) != NULL;
+	static const struct request_type type = {start_remove, true, DROP_IN_REMOVE};
 
-	request_run(daemon, call, message, !is_absent, is_absent ? remove_absent : start_remove);
+	request_run(daemon, call, message, &type);
 }
 
 static void handle_resize(void *daemon, struct control_call *call, json_object *message)
 {
-	request_run(daemon, call, message, true, start_resize);
+	static const struct request_type type = {.start = start_resize};
+
+	request_run(daemon, call, message, &type);
 }
 
 static void handle_set(void *daemon, struct control_call *call, json_object *message)
 {
-	request_run(daemon, call, message, true, start_set);
+	static const struct request_type type = {start_set, true, DROP_IN_UPDATE};
+
+	request_run(daemon, call, message, &type);
 }
 
 static void handle_evict(void *daemon, struct control_call *call, json_object *message)
 {
-	request_run(daemon, call, message, true, start_evict);
+	static const struct request_type type = {.start = start_evict};
+
+	request_run(daemon, call, message, &type);
 }
 
 static void handle_reload(void *daemon, struct control_call *call, json_object *message)

@@ -1,4 +1,5 @@
 /* `add`, `remove`, `resize`, `set`, `evict` and `reload`: commands for a running server. */
+#include <stdio.h>
 #include <string.h>
 
 #include "common/base/log.h"
@@ -16,7 +17,13 @@ enum {
 	SESSION_DIGITS_MIN = 8,
 };
 
-/* Takes the request, and gives the exit status. */
+static void log_notes(json_object *result)
+{
+	report_for_each(note, result, "notes")
+		log_warning("%s", report_text(note.part, "text").text);
+}
+
+/* Takes the request, and returns the exit status. */
 static int ask(const struct caller *caller, json_object *request)
 {
 	json_object *result;
@@ -24,10 +31,63 @@ static int ask(const struct caller *caller, json_object *request)
 
 	if (caller_ask(caller, request, &result, &error) < 0)
 		return command_failed(&error);
-	report_for_each(note, result, "notes")
-		log_warning("%s", report_text(note.part, "text").text);
+	log_notes(result);
 	json_object_put(result);
 	return EXIT_OK;
+}
+
+/* What `add`, `remove` and `set` share. */
+struct change {
+	const char *verb; /* says what was done */
+	bool saves, prints_json;
+};
+
+static const struct option_spec change_options[] = {
+	{"save", NULL, "keep the change across restarts, in a drop-in of the config file",
+	 option_switch, .offset = offsetof(struct change, saves)},
+	{"json", NULL, "print the result as JSON", option_switch,
+	 .offset = offsetof(struct change, prints_json)},
+	{0},
+};
+
+static void print_change(const struct change *change, const char *name, json_object *result)
+{
+	if (change->prints_json) {
+		puts(json_object_to_json_string_ext(result, JSON_C_TO_STRING_NOSLASHESCAPE));
+		return;
+	}
+	if (report_has(result, "changed") && !report_flag(result, "changed"))
+		printf("'%s' has these settings already.", name);
+	else
+		printf("%s '%s'.", change->verb, name);
+	if (report_has(result, "id"))
+		printf(" Its id is %s.", report_text(result, "id").text);
+	if (report_has(result, "saved"))
+		printf(" The config is up to date: %s", report_text(result, "saved").text);
+	putchar('\n');
+}
+
+/* As ask(), and says what was done. */
+static int ask_for_change(const struct caller *caller, const struct change *change,
+			  json_object *request)
+{
+	struct report_text name = report_text(request, "name");
+	json_object *result = NULL;
+	struct error error;
+
+	report_put_flag(request, "save", change->saves);
+
+	int err = caller_ask(caller, request, &result, &error);
+
+	if (err == 0 && change->saves && !report_has(result, "saved"))
+		err = error_set(&error, -ENOTSUP,
+				"done, but the running server is too old for --save; edit its "
+				"config file too");
+	log_notes(result);
+	if (err == 0)
+		print_change(change, name.text, result);
+	json_object_put(result);
+	return err < 0 ? command_failed(&error) : EXIT_OK;
 }
 
 static json_object *request_about(const struct command *command, const char *export_name)
@@ -94,9 +154,12 @@ static int put_source(json_object *request, const char *source, struct error *er
 static int run_add(const struct command *command, int argc, char **argv)
 {
 	struct caller caller = SERVER_CALLER;
+	struct change change = {.verb = "Added"};
 	struct option_recorder recorder;
-	const struct option_group groups[] = {
-		{recorder.specs, &recorder}, {caller_options, &caller}, {0}};
+	const struct option_group groups[] = {{recorder.specs, &recorder},
+					      {change_options, &change},
+					      {caller_options, &caller},
+					      {0}};
 	struct error error;
 
 	recorder_init(&recorder, false);
@@ -107,7 +170,7 @@ static int run_add(const struct command *command, int argc, char **argv)
 
 	json_object_object_add(request, "options", recorder.options);
 	if (err == 0 && put_source(request, recorder.settings.backend.source, &error) == 0)
-		return ask(&caller, request);
+		return ask_for_change(&caller, &change, request);
 	json_object_put(request);
 	return command_misused(command, &error);
 }
@@ -120,14 +183,15 @@ static int run_remove(const struct command *command, int argc, char **argv)
 		{0},
 	};
 	struct caller caller = SERVER_CALLER;
+	struct change change = {.verb = "Removed"};
 	bool is_forced = false;
 	const struct option_group groups[] = {
-		{options, &is_forced}, {caller_options, &caller}, {0}};
+		{options, &is_forced}, {change_options, &change}, {caller_options, &caller}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 1, 1);
 	json_object *request = request_about(command, operands.values[0]);
 
 	report_put_flag(request, "force", is_forced);
-	return ask(&caller, request);
+	return ask_for_change(&caller, &change, request);
 }
 
 static int run_resize(const struct command *command, int argc, char **argv)
@@ -148,29 +212,55 @@ static int run_resize(const struct command *command, int argc, char **argv)
 	return ask(&caller, request);
 }
 
+/* A server of the first release reads only "writers", and refuses a request without it. */
+static void put_writers_if_alone(json_object *request, const struct option_recorder *recorder)
+{
+	if (json_object_array_length(recorder->options) == 1 &&
+	    !report_flag(request, "allow_all") &&
+	    strcmp(report_text(report_item(request, "options", 0), "name").text, "writers") == 0)
+		state_json_put_number(request, "writers", recorder->settings.writers);
+}
+
+static int check_set(const struct option_recorder *recorder, bool allows_all, struct error *error)
+{
+	if (allows_all && recorder->settings.access.count > 0)
+		return error_set(error, -EINVAL,
+				 "--allow-all contradicts --allow; give one of them");
+	if (!allows_all && json_object_array_length(recorder->options) == 0)
+		return error_set(error, -EINVAL,
+				 "there is nothing to set; give --writers N, --allow or a limit");
+	return 0;
+}
+
 static int run_set(const struct command *command, int argc, char **argv)
 {
+	static const struct option_spec options[] = {
+		{"allow-all", NULL, "drop the --allow rules, which admits every key holder",
+		 option_switch, .offset = 0},
+		{0},
+	};
 	struct caller caller = SERVER_CALLER;
+	struct change change = {.verb = "Changed"};
 	struct option_recorder recorder;
-	const struct option_group groups[] = {
-		{recorder.specs, &recorder}, {caller_options, &caller}, {0}};
+	bool allows_all = false;
+	const struct option_group groups[] = {{recorder.specs, &recorder},
+					      {options, &allows_all},
+					      {change_options, &change},
+					      {caller_options, &caller},
+					      {0}};
 	struct error error;
 
 	recorder_init(&recorder, true);
 
 	struct operands operands = command_parse(command, argc, argv, groups, 1, 1);
 	json_object *request = request_about(command, operands.values[0]);
-	size_t count = json_object_array_length(recorder.options);
 
 	json_object_object_add(request, "options", recorder.options);
-	/* A server of the first release reads only this, and refuses a request without it. */
-	if (count == 1 &&
-	    strcmp(report_text(report_item(request, "options", 0), "name").text, "writers") == 0)
-		state_json_put_number(request, "writers", recorder.settings.writers);
-	if (count > 0)
-		return ask(&caller, request);
+	report_put_flag(request, "allow_all", allows_all);
+	put_writers_if_alone(request, &recorder);
+	if (check_set(&recorder, allows_all, &error) == 0)
+		return ask_for_change(&caller, &change, request);
 	json_object_put(request);
-	error_set(&error, -EINVAL, "there is nothing to set; give --writers N, or a limit");
 	return command_misused(command, &error);
 }
 
@@ -248,7 +338,7 @@ const struct command add_command = {
 	.operands = "[NAME=]SOURCE",
 	.summary = "Add an export to a running server",
 	.examples = "rdma-nbd-server add vm2=/dev/vg0/vm2\n"
-		    "rdma-nbd-server add new.img --size 10G --allow 192.0.2.0/24\n",
+		    "rdma-nbd-server add new.img --size 10G --allow 192.0.2.0/24 --save\n",
 	.run = run_add,
 };
 
@@ -272,7 +362,7 @@ const struct command resize_command = {
 const struct command server_set_command = {
 	.name = "set",
 	.operands = "EXPORT",
-	.summary = "Change an export's writers or limits; the rest stays",
+	.summary = "Change an export's writers, rules or limits; the rest stays",
 	.examples = "rdma-nbd-server set vm --writers 2\n"
 		    "rdma-nbd-server set vm --max-iops 5000 --max-client-bandwidth 100M\n",
 	.run = run_set,

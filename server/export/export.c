@@ -15,6 +15,7 @@ struct export
 	/* What last took effect from the config file. A reload applies only what differs. */
 	unsigned config_writers;
 	struct rate_limits config_limits;
+	struct access_rules config_access;
 	bool has_reported_failure;
 
 	struct session_table sessions;
@@ -68,12 +69,14 @@ int export_check_intact(const struct export *export, struct error *error)
 
 	if (fatal_error == BACKEND_OK)
 		return 0;
+
+	bool has_shrunk = fatal_error == BACKEND_SHRUNK;
+
 	return error_set_reason(
-		error, REASON_WRITES_LOST,
+		error, has_shrunk ? REASON_EXPORT_SHRUNK : REASON_WRITES_LOST,
 		"%s, so acknowledged writes may be gone; check the server's disk, then "
 		"restart the server or add the export again",
-		fatal_error == BACKEND_SHRUNK ? "the export has shrunk"
-					      : "a sync of the export failed");
+		has_shrunk ? "the export has shrunk" : "a sync of the export failed");
 }
 
 static void report_failure(struct export *export)
@@ -355,6 +358,21 @@ int export_set_limits(struct export *export, const struct rate_limits *limits, s
 	return 0;
 }
 
+void export_set_access(struct export *export, const struct access_rules *access)
+{
+	if (!access_rules_equal(access, &export->info.access))
+		log_info("%s: it has new --allow rules", export->info.name);
+	export->info.access = *access;
+}
+
+void export_note_config(struct export *export, const struct export_settings *settings)
+{
+	export->info.origin = EXPORT_FROM_CONFIG;
+	export->config_writers = settings->writers;
+	export->config_limits = settings->limits;
+	export->config_access = settings->access;
+}
+
 /* A reload for another reason must not undo `set`, such as in the middle of a migration. */
 int export_reconfigure(struct export *export, const struct export_settings *settings,
 		       struct error *error)
@@ -362,7 +380,10 @@ int export_reconfigure(struct export *export, const struct export_settings *sett
 	struct export_info *info = &export->info;
 	int limits_err = 0, writers_err = 0;
 
-	info->access = settings->access;
+	if (info->origin != EXPORT_FROM_CONFIG ||
+	    !access_rules_equal(&settings->access, &export->config_access))
+		export_set_access(export, &settings->access);
+	export->config_access = settings->access;
 	info->is_read_only = export_backend(export)->is_read_only || settings->backend.is_read_only;
 	info->origin = EXPORT_FROM_CONFIG;
 	if (!rate_limits_equal(&settings->limits, &export->config_limits))
@@ -417,6 +438,12 @@ const struct session_table *export_sessions(const struct export *export)
 	return &export->sessions;
 }
 
+const struct access_rules *export_config_access(const struct export *export)
+{
+	return export->info.origin == EXPORT_FROM_CONFIG ? &export->config_access
+							 : &export->info.access;
+}
+
 /* Opening. */
 
 static void take_settings(struct export *export, const struct export_settings *settings,
@@ -439,10 +466,8 @@ static void take_settings(struct export *export, const struct export_settings *s
 	info->view.instance = id_random();
 	info->view.disks.backend = backend;
 	info->view.demands_window = info->data_path == DATA_PATH_ONE_SIDED;
-	if (settings->origin == EXPORT_FROM_CONFIG) {
-		export->config_writers = settings->writers;
-		export->config_limits = settings->limits;
-	}
+	if (settings->origin == EXPORT_FROM_CONFIG)
+		export_note_config(export, settings);
 }
 
 static void connect_parts(struct export *export)

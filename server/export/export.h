@@ -87,6 +87,10 @@ int export_set_limits(struct export *export, const struct rate_limits *limits, s
  * rest. */
 int export_reconfigure(struct export *export, const struct export_settings *settings,
 		       struct error *error);
+/* The caller then dismisses the clients that the new rules refuse. */
+void export_set_access(struct export *export, const struct access_rules *access);
+/* The config now has these settings for it. Nothing else changes. */
+void export_note_config(struct export *export, const struct export_settings *settings);
 /*
  * The switch that says that all I/O must pass through the server's CPU, and so through the filters.
  * `why` is a clause that outlives the export, or NULL to turn it off.
@@ -102,6 +106,8 @@ void export_set_needs_cpu(struct export *export, const char *why);
 const struct export_info *export_info(const struct export *export);
 struct export_status export_status(const struct export *export);
 const struct session_table *export_sessions(const struct export *export);
+/* The rules that the config last had for it; for one that `add` made, its present ones. */
+const struct access_rules *export_config_access(const struct export *export);
 /* Fails if acknowledged writes may be gone. */
 int export_check_intact(const struct export *export, struct error *error);
 

@@ -12,6 +12,8 @@ from harness import MiB, pattern
 from harness.node import CHECKOUT
 from labkit.apt import Apt
 
+pytestmark = pytest.mark.lab  # like the lab, it gets a package from Debian's mirror
+
 ALERTS = CHECKOUT / "tools/package/alerts.yml"
 
 # For each alert: series that must raise it, and the nearest ones that must not.

@@ -96,7 +96,7 @@ def test_growth_lasts_through_a_load_and_a_restart_and_a_shrink_is_reported(nati
     with nbd_error("EIO"):
         disk.pread(4096, 23 * MiB)
     wait_for_state(client, "failed")
-    assert_explains(client.status()["reason"], because("writes-lost"), "shrunk")
+    assert_explains(client.status()["reason"], because("export-shrunk"))
     assert "shrunk" in server.status()["reason"]
     assert server.control("status", check=False).status == 1
     client.stop(status=1)
