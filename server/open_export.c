@@ -62,6 +62,22 @@ static int open_backend(const struct daemon *daemon, const struct export_setting
 	return err;
 }
 
+/*
+ * An --id that is spelled like an export's id is that id, so that an export can be moved. Other
+ * text is hashed. So is any text under whose hash an earlier release has left a state file.
+ */
+static void take_literal_id(const struct state_store *state_store, const char *text,
+			    struct backend *backend)
+{
+	struct id id;
+
+	if (id_parse(text, &id) && id_is_set(&id) && !backend->is_volatile &&
+	    !state_writer_knows(state_store, &backend->id))
+		backend->id = id;
+	else
+		backend->source_id = (struct id){0};
+}
+
 int daemon_open_export(struct daemon *daemon, const struct export_settings *settings,
 		       struct export **export, struct error *error)
 {
@@ -79,6 +95,8 @@ int daemon_open_export(struct daemon *daemon, const struct export_settings *sett
 
 	bool was_created = backend->was_created;
 
+	if (settings->backend.id != NULL)
+		take_literal_id(state_store, settings->backend.id, backend);
 	if (settings->backend.data_path == DATA_PATH_ONE_SIDED)
 		err = try_window(daemon, backend, error);
 	if (err == 0 && note.is_wanted && !note.exists)

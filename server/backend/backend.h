@@ -110,6 +110,9 @@ struct backend {
 	 * path. A volatile backend's changes whenever its contents are lost, even with --id.
 	 */
 	struct id id;
+	/* What `id` would be without --id. It is unset where moves of the export are not followed.
+	 */
+	struct id source_id;
 	_Atomic uint64_t size;
 	_Atomic enum backend_fatal_error fatal_error;
 	uint32_t block_bytes; /* the smallest write that needs no read first */

@@ -33,28 +33,38 @@ void identity_describe_file(int fd, struct identity_facts *facts)
 	facts->is_volatile |= is_volatile;
 }
 
-int identity_from_facts(struct source *source, struct identity_facts *facts, const char *chosen_id,
-			struct error *error)
+/* `name` is --id, or the path of a source with no stable facts; or NULL. */
+static struct id hash_facts(const char *facts, const char *name, const struct id *boot_id)
 {
-	struct id boot_id = {0};
+	struct identity_facts all;
 
-	if (chosen_id != NULL && !facts->is_volatile)
-		facts->text[0] = '\0';
-	if (chosen_id != NULL || !facts->is_stable) {
+	text_copy(all.text, sizeof(all.text), facts);
+	if (name != NULL) {
 		/* Hashed first, so that no length cuts it short. */
-		struct id name = id_of_text(chosen_id != NULL ? chosen_id : source->name);
+		struct id hash = id_of_text(name);
 
-		text_append(facts->text, sizeof(facts->text), "name %s ", id_text(&name).text);
+		text_append(all.text, sizeof(all.text), "name %s ", id_text(&hash).text);
 	}
+	text_append(all.text, sizeof(all.text), "boot %s", id_text(boot_id).text);
+	return id_of_text(all.text);
+}
+
+int identity_from_facts(struct source *source, const struct identity_facts *facts,
+			const char *chosen_id, struct error *error)
+{
+	struct backend *backend = &source->backend;
+	struct id boot_id = {0};
+	int err = facts->is_volatile ? host_boot_id(&boot_id, error) : 0;
+
+	backend->is_volatile = facts->is_volatile;
+	backend->source_id =
+		hash_facts(facts->text, facts->is_stable ? NULL : source->name, &boot_id);
+	backend->id = chosen_id != NULL ? hash_facts(facts->is_volatile ? facts->text : "",
+						     chosen_id, &boot_id)
+					: backend->source_id;
 	if (chosen_id == NULL && !facts->is_stable)
 		log_warning("%s has no uuid, serial number or the like, so clients know it by its "
 			    "path and would not notice another disk there; give it an --id",
 			    source->name);
-
-	int err = facts->is_volatile ? host_boot_id(&boot_id, error) : 0;
-
-	text_append(facts->text, sizeof(facts->text), "boot %s", id_text(&boot_id).text);
-	source->backend.id = id_of_text(facts->text);
-	source->backend.is_volatile = facts->is_volatile;
 	return err;
 }

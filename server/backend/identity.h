@@ -14,6 +14,6 @@ struct identity_facts {
 
 /* Adds the facts of an inode. */
 void identity_describe_file(int fd, struct identity_facts *facts);
-/* Sets the backend's id and is_volatile. `chosen_id` is --id, or NULL. */
-int identity_from_facts(struct source *source, struct identity_facts *facts, const char *chosen_id,
-			struct error *error);
+/* Sets the backend's id, source_id and is_volatile. `chosen_id` is --id, or NULL. */
+int identity_from_facts(struct source *source, const struct identity_facts *facts,
+			const char *chosen_id, struct error *error);

@@ -64,6 +64,7 @@ static void display_export(const struct display *display, json_object *export)
 	display_field("source", export, "source");
 	if (!report_has(export, "id"))
 		return;
+	display_field("id", export, "id");
 	display_line("disk", "%s, %s, %s, cache %s",
 		     size_text(report_number(export, "size_bytes")).text,
 		     report_flag(export, "read_only") ? "read-only" : "read-write",

@@ -157,15 +157,49 @@ static void check_for_change(struct state_writer *writer, const struct backend *
 	state->synced_time = 0;
 }
 
-int state_writer_load(struct state_writer *writer, const struct server_world *world,
-		      const struct backend *backend, const char *source, struct error *error)
+/* A move leaves a copy behind, which has the export's id as its own if it was the first source. */
+static int check_for_move(struct state_writer *writer, const struct backend *backend,
+			  const char *source, struct error *error)
+{
+	if (!id_is_set(&backend->source_id))
+		return 0;
+	if (export_state_has_left(&writer->state, &backend->source_id))
+		return error_set(error, -ESTALE,
+				 "%.250s is a copy that was left behind when this export moved; "
+				 "export its new "
+				 "source, or, to use the copy all the same and fail all waiting "
+				 "clients, remove %.250s",
+				 source, writer->file->place);
+	if (export_state_move(&writer->state, &backend->id, &backend->source_id))
+		log_info("%s: the export has moved to %s", writer->export_name, source);
+	return 0;
+}
+
+static int open_file(const struct state_store *state_store, const struct id *id, unsigned flags,
+		     struct state_file **file, struct error *error)
 {
 	char name[64];
 
-	text_format(name, sizeof(name), "export-%s", id_text(&backend->id).text);
+	text_format(name, sizeof(name), "export-%s", id_text(id).text);
+	return state_store->open(state_store, name, flags, file, error);
+}
 
-	int err = world->state_store->open(world->state_store, name, STATE_FILE_CREATE,
-					   &writer->file, error);
+bool state_writer_knows(const struct state_store *state_store, const struct id *id)
+{
+	struct state_file *file;
+	struct error error;
+	int err = open_file(state_store, id, STATE_FILE_NO_WAIT, &file, &error);
+
+	if (err == 0)
+		file->close(file, false);
+	return err == 0 || err == -EBUSY;
+}
+
+int state_writer_load(struct state_writer *writer, const struct server_world *world,
+		      const struct backend *backend, const char *source, struct error *error)
+{
+	int err = open_file(world->state_store, &backend->id, STATE_FILE_CREATE, &writer->file,
+			    error);
 
 	if (err == -EBUSY)
 		return error_set(
@@ -173,6 +207,8 @@ int state_writer_load(struct state_writer *writer, const struct server_world *wo
 			"another running export has the same identity; give each its own --id");
 	if (err == 0)
 		err = export_state_load(&writer->state, writer->file, &world->boot, error);
+	if (err == 0)
+		err = check_for_move(writer, backend, source, error);
 	if (err < 0)
 		return err;
 	check_for_change(writer, backend, source);

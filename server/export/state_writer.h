@@ -33,6 +33,8 @@ struct state_writer {
  */
 int state_writer_load(struct state_writer *writer, const struct server_world *world,
 		      const struct backend *backend, const char *source, struct error *error);
+/* Blocks. Whether there is a state file for an export with that id. */
+bool state_writer_knows(const struct state_store *state_store, const struct id *id);
 /* Blocks. Notes whether the backend, which has had its last sync, is whole; and saves that. */
 int state_writer_save_last(struct state_writer *writer, struct backend *backend,
 			   struct error *error);

@@ -1,0 +1,89 @@
+"""An export moves with the id that `status` shows, and no client resumes on the copy left behind."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from harness import KiB, MiB, Server, assert_explains, because, finish, nbd_error, pattern, start_write
+from harness.release import release_binaries
+
+OLD, NEW = pattern(4 * KiB, 1), pattern(4 * KiB, 2)
+
+
+def id_of(server):
+    return server.status()["exports"][0]["id"]
+
+
+def state_file_of(server, export_id):
+    return Path(server.options["state_dir"]) / f"export-{export_id}.json"
+
+
+@pytest.mark.parametrize("with_id", [False, True])
+def test_a_writer_follows_a_move_and_the_old_copy_is_refused(native, with_id):
+    old, new = native.image(MiB), native.path("moved")
+    client = native.serve(old)
+    server, disk = client.server, client.connect()
+    disk.pwrite(OLD, 0)
+    export_id = id_of(server)
+    assert export_id in server.control("status").stdout
+
+    server.control("remove", "disk", force=True)
+    waiting = start_write(disk, NEW, len(OLD))
+    shutil.copy(old, new)
+    server.control("add", f"disk={new}", id=export_id)
+    finish((disk, waiting))
+    assert id_of(server) == export_id and native.read(new, 0, 8 * KiB) == OLD + NEW
+
+    # After a kill no time stamp gives the old copy away, and the history is the right one.
+    server.kill()
+    server.options["id"] = export_id if with_id else None
+    assert_explains(server.refused(), old, "left behind")
+    server.arguments, server.options["id"] = [f"disk={new}"], export_id
+    server.start()
+    assert disk.pread(8 * KiB, 0) == OLD + NEW
+
+
+def test_the_message_says_how_to_use_the_old_copy_on_purpose(native):
+    old = native.image(data=OLD)
+    server = native.start_server(old)
+    export_id = id_of(server)
+    server.control("remove", "disk")
+    server.control("add", shutil.copy(old, native.path("moved")), id=export_id)
+    server.stop()
+    Path(re.search(r"remove (\S+)$", server.refused())[1]).unlink()
+    assert id_of(server.start()) == export_id
+
+
+@pytest.mark.parametrize("goes_to", ["new", "old"])
+def test_only_the_server_with_the_state_file_resumes_a_writer(native, goes_to):
+    image = native.image(MiB)
+    client = native.serve(image)
+    old, disk = client.server, client.connect()
+    disk.pwrite(OLD, 0)
+    export_id = id_of(old)
+    old.stop()
+
+    new = Server(native, f"disk={shutil.copy(image, native.path('moved'))}", id=export_id,
+                 listen=old.addresses)
+    Path(new.options["state_dir"]).mkdir(mode=0o700)
+    state_file_of(old, export_id).rename(state_file_of(new, export_id))
+    if goes_to == "new":
+        new.start()
+        assert disk.pread(len(OLD), 0) == OLD
+        client.stop()
+    else:
+        old.start()
+        with nbd_error("EIO"):
+            disk.pread(len(OLD), 0)
+        assert because("stale-history") in client.status()["reason"]
+        client.stop(status=1)
+
+
+def test_hex_digits_that_the_first_release_hashed_keep_their_identity(native):
+    server = native.start_server(native.image(MiB), id="ab" * 16, binaries=release_binaries())
+    hashed = id_of(server)
+    server.stop()
+    server.binary = native.server_binary
+    assert id_of(server.start()) == hashed != "ab" * 16
