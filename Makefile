@@ -27,6 +27,9 @@ objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 link = $(CC) $(ALL_CFLAGS) $(ALL_LDFLAGS) -o $@ $^ $(ALL_LDLIBS)
 
 PROGRAMS := $(patsubst %/main.c,$(BUILD)/bin/rdma-nbd-%,$(wildcard server/main.c client/main.c))
+# The number changes only if a program that was linked with an earlier release would break.
+SONAME := librdma-nbd.so.0
+SHARED_LIBRARY := $(BUILD)/lib/$(SONAME)
 ARCHIVES := $(BUILD)/libserver.a $(BUILD)/libclient.a $(BUILD)/libcommon.a
 UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/test_*.c))
 
@@ -34,7 +37,7 @@ UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/test_*.c))
 .SECONDARY:
 .SECONDEXPANSION:
 
-all: $(ARCHIVES) $(PROGRAMS)
+all: $(ARCHIVES) $(PROGRAMS) $(SHARED_LIBRARY)
 
 libraries:
 	@PKG_CONFIG='$(PKG_CONFIG)' CC='$(CC)' tools/setup --require $(LIBRARIES) libaio
@@ -50,6 +53,13 @@ $(BUILD)/lib%.a: $$(call objects,$$(call sources,$$*))
 $(BUILD)/bin/rdma-nbd-%: $(BUILD)/obj/%/main.o $(BUILD)/lib%.a $(BUILD)/libcommon.a
 	@mkdir -p $(@D)
 	$(link)
+
+$(SHARED_LIBRARY): $(call objects,$(call sources,client/lib)) $(BUILD)/libcommon.a \
+		client/lib/librdma-nbd.map
+	@mkdir -p $(@D)
+	$(CC) $(ALL_CFLAGS) $(filter-out -pie,$(ALL_LDFLAGS)) -shared -o $@ $(filter-out %.map,$^) \
+		-Wl,-soname,$(SONAME),--version-script=$(filter %.map,$^),--no-undefined $(ALL_LDLIBS)
+	ln -sf $(SONAME) $(@D)/librdma-nbd.so
 
 $(BUILD)/tests/unit/%: $(BUILD)/obj/tests/unit/%.o $(ARCHIVES)
 	@mkdir -p $(@D)

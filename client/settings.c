@@ -74,8 +74,15 @@ int route_destination(struct destination *destination, const struct address *add
 	return err < 0 ? error_prefix(error, err, "--source") : 0;
 }
 
-static unsigned clamp_depth(unsigned depth)
+unsigned client_settings_queue_count(const struct client_settings *settings)
 {
+	return settings->queue_count ?: (unsigned)min_u64(host_cpu_count(), QUEUES_DEFAULT_MAX);
+}
+
+unsigned client_settings_queue_depth(const struct client_settings *settings)
+{
+	unsigned depth = settings->queue_depth;
+
 	if (depth <= WIRE_DEPTH_MAX)
 		return depth;
 	log_warning("--queue-depth %u is more than both ends can do; using %d", depth,
@@ -87,8 +94,6 @@ int client_settings_plan(const struct client_settings *settings, const struct ke
 			 size_t pool_bytes, struct client_session_settings *session,
 			 struct error *error)
 {
-	unsigned default_queues = (unsigned)min_u64(host_cpu_count(), QUEUES_DEFAULT_MAX);
-
 	client_session_settings_init(session);
 	session->path_count = settings->target_count;
 	session->policy = settings->policy;
@@ -97,8 +102,8 @@ int client_settings_plan(const struct client_settings *settings, const struct ke
 	session->wait = settings->service.wait;
 	session->reconnect_timeout = settings->reconnect_timeout;
 	session->encrypt = settings->route.security.encrypt;
-	session->queue_count = settings->queue_count > 0 ? settings->queue_count : default_queues;
-	session->queue_depth = clamp_depth(settings->queue_depth);
+	session->queue_count = client_settings_queue_count(settings);
+	session->queue_depth = client_settings_queue_depth(settings);
 	session->pool_bytes = pool_bytes;
 	for (unsigned i = 0; i < settings->target_count; i++) {
 		const struct target *target = &settings->targets[i];

@@ -58,6 +58,10 @@ int route_destination(struct destination *destination, const struct address *add
 		      const struct route_settings *route, const struct keyring *keyring,
 		      struct error *error);
 
+unsigned client_settings_queue_count(const struct client_settings *settings);
+/* Warns if it is less than was asked for. */
+unsigned client_settings_queue_depth(const struct client_settings *settings);
+
 /* Fits queues with pools of `pool_bytes` into the memlock limit, with a notice if they shrink. */
 int client_settings_plan(const struct client_settings *settings, const struct keyring *keyring,
 			 size_t pool_bytes, struct client_session_settings *session,

@@ -58,7 +58,7 @@ static void merge(counter *sum, const counter *part, size_t count)
 		counter_add(&sum[i], counter_get(&part[i]));
 }
 
-static void merge_histogram(struct histogram *sum, const struct histogram *part)
+void histogram_merge(struct histogram *sum, const struct histogram *part)
 {
 	merge(sum->buckets, part->buckets, HISTOGRAM_BUCKETS);
 	merge(&sum->sum, &part->sum, 1);
@@ -71,7 +71,7 @@ void io_stats_merge(struct io_stats *sum, const struct io_stats *part)
 	merge(&sum->error_count, &part->error_count, 1);
 	merge(&sum->one_sided_count, &part->one_sided_count, 1);
 	merge(&sum->replay_count, &part->replay_count, 1);
-	merge_histogram(&sum->total_time, &part->total_time);
-	merge_histogram(&sum->disk_time, &part->disk_time);
-	merge_histogram(&sum->network_time, &part->network_time);
+	histogram_merge(&sum->total_time, &part->total_time);
+	histogram_merge(&sum->disk_time, &part->disk_time);
+	histogram_merge(&sum->network_time, &part->network_time);
 }

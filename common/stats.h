@@ -21,8 +21,8 @@ struct io_stats {
 	counter op_counts[DISK_COMMAND_COUNT];
 	counter byte_counts[DISK_COMMAND_COUNT];
 	counter error_count;
-	counter one_sided_count; /* pieces that the server's CPU never saw */
-	counter replay_count;    /* pieces sent again */
+	counter one_sided_count; /* requests that the server's CPU never saw */
+	counter replay_count;    /* requests sent again */
 	struct histogram total_time, disk_time, network_time;
 };
 
@@ -42,6 +42,7 @@ static inline void counter_add(counter *value, uint64_t amount)
 }
 
 void histogram_add(struct histogram *histogram, uint64_t duration);
+void histogram_merge(struct histogram *sum, const struct histogram *part);
 /* The duration that `fraction` of the samples do not exceed; 0 if there are none. */
 uint64_t histogram_percentile(const struct histogram *histogram, double fraction);
 /* How many samples are shorter than 2^`exponent` ns, for an exponent from 4 to 63. */

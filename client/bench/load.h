@@ -1,47 +1,54 @@
-/* A synthetic load on one queue of a volume: a fixed number of requests, each renewed as it ends.
- */
+/* A synthetic load on one queue, with its own thread: each request is renewed as it ends. */
 #pragma once
 
-#include "client/lib/volume.h"
+#include <pthread.h>
+
+#include "client/lib/rdma-nbd.h"
+#include "common/loop/loop.h"
 #include "common/stats.h"
 
 struct load_plan {
-	enum disk_command command; /* read or write */
+	enum rdma_nbd_command command; /* read or write */
 	bool is_random;
+	bool always_spins;
 	uint32_t block_bytes;
 	uint64_t block_count; /* in the export */
 	uint64_t first_block; /* of a sequential load, which wraps at the end */
 	unsigned depth;
 };
 
-struct load_request;
-
 struct load {
+	/* Set by the owner. */
 	struct load_plan plan;
-	struct volume_queue *queue;
+	struct rdma_nbd *handle;
 	struct loop *main_loop;
-	struct io_stats stats;
+	struct task drained; /* posted once, when a stop or a failure has emptied the queue */
 
-	/* Set by the owner. Posted home once, when a stop or a failure has emptied the queue. */
-	struct task drained;
+	counter request_count;
+	struct histogram latency;
 	/* The first failure, valid once drained. */
 	int result;
-	uint64_t failed_offset;
+	struct error error;
 
+	struct rdma_nbd_queue *queue;
+	uint8_t *buffers;
 	struct load_request *requests;
-	unsigned busy_count;
-	bool is_stopping;
+	struct rdma_nbd_request **ready; /* those that the queue does not hold, oldest first */
+	unsigned ready_count, held_count;
 	uint64_t cursor; /* the next block, or the state of the random numbers */
-	struct task begin, halt;
+	atomic_bool is_stopping;
+	pthread_t thread;
 };
 
-/* How much of its queue's pool a load takes. */
-uint64_t load_pool_bytes(const struct load_plan *plan);
+/* The memory that a load takes for its data. */
+uint64_t load_buffer_bytes(const struct load_plan *plan);
 
-/* These two are called on `home`. Stopping a drained load does nothing. */
-void load_start(struct load *load, const struct load_plan *plan, struct volume_queue *queue,
-		struct loop *main_loop);
+/* Blocks. Call load_destroy() even if it fails. */
+int load_prepare(struct load *load, unsigned queue_index, struct error *error);
+int load_start(struct load *load, struct error *error);
+/* Stopping a drained load does nothing. */
 void load_stop(struct load *load);
-
-/* Once the queue's loop has ended. */
+/* For one that was started: call it once it has drained. */
+void load_join(struct load *load);
+/* Once the handle is closed. */
 void load_destroy(struct load *load);

@@ -48,7 +48,7 @@ void bench_print_text(const struct bench_result *result)
 	printf("latency  ");
 	for (size_t i = 0; i < ARRAY_LENGTH(percentiles); i++)
 		printf("  %s %.1f us", percentiles[i].name,
-		       (double)histogram_percentile(result->latency, percentiles[i].fraction) /
+		       (double)histogram_percentile(&result->latency, percentiles[i].fraction) /
 			       (double)MICROSECOND);
 	printf("\n");
 }
@@ -74,7 +74,7 @@ void bench_print_json(const struct bench_result *result)
 		   (uint64_t)(iops_of(result) * (double)result->block_bytes));
 	for (size_t i = 0; i < ARRAY_LENGTH(percentiles); i++)
 		add_number(latency, percentiles[i].name,
-			   histogram_percentile(result->latency, percentiles[i].fraction));
+			   histogram_percentile(&result->latency, percentiles[i].fraction));
 	json_object_object_add(root, "latency_ns", latency);
 	puts(json_object_to_json_string_ext(root,
 					    JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED));

@@ -10,7 +10,7 @@ struct bench_result {
 	unsigned queue_count;
 	uint64_t duration;
 	uint64_t request_count;
-	const struct histogram *latency;
+	struct histogram latency;
 };
 
 /* Logs one line on the last `interval`, in which `request_count` requests ended. */

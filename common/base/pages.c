@@ -57,6 +57,16 @@ void *pages_reserve_at_random(size_t size, size_t alignment)
 	return map_at_random(size, alignment, PROT_NONE);
 }
 
+void *pages_map_wiped_on_fork(size_t size)
+{
+	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (pages == MAP_FAILED)
+		return NULL;
+	madvise(pages, size, MADV_WIPEONFORK);
+	return pages;
+}
+
 void pages_unmap(void *pages, size_t size)
 {
 	if (pages != NULL)

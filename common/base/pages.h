@@ -16,4 +16,7 @@ void *pages_map_at_random(size_t size, size_t alignment);
 /* Like pages_map_at_random(), but only reserves the address space, for a later mmap(). */
 void *pages_reserve_at_random(size_t size, size_t alignment);
 
+/* For state that must not be used after a fork: the child finds it all zeroes. */
+void *pages_map_wiped_on_fork(size_t size);
+
 void pages_unmap(void *pages, size_t size);

@@ -1,0 +1,45 @@
+/* What every public function does on its way in and out, and how the caller is called back. */
+#pragma once
+
+#include <pthread.h>
+
+#include "common/base/log.h"
+
+/* All else is hidden, and librdma-nbd.map gives these their version. */
+#pragma GCC visibility push(default)
+#include "client/lib/rdma-nbd.h"
+#pragma GCC visibility pop
+
+/* One handle's way back to the caller. In the child of a fork it is all zeroes. */
+struct callbacks {
+	struct log_sink sink;
+	pthread_mutex_t lock; /* so that they come one at a time */
+	void (*log)(void *context, enum rdma_nbd_log_level level, const char *line);
+	void (*changed)(void *context, const struct rdma_nbd_info *info);
+	void *context;
+};
+
+void callbacks_init(struct callbacks *callbacks, const struct rdma_nbd_options *options);
+void callbacks_destroy(struct callbacks *callbacks);
+void callbacks_tell_change(struct callbacks *callbacks, const struct rdma_nbd_info *info);
+
+struct call {
+	const struct log_sink *earlier_sink;
+	struct error error; /* filled by whatever fails */
+};
+
+/*
+ * Sends this thread's log lines to the handle. Fails for NULL, within a callback, and for a handle
+ * of the parent process. call_end() follows in any case.
+ */
+int call_begin(struct call *call, struct callbacks *callbacks);
+/* Returns `result`. If that is a failure, the call's error becomes the thread's last. */
+int call_end(struct call *call, int result);
+
+/* Fails with -EINVAL if the argument of that name is NULL. */
+int check_pointer(const void *pointer, const char *name, struct error *error);
+/*
+ * For a struct that begins with `struct_size`, of which we know `known_size` bytes. That of a newer
+ * program is accepted if it leaves the fields that we lack at 0.
+ */
+int check_struct(const void *pointer, size_t known_size, const char *name, struct error *error);

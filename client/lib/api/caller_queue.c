@@ -1,0 +1,411 @@
+#include "client/lib/api/caller_queue.h"
+
+#include <inttypes.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include "client/lib/api/request.h"
+
+enum {
+	SETTLE_TURNS_MAX = 4
+};
+
+/* Holds a request from its submit to its poll. */
+struct caller_slot {
+	struct list node;
+	struct rdma_nbd_queue *queue;
+	struct rdma_nbd_request *request;
+	struct disk_op op;
+};
+
+int caller_queue_refuse_closed(struct error *error)
+{
+	return error_set(error, -ESHUTDOWN, "the handle has been shut down; open another");
+}
+
+static void end_op(struct rdma_nbd_queue *queue)
+{
+	if (--queue->busy_count == 0 && queue->is_closed)
+		loop_post(queue->shared.main_loop, &queue->report_idle);
+}
+
+/* The descriptor. */
+
+static void ring(struct rdma_nbd_queue *queue, bool has_work)
+{
+	eventfd_t count;
+
+	if (queue->epoll_fd < 0 || has_work == queue->is_ringing)
+		return;
+	queue->is_ringing = has_work;
+	if (has_work)
+		eventfd_write(queue->ended_fd, 1);
+	else
+		eventfd_read(queue->ended_fd, &count);
+}
+
+static void on_background_turn(struct shared_loop *shared)
+{
+	struct rdma_nbd_queue *queue = container_of(shared, struct rdma_nbd_queue, shared);
+
+	ring(queue, !list_is_empty(&queue->ended));
+}
+
+/* A link asks for a wake-up only once it has run dry, which takes a further turn or two. */
+static void settle(struct rdma_nbd_queue *queue)
+{
+	struct loop *loop = queue->shared.loop;
+
+	loop_set_spin(loop, SPIN_NEVER);
+	for (unsigned i = 0; i < SETTLE_TURNS_MAX && loop_has_tasks(loop); i++) {
+		loop_begin_turn(loop);
+		loop_end_turn(loop);
+	}
+}
+
+static void leave(struct rdma_nbd_queue *queue)
+{
+	if (queue->epoll_fd >= 0) {
+		settle(queue);
+		ring(queue, !list_is_empty(&queue->ended) || loop_has_tasks(queue->shared.loop));
+	}
+	shared_loop_leave(&queue->shared);
+}
+
+static bool add_to_epoll(int epoll_fd, int fd)
+{
+	return epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) ==
+	       0;
+}
+
+static int open_descriptor(struct rdma_nbd_queue *queue, struct error *error)
+{
+	if ((queue->epoll_fd = epoll_create1(EPOLL_CLOEXEC)) >= 0 &&
+	    (queue->ended_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0 &&
+	    add_to_epoll(queue->epoll_fd, queue->ended_fd) &&
+	    add_to_epoll(queue->epoll_fd, loop_fd(queue->shared.loop)))
+		return 0;
+
+	int err = error_set(error, -errno, "cannot create a descriptor: %s; check the free memory",
+			    strerror(errno));
+
+	fd_close(&queue->epoll_fd);
+	fd_close(&queue->ended_fd);
+	return err;
+}
+
+/* Submitting and polling. */
+
+static void on_ended(struct disk_op *op, int result)
+{
+	struct caller_slot *slot = container_of(op, struct caller_slot, op);
+	struct rdma_nbd_queue *queue = slot->queue;
+
+	slot->request->result = result;
+	if (op->command == DISK_EXTENTS)
+		slot->request->extent_count = result == 0 ? op->extent_count : 0;
+	list_append(&queue->ended, &slot->node);
+	queue->submitted_count--;
+	end_op(queue);
+}
+
+static int check_request(const struct rdma_nbd_queue *queue, const struct rdma_nbd_request *request,
+			 struct error *error)
+{
+	int err = check_struct(request, sizeof(*request), "request", error);
+
+	if (err == 0)
+		err = request_check(request, queue->volume, error);
+	if (err == 0 && request->command != RDMA_NBD_CMD_FLUSH &&
+	    (request->length == 0 || request->length > RDMA_NBD_LENGTH_MAX))
+		err = error_set(error, -EINVAL,
+				"a request has the length %" PRIu64 "; give 1 to %u bytes",
+				request->length, RDMA_NBD_LENGTH_MAX);
+	return err;
+}
+
+static int submit_one(struct rdma_nbd_queue *queue, struct rdma_nbd_request *request,
+		      struct error *error)
+{
+	int err = queue->is_closed ? caller_queue_refuse_closed(error)
+				   : check_request(queue, request, error);
+
+	if (err < 0)
+		return err;
+
+	struct caller_slot *slot = list_pop(&queue->free_slots, struct caller_slot, node);
+
+	if (slot == NULL)
+		return error_set(error, -EAGAIN,
+				 "the queue holds its %u requests; poll it, or raise queue_depth",
+				 queue->depth);
+	slot->request = request;
+	request_to_op(request, &slot->op);
+	queue->submitted_count++;
+	queue->busy_count++;
+	disk_submit(queue->disk, &slot->op);
+	return 0;
+}
+
+static int submit(struct rdma_nbd_queue *queue, struct rdma_nbd_request *const *requests,
+		  uint32_t count, struct error *error)
+{
+	uint32_t taken = 0;
+	int err = 0;
+
+	loop_begin_turn(queue->shared.loop);
+	while (taken < count && (err = submit_one(queue, requests[taken], error)) == 0)
+		taken++;
+	loop_end_turn(queue->shared.loop);
+	return taken > 0 ? (int)taken : err;
+}
+
+static void await_ended(struct rdma_nbd_queue *queue, int timeout_ms)
+{
+	struct loop *loop = queue->shared.loop;
+	uint64_t deadline = FOREVER;
+
+	if (timeout_ms > 0)
+		deadline = clock_now() + (uint64_t)timeout_ms * MILLISECOND;
+	loop_set_spin(loop, queue->epoll_fd < 0 ? queue->wait_spin : SPIN_NEVER);
+	do
+		loop_turn_until(loop, deadline);
+	while (list_is_empty(&queue->ended) && loop_now(loop) < deadline);
+}
+
+/* With no descriptor the caller will poll again, so the links need never ask for a wake-up. */
+static void look_for_ended(struct rdma_nbd_queue *queue)
+{
+	loop_set_spin(queue->shared.loop, queue->epoll_fd < 0 ? SPIN_FOR_CALLER : SPIN_NEVER);
+	loop_turn_until(queue->shared.loop, 0);
+}
+
+static int poll_queue(struct rdma_nbd_queue *queue, struct rdma_nbd_request **ended, uint32_t room,
+		      int timeout_ms)
+{
+	struct caller_slot *slot;
+	uint32_t count = 0;
+
+	if (list_is_empty(&queue->ended) && timeout_ms != 0 && queue->submitted_count > 0)
+		await_ended(queue, timeout_ms);
+	else if (list_is_empty(&queue->ended))
+		look_for_ended(queue);
+	while (count < room && (slot = list_pop(&queue->ended, struct caller_slot, node)) != NULL) {
+		ended[count++] = slot->request;
+		list_insert_after(&queue->free_slots, &slot->node);
+	}
+	return (int)count;
+}
+
+/* On success, end it with end_call(). */
+static int begin_call(struct call *call, struct rdma_nbd_queue *queue)
+{
+	/* In the child of a fork the queue is all zeroes, and so are these. */
+	static struct callbacks forked;
+	int err = call_begin(call, queue == NULL ? NULL : queue->callbacks ?: &forked);
+
+	if (err == 0)
+		err = shared_loop_enter(&queue->shared, &call->error);
+	return err < 0 ? call_end(call, err) : 0;
+}
+
+static int end_call(struct call *call, struct rdma_nbd_queue *queue, int result)
+{
+	leave(queue);
+	return call_end(call, result);
+}
+
+int rdma_nbd_submit(struct rdma_nbd_queue *queue, struct rdma_nbd_request *const *requests,
+		    uint32_t count)
+{
+	struct call call;
+	int result = begin_call(&call, queue);
+
+	if (result < 0)
+		return result;
+	result = count > 0 ? check_pointer(requests, "requests", &call.error) : 0;
+	if (result == 0)
+		result = submit(queue, requests, count, &call.error);
+	return end_call(&call, queue, result);
+}
+
+int rdma_nbd_poll(struct rdma_nbd_queue *queue, struct rdma_nbd_request **ended, uint32_t room,
+		  int timeout_ms)
+{
+	struct call call;
+	int result = begin_call(&call, queue);
+
+	if (result < 0)
+		return result;
+	if (ended == NULL || room == 0)
+		result = error_set(&call.error, -EINVAL,
+				   "there is no room for the requests that end; give room for one");
+	else
+		result = poll_queue(queue, ended, room, timeout_ms);
+	return end_call(&call, queue, result);
+}
+
+int rdma_nbd_queue_fd(struct rdma_nbd_queue *queue)
+{
+	struct call call;
+	int err = begin_call(&call, queue);
+
+	if (err < 0)
+		return err;
+	if (queue->epoll_fd < 0)
+		err = open_descriptor(queue, &call.error);
+	return end_call(&call, queue, err < 0 ? err : queue->epoll_fd);
+}
+
+/* The operations of calls that wait. */
+
+struct waiter {
+	struct rdma_nbd_queue *queue;
+	struct disk_op op;
+	struct task start;
+	int result;
+	sem_t done;
+};
+
+static void on_waiter_ended(struct disk_op *op, int result)
+{
+	struct waiter *waiter = container_of(op, struct waiter, op);
+
+	end_op(waiter->queue);
+	waiter->result = result;
+	sem_post(&waiter->done);
+}
+
+static void start_waiter(struct task *task)
+{
+	struct waiter *waiter = container_of(task, struct waiter, start);
+
+	if (waiter->queue->is_closed) {
+		waiter->result = -ESHUTDOWN;
+		sem_post(&waiter->done);
+		return;
+	}
+	waiter->queue->busy_count++;
+	disk_submit(waiter->queue->disk, &waiter->op);
+}
+
+static void waiter_init(struct waiter *waiter, struct rdma_nbd_queue *queue,
+			const struct disk_op *op)
+{
+	*waiter = (struct waiter){.queue = queue, .op = *op, .start.run = start_waiter};
+	waiter->op.done = on_waiter_ended;
+	sem_init(&waiter->done, 0, 0);
+}
+
+static int waiter_finish(struct waiter *waiter, struct disk_op *op)
+{
+	sem_destroy(&waiter->done);
+	op->extent_count = waiter->op.extent_count;
+	return waiter->result;
+}
+
+int caller_queue_run(struct rdma_nbd_queue *queue, struct disk_op *op)
+{
+	struct loop *loop = queue->shared.loop;
+	struct waiter waiter;
+	struct error error;
+	int err = shared_loop_enter(&queue->shared, &error);
+
+	assert(err == 0);
+	waiter_init(&waiter, queue, op);
+	loop_set_spin(loop, queue->wait_spin);
+	loop_begin_turn(loop);
+	start_waiter(&waiter.start);
+	loop_end_turn(loop);
+	while (sem_trywait(&waiter.done) != 0)
+		loop_turn_until(loop, FOREVER);
+	leave(queue);
+	return waiter_finish(&waiter, op);
+}
+
+int caller_queue_delegate(struct rdma_nbd_queue *queue, struct disk_op *op)
+{
+	struct waiter waiter;
+
+	waiter_init(&waiter, queue, op);
+	loop_post(queue->shared.loop, &waiter.start);
+	loop_post(queue->shared.main_loop, &queue->take_over);
+	while (sem_wait(&waiter.done) != 0)
+		continue;
+	return waiter_finish(&waiter, op);
+}
+
+/* Life cycle. */
+
+static void take_over(struct task *task)
+{
+	shared_loop_take_over(&container_of(task, struct rdma_nbd_queue, take_over)->shared);
+}
+
+static void on_close(struct task *task)
+{
+	struct rdma_nbd_queue *queue = container_of(task, struct rdma_nbd_queue, close);
+
+	queue->is_closed = true;
+	if (queue->busy_count == 0)
+		loop_post(queue->shared.main_loop, &queue->report_idle);
+}
+
+static void report_idle(struct task *task)
+{
+	struct rdma_nbd_queue *queue = container_of(task, struct rdma_nbd_queue, report_idle);
+
+	wait_group_done(queue->closing, queue->shared.main_loop);
+}
+
+void caller_queue_close(struct rdma_nbd_queue *queue, struct wait_group *group)
+{
+	queue->closing = group;
+	wait_group_add(group);
+	loop_post(queue->shared.loop, &queue->close);
+	shared_loop_take_over(&queue->shared);
+}
+
+void caller_queue_start(struct rdma_nbd_queue *queue, const struct volume *volume, unsigned index)
+{
+	queue->volume = volume;
+	queue->disk = volume->queues[index].disk;
+	shared_loop_take_over(&queue->shared);
+}
+
+int caller_queue_init(struct rdma_nbd_queue *queue, struct callbacks *callbacks,
+		      struct loop *main_loop, unsigned depth, enum spin_policy wait_spin,
+		      struct error *error)
+{
+	int err = shared_loop_init(&queue->shared, main_loop, on_background_turn, error);
+
+	if (err < 0)
+		return err;
+	queue->callbacks = callbacks;
+	queue->wait_spin = wait_spin;
+	queue->depth = depth;
+	queue->epoll_fd = queue->ended_fd = -1;
+	queue->take_over.run = take_over;
+	queue->close.run = on_close;
+	queue->report_idle.run = report_idle;
+	queue->slots = allocate(depth * sizeof(*queue->slots));
+	list_init(&queue->free_slots);
+	list_init(&queue->ended);
+	for (unsigned i = 0; i < depth; i++) {
+		queue->slots[i].queue = queue;
+		queue->slots[i].op.done = on_ended;
+		list_append(&queue->free_slots, &queue->slots[i].node);
+	}
+	return 0;
+}
+
+void caller_queue_destroy(struct rdma_nbd_queue *queue)
+{
+	fd_close(&queue->epoll_fd);
+	fd_close(&queue->ended_fd);
+	shared_loop_destroy(&queue->shared);
+	free(queue->slots);
+}

@@ -1,0 +1,54 @@
+/* A queue as the caller sees it: submit, poll and a descriptor, over one queue of the session. */
+#pragma once
+
+#include "client/lib/api/call.h"
+#include "client/lib/api/shared_loop.h"
+#include "client/lib/volume.h"
+
+struct caller_slot;
+
+struct rdma_nbd_queue {
+	struct callbacks *callbacks; /* the handle's */
+	struct shared_loop shared;
+	const struct volume *volume;
+	struct disk *disk;
+	enum spin_policy wait_spin;
+
+	struct caller_slot *slots;
+	unsigned depth;
+	struct list free_slots;
+	struct list ended;
+	unsigned submitted_count; /* slots in flight */
+	unsigned busy_count;      /* those, and the operations of calls that wait */
+
+	int epoll_fd;    /* the caller's descriptor, or -1: it holds the loop's and the next */
+	int ended_fd;    /* an eventfd, for what the loop's descriptor does not show */
+	bool is_ringing; /* that is readable */
+
+	bool is_closed;
+	struct task take_over, close, report_idle;
+	struct wait_group *closing;
+};
+
+int caller_queue_init(struct rdma_nbd_queue *queue, struct callbacks *callbacks,
+		      struct loop *main_loop, unsigned depth, enum spin_policy wait_spin,
+		      struct error *error);
+void caller_queue_destroy(struct rdma_nbd_queue *queue);
+
+/* On the main loop. */
+
+void caller_queue_start(struct rdma_nbd_queue *queue, const struct volume *volume, unsigned index);
+/* It takes no more requests. The group counts it until those in flight have ended. */
+void caller_queue_close(struct rdma_nbd_queue *queue, struct wait_group *group);
+
+/*
+ * Both run one operation to its end, and return its result, or -ESHUTDOWN if the queue is closed.
+ * They write no error.
+ */
+
+/* For a queue that the caller has not been given: this thread turns its loop. */
+int caller_queue_run(struct rdma_nbd_queue *queue, struct disk_op *op);
+/* For one that another thread may be using: whoever turns its loop runs the operation. */
+int caller_queue_delegate(struct rdma_nbd_queue *queue, struct disk_op *op);
+
+int caller_queue_refuse_closed(struct error *error);

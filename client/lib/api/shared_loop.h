@@ -1,0 +1,45 @@
+/*
+ * A queue's loop, which two threads share. The caller turns it from within the library's calls, so
+ * that a request never changes threads. While the caller stays away the handle's own thread turns
+ * it, so that replies are taken, reconnects go on, and a slow caller does not pass for a dead one.
+ */
+#pragma once
+
+#include <pthread.h>
+
+#include "common/loop/embedded.h"
+#include "common/stats.h"
+
+enum shared_loop_state {        /* who may touch the loop, and all that runs on it */
+	SHARED_LOOP_FREE,       /* nobody; the caller has left, and may be back soon */
+	SHARED_LOOP_CALLER,     /* the caller */
+	SHARED_LOOP_WATCHED,    /* nobody; the handle's thread turns it when it has events */
+	SHARED_LOOP_BACKGROUND, /* the handle's thread, for one turn */
+};
+
+struct shared_loop {
+	struct loop *loop;
+	struct loop *main_loop;
+	/* At the end of each turn in the background, before the caller can come in. */
+	void (*turned)(struct shared_loop *shared);
+	_Atomic enum shared_loop_state state;
+	counter visit_count;
+	pthread_mutex_t background_lock; /* held in that state, so that a caller can wait it out */
+
+	/* The main loop's. */
+	uint64_t seen_visit_count;
+	struct timer tick;
+	struct watch watch;
+	struct task turn, caller_returned;
+};
+
+int shared_loop_init(struct shared_loop *shared, struct loop *main_loop,
+		     void (*turned)(struct shared_loop *shared), struct error *error);
+void shared_loop_destroy(struct shared_loop *shared);
+
+/* On the main loop: takes over now, or if the caller is inside, once it has stayed away a while. */
+void shared_loop_take_over(struct shared_loop *shared);
+
+/* For the caller. Fails with -EBUSY if another of its threads is inside. */
+int shared_loop_enter(struct shared_loop *shared, struct error *error);
+void shared_loop_leave(struct shared_loop *shared);
