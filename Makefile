@@ -20,6 +20,7 @@ ALL_CPPFLAGS := -I. -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -DVERSION='"$(VERSION)"
 ALL_CFLAGS := -std=gnu11 -pthread -fno-strict-aliasing -fPIC -fvisibility=hidden $(WARNINGS) \
 	$(HARDENING) $(SANITIZE_$(VARIANT)) $(CFLAGS)
 ALL_LDFLAGS := -pie -Wl,-z,relro,-z,now,-z,noexecstack,--as-needed $(LDFLAGS)
+SHARED_LDFLAGS := -shared $(filter-out -pie,$(ALL_LDFLAGS))
 ALL_LDLIBS := $(shell $(PKG_CONFIG) --libs $(LIBRARIES) 2>/dev/null) -laio $(LDLIBS)
 
 sources = $(sort $(shell find $(1) -name '*.c' ! -name main.c))
@@ -39,12 +40,18 @@ UNIT_TESTS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/test_*.c))
 
 all: $(ARCHIVES) $(PROGRAMS) $(SHARED_LIBRARY)
 
+include tools/fio/fio.mk
+
 libraries:
 	@PKG_CONFIG='$(PKG_CONFIG)' CC='$(CC)' tools/setup --require $(LIBRARIES) libaio
 
 $(BUILD)/obj/%.o: %.c Makefile | libraries
 	@mkdir -p $(@D)
 	$(CC) $(ALL_CPPFLAGS) $(ALL_CFLAGS) -MMD -MP -c -o $@ $<
+
+# For code that includes <rdma-nbd.h>, as the library's users do.
+PUBLIC_HEADER_FLAGS := -idirafter client/lib
+$(BUILD)/obj/tests/library/%.o $(BUILD)/obj/tools/fio/%.o: ALL_CPPFLAGS += $(PUBLIC_HEADER_FLAGS)
 
 $(BUILD)/lib%.a: $$(call objects,$$(call sources,$$*))
 	@mkdir -p $(@D) && rm -f $@
@@ -57,7 +64,7 @@ $(BUILD)/bin/rdma-nbd-%: $(BUILD)/obj/%/main.o $(BUILD)/lib%.a $(BUILD)/libcommo
 $(SHARED_LIBRARY): $(call objects,$(call sources,client/lib)) $(BUILD)/libcommon.a \
 		client/lib/librdma-nbd.map
 	@mkdir -p $(@D)
-	$(CC) $(ALL_CFLAGS) $(filter-out -pie,$(ALL_LDFLAGS)) -shared -o $@ $(filter-out %.map,$^) \
+	$(CC) $(ALL_CFLAGS) $(SHARED_LDFLAGS) -o $@ $(filter-out %.map,$^) \
 		-Wl,-soname,$(SONAME),--version-script=$(filter %.map,$^),--no-undefined $(ALL_LDLIBS)
 	ln -sf $(SONAME) $(@D)/librdma-nbd.so
 
@@ -131,21 +138,22 @@ endif
 check:
 	@tools/setup check
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay sim sim-mutants \
-		build/asan/tests/rogue_client releases
+		build/asan/tests/rogue_client library-test-tools releases
 	$(PYTEST) $(NATIVE_JOBS) -m 'not lab' $(TESTS)
 
 # The native tests in which threads hand the most to each other, under ThreadSanitizer.
-THREADED_TESTS := test_reconnect or test_multipath or test_leases or a_random_mix or test_status
+THREADED_TESTS := test_reconnect or test_multipath or test_leases or a_random_mix or test_status \
+	or (test_library and not thousand and not forked and not test_library_package)
 check-threads:
 	@tools/setup check
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=tsan all
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=tsan all library-test-tools
 	RDMA_NBD_BIN=build/tsan/bin $(PYTEST) $(NATIVE_JOBS) -m 'not lab' -k '$(THREADED_TESTS)' $(TESTS)
 
 test:
 	@tools/setup test
 	@$(MAKE) --no-print-directory check TESTS=
 	@$(MAKE) --no-print-directory check-threads TESTS=
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools releases
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools library-test-tools releases
 	@$(MAKE) --no-print-directory deb
 	$(PYTEST) $(LAB_JOBS) -m lab $(TESTS)
 
@@ -153,7 +161,7 @@ test:
 soak:
 	@tools/setup test bench
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all sim SEEDS=$(SOAK_SEEDS)
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools releases
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools library-test-tools releases
 	@$(MAKE) --no-print-directory deb
 	RDMA_NBD_SOAK_FAULTS=$(FAULTS) RDMA_NBD_SOAK_SEED=$(SEED) $(PYTEST) -m soak -vv -s $(TESTS)
 
@@ -176,11 +184,13 @@ lint:
 	@$(MAKE) --no-print-directory run-linters
 
 .PHONY: run-linters
-run-linters: export COMPILE_FLAGS := $(subst ',,$(ALL_CPPFLAGS)) $(ALL_CFLAGS)
-run-linters:
+run-linters: export COMPILE_FLAGS := $(subst ',,$(ALL_CPPFLAGS)) $(ALL_CFLAGS) \
+	$(PUBLIC_HEADER_FLAGS) -idirafter $(FIO_SOURCE)
+run-linters: $(FIO_SOURCE)/config-host.h
 	@tools/lint $(FILES)
 
 include tests/fuzz/fuzz.mk
+include tests/library/library.mk
 include tools/package/package.mk
 
 include tests/sim/sim.mk

@@ -27,6 +27,7 @@ struct bench {
 	struct service service;
 	struct rdma_nbd *handle;
 	enum bench_state state;
+	uint64_t reconnect_timeout;
 	struct task changed;
 	struct bench_queue queues[RDMA_NBD_QUEUES_MAX];
 	unsigned started_count, drained_count;
@@ -51,6 +52,7 @@ static int set_reconnect_timeout(struct bench *bench, uint64_t timeout, struct e
 {
 	uint64_t ms = timeout == FOREVER ? RDMA_NBD_FOREVER : timeout / MILLISECOND;
 
+	bench->reconnect_timeout = timeout;
 	return library_error(rdma_nbd_set_reconnect_timeout(bench->handle, ms), error);
 }
 
@@ -75,10 +77,10 @@ static void on_shut_down(struct blocking_call *call, int result, const struct er
 
 static void on_stop_deadline(struct timer *timer)
 {
+	struct bench *bench = container_of(timer, struct bench, stop_deadline);
 	struct error ignored;
 
-	set_reconnect_timeout(container_of(timer, struct bench, stop_deadline), STOP_TIMEOUT,
-			      &ignored);
+	set_reconnect_timeout(bench, min_u64(bench->reconnect_timeout, STOP_TIMEOUT), &ignored);
 }
 
 static void stop(struct bench *bench)

@@ -146,7 +146,7 @@ static unsigned mr_uses(const struct opened_export *opened)
 	       (opened->has_window ? LINK_USE_DESTINATION : 0) | wire_mr_uses(opened->features);
 }
 
-/* Encrypted data passes through messages, and an older server reaches only aligned pools. */
+/* Encrypted data travels in messages. An older server can address no memory but our pools. */
 static bool must_copy(const struct opened_export *opened)
 {
 	return opened->is_encrypted || (mr_uses(opened) & LINK_USE_ZERO_BASED);
@@ -165,12 +165,9 @@ static int encrypt_links(struct client_conn *conn, struct error *error)
 {
 	int err = 0;
 
-	for (unsigned i = 0; i < conn->opened.queue_count && err == 0; i++) {
-		const struct queue *queue = &conn->setup.queues[i];
-
-		err = ctrl_msg_encrypt_io_queue(&conn->ctrl.msgs, i, &conn->links[i], queue->pool,
-						queue->pool_bytes, error);
-	}
+	for (unsigned i = 0; i < conn->opened.queue_count && err == 0; i++)
+		err = ctrl_msg_encrypt_io_queue(&conn->ctrl.msgs, i, &conn->links[i], NULL, 0,
+						error);
 	return err;
 }
 

@@ -7,7 +7,7 @@ static void enter(struct conn_buffers *buffers, enum conn_buffers_state state)
 	assert(state == BUFFERS_IDLE || state == buffers->state + 1);
 	buffers->state = state;
 	if (state == BUFFERS_IDLE)
-		loop_defer(buffers->main_loop, buffers->settled);
+		loop_defer(buffers->main_loop, buffers->updated);
 }
 
 /* Tells the I/O queues which regions they may use: those that the table still has. */
@@ -33,7 +33,7 @@ static void deregister_withdrawn(struct conn_buffers *buffers)
 	buffers->registered = buffers->published;
 }
 
-/* One buffer that fails does not keep the others from being registered. */
+/* Each buffer gets one try on a connection, so that its failure is never blamed on a later one. */
 static int register_work(struct blocking_call *call, struct error *error)
 {
 	struct conn_buffers *buffers = container_of(call, struct conn_buffers, call);
@@ -44,8 +44,7 @@ static int register_work(struct blocking_call *call, struct error *error)
 	for (unsigned i = 0; i < BUFFERS_MAX; i++) {
 		const struct buffer *buffer = &buffers->table.slots[i];
 
-		if (buffer->base == NULL ||
-		    buffer_mrs_find(set, buffer->base, buffer->size) != NULL)
+		if (buffer->base == NULL || buffer->base == buffers->earlier_table.slots[i].base)
 			continue;
 
 		int err = buffers->pd->reg_mr(buffers->pd, buffer->base, buffer->size,
@@ -90,13 +89,13 @@ static void on_answered(struct task *task)
 }
 
 void conn_buffers_init(struct conn_buffers *buffers, struct loop *main_loop, struct link_pd *pd,
-		       unsigned uses, struct task *settled)
+		       unsigned uses, struct task *updated)
 {
 	*buffers = (struct conn_buffers){
 		.main_loop = main_loop,
 		.pd = pd,
 		.uses = uses,
-		.settled = settled,
+		.updated = updated,
 		.answers.task = &buffers->answered,
 		.answered.run = on_answered,
 	};
@@ -123,6 +122,7 @@ void conn_buffers_update(struct conn_buffers *buffers, const struct buffer_table
 	if (buffers->state != BUFFERS_IDLE || buffers->is_stopped ||
 	    conn_buffers_match(buffers, table))
 		return;
+	buffers->earlier_table = buffers->table;
 	buffers->table = *table;
 	enter(buffers, BUFFERS_WITHDRAWING);
 	publish(buffers);

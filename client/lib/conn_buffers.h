@@ -14,13 +14,13 @@ struct conn_buffers {
 	struct loop *main_loop;
 	struct link_pd *pd; /* NULL on a connection that can only copy */
 	unsigned uses;
-	struct task *settled;
+	struct task *updated;
 	struct client_io_queue *const *io_queues;
 	unsigned io_queue_count;
 
 	enum conn_buffers_state state;
 	bool is_stopped;
-	struct buffer_table table; /* as of the latest update */
+	struct buffer_table table, earlier_table; /* as of the latest update, and the one before */
 	struct buffer_mrs registered;
 	struct buffer_mrs published; /* the I/O queues read this until they have all answered */
 	struct wait_group answers;
@@ -30,9 +30,9 @@ struct conn_buffers {
 	struct error error;
 };
 
-/* Defers `settled` at the end of each update. */
+/* Defers `updated` at the end of each update. */
 void conn_buffers_init(struct conn_buffers *buffers, struct loop *main_loop, struct link_pd *pd,
-		       unsigned uses, struct task *settled);
+		       unsigned uses, struct task *updated);
 /* While it is idle. Returns what the I/O queues start with; later updates reach them. */
 const struct buffer_mrs *conn_buffers_attach(struct conn_buffers *buffers,
 					     struct client_io_queue *const *io_queues,

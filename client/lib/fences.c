@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 enum {
-	/* Within the server's limit, and more than the one a path that a stalled disk holds up. */
+	/* A stalled disk can hold up one fence for each path. The server allows more than this. */
 	FENCES_AT_ONCE = 2 * WIRE_PATHS_MAX
 };
 

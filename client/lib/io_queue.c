@@ -21,6 +21,12 @@ static uint64_t request_offset(const struct io_request *req)
 	return req->op->command == DISK_FLUSH ? 0 : req->op->offset + req->start;
 }
 
+/* Such a link reads and writes any memory, so it needs no region. */
+static bool is_encrypted(const struct client_io_queue *io_queue)
+{
+	return io_queue->setup.pool_mr == NULL;
+}
+
 static size_t staging_need(const struct io_request *req)
 {
 	const struct disk_op *op = req->op;
@@ -42,12 +48,9 @@ static bool place_data(struct client_io_queue *io_queue, struct io_request *req,
 
 	req->is_inline = is_staged && buffer == NULL && need > 0 && need <= WIRE_INLINE_BYTES;
 	req->mr = buffer ?: setup->pool_mr;
-	if (!has_payload || req->is_inline || buffer != NULL)
+	if (!has_payload || req->is_inline || buffer != NULL || is_encrypted(io_queue))
 		return true;
 	if (range_fits((uintptr_t)data - (uintptr_t)queue->pool, req->length, queue->pool_bytes))
-		return true;
-	/* An encrypted link reads any memory, but writes only to the pool. */
-	if (setup->pool_mr == NULL && req->op->command == DISK_WRITE)
 		return true;
 	return queue_take_bounce(queue, req);
 }
@@ -55,7 +58,7 @@ static bool place_data(struct client_io_queue *io_queue, struct io_request *req,
 static void take_request(struct client_io_queue *io_queue, struct io_request *req,
 			 enum io_request_state state)
 {
-	bool is_copied = req->is_inline || req->bounce != NULL || req->mr == NULL;
+	bool is_copied = req->is_inline || req->bounce != NULL || is_encrypted(io_queue);
 
 	if (req->bounce != NULL && req->op->command == DISK_WRITE)
 		memcpy(req->bounce, io_request_data(req), req->length);
@@ -165,17 +168,38 @@ static void on_transferred(void *context)
 
 /* The staged path. */
 
-/* On an encrypted link the pool is not registered, and has the address 0. */
+/* On an encrypted link, each tag has a range of addresses. Those fit an older server's 32 bits. */
 static void name_buffer(const struct client_io_queue *io_queue, const struct io_request *req,
 			struct wire_request *request)
 {
-	const struct link_mr *mr = req->mr;
-	const uint8_t *data = link_data(req);
+	if (is_encrypted(io_queue)) {
+		request->buffer_address =
+			to_le64((uint64_t)from_le16(request->tag) * WIRE_IO_BYTES_MAX);
+		return;
+	}
+	request->buffer_key = to_le32(req->mr->key);
+	request->buffer_address = to_le64(link_address_of(req->mr, link_data(req)));
+}
 
-	request->buffer_key = to_le32(mr != NULL ? mr->key : 0);
-	request->buffer_address =
-		to_le64(mr != NULL ? link_address_of(mr, data)
-				   : (uint64_t)(data - io_queue->setup.queue->pool));
+/* The staged request with this tag, or NULL. */
+static struct io_request *find_staged(const struct client_io_queue *io_queue, uint64_t tag)
+{
+	const struct queue *queue = io_queue->setup.queue;
+	struct io_request *req = tag < queue->depth ? &queue->requests[tag] : NULL;
+
+	return req != NULL && req->state == REQUEST_STAGED && req->io_queue == io_queue ? req
+											: NULL;
+}
+
+static void *locate(void *context, uint64_t address, uint32_t length)
+{
+	const struct io_request *req = find_staged(context, address / WIRE_IO_BYTES_MAX);
+	uint64_t offset = address % WIRE_IO_BYTES_MAX;
+
+	if (req == NULL || req->op->command != DISK_READ ||
+	    !range_fits(offset, length, req->length))
+		return NULL;
+	return io_request_data(req) + offset;
 }
 
 static struct wire_request encode_request(const struct client_io_queue *io_queue,
@@ -215,11 +239,12 @@ static struct wire_request *add_record(struct client_io_queue *io_queue,
 				  (is_write && req->is_inline ? req->length : 0));
 }
 
-static void send_payload(struct client_io_queue *io_queue, const struct io_request *req,
+static void send_payload(struct client_io_queue *io_queue, struct io_request *req,
 			 struct wire_request *record)
 {
 	const struct remote_region *staging = &io_queue->setup.staging;
 
+	req->write_number = req->is_inline ? 0 : ++io_queue->write_count;
 	if (req->is_inline)
 		memcpy(record + 1, io_request_data(req), req->length);
 	else
@@ -332,6 +357,18 @@ static bool take_payload(struct client_io_queue *io_queue, struct io_request *re
 	return true;
 }
 
+/* If such a write were ended, the link would go on to read memory that is the caller's again. */
+static bool is_still_to_be_encrypted(const struct client_io_queue *io_queue,
+				     const struct io_request *req)
+{
+	if (!is_encrypted(io_queue) || req->op->command != DISK_WRITE)
+		return false;
+
+	unsigned waiting_count = io_queue->idle_room - link_room(io_queue->setup.link);
+
+	return req->write_number > io_queue->write_count - waiting_count;
+}
+
 static int take_reply(struct client_io_queue *io_queue, struct unpacker *message,
 		      struct error *error)
 {
@@ -343,10 +380,10 @@ static int take_reply(struct client_io_queue *io_queue, struct unpacker *message
 	if (reply == NULL || payload == NULL)
 		return wire_violation(error, "a reply that is cut short");
 
-	unsigned tag = from_le16(reply->tag), status = from_le16(reply->status);
-	struct io_request *req = tag < queue->depth ? &queue->requests[tag] : NULL;
+	unsigned status = from_le16(reply->status);
+	struct io_request *req = find_staged(io_queue, from_le16(reply->tag));
 
-	if (req == NULL || req->state != REQUEST_STAGED || req->io_queue != io_queue)
+	if (req == NULL || is_still_to_be_encrypted(io_queue, req))
 		return wire_violation(error, "a reply to no request");
 	if (status == WIRE_SYNC_FAILED || status == WIRE_SHRUNK)
 		return error_set_reason(
@@ -389,12 +426,13 @@ static void on_writable(void *context)
 static void on_attach(struct task *task)
 {
 	static const struct link_user user = {on_received, on_transferred, on_writable,
-					      break_io_queue};
+					      break_io_queue, locate};
 	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, attach);
 	struct queue *queue = io_queue->setup.queue;
 
 	queue->io_queues[io_queue->setup.path] = io_queue;
 	link_start(io_queue->setup.link, queue->loop, &user, io_queue);
+	io_queue->idle_room = link_room(io_queue->setup.link);
 	queue_schedule(queue);
 }
 

@@ -36,6 +36,8 @@ struct client_io_queue {
 	struct list staged;
 	struct list direct; /* in the order of their transfers */
 	unsigned request_count;
+	uint64_t write_count; /* of staged writes whose data is not inline */
+	unsigned idle_room;   /* of its link */
 	struct backlog backlog;
 	/* The last direct request waits here until it is known whether it ends a batch. */
 	struct io_request *held;

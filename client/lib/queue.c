@@ -314,7 +314,7 @@ int queue_init(struct queue *queue, const struct queue_setup *setup, struct erro
 	size_t pool_bytes = setup->pool_bytes;
 	unsigned depth = setup->depth;
 
-	/* Any connection may turn out to lead to a server that counts from 0. */
+	/* An older server addresses the pool from 0, which needs this alignment. */
 	queue->pool =
 		pages_map_at_random(pool_bytes + QUEUE_SCRATCH_BYTES, LINK_ZERO_BASED_ALIGNMENT);
 	if (queue->pool == NULL)

@@ -34,6 +34,7 @@ struct io_request {
 	bool is_inline;           /* its data travels within a message */
 	const struct link_mr *mr; /* else the region that holds it, unless the link encrypts */
 	uint8_t *bounce;          /* a place in the pool that stands in for other memory, or NULL */
+	uint64_t write_number;    /* see write_count of the I/O queue */
 	uint64_t flush_period;    /* what a flush covers */
 	bool ends_batch;          /* a direct request whose transfer notifies */
 };

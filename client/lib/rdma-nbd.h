@@ -7,6 +7,7 @@
  * thread at a time may use a queue.
  *
  * Every struct that begins with `struct_size` can grow. Zero it, and set that field to its sizeof.
+ * After a fork, a handle works only in the parent.
  */
 #ifndef RDMA_NBD_H
 #define RDMA_NBD_H
@@ -36,8 +37,8 @@ enum rdma_nbd_open_flag {
 	RDMA_NBD_READ_ONLY = 1 << 0,    /* take no lease, and refuse writes */
 	RDMA_NBD_TAKEOVER = 1 << 1,     /* take the export from its present writer */
 	RDMA_NBD_NO_AUTH = 1 << 2,      /* for a server that runs with --no-auth */
-	RDMA_NBD_ENCRYPT = 1 << 3,      /* by default, the server chooses */
-	RDMA_NBD_NO_ENCRYPT = 1 << 4,   /* the opposite */
+	RDMA_NBD_ENCRYPT = 1 << 3,      /* with neither flag, the server chooses */
+	RDMA_NBD_NO_ENCRYPT = 1 << 4,   /* refuse a server that insists on it */
 	RDMA_NBD_FAILOVER = 1 << 5,     /* use the first path that is up, not the least busy */
 	RDMA_NBD_FEWER_QUEUES = 1 << 6, /* accept fewer queues if memory is short */
 	RDMA_NBD_NO_SPIN = 1 << 7,      /* a call that waits goes to sleep at once */
@@ -80,7 +81,7 @@ struct rdma_nbd_options {
 	uint32_t flags;                  /* enum rdma_nbd_open_flag */
 	const char *const *more_targets; /* further paths to the same export; ends with NULL */
 	const char *key_file;            /* default: where the programs look */
-	const char *state_dir;           /* where a writer remembers its lease; likewise */
+	const char *state_dir;           /* for a writer's lease; default: the programs' */
 	const char *source;              /* the local IP address to connect from */
 	uint64_t wait_ms;                /* keep trying at the start for so long; default: once */
 	uint64_t reconnect_timeout_ms;   /* how long requests wait in an outage; default: 10 min */
@@ -103,20 +104,21 @@ int rdma_nbd_open(const char *target, const struct rdma_nbd_options *options,
 		  struct rdma_nbd **handle);
 
 /*
- * Waits for the requests in flight, flushes, gives up the lease, and frees the handle and its
- * queues, also when it fails. A failure means that writes may have been lost. No other thread may
- * be in a call on the handle. NULL is allowed.
+ * Waits for the requests in flight, which each get their `result`, then flushes, gives up the
+ * lease, and frees the handle and its queues. A failure means that writes may have been lost; the
+ * handle is freed all the same. No other thread may be in a call on the handle. NULL is allowed.
  */
 int rdma_nbd_close(struct rdma_nbd *handle);
-/* The part of the close that can wait. Other threads may go on calling, and get -ESHUTDOWN. */
+/* All of the close but the freeing. Other threads may go on calling, and get -ESHUTDOWN. */
 int rdma_nbd_shutdown(struct rdma_nbd *handle);
-/* Fails all requests, now and for good, which ends every wait. Unflushed writes may be lost. */
+/* Fails all requests, now and for good, so no call waits for the server. Unflushed writes may be
+ * lost. */
 int rdma_nbd_abort(struct rdma_nbd *handle);
 
 int rdma_nbd_get_info(struct rdma_nbd *handle, struct rdma_nbd_info *info);
 /* What `rdma-nbd-client status --json` shows for a client. The caller must free() it. */
 int rdma_nbd_get_status(struct rdma_nbd *handle, char **json);
-/* It counts from the start of an outage, so 0 ends one that is under way. */
+/* Here 0 means that requests fail as soon as no path is up, also in an outage under way. */
 int rdma_nbd_set_reconnect_timeout(struct rdma_nbd *handle, uint64_t timeout_ms);
 
 /* Calls that wait, one at a time for each handle. They take any buffer, offset and length. */
@@ -153,10 +155,10 @@ int rdma_nbd_extents(struct rdma_nbd *handle, uint64_t length, uint64_t offset,
 /*
  * From now on, a request whose data lies within this memory is not copied, unless the connection
  * is encrypted. The memory must be writable; over RDMA it is pinned. Until rdma_nbd_unregister()
- * or the close has returned, the server is able to write to any byte of it, at any time.
+ * or the close has returned, trust the server with all of it: it can write to any byte at any time.
  */
 int rdma_nbd_register(struct rdma_nbd *handle, void *base, size_t size);
-/* Waits for the requests in flight that use it. */
+/* Ends the server's access. A request that has not ended still needs the memory, and is copied. */
 int rdma_nbd_unregister(struct rdma_nbd *handle, void *base);
 
 /* Queues. */

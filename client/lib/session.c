@@ -29,8 +29,8 @@ struct client_session {
 	uint64_t deadline; /* of the state */
 	struct timer timer;
 	struct task review;
-	enum client_session_state shown_state; /* the latest that is no step of a stop */
-	uint64_t since;                        /* that began */
+	enum client_session_state shown_state; /* `state`, but it stays as it was during a stop */
+	uint64_t since;                        /* when shown_state began */
 	int last_code;
 	struct error last_error;
 	uint64_t reconnect_count;
@@ -354,7 +354,8 @@ static void on_failed(void *context, unsigned index, int code, const struct erro
 	struct path_failure failure = path_note_failure(path, code, cause);
 
 	review_soon(session);
-	/* No other instance is adopted while a connection is open, so this speaks for ours. */
+	/* No other instance is adopted while a connection is open, so ours is the one that synced.
+	 */
 	if (cause->verdict == VERDICT_STOPPED && failure.was_up)
 		session->negotiation.resume_check.is_synced_by_stop = true;
 	if (!may_connect(session)) {
@@ -363,7 +364,8 @@ static void on_failed(void *context, unsigned index, int code, const struct erro
 	}
 	survey_note_failure(&session->negotiation.survey, index);
 	note_failure(session, code, &failure.error);
-	/* A target that has never worked may be a mistake, and one that works has the last word. */
+	/* Not if this target has never worked, or another still does: then this one may be wrong.
+	 */
 	if (cause->verdict == VERDICT_LOST &&
 	    (failure.was_up || (failure.has_been_up && !is_up(session))))
 		client_session_fail(session, code, &failure.error);

@@ -76,7 +76,7 @@ void client_session_set_reconnect_timeout(struct client_session *session, uint64
 
 /*
  * One at a time, and not after client_session_stop(). On success, the event `registered` follows.
- * Unregistering waits for the requests in flight that use the buffer.
+ * Requests that still use a buffer after it is unregistered go on through a copy.
  */
 int client_session_register(struct client_session *session, struct buffer buffer,
 			    struct error *error);

@@ -60,6 +60,8 @@ bool log_limit_admits(struct log_limit *limit)
 {
 	uint64_t now = clock_now();
 
+	if (thread_sink != NULL && thread_sink->limits != NULL)
+		limit = &thread_sink->limits[(uintptr_t)limit / sizeof(*limit) % LOG_SINK_LIMITS];
 	if (now >= atomic_load(&limit->period_start) + QUOTA_SECONDS * SECOND) {
 		atomic_store(&limit->period_start, now);
 		atomic_store(&limit->line_count, 0);

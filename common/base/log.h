@@ -15,7 +15,13 @@ enum log_level {
 };
 
 enum {
-	LOG_LINE_BYTES = 2048
+	LOG_LINE_BYTES = 2048,
+	LOG_SINK_LIMITS = 61,
+};
+
+struct log_limit {
+	_Atomic uint64_t period_start;
+	atomic_uint line_count;
 };
 
 /* Takes the lines of a program, or those of one handle of the library. */
@@ -23,6 +29,9 @@ struct log_sink {
 	void (*write)(const struct log_sink *sink, enum log_level level, const char *line);
 	/* Ends the process. NULL in the library, which must not. */
 	void (*abort)(void);
+	/* NULL, or LOG_SINK_LIMITS quotas of its own, so that no handle uses up those of another.
+	 */
+	struct log_limit *limits;
 };
 
 /* For threads that have no sink of their own. Set it before there are threads. */
@@ -48,11 +57,6 @@ void log_line(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
 	} while (0)
 
 void log_abort_or_pause(void);
-
-struct log_limit {
-	_Atomic uint64_t period_start;
-	atomic_uint line_count;
-};
 
 bool log_limit_admits(struct log_limit *limit);
 

@@ -170,7 +170,7 @@ static void flush_and_abort(void)
 	abort();
 }
 
-const struct log_sink log_output = {write_line, flush_and_abort};
+const struct log_sink log_output = {.write = write_line, .abort = flush_and_abort};
 
 void log_set_threshold(enum log_level level)
 {

@@ -160,7 +160,7 @@ static void encrypted_write(struct link *link, const struct link_transfer *trans
 						       .offset = transfer->peer_address});
 }
 
-/* Seals as much of `pending` as fits in `space`. Returns the bytes used, 0 if it has to wait. */
+/* Encrypts as much of `pending` as fits in `space`. Returns the bytes used, 0 if it has to wait. */
 static size_t encrypt_record(struct cipher *cipher, struct pending *pending, uint8_t *to,
 			     size_t space)
 {
@@ -229,6 +229,14 @@ static void encrypted_flush(struct link *link)
 
 /* Receiving. */
 
+static void *locate(const struct encrypted_link *encrypted, uint64_t address, uint32_t length)
+{
+	if (encrypted->inbound == NULL)
+		return encrypted->user->locate(encrypted->context, address, length);
+	return range_fits(address, length, encrypted->inbound_size) ? encrypted->inbound + address
+								    : NULL;
+}
+
 /* Takes verified records. Returns the size of the first, or 0 if it is not a valid one. */
 static size_t deliver_record(struct encrypted_link *encrypted, uint8_t *records, size_t size)
 {
@@ -246,8 +254,11 @@ static size_t deliver_record(struct encrypted_link *encrypted, uint8_t *records,
 
 	if (length == 0 || padded > size - sizeof(header))
 		return 0;
-	if (kind == RECORD_WRITE && range_fits(offset, length, encrypted->inbound_size))
-		memcpy(encrypted->inbound + offset, payload, length);
+
+	void *place = kind == RECORD_WRITE ? locate(encrypted, offset, length) : NULL;
+
+	if (place != NULL)
+		memcpy(place, payload, length);
 	else if (kind == RECORD_MESSAGE && offset == 0)
 		encrypted->user->received(encrypted->context, payload, length);
 	else

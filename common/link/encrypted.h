@@ -6,9 +6,12 @@
 
 /*
  * Replaces *link, which is connected or accepted but not started, with a wrapper that owns it. On
- * failure *link is unchanged. The peer's writes land in `inbound`, whose address is 0, whatever
- * their key, and only once verified. No memory need be registered: a transfer's region is ignored.
- * There is no link_read(), and no `notify`.
+ * failure *link is unchanged.
+ *
+ * No memory need be registered: keys and regions are ignored. Once verified, the peer's writes
+ * land in `inbound`, whose address is 0, or if that is NULL where the user's locate() says. Each
+ * of our own takes one of link_room() until its data has been read. A read would need an answer
+ * from the peer's CPU, so there is none, and no `notify`.
  */
 int link_encrypt(struct link **link, const struct cipher_keys *keys, void *inbound,
 		 size_t inbound_size, struct error *error);

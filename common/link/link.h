@@ -127,6 +127,11 @@ struct link_user {
 	void (*writable)(void *context);
 	/* At most once, and last. The owner may or may not hear of the same failure. */
 	void (*broken)(void *context, int code, const struct error *error);
+	/*
+	 * Only for an encrypted link with no inbound region: where a write of the peer's is to
+	 * land, or NULL if it may not.
+	 */
+	void *(*locate)(void *context, uint64_t address, uint32_t length);
 };
 
 struct link_setup {

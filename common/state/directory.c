@@ -78,6 +78,8 @@ static void close_file(struct state_file *base, bool should_remove)
 
 	if (should_remove)
 		unlink(file->path);
+	/* A forked child may have the descriptor too, and must not keep the lock. */
+	flock(file->fd, LOCK_UN);
 	fd_close(&file->fd);
 	free(file);
 }

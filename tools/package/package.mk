@@ -1,5 +1,7 @@
 PREFIX ?= /usr/local
 SBINDIR ?= $(PREFIX)/sbin
+LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
 DATADIR ?= $(PREFIX)/share
 UNITDIR ?= $(PREFIX)/lib/systemd/system
 UDEVDIR ?= $(PREFIX)/lib/udev/rules.d
@@ -8,14 +10,16 @@ PROGRAM_NAMES := rdma-nbd-server rdma-nbd-client
 UNITS := $(notdir $(wildcard tools/package/*.service tools/package/*.timer))
 COMPLETION_DIR = $(DATADIR)/bash-completion/completions
 
-.PHONY: install uninstall deb
+.PHONY: install install-programs install-library install-dev uninstall deb
 
 $(BUILD)/man/%.8: docs/man/%.8.in $(BUILD)/bin/% tools/package/manpage
 	@mkdir -p $(@D)
 	tools/package/manpage $< $(BUILD)/bin/$* >$@.new && mv $@.new $@
 
+install: install-programs install-library install-dev
+
 # install(1) replaces a file and does not write into it, so running programs are not disturbed.
-install: $(PROGRAMS) $(PROGRAM_NAMES:%=$(BUILD)/man/%.8)
+install-programs: $(PROGRAMS) $(PROGRAM_NAMES:%=$(BUILD)/man/%.8)
 	install -D -t '$(DESTDIR)$(SBINDIR)' $(PROGRAMS)
 	install -Dm644 -t '$(DESTDIR)$(DATADIR)/man/man8' $(PROGRAM_NAMES:%=$(BUILD)/man/%.8)
 	install -Dm644 -t '$(DESTDIR)$(DATADIR)/man/man5' docs/man/rdma-nbd.conf.5
@@ -31,16 +35,36 @@ install: $(PROGRAMS) $(PROGRAM_NAMES:%=$(BUILD)/man/%.8)
 			-e '/@HARDENING@/{r tools/package/hardening.conf' -e 'd}' \
 			tools/package/$$unit | install -Dm644 /dev/stdin '$(DESTDIR)$(UNITDIR)'/$$unit; done
 
+install-library: $(SHARED_LIBRARY)
+	install -Dm644 -t '$(DESTDIR)$(LIBDIR)' $<
+	$(if $(DESTDIR),,ldconfig || echo "Run ldconfig as root, or set LD_LIBRARY_PATH=$(LIBDIR)")
+
+install-dev:
+	install -Dm644 -t '$(DESTDIR)$(INCLUDEDIR)' client/lib/rdma-nbd.h
+	install -Dm644 -t '$(DESTDIR)$(DATADIR)/man/man3' docs/man/librdma-nbd.3
+	install -Dm644 -t '$(DESTDIR)$(DATADIR)/doc/librdma-nbd-dev/examples' docs/examples/*.c
+	sed -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@INCLUDEDIR@|$(INCLUDEDIR)|' -e 's|@VERSION@|$(VERSION)|' \
+		tools/package/librdma-nbd.pc.in | \
+		install -Dm644 /dev/stdin '$(DESTDIR)$(LIBDIR)/pkgconfig/librdma-nbd.pc'
+	ln -sf $(SONAME) '$(DESTDIR)$(LIBDIR)/librdma-nbd.so'
+
 uninstall:
+	rm -f $(foreach name,$(SONAME) librdma-nbd.so pkgconfig/librdma-nbd.pc,'$(DESTDIR)$(LIBDIR)/$(name)') \
+		'$(DESTDIR)$(INCLUDEDIR)/rdma-nbd.h' '$(DESTDIR)$(DATADIR)/man/man3/librdma-nbd.3'
 	rm -f $(foreach name,$(PROGRAM_NAMES),'$(DESTDIR)$(SBINDIR)/$(name)' \
 		'$(DESTDIR)$(DATADIR)/man/man8/$(name).8' '$(DESTDIR)$(COMPLETION_DIR)/$(name)')
 	rm -f $(UNITS:%='$(DESTDIR)$(UNITDIR)/%') '$(DESTDIR)$(UDEVDIR)/61-rdma-nbd.rules' \
 		'$(DESTDIR)$(DATADIR)/man/man5/rdma-nbd.conf.5'
-	rm -rf '$(DESTDIR)$(DATADIR)/doc/rdma-nbd' '$(DESTDIR)$(DATADIR)/rdma-nbd'
+	rm -rf $(foreach name,rdma-nbd doc/rdma-nbd doc/librdma-nbd-dev,'$(DESTDIR)$(DATADIR)/$(name)')
+
+DEB_MAKE = $(MAKE) $(SUBMAKE_FLAGS) VARIANT= PREFIX=/usr UNITDIR=/lib/systemd/system \
+	UDEVDIR=/lib/udev/rules.d LIBDIR=/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH)
 
 deb:
 	@tools/setup deb
-	rm -rf build/deb build/rdma-nbd_*.deb
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= install DESTDIR=build/deb PREFIX=/usr \
-		UNITDIR=/lib/systemd/system UDEVDIR=/lib/udev/rules.d
-	tools/package/build-deb build/deb $(VERSION)
+	rm -rf build/deb build/rdma-nbd_*.deb build/librdma-nbd*.deb
+	+$(DEB_MAKE) install-programs DESTDIR=build/deb/rdma-nbd
+	+$(DEB_MAKE) install-library DESTDIR=build/deb/librdma-nbd0
+	+$(DEB_MAKE) install-dev DESTDIR=build/deb/librdma-nbd-dev
+	install -d build/deb/rdma-nbd/etc/rdma-nbd/disks
+	set -e; for root in build/deb/*; do tools/package/build-deb $$root $(VERSION) build; done

@@ -53,7 +53,7 @@ void callbacks_tell_change(struct callbacks *callbacks, const struct rdma_nbd_in
 void callbacks_init(struct callbacks *callbacks, const struct rdma_nbd_options *options)
 {
 	*callbacks = (struct callbacks){
-		.sink.write = write_line,
+		.sink = {.write = write_line, .limits = callbacks->log_limits},
 		.log = options->log,
 		.changed = options->changed,
 		.context = options->context,

@@ -13,6 +13,7 @@
 /* One handle's way back to the caller. In the child of a fork it is all zeroes. */
 struct callbacks {
 	struct log_sink sink;
+	struct log_limit log_limits[LOG_SINK_LIMITS];
 	pthread_mutex_t lock; /* so that they come one at a time */
 	void (*log)(void *context, enum rdma_nbd_log_level level, const char *line);
 	void (*changed)(void *context, const struct rdma_nbd_info *info);

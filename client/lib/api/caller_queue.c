@@ -10,7 +10,7 @@
 #include "client/lib/api/request.h"
 
 enum {
-	SETTLE_TURNS_MAX = 4
+	ARM_TURNS_MAX = 4
 };
 
 /* Holds a request from its submit to its poll. */
@@ -34,11 +34,12 @@ static void end_op(struct rdma_nbd_queue *queue)
 
 /* The descriptor. */
 
+/* It rings again each time, since an edge-triggered caller may have used up the last ring. */
 static void ring(struct rdma_nbd_queue *queue, bool has_work)
 {
 	eventfd_t count;
 
-	if (queue->epoll_fd < 0 || has_work == queue->is_ringing)
+	if (queue->epoll_fd < 0 || (!has_work && !queue->is_ringing))
 		return;
 	queue->is_ringing = has_work;
 	if (has_work)
@@ -55,12 +56,12 @@ static void on_background_turn(struct shared_loop *shared)
 }
 
 /* A link asks for a wake-up only once it has run dry, which takes a further turn or two. */
-static void settle(struct rdma_nbd_queue *queue)
+static void arm_links(struct rdma_nbd_queue *queue)
 {
 	struct loop *loop = queue->shared.loop;
 
 	loop_set_spin(loop, SPIN_NEVER);
-	for (unsigned i = 0; i < SETTLE_TURNS_MAX && loop_has_tasks(loop); i++) {
+	for (unsigned i = 0; i < ARM_TURNS_MAX && loop_has_tasks(loop); i++) {
 		loop_begin_turn(loop);
 		loop_end_turn(loop);
 	}
@@ -69,7 +70,7 @@ static void settle(struct rdma_nbd_queue *queue)
 static void leave(struct rdma_nbd_queue *queue)
 {
 	if (queue->epoll_fd >= 0) {
-		settle(queue);
+		arm_links(queue);
 		ring(queue, !list_is_empty(&queue->ended) || loop_has_tasks(queue->shared.loop));
 	}
 	shared_loop_leave(&queue->shared);
@@ -172,7 +173,7 @@ static void await_ended(struct rdma_nbd_queue *queue, int timeout_ms)
 		deadline = clock_now() + (uint64_t)timeout_ms * MILLISECOND;
 	loop_set_spin(loop, queue->epoll_fd < 0 ? queue->wait_spin : SPIN_NEVER);
 	do
-		loop_turn_until(loop, deadline);
+		shared_loop_turn(&queue->shared, deadline);
 	while (list_is_empty(&queue->ended) && loop_now(loop) < deadline);
 }
 
@@ -180,7 +181,7 @@ static void await_ended(struct rdma_nbd_queue *queue, int timeout_ms)
 static void look_for_ended(struct rdma_nbd_queue *queue)
 {
 	loop_set_spin(queue->shared.loop, queue->epoll_fd < 0 ? SPIN_FOR_CALLER : SPIN_NEVER);
-	loop_turn_until(queue->shared.loop, 0);
+	shared_loop_turn(&queue->shared, 0);
 }
 
 static int poll_queue(struct rdma_nbd_queue *queue, struct rdma_nbd_request **ended, uint32_t room,
@@ -200,8 +201,8 @@ static int poll_queue(struct rdma_nbd_queue *queue, struct rdma_nbd_request **en
 	return (int)count;
 }
 
-/* On success, end it with end_call(). */
-static int begin_call(struct call *call, struct rdma_nbd_queue *queue)
+/* On success, end it with leave_queue(). */
+static int enter_queue(struct call *call, struct rdma_nbd_queue *queue)
 {
 	/* In the child of a fork the queue is all zeroes, and so are these. */
 	static struct callbacks forked;
@@ -212,7 +213,7 @@ static int begin_call(struct call *call, struct rdma_nbd_queue *queue)
 	return err < 0 ? call_end(call, err) : 0;
 }
 
-static int end_call(struct call *call, struct rdma_nbd_queue *queue, int result)
+static int leave_queue(struct call *call, struct rdma_nbd_queue *queue, int result)
 {
 	leave(queue);
 	return call_end(call, result);
@@ -222,21 +223,21 @@ int rdma_nbd_submit(struct rdma_nbd_queue *queue, struct rdma_nbd_request *const
 		    uint32_t count)
 {
 	struct call call;
-	int result = begin_call(&call, queue);
+	int result = enter_queue(&call, queue);
 
 	if (result < 0)
 		return result;
 	result = count > 0 ? check_pointer(requests, "requests", &call.error) : 0;
 	if (result == 0)
 		result = submit(queue, requests, count, &call.error);
-	return end_call(&call, queue, result);
+	return leave_queue(&call, queue, result);
 }
 
 int rdma_nbd_poll(struct rdma_nbd_queue *queue, struct rdma_nbd_request **ended, uint32_t room,
 		  int timeout_ms)
 {
 	struct call call;
-	int result = begin_call(&call, queue);
+	int result = enter_queue(&call, queue);
 
 	if (result < 0)
 		return result;
@@ -245,19 +246,19 @@ int rdma_nbd_poll(struct rdma_nbd_queue *queue, struct rdma_nbd_request **ended,
 				   "there is no room for the requests that end; give room for one");
 	else
 		result = poll_queue(queue, ended, room, timeout_ms);
-	return end_call(&call, queue, result);
+	return leave_queue(&call, queue, result);
 }
 
 int rdma_nbd_queue_fd(struct rdma_nbd_queue *queue)
 {
 	struct call call;
-	int err = begin_call(&call, queue);
+	int err = enter_queue(&call, queue);
 
 	if (err < 0)
 		return err;
 	if (queue->epoll_fd < 0)
 		err = open_descriptor(queue, &call.error);
-	return end_call(&call, queue, err < 0 ? err : queue->epoll_fd);
+	return leave_queue(&call, queue, err < 0 ? err : queue->epoll_fd);
 }
 
 /* The operations of calls that wait. */
@@ -321,7 +322,7 @@ int caller_queue_run(struct rdma_nbd_queue *queue, struct disk_op *op)
 	start_waiter(&waiter.start);
 	loop_end_turn(loop);
 	while (sem_trywait(&waiter.done) != 0)
-		loop_turn_until(loop, FOREVER);
+		shared_loop_turn(&queue->shared, FOREVER);
 	leave(queue);
 	return waiter_finish(&waiter, op);
 }
@@ -332,7 +333,7 @@ int caller_queue_delegate(struct rdma_nbd_queue *queue, struct disk_op *op)
 
 	waiter_init(&waiter, queue, op);
 	loop_post(queue->shared.loop, &waiter.start);
-	loop_post(queue->shared.main_loop, &queue->take_over);
+	loop_post(queue->shared.main_loop, &queue->step_in);
 	while (sem_wait(&waiter.done) != 0)
 		continue;
 	return waiter_finish(&waiter, op);
@@ -340,9 +341,9 @@ int caller_queue_delegate(struct rdma_nbd_queue *queue, struct disk_op *op)
 
 /* Life cycle. */
 
-static void take_over(struct task *task)
+static void step_in(struct task *task)
 {
-	shared_loop_take_over(&container_of(task, struct rdma_nbd_queue, take_over)->shared);
+	shared_loop_step_in(&container_of(task, struct rdma_nbd_queue, step_in)->shared);
 }
 
 static void on_close(struct task *task)
@@ -366,14 +367,14 @@ void caller_queue_close(struct rdma_nbd_queue *queue, struct wait_group *group)
 	queue->closing = group;
 	wait_group_add(group);
 	loop_post(queue->shared.loop, &queue->close);
-	shared_loop_take_over(&queue->shared);
+	shared_loop_step_in(&queue->shared);
 }
 
 void caller_queue_start(struct rdma_nbd_queue *queue, const struct volume *volume, unsigned index)
 {
 	queue->volume = volume;
 	queue->disk = volume->queues[index].disk;
-	shared_loop_take_over(&queue->shared);
+	shared_loop_step_in(&queue->shared);
 }
 
 int caller_queue_init(struct rdma_nbd_queue *queue, struct callbacks *callbacks,
@@ -388,7 +389,7 @@ int caller_queue_init(struct rdma_nbd_queue *queue, struct callbacks *callbacks,
 	queue->wait_spin = wait_spin;
 	queue->depth = depth;
 	queue->epoll_fd = queue->ended_fd = -1;
-	queue->take_over.run = take_over;
+	queue->step_in.run = step_in;
 	queue->close.run = on_close;
 	queue->report_idle.run = report_idle;
 	queue->slots = allocate(depth * sizeof(*queue->slots));

@@ -21,12 +21,12 @@ struct rdma_nbd_queue {
 	unsigned submitted_count; /* slots in flight */
 	unsigned busy_count;      /* those, and the operations of calls that wait */
 
-	int epoll_fd;    /* the caller's descriptor, or -1: it holds the loop's and the next */
+	int epoll_fd;    /* the caller's descriptor, or -1; it watches the loop and ended_fd */
 	int ended_fd;    /* an eventfd, for what the loop's descriptor does not show */
-	bool is_ringing; /* that is readable */
+	bool is_ringing; /* ended_fd is readable */
 
 	bool is_closed;
-	struct task take_over, close, report_idle;
+	struct task step_in, close, report_idle;
 	struct wait_group *closing;
 };
 

@@ -37,14 +37,14 @@ int handle_run(struct rdma_nbd *handle, int (*run)(struct main_call *call), void
 	return call.result;
 }
 
-static int run_change(struct rdma_nbd *handle, int (*run)(struct main_call *call), void *argument,
-		      struct error *error)
+static int run_exclusive(struct rdma_nbd *handle, int (*run)(struct main_call *call),
+			 void *argument, struct error *error)
 {
-	pthread_mutex_lock(&handle->change_lock);
+	pthread_mutex_lock(&handle->exclusive_lock);
 
 	int result = handle_run(handle, run, argument, error);
 
-	pthread_mutex_unlock(&handle->change_lock);
+	pthread_mutex_unlock(&handle->exclusive_lock);
 	return result;
 }
 
@@ -108,16 +108,16 @@ static void on_started(void *context, int result, const struct error *error)
 	if (result == 0)
 		client_session_log_start(handle->session);
 	on_changed(handle);
-	/* That errno is ours, for a call that goes on waiting. */
+	/* -EINPROGRESS would keep the waiters waiting. */
 	end_start(handle, result == -EINPROGRESS ? -EIO : result, error);
 }
 
-static void end_change(void *context, int result, const struct error *error)
+static void end_exclusive(void *context, int result, const struct error *error)
 {
 	struct rdma_nbd *handle = context;
-	struct main_call *call = handle->change;
+	struct main_call *call = handle->exclusive;
 
-	handle->change = NULL;
+	handle->exclusive = NULL;
 	main_call_finish(call, result, error);
 }
 
@@ -125,7 +125,7 @@ static void end_change(void *context, int result, const struct error *error)
 
 static int start_session(struct main_call *call)
 {
-	static const struct client_session_events events = {on_started, on_changed, end_change};
+	static const struct client_session_events events = {on_started, on_changed, end_exclusive};
 	struct rdma_nbd *handle = call->handle;
 	struct client_session_world world = {
 		.main_loop = handle->main_loop,
@@ -166,11 +166,10 @@ static int await_registration(struct main_call *call, int result)
 
 	if (result < 0)
 		return result;
-	handle->change = call;
-	/* Every queue must learn of it, and the thread that waits here may be one that turns them.
-	 */
+	handle->exclusive = call;
+	/* Each queue must take a turn to learn of it, and its own thread may be waiting here. */
 	for (unsigned i = 0; i < handle->queue_count; i++)
-		shared_loop_take_over(&handle->queues[i].shared);
+		shared_loop_step_in(&handle->queues[i].shared);
 	return -EINPROGRESS;
 }
 
@@ -207,33 +206,23 @@ static int add_buffer(struct main_call *call)
 
 static int remove_buffer(struct main_call *call)
 {
-	struct registration *registration = call->argument;
-
 	/* With the connections, every registration has gone. */
 	if (call->handle->is_shut_down)
 		return 0;
-
-	int err = client_session_unregister(call->handle->session, registration->buffer.base,
-					    call->error);
-
-	registration->is_in_table = err == 0;
-	return await_registration(call, err);
+	return await_registration(call, client_session_unregister(call->handle->session,
+								  call->argument, call->error));
 }
 
 int handle_unregister(struct rdma_nbd *handle, void *base, struct error *error)
 {
-	struct registration registration = {.buffer.base = base};
-	int err = run_change(handle, remove_buffer, &registration, error);
-
-	/* Any other failure is that of another buffer, which has been tried again. */
-	return registration.is_in_table ? 0 : err;
+	return run_exclusive(handle, remove_buffer, base, error);
 }
 
 int handle_register(struct rdma_nbd *handle, struct buffer buffer, struct error *error)
 {
 	struct registration registration = {buffer, false};
 	struct error ignored;
-	int err = run_change(handle, add_buffer, &registration, error);
+	int err = run_exclusive(handle, add_buffer, &registration, error);
 
 	if (err < 0 && registration.is_in_table)
 		handle_unregister(handle, buffer.base, &ignored);
@@ -260,7 +249,7 @@ static void on_session_stopped(struct task *task)
 	struct rdma_nbd *handle = container_of(task, struct rdma_nbd, session_stopped);
 	struct error error;
 
-	end_change(handle, outcome_of(handle, &error), &error);
+	end_exclusive(handle, outcome_of(handle, &error), &error);
 }
 
 static void on_queues_closed(struct task *task)
@@ -280,7 +269,7 @@ static int shut_down(struct main_call *call)
 	if (handle->is_shut_down)
 		return outcome_of(handle, call->error);
 	handle->is_shut_down = true;
-	handle->change = call;
+	handle->exclusive = call;
 	for (unsigned i = 0; i < handle->queue_count; i++)
 		caller_queue_close(&handle->queues[i], &handle->closing_queues);
 	return -EINPROGRESS;
@@ -288,7 +277,7 @@ static int shut_down(struct main_call *call)
 
 int handle_shut_down(struct rdma_nbd *handle, struct error *error)
 {
-	return run_change(handle, shut_down, NULL, error);
+	return run_exclusive(handle, shut_down, NULL, error);
 }
 
 /* Life cycle. */
@@ -314,7 +303,7 @@ static void free_handle(struct rdma_nbd *handle)
 	loop_destroy(handle->main_loop);
 	open_plan_destroy(&handle->plan);
 	pthread_mutex_destroy(&handle->io_lock);
-	pthread_mutex_destroy(&handle->change_lock);
+	pthread_mutex_destroy(&handle->exclusive_lock);
 	callbacks_destroy(&handle->callbacks);
 	pages_unmap(handle, sizeof(*handle));
 }
@@ -346,7 +335,7 @@ static void init_handle(struct rdma_nbd *handle, const struct rdma_nbd_options *
 {
 	callbacks_init(&handle->callbacks, options);
 	pthread_mutex_init(&handle->io_lock, NULL);
-	pthread_mutex_init(&handle->change_lock, NULL);
+	pthread_mutex_init(&handle->exclusive_lock, NULL);
 	handle->start_result = -EINPROGRESS;
 	list_init(&handle->start_waiters);
 	handle->closing_queues.task = &handle->queues_closed;

@@ -36,14 +36,14 @@ struct rdma_nbd {
 
 	pthread_mutex_t io_lock; /* one call that waits at a time */
 	atomic_bool is_first_queue_given;
-	pthread_mutex_t change_lock; /* one registration or shutdown at a time */
+	pthread_mutex_t exclusive_lock; /* one registration or shutdown at a time */
 
 	/* The main loop's. */
 	struct client_session *session;
 	int start_result; /* -EINPROGRESS until it is known */
 	struct error start_error;
 	struct list start_waiters;
-	struct main_call *change; /* the registration or shutdown that is under way */
+	struct main_call *exclusive; /* the registration or shutdown that is under way */
 	bool is_shut_down;
 	struct wait_group closing_queues;
 	struct task queues_closed, session_stopped;

@@ -1,6 +1,6 @@
 #include "client/lib/api/shared_loop.h"
 
-/* A caller that has made no call between two ticks counts as away. */
+/* A caller that has not turned the loop between two ticks counts as away. */
 #define TICK (50 * MILLISECOND)
 
 static const unsigned may_follow[] = {
@@ -43,7 +43,7 @@ static void turn_in_background(struct shared_loop *shared)
 		loop_yield(shared->main_loop, &shared->turn);
 }
 
-void shared_loop_take_over(struct shared_loop *shared)
+void shared_loop_step_in(struct shared_loop *shared)
 {
 	pthread_mutex_lock(&shared->background_lock);
 	if (try_enter(shared, SHARED_LOOP_BACKGROUND) == SHARED_LOOP_CALLER) {
@@ -61,7 +61,7 @@ static void turn_if_watched(struct task *task)
 	struct shared_loop *shared = container_of(task, struct shared_loop, turn);
 
 	if (atomic_load(&shared->state) == SHARED_LOOP_WATCHED)
-		shared_loop_take_over(shared);
+		shared_loop_step_in(shared);
 }
 
 static void on_events(struct watch *watch, unsigned events)
@@ -74,7 +74,7 @@ static void on_tick(struct timer *timer)
 	struct shared_loop *shared = container_of(timer, struct shared_loop, tick);
 
 	if (counter_get(&shared->visit_count) == shared->seen_visit_count)
-		shared_loop_take_over(shared);
+		shared_loop_step_in(shared);
 	else
 		watch_caller(shared);
 }
@@ -106,9 +106,14 @@ int shared_loop_enter(struct shared_loop *shared, struct error *error)
 	return 0;
 }
 
+void shared_loop_turn(struct shared_loop *shared, uint64_t deadline)
+{
+	loop_turn_until(shared->loop, deadline);
+	counter_add(&shared->visit_count, 1);
+}
+
 void shared_loop_leave(struct shared_loop *shared)
 {
-	counter_add(&shared->visit_count, 1);
 	try_enter(shared, SHARED_LOOP_FREE);
 }
 

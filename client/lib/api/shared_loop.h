@@ -37,9 +37,12 @@ int shared_loop_init(struct shared_loop *shared, struct loop *main_loop,
 		     void (*turned)(struct shared_loop *shared), struct error *error);
 void shared_loop_destroy(struct shared_loop *shared);
 
-/* On the main loop: takes over now, or if the caller is inside, once it has stayed away a while. */
-void shared_loop_take_over(struct shared_loop *shared);
+/* On the main loop: turns the loop from now on, or if the caller is inside, once it has stayed away
+ * a while. */
+void shared_loop_step_in(struct shared_loop *shared);
 
 /* For the caller. Fails with -EBUSY if another of its threads is inside. */
 int shared_loop_enter(struct shared_loop *shared, struct error *error);
+/* As loop_turn_until(). Only this looks at the links, so only this shows that it is not away. */
+void shared_loop_turn(struct shared_loop *shared, uint64_t deadline);
 void shared_loop_leave(struct shared_loop *shared);

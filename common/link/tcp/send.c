@@ -86,6 +86,7 @@ void tcp_queue_transfer(struct tcp_link *tcp, enum tcp_frame_type type,
 
 	struct tcp_outgoing *outgoing = queue_frame(&tcp->sender, frame, transfer->data);
 
+	outgoing->mr_key = ours->mr.key;
 	outgoing->may_fault = ours->may_fault;
 	outgoing->transfer = &transfers->ring[transfers->queued++ % TCP_READS_MAX];
 	*outgoing->transfer = (struct tcp_transfer){
@@ -154,9 +155,10 @@ static int batch_gather(struct batch *batch, struct tcp_link *tcp)
 	batch->may_fault = false;
 	for (unsigned i = 0; i < sender->count && batch->part_count + 2 <= BATCH_PARTS_MAX; i++) {
 		struct tcp_outgoing *outgoing = outgoing_at(sender, i);
+		bool is_from_mr = outgoing->type == TCP_FRAME_READ_RESPONSE ||
+				  outgoing->type == TCP_FRAME_WRITE;
 
-		if (outgoing->type == TCP_FRAME_READ_RESPONSE &&
-		    tcp_pd_find(tcp->link.pd, outgoing->mr_key) == NULL)
+		if (is_from_mr && tcp_pd_find(tcp->link.pd, outgoing->mr_key) == NULL)
 			return tcp_link_fail(tcp, -EACCES,
 					     "the peer was reading memory that has been withdrawn; "
 					     "it must connect again");

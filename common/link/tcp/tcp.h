@@ -32,7 +32,7 @@ struct tcp_outgoing {
 	enum tcp_frame_type type;
 	void *payload;
 	uint32_t payload_bytes;
-	uint32_t mr_key; /* of a response */
+	uint32_t mr_key; /* of the region that holds the payload, if one does */
 	bool may_fault;
 	struct tcp_transfer *transfer; /* of a write or read */
 };

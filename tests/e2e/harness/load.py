@@ -5,6 +5,7 @@ import signal
 
 from labkit import wait_for
 
+from .library import Engine
 from .programs import Client
 from .units import MiB
 
@@ -24,13 +25,15 @@ def arguments(job):
 
 
 class Load:
-    """Starts at once, on a device, a file, or a Client. Options are fio's own."""
+    """Starts at once, on a device, a file, a Client or an Engine. Options are fio's own."""
 
     def __init__(self, node, target, size=16 * MiB, endless=False, **options):
         if isinstance(target, Client) and target.command == "attach":
             target = target.device
         if isinstance(target, Client):
             engine = {"ioengine": "nbd", "uri": target.uri}
+        elif isinstance(target, Engine):
+            engine = target.options
         else:
             engine = {"ioengine": "libaio", "direct": 1, "filename": target}
         job = {**JOB, **engine, "size": size, **(ENDLESS if endless else {}), **options}
@@ -38,7 +41,7 @@ class Load:
         self._progress = f"{node.tmpfs}/{node.unique('load')}"
         if endless:
             job["write_iolog"] = self._progress
-        self.process = node.spawn(["fio", *self._arguments(job)])
+        self.process = node.spawn(["fio", *self._arguments(job)], env=getattr(target, "env", None))
 
     def _arguments(self, job):
         return arguments(job)

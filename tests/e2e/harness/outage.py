@@ -56,7 +56,7 @@ def fake_a_reboot(server):
 
 def build_mutant(directory, *changes):
     """Builds the programs with each (file, old, new) replaced. Returns their directory."""
-    for part in "common", "server", "client", "tools", "tests/fuzz", "tests/sim", "build/obj":
+    for part in "common", "server", "client", "tools", "tests", "build/obj":
         shutil.copytree(CHECKOUT / part, directory / part)
     shutil.copy2(CHECKOUT / "Makefile", directory)
     for file, old, new in changes:

@@ -1,23 +1,12 @@
 """`make install`, and the man pages and completion that it brings."""
 
 import re
-import subprocess
 
 import pytest
 
-from harness.node import CHECKOUT
+from harness.install import make, output
 
 PROGRAMS = ["rdma-nbd-server", "rdma-nbd-client"]
-
-
-def make(target, root):
-    """One at a time, since tests that run side by side would build the same files."""
-    subprocess.run(["flock", "Makefile", "make", "-s", target, "VARIANT=asan", f"DESTDIR={root}",
-                    "PREFIX=/opt/x"], cwd=CHECKOUT, check=True)
-
-
-def output(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 @pytest.fixture(scope="module")

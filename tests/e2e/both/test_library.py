@@ -1,0 +1,163 @@
+"""librdma-nbd, through the scenarios of tests/library and through fio."""
+
+import pytest
+
+from harness import MiB, Server, pattern, wait_for
+from harness.library import Engine, Scenario, built
+from harness.relay import Relay
+
+SIZE = 16 * MiB
+HOLE_AND_ZERO = 3
+
+
+@pytest.fixture(params=["staged", "one-sided", "encrypted"])
+def mode(request):
+    """A server's options."""
+    if request.param == "encrypted":
+        return {"data_path": "staged", "encrypt": True}
+    return {"data_path": request.param, "encrypt": "off"}
+
+
+def start_server(node, name="disk", **options):
+    return node.start_server(node.pinnable_image(SIZE, name), **options)
+
+
+def test_the_calls_that_wait_take_any_range_and_buffer(node, mode):
+    server = start_server(node, **mode)
+    extents = Scenario(node, "simple", server).finish()
+    assert node.read(server.arguments[0], SIZE - 7) == b"the end"
+    if mode["data_path"] == "staged":
+        assert extents == [[MiB, 0], [MiB, HOLE_AND_ZERO], [MiB, 0]]
+
+
+def test_only_data_outside_a_registered_buffer_is_copied(node, data_path):
+    server = start_server(node, data_path=data_path, encrypt="off")
+    before, registered, after = Scenario(node, "copies", server).finish()
+    moved, copied, copied_by_libc, allocations, locks, requests = registered
+    assert before[:2] == after[:2] == [moved, moved] and copied == 0
+    if node.link == "rdma":  # natively, the sanitizer stands between us and libc
+        assert before[2] >= moved and copied_by_libc < 256 * requests
+        # A caller that has been away takes a lock or two to get its queue back.
+        assert allocations == 0 and locks < requests / 4
+
+
+def test_memory_that_cannot_be_pinned_is_refused_and_still_usable(guest):
+    Scenario(guest, "unpinnable", start_server(guest)).finish()
+
+
+@pytest.mark.parametrize("scenario", ["event-loop", "threads", "close-in-flight"])
+def test_queues(node, data_path, scenario):
+    Scenario(node, scenario, start_server(node, data_path=data_path, encrypt="off")).finish()
+
+
+def test_a_forked_child_gets_errors_and_leaves_the_parent_alone(node):
+    Scenario(node, "forks", start_server(node, encrypt="off")).finish()
+
+
+def test_bad_arguments_get_an_error_with_a_next_step(native):
+    Scenario(native, "bad-arguments", start_server(native, encrypt="off")).finish()
+
+
+def test_two_handles_on_two_servers_from_two_threads(node):
+    servers = [start_server(node, name) for name in "ab"]
+    Scenario(node, "two-handles", servers[0], servers[1].target()).finish()
+    for server in servers:
+        assert node.read(server.arguments[0], 0, len(server.target())) == server.target().encode()
+
+
+def test_a_caller_that_does_not_poll_has_its_replies_taken_for_it(node):
+    server = start_server(node, data_path="staged", encrypt="off")
+    Scenario(node, "slow-caller", server).finish()
+
+
+def test_callbacks_tell_of_outages_and_buffers_stay_registered(node):
+    server = Server(node, node.pinnable_image(SIZE), encrypt="off")
+    scenario = Scenario(node, "outages", server)
+    for word, action in [("starting", server.start), ("live", server.kill),
+                         ("waiting", server.start), ("back", server.kill)]:
+        scenario.wait_for(word)
+        action()
+    scenario.finish()
+
+
+def test_it_can_be_unloaded_once_closed(node):
+    node.run([built(node, "tests/unload_library"), built(node, "lib/librdma-nbd.so.0"), node.key,
+              start_server(node).target()])
+
+
+def test_a_thousand_opens_and_closes_leak_nothing(node):
+    server = start_server(node, no_auth=True)
+    resources = node.rdma_resources if node.link == "rdma" else dict
+    Scenario(node, "open-and-close", server, 0).finish()
+    wait_for(lambda: resources().get("qp", 0) <= 1, "the server to close its queue pairs")
+    before = resources()
+
+    scenario = Scenario(node, "open-and-close", server, 1000)
+    scenario.wait_for("\n", timeout=900)
+    # librdmacm keeps the device open for the process.
+    wait_for(lambda: resources() | {"ctx": 0} == before | {"ctx": 0}, "all resources to be freed")
+    (heap_bytes, mapped_kib), = scenario.finish()
+    if node.link == "rdma":  # natively, LeakSanitizer has judged
+        assert heap_bytes < 1000 * 16 and mapped_kib < 1000 * 4 + 3 * 65536
+
+
+@pytest.mark.parametrize("registers", [1, 0])
+def test_verified_fio_with_several_jobs_survives_a_server_kill(node, mode, registers):
+    server = start_server(node, **mode)
+    load = node.start_load(Engine(node, server, register_buffers=registers))
+    server.kill()
+    server.start()
+    load.wait_for_progress()
+    assert "reconnected after" in load.process.stderr
+    assert ("encrypted" in load.process.stderr) == (mode["encrypt"] is True)
+    assert mode["data_path"] in load.process.stderr and "4 queues" in load.process.stderr
+    load.stop()
+
+
+def survive_a_path_loss(load, lose, mend):
+    wait_for(lambda: load.process.stderr.count(" from ") + load.process.stderr.count(" is up") == 2,
+             "both paths to be up")
+    lose()
+    wait_for(lambda: "path down" in load.process.stderr, "the path to be missed")
+    load.wait_for_progress()
+    mend()
+    assert "reconnecting for" not in load.process.stderr
+    load.stop()
+
+
+def test_verified_fio_survives_a_lost_path_over_tcp(native, mode):
+    server = start_server(native, **mode)
+    relay = Relay(server)
+    load = native.start_load(Engine(native, server, relay.target, server.target()))
+    survive_a_path_loss(load, relay.freeze, relay.mend)
+
+
+def test_verified_fio_survives_a_pulled_cable(pair, data_path):
+    server = start_server(pair.server, data_path=data_path)
+    load = pair.client.start_load(Engine(pair.client, server, *server.addresses))
+    survive_a_path_loss(load, pair.cables[0].pull, pair.cables[0].plug)
+
+
+@pytest.mark.parametrize("options, words", [
+    ({"thread": 0}, "give thread=1"),
+    ({"target": "ftp://x"}, "rdma://"),
+    ({"numjobs": 17}, "at most 16"),
+])
+def test_the_engine_explains_a_job_that_it_cannot_run(native, options, words):
+    engine = Engine(native, start_server(native))
+    job = {"name": "job", "thread": 1, **engine.options, **options}
+    process = native.run(["fio", *(f"--{name}={value}" for name, value in job.items())],
+                         env=engine.env, check=False)
+    assert process.status != 0 and words in process.stderr
+
+
+def test_fio_flushes_trims_and_gives_the_lease_back(native):
+    image = native.image(SIZE, data=pattern(MiB))
+    server = native.start_server(image)
+    engine = Engine(native, server, hipri=1)
+    native.run(["fio", "--thread", *(f"--{name}={value}" for name, value in engine.options.items()),
+                "--iodepth=4", "--size=1M", "--name=trim", "--rw=trim", "--bs=64k",
+                "--name=write", "--stonewall", "--rw=write", "--offset=2M", "--fsync=16",
+                "--buffer_pattern=0x07"], env=engine.env)
+    assert native.read(image, 0, 3 * MiB) == bytes(2 * MiB) + b"\7" * MiB
+    native.start_client(server)

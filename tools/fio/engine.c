@@ -1,0 +1,266 @@
+/* An I/O engine for fio on librdma-nbd: each job has a queue. See docs/library.md. */
+#include <sys/mman.h>
+
+#include "tools/fio/sessions.h"
+
+#include <optgroup.h>
+
+struct job {
+	struct rdma_nbd *handle;
+	struct rdma_nbd_queue *queue;
+	unsigned queue_index;
+	struct rdma_nbd_request *requests; /* one for each io_u, by its index */
+	struct rdma_nbd_request **queued, **ended;
+	unsigned queued_count;
+	size_t memory_bytes;
+};
+
+#define OPTION(option_name, option_type, field, ...)                                               \
+	{                                                                                          \
+		.name = (option_name), .lname = "rdma-nbd " option_name, .type = (option_type),    \
+		.off1 = offsetof(struct engine_options, field), .category = FIO_OPT_C_ENGINE,      \
+		.group = FIO_OPT_G_INVALID, __VA_ARGS__                                            \
+	}
+
+static struct fio_option options[] = {
+	OPTION("target", FIO_OPT_STR_STORE, target, .help = "HOST[:PORT][/EXPORT]"),
+	OPTION("more_targets", FIO_OPT_STR_STORE, more_targets,
+	       .help = "Further paths to the export, with spaces between them"),
+	OPTION("key", FIO_OPT_STR_STORE, key_file, .help = "The key file"),
+	OPTION("state_dir", FIO_OPT_STR_STORE, state_dir, .help = "Where the lease is remembered"),
+	OPTION("no_auth", FIO_OPT_BOOL, no_auth, .help = "For a server that runs with --no-auth"),
+	OPTION("encrypt", FIO_OPT_STR, encrypt, .help = "Whether to encrypt", .def = "default",
+	       .posval = {{.ival = "default", .oval = 0},
+			  {.ival = "on", .oval = RDMA_NBD_ENCRYPT},
+			  {.ival = "off", .oval = RDMA_NBD_NO_ENCRYPT}}),
+	OPTION("register_buffers", FIO_OPT_BOOL, registers_buffers, .def = "1",
+	       .help = "Register the buffers, so that data is not copied"),
+	OPTION("hipri", FIO_OPT_BOOL, spins, .help = "Poll for completions, and never sleep"),
+	{0},
+};
+
+static int fail(struct thread_data *td, int code)
+{
+	log_err("rdma-nbd: %s\n", rdma_nbd_last_error());
+	td_verror(td, -code, "rdma-nbd");
+	return code;
+}
+
+/* fio calls this before or after init(), as create_serialize says. */
+static int join_session(struct thread_data *td)
+{
+	if (td->io_ops_data != NULL)
+		return 0;
+
+	struct rdma_nbd *handle = session_join(td);
+	struct job *job = handle != NULL ? calloc(1, sizeof(*job)) : NULL;
+
+	if (job == NULL)
+		return 1;
+	job->handle = handle;
+	td->io_ops_data = job;
+	return 0;
+}
+
+static int setup(struct thread_data *td)
+{
+	struct rdma_nbd_info info = {.struct_size = sizeof(info)};
+
+	if (join_session(td) != 0)
+		return 1;
+
+	const struct job *job = td->io_ops_data;
+	int err = rdma_nbd_get_info(job->handle, &info);
+
+	if (err < 0)
+		return fail(td, err);
+	for (unsigned i = 0; i < td->files_index; i++) {
+		td->files[i]->real_file_size = info.size;
+		fio_file_set_size_known(td->files[i]);
+	}
+	return 0;
+}
+
+static int init(struct thread_data *td)
+{
+	if (join_session(td) != 0)
+		return 1;
+
+	struct job *job = td->io_ops_data;
+
+	job->requests = calloc(td->o.iodepth, sizeof(*job->requests));
+	job->queued = calloc(td->o.iodepth, sizeof(void *));
+	job->ended = calloc(td->o.iodepth, sizeof(void *));
+	if (job->requests == NULL || job->queued == NULL || job->ended == NULL) {
+		td_verror(td, ENOMEM, "calloc");
+		return 1;
+	}
+
+	int err = session_take_queue(job->handle, &job->queue_index, &job->queue);
+
+	return err < 0 ? fail(td, err) : 0;
+}
+
+static void cleanup(struct thread_data *td)
+{
+	struct job *job = td->io_ops_data;
+
+	if (job == NULL)
+		return;
+	if (job->queue != NULL)
+		session_return_queue(job->handle, job->queue_index);
+
+	int err = session_leave(job->handle);
+
+	if (err < 0)
+		fail(td, err);
+	free(job->requests);
+	free(job->queued);
+	free(job->ended);
+	free(job);
+}
+
+static int allocate_memory(struct thread_data *td, size_t size)
+{
+	const struct engine_options *given = td->eo;
+	struct job *job = td->io_ops_data;
+	void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (memory == MAP_FAILED)
+		return 1;
+	td->orig_buffer = memory;
+	job->memory_bytes = size;
+
+	int err = given->registers_buffers ? rdma_nbd_register(job->handle, memory, size) : 0;
+
+	return err < 0 ? fail(td, err) : 0;
+}
+
+static void free_memory(struct thread_data *td)
+{
+	const struct engine_options *given = td->eo;
+	struct job *job = td->io_ops_data;
+
+	if (job == NULL || job->memory_bytes == 0)
+		return;
+	/* A job that fails may leave requests behind, and the queue goes to the next job. */
+	while (rdma_nbd_poll(job->queue, job->ended, td->o.iodepth, -1) > 0)
+		continue;
+	if (given->registers_buffers)
+		rdma_nbd_unregister(job->handle, td->orig_buffer);
+	munmap(td->orig_buffer, job->memory_bytes);
+	job->memory_bytes = 0;
+}
+
+static enum rdma_nbd_command command_of(const struct io_u *io_u)
+{
+	switch (io_u->ddir) {
+	case DDIR_READ:
+		return RDMA_NBD_CMD_READ;
+	case DDIR_WRITE:
+		return RDMA_NBD_CMD_WRITE;
+	case DDIR_TRIM:
+		return RDMA_NBD_CMD_TRIM;
+	default:
+		return RDMA_NBD_CMD_FLUSH;
+	}
+}
+
+static enum fio_q_status queue(struct thread_data *td, struct io_u *io_u)
+{
+	struct job *job = td->io_ops_data;
+	struct rdma_nbd_request *request = &job->requests[io_u->index];
+
+	fio_ro_check(td, io_u);
+	/* A flush covers only the writes that have ended. */
+	if (ddir_sync(io_u->ddir) && td->cur_depth > 1)
+		return FIO_Q_BUSY;
+	*request = (struct rdma_nbd_request){
+		.struct_size = sizeof(*request),
+		.command = command_of(io_u),
+		.flags = io_u->ddir == DDIR_WRITE && td->o.sync_io ? RDMA_NBD_FUA : 0,
+		.offset = io_u->offset,
+		.length = io_u->xfer_buflen,
+		.data = io_u->xfer_buf,
+		.context = io_u,
+	};
+	job->queued[job->queued_count++] = request;
+	return FIO_Q_QUEUED;
+}
+
+static int commit(struct thread_data *td)
+{
+	struct job *job = td->io_ops_data;
+	unsigned count = job->queued_count;
+
+	job->queued_count = 0;
+	for (unsigned sent = 0; sent < count;) {
+		int taken = rdma_nbd_submit(job->queue, job->queued + sent, count - sent);
+
+		if (taken < 0)
+			return fail(td, taken);
+		io_u_mark_submit(td, (unsigned)taken);
+		sent += (unsigned)taken;
+	}
+	return 0;
+}
+
+/* fio gives a time-out only with a minimum of 0. */
+static int get_events(struct thread_data *td, unsigned min, unsigned max,
+		      const struct timespec *timeout)
+{
+	const struct engine_options *given = td->eo;
+	struct job *job = td->io_ops_data;
+	bool may_sleep = min > 0 && !given->spins;
+	unsigned count = 0;
+
+	do {
+		int more = rdma_nbd_poll(job->queue, job->ended + count, max - count,
+					 may_sleep ? -1 : 0);
+
+		if (more < 0)
+			return fail(td, more);
+		if (more == 0 && may_sleep)
+			return -EIO; /* a submit has failed, so fio waits for what was never sent */
+		count += (unsigned)more;
+	} while (count < min);
+	return (int)count;
+}
+
+static struct io_u *event(struct thread_data *td, int index)
+{
+	const struct job *job = td->io_ops_data;
+	const struct rdma_nbd_request *request = job->ended[index];
+	struct io_u *io_u = request->context;
+
+	io_u->error = (unsigned)-request->result;
+	if (request->result < 0 && rdma_nbd_check(job->handle, request) < 0)
+		log_err("rdma-nbd: %s\n", rdma_nbd_last_error());
+	return io_u;
+}
+
+static int ignore_file(struct thread_data *td, struct fio_file *file)
+{
+	return 0;
+}
+
+/* fio looks for this name. */
+__attribute__((visibility("default"))) struct ioengine_ops ioengine = {
+	.name = "rdma-nbd",
+	.version = FIO_IOOPS_VERSION,
+	.flags = FIO_DISKLESSIO | FIO_NODISKUTIL | FIO_NOEXTEND,
+	.options = options,
+	.option_struct_size = sizeof(struct engine_options),
+	.setup = setup,
+	.init = init,
+	.cleanup = cleanup,
+	.iomem_alloc = allocate_memory,
+	.iomem_free = free_memory,
+	.queue = queue,
+	.commit = commit,
+	.getevents = get_events,
+	.event = event,
+	.open_file = ignore_file,
+	.close_file = ignore_file,
+	.invalidate = ignore_file,
+};
