@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -122,15 +123,15 @@ bool process_inherit(struct handover *handover)
 	return true;
 }
 
-int process_check_successor(const struct process *process, struct error *error)
+static int run_help(const struct process *process, int output_fd)
 {
-	const char *const arguments[] = {process->binary, "attach", "--help", NULL};
+	const char *const arguments[] = {process->binary, process->arguments[1], "--help", NULL};
 	posix_spawn_file_actions_t actions;
 	pid_t child;
 	int status = 0;
 
 	posix_spawn_file_actions_init(&actions);
-	posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+	posix_spawn_file_actions_adddup2(&actions, output_fd, STDOUT_FILENO);
 
 	int err = -posix_spawn(&child, process->binary, &actions, NULL, (char *const *)arguments,
 			       environ);
@@ -138,11 +139,28 @@ int process_check_successor(const struct process *process, struct error *error)
 	posix_spawn_file_actions_destroy(&actions);
 	if (err == 0 && (waitpid(child, &status, 0) < 0 || status != 0))
 		err = -ENOEXEC;
+	return err;
+}
+
+int process_check_successor(const struct process *process, struct error *error)
+{
+	char help[16 * KIB] = "";
+	int fd = memfd_create("help", MFD_CLOEXEC);
+	int err = fd < 0 ? -errno : run_help(process, fd);
+
+	if (err == 0 && pread(fd, help, sizeof(help) - 1, 0) < 0)
+		err = -errno;
+	fd_close(&fd);
 	if (err < 0)
 		return error_set(error, err,
 				 "%s does not run (%s), so the old client carries on; install a "
 				 "working binary there",
 				 process->binary, strerror(-err));
+	if (process->needed_feature != NULL && strstr(help, process->needed_feature) == NULL)
+		return error_set(error, -EOPNOTSUPP,
+				 "%s is too old to take over from this client, so the old client "
+				 "carries on; install a newer binary there",
+				 process->binary);
 	return 0;
 }
 

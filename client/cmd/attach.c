@@ -1,5 +1,6 @@
 /* `attach`: the session as a block device of this host. */
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "client/admin/admin.h"
 #include "client/cmd/commands.h"
@@ -13,6 +14,7 @@
 enum frontend_choice {
 	FRONTEND_NBD,
 	FRONTEND_UBLK,
+	FRONTEND_AUTO,
 	FRONTEND_UNSAID,
 };
 
@@ -26,8 +28,8 @@ struct attach_settings {
 #define FIELD(field) .offset = offsetof(struct attach_settings, field)
 
 static const struct option_spec attach_options[] = {
-	{"frontend", "nbd|ublk", "the kernel driver to use (default: nbd)", option_choice,
-	 FIELD(frontend)},
+	{"frontend", "nbd|ublk|auto", "the kernel driver; auto prefers ublk (default: nbd)",
+	 option_choice, FIELD(frontend)},
 	{"device", "DEV", "this device, which is taken back if its client has died", option_text,
 	 FIELD(device)},
 	{"name", "NAME", "for /dev/disk/by-id/rdma-nbd-NAME (default: the export's)", option_text,
@@ -37,21 +39,39 @@ static const struct option_spec attach_options[] = {
 	{0},
 };
 
+/* A device that has our name keeps its driver, so that a new client can take it back. */
+static const struct block_driver *best_driver(const char *name)
+{
+	struct device named;
+	struct error error;
+
+	if (name != NULL && device_of_name(name, &named))
+		return named.driver;
+	if (block_driver_prepare(&ublk_driver, &error) == 0)
+		return &ublk_driver;
+	if (geteuid() == 0)
+		log_info("using NBD, since ublk is not available; '--frontend ublk' says why");
+	return &nbd_driver;
+}
+
 static int choose_device(struct attachment *attachment, const struct attach_settings *settings,
 			 struct error *error)
 {
 	const struct block_driver *driver =
 		settings->frontend == FRONTEND_UBLK ? &ublk_driver : &nbd_driver;
+	bool is_named = settings->frontend == FRONTEND_NBD || settings->frontend == FRONTEND_UBLK;
 	struct device *device = &attachment->kdev.device;
 
-	device->driver = driver;
 	attachment->has_index = settings->device != NULL;
-	if (!attachment->has_index)
+	if (!attachment->has_index) {
+		device->driver =
+			settings->frontend == FRONTEND_AUTO ? best_driver(settings->name) : driver;
 		return 0;
+	}
 
 	int err = device_parse(settings->device, device, error);
 
-	if (err == 0 && settings->frontend != FRONTEND_UNSAID && device->driver != driver)
+	if (err == 0 && is_named && device->driver != driver)
 		return error_set(error, -EINVAL,
 				 "%s belongs to the other front end; drop --frontend",
 				 settings->device);
@@ -117,6 +137,8 @@ static int run_attach(const struct command *command, int argc, char **argv)
 
 	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
 
+	if (own.frontend == FRONTEND_AUTO)
+		attachment.process.needed_feature = "ublk|auto";
 	attachment.name = own.name;
 	attachment.is_background = !own.is_foreground && settings->service.run == NULL;
 	attachment.is_restarted = process_inherit(&handover);
@@ -141,7 +163,7 @@ const struct command attach_command = {
 	.operands = "TARGET...",
 	.summary = "Make an export a block device, and print its path",
 	.examples = "rdma-nbd-client attach storage1/vm\n"
-		    "rdma-nbd-client attach storage1/vm --frontend ublk --name scratch\n"
+		    "rdma-nbd-client attach storage1/vm --frontend auto --name scratch\n"
 		    "rdma-nbd-client attach storage1/vm --device /dev/nbd0\n"
 		    "rdma-nbd-client attach --config /etc/rdma-nbd/disks/vm.conf\n",
 	.run = run_attach,

@@ -6,6 +6,7 @@ import pytest
 
 from harness import Client, KiB, MiB, nbd_error, pattern, run_mix
 from harness.churn import Churn
+from harness.devices import refusal
 from harness.outage import state_files
 from harness.programs import flags
 from harness.release import RELEASES, release_binaries
@@ -166,3 +167,14 @@ def test_commands_and_clients_of_any_age_restart_and_detach(guest, release, comm
     # Today's client logs each signal, and today's commands send it none.
     for signal in "SIGUSR1", "SIGUSR2":
         assert (signal in client.log) == (commands == "old")
+
+
+def test_no_restart_goes_to_a_release_that_lacks_an_option(guest, release):
+    server = guest.start_server("memory:1M")
+    binary = guest.path("rdma-nbd-client")
+    for options in [{"frontend": "auto"}]:
+        guest.run(["install", guest.client_binary, binary])
+        client = Client(guest, server, command="attach", binaries=guest.directory, **options).start()
+        guest.run(["install", f"{release}/rdma-nbd-client", binary])
+        assert "too old" in refusal(guest, "restart", client.device)
+        client.stop()

@@ -303,11 +303,25 @@ def test_other_programs_devices_are_left_alone(guest):
     assert guest.start_client(server, command="attach").device != foreign
 
 
+def test_auto_takes_ublk_unless_the_device_exists_with_nbd(guest):
+    client = guest.start_client(guest.start_server("memory:1M"), command="attach", frontend="nbd",
+                                name="chosen")
+    device = client.device
+    client.kill()
+    client.options["frontend"] = "auto"
+    assert client.start().device == device
+    command(guest, "restart", device)
+    client.stop()
+    assert client.start().device.startswith("/dev/ublkb")
+
+
 def test_linux_6_1_has_nbd_and_says_that_it_lacks_ublk(old_guest):
     _, server = start_server(old_guest)
     assert "no ublk driver" in Client(old_guest, server, command="attach",
                                       frontend="ublk").refused()
-    old_guest.load(old_guest.start_client(server, command="attach").device, size=2 * MiB)
+    client = old_guest.start_client(server, command="attach", frontend="auto")
+    assert client.device.startswith("/dev/nbd") and "using NBD" in client.log
+    old_guest.load(client.device, size=2 * MiB)
 
 
 @pytest.mark.soak
