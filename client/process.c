@@ -1,5 +1,6 @@
 #include "client/process.h"
 
+#include <ctype.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
@@ -15,8 +16,9 @@
 #include "common/cli/log_output.h"
 #include "common/cli/options.h"
 
-/* Holds "LOCKFILE_FD HANDOVER_FD DEVICE". Programs of different versions must agree on it. */
-#define HANDOVER_VARIABLE "RDMA_NBD_RESTART"
+/* Programs of different releases must agree on these. The first socket is -1 if there is none. */
+#define HANDOVER_VARIABLE "RDMA_NBD_RESTART"        /* LOCKFILE_FD FIRST_SOCKET_FD DEVICE */
+#define SOCKETS_VARIABLE "RDMA_NBD_RESTART_SOCKETS" /* the other sockets' descriptors */
 #define OWN_BINARY "/proc/self/exe"
 
 void process_init(struct process *process, int argc, char **argv)
@@ -105,20 +107,30 @@ void process_enter_background(struct process *process)
 static void set_inheritable(const struct handover *handover, bool is_inheritable)
 {
 	fcntl(handover->lockfile_fd, F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
-	if (handover->handover_fd >= 0)
-		fcntl(handover->handover_fd, F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
+	for (unsigned i = 0; i < handover->socket_count; i++)
+		fcntl(handover->socket_fds[i], F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
+}
+
+static void add_socket(struct handover *handover, long fd)
+{
+	if (fd >= 0 && handover->socket_count < HANDOVER_SOCKETS_MAX)
+		handover->socket_fds[handover->socket_count++] = (int)fd;
 }
 
 bool process_inherit(struct handover *handover)
 {
 	char *text = getenv(HANDOVER_VARIABLE);
 
+	*handover = (struct handover){.lockfile_fd = -1};
 	if (text == NULL)
 		return false;
 	handover->lockfile_fd = (int)strtol(text, &text, 10);
-	handover->handover_fd = (int)strtol(text, &text, 10);
+	add_socket(handover, strtol(text, &text, 10));
 	text_copy(handover->device, sizeof(handover->device), text + strspn(text, " "));
+	for (text = getenv(SOCKETS_VARIABLE); text != NULL && text[0] == ' ' && isdigit(text[1]);)
+		add_socket(handover, strtol(text, &text, 10));
 	unsetenv(HANDOVER_VARIABLE);
+	unsetenv(SOCKETS_VARIABLE);
 	set_inheritable(handover, false);
 	return true;
 }
@@ -166,18 +178,21 @@ int process_check_successor(const struct process *process, struct error *error)
 
 void process_replace(const struct process *process, const struct handover *handover)
 {
-	char assignment[128];
+	char first[128], others[1024] = SOCKETS_VARIABLE "=";
 	size_t count = 0;
 
 	while (environ[count] != NULL)
 		count++;
 
-	char **environment = allocate((count + 2) * sizeof(char *));
+	char **environment = allocate((count + 3) * sizeof(char *));
 
-	text_format(assignment, sizeof(assignment), HANDOVER_VARIABLE "=%d %d %s",
-		    handover->lockfile_fd, handover->handover_fd, handover->device);
-	environment[0] = assignment;
-	memcpy(environment + 1, environ, count * sizeof(char *));
+	text_format(first, sizeof(first), HANDOVER_VARIABLE "=%d %d %s", handover->lockfile_fd,
+		    handover->socket_count > 0 ? handover->socket_fds[0] : -1, handover->device);
+	for (unsigned i = 1; i < handover->socket_count; i++)
+		text_append(others, sizeof(others), " %d", handover->socket_fds[i]);
+	memcpy(environment, environ, count * sizeof(char *));
+	environment[count] = first;
+	environment[count + 1] = others;
 	set_inheritable(handover, true);
 	log_flush();
 	execve(process->binary, process->arguments, environment);

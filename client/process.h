@@ -13,11 +13,16 @@ struct process {
 	int parent_fd; /* while a parent waits to hear that we are ready */
 };
 
-/* What a program passes to its successor. */
+enum {
+	HANDOVER_SOCKETS_MAX = 16
+};
+
+/* What a program passes to its successor. The descriptors stay open across the exec. */
 struct handover {
 	char device[64];
 	int lockfile_fd;
-	int handover_fd; /* may be -1 */
+	unsigned socket_count;
+	int socket_fds[HANDOVER_SOCKETS_MAX];
 };
 
 /* Before the arguments are parsed, which reorders them. argv[0] is the command's name. */

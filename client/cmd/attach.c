@@ -1,4 +1,5 @@
 /* `attach`: the session as a block device of this host. */
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -22,6 +23,7 @@ struct attach_settings {
 	enum frontend_choice frontend;
 	const char *device;
 	const char *name;
+	unsigned connection_count; /* 0 if not given */
 	bool is_foreground;
 };
 
@@ -34,6 +36,8 @@ static const struct option_spec attach_options[] = {
 	 FIELD(device)},
 	{"name", "NAME", "for /dev/disk/by-id/rdma-nbd-NAME (default: the export's)", option_text,
 	 FIELD(name)},
+	{"connections", "N", "for NBD: sockets, each with a queue (default: 1)", option_number,
+	 FIELD(connection_count), 1, VOLUME_QUEUES_MAX},
 	{"foreground", NULL, "do not return, and log to stderr", option_switch,
 	 FIELD(is_foreground)},
 	{0},
@@ -78,16 +82,52 @@ static int choose_device(struct attachment *attachment, const struct attach_sett
 	return err;
 }
 
-static void choose_queues(struct attachment *attachment)
+/* The kernel makes at most one queue for each CPU, and a later client counts its queues. */
+static unsigned clamp_connections(unsigned given)
+{
+	unsigned cpu_count = host_cpu_count();
+
+	if (given <= cpu_count)
+		return given > 0 ? given : 1;
+	log_warning("--connections %u is more than one for each CPU; using %u", given, cpu_count);
+	return cpu_count;
+}
+
+static void choose_queues(struct attachment *attachment, const struct attach_settings *own)
 {
 	struct client_settings *settings = &attachment->client.settings;
 
-	if (attachment->kdev.device.driver != &nbd_driver)
+	if (attachment->kdev.device.driver != &nbd_driver) {
+		if (own->connection_count > 0 && own->frontend != FRONTEND_AUTO)
+			log_warning("a ublk device has no connections; give --queues instead");
 		return;
-	if (settings->queue_count > 1)
-		log_warning("an NBD device has one connection, and so one queue; use --frontend "
-			    "ublk for more");
-	settings->queue_count = 1;
+	}
+
+	unsigned count = clamp_connections(own->connection_count);
+
+	if (settings->queue_count > count)
+		log_warning("an NBD device has at most one queue for each connection; give "
+			    "--connections %u, or --frontend ublk",
+			    settings->queue_count);
+	if (settings->queue_count == 0 || settings->queue_count > count)
+		settings->queue_count = count;
+	attachment->kdev.connection_count = count;
+}
+
+static void inherit(struct attachment *attachment, struct attach_settings *own)
+{
+	static struct handover handover;
+	struct kernel_device *kdev = &attachment->kdev;
+
+	attachment->is_restarted = process_inherit(&handover);
+	attachment->lockfile_fd = handover.lockfile_fd;
+	if (!attachment->is_restarted)
+		return;
+	own->device = handover.device;
+	kdev->socket_count = (unsigned)min_u64(handover.socket_count, VOLUME_QUEUES_MAX);
+	memcpy(kdev->socket_fds, handover.socket_fds, sizeof(kdev->socket_fds));
+	if (attachment->is_background)
+		log_use_syslog();
 }
 
 static int prepare_process(struct attachment *attachment, struct config_files *files,
@@ -118,7 +158,6 @@ static int prepare_process(struct attachment *attachment, struct config_files *f
 static int run_attach(const struct command *command, int argc, char **argv)
 {
 	static struct attachment attachment;
-	static struct handover handover = {.lockfile_fd = -1, .handover_fd = -1};
 	static struct config_files files;
 	struct attach_settings own = {.frontend = FRONTEND_UNSAID};
 	struct client_settings *settings = &attachment.client.settings;
@@ -137,21 +176,15 @@ static int run_attach(const struct command *command, int argc, char **argv)
 
 	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
 
-	if (own.frontend == FRONTEND_AUTO)
-		attachment.process.needed_feature = "ublk|auto";
+	if (own.frontend == FRONTEND_AUTO || own.connection_count > 0)
+		attachment.process.needed_feature = "--connections";
 	attachment.name = own.name;
 	attachment.is_background = !own.is_foreground && settings->service.run == NULL;
-	attachment.is_restarted = process_inherit(&handover);
-	attachment.lockfile_fd = handover.lockfile_fd;
-	attachment.kdev.handover_fd = handover.handover_fd;
-	if (attachment.is_restarted)
-		own.device = handover.device;
-	if (attachment.is_restarted && attachment.is_background)
-		log_use_syslog();
+	inherit(&attachment, &own);
 	if (client_settings_finish(settings, targets, &error) < 0 ||
 	    choose_device(&attachment, &own, &error) < 0)
 		return command_misused(command, &error);
-	choose_queues(&attachment);
+	choose_queues(&attachment, &own);
 	if (prepare_process(&attachment, &files, &error) < 0)
 		return command_failed(&error);
 	attachment.client.handlers = client_handlers;

@@ -325,8 +325,9 @@ static void on_step_done(struct blocking_call *call, int result, const struct er
 static void on_suspended(struct task *task)
 {
 	struct attachment *attachment = container_of(task, struct attachment, suspended);
+	const struct kernel_device *kdev = &attachment->kdev;
 	struct handover handover = {.lockfile_fd = attachment->lockfile_fd,
-				    .handover_fd = attachment->kdev.handover_fd};
+				    .socket_count = kdev->socket_count};
 	struct error error;
 
 	/* A failed session must stay failed, and the successor would not know of the failure. */
@@ -341,6 +342,7 @@ static void on_suspended(struct task *task)
 	if (attachment->stopped != NULL)
 		kill(getpid(), attachment->is_forced ? SIGNAL_FORCE_DETACH : SIGTERM);
 	text_copy(handover.device, sizeof(handover.device), path_of(attachment).text);
+	memcpy(handover.socket_fds, kdev->socket_fds, sizeof(kdev->socket_fds));
 	restart_exec(&attachment->client, &attachment->process, &handover);
 }
 
@@ -448,6 +450,8 @@ static int start(struct client *client, struct error *error)
 
 static void on_session_changed(struct client *client)
 {
+	attachment_of(client)->kdev.is_in_outage =
+		client_session_status(client->session).state != CLIENT_SESSION_LIVE;
 	review(attachment_of(client));
 }
 
@@ -477,7 +481,8 @@ static void remove_unserved(struct attachment *attachment)
 {
 	struct error error;
 
-	fd_close(&attachment->kdev.handover_fd);
+	for (unsigned i = 0; i < attachment->kdev.socket_count; i++)
+		fd_close(&attachment->kdev.socket_fds[i]);
 	if (attachment_remove(attachment, &error) < 0)
 		log_error("%s", error.text);
 	else

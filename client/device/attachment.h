@@ -25,7 +25,7 @@ enum attachment_state {                /* what it waits for */
 };
 
 struct attachment {
-	/* Set by the command, as are kdev.device and kdev.handover_fd. */
+	/* Set by the command, as are kdev's device, connections and sockets. */
 	struct client client;
 	struct process process;
 	const char *name; /* NULL for the export's */

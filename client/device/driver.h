@@ -15,10 +15,10 @@ struct device {
 /* What the kernel remembers of a device, even after its client has died. */
 struct device_info {
 	bool is_attached;
-	bool is_incomplete; /* it takes up its index but has no disk; remove() frees it */
-	bool is_deleted;    /* it takes up its index until its last user closes it */
-	uint64_t mark;      /* see device_mark() */
-	unsigned queue_count;
+	bool is_incomplete;   /* it takes up its index but has no disk; remove() frees it */
+	bool is_deleted;      /* it takes up its index until its last user closes it */
+	uint64_t mark;        /* see device_mark() */
+	unsigned queue_count; /* in the kernel */
 };
 
 /* A device as its client serves it. */
@@ -26,18 +26,23 @@ struct kernel_device {
 	struct device device;
 	struct loop *main_loop;
 	struct volume *volume;
-	uint64_t timeout;      /* how long I/O may wait for a client that has died */
-	uint32_t sector_bytes; /* the logical block size */
-	bool is_taken_back;    /* the device exists already, from an earlier client */
-	int handover_fd;       /* stays open across a restart; -1 if there is none */
-	struct task ended;     /* posted to the main loop when the kernel removes the device */
-	void *state;           /* the driver's own; NULL unless the device is bound */
+	uint64_t timeout;          /* how long I/O may wait for a client that has died */
+	uint32_t sector_bytes;     /* the logical block size */
+	bool is_taken_back;        /* the device exists already, from an earlier client */
+	bool is_in_outage;         /* for the main loop: I/O waits for the server */
+	unsigned connection_count; /* for NBD */
+	/* Our ends of the NBD driver's sockets, which stay open across a restart. */
+	unsigned socket_count;
+	int socket_fds[VOLUME_QUEUES_MAX];
+	struct task ended; /* posted to the main loop when the kernel removes the device */
+	void *state;       /* the driver's own; NULL unless the device is bound */
 };
 
 struct block_driver {
 	const char *node_prefix; /* in /dev and /sys/block */
 	const char *module;
-	size_t pool_bytes; /* of each queue */
+	size_t pool_bytes;     /* of each queue */
+	bool needs_all_queues; /* each of the kernel's queues needs one of the volume's */
 
 	/* These block, and work from any thread or process. */
 	int (*probe)(struct error *error);

@@ -29,14 +29,25 @@ struct nbd_listener {
 	struct shard shards[VOLUME_QUEUES_MAX];
 };
 
-static bool is_full(struct nbd_acceptor *acceptor)
+unsigned nbd_listener_conn_count(const struct nbd_listener *listener)
 {
-	struct nbd_listener *listener = container_of(acceptor, struct nbd_listener, acceptor);
 	unsigned count = 0;
 
 	for (unsigned i = 0; i < listener->shard_count; i++)
 		count += listener->shards[i].conn_count;
-	return count >= NBD_CONNS_MAX;
+	return count;
+}
+
+static bool is_full(struct nbd_acceptor *acceptor)
+{
+	return nbd_listener_conn_count(container_of(acceptor, struct nbd_listener, acceptor)) >=
+	       NBD_CONNS_MAX;
+}
+
+static void start_conn(struct shard *shard, int fd, const struct nbd_negotiated *negotiated)
+{
+	shard->conn_count++;
+	nbd_conn_start(&shard->worker, fd, negotiated);
 }
 
 static void admit(struct nbd_acceptor *acceptor, int fd, const struct nbd_negotiated *negotiated)
@@ -54,13 +65,13 @@ static void admit(struct nbd_acceptor *acceptor, int fd, const struct nbd_negoti
 	for (unsigned i = 1; i < listener->shard_count; i++)
 		if (listener->shards[i].conn_count < least_busy->conn_count)
 			least_busy = &listener->shards[i];
-	least_busy->conn_count++;
-	nbd_conn_start(&least_busy->worker, fd, negotiated);
+	start_conn(least_busy, fd, negotiated);
 }
 
-void nbd_listener_adopt(struct nbd_listener *listener, int fd)
+void nbd_listener_adopt(struct nbd_listener *listener, int fd, unsigned queue_index)
 {
-	admit(&listener->acceptor, fd, &(struct nbd_negotiated){0});
+	start_conn(&listener->shards[queue_index % listener->shard_count], fd,
+		   &(struct nbd_negotiated){0});
 }
 
 static void on_conn_left_fence(struct nbd_worker *worker)

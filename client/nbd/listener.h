@@ -14,7 +14,9 @@ struct nbd_listener *nbd_listener_start(struct loop *main_loop, struct volume *v
 					const struct unix_socket *listening);
 
 /* Takes over a socket that is past the handshake, with simple replies: the kernel's. */
-void nbd_listener_adopt(struct nbd_listener *listener, int fd);
+void nbd_listener_adopt(struct nbd_listener *listener, int fd, unsigned queue_index);
+/* Includes closed connections whose operations have not ended yet. */
+unsigned nbd_listener_conn_count(const struct nbd_listener *listener);
 
 /*
  * Removes the socket, finishes and answers the requests in flight, closes every connection, frees

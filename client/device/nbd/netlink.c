@@ -50,16 +50,21 @@ static int call_finish(struct call *call)
 	return call->err;
 }
 
-static void put_socket(struct nl_msg *message, const struct nbd_netlink_device *device, int fd)
+static void put_sockets(struct nl_msg *message, const struct nbd_netlink_device *device,
+			const int *fds, unsigned count)
 {
 	struct nlattr *list = nla_nest_start(message, NBD_ATTR_SOCKETS);
-	struct nlattr *item = nla_nest_start(message, NBD_SOCK_ITEM);
 
-	nla_put_u32(message, NBD_SOCK_FD, (uint32_t)fd);
-	nla_nest_end(message, item);
+	for (unsigned i = 0; i < count; i++) {
+		struct nlattr *item = nla_nest_start(message, NBD_SOCK_ITEM);
+
+		nla_put_u32(message, NBD_SOCK_FD, (uint32_t)fds[i]);
+		nla_nest_end(message, item);
+	}
 	nla_nest_end(message, list);
 	nla_put_string(message, NBD_ATTR_BACKEND_IDENTIFIER, device->backend);
-	nla_put_u64(message, NBD_ATTR_DEAD_CONN_TIMEOUT, device->dead_seconds);
+	if (device->dead_seconds > 0)
+		nla_put_u64(message, NBD_ATTR_DEAD_CONN_TIMEOUT, device->dead_seconds);
 }
 
 int nbd_netlink_probe(void)
@@ -72,7 +77,7 @@ int nbd_netlink_probe(void)
 	return err;
 }
 
-int nbd_netlink_connect(const struct nbd_netlink_device *device, int fd)
+int nbd_netlink_connect(const struct nbd_netlink_device *device, const int *fds, unsigned count)
 {
 	struct call call;
 	int err = call_begin(&call, NBD_CMD_CONNECT, device->index);
@@ -82,9 +87,9 @@ int nbd_netlink_connect(const struct nbd_netlink_device *device, int fd)
 	nla_put_u64(call.message, NBD_ATTR_SIZE_BYTES, device->size);
 	nla_put_u64(call.message, NBD_ATTR_BLOCK_SIZE_BYTES, device->block_bytes);
 	nla_put_u64(call.message, NBD_ATTR_SERVER_FLAGS, device->flags);
-	/* With one socket and no time-out, the kernel sits out any outage. */
+	/* With one socket and no time-out, the kernel waits through any outage. */
 	nla_put_u64(call.message, NBD_ATTR_TIMEOUT, 0);
-	put_socket(call.message, device, fd);
+	put_sockets(call.message, device, fds, count);
 	return call_finish(&call);
 }
 
@@ -95,7 +100,7 @@ int nbd_netlink_reconnect(const struct nbd_netlink_device *device, int fd)
 
 	if (err < 0)
 		return err;
-	put_socket(call.message, device, fd);
+	put_sockets(call.message, device, &fd, 1);
 	return call_finish(&call);
 }
 

@@ -120,3 +120,8 @@ void nbd_tuning_apply(struct device device, const struct volume *volume)
 	/* Linux 6.1 ignores the export's flag, and 6.12 never clears that of an earlier export. */
 	set_value(device, "rotational", volume->is_rotational ? "1" : "0");
 }
+
+void nbd_tuning_shorten_discards(struct device device)
+{
+	set_value(device, "discard_max_bytes", "268435456");
+}

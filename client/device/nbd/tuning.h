@@ -15,3 +15,5 @@ void nbd_tuning_restore(struct device device);
 
 /* For a device that has just been connected: sets the attributes that the export decides. */
 void nbd_tuning_apply(struct device device, const struct volume *volume);
+/* For a device whose requests can time out: limits each discard to 256 MiB. */
+void nbd_tuning_shorten_discards(struct device device);

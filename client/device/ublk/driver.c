@@ -415,6 +415,7 @@ const struct block_driver ublk_driver = {
 	.node_prefix = "ublkb",
 	.module = "ublk_drv",
 	.pool_bytes = (size_t)QUEUE_DEPTH * TAG_BYTES,
+	.needs_all_queues = true,
 	.probe = probe,
 	.inspect = inspect,
 	.remove = remove_device,

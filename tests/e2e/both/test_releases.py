@@ -172,7 +172,7 @@ def test_commands_and_clients_of_any_age_restart_and_detach(guest, release, comm
 def test_no_restart_goes_to_a_release_that_lacks_an_option(guest, release):
     server = guest.start_server("memory:1M")
     binary = guest.path("rdma-nbd-client")
-    for options in [{"frontend": "auto"}]:
+    for options in {"frontend": "auto"}, {"connections": 2}:
         guest.run(["install", guest.client_binary, binary])
         client = Client(guest, server, command="attach", binaries=guest.directory, **options).start()
         guest.run(["install", f"{release}/rdma-nbd-client", binary])
