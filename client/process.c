@@ -78,8 +78,7 @@ int process_fork(struct process *process, struct error *error)
 
 	if (child < 0)
 		return error_set(error, -errno,
-				 "cannot go into the background: %s; check 'ulimit -u', or give "
-				 "--foreground",
+				 "cannot go into the background: %s; check 'ulimit -u'",
 				 strerror(errno));
 	close(fds[child > 0 ? 1 : 0]);
 	if (child > 0)
@@ -100,7 +99,8 @@ void process_enter_background(struct process *process)
 		dup2(null_fd, fd);
 	fd_close(&null_fd);
 	if (process->parent_fd >= 0 && write(process->parent_fd, "", 1) < 0)
-		log_warning("'attach' ended before the device was ready; detach it if unwanted");
+		log_warning("the command that started the client has ended early; stop the client "
+			    "if it is unwanted");
 	fd_close(&process->parent_fd);
 }
 

@@ -12,13 +12,18 @@ static struct address bound_address(const struct daemon *daemon, unsigned index)
 				 &daemon->server.listeners[index].listener->bound);
 }
 
+static bool is_wildcard(const struct address *address)
+{
+	return strcmp(address->host, "::") == 0 || strcmp(address->host, "0.0.0.0") == 0;
+}
+
 /* The host's name seldom resolves to its RDMA port, so it is used only if no address is known. */
 static struct address reachable_address(const struct daemon *daemon)
 {
 	struct address address = bound_address(daemon, 0);
 	const struct sockaddr_storage *socket = &daemon->server.listeners[0].listener->reachable;
 
-	if (strcmp(address.host, "::") != 0 && strcmp(address.host, "0.0.0.0") != 0)
+	if (!is_wildcard(&address))
 		return address;
 	if (socket->ss_family != AF_UNSPEC)
 		text_copy(address.host, sizeof(address.host),
@@ -64,10 +69,11 @@ static void log_facts(const struct daemon *daemon, const struct export *export)
 	const char *why_staged = explain_staging(daemon, export);
 	bool has_window = backend->window.base != NULL && why_staged[0] == '\0';
 
-	log_info("%s: %s, %s, %s%s%s%s", export_name(export), size_text(backend->size).text,
-		 backend->is_read_only ? "read-only" : "read-write",
+	log_info("%s: %s, %s, data path: %s%s%s%s%s", export_name(export),
+		 size_text(backend->size).text, backend->is_read_only ? "read-only" : "read-write",
 		 wire_data_path_name(has_window,
 				     backend->window.is_writable || backend->is_read_only),
+		 has_window ? "" : " (the server moves the data)",
 		 backend->is_direct ? ", O_DIRECT" : "", why_staged[0] != '\0' ? ", since " : "",
 		 why_staged);
 }
@@ -78,14 +84,17 @@ void banner_log(const struct daemon *daemon, const struct export *export)
 	bool is_plain =
 		daemon->settings.security.encrypt == TOGGLE_OFF ||
 		(export_info(export)->data_path == DATA_PATH_ONE_SIDED && always_encrypts(daemon));
-	char target[1024];
+	char target[1024], arguments[2 * sizeof(struct shell_word) + 32];
 
 	log_facts(daemon, export);
 	banner_target(daemon, export, target, sizeof(target));
-	log_info("use it with: rdma-nbd-client serve %s %s%s%s --socket disk.sock",
-		 shell_word(target).text, keyring != NULL ? "--key " : "--no-auth",
-		 keyring != NULL ? shell_word(keyring_path(keyring)).text : "",
-		 is_plain ? " --encrypt=off" : "");
+	text_format(arguments, sizeof(arguments), "%s %s%s%s", shell_word(target).text,
+		    keyring != NULL ? "--key " : "--no-auth",
+		    keyring != NULL ? shell_word(keyring_path(keyring)).text : "",
+		    is_plain ? " --encrypt=off" : "");
+	log_info("for a block device, run as root on the client: rdma-nbd-client attach %s",
+		 arguments);
+	log_info("or for an NBD socket: rdma-nbd-client serve %s --socket disk.sock", arguments);
 }
 
 void banner_log_listeners(const struct daemon *daemon)
@@ -93,7 +102,8 @@ void banner_log_listeners(const struct daemon *daemon)
 	for (unsigned i = 0; i < daemon->server.listener_count; i++) {
 		struct address address = bound_address(daemon, i);
 
-		log_info("listening on %s%s", address_text(&address).text,
-			 address.kind == LINK_RDMA ? " (RDMA)" : "");
+		log_info("listening on %s (%s, port %u%s)", address_text(&address).text,
+			 address.kind == LINK_RDMA ? "RDMA" : "TCP", address.port,
+			 is_wildcard(&address) ? ", every address of this host" : "");
 	}
 }

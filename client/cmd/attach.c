@@ -8,7 +8,7 @@
 #include "client/config.h"
 #include "client/device/attachment.h"
 #include "client/device/drivers.h"
-#include "client/device/environment.h"
+#include "client/environment.h"
 #include "common/base/log.h"
 #include "common/cli/log_output.h"
 
@@ -137,14 +137,14 @@ static int prepare_process(struct attachment *attachment, struct config_files *f
 	int err = block_driver_prepare(attachment->kdev.device.driver, error);
 
 	if (err == 0 && attachment->is_background && !attachment->is_restarted) {
-		environment_check_control_group();
+		environment_check_control_group("rdma-nbd-disk@.service");
 		err = process_fork(&attachment->process, error);
 	}
 	if (err < 0)
 		return err;
 	/* A --run command starts where its user is. */
 	if (settings->service.run == NULL)
-		environment_leave_directory(settings, &attachment->process, files);
+		environment_leave_directory(settings, NULL, &attachment->process, files);
 	environment_hold_mount_namespace();
 	attachment->client.needs_shield = true;
 	/* Under memory pressure, getting a page back could wait for write-back through us. */

@@ -8,6 +8,7 @@
 #include "client/admin/admin.h"
 #include "client/client.h"
 #include "client/cmd/commands.h"
+#include "client/environment.h"
 #include "client/nbd/listener.h"
 #include "client/nbd/socket.h"
 #include "common/base/log.h"
@@ -20,6 +21,9 @@
 struct serve {
 	struct client client;
 	struct nbd_socket_settings socket;
+	bool is_background;
+	struct process process;
+	struct config_files files;
 	struct nbd_listener *listener;
 	char real_socket[PATH_MAX]; /* empty until it exists */
 	char private_directory[64]; /* for --run without --socket */
@@ -59,6 +63,12 @@ static const struct option_spec socket_options[] = {
 	{"socket-mode", "MODE", "its permissions (default: 600, or 660 with a group)", parse_mode,
 	 FIELD(mode)},
 	{"socket-group", "GROUP", "its group", parse_group, FIELD(group)},
+	{0},
+};
+
+static const struct option_spec serve_options[] = {
+	{"background", NULL, "return once the socket serves, and log to syslog", option_switch,
+	 .offset = offsetof(struct serve, is_background)},
 	{0},
 };
 
@@ -121,6 +131,8 @@ static int start_serving(struct client *client, struct error *error)
 	log_info("serving %s", uri);
 	log_nbd_client_lines(serve, socket_path(serve));
 	client_ready(client, "uri", uri);
+	if (serve->is_background && !client->is_stopping)
+		process_enter_background(&serve->process);
 	return 0;
 }
 
@@ -148,6 +160,30 @@ static int choose_private_socket(struct serve *serve, struct error *error)
 	return 0;
 }
 
+static int check_usage(const struct serve *serve, struct error *error)
+{
+	bool has_command = serve->client.settings.service.run != NULL;
+
+	if (serve->socket.path == NULL && !has_command)
+		return error_set(error, -EINVAL, "there is no socket to serve; give --socket PATH");
+	if (serve->is_background && has_command)
+		return error_set(error, -EINVAL,
+				 "a client with --run waits for its command; drop --background");
+	return 0;
+}
+
+static int prepare_process(struct serve *serve, struct error *error)
+{
+	if (serve->socket.path == NULL)
+		return choose_private_socket(serve, error);
+	if (!serve->is_background)
+		return 0;
+	environment_check_control_group("a unit of its own");
+	environment_leave_directory(&serve->client.settings, &serve->socket.path, &serve->process,
+				    &serve->files);
+	return process_fork(&serve->process, error);
+}
+
 static int run_serve(const struct command *command, int argc, char **argv)
 {
 	static const struct front_end front_end = {
@@ -157,30 +193,31 @@ static int run_serve(const struct command *command, int argc, char **argv)
 		.describe = describe,
 		.stop = stop_serving,
 	};
-	struct serve serve = {
+	static struct serve serve = {
 		.client.front_end = &front_end,
 		.client.handlers = client_handlers,
 		.socket = {.mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
 	};
 	struct client_settings *settings = &serve.client.settings;
 	const struct option_group groups[] = {{socket_options, &serve.socket},
+					      {serve_options, &serve},
 					      {sector_size_options, &settings->sector_bytes},
 					      CLIENT_OPTION_GROUPS(settings),
 					      {0}};
 	struct error error;
 
 	client_settings_init(settings);
+	config_files_init(&serve.files);
+	process_init(&serve.process, argc, argv);
 
 	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
-	int err = client_settings_finish(settings, targets, &error);
 
-	if (err == 0 && serve.socket.path == NULL && settings->service.run == NULL)
-		err = error_set(&error, -EINVAL, "there is no socket to serve; give --socket PATH");
-	if (err < 0)
+	if (client_settings_finish(settings, targets, &error) < 0 ||
+	    check_usage(&serve, &error) < 0)
 		return command_misused(command, &error);
 	if (serve.socket.mode == MODE_DEFAULT)
 		serve.socket.mode = serve.socket.group == GROUP_DEFAULT ? 0600 : 0660;
-	if (serve.socket.path == NULL && choose_private_socket(&serve, &error) < 0)
+	if (prepare_process(&serve, &error) < 0)
 		return command_failed(&error);
 
 	int status = client_run(&serve.client);
@@ -194,7 +231,7 @@ const struct command serve_command = {
 	.name = "serve",
 	.operands = "TARGET... --socket PATH",
 	.summary = "Serve an export on a local NBD socket",
-	.examples = "rdma-nbd-client serve storage1 --socket /run/disk.sock\n"
+	.examples = "rdma-nbd-client serve storage1 --socket /run/disk.sock --background\n"
 		    "rdma-nbd-client serve 192.0.2.1/vm 198.51.100.1/vm --socket /run/vm.sock\n"
 		    "rdma-nbd-client serve tcp://127.0.0.1 --run 'nbdinfo \"$uri\"'\n",
 	.run = run_serve,

@@ -1,5 +1,6 @@
 """The commands of the README and the recipes, as written."""
 
+import re
 import subprocess
 
 import pytest
@@ -68,12 +69,15 @@ def test_the_readme_works_with_programs_installed_from_a_fresh_clone(prefix, sit
             process.check()
 
     server = start(export, "listening on")
-    serve, attach = use.splitlines()
-    client = start(serve.rstrip(" &"), "serving nbd+unix")
-    guest.run(attach)
+    guest.run(shell(guest, use, prefix / "sbin"))
     guest.load("/mnt/file", size=4 * MiB)
     guest.run("umount /mnt && nbd-client -d /dev/nbd0")
-    finish(client, server)
+    stop(guest, "/run/disk.pid")
+
+    attach = re.search(r"rdma-nbd-client attach .*", server.log)[0]
+    device = guest.run(shell(guest, attach, prefix / "sbin")).stdout.strip()
+    guest.run([guest.client_binary, "detach", device])
+    finish(server)
     guest.fsck(guest.path("disk.img"))
 
     export, serve = over_tcp.splitlines()
@@ -130,9 +134,7 @@ def test_a_qemu_disk_is_handed_over_between_two_clients(site, servers):
     def qemu(socket, command):
         site.run(["qemu-io", "-f", "raw", f"nbd+unix:///?socket={socket}", "-c", command])
 
-    site.run(shell(site, blocks(RECIPES, "A qemu guest's disk", **addresses)[0].replace(
-        " &", " >/dev/null 2>&1 &")))
-    wait_for(lambda: site.exists("/run/vm.pid"), "the old host's client")
+    site.run(shell(site, blocks(RECIPES, "A qemu guest's disk", **addresses)[0]))
     qemu("/run/vm.sock", "write -P 1 0 64k")
     site.run(shell(site, two_writers))
     new = site.start_client(server)

@@ -1,4 +1,4 @@
-#include "client/device/environment.h"
+#include "client/environment.h"
 
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -14,7 +14,7 @@
 #define SOCKET_PATH_BYTES sizeof(((struct sockaddr_un *)NULL)->sun_path)
 #define SOCKET_NAME_BYTES sizeof("/client-4194304-99.sock")
 
-/* Leaves the path as it is on failure. `size` is the room that its user has for it. */
+/* On failure the path stays as it is. `size` limits the new path, with its terminator. */
 static int make_absolute(const char **path, size_t size, struct config_files *texts,
 			 struct error *error)
 {
@@ -34,8 +34,9 @@ static int make_absolute(const char **path, size_t size, struct config_files *te
 	return err;
 }
 
-static int make_options_absolute(struct client_settings *settings, struct process *process,
-				 struct config_files *texts, struct error *error)
+static int make_options_absolute(struct client_settings *settings, const char **socket,
+				 struct process *process, struct config_files *texts,
+				 struct error *error)
 {
 	const struct {
 		const char *name;
@@ -46,10 +47,14 @@ static int make_options_absolute(struct client_settings *settings, struct proces
 		{"pidfile", &settings->service.pidfile, PATH_MAX},
 		{"state-dir", &settings->service.state_dir, PATH_MAX},
 		{"control", &settings->service.control, SOCKET_PATH_BYTES},
+		{"socket", socket, SOCKET_PATH_BYTES},
 	};
 	int err = 0;
 
 	for (size_t i = 0; i < ARRAY_LENGTH(options) && err == 0; i++) {
+		if (options[i].path == NULL)
+			continue;
+
 		const char *given = *options[i].path;
 
 		err = make_absolute(options[i].path, options[i].size, texts, error);
@@ -59,12 +64,12 @@ static int make_options_absolute(struct client_settings *settings, struct proces
 	return err;
 }
 
-void environment_leave_directory(struct client_settings *settings, struct process *process,
-				 struct config_files *texts)
+void environment_leave_directory(struct client_settings *settings, const char **socket,
+				 struct process *process, struct config_files *texts)
 {
 	const char *runtime = getenv(RUNTIME_VARIABLE);
 	struct error error;
-	int err = make_options_absolute(settings, process, texts, &error);
+	int err = make_options_absolute(settings, socket, process, texts, &error);
 
 	if (err == 0)
 		err = make_absolute(&runtime, SOCKET_PATH_BYTES - SOCKET_NAME_BYTES, texts, &error);
@@ -91,20 +96,19 @@ static const char *unit_of(char *line)
 }
 
 /* Moving out would escape the job's limits, and break a unit that means to own the client. */
-void environment_check_control_group(void)
+void environment_check_control_group(const char *unit)
 {
 	char text[4096] = "", *rest = text;
 
 	host_read_text("/proc/self/cgroup", text, sizeof(text));
 	for (char *line; (line = strsep(&rest, "\n")) != NULL;) {
-		const char *unit = unit_of(line);
+		const char *job = unit_of(line);
 
-		if (unit == NULL || fnmatch("*.service", unit, 0) != 0)
+		if (job == NULL || fnmatch("*.service", job, 0) != 0)
 			continue;
 		log_warning("the client runs as part of %s, so systemd may kill it when that ends; "
-			    "use rdma-nbd-disk@.service, or put 'systemd-run --scope' before this "
-			    "command",
-			    unit);
+			    "use %s, or put 'systemd-run --scope' before this command",
+			    job, unit);
 		return;
 	}
 }
