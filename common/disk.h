@@ -1,6 +1,7 @@
 /*
  * The disk interface. Front ends and server I/O queues call it; the client's queues and the
- * server's stores implement it. A disk belongs to one loop. Operations in flight are not ordered.
+ * server's backends and filters implement it. A disk belongs to one loop. Operations in flight are
+ * not ordered.
  */
 #pragma once
 
@@ -49,7 +50,8 @@ struct disk_op {
 	 * there. At least one; they start at `offset` and may end before the range does.
 	 */
 	uint32_t extent_count;
-	/* Page-aligned. With the op, it is the disk's until done() is called. */
+	/* Page-aligned, unless the disk is a client's. With the op, it is the disk's until done()
+	 * is called. */
 	void *data;
 	/* Called once, on the disk's loop, never from within disk_submit(). */
 	void (*done)(struct disk_op *op, int result);

@@ -425,8 +425,11 @@ static void on_writable(void *context)
 
 static void on_attach(struct task *task)
 {
-	static const struct link_user user = {on_received, on_transferred, on_writable,
-					      break_io_queue, locate};
+	static const struct link_user user = {.received = on_received,
+					      .transferred = on_transferred,
+					      .writable = on_writable,
+					      .broken = break_io_queue,
+					      .locate = locate};
 	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, attach);
 	struct queue *queue = io_queue->setup.queue;
 

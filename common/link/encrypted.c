@@ -92,6 +92,12 @@ static void tell_user(struct task *task)
 		report_broken(encrypted, encrypted->failure, &encrypted->error);
 }
 
+static void begin_failing(struct encrypted_link *encrypted)
+{
+	encrypted->state = ENCRYPTED_FAILING;
+	loop_defer(encrypted->loop, &encrypted->tell_user);
+}
+
 /* Sending. */
 
 static unsigned encrypted_room(struct link *link)
@@ -160,6 +166,20 @@ static void encrypted_write(struct link *link, const struct link_transfer *trans
 						       .offset = transfer->peer_address});
 }
 
+/* As on any link whose peer has registered nothing for it to read. */
+static void encrypted_read(struct link *link, const struct link_transfer *transfer)
+{
+	struct encrypted_link *encrypted = encrypted_of(link);
+
+	if (encrypted->state != ENCRYPTED_WORKING)
+		return;
+	encrypted->failure =
+		error_set(&encrypted->error, -EACCES,
+			  "an encrypted link gives no access to the peer's memory; use "
+			  "the staged path");
+	begin_failing(encrypted);
+}
+
 /* Encrypts as much of `pending` as fits in `space`. Returns the bytes used, 0 if it has to wait. */
 static size_t encrypt_record(struct cipher *cipher, struct pending *pending, uint8_t *to,
 			     size_t space)
@@ -203,12 +223,10 @@ static void encrypt_and_send(struct encrypted_link *encrypted, uint8_t *buffer)
 	}
 	encrypted->failure =
 		cipher_encrypt_end(encrypted->cipher, buffer + size, &encrypted->error);
-	if (encrypted->failure < 0) {
-		encrypted->state = ENCRYPTED_FAILING;
-		loop_defer(encrypted->loop, &encrypted->tell_user);
-		return;
-	}
-	link_send_message(encrypted->inner, size + CIPHER_TAG_BYTES);
+	if (encrypted->failure < 0)
+		begin_failing(encrypted);
+	else
+		link_send_message(encrypted->inner, size + CIPHER_TAG_BYTES);
 }
 
 static void encrypted_flush(struct link *link)
@@ -368,6 +386,7 @@ static const struct link_ops encrypted_ops = {
 	.open_message = encrypted_open_message,
 	.send_message = encrypted_send_message,
 	.write = encrypted_write,
+	.read = encrypted_read,
 	.flush = encrypted_flush,
 };
 
@@ -387,6 +406,7 @@ int link_encrypt(struct link **link, const struct cipher_keys *keys, void *inbou
 	encrypted->tell_user.run = tell_user;
 	encrypted->link = *inner;
 	encrypted->link.ops = &encrypted_ops;
+	encrypted->link.request_ops = NULL;
 	encrypted->link.message_capacity = encrypted->record_space - sizeof(struct record_header);
 	encrypted->messages = pages_map(MESSAGES_MAX * encrypted->link.message_capacity);
 

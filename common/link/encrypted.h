@@ -10,8 +10,8 @@
  *
  * No memory need be registered: keys and regions are ignored. Once verified, the peer's writes
  * land in `inbound`, whose address is 0, or if that is NULL where the user's locate() says. Each
- * of our own takes one of link_room() until its data has been read. A read would need an answer
- * from the peer's CPU, so there is none, and no `notify`.
+ * of our own takes one of link_room() until its data has been read. The peer has no memory to
+ * read, so a read breaks the link, and a write takes no `notify`.
  */
 int link_encrypt(struct link **link, const struct cipher_keys *keys, void *inbound,
 		 size_t inbound_size, struct error *error);

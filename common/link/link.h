@@ -161,9 +161,13 @@ struct link_info {
 	bool has_unsure_reads;
 };
 
-struct link_ops {
+/* The answers to a connection request. A link that wraps an accepted one has no use for them. */
+struct link_request_ops {
 	int (*accept)(struct link *link, const struct link_setup *setup, struct error *error);
 	void (*reject)(struct link *link, const char *reason);
+};
+
+struct link_ops {
 	void (*disconnect)(struct link *link);
 	void (*destroy)(struct link *link, struct wait_group *group);
 	void (*start)(struct link *link, struct loop *loop, const struct link_user *user,
@@ -179,6 +183,7 @@ struct link_ops {
 
 struct link {
 	const struct link_ops *ops;
+	const struct link_request_ops *request_ops;
 	struct link_pd *pd;      /* once connected or accepted */
 	size_t message_capacity; /* likewise */
 	struct link_info info;
@@ -239,13 +244,13 @@ static inline const struct transport *transport_of(enum link_kind kind)
 static inline int link_accept(struct link *link, const struct link_setup *setup,
 			      struct error *error)
 {
-	return link->ops->accept(link, setup, error);
+	return link->request_ops->accept(link, setup, error);
 }
 
 /* The peer's owner gets -ECONNABORTED and the first LINK_REJECTION_BYTES of the reason. */
 static inline void link_reject(struct link *link, const char *reason)
 {
-	link->ops->reject(link, reason);
+	link->request_ops->reject(link, reason);
 }
 
 /*

@@ -22,7 +22,7 @@ struct input input_chunk(struct input *input);
 /* A terminated copy, to free. */
 char *input_text(struct input input);
 
-/* A loop with a clock of its own and no helper threads, so that a run can be repeated. */
+/* A loop with a clock of its own and no blocking pool, so that a run can be repeated. */
 struct loop *fuzz_loop(void);
 void fuzz_loop_settle(void);
 void fuzz_loop_wait(uint64_t duration);

@@ -53,7 +53,10 @@ static void expect_untouched(const struct link_mr *mr, unsigned uses)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	static const struct link_user user = {echo, ignore, ignore, ignore_failure};
+	static const struct link_user user = {.received = echo,
+					      .transferred = ignore,
+					      .writable = ignore,
+					      .broken = ignore_failure};
 	const struct link_setup setup = {.queue_params = {512, 4, 8}};
 	struct link_mr *mrs[ARRAY_LENGTH(mr_uses)];
 	struct input input = {data, size};

@@ -101,9 +101,8 @@ static void puppet_flush(struct link *link)
 
 void puppet_init(struct puppet *puppet)
 {
+	static const struct link_request_ops request_ops = {puppet_accept, puppet_reject};
 	static const struct link_ops ops = {
-		.accept = puppet_accept,
-		.reject = puppet_reject,
 		.disconnect = puppet_disconnect,
 		.destroy = puppet_destroy,
 		.start = puppet_start,
@@ -116,8 +115,9 @@ void puppet_init(struct puppet *puppet)
 		.flush = puppet_flush,
 	};
 
-	*puppet = (struct puppet){
-		.link = {.ops = &ops, .info = {.kind = LINK_TCP, .peer.ss_family = AF_INET}}};
+	*puppet = (struct puppet){.link = {.ops = &ops,
+					   .request_ops = &request_ops,
+					   .info = {.kind = LINK_TCP, .peer.ss_family = AF_INET}}};
 }
 
 void puppet_deliver(struct puppet *puppet, struct input message)

@@ -104,8 +104,10 @@ static void on_writable(void *context)
 
 static void on_joined(void *context)
 {
-	static const struct link_user user = {on_io_queue_message, on_read, on_writable,
-					      on_io_queue_failed};
+	static const struct link_user user = {.received = on_io_queue_message,
+					      .transferred = on_read,
+					      .writable = on_writable,
+					      .broken = on_io_queue_failed};
 
 	link_start(rogue.io_queue, rogue.loop, &user, NULL);
 	report(NOTE_JOIN, "", 0);
@@ -138,7 +140,7 @@ static void use_io_queue(const struct note *order, const void *payload)
 		void *message = link_open_message(rogue.io_queue);
 
 		if (message == NULL)
-			errx(1, "the lane has no free message");
+			errx(1, "the I/O queue has no free message");
 		memcpy(message, payload, order->size);
 		link_send_message(rogue.io_queue, order->size);
 	} else if (order->kind == NOTE_WRITE) {

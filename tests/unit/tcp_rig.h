@@ -82,7 +82,10 @@ static inline void end_writable(void *context)
 }
 
 static const struct link_owner end_owner = {end_connected, end_failed};
-static const struct link_user end_user = {end_received, end_transferred, end_writable, end_failed};
+static const struct link_user end_user = {.received = end_received,
+					  .transferred = end_transferred,
+					  .writable = end_writable,
+					  .broken = end_failed};
 
 static inline struct link_mr *end_add_mr(struct end *end, size_t size, unsigned uses, int fd)
 {

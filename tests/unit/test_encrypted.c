@@ -9,6 +9,7 @@
 
 #include "common/base/random.h"
 #include "common/link/encrypted.h"
+#include "common/loop/driver.h"
 
 enum {
 	INNER_CAPACITY = 1016,
@@ -199,6 +200,13 @@ static void a_damaged_message_places_nothing(void **state)
 	expect_only_a_failure(-EBADMSG);
 }
 
+static void a_read_breaks_the_link(void **state)
+{
+	link_read(rig.encrypted, &(struct link_transfer){.data = rig.source, .length = 1});
+	loop_turn(rig.loop);
+	expect_only_a_failure(-EACCES);
+}
+
 static void a_bad_record_from_a_key_holder_places_nothing(void **state)
 {
 	static const uint64_t cases[][3] = {
@@ -237,6 +245,7 @@ int main(void)
 		RIG_TEST(small_things_share_a_message_and_none_shows),
 		RIG_TEST(a_full_queue_calls_back_once_it_has_drained),
 		RIG_TEST(a_damaged_message_places_nothing),
+		RIG_TEST(a_read_breaks_the_link),
 		cmocka_unit_test(a_bad_record_from_a_key_holder_places_nothing),
 	};
 

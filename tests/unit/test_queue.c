@@ -1,4 +1,4 @@
-/* When a client's queue sends at once and when it gathers, over a link that only counts. */
+/* When a client's queue gathers, and what it lets a server reach, over a link that only counts. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -23,6 +23,10 @@ static struct rig {
 	struct link link;
 	const struct link_user *user;
 	unsigned read_count;
+	unsigned waiting_write_count; /* whose data the link has yet to take */
+	uint64_t message[KIB];
+	unsigned done_count;
+	int failure;
 	struct disk_op ops[OPS_MAX];
 	unsigned op_count;
 	uint64_t now;
@@ -36,7 +40,26 @@ static void start(struct link *link, struct loop *loop, const struct link_user *
 
 static unsigned room(struct link *link)
 {
-	return OPS_MAX;
+	return OPS_MAX - rig.waiting_write_count;
+}
+
+static void hold_write(struct link *link, const struct link_transfer *transfer)
+{
+	rig.waiting_write_count++;
+}
+
+static void *open_message(struct link *link)
+{
+	return rig.message;
+}
+
+static void ignore_message(struct link *link, size_t size)
+{
+}
+
+static void on_broken(void *context, int code, const struct error *error)
+{
+	rig.failure = code;
 }
 
 static void count_read(struct link *link, const struct link_transfer *transfer)
@@ -58,6 +81,7 @@ static void ignore_task(struct task *task)
 
 static void on_done(struct disk_op *op, int result)
 {
+	rig.done_count++;
 }
 
 static uint64_t frozen_now(struct loop *loop)
@@ -107,11 +131,15 @@ static int set_up(void **state)
 					    .stop = ignore_link,
 					    .room = room,
 					    .read = count_read,
+					    .write = hold_write,
+					    .open_message = open_message,
+					    .send_message = ignore_message,
 					    .flush = ignore_link};
-	static const struct client_io_queue_events events = {.detached = ignore_context};
+	static const struct client_io_queue_events events = {on_broken, ignore_context};
 	struct error error;
 
-	rig = (struct rig){.link.ops = &ops, .now = SECOND};
+	rig = (struct rig){.link = {.ops = &ops, .message_capacity = sizeof(rig.message)},
+			   .now = SECOND};
 	assert_int_equal(epoll_loop_create(&rig.loop), 0);
 	rig.driver = *rig.loop->driver;
 	rig.driver.now = frozen_now;
@@ -189,6 +217,53 @@ static void requests_that_are_stuck_delay_another_only_briefly(void **state)
 	assert_int_equal(submit(0, 0), 2);
 }
 
+/* With no region for the pool, the link counts as encrypted. Past the window, all is staged. */
+static void submit_staged(enum disk_command command, void *data, uint32_t length)
+{
+	struct disk_op *op = &rig.ops[rig.op_count++];
+
+	*op = (struct disk_op){command, .offset = GIB, .length = length, .data = data,
+			       .done = on_done};
+	disk_submit(&rig.queue.disk, op);
+	loop_turn(rig.loop);
+}
+
+static void reply_to(uint16_t tag)
+{
+	struct wire_reply reply = {.tag = to_le16(tag)};
+
+	rig.user->received(rig.io_queue, &reply, sizeof(reply));
+	loop_turn(rig.loop);
+}
+
+static void a_write_does_not_end_while_the_link_may_still_read_its_data(void **state)
+{
+	static char data[4 * PAGE];
+
+	submit_staged(DISK_WRITE, data, sizeof(data));
+	submit_staged(DISK_WRITE, data, sizeof(data));
+	rig.waiting_write_count--;
+	reply_to(0);
+	assert_int_equal(rig.done_count, 1);
+	reply_to(1);
+	assert_int_equal(rig.done_count, 1);
+	assert_int_equal(rig.failure, -EPROTO);
+}
+
+static void an_encrypted_server_writes_only_within_a_read_in_flight(void **state)
+{
+	static char data[4 * PAGE];
+
+	submit_staged(DISK_READ, data, sizeof(data));
+	submit_staged(DISK_WRITE, data, sizeof(data));
+	assert_ptr_equal(rig.user->locate(rig.io_queue, 1, sizeof(data) - 1), data + 1);
+	assert_null(rig.user->locate(rig.io_queue, 1, sizeof(data)));
+	assert_null(rig.user->locate(rig.io_queue, WIRE_IO_BYTES_MAX, 1));
+	assert_null(rig.user->locate(rig.io_queue, UINT64_MAX, 1));
+	reply_to(0);
+	assert_null(rig.user->locate(rig.io_queue, 0, 1));
+}
+
 #define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -198,6 +273,8 @@ int main(void)
 		RIGGED(a_long_queue_on_a_distant_but_free_link_never_waits),
 		RIGGED(a_long_queue_on_a_busy_link_gathers_until_it_has_enough),
 		RIGGED(requests_that_are_stuck_delay_another_only_briefly),
+		RIGGED(a_write_does_not_end_while_the_link_may_still_read_its_data),
+		RIGGED(an_encrypted_server_writes_only_within_a_read_in_flight),
 	};
 
 	return cmocka_run_group_tests_name("queue", tests, NULL, NULL);

@@ -128,7 +128,8 @@ static void on_broken(void *context, int code, const struct error *error)
 
 static void open_end(struct end *end, struct end *peer, uint32_t message_count)
 {
-	static const struct link_user user = {on_received, NULL, send_wanted, on_broken};
+	static const struct link_user user = {
+		.received = on_received, .writable = send_wanted, .broken = on_broken};
 	struct connection *connection = &end->connection;
 	struct error error;
 

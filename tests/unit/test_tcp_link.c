@@ -212,6 +212,18 @@ static void unread_responses_are_bounded(void **state)
 	close(fd);
 }
 
+static void a_write_is_not_sent_from_a_removed_mr(void **state)
+{
+	int fd = rig_connect_plainly();
+	struct link_mr *ours = end_add_mr(&rig.server, MR_BYTES, LINK_USE_SOURCE, -1);
+
+	link_write(rig.server.link, &(struct link_transfer){ours, ours->base, .length = 4096});
+	end_drop_mrs(&rig.server);
+	link_flush(rig.server.link);
+	expect_server_failure(-EACCES);
+	close(fd);
+}
+
 static void a_removed_mr_is_out_of_reach_even_within_a_frame(void **state)
 {
 	static const uint32_t types[] = {TCP_FRAME_WRITE, TCP_FRAME_READ};
@@ -338,6 +350,7 @@ int main(void)
 		RIG_TEST(last_words_come_before_the_failure),
 		RIG_TEST(a_bad_frame_breaks_the_link),
 		RIG_TEST(unread_responses_are_bounded),
+		RIG_TEST(a_write_is_not_sent_from_a_removed_mr),
 		RIG_TEST(a_removed_mr_is_out_of_reach_even_within_a_frame),
 		RIG_TEST(a_shrunken_file_breaks_the_link_and_not_the_process),
 		RIG_TEST(the_manuals_example_parses_however_it_is_cut),

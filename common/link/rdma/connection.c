@@ -231,9 +231,8 @@ static void connection_destroy(struct link *link, struct wait_group *group)
 
 struct connection *connection_create(struct loop *main_loop, enum connection_state state)
 {
+	static const struct link_request_ops request_ops = {connection_accept, connection_reject};
 	static const struct link_ops ops = {
-		.accept = connection_accept,
-		.reject = connection_reject,
 		.disconnect = connection_disconnect,
 		.destroy = connection_destroy,
 		.start = traffic_start,
@@ -248,6 +247,7 @@ struct connection *connection_create(struct loop *main_loop, enum connection_sta
 	struct connection *connection = allocate(sizeof(*connection));
 
 	connection->link.ops = &ops;
+	connection->link.request_ops = &request_ops;
 	connection->link.info.kind = LINK_RDMA;
 	connection->state = state;
 	connection->main_loop = main_loop;

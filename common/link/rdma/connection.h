@@ -147,7 +147,7 @@ int connection_connect(struct loop *main_loop, const struct link_route *route,
 /* From any thread. */
 struct connection *connection_create(struct loop *main_loop, enum connection_state state);
 
-/* setup.c, for helper threads */
+/* setup.c, for the blocking pool */
 
 int setup_resolve(struct connection *connection, struct error *error);
 /* Fetches one event into connection->event, and answers it as far as that is the card's work. */

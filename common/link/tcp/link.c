@@ -247,9 +247,8 @@ static void tcp_destroy(struct link *link, struct wait_group *group)
 	free(tcp);
 }
 
+static const struct link_request_ops request_ops = {tcp_accept, tcp_reject};
 static const struct link_ops tcp_ops = {
-	.accept = tcp_accept,
-	.reject = tcp_reject,
 	.disconnect = tcp_disconnect,
 	.destroy = tcp_destroy,
 	.start = tcp_start,
@@ -267,6 +266,7 @@ struct tcp_link *tcp_link_create(int fd, const struct sockaddr_storage *peer)
 	struct tcp_link *tcp = allocate(sizeof(*tcp));
 
 	tcp->link.ops = &tcp_ops;
+	tcp->link.request_ops = &request_ops;
 	tcp->link.info = (struct link_info){.kind = LINK_TCP, .peer = *peer};
 	tcp->fd = fd;
 	tcp->receiver.inbox_fd = -1;

@@ -1,5 +1,5 @@
 /*
- * The inside of a TCP link. connect.c and listen.c exchange the request and the answer on the home
+ * The inside of a TCP link. connect.c and listen.c exchange the request and the answer on the main
  * loop. From then on only the user's loop watches the socket: link.c runs send.c and receive.c.
  */
 #pragma once

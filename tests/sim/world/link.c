@@ -59,7 +59,7 @@ static struct sim_link *sim_of(struct link *link)
 
 static struct sim_link *as_owner(struct link *link)
 {
-	require(loop_is_current(sim_of(link)->main_loop), "a link's owner is not on the home loop");
+	require(loop_is_current(sim_of(link)->main_loop), "a link's owner is not on the main loop");
 	return sim_of(link);
 }
 
@@ -469,13 +469,15 @@ static void sim_destroy(struct link *link, struct wait_group *group)
 static struct sim_link *create(struct connection *connection, struct loop *main_loop,
 			       bool is_server)
 {
+	static const struct link_request_ops request_ops = {sim_accept, sim_reject};
 	static const struct link_ops ops = {
-		sim_accept, sim_reject,       sim_disconnect,   sim_destroy, sim_start, sim_stop,
-		sim_room,   sim_open_message, sim_send_message, sim_write,   sim_read,  sim_flush,
+		sim_disconnect,   sim_destroy,      sim_start, sim_stop, sim_room,
+		sim_open_message, sim_send_message, sim_write, sim_read, sim_flush,
 	};
 	struct sim_link *sim = world_allocate(sizeof(*sim));
 
 	sim->link.ops = &ops;
+	sim->link.request_ops = &request_ops;
 	sim->link.info = (struct link_info){.kind = connection->kind, .peer = connection->address};
 	sim->connection = connection;
 	sim->in = is_server ? &connection->to_server : &connection->to_client;

@@ -1,6 +1,7 @@
 /*
- * A simulated process: loops that take their turns when the seed says, helper jobs, and the memory
- * that the product allocated, so that it can be killed at any moment and audited when it exits.
+ * A simulated process: loops that take their turns when the seed says, blocking jobs, and the
+ * memory that the product allocated, so that it can be killed at any moment and audited when it
+ * exits.
  */
 #pragma once
 
