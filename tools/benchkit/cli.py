@@ -244,6 +244,15 @@ def report(results: Results, options: argparse.Namespace) -> None:
         publish(options.docs, figures, picture)
 
 
+def merge(results: Results, later: Results) -> None:
+    """Costs repeat from run to run, so a cost suite keeps the stacks that `later` lacks."""
+    for name, result in later.items():
+        if name in results and SUITES[name].kind == "cost":
+            result.samples += [each for each in results[name].samples
+                               if not result.builds(each.stack)]
+        results[name] = result
+
+
 def main() -> int:
     options = parse()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -251,7 +260,7 @@ def main() -> int:
     try:
         options.output.mkdir(parents=True, exist_ok=True)
         for path in options.report or ():
-            results.update(load(path))
+            merge(results, load(path))
         if not options.report:
             try:
                 measure(options, results)

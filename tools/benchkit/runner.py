@@ -22,7 +22,7 @@ from .results import Result, Sample, rival_figure
 from .stacks import FioOptions, Ours, Perftest, Stack
 
 IDLE_SECONDS = 3
-PEER_ROUNDS_MIN = 3  # of deep jobs in a cost suite, where some of NVMe-oF's runs cost double
+PEER_ROUNDS_MIN = 3  # in a cost suite, since some of NVMe-oF's runs cost up to double
 
 
 @dataclass
@@ -80,14 +80,11 @@ class Runner:
     def cost(self) -> None:
         """Nothing else is attached meanwhile, since its idle work would be counted too."""
         profiler = Profiler(self.bed)
-        deep_jobs = [job for job in self.plan.jobs if job.depth >= 32]
         for stack in self.plan.stacks:
+            rounds = max(self.plan.rounds, 1 if isinstance(stack, Ours) else PEER_ROUNDS_MIN)
             with self._trying(stack):
-                for number in range(self.plan.rounds):
-                    self._cost(stack, number, self.plan.jobs, profiler)
-                if not isinstance(stack, Ours) and deep_jobs:
-                    for number in range(self.plan.rounds, PEER_ROUNDS_MIN):
-                        self._cost(stack, number, deep_jobs, profiler)
+                for number in range(rounds):
+                    self._cost(stack, number, profiler)
 
     @contextmanager
     def _trying(self, stack: Stack) -> Iterator[None]:
@@ -142,16 +139,16 @@ class Runner:
                 rival_figure(rival.name): figures[rival.name]["iops"] for rival in rivals}))
         self._record(stack, number, samples)
 
-    def _cost(self, stack: Stack, number: int, jobs: list[Job], profiler: Profiler) -> None:
+    def _cost(self, stack: Stack, number: int, profiler: Profiler) -> None:
         plan = self.plan
         with ExitStack() as cleanup:
             target = stack.attach(self.bed, self.file, cleanup)
             processes = stack.processes if isinstance(stack, Ours) else {}
-            figures = profiler.measure(jobs, target,
+            figures = profiler.measure(plan.jobs, target,
                                        {each.pid: role for role, each in processes.items()},
                                        plan.mebibytes, plan.seconds)
         self.bed.server.run("sync", self.file)
-        self._record(stack, number, [(job.name, each) for job, each in zip(jobs, figures)])
+        self._record(stack, number, [(job.name, each) for job, each in zip(plan.jobs, figures)])
 
     def _count(self, stack: Ours, meters: dict[str, Meter]) -> None:
         stack.env = {role: meter.new_env() for role, meter in meters.items()}

@@ -65,6 +65,15 @@ def test_a_cost_is_our_median_run_over_the_peers_cheapest(native):
     assert "| `fio` | 15.0 |" in native.read_text(native.path("breakdown.md"))
 
 
+def test_a_peers_cost_can_come_from_an_earlier_run(native):
+    earlier, later = native.path("earlier.json"), native.path("in.json")
+    publish(native, suite="cost-disk", nvme_of=[{"hosts": 20}], ublk_staged=[{"hosts": 1}] * 3)
+    native.os("rename", later, earlier)
+    publish(native, suite="cost-disk", ublk_staged=[{"hosts": 50}])
+    report = native.run([*TOOL, "--report", earlier, later, "--output", native.directory]).stdout
+    assert "ublk, staged / Kernel NVMe-oF, RDMA | 2.50 |" in report
+
+
 def test_a_sample_is_the_cards_or_the_hosts_or_idle():
     symbols = KernelSymbols("ffffffff81000000 T default_idle\n"
                             "ffffffff81000100 T _raw_spin_unlock_irq\n"
