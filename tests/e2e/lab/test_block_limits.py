@@ -86,17 +86,29 @@ def test_status_shows_the_size_of_a_device_that_could_not_grow(guest):
     assert "1 MiB of the export's 2 MiB" in client.control("status").stdout
 
 
-TUNING = {"rotational": "1", "scheduler": "none", "nr_requests": "7", "max_sectors_kb": "64",
+@both_frontends
+@pytest.mark.parametrize("rotational, scheduler", [("0", "[none]"), ("1", "[mq-deadline]")])
+def test_only_a_rotating_disk_keeps_the_io_scheduler(guest, frontend, rotational, scheduler):
+    disk = guest.loop(guest.image(MiB))
+    guest.write(f"/sys/block/{disk[5:]}/queue/rotational", rotational)
+    guest.defer(guest.write, f"/sys/block/{disk[5:]}/queue/rotational", "0")
+    client = guest.start_client(guest.start_server(disk), command="attach", frontend=frontend,
+                                queues=1)
+    assert scheduler in attribute(guest, client.device, "queue/scheduler")
+
+
+TUNING = {"rotational": "1", "scheduler": "kyber", "nr_requests": "7", "max_sectors_kb": "64",
           "nomerges": "2", "rq_affinity": "2", "iostats": "0", "write_cache": "write through",
           "discard_max_bytes": "4096", "read_ahead_kb": "12"}
 
 
 @pytest.mark.parametrize("end", ["detach", "force", pytest.param("stop", marks=pytest.mark.soak)])
 def test_an_nbd_device_carries_nothing_over(guest, end):
+    guest.run("modprobe kyber-iosched")
     client = guest.serve(partitioned_image(guest), {"command": "attach"})
     device = client.options["device"] = client.device
 
-    def settings():
+    def settings(device=device):
         return {name: attribute(guest, device, name)
                 for name in ["ro", *(f"queue/{name}" for name in TUNING)]}
 
@@ -115,7 +127,9 @@ def test_an_nbd_device_carries_nothing_over(guest, end):
             assert client.wait() == 0
         else:
             client.stop()
-        assert not guest.exists(f"{device}p1") and settings() == fresh
+        unused = settings("/dev/nbd15")
+        assert not guest.exists(f"{device}p1") and settings() == fresh | {
+            name: unused[name] for name in ("queue/scheduler", "queue/nr_requests")}
     client.start()
     assert settings() == fresh and "warning" not in client.log
 
