@@ -175,7 +175,7 @@ bench-tools: all build/tools/counter.so
 # BENCH holds arguments for tools/bench.
 bench:
 	@tools/setup bench
-	@$(MAKE) $(SUBMAKE_FLAGS) VARIANT= bench-tools
+	@$(MAKE) $(SUBMAKE_FLAGS) VARIANT= bench-tools fio-engine
 	tools/bench $(BENCH)
 
 # FILES holds the files or directories to lint; the default is all.

@@ -140,7 +140,8 @@ def plan_suite(name: str, options: argparse.Namespace) -> Plan:
             continue
         if isinstance(stack, Ours):
             stacks += [dataclasses.replace(stack, build=build, env={}, processes={})
-                       for build in options.builds]
+                       for build in options.builds
+                       if build.directory or stack.front_end != "library"]
         else:
             stacks.append(stack)
     return Plan(stacks, list(map(Job, options.jobs or suite.jobs)),

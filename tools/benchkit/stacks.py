@@ -67,7 +67,7 @@ class Stack:
 class Ours(Stack):
     """Our server locks its file, so only one of these can be attached at a time."""
 
-    front_end: str  # "nbd" for nbd-client, "attach", "ublk", or "socket" for fio's nbd engine
+    front_end: str  # "nbd" for nbd-client, "attach", "ublk"; "socket" or "library" for fio's engines
     data_path: str
     link: str = "rdma"
     security: str = "key"  # or "none", or "plain" for a key without encryption
@@ -85,6 +85,8 @@ class Ours(Stack):
                            *self.build.server_flags)
 
     def start_client(self, bed: Testbed, cleanup: ExitStack, *flags: str) -> FioOptions:
+        if self.front_end == "library":
+            return self._engine_options(bed)
         host, arguments = bed.client, [self._address(bed), *flags, *self.build.client_flags]
         if self.front_end in ("ublk", "attach"):
             driver = "ublk" if self.front_end == "ublk" else "nbd"
@@ -98,6 +100,13 @@ class Ours(Stack):
         if self.front_end == "nbd":
             return attach_nbd(host, cleanup, "-u", socket)
         return {"ioengine": "nbd", "uri": f"nbd+unix:///?socket={socket}"}
+
+    def _engine_options(self, bed: Testbed) -> FioOptions:
+        host, engine = bed.client, f"{self.build.directory}/../lib/rdma-nbd-fio.so"
+        if not host.machine.exists(engine):
+            raise LabError(f"{host.machine.name} has no {engine}; run `make fio-engine`")
+        return {"ioengine": engine, "target": self._address(bed), "key": host.key,
+                "state_dir": host.new_path("state")}
 
     def _address(self, bed: Testbed) -> str:
         return f"{self.link}://{bracketed(bed.address)}:{bed.port + OUR_PORT}"

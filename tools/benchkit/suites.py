@@ -16,6 +16,9 @@ UBLK_ONE_SIDED = Ours("ublk-one-sided", "rdma-nbd, ublk, one-sided", "ublk", "on
 UBLK_STAGED = Ours("ublk-staged", "rdma-nbd, ublk, staged", "ublk", "staged")
 DEVICES = (UBLK_ONE_SIDED, UBLK_STAGED, NBD_ONE_SIDED, NBD_STAGED)
 ATTACH_STAGED = Ours("attach-staged", "rdma-nbd, attach on NBD, staged", "attach", "staged")
+LIBRARY_ONE_SIDED = Ours("library-one-sided", "rdma-nbd, library, one-sided", "library",
+                         "one-sided")
+LIBRARY_STAGED = Ours("library-staged", "rdma-nbd, library, staged", "library", "staged")
 SOCKET_STAGED = Ours("socket-staged", "rdma-nbd, staged", "socket", "staged")
 TCP_NO_AUTH = Ours("tcp-no-auth", "rdma-nbd, TCP, no key", "socket", "auto", "tcp", "none")
 TCP_KEY = Ours("tcp-key", "rdma-nbd, TCP, key", "socket", "auto", "tcp", "plain")
@@ -73,14 +76,16 @@ def cost_suite(title: str, medium: str, *stacks: Stack) -> Suite:
 
 
 SUITES = {
-    "cost-disk": cost_suite("a file on ext4", "disk", NBD_STAGED, ATTACH_STAGED, UBLK_STAGED),
+    "cost-disk": cost_suite("a file on ext4", "disk", NBD_STAGED, ATTACH_STAGED, UBLK_STAGED,
+                            LIBRARY_STAGED),
     "cost-device": cost_suite("a block device, with O_DIRECT", "device", ATTACH_STAGED,
-                              UBLK_STAGED),
-    "cost-tmpfs": cost_suite("a file on tmpfs", "tmpfs", UBLK_ONE_SIDED),
+                              UBLK_STAGED, LIBRARY_STAGED),
+    "cost-tmpfs": cost_suite("a file on tmpfs", "tmpfs", UBLK_ONE_SIDED, LIBRARY_ONE_SIDED),
     "tmpfs": Suite(
-        "A file on tmpfs", (*DEVICES, NVME_OF, *NBDKITS, QEMU_NBD, PERFTEST),
+        "A file on tmpfs", (LIBRARY_ONE_SIDED, *DEVICES, NVME_OF, *NBDKITS, QEMU_NBD, PERFTEST),
         DEEP + SHALLOW + LARGE,
-        (Comparison(UBLK_ONE_SIDED, NVME_OF, targets(1.5, 1.0, 1.0)),
+        (Comparison(LIBRARY_ONE_SIDED, NVME_OF, targets(2.0)),
+         Comparison(UBLK_ONE_SIDED, NVME_OF, targets(1.5, 1.0, 1.0)),
          Comparison(UBLK_STAGED, NVME_OF, targets(1.2, 0.6, 1.0)),
          Comparison(NBD_ONE_SIDED, NVME_OF, targets(1.2, 0.5, 0.9)),
          Comparison(NBD_STAGED, NVME_OF, targets(1.0, 0.45, 0.9)),
