@@ -73,5 +73,5 @@ void help_print_program(const char *summary, const struct command *const *comman
 	entries[count + 1] =
 		(struct argp_option){"version", .doc = "show the version", .group = LAST_GROUP};
 	print_help(&(struct argp){entries, .args_doc = "COMMAND", .doc = summary},
-		   program_invocation_short_name, commands[0]->examples);
+		   program_invocation_short_name, count > 0 ? commands[0]->examples : NULL);
 }
