@@ -215,8 +215,8 @@ static void unread_responses_are_bounded(void **state)
 static void a_write_is_not_sent_from_a_removed_mr(void **state)
 {
 	int fd = rig_connect_plainly();
-	struct link_mr *ours = end_add_mr(&rig.server, MR_BYTES, LINK_USE_SOURCE, -1);
 
+	ours = end_add_mr(&rig.server, MR_BYTES, LINK_USE_SOURCE, -1);
 	link_write(rig.server.link, &(struct link_transfer){ours, ours->base, .length = 4096});
 	end_drop_mrs(&rig.server);
 	link_flush(rig.server.link);
