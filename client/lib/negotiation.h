@@ -31,7 +31,7 @@ void negotiation_review(struct negotiation *negotiation, bool keeps_lease);
 
 /* For the events of connections. The first export that is accepted fills in the volume. */
 
-int negotiation_note_found(struct negotiation *negotiation, unsigned path,
+int negotiation_note_found(struct negotiation *negotiation, unsigned index,
 			   const struct found_export *found, struct error *error);
 int negotiation_note_opened(struct negotiation *negotiation, const struct open_request *request,
 			    const struct opened_export *opened, struct error *error);

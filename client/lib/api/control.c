@@ -10,6 +10,10 @@ static int open_handle(const char *target, const struct rdma_nbd_options *option
 {
 	struct rdma_nbd *handle;
 	struct error ignored;
+
+	if (opened == NULL)
+		return check_pointer(opened, "handle", error);
+
 	int err = handle_create(target, options, &handle, error);
 
 	if (err < 0)
@@ -45,8 +49,6 @@ int rdma_nbd_open(const char *target, const struct rdma_nbd_options *options,
 
 	if (err == 0 && options_err < 0)
 		err = error_set(&call.error, options_err, "%s", error.text);
-	if (err == 0)
-		err = check_pointer(handle, "handle", &call.error);
 	if (err == 0)
 		err = open_handle(target, options, handle, &call.error);
 	err = call_end(&call, err);
