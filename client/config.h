@@ -1,4 +1,4 @@
-/* An attached disk's config file. */
+/* A disk's config file, for `attach` and `serve`. */
 #pragma once
 
 #include "common/cli/config/apply.h"

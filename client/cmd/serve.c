@@ -8,6 +8,7 @@
 #include "client/admin/admin.h"
 #include "client/client.h"
 #include "client/cmd/commands.h"
+#include "client/config.h"
 #include "client/environment.h"
 #include "client/nbd/listener.h"
 #include "client/nbd/socket.h"
@@ -21,6 +22,7 @@
 struct serve {
 	struct client client;
 	struct nbd_socket_settings socket;
+	struct unix_socket listening; /* `fd` is -1 until it is open */
 	bool is_background;
 	struct process process;
 	struct config_files files;
@@ -59,7 +61,7 @@ static int parse_group(const struct option_spec *spec, const char *text, void *f
 #define FIELD(name) .offset = offsetof(struct nbd_socket_settings, name)
 
 static const struct option_spec socket_options[] = {
-	{"socket", "PATH", "the NBD socket to create", option_text, FIELD(path)},
+	{"socket", "PATH", "the NBD socket to create", option_text, FIELD(path), .is_path = true},
 	{"socket-mode", "MODE", "its permissions (default: 600, or 660 with a group)", parse_mode,
 	 FIELD(mode)},
 	{"socket-group", "GROUP", "its group", parse_group, FIELD(group)},
@@ -102,6 +104,7 @@ static void log_nbd_client_lines(const struct serve *serve, const char *path)
 			 client_session_volume(session)->queue_count, (unsigned)seconds);
 }
 
+/* Empty for an activated socket that has no name in the file system. */
 static const char *socket_path(const struct serve *serve)
 {
 	return serve->real_socket[0] != '\0' ? serve->real_socket : serve->socket.path;
@@ -111,25 +114,30 @@ static const char *socket_path(const struct serve *serve)
 static int prepare(struct client *client, struct client_session_settings *settings,
 		   struct error *error)
 {
-	return nbd_socket_check(&container_of(client, struct serve, client)->socket, error);
+	struct serve *serve = container_of(client, struct serve, client);
+
+	return serve->listening.fd >= 0 ? 0 : nbd_socket_check(&serve->socket, error);
 }
 
 static int start_serving(struct client *client, struct error *error)
 {
 	struct serve *serve = container_of(client, struct serve, client);
-	struct unix_socket listening;
+	bool is_activated = serve->listening.fd >= 0;
 	char uri[512];
-	int err = nbd_socket_open(&listening, &serve->socket, error);
+	int err = is_activated ? 0 : nbd_socket_open(&serve->listening, &serve->socket, error);
 
 	if (err < 0)
 		return err;
-	serve->listener = nbd_listener_start(client->service.main_loop,
-					     client_session_volume(client->session), &listening);
+	serve->listener =
+		nbd_listener_start(client->service.main_loop,
+				   client_session_volume(client->session), &serve->listening);
 	if (realpath(serve->socket.path, serve->real_socket) == NULL)
 		serve->real_socket[0] = '\0';
 	format_uri(uri, sizeof(uri), socket_path(serve));
-	log_info("serving %s", uri);
-	log_nbd_client_lines(serve, socket_path(serve));
+	log_info("serving %s",
+		 socket_path(serve)[0] != '\0' ? uri : "the socket that was passed in");
+	if (!is_activated)
+		log_nbd_client_lines(serve, socket_path(serve));
 	client_ready(client, "uri", uri);
 	if (serve->is_background && !client->is_stopping)
 		process_enter_background(&serve->process);
@@ -160,6 +168,26 @@ static int choose_private_socket(struct serve *serve, struct error *error)
 	return 0;
 }
 
+/* --socket wins, so that a stray LISTEN_FDS changes nothing for a command line that has it. */
+static int take_activated_socket(struct serve *serve, struct error *error)
+{
+	static struct sockaddr_un address;
+	int err = serve->socket.path == NULL ? nbd_socket_take_activated(&serve->listening, error)
+					     : 0;
+
+	if (err < 0 || serve->listening.fd < 0)
+		return err;
+	address = nbd_socket_address(serve->listening.fd);
+	serve->socket.path = address.sun_path;
+	if (serve->is_background || serve->socket.mode != MODE_DEFAULT ||
+	    serve->socket.group != GROUP_DEFAULT)
+		return error_set(
+			error, -EINVAL,
+			"--background, --socket-mode and --socket-group do not apply to an "
+			"activated socket; drop them, and use SocketMode= and SocketGroup=");
+	return 0;
+}
+
 static int check_usage(const struct serve *serve, struct error *error)
 {
 	bool has_command = serve->client.settings.service.run != NULL;
@@ -178,7 +206,7 @@ static int prepare_process(struct serve *serve, struct error *error)
 		return choose_private_socket(serve, error);
 	if (!serve->is_background)
 		return 0;
-	environment_check_control_group("a unit of its own");
+	environment_check_control_group("rdma-nbd-serve@.socket");
 	environment_leave_directory(&serve->client.settings, &serve->socket.path, &serve->process,
 				    &serve->files);
 	return process_fork(&serve->process, error);
@@ -196,10 +224,12 @@ static int run_serve(const struct command *command, int argc, char **argv)
 	static struct serve serve = {
 		.client.front_end = &front_end,
 		.client.handlers = client_handlers,
+		.listening.fd = -1,
 		.socket = {.mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
 	};
 	struct client_settings *settings = &serve.client.settings;
-	const struct option_group groups[] = {{socket_options, &serve.socket},
+	const struct option_group groups[] = {{client_config_options, &serve.files},
+					      {socket_options, &serve.socket},
 					      {serve_options, &serve},
 					      {sector_size_options, &settings->sector_bytes},
 					      CLIENT_OPTION_GROUPS(settings),
@@ -208,12 +238,14 @@ static int run_serve(const struct command *command, int argc, char **argv)
 
 	client_settings_init(settings);
 	config_files_init(&serve.files);
+	if (client_config_expand(&serve.files, groups + 1, &argc, &argv, &error) < 0)
+		return command_failed(&error);
 	process_init(&serve.process, argc, argv);
 
 	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
 
 	if (client_settings_finish(settings, targets, &error) < 0 ||
-	    check_usage(&serve, &error) < 0)
+	    take_activated_socket(&serve, &error) < 0 || check_usage(&serve, &error) < 0)
 		return command_misused(command, &error);
 	if (serve.socket.mode == MODE_DEFAULT)
 		serve.socket.mode = serve.socket.group == GROUP_DEFAULT ? 0600 : 0660;

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 enum {
@@ -58,6 +59,34 @@ int nbd_socket_open(struct unix_socket *listening, const struct nbd_socket_setti
 	if (err < 0)
 		unix_socket_close(listening);
 	return err;
+}
+
+int nbd_socket_take_activated(struct unix_socket *listening, struct error *error)
+{
+	int count = sd_listen_fds(true), fd = SD_LISTEN_FDS_START;
+
+	/* With an empty address, closing it leaves the name to its owner. */
+	*listening = (struct unix_socket){.fd = -1};
+	if (count == 0)
+		return 0;
+	/* NBD has no authentication here, so a network socket would give the export to anybody. */
+	if (count != 1 || sd_is_socket(fd, AF_UNIX, SOCK_STREAM, true) <= 0 ||
+	    fcntl(fd, F_SETFL, O_NONBLOCK) < 0)
+		return error_set(
+			error, -EINVAL,
+			"socket activation did not pass exactly one listening Unix stream "
+			"socket; give the socket unit one ListenStream=PATH, and Accept=no");
+	listening->fd = fd;
+	return 0;
+}
+
+struct sockaddr_un nbd_socket_address(int fd)
+{
+	struct sockaddr_un address = {0};
+	socklen_t size = sizeof(address) - 1;
+
+	getsockname(fd, (struct sockaddr *)&address, &size);
+	return address;
 }
 
 void nbd_socket_enlarge(int fd)

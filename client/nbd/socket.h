@@ -16,5 +16,13 @@ int nbd_socket_check(const struct nbd_socket_settings *settings, struct error *e
 int nbd_socket_open(struct unix_socket *listening, const struct nbd_socket_settings *settings,
 		    struct error *error);
 
+/*
+ * Takes the listening socket of socket activation, as by systemd or libnbd. If there is none,
+ * succeeds with `fd` set to -1. Call it before any thread starts.
+ */
+int nbd_socket_take_activated(struct unix_socket *listening, struct error *error);
+/* The address that the socket is bound to, with an empty path if it has none in the file system. */
+struct sockaddr_un nbd_socket_address(int fd);
+
 /* Enlarges a connection's send buffer, which is all that limits a Unix stream. */
 void nbd_socket_enlarge(int fd);

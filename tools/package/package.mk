@@ -7,7 +7,7 @@ UNITDIR ?= $(PREFIX)/lib/systemd/system
 UDEVDIR ?= $(PREFIX)/lib/udev/rules.d
 
 PROGRAM_NAMES := rdma-nbd-server rdma-nbd-client
-UNITS := $(notdir $(wildcard tools/package/*.service tools/package/*.timer))
+UNITS := $(notdir $(wildcard $(addprefix tools/package/*.,service socket timer)))
 COMPLETION_DIR = $(DATADIR)/bash-completion/completions
 
 .PHONY: install install-programs install-library install-dev uninstall deb

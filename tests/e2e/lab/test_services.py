@@ -121,6 +121,21 @@ def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, pac
     wait_for(lambda: guest.run(["test", "-e", DISK], check=False).status == 1, "the disk to go")
 
 
+def test_a_socket_unit_starts_serve(systemd_guest, package_directory):
+    guest, unit = systemd_guest, "rdma-nbd-serve@vm"
+    install(guest, package_directory)
+    guest.write("/etc/rdma-nbd/key.psk", guest.trial.key_line, mode=0o600)
+    server = guest.start_server("data=memory:4M")
+    block, = blocks("docs/nbd.md", "As a service", HOST=server.address)
+    assert "4194304" in follow(guest, package_directory, block).stdout
+
+    guest.os("kill", main_pid(guest, unit), 9)
+    wait_for(lambda: main_pid(guest, unit) == 0, "systemd to notice")
+    assert "4194304" in guest.run(block.splitlines()[-1]).stdout
+    guest.run(["systemctl", "stop", f"{unit}.socket"])
+    assert main_pid(guest, unit) == 0 and server.status()["exports"][0]["sessions"] == []
+
+
 def mount_through_units(pair, package_directory):
     """Gives the server, with a client that holds unwritten data and a network that will go."""
     server = pair.server.start_server("data=" + pair.server.image(64 * MiB))
