@@ -1,8 +1,10 @@
 #include "client/config.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "client/slips.h"
+#include "common/base/log.h"
 #include "common/wire/wire.h"
 
 enum {
@@ -19,6 +21,8 @@ static int refuse_config(const struct option_spec *spec, const char *text, void 
 const struct option_spec client_config_options[] = {
 	{"config", "FILE", "read targets and settings from it; flags win", refuse_config,
 	 .offset = 0},
+	{"check", NULL, "check the settings and the key, and start nothing", option_switch,
+	 .offset = offsetof(struct client_config, only_checks)},
 	{0},
 };
 
@@ -128,4 +132,31 @@ int client_config_expand(struct config_files *files, const struct option_group *
 	if (err == 0)
 		splice(files, section, first, last, argc, argv);
 	return err;
+}
+
+static void print_settings(const struct config_files *files)
+{
+	char value[PATH_MAX];
+
+	list_for_each(section, &files->sections, struct config_section, node) {
+		list_for_each(entry, &section->entries, struct config_entry, node) {
+			text_escape(value, sizeof(value), entry->value);
+			printf("%s = %s\n", entry->name, value);
+		}
+	}
+}
+
+int client_config_check(const struct client_config *config, const struct client_settings *settings)
+{
+	struct keyring *keyring;
+	struct error error;
+	int err = security_load(&settings->route.security, false, &keyring, &error);
+
+	keyring_destroy(keyring);
+	if (err == 0)
+		err = service_check_pidfile(&settings->service, &error);
+	if (err < 0)
+		return command_failed(&error);
+	print_settings(&config->files);
+	return EXIT_OK;
 }

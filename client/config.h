@@ -1,9 +1,15 @@
 /* A disk's config file, for `attach` and `serve`. */
 #pragma once
 
+#include "client/settings.h"
 #include "common/cli/config/apply.h"
 
-/* --config, for --help. */
+struct client_config {
+	struct config_files files;
+	bool only_checks;
+};
+
+/* --config and --check. */
 extern const struct option_spec client_config_options[];
 
 /*
@@ -13,3 +19,7 @@ extern const struct option_spec client_config_options[];
  */
 int client_config_expand(struct config_files *files, const struct option_group *groups, int *argc,
 			 char ***argv, struct error *error);
+
+/* For --check: prints the file as it was read, unless a start would fail. Returns the exit status.
+ */
+int client_config_check(const struct client_config *config, const struct client_settings *settings);

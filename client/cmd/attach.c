@@ -158,10 +158,10 @@ static int prepare_process(struct attachment *attachment, struct config_files *f
 static int run_attach(const struct command *command, int argc, char **argv)
 {
 	static struct attachment attachment;
-	static struct config_files files;
+	static struct client_config config;
 	struct attach_settings own = {.frontend = FRONTEND_UNSAID};
 	struct client_settings *settings = &attachment.client.settings;
-	const struct option_group groups[] = {{client_config_options, &files},
+	const struct option_group groups[] = {{client_config_options, &config},
 					      {attach_options, &own},
 					      {sector_size_options, &settings->sector_bytes},
 					      CLIENT_OPTION_GROUPS(settings),
@@ -169,8 +169,8 @@ static int run_attach(const struct command *command, int argc, char **argv)
 	struct error error;
 
 	client_settings_init(settings);
-	config_files_init(&files);
-	if (client_config_expand(&files, groups + 1, &argc, &argv, &error) < 0)
+	config_files_init(&config.files);
+	if (client_config_expand(&config.files, groups + 1, &argc, &argv, &error) < 0)
 		return command_failed(&error);
 	process_init(&attachment.process, argc, argv);
 
@@ -178,14 +178,19 @@ static int run_attach(const struct command *command, int argc, char **argv)
 
 	if (own.frontend == FRONTEND_AUTO || own.connection_count > 0)
 		attachment.process.needed_feature = "--connections";
+	/* To choose a driver would load its module. */
+	if (config.only_checks && own.frontend == FRONTEND_AUTO)
+		own.frontend = FRONTEND_UNSAID;
 	attachment.name = own.name;
 	attachment.is_background = !own.is_foreground && settings->service.run == NULL;
 	inherit(&attachment, &own);
 	if (client_settings_finish(settings, targets, &error) < 0 ||
 	    choose_device(&attachment, &own, &error) < 0)
 		return command_misused(command, &error);
+	if (config.only_checks)
+		return client_config_check(&config, settings);
 	choose_queues(&attachment, &own);
-	if (prepare_process(&attachment, &files, &error) < 0)
+	if (prepare_process(&attachment, &config.files, &error) < 0)
 		return command_failed(&error);
 	attachment.client.handlers = client_handlers;
 	return attachment_run(&attachment);

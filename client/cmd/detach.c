@@ -135,6 +135,8 @@ static void end_client(struct device device, pid_t client)
 	ask_client_to_detach(device, client);
 	if (await_end(device, client, EXIT_TIMEOUT))
 		return;
+	/* While the name exists, the disk's unit answers the kill with a new client. */
+	device_name_remove(device);
 	kill(client, SIGKILL);
 	await_end(device, client, EXIT_TIMEOUT);
 }

@@ -25,7 +25,7 @@ struct serve {
 	struct unix_socket listening; /* `fd` is -1 until it is open */
 	bool is_background;
 	struct process process;
-	struct config_files files;
+	struct client_config config;
 	struct nbd_listener *listener;
 	char real_socket[PATH_MAX]; /* empty until it exists */
 	char private_directory[64]; /* for --run without --socket */
@@ -192,7 +192,8 @@ static int check_usage(const struct serve *serve, struct error *error)
 {
 	bool has_command = serve->client.settings.service.run != NULL;
 
-	if (serve->socket.path == NULL && !has_command)
+	/* A file that is only checked may be meant for socket activation. */
+	if (serve->socket.path == NULL && !has_command && !serve->config.only_checks)
 		return error_set(error, -EINVAL, "there is no socket to serve; give --socket PATH");
 	if (serve->is_background && has_command)
 		return error_set(error, -EINVAL,
@@ -208,7 +209,7 @@ static int prepare_process(struct serve *serve, struct error *error)
 		return 0;
 	environment_check_control_group("rdma-nbd-serve@.socket");
 	environment_leave_directory(&serve->client.settings, &serve->socket.path, &serve->process,
-				    &serve->files);
+				    &serve->config.files);
 	return process_fork(&serve->process, error);
 }
 
@@ -228,7 +229,7 @@ static int run_serve(const struct command *command, int argc, char **argv)
 		.socket = {.mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
 	};
 	struct client_settings *settings = &serve.client.settings;
-	const struct option_group groups[] = {{client_config_options, &serve.files},
+	const struct option_group groups[] = {{client_config_options, &serve.config},
 					      {socket_options, &serve.socket},
 					      {serve_options, &serve},
 					      {sector_size_options, &settings->sector_bytes},
@@ -237,8 +238,8 @@ static int run_serve(const struct command *command, int argc, char **argv)
 	struct error error;
 
 	client_settings_init(settings);
-	config_files_init(&serve.files);
-	if (client_config_expand(&serve.files, groups + 1, &argc, &argv, &error) < 0)
+	config_files_init(&serve.config.files);
+	if (client_config_expand(&serve.config.files, groups + 1, &argc, &argv, &error) < 0)
 		return command_failed(&error);
 	process_init(&serve.process, argc, argv);
 
@@ -247,6 +248,8 @@ static int run_serve(const struct command *command, int argc, char **argv)
 	if (client_settings_finish(settings, targets, &error) < 0 ||
 	    take_activated_socket(&serve, &error) < 0 || check_usage(&serve, &error) < 0)
 		return command_misused(command, &error);
+	if (serve.config.only_checks)
+		return client_config_check(&serve.config, settings);
 	if (serve.socket.mode == MODE_DEFAULT)
 		serve.socket.mode = serve.socket.group == GROUP_DEFAULT ? 0600 : 0660;
 	if (prepare_process(&serve, &error) < 0)

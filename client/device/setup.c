@@ -213,6 +213,15 @@ static int read_first_sector(struct device device, struct error *error)
 	return 0;
 }
 
+/* If a name vanishes even for a moment, systemd may unmount what was mounted by that name. */
+static bool has_other_name(const struct attachment *attachment)
+{
+	struct device named;
+
+	return attachment->name != NULL && !(device_of_name(attachment->name, &named) &&
+					     device_equal(named, attachment->kdev.device));
+}
+
 /* Without the link, `restart` and `detach --force` use signals. */
 static void link_control_socket(const struct attachment *attachment)
 {
@@ -249,7 +258,7 @@ int attachment_publish(struct attachment *attachment, struct error *error)
 
 	link_control_socket(attachment);
 	sector_size_check(kdev->volume, kdev->sector_bytes);
-	if (kdev->is_taken_back && attachment->name != NULL && !attachment->is_restarted)
+	if (kdev->is_taken_back && !attachment->is_restarted && has_other_name(attachment))
 		device_name_remove(device);
 	if (device_name(device).text[0] == '\0' &&
 	    device_name_add(device, attachment->name ?: kdev->volume->name, error) < 0)

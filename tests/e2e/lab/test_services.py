@@ -1,5 +1,7 @@
 """The package and its units, under a real systemd."""
 
+import signal
+
 import pytest
 
 from harness import MiB, pattern
@@ -51,6 +53,17 @@ def journal(node, unit):
     return node.run(["journalctl", "-o", "cat", "-u", unit]).stdout
 
 
+def unit_state(node, unit):
+    return node.run(["systemctl", "is-active", unit], check=False).stdout.strip()
+
+
+def kill_and_await_successor(node, unit):
+    pid = main_pid(node, unit)
+    node.os("kill", pid, 9)
+    wait_for(lambda: main_pid(node, unit) not in (0, pid) and unit_state(node, unit) == "active",
+             "a new client")
+
+
 def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest, package_directory):
     guest = systemd_guest
     follow(guest, package_directory, blocks(GUIDE, "Install")[0])
@@ -83,9 +96,8 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
     assert main_pid(guest, "rdma-nbd-server") == server
 
     guest.os("sync")
-    guest.os("kill", client, 9)
-    wait_for(lambda: main_pid(guest, "rdma-nbd-disk@data") == 0, "systemd to notice")
-    guest.run(["systemctl", "start", "rdma-nbd-disk@data"])
+    kill_and_await_successor(guest, "rdma-nbd-disk@data")
+    assert "Unmount" not in journal(guest, "mnt-data.mount")
     guest.write("/mnt/data/after", "the client came back")
     guest.run(["systemctl", "stop", "rdma-nbd-disk@data"])
     assert guest.run(["findmnt", "/mnt/data"], check=False).status == 1
@@ -121,6 +133,40 @@ def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, pac
     wait_for(lambda: guest.run(["test", "-e", DISK], check=False).status == 1, "the disk to go")
 
 
+@pytest.mark.soak
+def test_a_killed_client_comes_back_until_it_is_in_a_crash_loop(systemd_guest, package_directory):
+    guest, unit = systemd_guest, "rdma-nbd-disk@data"
+    install(guest, package_directory)
+    guest.write("/etc/rdma-nbd/key.psk", guest.trial.key_line, mode=0o600)
+    image = guest.image(16 * MiB)
+    guest.mkfs(image)
+    server = guest.start_server(image)
+    guest.write("/etc/rdma-nbd/disks/data.conf", f"target = {server.address}\nfrontend = auto\n")
+    guest.write("/etc/systemd/system/mnt.mount",
+                f"[Unit]\nRequires={unit}.service\nAfter={unit}.service\n"
+                f"[Mount]\nWhat={DISK}\nWhere=/mnt\nOptions=_netdev\n")
+    guest.run("systemctl start mnt.mount")
+    for count in range(1, 6):
+        kill_and_await_successor(guest, unit)
+        guest.run(["dd", "if=/dev/zero", f"of=/mnt/{count}", "count=1", "conv=fsync"])
+    guest.os("kill", main_pid(guest, unit), 9)
+    wait_for(lambda: unit_state(guest, "rdma-nbd-recover@data") == "failed", "the limit")
+    assert unit_state(guest, unit) == "failed"
+
+    guest.run(f"systemctl reset-failed; systemctl start {unit}; sync /mnt/5")
+    assert unit_state(guest, "mnt.mount") == "active"
+    assert "Unmount" not in journal(guest, "mnt.mount")
+
+    # A forced detach kills a client that hangs, and that must not bring another.
+    guest.run("systemctl stop mnt.mount")
+    guest.os("kill", main_pid(guest, unit), int(signal.SIGSTOP))
+    guest.run(["rdma-nbd-client", "detach", "--force", "data"])
+    wait_for(lambda: unit_state(guest, unit) == "failed", "systemd to notice")
+    wait_for(lambda: guest.run("systemctl list-jobs --no-legend").stdout == "", "systemd to settle")
+    assert unit_state(guest, unit) == "failed" and not guest.exists(DISK)
+
+
+@pytest.mark.soak
 def test_a_socket_unit_starts_serve(systemd_guest, package_directory):
     guest, unit = systemd_guest, "rdma-nbd-serve@vm"
     install(guest, package_directory)

@@ -108,3 +108,22 @@ def test_drop_ins_are_read_in_order_with_paths_from_their_own_directory(native):
         f"[export {name}]\nsource = {directory}/{name} #1\nsize = 1M\n"
         for name in ("a.conf", "b.conf"))
     assert not native.exists(f"{directory}/a.conf #1")
+
+
+@pytest.mark.parametrize("command", ["attach", "serve"])
+def test_a_disks_file_is_checked_without_a_server(native, command):
+    path = native.path("disk.conf")
+
+    def check(text):
+        native.write(path, f"Target = 'tcp://127.0.0.1:{native.free_port()}/vm'\n{text}\n")
+        return native.run([native.client_binary, command, "--config", path, "--check"], check=False)
+
+    good = check(f"key = {native.key}\nread_only = yes\nstate-dir = state")
+    assert good.status == 0 and good.stdout.splitlines()[1:] == [
+        f"key = {native.key}", "read-only = on", f"state-dir = {native.path('state')}"]
+    assert not native.exists(native.path("state"))
+    for text, cause in [("key = missing", native.path("missing")), ("check = on", "disk.conf:2"),
+                        ("queues = many", "disk.conf:2"), ("read-only=1\ntakeover=1", "--takeover"),
+                        (f"key = {native.key}\npidfile = no/pid", "--pidfile")]:
+        bad = check(text)
+        assert bad.status != 0 and bad.stdout == "" and cause in bad.stderr
