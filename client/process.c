@@ -17,8 +17,8 @@
 #include "common/cli/options.h"
 
 /* Programs of different releases must agree on these. The first socket is -1 if there is none. */
-#define HANDOVER_VARIABLE "RDMA_NBD_RESTART"        /* LOCKFILE_FD FIRST_SOCKET_FD DEVICE */
-#define SOCKETS_VARIABLE "RDMA_NBD_RESTART_SOCKETS" /* the other sockets' descriptors */
+#define HANDOVER_VARIABLE "RDMA_NBD_RESTART"        /* LOCKFILE_FD FIRST_SOCKET_FD SUBJECT */
+#define SOCKETS_VARIABLE "RDMA_NBD_RESTART_SOCKETS" /* " FD FLAGS" for each of the others */
 #define OWN_BINARY "/proc/self/exe"
 
 void process_init(struct process *process, int argc, char **argv)
@@ -111,10 +111,12 @@ static void set_inheritable(const struct handover *handover, bool is_inheritable
 		fcntl(handover->socket_fds[i], F_SETFD, is_inheritable ? 0 : FD_CLOEXEC);
 }
 
-static void add_socket(struct handover *handover, long fd)
+static void add_socket(struct handover *handover, long fd, long flags)
 {
-	if (fd >= 0 && handover->socket_count < HANDOVER_SOCKETS_MAX)
-		handover->socket_fds[handover->socket_count++] = (int)fd;
+	if (fd < 0 || handover->socket_count == HANDOVER_SOCKETS_MAX)
+		return;
+	handover->socket_fds[handover->socket_count] = (int)fd;
+	handover->socket_flags[handover->socket_count++] = (unsigned)flags;
 }
 
 bool process_inherit(struct handover *handover)
@@ -125,10 +127,14 @@ bool process_inherit(struct handover *handover)
 	if (text == NULL)
 		return false;
 	handover->lockfile_fd = (int)strtol(text, &text, 10);
-	add_socket(handover, strtol(text, &text, 10));
-	text_copy(handover->device, sizeof(handover->device), text + strspn(text, " "));
-	for (text = getenv(SOCKETS_VARIABLE); text != NULL && text[0] == ' ' && isdigit(text[1]);)
-		add_socket(handover, strtol(text, &text, 10));
+	add_socket(handover, strtol(text, &text, 10), 0);
+	text_copy(handover->subject, sizeof(handover->subject), text + strspn(text, " "));
+	text = getenv(SOCKETS_VARIABLE);
+	while (text != NULL && text[0] == ' ' && isdigit((unsigned char)text[1])) {
+		long fd = strtol(text, &text, 10);
+
+		add_socket(handover, fd, strtol(text, &text, 10));
+	}
 	unsetenv(HANDOVER_VARIABLE);
 	unsetenv(SOCKETS_VARIABLE);
 	set_inheritable(handover, false);
@@ -178,7 +184,7 @@ int process_check_successor(const struct process *process, struct error *error)
 
 void process_replace(const struct process *process, const struct handover *handover)
 {
-	char first[128], others[1024] = SOCKETS_VARIABLE "=";
+	char first[160], others[64 + 24 * HANDOVER_SOCKETS_MAX] = SOCKETS_VARIABLE "=";
 	size_t count = 0;
 
 	while (environ[count] != NULL)
@@ -187,9 +193,10 @@ void process_replace(const struct process *process, const struct handover *hando
 	char **environment = allocate((count + 3) * sizeof(char *));
 
 	text_format(first, sizeof(first), HANDOVER_VARIABLE "=%d %d %s", handover->lockfile_fd,
-		    handover->socket_count > 0 ? handover->socket_fds[0] : -1, handover->device);
+		    handover->socket_count > 0 ? handover->socket_fds[0] : -1, handover->subject);
 	for (unsigned i = 1; i < handover->socket_count; i++)
-		text_append(others, sizeof(others), " %d", handover->socket_fds[i]);
+		text_append(others, sizeof(others), " %d %u", handover->socket_fds[i],
+			    handover->socket_flags[i]);
 	memcpy(environment, environ, count * sizeof(char *));
 	environment[count] = first;
 	environment[count + 1] = others;
@@ -200,8 +207,7 @@ void process_replace(const struct process *process, const struct handover *hando
 		  strerror(errno));
 	log_flush();
 	execve(OWN_BINARY, process->arguments, environment);
-	log_error("cannot run that either: %s; take the device back with 'attach --device %s'",
-		  strerror(errno), handover->device);
+	log_error("cannot run that either: %s; start a new client", strerror(errno));
 	log_flush();
 	_exit(EXIT_FAILED);
 }

@@ -14,15 +14,16 @@ struct process {
 };
 
 enum {
-	HANDOVER_SOCKETS_MAX = 16
+	HANDOVER_SOCKETS_MAX = 80
 };
 
 /* What a program passes to its successor. The descriptors stay open across the exec. */
 struct handover {
-	char device[64];
-	int lockfile_fd;
+	char subject[96]; /* for `attach`, the device's path */
+	int lockfile_fd;  /* may be -1 */
 	unsigned socket_count;
 	int socket_fds[HANDOVER_SOCKETS_MAX];
+	unsigned socket_flags[HANDOVER_SOCKETS_MAX]; /* the first socket has none */
 };
 
 /* Before the arguments are parsed, which reorders them. argv[0] is the command's name. */

@@ -37,12 +37,12 @@ static void handle_set(void *context, struct control_call *call, json_object *re
 	control_answer(call, NULL);
 }
 
-static void refuse_without_device(struct control_call *call)
+static void refuse_unsupported(struct control_call *call, const char *request)
 {
 	struct error error;
 
 	error_set(&error, -EOPNOTSUPP,
-		  "this client has no attached device; stop it with SIGTERM instead");
+		  "this kind of client does not take '%s'; stop it with SIGTERM instead", request);
 	control_refuse(call, &error);
 }
 
@@ -53,7 +53,7 @@ static void handle_restart(void *context, struct control_call *call, json_object
 	if (client->front_end->restart != NULL)
 		client->front_end->restart(client, call);
 	else
-		refuse_without_device(call);
+		refuse_unsupported(call, "restart");
 }
 
 static void handle_force_detach(void *context, struct control_call *call, json_object *request)
@@ -61,7 +61,7 @@ static void handle_force_detach(void *context, struct control_call *call, json_o
 	struct client *client = context;
 
 	if (client->front_end->force_detach == NULL) {
-		refuse_without_device(call);
+		refuse_unsupported(call, "force-detach");
 		return;
 	}
 	client->front_end->force_detach(client);

@@ -123,7 +123,7 @@ static void inherit(struct attachment *attachment, struct attach_settings *own)
 	attachment->lockfile_fd = handover.lockfile_fd;
 	if (!attachment->is_restarted)
 		return;
-	own->device = handover.device;
+	own->device = handover.subject;
 	kdev->socket_count = (unsigned)min_u64(handover.socket_count, VOLUME_QUEUES_MAX);
 	memcpy(kdev->socket_fds, handover.socket_fds, sizeof(kdev->socket_fds));
 	if (attachment->is_background)

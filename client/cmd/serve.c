@@ -6,30 +6,20 @@
 #include <unistd.h>
 
 #include "client/admin/admin.h"
-#include "client/client.h"
 #include "client/cmd/commands.h"
 #include "client/config.h"
 #include "client/environment.h"
-#include "client/nbd/listener.h"
-#include "client/nbd/socket.h"
-#include "common/base/log.h"
+#include "client/serve/serve.h"
 #include "common/base/quantity.h"
-#include "common/report.h"
+#include "common/cli/log_output.h"
 
 #define MODE_DEFAULT ((mode_t)-1)
 #define GROUP_DEFAULT ((gid_t)-1)
 
-struct serve {
-	struct client client;
-	struct nbd_socket_settings socket;
-	struct unix_socket listening; /* `fd` is -1 until it is open */
-	bool is_background;
-	struct process process;
-	struct client_config config;
-	struct nbd_listener *listener;
-	char real_socket[PATH_MAX]; /* empty until it exists */
-	char private_directory[64]; /* for --run without --socket */
-	char private_socket[96];
+/* For --run without --socket. */
+struct private_socket {
+	char directory[64]; /* empty if there is none */
+	char path[96];
 };
 
 static int parse_mode(const struct option_spec *spec, const char *text, void *field,
@@ -74,126 +64,71 @@ static const struct option_spec serve_options[] = {
 	{0},
 };
 
-static void format_uri(char *uri, size_t size, const char *path)
+static int choose_private_socket(struct private_socket *socket, struct error *error)
 {
-	text_copy(uri, size, "nbd+unix:///?socket=");
-	for (const unsigned char *next = (const unsigned char *)path; *next != '\0'; next++)
-		text_append(uri, size, isalnum(*next) || strchr("/-._~", *next) ? "%c" : "%%%02X",
-			    *next);
-}
-
-/*
- * With one connection and no time-out the kernel waits through any outage. With several it gives a
- * connection up after -t, so that must be longer than we wait ourselves.
- */
-static void log_nbd_client_lines(const struct serve *serve, const char *path)
-{
-	struct client_session *session = serve->client.session;
-	uint64_t seconds =
-		min_u64(client_session_status(session).reconnect_timeout / SECOND + 60, 2000000);
-	uint32_t sector_bytes = serve->client.settings.sector_bytes ?: SECTOR_SIZE_DEFAULT;
-	char block_size[16] = "";
-
-	if (sector_bytes != SECTOR_SIZE_DEFAULT)
-		text_format(block_size, sizeof(block_size), " -b %u", sector_bytes);
-	sector_size_check(client_session_volume(session), sector_bytes);
-	log_info("attach it with: nbd-client -u %s /dev/nbd0%s", shell_word(path).text, block_size);
-	if (client_session_volume(session)->queue_count > 1)
-		log_info("or, to use every queue: nbd-client -u %s /dev/nbd0%s -C %u -t %u",
-			 shell_word(path).text, block_size,
-			 client_session_volume(session)->queue_count, (unsigned)seconds);
-}
-
-/* Empty for an activated socket that has no name in the file system. */
-static const char *socket_path(const struct serve *serve)
-{
-	return serve->real_socket[0] != '\0' ? serve->real_socket : serve->socket.path;
-}
-
-/* The socket is created only once it can serve. By then, --takeover has ended another's lease. */
-static int prepare(struct client *client, struct client_session_settings *settings,
-		   struct error *error)
-{
-	struct serve *serve = container_of(client, struct serve, client);
-
-	return serve->listening.fd >= 0 ? 0 : nbd_socket_check(&serve->socket, error);
-}
-
-static int start_serving(struct client *client, struct error *error)
-{
-	struct serve *serve = container_of(client, struct serve, client);
-	bool is_activated = serve->listening.fd >= 0;
-	char uri[512];
-	int err = is_activated ? 0 : nbd_socket_open(&serve->listening, &serve->socket, error);
-
-	if (err < 0)
-		return err;
-	serve->listener =
-		nbd_listener_start(client->service.main_loop,
-				   client_session_volume(client->session), &serve->listening);
-	if (realpath(serve->socket.path, serve->real_socket) == NULL)
-		serve->real_socket[0] = '\0';
-	format_uri(uri, sizeof(uri), socket_path(serve));
-	log_info("serving %s",
-		 socket_path(serve)[0] != '\0' ? uri : "the socket that was passed in");
-	if (!is_activated)
-		log_nbd_client_lines(serve, socket_path(serve));
-	client_ready(client, "uri", uri);
-	if (serve->is_background && !client->is_stopping)
-		process_enter_background(&serve->process);
-	return 0;
-}
-
-static void stop_serving(struct client *client, struct task *stopped)
-{
-	nbd_listener_stop(container_of(client, struct serve, client)->listener, stopped);
-}
-
-static void describe(struct client *client, json_object *report)
-{
-	report_put_text(report, "socket", socket_path(container_of(client, struct serve, client)));
-}
-
-static int choose_private_socket(struct serve *serve, struct error *error)
-{
-	text_copy(serve->private_directory, sizeof(serve->private_directory),
-		  "/tmp/rdma-nbd-XXXXXX");
-	if (mkdtemp(serve->private_directory) == NULL)
+	text_copy(socket->directory, sizeof(socket->directory), "/tmp/rdma-nbd-XXXXXX");
+	if (mkdtemp(socket->directory) == NULL)
 		return error_set(error, -errno,
 				 "cannot create a directory in /tmp: %s; give --socket",
 				 strerror(errno));
-	text_format(serve->private_socket, sizeof(serve->private_socket), "%s/nbd.sock",
-		    serve->private_directory);
-	serve->socket.path = serve->private_socket;
+	text_format(socket->path, sizeof(socket->path), "%s/nbd.sock", socket->directory);
 	return 0;
 }
 
-/* --socket wins, so that a stray LISTEN_FDS changes nothing for a command line that has it. */
+static int inherit(struct serve *serve, const struct handover *handover, struct error *error)
+{
+	struct serve_inheritance *inheritance = &serve->inheritance;
+	int err = serve_inheritance_unpack(handover, inheritance, error);
+
+	if (err < 0)
+		return err;
+	serve->listening =
+		nbd_socket_inherit(inheritance->listening_fd, inheritance->owns_socket_name);
+	if (serve->is_background)
+		log_use_syslog();
+	return 0;
+}
+
 static int take_activated_socket(struct serve *serve, struct error *error)
 {
-	static struct sockaddr_un address;
-	int err = serve->socket.path == NULL ? nbd_socket_take_activated(&serve->listening, error)
-					     : 0;
+	int err = nbd_socket_take_activated(&serve->listening, error);
 
-	if (err < 0 || serve->listening.fd < 0)
-		return err;
-	address = nbd_socket_address(serve->listening.fd);
-	serve->socket.path = address.sun_path;
-	if (serve->is_background || serve->socket.mode != MODE_DEFAULT ||
-	    serve->socket.group != GROUP_DEFAULT)
+	if (serve->listening.fd >= 0 &&
+	    (serve->is_background || serve->socket.mode != MODE_DEFAULT ||
+	     serve->socket.group != GROUP_DEFAULT))
 		return error_set(
 			error, -EINVAL,
 			"--background, --socket-mode and --socket-group do not apply to an "
 			"activated socket; drop them, and use SocketMode= and SocketGroup=");
-	return 0;
+	return err;
 }
 
-static int check_usage(const struct serve *serve, struct error *error)
+/* Takes a socket that is open already: a predecessor's, or without --socket an activated one. */
+static int take_socket(struct serve *serve, struct error *error)
+{
+	static struct sockaddr_un address;
+	struct handover handover;
+	int err = 0;
+
+	serve->is_restarted = process_inherit(&handover);
+	if (serve->is_restarted)
+		err = inherit(serve, &handover, error);
+	else if (serve->socket.path == NULL)
+		err = take_activated_socket(serve, error);
+	if (serve->listening.fd >= 0) {
+		address = nbd_socket_address(serve->listening.fd);
+		serve->socket.path = address.sun_path;
+	}
+	return err;
+}
+
+static int check_usage(const struct serve *serve, const struct client_config *config,
+		       struct error *error)
 {
 	bool has_command = serve->client.settings.service.run != NULL;
 
 	/* A file that is only checked may be meant for socket activation. */
-	if (serve->socket.path == NULL && !has_command && !serve->config.only_checks)
+	if (serve->socket.path == NULL && !has_command && !config->only_checks)
 		return error_set(error, -EINVAL, "there is no socket to serve; give --socket PATH");
 	if (serve->is_background && has_command)
 		return error_set(error, -EINVAL,
@@ -201,65 +136,68 @@ static int check_usage(const struct serve *serve, struct error *error)
 	return 0;
 }
 
-static int prepare_process(struct serve *serve, struct error *error)
+static int fork_to_background(struct serve *serve, struct config_files *texts, struct error *error)
 {
-	if (serve->socket.path == NULL)
-		return choose_private_socket(serve, error);
-	if (!serve->is_background)
-		return 0;
 	environment_check_control_group("rdma-nbd-serve@.socket");
 	environment_leave_directory(&serve->client.settings, &serve->socket.path, &serve->process,
-				    &serve->config.files);
+				    texts);
 	return process_fork(&serve->process, error);
+}
+
+static int launch(struct serve *serve, struct config_files *texts)
+{
+	static struct private_socket private;
+	struct error error;
+	int err = 0;
+
+	if (serve->socket.mode == MODE_DEFAULT)
+		serve->socket.mode = serve->socket.group == GROUP_DEFAULT ? 0600 : 0660;
+	if (serve->socket.path == NULL) {
+		err = choose_private_socket(&private, &error);
+		serve->socket.path = private.path;
+	} else if (serve->is_background && !serve->is_restarted) {
+		err = fork_to_background(serve, texts, &error);
+	}
+	if (err < 0)
+		return command_failed(&error);
+
+	int status = serve_run(serve);
+
+	if (private.directory[0] != '\0')
+		rmdir(private.directory);
+	return status;
 }
 
 static int run_serve(const struct command *command, int argc, char **argv)
 {
-	static const struct front_end front_end = {
-		.pool_bytes = CLIENT_POOL_BYTES_DEFAULT,
-		.prepare = prepare,
-		.start = start_serving,
-		.describe = describe,
-		.stop = stop_serving,
-	};
+	static struct client_config config;
 	static struct serve serve = {
-		.client.front_end = &front_end,
 		.client.handlers = client_handlers,
 		.listening.fd = -1,
 		.socket = {.mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
 	};
 	struct client_settings *settings = &serve.client.settings;
-	const struct option_group groups[] = {{client_config_options, &serve.config},
-					      {socket_options, &serve.socket},
-					      {serve_options, &serve},
-					      {sector_size_options, &settings->sector_bytes},
-					      CLIENT_OPTION_GROUPS(settings),
-					      {0}};
+	const struct option_group groups[] = {
+		{client_config_options, &config}, {socket_options, &serve.socket},
+		{serve_options, &serve},          {sector_size_options, &settings->sector_bytes},
+		CLIENT_OPTION_GROUPS(settings),   {0}};
 	struct error error;
 
 	client_settings_init(settings);
-	config_files_init(&serve.config.files);
-	if (client_config_expand(&serve.config.files, groups + 1, &argc, &argv, &error) < 0)
+	config_files_init(&config.files);
+	if (client_config_expand(&config.files, groups + 1, &argc, &argv, &error) < 0)
 		return command_failed(&error);
 	process_init(&serve.process, argc, argv);
+	/* A release without this flag cannot take over connections either. */
+	serve.process.needed_feature = "--background";
 
 	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
 
 	if (client_settings_finish(settings, targets, &error) < 0 ||
-	    take_activated_socket(&serve, &error) < 0 || check_usage(&serve, &error) < 0)
+	    take_socket(&serve, &error) < 0 || check_usage(&serve, &config, &error) < 0)
 		return command_misused(command, &error);
-	if (serve.config.only_checks)
-		return client_config_check(&serve.config, settings);
-	if (serve.socket.mode == MODE_DEFAULT)
-		serve.socket.mode = serve.socket.group == GROUP_DEFAULT ? 0600 : 0660;
-	if (prepare_process(&serve, &error) < 0)
-		return command_failed(&error);
-
-	int status = client_run(&serve.client);
-
-	if (serve.private_directory[0] != '\0')
-		rmdir(serve.private_directory);
-	return status;
+	return config.only_checks ? client_config_check(&config, settings)
+				  : launch(&serve, &config.files);
 }
 
 const struct command serve_command = {

@@ -64,6 +64,8 @@ static void display_running(const struct display *display)
 	display_field("device", report, "device");
 	display_field("name", report, "name");
 	display_field("socket", report, "socket");
+	report_for_each(item, report, "nbd_devices")
+		display_field("device", item.part, "device");
 	if (report_has(report, "export_id"))
 		display_disk(report);
 	report_for_each(path, report, "paths")

@@ -341,7 +341,7 @@ static void on_suspended(struct task *task)
 	/* The signal is blocked, so it stays pending until the successor reads it. */
 	if (attachment->stopped != NULL)
 		kill(getpid(), attachment->is_forced ? SIGNAL_FORCE_DETACH : SIGTERM);
-	text_copy(handover.device, sizeof(handover.device), path_of(attachment).text);
+	text_copy(handover.subject, sizeof(handover.subject), path_of(attachment).text);
 	memcpy(handover.socket_fds, kdev->socket_fds, sizeof(kdev->socket_fds));
 	restart_exec(&attachment->client, &attachment->process, &handover);
 }

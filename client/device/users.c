@@ -137,13 +137,20 @@ bool device_wait_for_user(struct device device, struct user_wait *wait)
 	return true;
 }
 
+bool device_find_user(struct device device, struct error *user)
+{
+	struct device_text node = device_path(device);
+
+	return find_mount(node.text, user) || find_holder(device, user) ||
+	       find_loop(node.text, user) || find_process(node.text, "*", user);
+}
+
 int device_claim(struct device device, int *fd, struct error *error)
 {
 	struct device_text node = device_path(device);
 
 	*fd = -1;
-	if (find_mount(node.text, error) || find_holder(device, error) ||
-	    find_loop(node.text, error) || find_process(node.text, "*", error))
+	if (device_find_user(device, error))
 		return -EBUSY;
 	*fd = open(node.text, O_RDONLY | O_EXCL | O_CLOEXEC);
 	if (*fd >= 0)

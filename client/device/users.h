@@ -3,6 +3,8 @@
 
 #include "client/device/device.h"
 
+/* Looks for a mount, a holder or a process, and names it in `user`. */
+bool device_find_user(struct device device, struct error *user);
 /*
  * Opens the device exclusively, if nothing else uses it. Otherwise fails with -EBUSY, and `error`
  * names the user, without a next step.

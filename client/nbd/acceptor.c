@@ -156,6 +156,17 @@ void nbd_acceptor_open(struct nbd_acceptor *acceptor, const struct unix_socket *
 	accept_watch_start(&acceptor->watch, acceptor->loop, acceptor->socket.fd);
 }
 
+void nbd_acceptor_give_up_socket(struct nbd_acceptor *acceptor)
+{
+	accept_watch_stop(&acceptor->watch);
+	acceptor->socket.fd = -1;
+}
+
+bool nbd_acceptor_is_idle(const struct nbd_acceptor *acceptor)
+{
+	return acceptor->pending_count == 0;
+}
+
 void nbd_acceptor_close(struct nbd_acceptor *acceptor)
 {
 	accept_watch_stop(&acceptor->watch);

@@ -22,4 +22,7 @@ struct nbd_acceptor {
 
 /* Takes over the listening socket. With NULL, nothing is accepted. */
 void nbd_acceptor_open(struct nbd_acceptor *acceptor, const struct unix_socket *listening);
+/* Accepts no more, and gives the listening socket up. Handshakes under way go on. */
+void nbd_acceptor_give_up_socket(struct nbd_acceptor *acceptor);
+bool nbd_acceptor_is_idle(const struct nbd_acceptor *acceptor);
 void nbd_acceptor_close(struct nbd_acceptor *acceptor);

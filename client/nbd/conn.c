@@ -33,7 +33,8 @@ struct nbd_conn {
 	struct timer poll_timer;   /* runs while the watch leaves out POLLIN */
 	unsigned empty_poll_count; /* since an operation last began or ended */
 	struct timer stop_timer;
-	uint64_t sent_at_stop_check;
+	uint64_t stop_timeout, moved_at_stop_check;
+	bool is_handed_over;
 
 	struct nbd_output output;
 	struct nbd_input input;
@@ -78,7 +79,8 @@ static bool has_answered_all(const struct nbd_conn *conn)
 /* Starts and sends nothing more. */
 static void begin_closing(struct nbd_conn *conn)
 {
-	if (conn->state != CONN_HANDING_OVER || !has_answered_all(conn))
+	conn->is_handed_over = nbd_input_is_paused(&conn->input) && has_answered_all(conn);
+	if (!conn->is_handed_over)
 		shutdown(conn->fd, SHUT_RDWR);
 	enter(conn, CONN_CLOSING);
 	watch_stop(&conn->watch);
@@ -96,8 +98,7 @@ static void continue_closing(struct nbd_conn *conn)
 	if (conn->state == CONN_CLOSING && conn->requests.modification_count == 0) {
 		enter(conn, CONN_CLOSED);
 		nbd_hangup_fence_remove(worker->fence, conn->fd);
-		fd_close(&conn->fd);
-		worker->conn_left_fence(worker);
+		worker->conn_closed(worker, conn->fd, conn->is_handed_over);
 	}
 	if (conn->requests.op_count > 0)
 		return;
@@ -194,23 +195,30 @@ static void on_socket_ready(struct watch *watch, unsigned events)
 	schedule(conn);
 }
 
-static void start_stop_timer(struct nbd_conn *conn)
+static uint64_t moved_bytes(const struct nbd_conn *conn)
 {
-	conn->sent_at_stop_check = nbd_output_sent_bytes(&conn->output);
-	timer_start(&conn->stop_timer, loop_of(conn), STOP_TIMEOUT);
+	return nbd_output_sent_bytes(&conn->output) + nbd_input_received_bytes(&conn->input);
+}
+
+static void start_stop_timer(struct nbd_conn *conn, uint64_t timeout)
+{
+	conn->stop_timeout = timeout;
+	conn->moved_at_stop_check = moved_bytes(conn);
+	timer_start(&conn->stop_timer, loop_of(conn), timeout);
 }
 
 static void on_stop_timer(struct timer *timer)
 {
 	struct nbd_conn *conn = container_of(timer, struct nbd_conn, stop_timer);
+	bool is_blocked = nbd_output_is_blocked(&conn->output);
 
-	if (!nbd_output_is_blocked(&conn->output) ||
-	    nbd_output_sent_bytes(&conn->output) != conn->sent_at_stop_check) {
-		start_stop_timer(conn);
+	if ((!is_blocked && !nbd_input_is_starved(&conn->input)) ||
+	    moved_bytes(conn) != conn->moved_at_stop_check) {
+		start_stop_timer(conn, conn->stop_timeout);
 		return;
 	}
-	log_warning("an NBD client does not read its replies, so it is dropped; check whether it "
-		    "hangs");
+	log_warning("an NBD client does not %s, so it is dropped; check whether it hangs",
+		    is_blocked ? "read its replies" : "finish its request");
 	begin_closing(conn);
 }
 
@@ -266,17 +274,19 @@ void nbd_worker_stop(struct nbd_worker *worker)
 		enter(conn, CONN_STOPPING);
 		/* What the peer has sent can still be read, and then the stream ends. */
 		shutdown(conn->fd, SHUT_RD);
-		start_stop_timer(conn);
+		start_stop_timer(conn, STOP_TIMEOUT);
 	}
 }
 
-void nbd_worker_hand_over(struct nbd_worker *worker)
+void nbd_worker_hand_over(struct nbd_worker *worker, uint64_t timeout)
 {
 	list_for_each(conn, &worker->conns, struct nbd_conn, node) {
 		if (!is_serving(conn))
 			continue;
 		enter(conn, CONN_HANDING_OVER);
 		nbd_input_end_between_requests(&conn->input);
+		if (timeout != FOREVER)
+			start_stop_timer(conn, timeout);
 		schedule(conn);
 	}
 }

@@ -19,8 +19,12 @@
 
 /* The connections of one queue. Unless noted, calls are made on that queue's loop. */
 struct nbd_worker {
-	/* Set by the owner: a connection has left the fence; a connection has been freed. */
-	void (*conn_left_fence)(struct nbd_worker *worker);
+	/*
+	 * Set by the owner. conn_closed() takes over the descriptor, which has left the fence. If
+	 * it is handed over, its stream stands between two requests. conn_ended() follows when the
+	 * connection has been freed.
+	 */
+	void (*conn_closed)(struct nbd_worker *worker, int fd, bool is_handed_over);
 	void (*conn_ended)(struct nbd_worker *worker);
 
 	const struct volume *volume;
@@ -43,5 +47,8 @@ void nbd_conn_start(struct nbd_worker *worker, int fd, const struct nbd_negotiat
 void nbd_worker_recheck_fence(struct nbd_worker *worker);
 /* Each connection answers what its peer has sent so far and closes, or drops a peer that hangs. */
 void nbd_worker_stop(struct nbd_worker *worker);
-/* Each answers the requests that it has begun to read, and closes without a shutdown(). */
-void nbd_worker_hand_over(struct nbd_worker *worker);
+/*
+ * Each answers the requests that it has begun to read, and is then handed over. A peer that holds
+ * this up and makes no progress for `timeout`, which may be FOREVER, is dropped.
+ */
+void nbd_worker_hand_over(struct nbd_worker *worker, uint64_t timeout);

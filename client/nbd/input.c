@@ -125,6 +125,7 @@ static enum step take_header(struct nbd_input *input)
 	struct nbd_command command;
 
 	if (buffered_bytes(input) == 0 && input->ends_after_request) {
+		input->is_paused = true;
 		nbd_input_end(input);
 		return STEP_WAITS;
 	}
@@ -296,6 +297,7 @@ static int receive(struct nbd_input *input)
 
 		input->filled_bytes += (uint32_t)streamed;
 		input->end += (size_t)count - streamed;
+		input->received_bytes += (size_t)count;
 		input->has_passed_fence = false;
 		/* A short read emptied the socket, and more bytes will bring another event. */
 		input->is_readable =
@@ -316,7 +318,10 @@ int nbd_input_receive(struct nbd_input *input, bool *has_more)
 
 	/* Two reads in a turn, because a large write's header and payload are read separately. */
 	for (int reads_left = 2; err == 0; reads_left--) {
-		*has_more = take_steps(input) == STEP_NEEDS_BYTES && input->is_readable;
+		bool needs_bytes = take_steps(input) == STEP_NEEDS_BYTES;
+
+		input->is_starved = needs_bytes && !input->is_readable;
+		*has_more = needs_bytes && input->is_readable;
 		if (!*has_more || reads_left == 0)
 			break;
 		err = receive(input);

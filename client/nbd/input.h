@@ -43,6 +43,9 @@ struct nbd_input {
 	bool has_passed_fence;   /* the fence was down at some time after the last recvmsg() */
 	bool is_in_large_write;  /* or just after one: then it does not read ahead */
 	bool ends_after_request; /* see nbd_input_end_between_requests() */
+	bool is_paused;          /* it has ended for that reason, so another reader may go on */
+	bool is_starved;         /* it waits for the peer to send more */
+	uint64_t received_bytes;
 
 	struct nbd_buf *buf; /* being streamed into */
 	uint32_t buf_bytes, filled_bytes;
@@ -72,6 +75,21 @@ void nbd_input_reclaim(struct nbd_input *input);
 static inline bool nbd_input_has_ended(const struct nbd_input *input)
 {
 	return input->state == NBD_INPUT_ENDED;
+}
+
+static inline bool nbd_input_is_paused(const struct nbd_input *input)
+{
+	return input->is_paused;
+}
+
+static inline bool nbd_input_is_starved(const struct nbd_input *input)
+{
+	return input->is_starved;
+}
+
+static inline uint64_t nbd_input_received_bytes(const struct nbd_input *input)
+{
+	return input->received_bytes;
 }
 
 static inline bool nbd_input_awaits_fence(const struct nbd_input *input)

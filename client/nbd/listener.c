@@ -7,6 +7,11 @@
 #include "client/nbd/conn.h"
 #include "common/base/log.h"
 
+/* How long a hand-over waits for unfinished handshakes, and for a peer that makes no progress. */
+#define HANDSHAKES_TIMEOUT SECOND
+#define HANDSHAKES_CHECK_INTERVAL (10 * MILLISECOND)
+#define HAND_OVER_TIMEOUT (5 * SECOND)
+
 /* One queue's worker, and the tasks that are posted to and from its loop. */
 struct shard {
 	struct nbd_listener *listener;
@@ -22,8 +27,13 @@ struct nbd_listener {
 	struct loop *main_loop;
 	struct nbd_acceptor acceptor;
 	struct nbd_hangup_fence fence;
+	struct nbd_peer_table peers;
+
 	struct task *stopped;
-	void (*stop_worker)(struct nbd_worker *worker);
+	bool is_handing_over;
+	struct nbd_peer_list *handed; /* NULL unless the caller takes the connections */
+	struct timer handshakes_timer;
+	uint64_t handshakes_deadline;
 	unsigned awaited_count; /* shards that have yet to finish this step of the stop */
 	unsigned shard_count;
 	struct shard shards[VOLUME_QUEUES_MAX];
@@ -47,6 +57,7 @@ static bool is_full(struct nbd_acceptor *acceptor)
 static void start_conn(struct shard *shard, int fd, const struct nbd_negotiated *negotiated)
 {
 	shard->conn_count++;
+	nbd_peer_table_add(&shard->listener->peers, fd, negotiated);
 	nbd_conn_start(&shard->worker, fd, negotiated);
 }
 
@@ -68,16 +79,26 @@ static void admit(struct nbd_acceptor *acceptor, int fd, const struct nbd_negoti
 	start_conn(least_busy, fd, negotiated);
 }
 
-void nbd_listener_adopt(struct nbd_listener *listener, int fd, unsigned queue_index)
+void nbd_listener_adopt(struct nbd_listener *listener, int fd,
+			const struct nbd_negotiated *negotiated, unsigned queue_index)
 {
-	start_conn(&listener->shards[queue_index % listener->shard_count], fd,
-		   &(struct nbd_negotiated){0});
+	start_conn(&listener->shards[queue_index % listener->shard_count], fd, negotiated);
 }
 
-static void on_conn_left_fence(struct nbd_worker *worker)
+void nbd_listener_list_peers(struct nbd_listener *listener, struct nbd_peer_list *list)
+{
+	nbd_peer_table_copy(&listener->peers, list);
+}
+
+/* What is left in the table at the end is what was handed over. */
+static void on_conn_closed(struct nbd_worker *worker, int fd, bool is_handed_over)
 {
 	struct nbd_listener *listener = container_of(worker, struct shard, worker)->listener;
 
+	if (!is_handed_over || listener->handed == NULL) {
+		nbd_peer_table_remove(&listener->peers, fd);
+		fd_close(&fd);
+	}
 	for (unsigned i = 0; i < listener->shard_count; i++)
 		loop_post(listener->shards[i].loop, &listener->shards[i].recheck);
 }
@@ -106,7 +127,11 @@ static void on_stop(struct task *task)
 	struct shard *shard = container_of(task, struct shard, stop);
 
 	shard->is_stopping = true;
-	shard->listener->stop_worker(&shard->worker);
+	if (shard->listener->is_handing_over)
+		nbd_worker_hand_over(&shard->worker,
+				     shard->listener->handed != NULL ? HAND_OVER_TIMEOUT : FOREVER);
+	else
+		nbd_worker_stop(&shard->worker);
 	report_if_drained(shard);
 }
 
@@ -136,15 +161,17 @@ static void on_retired(struct task *task)
 
 	if (--listener->awaited_count > 0)
 		return;
+	if (listener->handed != NULL)
+		nbd_peer_table_copy(&listener->peers, listener->handed);
 	loop_post(listener->main_loop, listener->stopped);
+	nbd_peer_table_destroy(&listener->peers);
 	nbd_hangup_fence_destroy(&listener->fence);
 	free(listener);
 }
 
-static void stop_shards(struct nbd_listener *listener, struct task *stopped)
+static void stop_shards(struct nbd_listener *listener)
 {
 	nbd_acceptor_close(&listener->acceptor);
-	listener->stopped = stopped;
 	listener->awaited_count = listener->shard_count;
 	for (unsigned i = 0; i < listener->shard_count; i++)
 		loop_post(listener->shards[i].loop, &listener->shards[i].stop);
@@ -152,14 +179,32 @@ static void stop_shards(struct nbd_listener *listener, struct task *stopped)
 
 void nbd_listener_stop(struct nbd_listener *listener, struct task *stopped)
 {
-	listener->stop_worker = nbd_worker_stop;
-	stop_shards(listener, stopped);
+	listener->stopped = stopped;
+	stop_shards(listener);
 }
 
-void nbd_listener_hand_over(struct nbd_listener *listener, struct task *stopped)
+/* A handshake cannot be handed over, so those under way get a moment to finish. */
+static void await_handshakes(struct timer *timer)
 {
-	listener->stop_worker = nbd_worker_hand_over;
-	stop_shards(listener, stopped);
+	struct nbd_listener *listener = container_of(timer, struct nbd_listener, handshakes_timer);
+
+	if (nbd_acceptor_is_idle(&listener->acceptor) ||
+	    loop_now(listener->main_loop) >= listener->handshakes_deadline)
+		stop_shards(listener);
+	else
+		timer_start(timer, listener->main_loop, HANDSHAKES_CHECK_INTERVAL);
+}
+
+void nbd_listener_hand_over(struct nbd_listener *listener, struct nbd_peer_list *handed,
+			    struct task *stopped)
+{
+	listener->stopped = stopped;
+	listener->is_handing_over = true;
+	listener->handed = handed;
+	listener->handshakes_timer.expired = await_handshakes;
+	listener->handshakes_deadline = loop_now(listener->main_loop) + HANDSHAKES_TIMEOUT;
+	nbd_acceptor_give_up_socket(&listener->acceptor);
+	await_handshakes(&listener->handshakes_timer);
 }
 
 static void add_shard(struct nbd_listener *listener, const struct volume *volume,
@@ -174,7 +219,7 @@ static void add_shard(struct nbd_listener *listener, const struct volume *volume
 	shard->drained.run = on_drained;
 	shard->retire.run = on_retire;
 	shard->retired.run = on_retired;
-	shard->worker.conn_left_fence = on_conn_left_fence;
+	shard->worker.conn_closed = on_conn_closed;
 	shard->worker.conn_ended = on_conn_ended;
 	nbd_worker_init(&shard->worker, volume, queue, &listener->fence);
 }
@@ -192,6 +237,7 @@ struct nbd_listener *nbd_listener_start(struct loop *main_loop, struct volume *v
 		.admit = admit,
 	};
 	nbd_hangup_fence_init(&listener->fence);
+	nbd_peer_table_init(&listener->peers);
 	for (unsigned i = 0; i < volume->queue_count; i++)
 		add_shard(listener, volume, &volume->queues[i]);
 	nbd_acceptor_open(&listener->acceptor, listening);

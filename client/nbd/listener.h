@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/lib/volume.h"
+#include "client/nbd/peers.h"
 #include "common/base/unix_socket.h"
 
 struct nbd_listener;
@@ -13,8 +14,11 @@ struct nbd_listener;
 struct nbd_listener *nbd_listener_start(struct loop *main_loop, struct volume *volume,
 					const struct unix_socket *listening);
 
-/* Takes over a socket that is past the handshake, with simple replies: the kernel's. */
-void nbd_listener_adopt(struct nbd_listener *listener, int fd, unsigned queue_index);
+/* Takes over a socket that is past its handshake. */
+void nbd_listener_adopt(struct nbd_listener *listener, int fd,
+			const struct nbd_negotiated *negotiated, unsigned queue_index);
+/* The descriptors in the list stay the listener's, and may be closed at any time. */
+void nbd_listener_list_peers(struct nbd_listener *listener, struct nbd_peer_list *list);
 /* Includes closed connections whose operations have not ended yet. */
 unsigned nbd_listener_conn_count(const struct nbd_listener *listener);
 
@@ -25,7 +29,11 @@ unsigned nbd_listener_conn_count(const struct nbd_listener *listener);
 void nbd_listener_stop(struct nbd_listener *listener, struct task *stopped);
 
 /*
- * The same, but takes no further request, and leaves each socket open between two of them: whoever
- * holds a duplicate can give it to another listener.
+ * The same, but takes no further request, and leaves each socket between two requests, so that
+ * another listener can go on with it. The listening socket goes back to the caller, still open.
+ *
+ * With `handed`, the list receives the connections, and peers that hang are dropped. With NULL, the
+ * caller holds duplicates of the sockets, and no peer is dropped.
  */
-void nbd_listener_hand_over(struct nbd_listener *listener, struct task *stopped);
+void nbd_listener_hand_over(struct nbd_listener *listener, struct nbd_peer_list *handed,
+			    struct task *stopped);

@@ -89,6 +89,24 @@ struct sockaddr_un nbd_socket_address(int fd)
 	return address;
 }
 
+bool nbd_socket_owns_name(const struct unix_socket *listening)
+{
+	struct stat status;
+
+	return lstat(listening->address.sun_path, &status) == 0 &&
+	       status.st_dev == listening->device && status.st_ino == listening->inode;
+}
+
+struct unix_socket nbd_socket_inherit(int fd, bool owns_name)
+{
+	struct sockaddr_un address = nbd_socket_address(fd);
+	struct stat status;
+
+	if (!owns_name || lstat(address.sun_path, &status) < 0)
+		return (struct unix_socket){.fd = fd};
+	return (struct unix_socket){fd, address, status.st_dev, status.st_ino};
+}
+
 void nbd_socket_enlarge(int fd)
 {
 	int size = SEND_BUFFER_BYTES;

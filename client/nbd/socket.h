@@ -21,6 +21,10 @@ int nbd_socket_open(struct unix_socket *listening, const struct nbd_socket_setti
  * succeeds with `fd` set to -1. Call it before any thread starts.
  */
 int nbd_socket_take_activated(struct unix_socket *listening, struct error *error);
+/* Whether closing the socket would remove its name: it has one, which still leads to it. */
+bool nbd_socket_owns_name(const struct unix_socket *listening);
+/* For a socket that a predecessor has passed on. */
+struct unix_socket nbd_socket_inherit(int fd, bool owns_name);
 /* The address that the socket is bound to, with an empty path if it has none in the file system. */
 struct sockaddr_un nbd_socket_address(int fd);
 

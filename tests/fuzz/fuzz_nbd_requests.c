@@ -42,8 +42,9 @@ static void check_op(struct disk *disk, struct disk_op *op)
 	loop_yield(queue->loop, &completion);
 }
 
-static void ignore(struct nbd_worker *worker)
+static void close_socket(struct nbd_worker *worker, int fd, bool is_handed_over)
 {
+	close(fd);
 }
 
 static void note_end(struct nbd_worker *worker)
@@ -60,7 +61,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	size_t piece_bytes = 1 + 31 * (size_t)input_byte(&input);
 	struct nbd_negotiated negotiated = {.has_structured_replies = settings & BIT(0),
 					    .has_allocation_context = (settings & 3) == 3};
-	struct nbd_worker worker = {.conn_left_fence = ignore, .conn_ended = note_end};
+	struct nbd_worker worker = {.conn_closed = close_socket, .conn_ended = note_end};
 	struct nbd_hangup_fence fence;
 	int fds[2];
 

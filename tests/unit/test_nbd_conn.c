@@ -86,7 +86,8 @@ static int connect_peer(void)
 	int fds[2];
 
 	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
-	nbd_listener_adopt(rig.listener, fds[1], nbd_listener_conn_count(rig.listener));
+	nbd_listener_adopt(rig.listener, fds[1], &(struct nbd_negotiated){0},
+			   nbd_listener_conn_count(rig.listener));
 	settle();
 	return fds[0];
 }
@@ -309,10 +310,10 @@ static void a_hand_over_falls_between_two_requests(void **state)
 	int fds[2];
 
 	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
-	nbd_listener_adopt(rig.listener, dup(fds[1]), 0);
+	nbd_listener_adopt(rig.listener, dup(fds[1]), &(struct nbd_negotiated){0}, 0);
 	assert_int_equal(write(fds[0], &request, 10), 10);
 	settle();
-	nbd_listener_hand_over(rig.listener, &rig.stopped);
+	nbd_listener_hand_over(rig.listener, NULL, &rig.stopped);
 	rig.listener = NULL;
 	settle();
 	assert_int_equal(write(fds[0], (uint8_t *)&request + 10, 18), 18);
@@ -333,11 +334,11 @@ static void a_hand_over_never_passes_on_a_half_sent_reply(void **state)
 	int fds[2];
 
 	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
-	nbd_listener_adopt(rig.listener, dup(fds[1]), 0);
+	nbd_listener_adopt(rig.listener, dup(fds[1]), &(struct nbd_negotiated){0}, 0);
 	send_request(fds[0], NBD_CMD_READ, 0, 0, 32 * MIB);
 	complete(0);
 	assert_false(drain(fds[0]));
-	nbd_listener_hand_over(rig.listener, &rig.stopped);
+	nbd_listener_hand_over(rig.listener, NULL, &rig.stopped);
 	rig.listener = NULL;
 	complete(-EIO);
 	assert_true(drain(fds[0]));

@@ -243,7 +243,8 @@ static void start_serving(struct nbd_sockets *sockets, struct slot *slot)
 		return;
 	}
 	enter(slot, SLOT_SERVED);
-	nbd_listener_adopt(sockets->listener, slot->listener_fd, (unsigned)(slot - sockets->slots));
+	nbd_listener_adopt(sockets->listener, slot->listener_fd, &(struct nbd_negotiated){0},
+			   (unsigned)(slot - sockets->slots));
 	slot->listener_fd = -1;
 }
 
@@ -263,7 +264,7 @@ static void end(struct nbd_sockets *sockets)
 	bool is_handed_over = sockets->is_handed_over;
 
 	if (is_handed_over)
-		nbd_listener_hand_over(sockets->listener, sockets->done);
+		nbd_listener_hand_over(sockets->listener, NULL, sockets->done);
 	else
 		nbd_listener_stop(sockets->listener, sockets->done);
 	sockets_free(sockets);

@@ -153,19 +153,28 @@ static json_object *ask_status(const struct caller *caller, const char *path)
 	return status;
 }
 
+/* `resolved` is the selector's real path, or NULL. */
+static bool is_named(json_object *report, const char *selector, const char *resolved)
+{
+	for (size_t i = 0; i < ARRAY_LENGTH(naming_fields); i++) {
+		struct report_text value = report_text(report, naming_fields[i]);
+
+		if (value.text[0] != '\0' &&
+		    (strcmp(value.text, selector) == 0 ||
+		     (resolved != NULL && strcmp(value.text, resolved) == 0)))
+			return true;
+	}
+	return false;
+}
+
 static bool is_selected(const struct caller *caller, const char *path)
 {
 	json_object *status = ask_status(caller, path);
 	char *resolved = realpath(caller->selector, NULL);
-	bool is_match = false;
+	bool is_match = is_named(status, caller->selector, resolved);
 
-	for (size_t i = 0; i < ARRAY_LENGTH(naming_fields); i++) {
-		struct report_text value = report_text(status, naming_fields[i]);
-
-		is_match |= value.text[0] != '\0' &&
-			    (strcmp(value.text, caller->selector) == 0 ||
-			     (resolved != NULL && strcmp(value.text, resolved) == 0));
-	}
+	report_for_each(item, status, "nbd_devices")
+		is_match |= is_named(item.part, caller->selector, resolved);
 	free(resolved);
 	json_object_put(status);
 	return is_match;

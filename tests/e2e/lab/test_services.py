@@ -175,6 +175,8 @@ def test_a_socket_unit_starts_serve(systemd_guest, package_directory):
     block, = blocks("docs/nbd.md", "As a service", HOST=server.address)
     assert "4194304" in follow(guest, package_directory, block).stdout
 
+    guest.run(["systemctl", "reload", unit])
+    assert "restarting as" in journal(guest, unit)
     guest.os("kill", main_pid(guest, unit), 9)
     wait_for(lambda: main_pid(guest, unit) == 0, "systemd to notice")
     assert "4194304" in guest.run(block.splitlines()[-1]).stdout

@@ -1,0 +1,31 @@
+"""`serve` and a device that nbd-client has connected to it."""
+
+import json
+
+from harness import MiB
+from harness.devices import attribute, command
+
+
+def test_a_mounted_device_is_found_restarted_grown_and_warned_of(guest):
+    server = guest.start_server(guest.image(16 * MiB), "other=" + guest.image(16 * MiB, "other"))
+    client, other = (guest.start_client(server, export=name, control=None)
+                     for name in ("disk", "other"))
+    device, other_device = guest.attach(client), guest.attach(other)
+    status = json.loads(command(guest, "status", "--json", device).stdout)
+    assert (status["pid"], status["nbd_devices"]) == (client.pid, [{"device": device}])
+
+    directory = guest.filesystem(device=device)
+    load = guest.start_load(f"{directory}/file", size=2 * MiB, rate="800k")
+    load.wait_for_progress()
+    command(guest, "restart", device)
+    server.control("resize", "disk", "24M")
+    client.wait_for_log(f"{device} has grown")
+    load.wait_for_progress()
+    load.stop()
+    sizes = [int(attribute(guest, each, "size")) * 512 for each in (device, other_device)]
+    assert sizes == [24 * MiB, 16 * MiB]
+
+    client.stop()
+    assert f"error: stopping while {device} is mounted on {directory}" in client.log
+    other.stop()
+    assert f"warning: stopping while {other_device} is connected" in other.log
