@@ -11,7 +11,7 @@ enum {
 	GROUPS_MAX = 16
 };
 
-/* The command line is parsed after one --config has been taken out. */
+/* client_config_expand() has removed one --config, so the parser sees only a second one. */
 static int refuse_config(const struct option_spec *spec, const char *text, void *field,
 			 struct error *error)
 {
@@ -82,7 +82,7 @@ static int check_section(struct config_files *files, const struct config_section
 	return config_blame(&section->place, error);
 }
 
-/* Replaces the words from `first` to `last`. The file's go in front, so that flags win. */
+/* Removes the words from `first` to `last`, and puts the file's settings first, so flags win. */
 static void splice(struct config_files *files, const struct config_section *section, int first,
 		   int last, int *argc, char ***argv)
 {

@@ -95,7 +95,7 @@ static const char *unit_of(char *line)
 	return unit;
 }
 
-/* Moving out would escape the job's limits, and break a unit that means to own the client. */
+/* Only warns: leaving the group would escape its limits, and break a unit that owns the client. */
 void environment_check_control_group(const char *unit)
 {
 	char text[4096] = "", *rest = text;

@@ -18,7 +18,7 @@ int shield_raise(struct shield *shield)
 	return err < 0 ? err : flusher_result;
 }
 
-/* What could not be raised needs no lowering. */
+/* Errors are ignored: if these fail, raising the shield has failed too. */
 void shield_lower(const struct shield *shield)
 {
 	prctl(PR_SET_IO_FLUSHER, 0, 0, 0, 0);

@@ -5,7 +5,7 @@
 
 #include "common/cli/service.h"
 
-/* None of these is a top-level domain. */
+/* No host name ends like these, since none is a top-level domain. */
 #define IMAGE_NAME "*.@(img|raw|iso|qcow2|vmdk|vhd|vhdx|vdi)"
 
 static bool matches(const char *pattern, const char *text)
@@ -40,7 +40,7 @@ static int explain_path(const char *text, const char *server, struct error *erro
 	return suggest_target(text, "is a path, not a target", server, text, error);
 }
 
-/* HOST:FILE, as for scp or NFS. Digits are a bad port, and a bare IPv6 address is no server. */
+/* Detects HOST:FILE, as scp and NFS take it, but not a bad port or a bare IPv6 address. */
 static int explain_colon(const char *text, int err, struct error *error)
 {
 	const char *colon = strrchr(text, ':');

@@ -1,4 +1,4 @@
-/* Reads targets and addresses, and tells what was meant by those that newcomers often get wrong. */
+/* Parses targets and addresses, and suggests the right form for common mistakes. */
 #pragma once
 
 #include "common/link/address.h"

@@ -117,7 +117,7 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 const struct command client_doctor_command = {
 	.name = "doctor",
 	.operands = "[ADDRESS]",
-	.summary = "Check this host, and the way to a server, and say how to mend them",
+	.summary = "Check this host, and the way to a server, and say how to fix them",
 	.examples = "rdma-nbd-client doctor\n"
 		    "rdma-nbd-client doctor storage1 --key alice.psk\n",
 	.run = run_doctor,

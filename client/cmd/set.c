@@ -3,7 +3,7 @@
 #include "common/base/quantity.h"
 #include "common/cli/control/caller.h"
 
-/* The running client reads the text again. */
+/* Checks the duration but keeps its text, which the running client parses itself. */
 static int parse_timeout(const struct option_spec *spec, const char *text, void *field,
 			 struct error *error)
 {

@@ -81,7 +81,7 @@ static bool is_index_taken(struct device device)
 	return err == -EBUSY || device.driver->inspect(device.index).is_deleted;
 }
 
-/* A takeover ends another client's lease, so the bind that follows it must not find this out. */
+/* Runs before a takeover, so that no client loses its lease to one that then cannot attach. */
 static int check_index_free(struct device device, struct error *error)
 {
 	struct user_wait wait = {0};

@@ -4,7 +4,7 @@
 
 static const struct command_rule {
 	enum disk_command disk_command;
-	unsigned flags; /* beside FUA, which any command may carry */
+	unsigned flags; /* the allowed flags; any command may also carry FUA */
 	enum nbd_error past_the_end;
 } rules[] = {
 	[NBD_CMD_READ] = {DISK_READ, NBD_CMD_FLAG_DF, NBD_EINVAL},

@@ -9,7 +9,7 @@ enum {
 	PREFERRED_BLOCK_BYTES_MIN = 4096,
 };
 
-/* Walks over a message. Taking too much gives zeroes, and marks it malformed. */
+/* Reads a message field by field. A read past its end returns zeroes, and marks it malformed. */
 struct cursor {
 	const uint8_t *next;
 	size_t left;
@@ -136,7 +136,7 @@ static bool is_our_name(const struct nbd_handshake *handshake, struct string nam
 	return name.length == 0 || string_is(name, handshake->volume->name);
 }
 
-/* Refuses the option unless it was taken to its end, and names our export. */
+/* Refuses the option if it is malformed, has bytes left over, or names another export. */
 static bool check_option(struct nbd_handshake *handshake, const struct cursor *data,
 			 struct string name)
 {

@@ -19,14 +19,14 @@ struct nbd_handshake {
 	struct nbd_negotiated negotiated;
 	const char *failure; /* why it ended, unless the peer asked for that */
 
-	/* To be sent before more is fed. The caller then sets reply_bytes to 0. */
+	/* The caller sends this, and sets reply_bytes to 0, before it feeds more input. */
 	uint8_t reply[1024];
 	size_t reply_bytes;
 
 	bool omits_zeroes;
 	uint32_t option;
 	size_t message_bytes, received_bytes;
-	uint8_t message[4 * NBD_MAX_STRING]; /* the excess of a longer one is dropped */
+	uint8_t message[4 * NBD_MAX_STRING]; /* a longer message is truncated */
 };
 
 /* Leaves the greeting in `reply`. */
@@ -35,7 +35,7 @@ void nbd_handshake_start(struct nbd_handshake *handshake, const struct volume *v
 /* How many bytes complete the next message; 0 once the handshake is over. */
 size_t nbd_handshake_wanted(const struct nbd_handshake *handshake);
 
-/* Takes from 1 byte to as many as are wanted. */
+/* Takes at least 1 byte, and at most nbd_handshake_wanted(). */
 void nbd_handshake_feed(struct nbd_handshake *handshake, const void *bytes, size_t size);
 
 /* The transmission flags that describe the volume. */

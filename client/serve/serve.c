@@ -240,7 +240,7 @@ static void plan_resume(struct serve *serve, struct client_session_settings *set
 	serve->client.holds_stop = true;
 }
 
-/* The socket is created only once it can serve. By then, --takeover has ended another's lease. */
+/* Checks the socket now: it is created only after --takeover has ended another client's lease. */
 static int prepare(struct client *client, struct client_session_settings *settings,
 		   struct error *error)
 {

@@ -10,7 +10,7 @@ struct call {
 	int err;
 };
 
-/* libnl's own codes would blur the kernel's. */
+/* Keeps the kernel's errno, which libnl would map to a coarser code of its own. */
 static int on_kernel_error(struct sockaddr_nl *peer, struct nlmsgerr *reply, void *call)
 {
 	((struct call *)call)->err = reply->error;

@@ -309,7 +309,7 @@ static int bind_device(struct kernel_device *kdev, struct error *error)
 	return start(state, error);
 }
 
-/* Asks the driver and not the device, which grows even if it was created without the feature. */
+/* Checks the driver's features, since a device can grow even if it was created without the flag. */
 static int grow(struct kernel_device *kdev, uint64_t size, struct error *error)
 {
 	unsigned index = kdev->device.index;
