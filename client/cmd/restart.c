@@ -132,7 +132,7 @@ static int restart_client(const struct caller *caller, struct error *error)
 	struct error device_error;
 	struct socket_path socket;
 	struct device device;
-	json_object *status;
+	json_object *status = NULL;
 
 	/* This also reaches a client whose control socket is in another place, or is gone. */
 	if (selector != NULL && device_find(selector, &device, &device_error) == 0)

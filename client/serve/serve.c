@@ -130,20 +130,20 @@ static const struct state_spec {
 } states[SERVE_STATE_COUNT] = {
 	/* clang-format off */
 	[SERVE_STARTING] = {
-		BIT(SERVE_SERVING)},
+		.may_follow = BIT(SERVE_SERVING)},
 	[SERVE_SERVING] = {
-		BIT(SERVE_GROWING) | BIT(SERVE_CHECKING_SUCCESSOR) |
-		BIT(SERVE_WARNING_OF_STOP) | BIT(SERVE_STOPPED)},
+		.may_follow = BIT(SERVE_GROWING) | BIT(SERVE_CHECKING_SUCCESSOR) |
+			BIT(SERVE_WARNING_OF_STOP) | BIT(SERVE_STOPPED)},
 	[SERVE_GROWING] = {
-		BIT(SERVE_SERVING),
+		.may_follow = BIT(SERVE_SERVING),
 		.step = grow, .done = on_grown},
 	[SERVE_CHECKING_SUCCESSOR] = {
-		BIT(SERVE_HANDING_OVER) | BIT(SERVE_SERVING),
+		.may_follow = BIT(SERVE_HANDING_OVER) | BIT(SERVE_SERVING),
 		.step = check_successor, .done = on_successor_checked},
 	[SERVE_HANDING_OVER] = {
 		.begin = hand_over},
 	[SERVE_WARNING_OF_STOP] = {
-		BIT(SERVE_STOPPED),
+		.may_follow = BIT(SERVE_STOPPED),
 		.step = warn_of_stop, .done = on_warned},
 	[SERVE_STOPPED] = {
 		.begin = stop_listener},

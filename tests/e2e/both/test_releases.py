@@ -174,7 +174,8 @@ def test_no_restart_goes_to_a_release_that_lacks_an_option(guest, release):
     binary = guest.path("rdma-nbd-client")
     for options in {"frontend": "auto"}, {"connections": 2}:
         guest.run(["install", guest.client_binary, binary])
-        client = Client(guest, server, command="attach", binaries=guest.directory, **options).start()
+        client = Client(guest, server, command="attach", binaries=guest.directory, **options)
+        client.start()
         guest.run(["install", f"{release}/rdma-nbd-client", binary])
         assert "too old" in refusal(guest, "restart", client.device)
         client.stop()

@@ -24,7 +24,8 @@ def test_background_returns_once_the_socket_serves(native):
         client.options["socket"] = f"{native.tmpfs}/relative.sock"
         assert client.connect().pread(512, 0) == pattern(MiB)[:512]
         assert os.getsid(pid) == pid
-        assert [os.readlink(f"/proc/{pid}/{name}") for name in ("cwd", "fd/2")] == ["/", "/dev/null"]
+        assert os.readlink(f"/proc/{pid}/cwd") == "/"
+        assert os.readlink(f"/proc/{pid}/fd/2") == "/dev/null"
     finally:
         os.kill(pid, signal.SIGTERM)
     native.wait_for(lambda: not os.path.exists(client.options["pidfile"]), "the client to end")
