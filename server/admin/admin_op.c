@@ -66,13 +66,13 @@ static void forget_arrivals(struct admin_op *op)
 {
 	struct arrival_index *index = &op->daemon->arrivals;
 
-	for (struct arrival *arrival;
-	     (arrival = list_pop(&op->arrivals, struct arrival, node)) != NULL;) {
+	list_for_each(arrival, &op->arrivals, struct arrival, node) {
 		name_index_remove(&index->names, &arrival->by_name);
 		name_index_remove(&index->ids, &arrival->by_id);
 		index->count--;
 		free(arrival);
 	}
+	list_init(&op->arrivals);
 }
 
 void admin_op_end(struct admin_op *op)

@@ -79,13 +79,39 @@ void apply_config_daemon(struct admin_op *op, const struct daemon_settings *sett
 	op->daemon->server.env.settings.max_clients = wish.max_clients;
 }
 
+/*
+ * Applies only what the file has changed, so that a reload for another reason does not undo `set`.
+ * What fails keeps its old configured value, so that the next reload tries it again.
+ */
+static void apply_live_settings(struct admin_op *op, struct export *export,
+				const struct export_settings *settings)
+{
+	const struct configured_settings *before = &export_info(export)->configured;
+	bool is_new_in_file = export_info(export)->origin != EXPORT_FROM_CONFIG;
+	struct export_settings taken = *settings;
+	struct error error;
+
+	if (is_new_in_file || !access_rules_equal(&settings->access, &before->access))
+		export_set_access(export, &settings->access);
+	if (!rate_limits_equal(&settings->limits, &before->limits) &&
+	    export_set_limits(export, &settings->limits, &error) < 0) {
+		admin_op_note(op, "%s", error.text);
+		taken.limits = before->limits;
+	}
+	if (settings->writers != before->writers &&
+	    export_set_writers(export, settings->writers, &error) < 0) {
+		admin_op_note(op, "%s", error.text);
+		taken.writers = before->writers;
+	}
+	export_note_config(export, &taken);
+}
+
 void apply_config_export(struct admin_op *op, struct export *export,
 			 const struct export_settings *settings)
 {
 	const struct backend_settings *wish = &settings->backend;
 	const struct export_info *info = export_info(export);
 	const struct backend *backend = export_backend(export);
-	struct error error;
 	const struct difference differences[] = {
 		{"source", texts_differ(info->source, wish->source)},
 		{"id", texts_differ(info->given_id, wish->id)},
@@ -104,8 +130,8 @@ void apply_config_export(struct admin_op *op, struct export *export,
 	if (wish->size > atomic_load(&backend->size))
 		admin_op_note(op, "%s: size only creates a missing file; use 'resize' to grow it",
 			      info->name);
-	if (export_reconfigure(export, settings, &error) < 0)
-		admin_op_note(op, "%s", error.text);
+	export_set_read_only(export, wish->is_read_only);
+	apply_live_settings(op, export, settings);
 }
 
 void apply_config_keyring(struct daemon *daemon, struct keyring *keyring)

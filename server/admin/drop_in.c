@@ -130,7 +130,7 @@ static int compose(const struct drop_in *drop_in, const struct config_section *o
 
 	int err = put_line(text, NULL, drop_in->export_name, error);
 
-	if (drop_in->change == DROP_IN_UPDATE) {
+	if (drop_in->change == DROP_IN_UPDATE && old != NULL) {
 		list_for_each(entry, &old->entries, struct config_entry, node)
 			if (err == 0 && !is_replaced(drop_in, entry->name))
 				err = put_line(text, entry->name, entry->value, error);

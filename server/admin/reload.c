@@ -118,6 +118,13 @@ static int check_rules(struct reload *reload, const struct export_settings *sett
 	return 0;
 }
 
+static const struct access_rules *old_rules(const struct export *export)
+{
+	const struct export_info *info = export_info(export);
+
+	return info->origin == EXPORT_FROM_CONFIG ? &info->configured.access : &info->access;
+}
+
 static int plan_export(struct reload *reload, const struct export_settings *settings)
 {
 	struct admin_op *op = &reload->op;
@@ -128,7 +135,7 @@ static int plan_export(struct reload *reload, const struct export_settings *sett
 
 	if (absent != NULL)
 		return check_rules(reload, settings, &absent->settings.access);
-	if (check_rules(reload, settings, export != NULL ? export_config_access(export) : NULL) < 0)
+	if (check_rules(reload, settings, export != NULL ? old_rules(export) : NULL) < 0)
 		return -EINVAL;
 	if (export == NULL || !export_is_serving(export))
 		return admin_op_plan_arrival(op, settings);

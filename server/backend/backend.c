@@ -30,7 +30,7 @@ struct source_backend {
 	uint8_t *bounce_buffers;
 };
 
-/* The first that matches is the one. */
+/* The first that matches is the one. The last takes all the rest, and explains what is no file. */
 static const struct source_type *const source_types[] = {
 	&memory_source_type,
 	&device_source_type,
@@ -39,11 +39,11 @@ static const struct source_type *const source_types[] = {
 
 static const struct source_type *type_of(const char *text)
 {
-	const struct source_type *const *type = source_types;
+	size_t index = 0;
 
-	while (!(*type)->matches(text))
-		type++;
-	return *type;
+	while (index + 1 < ARRAY_LENGTH(source_types) && !source_types[index]->matches(text))
+		index++;
+	return source_types[index];
 }
 
 static struct source_backend *whole_of(struct backend *backend)

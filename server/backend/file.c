@@ -185,14 +185,7 @@ static int file_identify(struct source *source, const char *chosen_id, struct er
 	return identity_from_facts(source, &facts, chosen_id, error);
 }
 
-/* It is last in the table, and explains whatever is not a file either. */
-static bool file_matches(const char *text)
-{
-	return true;
-}
-
 const struct source_type file_source_type = {
-	.matches = file_matches,
 	.check = file_check,
 	.open = file_open,
 	.identify = file_identify,

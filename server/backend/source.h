@@ -14,7 +14,7 @@ struct source;
 
 /* What differs between a file, a block device and memory. backend.c has the table of them. */
 struct source_type {
-	/* Whether SOURCE, as the operator wrote it, is of this type. */
+	/* Whether SOURCE, as the operator wrote it, is of this type. NULL for the last. */
 	bool (*matches)(const char *text);
 	/* Finds what open() would refuse, as far as that shows without opening anything. */
 	int (*check)(const struct backend_settings *settings, struct error *error);

@@ -12,10 +12,6 @@ struct export
 	struct export_table *table; /* NULL until it is started */
 	struct export_entry entry;
 	uint64_t since; /* it started, failed or began to close */
-	/* What last took effect from the config file. A reload applies only what differs. */
-	unsigned config_writers;
-	struct rate_limits config_limits;
-	struct access_rules config_access;
 	bool has_reported_failure;
 
 	struct session_table sessions;
@@ -368,33 +364,13 @@ void export_set_access(struct export *export, const struct access_rules *access)
 void export_note_config(struct export *export, const struct export_settings *settings)
 {
 	export->info.origin = EXPORT_FROM_CONFIG;
-	export->config_writers = settings->writers;
-	export->config_limits = settings->limits;
-	export->config_access = settings->access;
+	export->info.configured =
+		(struct configured_settings){settings->writers, settings->access, settings->limits};
 }
 
-/* A reload for another reason must not undo `set`, such as in the middle of a migration. */
-int export_reconfigure(struct export *export, const struct export_settings *settings,
-		       struct error *error)
+void export_set_read_only(struct export *export, bool is_read_only)
 {
-	struct export_info *info = &export->info;
-	int limits_err = 0, writers_err = 0;
-
-	if (info->origin != EXPORT_FROM_CONFIG ||
-	    !access_rules_equal(&settings->access, &export->config_access))
-		export_set_access(export, &settings->access);
-	export->config_access = settings->access;
-	info->is_read_only = export_backend(export)->is_read_only || settings->backend.is_read_only;
-	info->origin = EXPORT_FROM_CONFIG;
-	if (!rate_limits_equal(&settings->limits, &export->config_limits))
-		limits_err = export_set_limits(export, &settings->limits, error);
-	if (limits_err == 0)
-		export->config_limits = settings->limits;
-	if (settings->writers != export->config_writers)
-		writers_err = export_set_writers(export, settings->writers, error);
-	if (writers_err == 0)
-		export->config_writers = settings->writers;
-	return writers_err < 0 ? writers_err : limits_err;
+	export->info.is_read_only = is_read_only || export_backend(export)->is_read_only;
 }
 
 void export_set_needs_cpu(struct export *export, const char *why)
@@ -436,12 +412,6 @@ struct export_status export_status(const struct export *export)
 const struct session_table *export_sessions(const struct export *export)
 {
 	return &export->sessions;
-}
-
-const struct access_rules *export_config_access(const struct export *export)
-{
-	return export->info.origin == EXPORT_FROM_CONFIG ? &export->config_access
-							 : &export->info.access;
 }
 
 /* Opening. */

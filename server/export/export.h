@@ -18,6 +18,13 @@ enum export_phase {
 	EXPORT_PHASE_COUNT
 };
 
+/* The settings that `set` can change, as the config last had them. */
+struct configured_settings {
+	unsigned writers; /* 0 for an export that is in no config */
+	struct access_rules access;
+	struct rate_limits limits;
+};
+
 /* What others may know of an export. */
 struct export_info {
 	enum export_phase phase;
@@ -35,6 +42,7 @@ struct export_info {
 	unsigned writers;
 	struct access_rules access;
 	struct rate_limits limits;
+	struct configured_settings configured;
 };
 
 /* How it is doing. The texts are the export's, and are empty where all is well. */
@@ -83,10 +91,8 @@ bool export_is_evicting(const struct export *export, const struct id *session);
 int export_set_writers(struct export *export, unsigned limit, struct error *error);
 /* Limits turn the switch below on. Fails for an export with --data-path one-sided. */
 int export_set_limits(struct export *export, const struct rate_limits *limits, struct error *error);
-/* Takes what can change from a reloaded config file. It fails as those two do, and applies the
- * rest. */
-int export_reconfigure(struct export *export, const struct export_settings *settings,
-		       struct error *error);
+/* It stays read-only if its backend is. The caller then dismisses its writers. */
+void export_set_read_only(struct export *export, bool is_read_only);
 /* The caller then dismisses the clients that the new rules refuse. */
 void export_set_access(struct export *export, const struct access_rules *access);
 /* The config now has these settings for it. Nothing else changes. */
@@ -106,8 +112,6 @@ void export_set_needs_cpu(struct export *export, const char *why);
 const struct export_info *export_info(const struct export *export);
 struct export_status export_status(const struct export *export);
 const struct session_table *export_sessions(const struct export *export);
-/* The rules that the config last had for it; for one that `add` made, its present ones. */
-const struct access_rules *export_config_access(const struct export *export);
 /* Fails if acknowledged writes may be gone. */
 int export_check_intact(const struct export *export, struct error *error);
 

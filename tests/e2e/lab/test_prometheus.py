@@ -57,7 +57,8 @@ def promtool(tmp_path_factory):
 
 
 def test_the_timers_files_are_valid_and_have_what_the_alerts_use(native, promtool):
-    env = {"RDMA_NBD_RUNTIME_DIR": f"{native.tmpfs}/run", "PATH": f"{native.binaries}:/usr/bin:/bin"}
+    env = {"RDMA_NBD_RUNTIME_DIR": f"{native.tmpfs}/run",
+           "PATH": f"{native.binaries}:/usr/bin:/bin"}
 
     def collect():
         native.run([f"{CHECKOUT}/tools/package/write-metrics", native.directory], env=env)

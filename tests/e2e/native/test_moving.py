@@ -1,4 +1,4 @@
-"""An export moves with the id that `status` shows, and no client resumes on the copy left behind."""
+"""An export moves with its id, and no client resumes on the copy that is left behind."""
 
 import re
 import shutil
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import KiB, MiB, Server, assert_explains, because, finish, nbd_error, pattern, start_write
+from harness import (KiB, MiB, Server, assert_explains, because, finish, nbd_error, pattern,
+                     start_write)
 from harness.release import release_binaries
 
 OLD, NEW = pattern(4 * KiB, 1), pattern(4 * KiB, 2)
