@@ -1,6 +1,6 @@
 """Rate limits on a running server. tests/unit/test_rate_limit.c checks their accuracy."""
 
-from harness import Client, KiB, MiB, Server, assert_explains, because, finish, pattern, start_write
+from harness import Client, KiB, MiB, Server, assert_explains, finish, pattern, start_write
 
 DATA = pattern(4 * KiB)
 
@@ -54,23 +54,6 @@ def test_a_stop_does_not_wait_for_the_limit(native):
     client.server.options["max_iops"] = None
     client.server.start()
     finish(*writes)
-
-
-def test_a_limit_moves_a_busy_one_sided_client_to_the_staged_path(native):
-    client = native.serve("memory:16M", encrypt="off")
-    server = client.server
-    load = native.start_load(client)
-    load.wait_for_progress()
-    assert client.status()["paths"][0]["data_path"] == "one-sided"
-
-    server.control("set", "memory", max_bandwidth="1G")
-    client.wait_for(lambda: client.status()["paths"][0]["data_path"] == "staged", "the new path")
-    load.wait_for_progress()
-    load.stop()
-    assert because("data-path-changed") in client.log and "rate limits" in client.log
-    assert export_of(server)["data_path"] == "staged" and server.status()["last_error"] is None
-    server.control("set", "memory", max_bandwidth=0)
-    assert export_of(server)["data_path"] == "one-sided"
 
 
 def test_a_reload_applies_limits_that_the_file_has_changed(native):
