@@ -143,7 +143,7 @@ check:
 
 # The native tests in which threads hand the most to each other, under ThreadSanitizer.
 THREADED_TESTS := test_reconnect or test_multipath or test_leases or a_random_mix or test_status \
-	or (test_library and not thousand and not forked and not test_library_package)
+	or (test_library and not leak_nothing and not forked and not test_library_package)
 check-threads:
 	@tools/setup check
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=tsan all library-test-tools

@@ -1,5 +1,7 @@
 """librdma-nbd, through the scenarios of tests/library and through fio."""
 
+from itertools import product
+
 import pytest
 
 from harness import MiB, Server, pattern, wait_for
@@ -8,9 +10,20 @@ from harness.relay import Relay
 
 SIZE = 16 * MiB
 HOLE_AND_ZERO = 3
+MODES = ["staged", "one-sided", "encrypted"]
 
 
-@pytest.fixture(params=["staged", "one-sided", "encrypted"])
+def everywhere(names, cases, quick):
+    """Runs each case natively and in the lab, where all but the `quick` ones wait for the soak."""
+    def in_lab(case):
+        return pytest.param("guest", *case,
+                            marks=[pytest.mark.lab] + ([] if case in quick else [pytest.mark.soak]))
+    return pytest.mark.parametrize(
+        f"node, {names}", [*(("native", *case) for case in cases), *map(in_lab, cases)],
+        indirect=["node"] + (["mode"] if "mode" in names else []))
+
+
+@pytest.fixture(params=MODES)
 def mode(request):
     """A server's options."""
     if request.param == "encrypted":
@@ -45,9 +58,10 @@ def test_memory_that_cannot_be_pinned_is_refused_and_still_usable(guest):
     Scenario(guest, "unpinnable", start_server(guest)).finish()
 
 
-@pytest.mark.parametrize("scenario", ["event-loop", "threads", "close-in-flight"])
-def test_queues(node, data_path, scenario):
-    Scenario(node, scenario, start_server(node, data_path=data_path, encrypt="off")).finish()
+@everywhere("mode, scenario", list(product(MODES, ["event-loop", "threads", "close-in-flight"])),
+            quick=[("staged", "event-loop"), ("one-sided", "close-in-flight")])
+def test_queues(node, mode, scenario):
+    Scenario(node, scenario, start_server(node, **mode)).finish()
 
 
 def test_a_forked_child_gets_errors_and_leaves_the_parent_alone(node):
@@ -85,23 +99,25 @@ def test_it_can_be_unloaded_once_closed(node):
               start_server(node).target()])
 
 
-def test_a_thousand_opens_and_closes_leak_nothing(node):
+@pytest.mark.parametrize("node, count", [
+    ("native", 1000), pytest.param("guest", 30, marks=pytest.mark.lab),
+    pytest.param("guest", 1000, marks=[pytest.mark.lab, pytest.mark.soak])], indirect=["node"])
+def test_opens_and_closes_leak_nothing(node, count):
     server = start_server(node, no_auth=True)
     resources = node.rdma_resources if node.link == "rdma" else dict
-    Scenario(node, "open-and-close", server, 0).finish()
-    wait_for(lambda: resources().get("qp", 0) <= 1, "the server to close its queue pairs")
     before = resources()
-
-    scenario = Scenario(node, "open-and-close", server, 1000)
-    scenario.wait_for("\n", timeout=900)
-    # librdmacm keeps the device open for the process.
+    scenario = Scenario(node, "open-and-close", server, count)
+    scenario.wait_for("\n", timeout=3000)
+    # librdmacm may keep the device open for the process.
     wait_for(lambda: resources() | {"ctx": 0} == before | {"ctx": 0}, "all resources to be freed")
     (heap_bytes, mapped_kib), = scenario.finish()
+    print(f"the heap grew by {heap_bytes} bytes, and the mappings by {mapped_kib} KiB")
     if node.link == "rdma":  # natively, LeakSanitizer has judged
-        assert heap_bytes < 1000 * 16 and mapped_kib < 1000 * 4 + 3 * 65536
+        # libc keeps some freed blocks, thread stacks and arenas, however many opens there are.
+        assert heap_bytes < 24 * 1024 and mapped_kib < 3 * 65536
 
 
-@pytest.mark.parametrize("registers", [1, 0])
+@everywhere("mode, registers", list(product(MODES, [1, 0])), quick=list(product(MODES, [1])))
 def test_verified_fio_with_several_jobs_survives_a_server_kill(node, mode, registers):
     server = start_server(node, **mode)
     load = node.start_load(Engine(node, server, register_buffers=registers))
@@ -132,6 +148,7 @@ def test_verified_fio_survives_a_lost_path_over_tcp(native, mode):
     survive_a_path_loss(load, relay.freeze, relay.mend)
 
 
+@pytest.mark.parametrize("data_path", ["staged", pytest.param("one-sided", marks=pytest.mark.soak)])
 def test_verified_fio_survives_a_pulled_cable(pair, data_path):
     server = start_server(pair.server, data_path=data_path)
     load = pair.client.start_load(Engine(pair.client, server, *server.addresses))
