@@ -1,5 +1,7 @@
 """Rate limits on a running server. tests/unit/test_rate_limit.c checks their accuracy."""
 
+import re
+
 from harness import Client, KiB, MiB, Server, assert_explains, finish, pattern, start_write
 
 DATA = pattern(4 * KiB)
@@ -64,7 +66,7 @@ def test_a_reload_applies_limits_that_the_file_has_changed(native):
                      f"[export vm]\nsource = memory:1M\n{limits}\n")
 
     configure("max-iops = 100")
-    assert "staged, since it has rate limits" in server.start().log
+    assert re.search("vm: .* staged.*, since it has rate limits", server.start().log)
     server.control("set", "vm", max_iops=200)
     server.control("reload")
     assert export_of(server)["limits"]["iops"] == 200
