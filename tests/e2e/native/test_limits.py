@@ -12,7 +12,7 @@ def export_of(server):
 
 
 def hold_up_writes(client):
-    """At one request a second, these would take two minutes."""
+    """At one request a second, the queue that this fills takes over 30 s to drain."""
     disk, server = client.connect(), client.server
     writes = [(disk, start_write(disk, DATA, 2 * index * len(DATA))) for index in range(120)]
     server.wait_for(lambda: export_of(server)["counters"]["delayed_requests"] >= 30, "a backlog")
@@ -40,9 +40,10 @@ def test_a_takeover_does_not_wait_for_held_writes_and_they_never_land(native):
     image = native.image(MiB)
     old = native.serve(image, max_client_iops=1)
     hold_up_writes(old)
+    held = export_of(old.server)["counters"]["delayed_requests"]
     new = Client(native, old.server, takeover=True).start()
     landed = native.read(image, 0, MiB)
-    assert landed.count(DATA) < 60
+    assert landed.count(DATA) < held
     old.kill()
     old.server.control("set", "disk", max_client_iops=0)
     new.connect().flush()
