@@ -14,7 +14,10 @@ from .jobs import Job
 from .profile import KernelSymbols, read_stops, tally
 from .stacks import FioOptions
 
-PERIOD = 200_000  # instructions between samples
+# Of three timers, in instructions. Requests at depth 1 fall into step with a single timer, which
+# then samples the same few points of each.
+PERIODS = (487_003, 601_021, 757_019)
+INSTRUCTIONS_PER_SAMPLE = 1 / sum(1 / period for period in PERIODS)
 RAMP_SHARE = 0.1  # of a job's time, left out
 SHARE_MIN = 0.004  # of the hosts' cost; a function below it is not kept
 SLOWDOWN_MAX = 200  # of the guest's clock against the host's
@@ -67,8 +70,8 @@ class Profiler:
                 "requests": request_count,
                 "elapsed": (window.end - window.start) * 1e9 / request_count,
                 "p99": window.latencies[int(request_count * 0.99)],
-                **{name: round(count * PERIOD / request_count) for name, count in counts.items()
-                   if count >= SHARE_MIN * counts["hosts"]}})
+                **{name: round(count * INSTRUCTIONS_PER_SAMPLE / request_count)
+                   for name, count in counts.items() if count >= SHARE_MIN * counts["hosts"]}})
         return all_figures
 
     def _record(self, jobs: Sequence[Job], target: FioOptions, mebibytes: int,
@@ -84,7 +87,8 @@ class Profiler:
              "write_lat_log": "fio", "log_unix_epoch": "1", "log_entries": "65536"},
             has_marks=False))
         host.spawn(["env", "-C", directory, "perf", "record", "--quiet", "--all-cpus", "-g",
-                    "--event=cpu-clock", f"--count={PERIOD}", "--clockid=realtime", "--no-buildid",
+                    *(f"--event=cpu-clock/period={period}/" for period in PERIODS),
+                    "--clockid=realtime", "--no-buildid",
                     "--no-bpf-event", "--mmap-pages=8M", "--output=perf.data",
                     "--", "fio", "--eta=never", "jobs.fio"]
                    ).check(120 + SLOWDOWN_MAX * seconds * len(jobs))
