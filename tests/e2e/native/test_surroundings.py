@@ -54,7 +54,7 @@ def test_lines_past_the_bound_are_dropped_and_counted(native):
     names = [f"{number:0200}" for number in range(700)]
     server = native.start_server(*(f"{name}=memory:4K" for name in names), data_path="staged",
                                  wrapper=with_stderr(log.path))
-    line_count = 2 * len(names) + 1
+    line_count = 3 * len(names) + 1
     counted = server.status()["dropped_log_lines"]
     dropped = int(wait_for(lambda: re.search(r"(\d+) log lines were dropped", log.drain()),
                            "the count")[1])
