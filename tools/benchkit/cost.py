@@ -14,8 +14,8 @@ from .jobs import Job
 from .profile import KernelSymbols, read_stops, tally
 from .stacks import FioOptions
 
-# Of three timers, in instructions. Requests at depth 1 fall into step with a single timer, which
-# then samples the same few points of each.
+# Of three timers, in instructions. At depth 1 every request takes the same time, so a single timer
+# can keep sampling the same few points of it.
 PERIODS = (487_003, 601_021, 757_019)
 INSTRUCTIONS_PER_SAMPLE = 1 / sum(1 / period for period in PERIODS)
 RAMP_SHARE = 0.1  # of a job's time, left out

@@ -67,7 +67,7 @@ class Stack:
 class Ours(Stack):
     """Our server locks its file, so only one of these can be attached at a time."""
 
-    front_end: str  # "nbd" for nbd-client, "attach", "ublk"; "socket" or "library" for fio's engines
+    front_end: str  # "nbd" for nbd-client, "attach", "ublk"; or fio's "socket" or "library"
     data_path: str
     link: str = "rdma"
     security: str = "key"  # or "none", or "plain" for a key without encryption
