@@ -213,8 +213,8 @@ static void release(struct end *end)
 int main(int argc, char **argv)
 {
 	static const struct link_user users[] = {
-		{on_received, on_transferred, advance_connector, on_failed},
-		{on_received, NULL, advance_acceptor, on_failed},
+		{on_received, on_transferred, advance_connector, on_failed, NULL},
+		{on_received, NULL, advance_acceptor, on_failed, NULL},
 	};
 	uint8_t private_data[LINK_PRIVATE_DATA_BYTES] = {[LINK_PRIVATE_DATA_BYTES - 1] = 7};
 	struct link_setup setup = setup_of(&connector);
