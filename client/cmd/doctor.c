@@ -9,10 +9,12 @@
 #include "common/base/quantity.h"
 #include "common/cli/doctor/host_checks.h"
 #include "common/cli/doctor/loopback.h"
+#include "common/cli/doctor/output.h"
 #include "common/link/rdma/doctor.h"
 
 static const struct option_spec doctor_options[] = {
-	{"json", NULL, "print JSON", option_switch, .offset = offsetof(struct findings, as_json)},
+	{"json", NULL, "print JSON", option_switch,
+	 .offset = offsetof(struct doctor_output, as_json)},
 	{0},
 };
 
@@ -90,9 +92,9 @@ static void check_devices(struct findings *findings)
 static int run_doctor(const struct command *command, int argc, char **argv)
 {
 	struct route_settings route = ROUTE_SETTINGS_DEFAULT;
-	struct findings findings = {0};
+	struct doctor_output output = doctor_output_empty();
 	const struct option_group groups[] = {
-		{doctor_options, &findings}, ROUTE_OPTION_GROUPS(&route), {0}};
+		{doctor_options, &output}, ROUTE_OPTION_GROUPS(&route), {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
 	struct address address = {.kind = LINK_RDMA};
 	struct error error;
@@ -102,16 +104,16 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	    security_check(&route.security, &error) < 0)
 		return command_misused(command, &error);
 
-	check_io_uring(&findings);
-	check_block_drivers(&findings);
+	check_io_uring(&output.findings);
+	check_block_drivers(&output.findings);
 	if (address.kind == LINK_RDMA) {
-		check_memlock(&findings);
-		rdma_doctor(&findings, check_loopback);
+		check_memlock(&output.findings);
+		rdma_doctor(&output.findings, check_loopback);
 	}
-	if (operands.count > 0 && !findings.has_failure)
-		check_server(&findings, &route, &address);
-	check_devices(&findings);
-	return findings_finish(&findings);
+	if (operands.count > 0 && !output.findings.has_failure)
+		check_server(&output.findings, &route, &address);
+	check_devices(&output.findings);
+	return doctor_output_finish(&output);
 }
 
 const struct command client_doctor_command = {

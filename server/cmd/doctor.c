@@ -3,23 +3,25 @@
 
 #include "common/cli/doctor/host_checks.h"
 #include "common/cli/doctor/loopback.h"
+#include "common/cli/doctor/output.h"
 #include "common/link/rdma/doctor.h"
 
 static const struct option_spec doctor_options[] = {
-	{"json", NULL, "print JSON", option_switch, .offset = offsetof(struct findings, as_json)},
+	{"json", NULL, "print JSON", option_switch,
+	 .offset = offsetof(struct doctor_output, as_json)},
 	{0},
 };
 
 static int run_doctor(const struct command *command, int argc, char **argv)
 {
-	struct findings findings = {0};
-	const struct option_group groups[] = {{doctor_options, &findings}, {0}};
+	struct doctor_output output = doctor_output_empty();
+	const struct option_group groups[] = {{doctor_options, &output}, {0}};
 
 	command_parse(command, argc, argv, groups, 0, 0);
-	check_memlock(&findings);
-	check_io_uring(&findings);
-	rdma_doctor(&findings, check_loopback);
-	return findings_finish(&findings);
+	check_memlock(&output.findings);
+	check_io_uring(&output.findings);
+	rdma_doctor(&output.findings, check_loopback);
+	return doctor_output_finish(&output);
 }
 
 const struct command server_doctor_command = {

@@ -1,7 +1,7 @@
 /* The checks of `doctor` that need no RDMA library. */
 #pragma once
 
-#include "common/cli/doctor/findings.h"
+#include "common/findings.h"
 
 void check_memlock(struct findings *findings);
 void check_io_uring(struct findings *findings);

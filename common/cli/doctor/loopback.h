@@ -3,7 +3,7 @@
 
 #include <sys/socket.h>
 
-#include "common/cli/doctor/findings.h"
+#include "common/findings.h"
 
 /* `address` is one of this host's, with an RDMA device behind it. */
 void check_loopback(struct findings *findings, const struct sockaddr_storage *address);

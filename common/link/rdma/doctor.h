@@ -3,7 +3,7 @@
 
 #include <sys/socket.h>
 
-#include "common/cli/doctor/findings.h"
+#include "common/findings.h"
 
 /* Calls each_port() with one address of each port on which a queue pair can be made. */
 void rdma_doctor(struct findings *findings,

@@ -45,7 +45,7 @@ static int join_pd(struct connection *connection, struct error *error)
 	if (connection->pd->pd->context != id->verbs)
 		return error_set(error, -EXDEV,
 				 "one path's connections use both %s and %s; give each device its "
-				 "own subnet, or use --source",
+				 "own subnet, or choose a source address",
 				 pd_device(connection->pd), id->verbs->device->name);
 	return 0;
 }

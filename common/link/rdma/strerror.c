@@ -236,7 +236,7 @@ int strerror_resolution(int err, const struct link_route *route, struct error *e
 	if (has_source && source.ss_family != route->peer.ss_family)
 		return error_set(error, -EINVAL,
 				 "the source address and %s are not both IPv4 or both IPv6; change "
-				 "--source",
+				 "the source",
 				 socket_text(&route->peer).text);
 	if (has_source && (err == -ENODEV || err == -EADDRNOTAVAIL))
 		return explain_local_address(&source, error);

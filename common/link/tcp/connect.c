@@ -94,7 +94,7 @@ static int bind_source(int fd, const struct link_route *route, struct error *err
 	if (source->ss_family != route->peer.ss_family)
 		return error_set(error, -EAFNOSUPPORT,
 				 "one of the source and the server is IPv4 and the other IPv6; "
-				 "give a --source of the server's kind");
+				 "give a source address of the server's kind");
 	tcp_socket_set(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
 	if (bind(fd, (const struct sockaddr *)source, socket_address_size(source)) == 0)
 		return 0;
@@ -102,7 +102,7 @@ static int bind_source(int fd, const struct link_route *route, struct error *err
 	int err = -errno;
 
 	return error_set(error, err,
-			 "cannot send from %s: %s; give --source an address of this host",
+			 "cannot send from %s: %s; choose a source address of this host",
 			 address_of_socket(LINK_TCP, source).host, strerror(-err));
 }
 

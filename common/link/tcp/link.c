@@ -1,34 +1,6 @@
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/link/tcp/tcp.h"
-
-int tcp_link_fail(struct tcp_link *tcp, int code, const char *format, ...)
-{
-	va_list arguments;
-
-	if (tcp->failure < 0)
-		return code;
-	tcp->failure = code;
-	va_start(arguments, format);
-	vsnprintf(tcp->error.text, sizeof(tcp->error.text), format, arguments);
-	va_end(arguments);
-	/* A peer that hung up may have said why first. */
-	if (code == -ECONNRESET)
-		tcp->receiver.may_have_input = true;
-	else
-		tcp->receiver.has_ended = true;
-	return code;
-}
-
-int tcp_link_fail_with_errno(struct tcp_link *tcp, int code)
-{
-	struct error error;
-
-	code = tcp_socket_explain(code, &error);
-	return tcp_link_fail(tcp, code, "%s", error.text);
-}
 
 static unsigned tcp_room(struct link *link)
 {
@@ -273,16 +245,3 @@ struct tcp_link *tcp_link_create(int fd, const struct sockaddr_storage *peer)
 	tcp_socket_tune(fd);
 	return tcp;
 }
-
-/* Nothing is pinned, so any memory will do. */
-static int tcp_try_mr(void *base, uint64_t size, unsigned uses, struct error *error)
-{
-	return 0;
-}
-
-const struct transport tcp_transport = {
-	.resolve = address_resolve_all,
-	.connect = tcp_connect,
-	.listen = tcp_listen,
-	.try_mr = tcp_try_mr,
-};

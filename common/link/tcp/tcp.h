@@ -111,6 +111,9 @@ static inline struct tcp_link *tcp_link_of(struct link *link)
 struct tcp_link *tcp_link_create(int fd, const struct sockaddr_storage *peer);
 /* Gives it buffers and a domain. */
 int tcp_link_equip(struct tcp_link *tcp, const struct link_setup *setup, struct error *error);
+
+/* failure.c */
+
 /* Records the first failure, for the user to hear of later. Returns `code`. */
 int tcp_link_fail(struct tcp_link *tcp, int code, const char *format, ...) PRINTF_LIKE(3);
 int tcp_link_fail_with_errno(struct tcp_link *tcp, int code);

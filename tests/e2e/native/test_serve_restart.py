@@ -55,6 +55,7 @@ def test_connections_under_load_outlast_restarts(native):
     assert data_extents(structured)
     assert os.path.samestat(socket, os.stat(client.socket))
     assert client.status()["reconnect_timeout_seconds"] == 77
+    assert client.server.log.count("is restarting") == 3 and "warning" not in client.server.log
     client.stop()
     assert not os.path.exists(client.socket)
 

@@ -1,4 +1,4 @@
-/* What `doctor` has found: printed as it goes, or as one JSON document at the end. */
+/* How the checks of `doctor` tell what they have found. */
 #pragma once
 
 #include "common/base/util.h"
@@ -10,16 +10,13 @@ enum severity {
 	SEVERITY_FAILURE,
 };
 
-/* Starts zeroed. */
 struct findings {
-	bool as_json;
+	/* The text is escaped. */
+	void (*add)(struct findings *findings, enum severity severity, const char *topic,
+		    const char *text);
 	bool has_failure;
-	struct json_object *list;
 };
 
 /* A warning or a failure ends with its fix. */
 void finding(struct findings *findings, enum severity severity, const char *topic,
 	     const char *format, ...) PRINTF_LIKE(4);
-
-/* Returns the exit status. */
-int findings_finish(struct findings *findings);
