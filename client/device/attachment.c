@@ -326,6 +326,13 @@ static void on_step_done(struct blocking_call *call, int result, const struct er
 static void on_suspended(struct task *task)
 {
 	struct attachment *attachment = container_of(task, struct attachment, suspended);
+
+	client_session_announce_restart(attachment->client.session, &attachment->announced);
+}
+
+static void on_announced(struct task *task)
+{
+	struct attachment *attachment = container_of(task, struct attachment, announced);
 	const struct kernel_device *kdev = &attachment->kdev;
 	struct handover handover = {.lockfile_fd = attachment->lockfile_fd,
 				    .socket_count = kdev->socket_count};
@@ -505,6 +512,7 @@ int attachment_run(struct attachment *attachment)
 	attachment->client.front_end = &attachment->front_end;
 	attachment->kdev.ended.run = on_device_ended;
 	attachment->suspended.run = on_suspended;
+	attachment->announced.run = on_announced;
 	attachment->signals.ready = on_signals;
 	attachment->user_timer.expired = on_user_timer;
 	attachment->force_timer.expired = on_force_timer;

@@ -58,7 +58,7 @@ struct attachment {
 	int signal_fd;
 	struct watch signals;
 	struct timer user_timer, force_timer;
-	struct task suspended;
+	struct task suspended, announced;
 };
 
 /* Runs the client until it stops, and returns the exit status. */

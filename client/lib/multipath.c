@@ -88,28 +88,33 @@ void multipath_log_failures(const struct multipath *multipath, const struct erro
 	}
 }
 
-void multipath_leave(struct multipath *multipath, bool keeps_lease)
+void multipath_announce_restart(struct multipath *multipath)
 {
-	bool has_freed_lease = false;
+	for_each_path(path, multipath)
+		if (path_is_up(path))
+			client_conn_announce_restart(path_conn(path));
+}
+
+bool multipath_is_restart_announced(const struct multipath *multipath)
+{
+	for_each_path(path, multipath)
+		if (path_is_up(path) && !client_conn_awaits_pong(path_conn(path)))
+			return true;
+	return multipath_up_count(multipath) == 0;
+}
+
+void multipath_free_lease(struct multipath *multipath)
+{
+	bool has_asked = false;
 
 	for_each_path(path, multipath) {
 		if (!path_is_up(path)) {
 			path_stop(path);
-		} else if (keeps_lease) {
-			client_conn_announce_restart(path_conn(path));
-		} else if (!has_freed_lease) {
+		} else if (!has_asked) {
 			client_conn_free_lease(path_conn(path));
-			has_freed_lease = true;
+			has_asked = true;
 		}
 	}
-}
-
-bool multipath_awaits_pong(const struct multipath *multipath)
-{
-	for_each_path(path, multipath)
-		if (path_is_up(path) && client_conn_awaits_pong(path_conn(path)))
-			return true;
-	return false;
 }
 
 void multipath_stop(struct multipath *multipath)

@@ -23,7 +23,10 @@ int multipath_update_buffers(struct multipath *multipath, struct error *error);
 /* Logs why each path is down, unless that is `reported`, which may be NULL. */
 void multipath_log_failures(const struct multipath *multipath, const struct error *reported);
 
-/* Stops the paths that are not up, and gives up the lease or announces a restart on the rest. */
-void multipath_leave(struct multipath *multipath, bool keeps_lease);
-bool multipath_awaits_pong(const struct multipath *multipath);
+/* Tells the server on every path that is up. One answer is enough, as is having no path left. */
+void multipath_announce_restart(struct multipath *multipath);
+bool multipath_is_restart_announced(const struct multipath *multipath);
+
+/* Stops the paths that are not up, and asks on one of the others to free the lease. */
+void multipath_free_lease(struct multipath *multipath);
 void multipath_stop(struct multipath *multipath);

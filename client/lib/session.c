@@ -11,9 +11,9 @@
 #define TO(state) BIT(CLIENT_SESSION_##state)
 
 static const unsigned may_follow[] = {
-	[CLIENT_SESSION_STARTING] = TO(LIVE) | TO(FAILED) | TO(LEAVING),
-	[CLIENT_SESSION_LIVE] = TO(RECONNECTING) | TO(FAILED) | TO(LEAVING),
-	[CLIENT_SESSION_RECONNECTING] = TO(LIVE) | TO(FAILED) | TO(LEAVING),
+	[CLIENT_SESSION_STARTING] = TO(LIVE) | TO(FAILED) | TO(LEAVING) | TO(CLOSING),
+	[CLIENT_SESSION_LIVE] = TO(RECONNECTING) | TO(FAILED) | TO(LEAVING) | TO(CLOSING),
+	[CLIENT_SESSION_RECONNECTING] = TO(LIVE) | TO(FAILED) | TO(LEAVING) | TO(CLOSING),
 	[CLIENT_SESSION_FAILED] = TO(CLOSING),
 	[CLIENT_SESSION_LEAVING] = TO(FAILED) | TO(CLOSING),
 	[CLIENT_SESSION_CLOSING] = TO(FAILED) | TO(DRAINING),
@@ -42,6 +42,7 @@ struct client_session {
 	struct negotiation negotiation;
 	struct buffer_table buffers;
 	bool is_registering;
+	struct task *announced; /* while the server has yet to confirm a restart */
 
 	struct task *stopped; /* NULL until a stop is asked for */
 	bool keeps_lease;
@@ -134,7 +135,7 @@ static void enter(struct client_session *session, enum client_session_state stat
 		timeout = session->settings.reconnect_timeout;
 	} else if (state == CLIENT_SESSION_LEAVING) {
 		timeout = LEAVE_TIMEOUT;
-		multipath_leave(&session->multipath, session->keeps_lease);
+		multipath_free_lease(&session->multipath);
 	} else if (state == CLIENT_SESSION_FAILED || state == CLIENT_SESSION_CLOSING) {
 		survey_end(&session->negotiation.survey);
 		multipath_stop(&session->multipath);
@@ -225,10 +226,7 @@ static void review_buffers(struct client_session *session)
 
 static bool has_left(const struct client_session *session)
 {
-	if (!is_up(session) || is_overdue(session))
-		return true;
-	return session->keeps_lease ? !multipath_awaits_pong(&session->multipath)
-				    : session->is_lease_free;
+	return session->is_lease_free || !is_up(session) || is_overdue(session);
 }
 
 static void review_stop(struct client_session *session)
@@ -238,7 +236,8 @@ static void review_stop(struct client_session *session)
 	if (may_connect(session) && has_started && is_dirty(session))
 		queue_set_flush(&session->queues);
 	else if (may_connect(session))
-		enter(session, CLIENT_SESSION_LEAVING);
+		enter(session,
+		      session->keeps_lease ? CLIENT_SESSION_CLOSING : CLIENT_SESSION_LEAVING);
 	if (session->state == CLIENT_SESSION_FAILED ||
 	    (session->state == CLIENT_SESSION_LEAVING && has_left(session)))
 		enter(session, CLIENT_SESSION_CLOSING);
@@ -260,6 +259,10 @@ static void review(struct task *task)
 			   session->settings.reconnect_timeout);
 	if (session->is_registering)
 		review_buffers(session);
+	if (session->announced != NULL && multipath_is_restart_announced(&session->multipath)) {
+		loop_defer(session->world.main_loop, session->announced);
+		session->announced = NULL;
+	}
 	if (session->stopped != NULL)
 		review_stop(session);
 	if (session->state == CLIENT_SESSION_FAILED || session->state == CLIENT_SESSION_CLOSING)
@@ -600,6 +603,13 @@ int client_session_register(struct client_session *session, struct buffer buffer
 int client_session_unregister(struct client_session *session, const void *base, struct error *error)
 {
 	return begin_registering(session, buffer_table_remove(&session->buffers, base, error));
+}
+
+void client_session_announce_restart(struct client_session *session, struct task *announced)
+{
+	session->announced = announced;
+	multipath_announce_restart(&session->multipath);
+	review_soon(session);
 }
 
 void client_session_stop(struct client_session *session, bool keeps_lease, struct task *stopped)

@@ -37,7 +37,7 @@ enum client_session_state {
 	CLIENT_SESSION_RECONNECTING, /* none is, and I/O waits */
 	CLIENT_SESSION_FAILED,       /* I/O fails, for good */
 	/* The steps of a stop, once all is flushed. The status keeps the state before them. */
-	CLIENT_SESSION_LEAVING,  /* waits for the server to confirm that we go */
+	CLIENT_SESSION_LEAVING,  /* waits for the server to free the lease */
 	CLIENT_SESSION_CLOSING,  /* waits for its paths */
 	CLIENT_SESSION_DRAINING, /* waits for its queues */
 	CLIENT_SESSION_STOPPED,
@@ -82,6 +82,12 @@ int client_session_register(struct client_session *session, struct buffer buffer
 			    struct error *error);
 int client_session_unregister(struct client_session *session, const void *base,
 			      struct error *error);
+
+/*
+ * Tells the server that this process is about to exec a successor, so that it does not warn of a
+ * lost client. Defers `announced` once the server has answered, or no path is up.
+ */
+void client_session_announce_restart(struct client_session *session, struct task *announced);
 
 /* Fails pending and later I/O, for good. */
 void client_session_fail(struct client_session *session, int code, const struct error *error);

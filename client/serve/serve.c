@@ -206,6 +206,13 @@ static void on_step_done(struct blocking_call *call, int result, const struct er
 static void on_handed_over(struct task *task)
 {
 	struct serve *serve = container_of(task, struct serve, handed_over);
+
+	client_session_announce_restart(serve->client.session, &serve->announced);
+}
+
+static void on_announced(struct task *task)
+{
+	struct serve *serve = container_of(task, struct serve, announced);
 	struct client_session_status session = client_session_status(serve->client.session);
 	struct serve_inheritance *inheritance = &serve->inheritance;
 	struct handover handover;
@@ -339,6 +346,7 @@ int serve_run(struct serve *serve)
 
 	serve->client.front_end = &front_end;
 	serve->handed_over.run = on_handed_over;
+	serve->announced.run = on_announced;
 
 	int status = client_run(&serve->client);
 

@@ -39,7 +39,7 @@ struct serve {
 	uint64_t old_size, size;       /* of the export, before and after the latest growth */
 	struct restart_requests restart;
 	struct task *stopped;
-	struct task handed_over;
+	struct task handed_over, announced;
 };
 
 /* Runs the client until it stops, and returns the exit status. */

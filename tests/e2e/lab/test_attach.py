@@ -241,7 +241,7 @@ def test_restart_moves_a_mounted_device_to_a_new_binary(guest, frontend):
         assert guest.os("readlink", f"/proc/{client.pid}/exe") == binary
     load.wait_for_progress()
     load.stop()
-    assert "stuck request" not in guest.kernel_messages()
+    assert "stuck request" not in guest.kernel_messages() and " lost " not in server.log
     guest.unmount(directory)
     command(guest, "detach", device)
     assert client.wait() == 0
