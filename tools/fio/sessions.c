@@ -173,6 +173,7 @@ void session_return_queue(struct rdma_nbd *handle, unsigned index)
 /* fio does not clean up after a job that it has set up but never run. That would keep the lease. */
 __attribute__((destructor)) static void close_idle_sessions(void)
 {
+	pthread_mutex_lock(&lock);
 	for (struct flist_head *node = sessions.next, *next; node != &sessions; node = next) {
 		struct session *session = flist_entry(node, struct session, node);
 
@@ -180,4 +181,5 @@ __attribute__((destructor)) static void close_idle_sessions(void)
 		if (session->taken_queues == 0)
 			destroy(session);
 	}
+	pthread_mutex_unlock(&lock);
 }
