@@ -1,6 +1,7 @@
 #include "client/device/nbd/tuning.h"
 
 #include <glob.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -93,11 +94,24 @@ bool nbd_tuning_is_saved(struct device device)
 	return access(saved_path(device).text, F_OK) == 0;
 }
 
+/* The kernel takes only a multiple of the granularity, as it does for each discard. */
+static void lift_discard_limit(struct device device)
+{
+	uint64_t most = device_attribute(device, "queue/discard_max_hw_bytes");
+	uint64_t granularity = device_attribute(device, "queue/discard_granularity");
+	struct value value;
+
+	if (device_attribute(device, "queue/discard_max_bytes") == most)
+		return;
+	text_format(value.text, sizeof(value.text), "%" PRIu64, round_down(most, granularity ?: 1));
+	set_value(device, "discard_max_bytes", value.text);
+}
+
 /* A leftover "write through" would make the kernel drop the flushes of the device's next user. */
 static void clear_overrides(struct device device)
 {
 	set_value(device, "write_cache", "write back");
-	set_value(device, "discard_max_bytes", read_value(device, "discard_max_hw_bytes").text);
+	lift_discard_limit(device);
 }
 
 void nbd_tuning_restore(struct device device)

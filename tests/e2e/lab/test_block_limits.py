@@ -105,12 +105,15 @@ TUNING = {"rotational": "1", "scheduler": "kyber", "nr_requests": "7", "max_sect
 @pytest.mark.parametrize("end", ["detach", "force", pytest.param("stop", marks=pytest.mark.soak)])
 def test_an_nbd_device_carries_nothing_over(guest, end):
     guest.run("modprobe kyber-iosched")
+    # The kernel keeps this use's discard granularity, and checks later limits against it.
+    guest.serve(guest.image(MiB, "earlier"), {"command": "attach", "sector_size": 4096}).stop()
     client = guest.serve(partitioned_image(guest), {"command": "attach"})
     device = client.options["device"] = client.device
 
     def settings(device=device):
-        return {name: attribute(guest, device, name)
-                for name in ["ro", *(f"queue/{name}" for name in TUNING)]}
+        values = {name: attribute(guest, device, name)
+                  for name in ["ro", *(f"queue/{name}" for name in TUNING)]}
+        return values | {"queue/discard_max_bytes": int(values["queue/discard_max_bytes"]) // 4096}
 
     fresh = settings()
     assert guest.exists(f"{device}p1")
