@@ -6,6 +6,7 @@ import pytest
 
 from harness import MiB, Server, pattern, wait_for
 from harness.library import Engine, Scenario, built
+from harness.outage import one_sided_in_soak
 from harness.relay import Relay
 
 SIZE = 16 * MiB
@@ -148,7 +149,7 @@ def test_verified_fio_survives_a_lost_path_over_tcp(native, mode):
     survive_a_path_loss(load, relay.freeze, relay.mend)
 
 
-@pytest.mark.parametrize("data_path", ["staged", pytest.param("one-sided", marks=pytest.mark.soak)])
+@one_sided_in_soak
 def test_verified_fio_survives_a_pulled_cable(pair, data_path):
     server = start_server(pair.server, data_path=data_path)
     load = pair.client.start_load(Engine(pair.client, server, *server.addresses))

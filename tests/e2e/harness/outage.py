@@ -14,6 +14,9 @@ DATA_PATHS = ["staged", "one-sided"]
 # For a slow test with the fixture `front_end`.
 ublk_in_soak = pytest.mark.parametrize(
     "front_end", [{}, pytest.param(UBLK, marks=pytest.mark.soak)], ids=["nbd", "ublk"])
+# For a slow test with the fixture `data_path`.
+one_sided_in_soak = pytest.mark.parametrize(
+    "data_path", ["staged", pytest.param("one-sided", marks=pytest.mark.soak)])
 
 
 def short_and_long(name, short, long):

@@ -8,7 +8,8 @@ import nbd
 
 from harness import (Client, KiB, MiB, UBLK, assert_explains, because, finish, nbd_error, pattern,
                      start_write, wait_for)
-from harness.outage import DATA_PATHS, assert_fails_for_good, short_and_long, ublk_in_soak
+from harness.outage import (DATA_PATHS, assert_fails_for_good, one_sided_in_soak, short_and_long,
+                            ublk_in_soak)
 
 DATA = pattern(64 * KiB)
 SECTORS = 32768
@@ -50,6 +51,7 @@ def test_either_side_frees_its_pinned_memory_when_the_other_is_stopped(guest):
 
 
 @short_and_long("kills", 10, 200)
+@one_sided_in_soak
 def test_clients_killed_as_they_start_leave_nothing_behind(guest, data_path, kills):
     server = guest.start_server(guest.pinnable_image(16 * MiB, "busy"),
                                 guest.pinnable_image(MiB, "spare"), data_path=data_path)
@@ -83,6 +85,7 @@ def attach_as_printed(guest, client, line):
 
 @ublk_in_soak
 @short_and_long("seconds", 5, 45)
+@one_sided_in_soak
 def test_ext4_only_pauses_while_the_server_is_dead(guest, front_end, data_path, seconds):
     """With one connection or queue and with several, side by side."""
     names = ["one", "several"]
@@ -133,6 +136,7 @@ def test_a_stalled_disk_is_not_taken_for_a_dead_server(guest, front_end, seconds
     assert "reconnecting" not in slow.log + other.log and "lost" not in server.log
 
 
+@ublk_in_soak
 def test_a_failed_sync_is_never_forgotten(guest, front_end, data_path):
     healthy = f"0 {SECTORS} linear {guest.disk} 0"
     device = guest.dm(healthy)
