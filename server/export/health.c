@@ -178,6 +178,12 @@ static void on_timer(struct timer *timer)
 	loop_defer(health->loop, health->changed);
 }
 
+/* Since the last checkpoint. With none, the checks are most of what a server does. */
+static bool has_new_writes(struct health *health)
+{
+	return count_activity(health).changes != health->checkpointed.changes;
+}
+
 static void keep_timer_running(struct health *health)
 {
 	const struct state_writer *state_writer = health->state_writer;
@@ -186,9 +192,11 @@ static void keep_timer_running(struct health *health)
 
 	if (timer_is_running(&health->timer))
 		return;
-	if (session_table_has_conns(health->sessions) ||
-	    state_writer->saved_version < state_writer->version)
+	if (state_writer->saved_version < state_writer->version)
 		timer_start(&health->timer, health->loop, HEALTH_INTERVAL);
+	else if (session_table_has_conns(health->sessions))
+		timer_start(&health->timer, health->loop,
+			    has_new_writes(health) ? HEALTH_INTERVAL : IDLE_HEALTH_INTERVAL);
 	else if (health->watches_path)
 		timer_start(&health->timer, health->loop, IDLE_HEALTH_INTERVAL + stagger);
 }
