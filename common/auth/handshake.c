@@ -8,7 +8,7 @@
 
 #include "common/base/random.h"
 
-/* These are part of the protocol: see docs/protocol-security.md. */
+/* These are part of the protocol: see docs/dev/protocol-security.md. */
 #define CIPHER_SUITE "TLS_AES_128_GCM_SHA256"
 #define CIPHER_SUITE_CODE ((const unsigned char *)"\x13\x01")
 #define GROUPS "X25519:P-256"

@@ -1,6 +1,6 @@
 /*
  * The user's writes and messages wait in one queue. Draining it packs them, as records, into the
- * inner link's messages, encrypting each straight from where it lies. docs/protocol-security.md
+ * inner link's messages, encrypting each straight from where it lies. docs/dev/protocol-security.md
  * has the format.
  */
 #include "common/link/encrypted.h"

@@ -1,4 +1,4 @@
-/* The wire format. docs/protocol.md describes the exchanges under the same names. */
+/* The wire format. docs/dev/protocol.md describes the exchanges under the same names. */
 #pragma once
 
 #include <endian.h>

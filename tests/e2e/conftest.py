@@ -1,4 +1,4 @@
-"""The fixtures of the end-to-end tests. See docs/testing.md."""
+"""The fixtures of the end-to-end tests. See docs/dev/testing.md."""
 
 import os
 

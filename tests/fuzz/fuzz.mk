@@ -1,4 +1,4 @@
-# Every tests/fuzz/fuzz_NAME.c is a target. See "Fuzzing" in docs/testing.md.
+# Every tests/fuzz/fuzz_NAME.c is a target. See "Fuzzing" in docs/dev/testing.md.
 FUZZ_TARGETS ?= $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 FUZZ_SECONDS ?= 180
 

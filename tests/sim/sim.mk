@@ -1,4 +1,4 @@
-# The deterministic simulation; see docs/testing.md.
+# The deterministic simulation; see docs/dev/testing.md.
 SIM := $(BUILD)/tests/sim/simulate
 SIM_OBJECTS := $(call objects,$(call sources,tests/sim) tests/sim/main.c)
 # tests/sim/world/memory.c stands in for these.

@@ -1,6 +1,6 @@
 """The lab: throw-away Linux guests with software RDMA, nbd and ublk, driven from the host.
 
-See docs/lab.md. A guest and the host itself are driven through the same `Machine` interface.
+See docs/dev/lab.md. A guest and the host itself are driven through the same `Machine` interface.
 """
 
 from .cable import Cable

@@ -23,8 +23,8 @@ install-programs: $(PROGRAMS) $(PROGRAM_NAMES:%=$(BUILD)/man/%.8)
 	install -D -t '$(DESTDIR)$(SBINDIR)' $(PROGRAMS)
 	install -Dm644 -t '$(DESTDIR)$(DATADIR)/man/man8' $(PROGRAM_NAMES:%=$(BUILD)/man/%.8)
 	install -Dm644 -t '$(DESTDIR)$(DATADIR)/man/man5' docs/man/rdma-nbd.conf.5
-	install -Dm644 -t '$(DESTDIR)$(DATADIR)/doc/rdma-nbd' README.md
-	install -Dm644 -t '$(DESTDIR)$(DATADIR)/doc/rdma-nbd/docs' $(wildcard docs/*.md docs/*.svg)
+	set -e; for page in README.md docs/*.md; do sed -Ezf tools/package/unlink-dev.sed $$page | \
+		install -Dm644 /dev/stdin '$(DESTDIR)$(DATADIR)/doc/rdma-nbd'/$$page; done
 	install -D -t '$(DESTDIR)$(DATADIR)/rdma-nbd' tools/package/write-metrics
 	install -Dm644 -t '$(DESTDIR)$(DATADIR)/rdma-nbd' tools/package/alerts.yml
 	install -Dm644 -t '$(DESTDIR)$(UDEVDIR)' tools/package/61-rdma-nbd.rules

@@ -1,4 +1,4 @@
-/* The RDMA link's own bytes, as docs/protocol-rdma.md describes them. */
+/* The RDMA link's own bytes, as docs/dev/protocol-rdma.md describes them. */
 #pragma once
 
 #include <linux/types.h>

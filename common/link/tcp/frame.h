@@ -1,4 +1,4 @@
-/* The bytes of a TCP link, as docs/protocol-tcp.md describes them. Integers are big-endian. */
+/* The bytes of a TCP link, as docs/dev/protocol-tcp.md describes them. Integers are big-endian. */
 #pragma once
 
 #include <endian.h>

@@ -1,4 +1,4 @@
-"""What end-to-end tests are written with. See docs/testing.md."""
+"""What end-to-end tests are written with. See docs/dev/testing.md."""
 
 from labkit import CommandFailed, MachineDied, TimedOut, wait_for
 

@@ -7,7 +7,7 @@ import pytest
 from harness import Client, MiB, assert_explains, because, wire
 from harness.release import release_binaries
 
-# See docs/protocol-tcp.md and docs/protocol.md.
+# See docs/dev/protocol-tcp.md and docs/dev/protocol.md.
 PREAMBLE = b"rdma-nbd" + struct.pack(">I", 1)
 GREETING = b"rdnb".ljust(32, b"\0")
 ACCEPTANCE = PREAMBLE + struct.pack(">I128x", 1)

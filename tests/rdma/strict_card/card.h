@@ -1,6 +1,6 @@
 /*
  * A library for LD_PRELOAD that makes Soft-RoCE as strict as hardware, and fails on demand. It
- * aborts the program that breaks a rule. docs/testing.md lists the rules and the profiles.
+ * aborts the program that breaks a rule. docs/dev/testing.md lists the rules and the profiles.
  */
 #pragma once
 
