@@ -181,7 +181,8 @@ static void on_timer(struct timer *timer)
 /* Since the last checkpoint. With none, the checks are most of what a server does. */
 static bool has_new_writes(struct health *health)
 {
-	return count_activity(health).changes != health->checkpointed.changes;
+	return health->state_writer->branch_version != 0 &&
+	       count_activity(health).changes != health->checkpointed.changes;
 }
 
 static void keep_timer_running(struct health *health)
