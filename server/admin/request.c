@@ -54,6 +54,25 @@ static int commit_work(struct blocking_call *call, struct error *error)
 	return 0;
 }
 
+#define KEEP_UNLESS_LIVE(field)                                                                    \
+	(saved.field = saved.field == info->field ? saved.field : info->configured.field)
+
+/* The file may hold edits by hand that are not in force. The next reload must still see those. */
+static void note_config(struct export *export, struct export_settings saved)
+{
+	const struct export_info *info = export_info(export);
+
+	if (!access_rules_equal(&saved.access, &info->access))
+		saved.access = info->configured.access;
+	KEEP_UNLESS_LIVE(writers);
+	KEEP_UNLESS_LIVE(limits.export.iops);
+	KEEP_UNLESS_LIVE(limits.export.bytes);
+	KEEP_UNLESS_LIVE(limits.client.iops);
+	KEEP_UNLESS_LIVE(limits.client.bytes);
+	KEEP_UNLESS_LIVE(limits.burst);
+	export_note_config(export, &saved);
+}
+
 static void note_saved(struct admin_request *request)
 {
 	struct export *export =
@@ -61,7 +80,7 @@ static void note_saved(struct admin_request *request)
 
 	report_put_text(request->op.answer, "saved", request->drop_in.path);
 	if (export != NULL && request->drop_in.staged != NULL)
-		export_note_config(export, &request->drop_in.staged->exports[0]);
+		note_config(export, request->drop_in.staged->exports[0]);
 }
 
 static void commit_done(struct blocking_call *call, int result, const struct error *error)

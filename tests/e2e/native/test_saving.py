@@ -33,6 +33,17 @@ def change(server, *words, **options):
     return json.loads(server.control(*words, json=True, **options).stdout)
 
 
+def test_a_reload_applies_edits_that_a_save_has_carried_along(native, server):
+    saved = Path(change(server, "add", f"vm={native.path('vm')}", size="1M", save=True)["saved"])
+    saved.write_text(saved.read_text() + "allow = 192.0.2.1\nwriters = 2\nmax-iops = 700\n")
+    server.control("set", "vm", max_bandwidth="10M", save=True)
+    assert "vm" in server.list().stdout.split()
+    server.control("reload")
+    export = exports_of(server)["vm"]
+    assert (export["writers"], export["limits"]["iops"]) == (2, 700)
+    assert "vm" not in server.list().stdout.split()
+
+
 def test_saved_changes_outlast_a_reload_and_a_kill(native, server):
     added = change(server, "add", f"vm={native.path('vm')}", size="1M", writers=2, save=True)
     assert drop_ins(server) == [Path(added["saved"])] and added["changed"]
