@@ -147,6 +147,7 @@ static void on_started(void *context, int result, const struct error *cause)
 	struct error error = *cause;
 
 	if (result == 0) {
+		client->lease_file = client_session_status(client->session).lease_file;
 		client_session_log_start(client->session);
 		show_state(client);
 		warn_of_export_as_host(client);

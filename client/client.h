@@ -46,6 +46,8 @@ struct client {
 	struct keyring *keyring;
 	struct workers workers;
 	struct client_session *session;
+	const char *lease_file; /* its path, once the session has started; NULL for a reader */
+	bool has_new_targets;   /* the session's are no longer those of the settings */
 	bool is_serving;
 	bool is_stopping;
 	bool is_abandoned; /* a stop has ended the session without the server */

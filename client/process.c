@@ -14,7 +14,6 @@
 
 #include "common/base/log.h"
 #include "common/cli/log_output.h"
-#include "common/cli/options.h"
 
 /* Programs of different releases must agree on these. The first socket is -1 if there is none. */
 #define HANDOVER_VARIABLE "RDMA_NBD_RESTART"        /* LOCKFILE_FD FIRST_SOCKET_FD SUBJECT */
@@ -31,6 +30,15 @@ void process_init(struct process *process, int argc, char **argv)
 	memcpy(process->arguments + 1, argv, (size_t)argc * sizeof(char *));
 }
 
+static size_t count_words(char *const *words)
+{
+	size_t count = 0;
+
+	while (words[count] != NULL)
+		count++;
+	return count;
+}
+
 /* The last of two flags wins anyway. Earlier ones are dropped so that the line does not grow. */
 void process_set_option(struct process *process, const char *name, const char *value)
 {
@@ -38,17 +46,37 @@ void process_set_option(struct process *process, const char *name, const char *v
 	size_t flag_size = prefix_length + strlen(value) + 1;
 	char *flag = allocate(flag_size);
 	char **old = process->arguments;
-	size_t count = 0, kept = 0, i = 0;
+	size_t count = count_words(old), kept = 0, i = 0;
 
 	text_format(flag, flag_size, "--%s=%s", name, value);
-	while (old[count] != NULL)
-		count++;
 	process->arguments = allocate((count + 2) * sizeof(char *));
 	for (; i < count && strcmp(old[i], "--") != 0; i++)
 		if (strncmp(old[i], flag, prefix_length) != 0)
 			process->arguments[kept++] = old[i];
 	process->arguments[kept++] = flag;
 	memcpy(process->arguments + kept, old + i, (count - i) * sizeof(char *));
+	free((void *)old);
+}
+
+/* By address, since an option's value may have the same text. */
+static bool is_operand(struct operands operands, const char *word)
+{
+	for (unsigned i = 0; i < operands.count; i++)
+		if (operands.values[i] == word)
+			return true;
+	return false;
+}
+
+void process_set_operands(struct process *process, struct operands given, struct operands words)
+{
+	char **old = process->arguments;
+	size_t kept = 0;
+
+	process->arguments = allocate((count_words(old) + words.count + 1) * sizeof(char *));
+	for (size_t i = 0; old[i] != NULL; i++)
+		if (!is_operand(given, old[i]))
+			process->arguments[kept++] = old[i];
+	memcpy(process->arguments + kept, words.values, words.count * sizeof(char *));
 	free((void *)old);
 }
 
@@ -185,11 +213,7 @@ int process_check_successor(const struct process *process, struct error *error)
 void process_replace(const struct process *process, const struct handover *handover)
 {
 	char first[160], others[64 + 24 * HANDOVER_SOCKETS_MAX] = SOCKETS_VARIABLE "=";
-	size_t count = 0;
-
-	while (environ[count] != NULL)
-		count++;
-
+	size_t count = count_words(environ);
 	char **environment = allocate((count + 3) * sizeof(char *));
 
 	text_format(first, sizeof(first), HANDOVER_VARIABLE "=%d %d %s", handover->lockfile_fd,

@@ -3,7 +3,7 @@
 
 #include <limits.h>
 
-#include "common/base/error.h"
+#include "common/cli/options.h"
 
 struct process {
 	char binary[PATH_MAX]; /* the path that we were started from; the successor's too */
@@ -31,6 +31,9 @@ void process_init(struct process *process, int argc, char **argv);
 
 /* Gives the successor --NAME=VALUE, in place of what this program was given. */
 void process_set_option(struct process *process, const char *name, const char *value);
+
+/* Gives the successor `words` as its operands, in place of `given`, which the parser found. */
+void process_set_operands(struct process *process, struct operands given, struct operands words);
 
 /*
  * Call it before any thread or RDMA resource exists. It returns in a child. The parent exits with 0

@@ -4,6 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "client/lib/session_report.h"
+#include "common/base/file.h"
 #include "common/base/log.h"
 #include "common/link/rdma/abandoned.h"
 
@@ -41,15 +43,19 @@ static int check_key(const struct client *client, struct error *error)
 /* The successor finds the lease in this file, and must replace the file before it connects. */
 static int check_lease_file(const struct client *client, struct error *error)
 {
-	const char *file = client_session_status(client->session).lease_file;
+	const char *file = client->lease_file;
 
-	if (file == NULL ||
-	    (eaccess(file, W_OK) == 0 && eaccess(client->service.state.path, W_OK) == 0))
+	if (file == NULL)
 		return 0;
-	return error_set(error, -errno,
+
+	int err = eaccess(file, W_OK) == 0 ? file_check_room(client->service.state.path) : -errno;
+
+	if (err == 0)
+		return 0;
+	return error_set(error, err,
 			 "a new client could not write %s: %s; fix that, or stop the client and "
 			 "start another",
-			 file, strerror(errno));
+			 file, strerror(-err));
 }
 
 int restart_check_successor(const struct client *client, const struct process *process,
@@ -84,7 +90,21 @@ int restart_check_session(const struct client *client, struct error *error)
 	return 0;
 }
 
-/* Passes on what `set` has changed, as flags, which a successor of any release understands. */
+static void pass_on_targets(const struct client *client, struct process *process)
+{
+	static struct target_text texts[WIRE_PATHS_MAX];
+	struct client_session_status status = client_session_status(client->session);
+	char *words[WIRE_PATHS_MAX];
+
+	for (unsigned i = 0; i < status.path_count; i++) {
+		texts[i] = client_session_target_text(&status, i);
+		words[i] = texts[i].text;
+	}
+	process_set_operands(process, client->settings.target_words,
+			     (struct operands){words, status.path_count});
+}
+
+/* Passes on what `set` has changed, as words that a successor of any release understands. */
 static void pass_on_settings(const struct client *client, struct process *process)
 {
 	uint64_t timeout = client->settings.reconnect_timeout;
@@ -93,6 +113,8 @@ static void pass_on_settings(const struct client *client, struct process *proces
 	if (timeout != FOREVER)
 		text_format(text, sizeof(text), "%" PRIu64 "ms", timeout / MILLISECOND);
 	process_set_option(process, "reconnect-timeout", text);
+	if (client->has_new_targets)
+		pass_on_targets(client, process);
 }
 
 void restart_exec(struct client *client, struct process *process, const struct handover *handover)

@@ -57,6 +57,7 @@ int client_settings_finish(struct client_settings *settings, struct operands tar
 		if (err < 0)
 			return err;
 	}
+	settings->target_words = targets;
 	settings->target_count = targets.count;
 	if (settings->is_read_only && settings->is_takeover)
 		return error_set(error, -EINVAL,

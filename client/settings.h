@@ -18,6 +18,7 @@ enum {
 };
 
 struct client_settings {
+	struct operands target_words; /* as they stand on the command line */
 	struct target targets[WIRE_PATHS_MAX];
 	unsigned target_count;
 	struct route_settings route;

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "common/base/log.h"
 #include "common/base/pages.h"
 #include "server/export/image_note.h"
 
@@ -64,18 +65,26 @@ static int open_backend(const struct daemon *daemon, const struct export_setting
 
 /*
  * An --id that is spelled like an export's id is that id, so that an export can be moved. Other
- * text is hashed. So is any text under whose hash an earlier release has left a state file.
+ * text is hashed. So is any text under whose hash an earlier release has left a state file. A
+ * read-only export leaves none, so it answers to both.
  */
 static void take_literal_id(const struct state_store *state_store, const char *text,
 			    struct backend *backend)
 {
 	struct id id;
+	bool is_literal = id_parse(text, &id) && id_is_set(&id);
 
-	if (id_parse(text, &id) && id_is_set(&id) && !backend->is_volatile &&
-	    !state_writer_knows(state_store, &backend->id))
-		backend->id = id;
-	else
+	if (is_literal && backend->is_volatile)
+		log_warning("a source in memory cannot take over the id %s, so no client of that "
+			    "export resumes on it; move the export to a disk",
+			    text);
+	if (!is_literal || backend->is_volatile || state_writer_knows(state_store, &backend->id)) {
 		backend->source_id = (struct id){0};
+		return;
+	}
+	if (backend->is_read_only)
+		backend->former_id = backend->id;
+	backend->id = id;
 }
 
 int daemon_open_export(struct daemon *daemon, const struct export_settings *settings,

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "client/admin/set_request.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/cli/log_output.h"
@@ -269,15 +270,16 @@ static void handle_status(void *context, struct control_call *call, json_object 
 
 static void handle_set(void *context, struct control_call *call, json_object *request)
 {
+	struct bench *bench = context;
+	struct rdma_nbd_info info = {.struct_size = sizeof(info)};
+	bool has_failed =
+		rdma_nbd_get_info(bench->handle, &info) == 0 && info.state == RDMA_NBD_FAILED;
 	struct error error;
-	const char *text;
-	uint64_t timeout = 0;
-	int err = control_argument(request, "reconnect-timeout", &text, &error);
+	uint64_t timeout;
+	int err = set_request_read(request, has_failed ? "see its log" : NULL, &timeout, &error);
 
 	if (err == 0)
-		err = duration_parse(text, &timeout, &error);
-	if (err == 0)
-		err = set_reconnect_timeout(context, timeout, &error);
+		err = set_reconnect_timeout(bench, timeout, &error);
 	if (err < 0)
 		control_refuse(call, &error);
 	else

@@ -1,9 +1,20 @@
-/* `set`: changes a setting of a running client. */
+/* `set`: changes the time-out or the targets of a running client. */
+#include <stdio.h>
+
 #include "client/cmd/commands.h"
+#include "client/slips.h"
+#include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/cli/control/caller.h"
+#include "common/report.h"
 
-/* Checks the duration but keeps its text, which the running client parses itself. */
+/* Checked here but kept as text, which the running client parses itself. NULL if not given. */
+struct changes {
+	const char *timeout;
+	const char *added;
+	const char *removed;
+};
+
 static int parse_timeout(const struct option_spec *spec, const char *text, void *field,
 			 struct error *error)
 {
@@ -13,39 +24,96 @@ static int parse_timeout(const struct option_spec *spec, const char *text, void 
 	return duration_parse(text, &timeout, error);
 }
 
+static int parse_target(const struct option_spec *spec, const char *text, void *field,
+			struct error *error)
+{
+	const char **kept = field;
+	struct target target;
+
+	if (*kept != NULL)
+		return error_set(error, -EINVAL, "it is given twice; run 'set' for each target");
+	*kept = text;
+	return slips_parse_target(text, NULL, &target, error);
+}
+
+#define FIELD(name) .offset = offsetof(struct changes, name)
+
 static const struct option_spec set_options[] = {
 	{"reconnect-timeout", "TIME", "counted from the start of an outage, so 0 ends one now",
-	 parse_timeout, .offset = 0},
+	 parse_timeout, FIELD(timeout)},
+	{"add-target", "TARGET", "another way to the same export, or its next place", parse_target,
+	 FIELD(added)},
+	{"remove-target", "TARGET", "its I/O moves to the other targets", parse_target,
+	 FIELD(removed)},
 	{0},
 };
+
+/* Does nothing without a value. On success, `*answer` is replaced. */
+static int ask(const struct caller *caller, const char *name, const char *argument,
+	       const char *value, json_object **answer, struct error *error)
+{
+	json_object *result;
+
+	if (value == NULL)
+		return 0;
+
+	json_object *request = request_create(name);
+
+	state_json_put_text(request, argument, value);
+
+	int err = caller_ask(caller, request, &result, error);
+
+	if (err == 0) {
+		json_object_put(*answer);
+		*answer = result;
+	}
+	return err;
+}
+
+static void print_targets(json_object *answer)
+{
+	report_for_each(item, answer, "targets")
+		puts(report_text(item.part, "target").text);
+	if (report_has(answer, "targets"))
+		log_info("the client has these targets until it ends; put them in its config file "
+			 "or command line too");
+}
 
 static int run_set(const struct command *command, int argc, char **argv)
 {
 	struct caller caller = {.role = "client", .timeout = CALLER_STATUS_TIMEOUT};
-	const char *timeout = NULL;
+	struct changes changes = {0};
 	const struct option_group groups[] = {
-		{set_options, (void *)&timeout}, {caller_options, &caller}, {0}};
+		{set_options, &changes}, {caller_options, &caller}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
+	json_object *answer = NULL;
 	struct error error;
 
-	if (timeout == NULL) {
+	if (changes.timeout == NULL && changes.added == NULL && changes.removed == NULL) {
 		error_set(&error, -EINVAL,
-			  "there is nothing to set; give --reconnect-timeout TIME");
+			  "there is nothing to set; give --reconnect-timeout TIME, --add-target or "
+			  "--remove-target");
 		return command_misused(command, &error);
 	}
-
-	json_object *request = request_create("set");
-
-	state_json_put_text(request, "reconnect-timeout", timeout);
 	caller.selector = operands.count > 0 ? operands.values[0] : NULL;
-	return caller_ask(&caller, request, NULL, &error) < 0 ? command_failed(&error) : EXIT_OK;
+
+	int err = ask(&caller, "set", "reconnect-timeout", changes.timeout, &answer, &error);
+
+	if (err == 0)
+		err = ask(&caller, "add-target", "target", changes.added, &answer, &error);
+	if (err == 0)
+		err = ask(&caller, "remove-target", "target", changes.removed, &answer, &error);
+	print_targets(answer);
+	json_object_put(answer);
+	return err < 0 ? command_failed(&error) : EXIT_OK;
 }
 
 const struct command client_set_command = {
 	.name = "set",
 	.operands = "[DEVICE|SOCKET|EXPORT|PID]",
-	.summary = "Change a running client's reconnect time-out",
+	.summary = "Change a running client's reconnect time-out or targets",
 	.examples = "rdma-nbd-client set --reconnect-timeout forever\n"
-		    "rdma-nbd-client set /dev/nbd0 --reconnect-timeout 0\n",
+		    "rdma-nbd-client set /dev/nbd0 --reconnect-timeout 0\n"
+		    "rdma-nbd-client set vm --add-target storage2 --remove-target storage1\n",
 	.run = run_set,
 };

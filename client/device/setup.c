@@ -194,8 +194,7 @@ int attachment_bind(struct attachment *attachment, struct error *error)
 					     : bind_any(attachment, error);
 	if (kdev->volume->is_read_only && device_attribute(kdev->device, "ro") == 0)
 		return error_set(error, -EROFS,
-				 "%s is writable, but this session is read-only; drop --read-only "
-				 "here and on the server",
+				 "%s is writable, but this session is read-only; drop --read-only",
 				 device_path(kdev->device).text);
 	return kdev->device.driver->bind(kdev, error);
 }

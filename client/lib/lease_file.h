@@ -20,6 +20,8 @@ struct lease_file {
 	struct id export;
 	struct lease_state state; /* only read while the call runs, and then only if taken */
 	bool is_taken;
+	bool is_for_successor; /* the last save was */
+	bool has_failed;       /* the last save has */
 	struct blocking_call call;
 };
 

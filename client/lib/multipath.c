@@ -11,6 +11,45 @@
 	for (typeof((multipath)->paths[0]) *(path) = (multipath)->paths;                           \
 	     (path) < (multipath)->paths + (multipath)->count; (path)++)
 
+bool multipath_add(struct multipath *multipath, const struct destination *destination,
+		   const char *export_name)
+{
+	struct client_conn_setup setup = multipath->conn_setup;
+
+	for (setup.path = 0; setup.path < WIRE_PATHS_MAX; setup.path++) {
+		if (path_is_stopped(&multipath->paths[setup.path])) {
+			path_start(&multipath->paths[setup.path], destination, export_name, &setup);
+			multipath->count += setup.path == multipath->count;
+			return true;
+		}
+	}
+	return false;
+}
+
+struct path *multipath_find(struct multipath *multipath, const struct target *target)
+{
+	for_each_path(path, multipath)
+		if (!path_is_removed(path) && path_leads_to(path, target))
+			return path;
+	return NULL;
+}
+
+unsigned multipath_target_count(const struct multipath *multipath)
+{
+	unsigned count = 0;
+
+	for_each_path(path, multipath)
+		count += !path_is_removed(path);
+	return count;
+}
+
+void multipath_status(const struct multipath *multipath, struct path_status *statuses)
+{
+	for_each_path(path, multipath)
+		if (!path_is_removed(path))
+			*statuses++ = path_status(path);
+}
+
 unsigned multipath_up_count(const struct multipath *multipath)
 {
 	unsigned count = 0;

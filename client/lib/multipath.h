@@ -5,9 +5,18 @@
 #include "client/lib/path.h"
 
 struct multipath {
+	struct client_conn_setup conn_setup; /* the session's, set before the first path is added */
 	struct path paths[WIRE_PATHS_MAX];
-	unsigned count;
+	unsigned count; /* of the places that have ever been used */
 };
+
+/* Starts a path in the first free place. False if there is none. */
+bool multipath_add(struct multipath *multipath, const struct destination *destination,
+		   const char *export_name);
+/* These three pass over the paths that have been removed. */
+struct path *multipath_find(struct multipath *multipath, const struct target *target);
+unsigned multipath_target_count(const struct multipath *multipath);
+void multipath_status(const struct multipath *multipath, struct path_status *statuses);
 
 unsigned multipath_up_count(const struct multipath *multipath);
 bool multipath_is_stopped(const struct multipath *multipath);

@@ -16,27 +16,37 @@ void negotiation_start(struct negotiation *negotiation, const struct lease_file_
 			     review);
 }
 
+static void describe_volume(struct negotiation *negotiation, const struct found_export *found)
+{
+	const struct client_session_settings *settings = negotiation->settings;
+	struct volume *volume = negotiation->volume;
+
+	opening_describe_volume(found, volume);
+	volume->id = negotiation->resume_check.export;
+	/* Its users know it as a reader or as a writer, whatever the server allows by now. */
+	if (id_is_set(&settings->resume))
+		volume->is_read_only = settings->resume_epoch == 0;
+	volume->is_read_only |= settings->is_read_only;
+}
+
 int negotiation_note_found(struct negotiation *negotiation, unsigned index,
 			   const struct found_export *found, struct error *error)
 {
 	struct path *path = &negotiation->multipath->paths[index];
 	struct address_text target = path_status(path).address;
-	struct volume *volume = negotiation->volume;
 	int err = 0;
 
 	if (survey_is_open(&negotiation->survey)) {
-		path_forget_failure(
-			path); /* the start must not fail while it waits for the others */
+		/* The start must not fail while it waits for the others. */
+		path_forget_failure(path);
 		err = survey_note_answer(&negotiation->survey, index, &target, found, error);
 	}
-	if (err == 0)
+	if (err == 0 && !id_equal(&negotiation->resume_check.export, &found->former_id))
 		err = resume_check_adopt_export(&negotiation->resume_check, &found->id, error);
 	if (err < 0)
 		return err;
-	if (!id_is_set(&volume->id)) {
-		opening_describe_volume(found, volume);
-		volume->is_read_only |= negotiation->settings->is_read_only;
-	}
+	if (!id_is_set(&negotiation->volume->id))
+		describe_volume(negotiation, found);
 	path_note_found(path, found->name);
 	return 0;
 }
@@ -73,14 +83,14 @@ static void open_export(struct negotiation *negotiation, unsigned path, struct c
 	client_conn_open(conn, &request);
 }
 
-void negotiation_review(struct negotiation *negotiation, bool keeps_lease)
+void negotiation_review(struct negotiation *negotiation, bool has_successor)
 {
 	unsigned asked_again = survey_review(&negotiation->survey);
 	bool may_open =
 		!survey_is_open(&negotiation->survey) && id_is_set(&negotiation->volume->id);
 
 	if (may_open && !negotiation->volume->is_read_only) {
-		lease_file_update(&negotiation->lease_file, keeps_lease);
+		lease_file_update(&negotiation->lease_file, has_successor);
 		may_open = lease_file_state(&negotiation->lease_file) != NULL;
 	}
 	for (unsigned i = 0; i < negotiation->multipath->count; i++) {

@@ -27,7 +27,7 @@ void negotiation_start(struct negotiation *negotiation, const struct lease_file_
 		       struct task *review);
 /* Opens the connections that wait for it, once the survey is over and a writer has its lease file.
  */
-void negotiation_review(struct negotiation *negotiation, bool keeps_lease);
+void negotiation_review(struct negotiation *negotiation, bool has_successor);
 
 /* For the events of connections. The first export that is accepted fills in the volume. */
 

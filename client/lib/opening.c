@@ -23,6 +23,8 @@ static struct block_limits limits_of(const struct wire_export *export)
 
 static size_t export_bytes(const struct wire_export *export)
 {
+	if (wire_has_flag(&export->header, WIRE_EXPORT_TWO_IDS))
+		return sizeof(struct wire_export_with_two_ids);
 	if (wire_has_flag(&export->header, WIRE_EXPORT_LIMITS))
 		return sizeof(struct wire_export_with_limits);
 	if (wire_has_flag(&export->header, WIRE_EXPORT_INSTANCE))
@@ -30,15 +32,23 @@ static size_t export_bytes(const struct wire_export *export)
 	return sizeof(*export);
 }
 
+static struct id id_of(const struct wire_export *export)
+{
+	if (wire_has_flag(&export->header, WIRE_EXPORT_TWO_IDS))
+		return ((const struct wire_export_with_two_ids *)export)->id;
+	return export->id;
+}
+
 static bool is_sane_export(const struct wire_export *export)
 {
 	uint32_t block_bytes = from_le32(export->block_bytes);
 	struct block_limits limits = limits_of(export);
+	struct id id = id_of(export);
 	char printable[EXPORT_NAME_BYTES];
 
 	/* The name goes on to NBD clients, status and metrics. */
 	text_escape(printable, sizeof(printable), export->name);
-	return id_is_set(&export->id) && export->name[0] != '\0' &&
+	return id_is_set(&export->id) && id_is_set(&id) && export->name[0] != '\0' &&
 	       strcmp(printable, export->name) == 0 && __builtin_popcount(block_bytes) == 1 &&
 	       block_bytes <= BLOCK_BYTES_MAX &&
 	       __builtin_popcount(limits.logical_block_size) <= 1 &&
@@ -52,7 +62,8 @@ int opening_read_export(const struct wire_export *message, size_t size, struct f
 	if (size < export_bytes(message) || !is_sane_export(message))
 		return wire_violation(error, "an export that could not exist");
 	*found = (struct found_export){
-		.id = message->id,
+		.id = id_of(message),
+		.former_id = message->id,
 		.size = from_le64(message->size),
 		.block_bytes = from_le32(message->block_bytes),
 		.limits = limits_of(message),
@@ -68,7 +79,6 @@ int opening_read_export(const struct wire_export *message, size_t size, struct f
 void opening_describe_volume(const struct found_export *found, struct volume *volume)
 {
 	text_copy(volume->name, sizeof(volume->name), found->name);
-	volume->id = found->id;
 	volume->limits = found->limits;
 	volume->block_bytes = (uint32_t)max_u64(
 		found->block_bytes, min_u64(found->limits.physical_block_size, BLOCK_BYTES_MAX));

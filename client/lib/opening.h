@@ -9,7 +9,8 @@
 struct found_export {
 	char name[EXPORT_NAME_BYTES];
 	struct id id;
-	struct id instance; /* none from an older server */
+	struct id former_id; /* what a server of the first release would give as the id */
+	struct id instance;  /* none from an older server */
 	uint64_t size;
 	uint32_t block_bytes;
 	struct block_limits limits;

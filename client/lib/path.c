@@ -121,6 +121,12 @@ void path_stop(struct path *path)
 		enter(path, path->conn != NULL ? PATH_STOPPING : PATH_STOPPED);
 }
 
+void path_remove(struct path *path)
+{
+	path->is_removed = true;
+	path_stop(path);
+}
+
 void path_set_heartbeat(struct path *path, struct heartbeat heartbeat)
 {
 	path->heartbeat = heartbeat;
@@ -136,6 +142,21 @@ bool path_is_up(const struct path *path)
 bool path_is_stopped(const struct path *path)
 {
 	return path->state == PATH_STOPPED;
+}
+
+bool path_is_removed(const struct path *path)
+{
+	return path->is_removed;
+}
+
+bool path_leads_to(const struct path *path, const struct target *target)
+{
+	const struct address *address = &path->destination.address;
+
+	return address->kind == target->address.kind && address->port == target->address.port &&
+	       strcasecmp(address->host, target->address.host) == 0 &&
+	       (target->export_name[0] == '\0' || path->export_name[0] == '\0' ||
+		strcmp(path->export_name, target->export_name) == 0);
 }
 
 struct client_conn *path_conn(const struct path *path)
@@ -157,6 +178,7 @@ struct path_status path_status(const struct path *path)
 {
 	return (struct path_status){
 		.address = address_text(&path->destination.address),
+		.export_name = path->export_name,
 		.is_up = path_is_up(path),
 		.since = path->since,
 		.last_error = path->last_error.text,

@@ -17,6 +17,7 @@ enum path_state {
 
 struct path {
 	enum path_state state;
+	bool is_removed; /* it is no longer one of the session's targets */
 	struct destination destination;
 	char export_name[EXPORT_NAME_BYTES];
 	struct client_conn_setup conn_setup;
@@ -36,6 +37,7 @@ struct path {
 
 struct path_status {
 	struct address_text address;
+	const char *export_name; /* empty if the target names none and has never been reached */
 	bool is_up;
 	uint64_t since;
 	const char *last_error;
@@ -56,11 +58,16 @@ void path_start(struct path *path, const struct destination *destination, const 
 void path_hang_up(struct path *path);
 /* Closes its connection, if any, and dials no more. */
 void path_stop(struct path *path);
+/* Stops it, and frees its place once it has stopped. */
+void path_remove(struct path *path);
 /* For this connection and all later ones. */
 void path_set_heartbeat(struct path *path, struct heartbeat heartbeat);
 
 bool path_is_up(const struct path *path);
 bool path_is_stopped(const struct path *path);
+bool path_is_removed(const struct path *path);
+/* A target that names no export matches any. */
+bool path_leads_to(const struct path *path, const struct target *target);
 /* NULL if it has none. */
 struct client_conn *path_conn(const struct path *path);
 /* Its latest failure, or NULL if there has been none since it was last forgotten. */

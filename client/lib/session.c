@@ -254,12 +254,14 @@ static void review(struct task *task)
 	else if (session->state == CLIENT_SESSION_RECONNECTING)
 		review_reconnecting(session);
 	if (may_connect(session))
-		negotiation_review(&session->negotiation, session->keeps_lease);
+		negotiation_review(&session->negotiation,
+				   session->keeps_lease || session->announced != NULL);
 	multipath_maintain(&session->multipath, &session->fences,
 			   session->settings.reconnect_timeout);
 	if (session->is_registering)
 		review_buffers(session);
-	if (session->announced != NULL && multipath_is_restart_announced(&session->multipath)) {
+	if (session->announced != NULL && multipath_is_restart_announced(&session->multipath) &&
+	    !lease_file_is_busy(&session->negotiation.lease_file)) {
 		loop_defer(session->world.main_loop, session->announced);
 		session->announced = NULL;
 	}
@@ -499,18 +501,17 @@ static void start_paths(struct client_session *session)
 		.closed = on_closed,
 	};
 	const struct client_session_settings *settings = &session->settings;
-	struct client_conn_setup setup = {
+
+	session->multipath.conn_setup = (struct client_conn_setup){
 		.main_loop = session->world.main_loop,
 		.queues = session->queues.queues,
 		.buffers = &session->buffers,
 		.events = &events,
 		.context = session,
 	};
-
-	for (setup.path = 0; setup.path < settings->path_count; setup.path++)
-		path_start(&session->multipath.paths[session->multipath.count++],
-			   &settings->destinations[setup.path], settings->export_names[setup.path],
-			   &setup);
+	for (unsigned i = 0; i < settings->path_count; i++)
+		multipath_add(&session->multipath, &settings->destinations[i],
+			      settings->export_names[i]);
 }
 
 int client_session_start(const struct client_session_settings *settings,
@@ -564,12 +565,11 @@ struct client_session_status client_session_status(const struct client_session *
 		.reconnect_timeout = session->settings.reconnect_timeout,
 		.reconnect_count = session->reconnect_count,
 		.policy = session->settings.policy,
-		.path_count = session->multipath.count,
+		.path_count = multipath_target_count(&session->multipath),
 		.paths_up = multipath_up_count(&session->multipath),
 	};
 
-	for (unsigned i = 0; i < status.path_count; i++)
-		status.paths[i] = path_status(&session->multipath.paths[i]);
+	multipath_status(&session->multipath, status.paths);
 	return status;
 }
 
@@ -584,6 +584,62 @@ void client_session_set_reconnect_timeout(struct client_session *session, uint64
 	if (session->state == CLIENT_SESSION_RECONNECTING)
 		set_deadline(session, session->since, timeout);
 	review_soon(session);
+}
+
+/* At the start, the survey counts on its targets. */
+static int check_targets_may_change(const struct client_session *session, struct error *error)
+{
+	if (session->shown_state == CLIENT_SESSION_FAILED)
+		return error_set(error, -EIO, "I/O has failed for good already: %s",
+				 session->last_error.text);
+	if (session->state == CLIENT_SESSION_STARTING || !may_connect(session))
+		return error_set(error, -EBUSY,
+				 "the client is %s; start another with the right targets",
+				 may_connect(session) ? "still starting" : "stopping");
+	return 0;
+}
+
+int client_session_add_target(struct client_session *session, const struct target *target,
+			      const struct transport *transport, struct error *error)
+{
+	struct destination destination = session->settings.destinations[0];
+	struct target named = *target;
+	int err = check_targets_may_change(session, error);
+
+	if (named.export_name[0] == '\0')
+		text_copy(named.export_name, sizeof(named.export_name), session->volume.name);
+	if (err < 0 || multipath_find(&session->multipath, &named) != NULL)
+		return err;
+	destination.address = target->address;
+	destination.transport = transport;
+	if (!multipath_add(&session->multipath, &destination, named.export_name))
+		return error_set(error, -E2BIG, "a client has at most %d targets; remove one first",
+				 WIRE_PATHS_MAX);
+	review_soon(session);
+	return 0;
+}
+
+int client_session_remove_target(struct client_session *session, const struct target *target,
+				 struct error *error)
+{
+	struct address_text address = address_text(&target->address);
+	struct path *path = multipath_find(&session->multipath, target);
+	int err = check_targets_may_change(session, error);
+
+	if (err < 0)
+		return err;
+	if (path == NULL)
+		return error_set(error, -ENOENT,
+				 "the client has no such target; give one as 'status' shows it");
+	if (multipath_target_count(&session->multipath) == 1)
+		return error_set(error, -EINVAL,
+				 "%s is the client's only target; add another first", address.text);
+	if (path_is_up(path))
+		session->last_code = error_set(&session->last_error, -ENOTCONN,
+					       "the target %s was removed", address.text);
+	path_remove(path);
+	review_soon(session);
+	return 0;
 }
 
 static int begin_registering(struct client_session *session, int result)

@@ -75,6 +75,16 @@ void client_session_sum_io(const struct client_session *session, struct queue_to
 void client_session_set_reconnect_timeout(struct client_session *session, uint64_t timeout);
 
 /*
+ * The new path is checked as any that comes back: it carries I/O only once it leads to the same
+ * export and history. A target that names no export gets the session's. Harmless if it has it.
+ */
+int client_session_add_target(struct client_session *session, const struct target *target,
+			      const struct transport *transport, struct error *error);
+/* Its requests are fenced and sent again, as after a failure. */
+int client_session_remove_target(struct client_session *session, const struct target *target,
+				 struct error *error);
+
+/*
  * One at a time, and not after client_session_stop(). On success, the event `registered` follows.
  * Requests that still use a buffer after it is unregistered go on through a copy.
  */
@@ -85,7 +95,8 @@ int client_session_unregister(struct client_session *session, const void *base,
 
 /*
  * Tells the server that this process is about to exec a successor, so that it does not warn of a
- * lost client. Defers `announced` once the server has answered, or no path is up.
+ * lost client. Defers `announced` once the lease file is up to date, and the server has answered or
+ * no path is up.
  */
 void client_session_announce_restart(struct client_session *session, struct task *announced);
 

@@ -129,3 +129,14 @@ void client_session_log_start(struct client_session *session)
 				 volume->queue_count == 1 ? "" : "s");
 	}
 }
+
+struct target_text client_session_target_text(const struct client_session_status *status,
+					      unsigned index)
+{
+	const struct path_status *path = &status->paths[index];
+	struct target_text target;
+
+	text_format(target.text, sizeof(target.text), "%s/%s", path->address.text,
+		    path->export_name[0] != '\0' ? path->export_name : status->export_name);
+	return target;
+}

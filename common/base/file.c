@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <libgen.h>
 #include <string.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 int file_absolute_path(const char *path, struct file_path *absolute, struct error *error)
@@ -37,4 +38,17 @@ int file_sync_directory(const char *file)
 
 	fd_close(&fd);
 	return err;
+}
+
+int file_check_room(const char *directory)
+{
+	struct statvfs space;
+
+	if (faccessat(AT_FDCWD, directory, W_OK, AT_EACCESS) < 0 || statvfs(directory, &space) < 0)
+		return -errno;
+
+	bool has_free_blocks = (geteuid() == 0 ? space.f_bfree : space.f_bavail) > 0;
+
+	/* A file system with no limit reports no blocks at all. */
+	return has_free_blocks || space.f_blocks == 0 ? 0 : -ENOSPC;
 }

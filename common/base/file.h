@@ -14,3 +14,6 @@ int file_absolute_path(const char *path, struct file_path *absolute, struct erro
 
 /* Makes a file's new name durable, by syncing the directory that holds it. */
 int file_sync_directory(const char *file);
+
+/* Whether this process may create a file in the directory, and there is space for one. */
+int file_check_room(const char *directory);

@@ -6,7 +6,6 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -95,12 +94,8 @@ static bool has_its_name(const struct disk_state_file *file)
 static bool looks_sound(struct state_file *base)
 {
 	const struct disk_state_file *file = container_of(base, struct disk_state_file, base);
-	struct statvfs space;
 
-	return has_its_name(file) &&
-	       faccessat(AT_FDCWD, file->directory->path, W_OK, AT_EACCESS) == 0 &&
-	       fstatvfs(file->fd, &space) == 0 &&
-	       (space.f_blocks == 0 || (geteuid() == 0 ? space.f_bfree : space.f_bavail) > 0);
+	return has_its_name(file) && file_check_room(file->directory->path) == 0;
 }
 
 static int try_lock(struct disk_state_file *file, bool may_create)

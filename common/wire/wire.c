@@ -9,6 +9,7 @@ FROZEN_SIZE(struct wire_test, 32);
 FROZEN_SIZE(struct wire_name, 264);
 FROZEN_SIZE(struct wire_export, 296);
 FROZEN_SIZE(struct wire_export_with_limits, 336);
+FROZEN_SIZE(struct wire_export_with_two_ids, 352);
 FROZEN_SIZE(struct wire_open, 232);
 FROZEN_SIZE(struct wire_opened, 992);
 FROZEN_SIZE(struct wire_addresses, 136);

@@ -168,6 +168,7 @@ enum {
 	WIRE_EXPORT_ONE_SIDED_WRITES = BIT(4),
 	WIRE_EXPORT_INSTANCE = BIT(5), /* the id that OPENED would give follows the message */
 	WIRE_EXPORT_LIMITS = BIT(6),   /* the message is a struct wire_export_with_limits */
+	WIRE_EXPORT_TWO_IDS = BIT(7),  /* the message is a struct wire_export_with_two_ids */
 };
 
 struct wire_export {
@@ -193,6 +194,11 @@ struct wire_export_with_limits {
 	struct wire_export export;
 	struct id instance;
 	struct wire_limits limits;
+};
+
+struct wire_export_with_two_ids {
+	struct wire_export_with_limits first; /* with the id that the first release would send */
+	struct id id;
 };
 
 struct wire_limits wire_limits_of(const struct block_limits *limits);

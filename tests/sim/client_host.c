@@ -37,6 +37,11 @@ static void on_changed(void *context)
 		model_failed(host->life, client_session_status(host->session).last_error->text);
 }
 
+static const struct transport *sim_transport_of(enum link_kind kind)
+{
+	return kind == LINK_TCP ? &sim_tcp_transport : &sim_rdma_transport;
+}
+
 static void choose_settings(const struct client_host *host,
 			    struct client_session_settings *settings)
 {
@@ -48,8 +53,7 @@ static void choose_settings(const struct client_host *host,
 		settings->destinations[i] = (struct destination){
 			.address = network_address(plan->kinds[i], i),
 			.keyring = host->keyring,
-			.transport = plan->kinds[i] == LINK_TCP ? &sim_tcp_transport
-								: &sim_rdma_transport,
+			.transport = sim_transport_of(plan->kinds[i]),
 		};
 		text_copy(settings->export_names[i], EXPORT_NAME_BYTES, EXPORT_NAME);
 	}
@@ -98,6 +102,30 @@ static void on_review(struct task *task)
 		host->state = CLIENT_STOPPING;
 		host->life->is_leaving = !host->keeps_lease;
 		client_session_stop(host->session, host->keeps_lease, &host->stopped);
+	}
+}
+
+static struct target choose_target(const struct client_plan *plan)
+{
+	unsigned cable = (unsigned)chance_below(plan->path_count);
+
+	return (struct target){.address = network_address(plan->kinds[cable], cable)};
+}
+
+/* The session refuses what makes no sense, such as the removal of its last target. */
+static void on_change_targets(struct task *task)
+{
+	struct client_host *host = container_of(task, struct client_host, change_targets);
+	struct error error;
+
+	for (uint64_t left = chance_between(1, 4); left > 0 && host->session != NULL; left--) {
+		struct target target = choose_target(&host->plan);
+
+		if (chance_one_in(2))
+			client_session_add_target(host->session, &target,
+						  sim_transport_of(target.address.kind), &error);
+		else if (client_session_remove_target(host->session, &target, &error) == 0)
+			tally(TALLY_TARGETS_REMOVED, 1);
 	}
 }
 
@@ -176,6 +204,7 @@ void client_host_start(struct client_host *host, enum start_kind kind, uint64_t 
 	host->start = (struct task){.run = on_start};
 	host->review = (struct task){.run = on_review};
 	host->stopped = (struct task){.run = on_stopped};
+	host->change_targets = (struct task){.run = on_change_targets};
 	loop_post(host->process->main_loop, &host->start);
 }
 
@@ -188,6 +217,12 @@ void client_host_stop(struct client_host *host, bool keeps_lease)
 	host->keeps_lease = keeps_lease;
 	host->operations_left = 0;
 	loop_post(host->process->main_loop, &host->review);
+}
+
+void client_host_change_targets(struct client_host *host)
+{
+	if (host->state != CLIENT_DOWN)
+		loop_post(host->process->main_loop, &host->change_targets);
 }
 
 bool client_host_is_working(const struct client_host *host)

@@ -61,7 +61,7 @@ struct client_host {
 	struct keyring *keyring;
 	uint64_t wait;
 	bool keeps_lease;
-	struct task start, review, stopped;
+	struct task start, review, stopped, change_targets;
 	struct timer exit_timer;
 
 	struct caller callers[CALLERS_MAX];
@@ -80,6 +80,9 @@ void client_host_end(struct client_host *host);
 void client_host_start(struct client_host *host, enum start_kind kind, uint64_t wait);
 void client_host_stop(struct client_host *host, bool keeps_lease);
 void client_host_kill(struct client_host *host, enum ending ending);
+
+/* Adds a target, removes one, or both. The plan stays as it is, for the next start. */
+void client_host_change_targets(struct client_host *host);
 
 /* Ready, and not failed. */
 bool client_host_is_working(const struct client_host *host);

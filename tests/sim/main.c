@@ -129,6 +129,7 @@ static bool print_tallies(void)
 		[TALLY_TAKEOVERS_REFUSED] = "takeovers that could not be saved",
 		[TALLY_STARTS_ON_TWO_DISKS] = "starts with targets on two disks",
 		[TALLY_WINDOWS_WITHDRAWN] = "withdrawals of one-sided access",
+		[TALLY_TARGETS_REMOVED] = "targets removed from a running client",
 	};
 	bool has_all = true;
 

@@ -200,21 +200,37 @@ static void restart_client(struct client_host *client, uint64_t duration)
 		start_client(client, duration);
 }
 
+static void change_targets(struct client_host *client, uint64_t duration)
+{
+	client_host_change_targets(client);
+}
+
 static const struct fault {
 	const char *name;
 	void (*inject)(struct client_host *client, uint64_t duration);
 	unsigned weight;
 } faults[] = {
-	{"cut a cable", cut_cable, 6},       {"cut off a client", cut_off_client, 3},
-	{"delay a link", delay_link, 6},     {"break a link", break_link, 10},
-	{"slow the disk", slow_disk, 6},     {"fail a sync", fail_sync, 2},
-	{"run short", run_short, 3},         {"fill the state directory", fill_state_directory, 2},
-	{"fork the state", fork_state, 3},   {"stall the server", stall_server, 4},
-	{"stop the server", stop_server, 3}, {"kill the server", kill_server, 3},
-	{"cut the power", cut_power, 3},     {"reopen the export", reopen_export, 1},
-	{"evict a client", evict, 1},        {"set or lift rate limits", switch_cpu, 4},
-	{"stall a client", stall_client, 4}, {"stop a client", stop_client, 2},
-	{"start a client", start_client, 5}, {"restart a client", restart_client, 4},
+	{"cut a cable", cut_cable, 6},
+	{"cut off a client", cut_off_client, 3},
+	{"delay a link", delay_link, 6},
+	{"break a link", break_link, 10},
+	{"slow the disk", slow_disk, 6},
+	{"fail a sync", fail_sync, 2},
+	{"run short", run_short, 3},
+	{"fill the state directory", fill_state_directory, 2},
+	{"fork the state", fork_state, 3},
+	{"stall the server", stall_server, 4},
+	{"stop the server", stop_server, 3},
+	{"kill the server", kill_server, 3},
+	{"cut the power", cut_power, 3},
+	{"reopen the export", reopen_export, 1},
+	{"evict a client", evict, 1},
+	{"set or lift rate limits", switch_cpu, 4},
+	{"stall a client", stall_client, 4},
+	{"stop a client", stop_client, 2},
+	{"start a client", start_client, 5},
+	{"restart a client", restart_client, 4},
+	{"change targets", change_targets, 6},
 };
 
 static void inject_fault(uint64_t allowed)
@@ -310,7 +326,8 @@ static bool paths_are_up(void)
 {
 	FOR_EACH_CLIENT(client)
 		if (client_host_is_working(client) &&
-		    client_session_status(client->session).paths_up < client->plan.path_count)
+		    client_session_status(client->session).paths_up <
+			    client_session_status(client->session).path_count)
 			return false;
 	return true;
 }

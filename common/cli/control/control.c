@@ -139,7 +139,7 @@ static const struct control_handler *find_handler(struct control_call *call, str
 			return each;
 	error_set(error, -ENOENT,
 		  "this %s " VERSION " knows no request '%.64s'; check that --control leads to the "
-		  "right program",
+		  "right program, and that it has been restarted since its upgrade",
 		  program_invocation_short_name, name);
 	return NULL;
 }

@@ -154,3 +154,12 @@ def test_a_client_without_its_control_socket_is_reached_by_signals(guest):
         command(guest, *words, client.device)
         assert log in client.log
     assert client.wait() == 0
+
+
+def test_no_restart_begins_while_the_state_directory_is_full(guest):
+    directory = guest.mount("tmpfs", "-t", "tmpfs", "-o", "size=64K,mode=700")
+    client = guest.start_client(guest.start_server(guest.image(MiB)), state_dir=directory)
+    guest.run(f"cat /dev/zero >{directory}/filler", check=False)
+    assert_explains(client.refusal("restart"), "No space left")
+    guest.os("unlink", f"{directory}/filler")
+    client.control("restart")

@@ -82,6 +82,29 @@ def test_only_the_server_with_the_state_file_resumes_a_writer(native, goes_to):
         client.stop(status=1)
 
 
+@pytest.mark.parametrize("client_binaries", [release_binaries, lambda: None], ids=["old", "new"])
+def test_a_reader_resumes_on_hex_digits_that_the_first_release_hashed(native, client_binaries):
+    server = native.start_server(native.image(data=OLD), id="AB" * 16, read_only=True,
+                                 binaries=release_binaries())
+    client = native.start_client(server, binaries=client_binaries(), reconnect_timeout="20s")
+    disk = client.connect()
+    server.stop()
+    server.binary = native.server_binary
+    assert id_of(server.start()) == "ab" * 16
+    assert disk.pread(len(OLD), 0) == OLD
+
+
+def test_a_reader_follows_the_move_of_a_read_only_export(native):
+    old = native.image(data=OLD)
+    client = native.serve(old, read_only=True)
+    server, disk, export_id = client.server, client.connect(), id_of(client.server)
+    server.control("remove", "disk", force=True)
+    server.control("add", f"disk={shutil.copy(old, native.path('moved'))}", id=export_id,
+                   read_only=True)
+    assert disk.pread(len(OLD), 0) == OLD
+    assert client.status()["export_id"] == export_id
+
+
 def test_hex_digits_that_the_first_release_hashed_keep_their_identity(native):
     server = native.start_server(native.image(MiB), id="ab" * 16, binaries=release_binaries())
     hashed = id_of(server)

@@ -127,3 +127,25 @@ def test_a_stop_during_a_restart_ends_the_successor_cleanly(native):
     native.spawn([native.client_binary, "restart", "--control", client.options["control"]])
     assert client.wait() == 0 and not os.path.exists(client.socket)
     assert server.status()["exports"][0]["sessions"] == []
+
+
+def test_a_reader_stays_one_when_the_server_would_let_it_write(native):
+    server = native.start_server(native.image(data=pattern(MiB)), allow="127.0.0.1,ro")
+    client = start(native, server)
+    disk = client.connect()
+    server.control("set", "disk", allow_all=True)
+    restart(client)
+    assert disk.pread(512, 0) == pattern(MiB)[:512] and client.status()["read_only"]
+
+
+def test_a_writer_never_carries_on_as_a_reader(native):
+    server = native.start_server(native.image(MiB))
+    client = start(native, server)
+    disk = client.connect()
+    disk.pwrite(pattern(512), 0)
+    before_successor(native, f"{server.binary} set disk --allow 127.0.0.1,ro "
+                             f"--control {server.options['control']}")
+    native.spawn([native.client_binary, "restart", "--control", client.options["control"]])
+    assert client.wait(timeout=30) == 1 and because("not-allowed") in client.log
+    with pytest.raises(nbd.Error):
+        disk.flush()

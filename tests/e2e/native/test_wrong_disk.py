@@ -119,6 +119,16 @@ def test_no_writer_resumes_on_state_that_was_copied_from_the_running_server(nati
     assert_fails_for_good(client, disk, because("stale-history"))
 
 
+def test_a_restart_hands_the_latest_checkpoint_to_the_successor(native):
+    client = native.serve(native.image(MiB))
+    branches = state_of(client.server)["branches"]
+    write_durably(client.connect(), NEW)
+    wait_for_checkpoint(client, lambda state: state["branches"] != branches)
+    client.control("restart")
+    lease, = state_files(client)
+    assert json.loads(native.read_text(lease))["serial"] > branches[-1]["serial"]
+
+
 def test_a_start_that_admits_no_writer_takes_no_place_in_the_history(native):
     client = native.serve(native.image(MiB))
     server, disk = client.server, client.connect()
