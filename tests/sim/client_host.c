@@ -116,6 +116,7 @@ static struct target choose_target(const struct client_plan *plan)
 static void on_change_targets(struct task *task)
 {
 	struct client_host *host = container_of(task, struct client_host, change_targets);
+	unsigned removed_count = 0;
 	struct error error;
 
 	for (uint64_t left = chance_between(1, 4); left > 0 && host->session != NULL; left--) {
@@ -125,8 +126,10 @@ static void on_change_targets(struct task *task)
 			client_session_add_target(host->session, &target,
 						  sim_transport_of(target.address.kind), &error);
 		else if (client_session_remove_target(host->session, &target, &error) == 0)
-			tally(TALLY_TARGETS_REMOVED, 1);
+			removed_count++;
 	}
+	tally(TALLY_TARGETS_REMOVED, removed_count);
+	host->has_lost_targets |= removed_count > 0;
 }
 
 static void on_stopped(struct task *task)
@@ -199,6 +202,7 @@ void client_host_start(struct client_host *host, enum start_kind kind, uint64_t 
 	host->state = CLIENT_STARTING;
 	host->wait = wait;
 	host->is_detached = false;
+	host->has_lost_targets = false;
 	host->has_two_disks = kind == START_ON_TWO_DISKS;
 	host->process = process_create(life.name, host->index, host->plan.queue_count);
 	host->start = (struct task){.run = on_start};

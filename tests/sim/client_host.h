@@ -54,6 +54,7 @@ struct client_host {
 	uint64_t epoch;
 	bool is_detached; /* its session is not to be resumed */
 	bool has_two_disks;
+	bool has_lost_targets;
 
 	enum client_state state;
 	struct process *process;

@@ -347,12 +347,37 @@ static void work_and_settle(void)
 	await(clients_are_settled, "an operation, a start or a stop does not end");
 }
 
+static bool waits_on_new_targets(const struct client_host *client)
+{
+	return client->has_lost_targets && client->session != NULL &&
+	       client_session_status(client->session).state == CLIENT_SESSION_RECONNECTING;
+}
+
+static bool new_targets_have_answered(void)
+{
+	FOR_EACH_CLIENT(client)
+		if (waits_on_new_targets(client) &&
+		    client_session_status(client->session).last_error->verdict != VERDICT_LOST)
+			return false;
+	return true;
+}
+
+/* A target that has never worked may be a mistake, so its refusal is left to the operator. */
+static void end_refused_clients(void)
+{
+	await(new_targets_have_answered, "a new target is neither taken nor refused");
+	FOR_EACH_CLIENT(client)
+		if (waits_on_new_targets(client))
+			client_host_kill(client, ENDING_KILL);
+}
+
 static void heal(void)
 {
 	wait_out_faults();
 	trace("world", "the faults are over");
 	server_host_repair();
 	await(server_host_is_healthy, "the server does not come back");
+	end_refused_clients();
 	work_and_settle();
 	await(paths_are_up, "a path does not rejoin");
 }
