@@ -5,9 +5,11 @@ import subprocess
 
 import pytest
 
-from harness import MiB, because, pattern
+from harness import MiB, Server, because, pattern
+from harness.hosts import as_plain_user, verify
 from harness.manual import blocks
 from harness.node import CHECKOUT
+from harness.strict_card import StrictCard
 from labkit import wait_for
 
 RECIPES = "docs/recipes.md"
@@ -160,3 +162,117 @@ def test_many_clients_read_one_image(site):
         client.stop()
     server.signal(15)
     server.check()
+
+
+def on_lvm(site):
+    """Returns the source, the snapshot, and the command that deletes the snapshot."""
+    site.run(f"modprobe dm-snapshot; wipefs -a {site.disk}; vgcreate vg0 {site.disk}; "
+             "lvcreate --yes --size 32M --name disk vg0")
+    site.hold("vg0", "vgremove --yes vg0")
+    return "/dev/vg0/disk", "/dev/vg0/snap", "lvremove --yes vg0/snap"
+
+
+def on_xfs(site):
+    site.mkfs(site.disk, "xfs")
+    site.run(["mount", "--mkdir", site.disk, "/srv"])
+    site.hold("/srv", "umount /srv")
+    return site.image(32 * MiB, "disk.img", "/srv"), "/srv/snap.img", "rm /srv/snap.img"
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("heading, prepare", [("With LVM", on_lvm), ("With reflinks", on_xfs)])
+def test_a_disk_in_use_is_snapshotted_backed_up_and_rolled_back(site, heading, prepare):
+    source, snapshot, delete_snapshot = prepare(site)
+    site.write(site.path("server.conf"), f"[export disk]\nsource = {source}\n")
+    site.run(["mount", "--mkdir", "-t", "tmpfs", "tmpfs", "/backup"])
+    site.hold("/backup", "umount /backup")
+    server = Server(site, command="run", config=site.path("server.conf"),
+                    control="/run/rdma-nbd/server-recipe.sock")
+    server.options["listen"] = server.address
+    site.run("mkdir -p -m 700 /run/rdma-nbd")
+    server.start()
+    take, roll_back = (shell(site, block) for block in blocks(RECIPES, heading))
+    full, incremental, restore = (
+        shell(site, block) for block in blocks(RECIPES, "Backing up a disk in use",
+                                               SNAPSHOT=snapshot))
+
+    client = site.start_client(server, command="attach")
+    directory = site.filesystem(device=client.device)
+    site.write(f"{directory}/first", pattern(8 * MiB))
+    site.os("sync")
+    load = site.start_load(f"{directory}/load", size=MiB)
+    load.wait_for_progress()
+    site.run(take)
+    site.run(full)
+    site.run(f"qemu-img compare -f raw {snapshot} /backup/full.qcow2; {delete_snapshot}")
+
+    site.write(f"{directory}/second", pattern(4096))
+    site.run(["fsfreeze", "--freeze", directory])
+    site.run(take)
+    site.run(["fsfreeze", "--unfreeze", directory])
+    site.run(incremental)
+    load.wait_for_progress()
+    load.stop()
+    assert site.stat("/backup/day1.qcow2").st_size < site.stat("/backup/full.qcow2").st_size / 2
+
+    site.run(f"mv {directory}/second {directory}/third; sync")
+    refused = site.run(roll_back, check=False)
+    assert refused.status == 1 and "is in use" in refused.stderr
+    site.unmount(directory)
+    client.stop()
+    site.run(roll_back)
+
+    # The backup must not depend on the snapshot.
+    site.run(delete_snapshot, check=False)
+    assert not site.exists(snapshot)
+    site.run(restore)
+    device = client.start().device
+    site.run(f"cmp /srv/restored.img {device}; rm /srv/restored.img")
+    site.fsck(device)
+    directory = site.mount(device)
+    assert sorted(site.os("listdir", directory)) == ["first", "load", "lost+found", "second"]
+    assert site.read(f"{directory}/first") == pattern(8 * MiB)
+
+
+@pytest.mark.soak
+def test_containers_use_a_hosts_mount_or_a_client_of_their_own(site, servers):
+    (server, _), addresses = servers
+    # The guest's own root stands in for an image. It has no init system and no network to bridge.
+    root = site.mount("/", "--bind")
+    site.run("mount -t cgroup2 cgroup2 /sys/fs/cgroup")
+    site.hold("cgroups", "umount /sys/fs/cgroup")
+    site.write(site.path("containers.conf"), '[containers]\nnetns = "none"\ncgroups = "disabled"\n'
+               f'env = ["PATH={site.binaries}:/usr/bin:/bin"]\n'
+               '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\n')
+    site.write(site.path("storage.conf"), '[storage]\ndriver = "vfs"\n'
+               'graphroot = "/run/podman-graph"\nrunroot = "/run/podman-run"\n')
+    env = {"CONTAINERS_CONF": site.path("containers.conf"),
+           "CONTAINERS_STORAGE_CONF": site.path("storage.conf")}
+    on_host, inside = blocks(RECIPES, "A container", IMAGE=f"--rootfs {root}", **addresses)
+
+    site.run([site.client_binary, "serve", server.address, "--run",
+              f"mkfs.ext4 -q {site.image(32 * MiB, 'blank')} && nbdcopy {site.path('blank')} $uri"])
+    site.run(shell(site, on_host), env=env)
+    assert "export-size: 33554432" in site.run(shell(site, inside), env=env).stdout
+    site.run("umount /mnt/data")
+    detach(site, "data")
+    assert "hello" in site.run(["debugfs", "-R", "ls", site.path("one")]).stdout
+
+
+@pytest.mark.soak
+def test_the_manuals_sizes_of_memlock_are_enough_and_not_far_more(guest):
+    page = (CHECKOUT / "docs/troubleshooting.md").read_text()
+    server_mib, client_mib = (4 * float(re.search(rf"^\| {row}.*? \| ([.\d]+) MiB", page, re.M)[1])
+                              + 1 for row in ("The server", "`serve`"))
+    env = StrictCard(guest, "pinned-queues").env
+    for on_server, on_client in (1, 1), (0.9, 1), (1, 0.9):
+        server_limit, client_limit = on_server * 2 * server_mib * MiB, on_client * client_mib * MiB
+        server = guest.start_server("memory:1M", data_path="staged", env=env,
+                                    wrapper=as_plain_user(guest, int(server_limit)))
+        client = guest.start_client(server, queues=4, env=env,
+                                    wrapper=as_plain_user(guest, int(client_limit)))
+        verify(client)
+        assert ("grants smaller buffers" in client.log) == (on_server < 1)
+        assert ("using smaller buffers" in client.log) == (on_client < 1)
+        client.stop()
+        server.stop()
