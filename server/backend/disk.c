@@ -272,6 +272,7 @@ struct disk *source_disk_open(const struct source_disk *setup)
 	disk->disk.submit = submit;
 	disk->start_task.run = start_submitted;
 	list_init(&disk->submitted);
+	range_lock_add_disk(disk->range_lock, &disk->shared_ranges);
 	return &disk->disk;
 }
 
@@ -280,5 +281,6 @@ void source_disk_close(struct disk *interface)
 	struct source_disk *disk = container_of(interface, struct source_disk, disk);
 
 	assert(list_is_empty(&disk->submitted));
+	range_lock_remove_disk(disk->range_lock, &disk->shared_ranges);
 	free(disk);
 }

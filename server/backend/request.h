@@ -3,6 +3,13 @@
 
 #include "server/backend/source.h"
 
+/* The requests of one disk that hold a range as RANGE_SHARED. */
+struct shared_ranges {
+	pthread_mutex_t lock;
+	struct list holders;
+	struct list node;
+};
+
 /* One loop's disk. What it points to is shared by all disks of the backend. */
 struct source_disk {
 	struct disk disk;
@@ -11,6 +18,7 @@ struct source_disk {
 	struct syncer *syncer;
 	uint8_t *bounce_buffers; /* for O_DIRECT: one for each pool slot */
 	struct loop *loop;
+	struct shared_ranges shared_ranges;
 	struct list submitted;
 	struct task start_task;
 };
