@@ -40,7 +40,10 @@ static int try_window(const struct daemon *daemon, const struct backend *backend
 	if (err == 0)
 		err = try_mr_size(backend->size, uses, error);
 	/* A missing device is the listener's to report, or to wait for. */
-	return err < 0 && err != -ENODEV ? error_prefix(error, err, "--data-path one-sided") : 0;
+	if (err == 0 || err == -ENODEV)
+		return 0;
+	text_append(error->text, sizeof(error->text), ", or use --data-path staged");
+	return error_prefix(error, err, "--data-path one-sided");
 }
 
 static int open_backend(const struct daemon *daemon, const struct export_settings *settings,

@@ -49,7 +49,11 @@ void *pages_map(size_t size)
 
 void *pages_map_at_random(size_t size, size_t alignment)
 {
-	return map_at_random(size, alignment, PROT_READ | PROT_WRITE);
+	void *pages = map_at_random(size, alignment, PROT_READ | PROT_WRITE);
+
+	if (pages != NULL)
+		madvise(pages, size, MADV_HUGEPAGE);
+	return pages;
 }
 
 void *pages_reserve_at_random(size_t size, size_t alignment)

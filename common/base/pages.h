@@ -11,6 +11,7 @@ void *pages_map(size_t size);
 /*
  * For memory whose address a peer will be told. The address is a random multiple of `alignment`,
  * chosen apart from the kernel's own choices, so it says nothing about where the program lies.
+ * It asks for transparent huge pages, of which a card has fewer to look up.
  */
 void *pages_map_at_random(size_t size, size_t alignment);
 /* Like pages_map_at_random(), but only reserves the address space, for a later mmap(). */

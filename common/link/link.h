@@ -63,7 +63,7 @@ static inline uint64_t queue_params_pinned_bytes(const struct queue_params *queu
 enum link_use {
 	LINK_USE_SOURCE = BIT(0),      /* we write to the peer from it */
 	LINK_USE_DESTINATION = BIT(1), /* we read from the peer into it */
-	LINK_USE_PEER_READS = BIT(2),
+	LINK_USE_PEER_READS = BIT(2),  /* only in such a region do writes land in order */
 	LINK_USE_PEER_WRITES = BIT(3),
 	/*
 	 * For a peer that is told no addresses, and counts from 0. The memory must be aligned to
@@ -317,7 +317,7 @@ static inline void link_send_message(struct link *link, size_t size)
 
 /*
  * Completion of a write proves only that `data` is free, as does the peer's answer to a later
- * message. A later read's completion proves that the write is in place.
+ * message. A later read of the same region proves, by its completion, that the write is in place.
  */
 static inline void link_write(struct link *link, const struct link_transfer *transfer)
 {

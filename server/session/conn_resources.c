@@ -199,7 +199,10 @@ static int register_window(struct conn_resources *resources, struct error *error
 	int err = register_mr(resources->pd, resources->export->disks.backend->window.base,
 			      resources->window_bytes, uses, &resources->window_mr, error);
 
-	return err < 0 ? fall_back_to_staged(resources, err, error) : 0;
+	if (err == 0)
+		return 0;
+	text_append(error->text, sizeof(error->text), ", or use --data-path staged");
+	return fall_back_to_staged(resources, err, error);
 }
 
 int conn_resources_register(struct conn_resources *resources, struct error *error)

@@ -19,13 +19,18 @@ static void access_follows_from_use(void **state)
 {
 	const enum ibv_transport_type ib = IBV_TRANSPORT_IB, iwarp = IBV_TRANSPORT_IWARP;
 	const unsigned writable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+	const unsigned relaxed = IBV_ACCESS_RELAXED_ORDERING;
 
-	assert_int_equal(mr_access_flags(LINK_USE_SOURCE, ib), 0);
+	assert_int_equal(mr_access_flags(LINK_USE_SOURCE, ib), relaxed);
 	assert_int_equal(mr_access_flags(LINK_USE_PEER_READS, iwarp), IBV_ACCESS_REMOTE_READ);
-	assert_int_equal(mr_access_flags(LINK_USE_PEER_WRITES, ib), writable);
-	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, ib), IBV_ACCESS_LOCAL_WRITE);
-	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, iwarp), writable);
-	assert_int_equal(mr_access_flags(RDMA_USE_MESSAGES, iwarp), IBV_ACCESS_LOCAL_WRITE);
+	assert_int_equal(mr_access_flags(LINK_USE_PEER_WRITES, ib), writable | relaxed);
+	assert_int_equal(mr_access_flags(LINK_USE_PEER_READS | LINK_USE_PEER_WRITES, ib),
+			 writable | IBV_ACCESS_REMOTE_READ);
+	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, ib),
+			 IBV_ACCESS_LOCAL_WRITE | relaxed);
+	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, iwarp), writable | relaxed);
+	assert_int_equal(mr_access_flags(RDMA_USE_MESSAGES, iwarp),
+			 IBV_ACCESS_LOCAL_WRITE | relaxed);
 }
 
 static bool is_mixed(const char *verbs_path, const char *cm_path)

@@ -10,7 +10,7 @@
 #include "common/link/rdma/strerror.h"
 #include "common/link/rdma/zero_based.h"
 
-#define MR_LIMIT_ADVICE "use --data-path staged, or smaller exports"
+#define MR_LIMIT_ADVICE "use a smaller export or buffer"
 
 /* What our regions are charged against the memlock limit. */
 static _Atomic uint64_t pinned_bytes;
@@ -28,6 +28,13 @@ unsigned mr_access_flags(unsigned uses, enum ibv_transport_type transport)
 	/* On iWARP the answer to a READ arrives as a write. */
 	if ((uses & LINK_USE_DESTINATION) && transport == IBV_TRANSPORT_IWARP)
 		flags |= IBV_ACCESS_REMOTE_WRITE;
+	/*
+	 * Relaxed writes reach memory in any order, but before a later completion. We read or reuse
+	 * a buffer only after one. An export sees none: there a READ must prove that earlier
+	 * writes are in place. libibverbs and drivers ignore the flag where they lack it.
+	 */
+	if (!(uses & LINK_USE_PEER_READS))
+		flags |= IBV_ACCESS_RELAXED_ORDERING;
 	return flags;
 }
 
@@ -43,8 +50,8 @@ static int explain_registration(int err, const char *device, uint64_t size, stru
 				 size_text(limit).text);
 	if (err == -EFAULT || err == -EOPNOTSUPP)
 		return error_set(error, err,
-				 "the kernel will not pin this kind of memory for %s (%s); use "
-				 "--data-path staged, or keep the file on tmpfs",
+				 "the kernel will not pin this kind of memory for %s (%s); keep "
+				 "the data on tmpfs",
 				 device, strerror(-err));
 	/* Chelsio's T4 and T5 refuse 8 GiB or more like this, and report no limit. */
 	if (err == -EINVAL && size > HUGE_PAGE_BYTES)
