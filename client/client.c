@@ -236,6 +236,7 @@ int client_run(struct client *client)
 	client->session_stopped.run = on_session_stopped;
 	client->held_stop_timer.expired = on_held_stop_timer;
 	raise_shield(client);
+	client_settings_place(&client->settings);
 	if (start(client, &error) < 0) {
 		service_fail(service, &error);
 	} else {

@@ -4,6 +4,8 @@
 
 #include "client/slips.h"
 #include "common/base/log.h"
+#include "common/base/thread.h"
+#include "common/cli/placement.h"
 
 enum {
 	QUEUES_DEFAULT_MAX = 4
@@ -33,6 +35,7 @@ const struct option_spec session_options[] = {
 	{"path-policy", "least-busy|failover", "how several targets share the work", option_choice,
 	 FIELD(policy)},
 	{"poll", NULL, POLL_HELP, option_toggle, FIELD(poll)},
+	{"cpus", "LIST", CPUS_HELP, option_cpus, FIELD(cpus)},
 	{0},
 };
 
@@ -75,9 +78,18 @@ int route_destination(struct destination *destination, const struct address *add
 	return err < 0 ? error_prefix(error, err, "--source") : 0;
 }
 
+void client_settings_place(const struct client_settings *settings)
+{
+	bool uses_rdma = false;
+
+	for (unsigned i = 0; i < settings->target_count; i++)
+		uses_rdma |= settings->targets[i].address.kind == LINK_RDMA;
+	placement_apply(settings->cpus, uses_rdma);
+}
+
 unsigned client_settings_queue_count(const struct client_settings *settings)
 {
-	return settings->queue_count ?: (unsigned)min_u64(host_cpu_count(), QUEUES_DEFAULT_MAX);
+	return settings->queue_count ?: (unsigned)min_u64(thread_cpu_count(), QUEUES_DEFAULT_MAX);
 }
 
 unsigned client_settings_queue_depth(const struct client_settings *settings)

@@ -30,6 +30,7 @@ struct client_settings {
 	unsigned queue_depth;
 	enum path_policy policy;
 	enum toggle poll;
+	const char *cpus;      /* NULL for the default */
 	uint32_t sector_bytes; /* 0 if not given */
 };
 
@@ -58,6 +59,9 @@ int client_settings_finish(struct client_settings *settings, struct operands tar
 int route_destination(struct destination *destination, const struct address *address,
 		      const struct route_settings *route, const struct keyring *keyring,
 		      struct error *error);
+
+/* Carries out --cpus, or its default. Call it before any thread starts. */
+void client_settings_place(const struct client_settings *settings);
 
 unsigned client_settings_queue_count(const struct client_settings *settings);
 /* Warns if it is less than was asked for. */

@@ -5,6 +5,7 @@
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/cli/log_output.h"
+#include "common/cli/placement.h"
 #include "server/admin/absent.h"
 #include "server/admin/admin.h"
 #include "server/admin/admin_op.h"
@@ -117,6 +118,7 @@ int daemon_run(const struct daemon_settings *settings, const struct export_setti
 				.stopped.run = on_stopped};
 	struct error error;
 
+	placement_apply(settings->cpus, daemon_settings_use_rdma(settings));
 	daemon_settings_fill_in(&daemon.settings);
 	list_init(&daemon.config_ops);
 

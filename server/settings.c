@@ -5,6 +5,8 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
+#include "common/base/thread.h"
+#include "common/cli/placement.h"
 #include "common/loop/workers.h"
 
 enum {
@@ -62,6 +64,7 @@ const struct option_spec daemon_options[] = {
 	{"max-buffers", "SIZE", "memory for all clients' buffers (default: a quarter of RAM)",
 	 option_size, DAEMON_FIELD(max_buffers)},
 	{"poll", NULL, POLL_HELP, option_toggle, DAEMON_FIELD(poll)},
+	{"cpus", "LIST", CPUS_HELP, option_cpus, DAEMON_FIELD(cpus)},
 	{0},
 };
 
@@ -167,7 +170,7 @@ void daemon_settings_fill_in(struct daemon_settings *settings)
 		settings->listen.addresses[settings->listen.count++] =
 			(struct address){.kind = LINK_RDMA, .port = DEFAULT_PORT};
 	if (settings->worker_count == 0)
-		settings->worker_count = (unsigned)min_u64(host_cpu_count(), WORKERS_DEFAULT_MAX);
+		settings->worker_count = (unsigned)min_u64(thread_cpu_count(), WORKERS_DEFAULT_MAX);
 }
 
 bool daemon_settings_use_rdma(const struct daemon_settings *settings)
@@ -175,7 +178,7 @@ bool daemon_settings_use_rdma(const struct daemon_settings *settings)
 	for (unsigned i = 0; i < settings->listen.count; i++)
 		if (settings->listen.addresses[i].kind == LINK_RDMA)
 			return true;
-	return false;
+	return settings->listen.count == 0;
 }
 
 int settings_check_export(const struct daemon_settings *daemon,

@@ -20,6 +20,7 @@ struct daemon_settings {
 	unsigned max_clients;
 	uint64_t max_buffers; /* 0 for the default */
 	enum toggle poll;
+	const char *cpus; /* NULL for the default */
 	struct security_settings security;
 	struct service_settings service;
 };

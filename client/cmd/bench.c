@@ -155,7 +155,10 @@ static int run_bench(const struct command *command, int argc, char **argv)
 	client.is_read_only = command_of(&settings) == RDMA_NBD_CMD_READ;
 	if (err == 0)
 		err = client_settings_finish(&client, targets, &error);
-	return err < 0 ? command_misused(command, &error) : measure(&settings, &client, targets);
+	if (err < 0)
+		return command_misused(command, &error);
+	client_settings_place(&client);
+	return measure(&settings, &client, targets);
 }
 
 const struct command bench_command = {

@@ -3,6 +3,20 @@
 #include <signal.h>
 #include <string.h>
 
+#include "common/base/host.h"
+
+static cpu_set_t confinement; /* empty for none */
+
+void thread_confine_new(const cpu_set_t *cpus)
+{
+	confinement = *cpus;
+}
+
+unsigned thread_cpu_count(void)
+{
+	return (unsigned)CPU_COUNT(&confinement) ?: host_cpu_count();
+}
+
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
 		 struct error *error)
 {
@@ -24,5 +38,8 @@ int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void
 				 "cannot start a thread: %s; raise 'ulimit -u' or TasksMax=",
 				 strerror(-err));
 	pthread_setname_np(*thread, name);
+	/* As an attribute, it would let no thread start once our cpuset had lost those CPUs. */
+	if (CPU_COUNT(&confinement) > 0)
+		pthread_setaffinity_np(*thread, sizeof(confinement), &confinement);
 	return 0;
 }

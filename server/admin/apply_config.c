@@ -66,6 +66,7 @@ void apply_config_daemon(struct admin_op *op, const struct daemon_settings *sett
 		{"workers", now->worker_count != wish.worker_count},
 		{"max-buffers", now->max_buffers != wish.max_buffers},
 		{"poll", now->poll != wish.poll},
+		{"cpus", texts_differ(now->cpus, wish.cpus)},
 		{"run", texts_differ(now->service.run, wish.service.run)},
 		{"pidfile", texts_differ(now->service.pidfile, wish.service.pidfile)},
 		{"control", texts_differ(now->service.control, wish.service.control)},

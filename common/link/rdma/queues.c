@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/cpus.h"
 #include "common/base/host.h"
 #include "common/base/log.h"
 #include "common/link/rdma/libraries.h"
@@ -24,20 +25,29 @@ struct attempt {
 	uint32_t receive_count;
 };
 
+/* Verbs does not tell where a vector interrupts. ConnectX gives its first ones to its own node. */
+static int choose_vector(const struct ibv_context *verbs)
+{
+	static atomic_uint next_vector;
+	cpu_set_t near = cpus_near_cards(verbs->device->name);
+	uint64_t count = max_u64(1, (unsigned)verbs->num_comp_vectors);
+
+	if (CPU_COUNT(&near) > 0)
+		count = min_u64(count, (unsigned)CPU_COUNT(&near));
+	return (int)(next_vector++ % count);
+}
+
 static int create_completion_queue(struct queues *queues, struct device_user *user,
 				   struct ibv_context *verbs, uint32_t entry_count,
 				   struct error *error)
 {
-	static atomic_uint next_vector;
-	unsigned vector_count = (unsigned)max_u64(1, (unsigned)verbs->num_comp_vectors);
-
 	errno = 0;
 	queues->channel = ibv_create_comp_channel(verbs);
 	if (queues->channel == NULL)
 		return strerror_call(verbs_errno(), "create a completion channel", error);
 	fcntl(queues->channel->fd, F_SETFL, O_NONBLOCK);
-	queues->cq = ibv_create_cq(verbs, (int)entry_count, user, queues->channel,
-				   (int)(next_vector++ % vector_count));
+	queues->cq =
+		ibv_create_cq(verbs, (int)entry_count, user, queues->channel, choose_vector(verbs));
 	if (queues->cq == NULL)
 		return strerror_call(verbs_errno(), "create a completion queue", error);
 	return 0;
@@ -135,10 +145,13 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 
 	if (err < 0)
 		return err;
+	/* A link with no transfers carries too little to be worth a doorbell. */
+	if (queue_params->transfer_count > 0)
+		thread_domain_try_create(&queues->thread_domain, pd);
 
 	struct attempt attempt = {
 		.id = id,
-		.pd = pd->pd,
+		.pd = queues->thread_domain.pd ?: pd->pd,
 		.attributes = {.qp_context = user,
 			       .send_cq = queues->cq,
 			       .recv_cq = queues->cq,
@@ -210,6 +223,7 @@ void queues_destroy(struct queues *queues, struct rdma_cm_id *id)
 {
 	if (queues->qp != NULL)
 		destroy_queue_pair(queues, id);
+	thread_domain_destroy(&queues->thread_domain);
 	if (queues->cq != NULL)
 		report_release(ibv_destroy_cq(queues->cq), "a completion queue");
 	if (queues->channel != NULL)

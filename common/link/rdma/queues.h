@@ -5,6 +5,7 @@
 
 #include "common/link/rdma/async_events.h"
 #include "common/link/rdma/pd.h"
+#include "common/link/rdma/thread_domain.h"
 
 /* The send queue is split, so that transfers cannot crowd out messages. */
 struct queue_sizes {
@@ -17,6 +18,7 @@ struct queues {
 	struct ibv_comp_channel *channel;
 	struct ibv_cq *cq;
 	struct ibv_qp *qp;
+	struct thread_domain thread_domain;
 	struct queue_sizes granted;
 	bool is_halted;
 };

@@ -34,12 +34,19 @@ static const char *const profile_names[PROFILE_COUNT] = {
 	[PROFILE_ODD_READ_LIMIT] = "odd-read-limit",
 	[PROFILE_PINNED_QUEUES] = "pinned-queues",
 	[PROFILE_UNOPENABLE] = "unopenable",
+	[PROFILE_MELLANOX] = "mellanox",
+	[PROFILE_THREAD_DOMAINS] = "thread-domains",
 };
 
 static const char *const kind_names[] = {
-	[OBJECT_ID] = "CM id", [OBJECT_PD] = "PD",
-	[OBJECT_MR] = "MR",    [OBJECT_CHANNEL] = "completion channel",
-	[OBJECT_CQ] = "CQ",    [OBJECT_QP] = "QP",
+	[OBJECT_ID] = "CM id",
+	[OBJECT_PD] = "PD",
+	[OBJECT_MR] = "MR",
+	[OBJECT_CHANNEL] = "completion channel",
+	[OBJECT_CQ] = "CQ",
+	[OBJECT_QP] = "QP",
+	[OBJECT_TD] = "thread domain",
+	[OBJECT_PARENT_DOMAIN] = "parent domain",
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -175,6 +182,12 @@ bool should_fail(const char *name)
 		return false;
 	errno = ENOMEM;
 	return true;
+}
+
+void tally_wish(const char *name)
+{
+	if (has_profile(PROFILE_MELLANOX))
+		should_fail(name);
 }
 
 struct object *object_add(enum object_kind kind, void *real, const void *parent, const void *other)

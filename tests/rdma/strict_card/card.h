@@ -32,6 +32,8 @@ enum profile {
 	PROFILE_ODD_READ_LIMIT,
 	PROFILE_PINNED_QUEUES,
 	PROFILE_UNOPENABLE,
+	PROFILE_MELLANOX,
+	PROFILE_THREAD_DOMAINS,
 	PROFILE_COUNT
 };
 
@@ -57,6 +59,8 @@ struct panel {
 enum object_kind {
 	OBJECT_ID,
 	OBJECT_PD,
+	OBJECT_TD,
+	OBJECT_PARENT_DOMAIN,
 	OBJECT_MR,
 	OBJECT_CHANNEL,
 	OBJECT_CQ,
@@ -121,6 +125,8 @@ void *real_function(const char *name);
 
 /* Counts an occurrence, and tells whether it is the one to fail. Then errno is set. */
 bool should_fail(const char *name);
+/* Counts what the program has asked for, if this is a card that would gain by it. */
+void tally_wish(const char *name);
 
 struct object *object_add(enum object_kind kind, void *real, const void *parent, const void *other);
 struct object *object_of(const void *real);
@@ -141,6 +147,12 @@ enum {
 /* Charges the memlock limit as ConnectX does for a queue pair. False if that is too low. */
 bool pin_queues(struct object *qp, struct ibv_pd *pd);
 void unpin_queues(struct object *qp);
+
+/* thread_domains.c */
+
+void thread_domains_offer(struct ibv_context *verbs);
+/* For a new queue pair, which is not yet on record. */
+void thread_domains_check(const struct ibv_pd *pd);
 
 /* traffic.c */
 

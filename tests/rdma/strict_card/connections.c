@@ -150,6 +150,7 @@ int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_
 		return -1;
 	if (has_profile(PROFILE_LOWERED_DEPTH))
 		cap.max_send_wr = (uint32_t)min_u64(cap.max_send_wr, LOWERED_DEPTH);
+	thread_domains_check(pd);
 
 	struct object *object = object_add(OBJECT_QP, id->qp, pd, qp_init_attr->send_cq);
 

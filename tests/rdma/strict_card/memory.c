@@ -75,8 +75,11 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 	require((uintptr_t)addr % 4096 == iova % 4096, "an iova with another page offset");
 	require(!has_profile(PROFILE_MLX4_LARGE_PAGES) || ((uintptr_t)addr - iova) % (2 * GIB) == 0,
 		"an iova that mlx4 could shift");
+	require(!(access & IBV_ACCESS_RELAXED_ORDERING) || !(access & IBV_ACCESS_REMOTE_READ),
+		"relaxed ordering where a READ must prove that writes are in place");
 	if (should_fail(__func__))
 		return NULL;
+	tally_wish(access & IBV_ACCESS_RELAXED_ORDERING ? "relaxed region" : "ordered region");
 	errno = registration_fault(pd, length);
 	if (errno != 0)
 		return NULL;

@@ -17,7 +17,8 @@ static void check_span(const struct ibv_qp *qp, const struct ibv_sge *span, unsi
 	list_for_each(object, &objects, struct object, node) {
 		const struct ibv_mr *mr = object->real;
 
-		if (object->kind != OBJECT_MR || mr->lkey != span->lkey || mr->pd != qp->pd)
+		if (object->kind != OBJECT_MR || mr->lkey != span->lkey ||
+		    mr->pd->handle != qp->pd->handle)
 			continue;
 		/* Where the iova is ignored, no program could know; the card will fail the request.
 		 */

@@ -1,10 +1,13 @@
 /* The verbs that make and destroy objects. One that is told to fail a release still releases. */
+#include <stdlib.h>
+
 #include "tests/rdma/strict_card/card.h"
 
 #undef ibv_get_device_list
 
 enum {
-	INTEL_VENDOR = 0x8086
+	INTEL_VENDOR = 0x8086,
+	MELLANOX_VENDOR = 0x02c9,
 };
 
 struct ibv_device **ibv_get_device_list(int *num_devices)
@@ -21,6 +24,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 	if (verbs == NULL)
 		return NULL;
 	traffic_intercept(verbs);
+	if (has_profile(PROFILE_THREAD_DOMAINS))
+		thread_domains_offer(verbs);
 	if (has_profile(PROFILE_IWARP))
 		device->transport_type = IBV_TRANSPORT_IWARP;
 	return verbs;
@@ -41,6 +46,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
 		device_attr->max_mr_size = MR_LIMIT_BYTES;
 	if (has_profile(PROFILE_IWARP) || has_profile(PROFILE_INTEL))
 		device_attr->vendor_id = INTEL_VENDOR;
+	if (has_profile(PROFILE_MELLANOX))
+		device_attr->vendor_id = MELLANOX_VENDOR;
 	return result;
 }
 
@@ -69,7 +76,14 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 int ibv_dealloc_pd(struct ibv_pd *pd)
 {
 	SLOW_CALL();
+	bool is_parent_domain = !is_nested() && object_of(pd)->kind == OBJECT_PARENT_DOMAIN;
 	int fault = object_remove(pd, __func__);
+
+	if (is_parent_domain) {
+		free(pd);
+		return fault;
+	}
+
 	int result = REAL(ibv_dealloc_pd)(pd);
 
 	return result != 0 ? result : fault;
@@ -100,6 +114,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_cont
 	SLOW_CALL();
 	if (should_fail(__func__))
 		return NULL;
+	tally_wish(comp_vector == 0 ? "first vector" : "later vector");
 
 	struct ibv_cq *cq = REAL(ibv_create_cq)(context, cqe, cq_context, channel, comp_vector);
 
