@@ -37,6 +37,7 @@ def test_connectx_gets_relaxed_buffers_and_a_thread_domain_for_each_queue(guest)
         assert after["QP in a thread domain"] - before["QP in a thread domain"] == 1
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("profile", ["mellanox", "thread-domains"])
 def test_other_cards_work_with_no_thread_domain(guest, profile):
     """ConnectX-3 has none, and on hns or ionic it would drop locks that we need."""
