@@ -115,7 +115,9 @@ static int take_lease(struct session_table *table, struct session_request *reque
 {
 	struct state_writer *state_writer = table->state_writer;
 	struct lease_table *leases = table->host.leases;
-	struct lease_terms terms = {writers_max, request->is_takeover, now(table)};
+	bool is_takeover =
+		request->is_takeover && lease_may_take_over(leases, &request->claim.session);
+	struct lease_terms terms = {writers_max, is_takeover, now(table)};
 	const struct lease *held = lease_find(leases, &request->claim);
 	bool is_saved = held != NULL && held->claim.duration == request->claim.duration;
 	int err = lease_grant(leases, &request->claim, &terms, error);

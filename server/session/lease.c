@@ -37,10 +37,20 @@ void lease_confirm(struct lease_table *table, struct lease *lease)
 {
 	uint64_t epoch = lease->claim.epoch;
 
+	if (!lease->is_confirmed)
+		table->holders[table->holder_count++ % LEASE_HOLDERS_KEPT] = lease->claim.session;
 	lease->is_confirmed = true;
 	for (unsigned i = table->count; i-- > 0;)
 		if (table->leases[i].displaced_by == epoch)
 			lease_remove(table, &table->leases[i]);
+}
+
+bool lease_may_take_over(const struct lease_table *table, const struct id *session)
+{
+	for (unsigned i = 0; i < LEASE_HOLDERS_KEPT; i++)
+		if (id_equal(&table->holders[i], session))
+			return false;
+	return true;
 }
 
 uint64_t lease_time_left(const struct lease *lease, uint64_t now)

@@ -6,6 +6,7 @@
 enum {
 	WRITERS_MAX = 64,
 	LEASES_MAX = WRITERS_MAX + 1, /* with one that is being displaced */
+	LEASE_HOLDERS_KEPT = 64,
 };
 
 /* Who a writer says that it is. */
@@ -40,6 +41,9 @@ struct lease_table {
 	unsigned count;
 	uint64_t epoch;         /* the last one given */
 	uint64_t damaged_epoch; /* writers with epochs up to this one may have lost writes */
+	/* The latest sessions to have had a confirmed lease, in a ring. It is not saved. */
+	struct id holders[LEASE_HOLDERS_KEPT];
+	unsigned holder_count;
 };
 
 struct lease_terms {
@@ -54,6 +58,12 @@ struct lease_terms {
  */
 int lease_grant(struct lease_table *table, struct lease_claim *claim,
 		const struct lease_terms *terms, struct error *error);
+
+/*
+ * A session takes over only until it has had a lease. Its OPEN on another path may arrive much
+ * later, and must not end the lease of a writer that has come since.
+ */
+bool lease_may_take_over(const struct lease_table *table, const struct id *session);
 
 /* Fails with -ESTALE if the claim has an epoch, and its lease is gone. */
 int lease_check_resume(struct lease_table *table, const struct lease_claim *claim,

@@ -5,8 +5,9 @@ import socket
 
 import pytest
 
-from harness import Client, KiB, MiB, Server, assert_explains, because, pattern
+from harness import Client, KiB, MiB, Server, assert_explains, because, pattern, wire
 from harness.outage import assert_fails_for_good, state_files
+from harness.rogue import CutOff, Rogue
 
 FIRST, SECOND = pattern(64 * KiB, 1), pattern(64 * KiB, 2)
 
@@ -83,6 +84,17 @@ def test_a_takeover_ends_the_holder_even_if_that_began_with_one(native, data_pat
     winner.connect().pwrite(SECOND, 0)
     assert_fails_for_good(loser, disk, because("lease-lost"), name_of(winner))
     assert native.read(image, 0, len(SECOND)) == SECOND
+
+
+def test_a_takeover_that_arrives_again_on_a_slow_path_ends_no_later_lease(native, server):
+    flags = wire.OPEN_WRITE | wire.OPEN_TAKEOVER | wire.OPEN_PLAIN
+    first_path, slow_path = Rogue(server), Rogue(server)
+    first_path.open("disk", flags)
+    disk = native.start_client(server, takeover=True).connect()
+    slow_path.ask(wire.name(wire.LOOKUP, b"disk"))
+    with pytest.raises(CutOff, match="lease-held"):
+        slow_path.ask(wire.open_(flags, first_path.session, generation=2, path=1))
+    disk.pwrite(FIRST, 0)
 
 
 def test_a_takeover_that_could_not_start_takes_nothing(native, server):
