@@ -21,17 +21,19 @@ int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void
 		 struct error *error)
 {
 	pthread_attr_t attributes;
-	sigset_t blocked;
+	sigset_t blocked, ours;
 
 	sigfillset(&blocked);
 	sigdelset(&blocked, SIGBUS);
 	sigdelset(&blocked, SIGSEGV);
 	pthread_attr_init(&attributes);
-	pthread_attr_setsigmask_np(&attributes, &blocked);
 	pthread_attr_setstacksize(&attributes, 512 * KIB);
+	/* The thread inherits this. As an attribute, the sanitizers of gcc 14 would ignore it. */
+	pthread_sigmask(SIG_SETMASK, &blocked, &ours);
 
 	int err = -pthread_create(thread, &attributes, run, argument);
 
+	pthread_sigmask(SIG_SETMASK, &ours, NULL);
 	pthread_attr_destroy(&attributes);
 	if (err < 0)
 		return error_set(error, err,
