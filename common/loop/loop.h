@@ -136,5 +136,8 @@ struct completion {
 };
 
 bool loop_has_uring(const struct loop *loop);
-/* A cleared entry to fill in, all but its user_data. It is submitted at the end of the turn. */
-struct io_uring_sqe *loop_sqe(struct loop *loop, struct completion *completion);
+/*
+ * A cleared entry to fill in, which is submitted at the end of the turn. Its user_data is a struct
+ * completion. Set that last, since liburing 2.1 clears it in io_uring_prep_*().
+ */
+struct io_uring_sqe *loop_sqe(struct loop *loop);

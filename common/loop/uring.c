@@ -1,5 +1,4 @@
 /* The io_uring driver: at most one system call a turn submits all requests and sleeps. */
-#include <liburing.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -7,13 +6,7 @@
 
 #include "common/base/log.h"
 #include "common/loop/driver.h"
-
-#ifndef IORING_FEAT_NO_IOWAIT
-#define IORING_FEAT_NO_IOWAIT (1U << 17)
-#endif
-#ifndef IORING_ENTER_NO_IOWAIT
-#define IORING_ENTER_NO_IOWAIT (1U << 7)
-#endif
+#include "common/loop/liburing.h"
 
 enum {
 	SUBMISSION_ENTRIES = 256,
@@ -67,8 +60,15 @@ static void enable(struct uring_loop *uring)
 	io_uring_register_iowq_max_workers(&uring->ring, worker_limits);
 }
 
-static void check_enter(int result)
+/* Not liburing's calls: those of 2.1 collect no deferred work, and 2.3 cannot turn iowait off. */
+static void enter(struct io_uring *ring, unsigned flags, struct io_uring_getevents_arg *sleep)
 {
+	ring->sq.sqe_head = ring->sq.sqe_tail;
+	io_uring_smp_store_release(ring->sq.ktail, ring->sq.sqe_tail);
+
+	int result = io_uring_enter2((unsigned)ring->ring_fd, io_uring_sq_ready(ring),
+				     sleep != NULL, flags, (void *)sleep, sizeof(*sleep));
+
 	if (result >= 0 || result == -ETIME || result == -EINTR || result == -EAGAIN ||
 	    result == -EBUSY || result == -ENOMEM)
 		return;
@@ -77,16 +77,34 @@ static void check_enter(int result)
 		strerror(-result));
 }
 
-static struct io_uring_sqe *next_sqe(struct uring_loop *uring, uint64_t user_data)
+/* Enters the kernel only if there is work for it. */
+static void submit(struct io_uring *ring)
+{
+	if (IO_URING_READ_ONCE(*ring->sq.kflags) & (IORING_SQ_TASKRUN | IORING_SQ_CQ_OVERFLOW))
+		enter(ring, IORING_ENTER_GETEVENTS, NULL);
+	else if (io_uring_sq_ready(ring) > 0)
+		enter(ring, 0, NULL);
+}
+
+static void submit_and_sleep(struct io_uring *ring, const struct __kernel_timespec *timeout)
+{
+	unsigned flags = IORING_ENTER_GETEVENTS | IORING_ENTER_EXT_ARG;
+
+	/* The kernel would count a sleep as iowait if any request is pending, as our polls are. */
+	if (ring->features & IORING_FEAT_NO_IOWAIT)
+		flags |= IORING_ENTER_NO_IOWAIT;
+	enter(ring, flags, &(struct io_uring_getevents_arg){.ts = (uintptr_t)timeout});
+}
+
+static struct io_uring_sqe *next_sqe(struct uring_loop *uring)
 {
 	struct io_uring_sqe *sqe;
 
 	while ((sqe = io_uring_get_sqe(&uring->ring)) == NULL) {
 		enable(uring);
-		check_enter(io_uring_submit(&uring->ring));
+		submit(&uring->ring);
 	}
 	memset(sqe, 0, sizeof(*sqe));
-	sqe->user_data = user_data;
 	return sqe;
 }
 
@@ -95,17 +113,18 @@ bool loop_has_uring(const struct loop *loop)
 	return loop->driver == &uring_driver;
 }
 
-struct io_uring_sqe *loop_sqe(struct loop *loop, struct completion *completion)
+struct io_uring_sqe *loop_sqe(struct loop *loop)
 {
-	return next_sqe(uring_of(loop), (uintptr_t)completion);
+	return next_sqe(uring_of(loop));
 }
 
 static void arm_slot(struct uring_loop *uring, uint32_t index)
 {
 	struct watch_slot *slot = &uring->slots[index];
+	struct io_uring_sqe *sqe = next_sqe(uring);
 
-	io_uring_prep_poll_multishot(next_sqe(uring, slot_user_data(index)), slot->watch->fd,
-				     slot->watch->events);
+	io_uring_prep_poll_multishot(sqe, slot->watch->fd, slot->watch->events);
+	sqe->user_data = slot_user_data(index);
 	slot->is_armed = true;
 }
 
@@ -138,7 +157,10 @@ static void uring_watch(struct loop *loop, struct watch *watch)
 
 static void cancel_slot(struct uring_loop *uring, uint32_t index)
 {
-	io_uring_prep_cancel64(next_sqe(uring, 0), slot_user_data(index), 0);
+	struct io_uring_sqe *sqe = next_sqe(uring);
+
+	sqe->opcode = IORING_OP_ASYNC_CANCEL;
+	sqe->addr = slot_user_data(index);
 }
 
 static void uring_unwatch(struct loop *loop, struct watch *watch)
@@ -184,39 +206,21 @@ static void uring_dispatch(struct loop *loop)
 	}
 }
 
-/*
- * Unless told otherwise, the kernel counts a sleep as iowait if any request is pending, and our
- * polls always are. liburing 2.3 cannot pass that flag, so this does the work of its own call.
- */
-static int submit_and_sleep(struct io_uring *ring, const struct __kernel_timespec *timeout)
-{
-	struct io_uring_getevents_arg argument = {.ts = (uintptr_t)timeout};
-	unsigned flags = IORING_ENTER_GETEVENTS | IORING_ENTER_EXT_ARG;
-
-	if (ring->features & IORING_FEAT_NO_IOWAIT)
-		flags |= IORING_ENTER_NO_IOWAIT;
-	ring->sq.sqe_head = ring->sq.sqe_tail;
-	io_uring_smp_store_release(ring->sq.ktail, ring->sq.sqe_tail);
-	return io_uring_enter2((unsigned)ring->ring_fd, io_uring_sq_ready(ring), 1, flags,
-			       (sigset_t *)&argument, sizeof(argument));
-}
-
 static void uring_wait(struct loop *loop, uint64_t deadline)
 {
 	struct uring_loop *uring = uring_of(loop);
 
 	enable(uring);
 	if (deadline == FOREVER) {
-		check_enter(submit_and_sleep(&uring->ring, NULL));
+		submit_and_sleep(&uring->ring, NULL);
 	} else if (deadline <= loop->now) {
-		/* This enters the kernel only if there is work for it. */
-		check_enter(io_uring_submit(&uring->ring));
+		submit(&uring->ring);
 	} else {
 		uint64_t delay = deadline - min_u64(deadline, clock_now());
 		struct __kernel_timespec timeout = {(int64_t)(delay / SECOND),
 						    (long long)(delay % SECOND)};
 
-		check_enter(submit_and_sleep(&uring->ring, &timeout));
+		submit_and_sleep(&uring->ring, &timeout);
 	}
 }
 
@@ -263,8 +267,12 @@ static int open_ring(struct io_uring *ring, unsigned extra_flags)
 			 extra_flags,
 		.cq_entries = COMPLETION_ENTRIES,
 	};
+	int err = io_uring_queue_init_params(SUBMISSION_ENTRIES, ring, &params);
 
-	return io_uring_queue_init_params(SUBMISSION_ENTRIES, ring, &params);
+	/* liburing before 2.3 fills this in only as it submits. Later rings may have no array. */
+	for (unsigned i = 0; err == 0 && ring->sq.array != NULL && i < params.sq_entries; i++)
+		ring->sq.array[i] = i;
+	return err;
 }
 
 int uring_loop_create(struct loop **loop)

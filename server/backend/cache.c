@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 
@@ -11,10 +12,15 @@
 #include "server/backend/transfer.h"
 
 #define EXT4_PRECACHE_EXTENTS _IO('f', 18)
+/* Headers before Linux 6.1 lack this and its field, though the running kernel may have them. */
+#ifndef STATX_DIOALIGN
+#define STATX_DIOALIGN 0x2000U
+#endif
 
 enum {
 	SECTOR_BYTES = 512,
 	USUAL_BLOCK_BYTES = 4096,
+	STX_DIO_OFFSET_ALIGN_OFFSET = 0x9c,
 };
 
 static bool add_open_flag(int fd, int flag)
@@ -26,11 +32,13 @@ static bool add_open_flag(int fd, int flag)
 static uint32_t direct_alignment(int fd)
 {
 	struct statx status;
+	uint32_t alignment;
 
 	if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) != 0 ||
 	    !(status.stx_mask & STATX_DIOALIGN))
 		return USUAL_BLOCK_BYTES;
-	return status.stx_dio_offset_align;
+	memcpy(&alignment, (uint8_t *)&status + STX_DIO_OFFSET_ALIGN_OFFSET, sizeof(alignment));
+	return alignment;
 }
 
 static int bypass_cache(struct source *source, struct error *error)

@@ -118,12 +118,13 @@ static void submit_to_ring(struct request *request, bool is_retry)
 {
 	const struct source *source = request->disk->source;
 	const struct disk_op *op = op_of(request);
-	struct io_uring_sqe *sqe = loop_sqe(request->disk->loop, &request->completion);
+	struct io_uring_sqe *sqe = loop_sqe(request->disk->loop);
 	uint32_t done = request->done_bytes;
 
 	io_uring_prep_rw(op->command == DISK_READ ? IORING_OP_READ : IORING_OP_WRITE, sqe,
 			 source->fd, (uint8_t *)op->data + done, op->length - done,
 			 op->offset + done);
+	io_uring_sqe_set_data(sqe, &request->completion);
 	if (is_retry || may_block_in_submit(source, op))
 		sqe->flags |= IOSQE_ASYNC;
 }

@@ -345,8 +345,12 @@ static void more_requests_than_the_ring_holds(void **state)
 	unsigned count = 5000;
 
 	call_count = 0;
-	for (unsigned i = 0; i < count; i++)
-		io_uring_prep_nop(loop_sqe(loop, &completion));
+	for (unsigned i = 0; i < count; i++) {
+		struct io_uring_sqe *sqe = loop_sqe(loop);
+
+		io_uring_prep_nop(sqe);
+		io_uring_sqe_set_data(sqe, &completion);
+	}
 	while (call_count < count)
 		loop_turn(loop);
 	/* The loop can still be woken after the overflow. */

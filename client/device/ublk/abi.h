@@ -4,11 +4,11 @@
  */
 #pragma once
 
-#include <liburing.h>
 #include <string.h>
 #include <sys/ioctl.h>
 
 #include "common/base/util.h"
+#include "common/loop/liburing.h"
 
 struct ublksrv_ctrl_cmd {
 	uint32_t dev_id;
@@ -140,6 +140,12 @@ static_assert(sizeof(struct ublk_params) == 64, "fixed by the kernel");
 static_assert(sizeof(struct ublksrv_io_cmd) == 16, "fixed by the kernel");
 static_assert(sizeof(struct ublksrv_io_desc) == 24, "fixed by the kernel");
 
+/* Where struct io_uring_sqe has `cmd_op` and `cmd`, which liburing before 2.3 does not name. */
+enum {
+	SQE_CMD_OP_OFFSET = 8,
+	SQE_CMD_OFFSET = 48,
+};
+
 /* Fills a cleared entry. A control command needs an entry of 128 bytes. */
 static inline void ublk_prepare(void *entry, int fd, uint32_t opcode, const void *command,
 				size_t size)
@@ -148,6 +154,6 @@ static inline void ublk_prepare(void *entry, int fd, uint32_t opcode, const void
 
 	sqe->opcode = IORING_OP_URING_CMD;
 	sqe->fd = fd;
-	sqe->cmd_op = opcode;
-	memcpy((uint8_t *)entry + offsetof(struct io_uring_sqe, cmd), command, size);
+	memcpy((uint8_t *)entry + SQE_CMD_OP_OFFSET, &opcode, sizeof(opcode));
+	memcpy((uint8_t *)entry + SQE_CMD_OFFSET, command, size);
 }

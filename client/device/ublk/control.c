@@ -41,6 +41,7 @@ static int run_with_argument(unsigned index, uint32_t opcode, void *buffer, uint
 	};
 	struct io_uring ring;
 	int fd = open("/dev/ublk-control", O_RDWR | O_CLOEXEC);
+	/* liburing 2.1 takes entries for 64 bytes long, which does no harm to a ring of one. */
 	int err = fd < 0 ? -errno : io_uring_queue_init(1, &ring, IORING_SETUP_SQE128);
 
 	if (fd >= 0 && err == 0) {

@@ -26,9 +26,10 @@ static void give_to_kernel(struct ublk_tag *tag, uint32_t opcode, int result)
 	struct ublk_queue *queue = tag->queue;
 	struct ublksrv_io_cmd command = {queue->number, tag->number, result,
 					 (uintptr_t)tag->buffer};
+	struct io_uring_sqe *sqe = loop_sqe(volume_queue_of(queue)->loop);
 
-	ublk_prepare(loop_sqe(volume_queue_of(queue)->loop, &tag->fetched), queue->fd, opcode,
-		     &command, sizeof(command));
+	ublk_prepare(sqe, queue->fd, opcode, &command, sizeof(command));
+	io_uring_sqe_set_data(sqe, &tag->fetched);
 }
 
 static void on_op_done(struct disk_op *op, int result)

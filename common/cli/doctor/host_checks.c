@@ -1,6 +1,5 @@
 #include "common/cli/doctor/host_checks.h"
 
-#include <liburing.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,6 +9,7 @@
 
 #include "common/base/host.h"
 #include "common/base/quantity.h"
+#include "common/loop/driver.h"
 
 /* Below this limit, buffers must shrink, or only a few clients fit. */
 #define MEMLOCK_AMPLE (256 * MIB)
@@ -32,17 +32,17 @@ void check_memlock(struct findings *findings)
 
 void check_io_uring(struct findings *findings)
 {
-	struct io_uring ring;
-	int err = io_uring_queue_init(2, &ring, 0);
+	struct loop *loop;
+	int err = uring_loop_create(&loop);
 
 	if (err < 0) {
 		finding(findings, SEVERITY_WARNING, "io_uring",
-			"not available (%s), so the slower epoll and threads are used; check "
-			"kernel.io_uring_disabled and the seccomp profile",
+			"not available (%s), so the slower epoll and threads are used; check for "
+			"Linux 5.18 or later, kernel.io_uring_disabled and the seccomp profile",
 			strerror(-err));
 		return;
 	}
-	io_uring_queue_exit(&ring);
+	loop_destroy(loop);
 	finding(findings, SEVERITY_OK, "io_uring", "available");
 }
 
