@@ -11,8 +11,6 @@ from typing import Iterator, Sequence
 from .errors import LabError
 from .programs import output_of
 
-RELEASE = "trixie"
-BACKPORTS = f"{RELEASE}-backports"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 # On top of the host's settings, of which we want the proxy but not the hooks, pins or leniency.
 SETTINGS = """
@@ -63,9 +61,9 @@ def debian_mirror() -> str:
 
 
 @contextmanager
-def open_apt(backports: bool) -> Iterator[Apt]:
-    """The host's sources, or else Debian 13 and its backports on the host's mirror."""
-    if not backports:
+def open_apt(suites: Sequence[str]) -> Iterator[Apt]:
+    """Those of Debian's suites, on the host's mirror; the last wins. With none, the host's own."""
+    if not suites:
         yield Apt()
         return
     mirror = debian_mirror()
@@ -75,13 +73,13 @@ def open_apt(backports: bool) -> Iterator[Apt]:
         (directory / "lists" / "partial").mkdir(parents=True)
         (directory / "sources.list").write_text("".join(
             f"deb [arch=amd64 signed-by={KEYRING}] {mirror} {suite} main\n"
-            for suite in (RELEASE, BACKPORTS)))
+            for suite in suites))
         (directory / "apt.conf").write_text(
-            SETTINGS.format(directory=directory, preferred=BACKPORTS))
+            SETTINGS.format(directory=directory, preferred=suites[-1]))
         option = f"--config-file={directory}/apt.conf"
         try:
             output_of("apt-get", option, "update")
         except LabError as error:
-            raise LabError(f"{error}; check that your mirror has {BACKPORTS}, and that "
+            raise LabError(f"{error}; check that your mirror has {suites[-1]}, and that "
                            "debian-archive-keyring is up to date") from None
         yield Apt(option)

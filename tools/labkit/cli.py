@@ -15,7 +15,7 @@ from pathlib import Path
 from .agent import CHUNK_BYTES, write_all
 from .errors import LabError
 from .guest import FABRICS, Guest
-from .kernel import DEFAULT_VERSION, PACKAGES
+from .kernel import DEFAULT_VERSION, VERSIONS
 from .process import Process
 
 LAB_FAILED = 125
@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
                     "changes to them are forgotten.",
         epilog=f"Exits with the command's status, or {LAB_FAILED} if the lab itself failed.")
     parser.add_argument("--kernel", default=DEFAULT_VERSION, metavar="VERSION",
-                        help=f"{', '.join(PACKAGES)} or a directory (default: %(default)s)")
+                        help=f"{', '.join(VERSIONS)} or a directory (default: %(default)s)")
     parser.add_argument("--fabric", choices=FABRICS, default="rxe",
                         help="Soft-RoCE or Soft-iWARP (default: %(default)s)")
     parser.add_argument("--cpus", type=int, default=2, metavar="N", help="default: %(default)s")

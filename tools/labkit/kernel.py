@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import lzma
 import re
-import shutil
 import sys
 from pathlib import Path
 from typing import Sequence
 
-from .apt import BACKPORTS, Apt, open_apt
+from .apt import Apt, open_apt
 from .cache import cache_directory, cached
 from .errors import LabError
 from .programs import output_of
 
-PACKAGES = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64",
-            "backports": "linux-image-amd64"}
+VERSIONS = ["6.12", "6.1", "backports"]
 DEFAULT_VERSION = "6.12"
 
 # Loaded before the guest has a root, and before its second CPU runs; see init.sh.
@@ -27,15 +25,15 @@ CHECKSUM_MODULES = ["crc32_generic", "crc32c_generic"]
 
 class Kernel:
     def __init__(self, version: str) -> None:
-        """`version` is a key of PACKAGES, or a directory that holds an unpacked kernel package."""
-        if version in PACKAGES:
+        """`version` is one of VERSIONS, or a directory that holds an unpacked kernel package."""
+        if version in VERSIONS:
             self.root = cached(f"linux-{version}", lambda directory: fetch(version, directory))
         elif list(Path(version).glob("boot/vmlinuz-*")):
             self.root = Path(version).resolve()
         else:
-            raise LabError(f"unknown kernel '{version}'; give {', '.join(PACKAGES)}, or a "
+            raise LabError(f"unknown kernel '{version}'; give {', '.join(VERSIONS)}, or a "
                            "directory with boot/vmlinuz-* and lib/modules")
-        self.is_backport = version == "backports"
+        self.suites = foreign_suites(version)
         self.image = next(self.root.glob("boot/vmlinuz-*"))
         self.release = self.image.name.removeprefix("vmlinuz-")
         self.modules = self.root / "lib" / "modules"
@@ -54,11 +52,26 @@ class Kernel:
                 for path in paths}
 
 
+def host_release() -> str:
+    """Debian's code name, or "" on another distribution."""
+    text = Path("/etc/os-release").read_text()
+    found = re.search(r"^VERSION_CODENAME=(\w+)", text, re.M)
+    return found[1] if found and "ID=debian" in text.splitlines() else ""
+
+
+def foreign_suites(version: str) -> list[str]:
+    """Where a kernel comes from that the host's own release of Debian does not have."""
+    if version == "backports":
+        return ["trixie", "trixie-backports"]
+    return ["bookworm"] if version == "6.1" and host_release() != "bookworm" else []
+
+
 def fetch(version: str, directory: Path) -> None:
-    if not shutil.which("apt-cache"):
-        raise LabError(f"the lab fetches its kernel with apt, which is missing; unpack Debian's "
-                       f"package of that kernel as {cache_directory()}/linux-{version}")
-    with open_apt(backports=version == "backports") as apt:
+    if not host_release():
+        raise LabError("the lab can fetch its kernels only on Debian; unpack Debian's package of "
+                       f"Linux {version} as {cache_directory()}/linux-{version}, or use this "
+                       "host's own RDMA device, as in `make demo ON_HOST=1`")
+    with open_apt(foreign_suites(version)) as apt:
         release = find_release(apt, version)
         image = f"linux-image-{release}"
         print(f"lab: downloading {image} into {directory.parent}, once; it is not installed",
@@ -78,10 +91,12 @@ def fetch(version: str, directory: Path) -> None:
 
 def find_release(apt: Apt, version: str) -> str:
     wanted = "linux-image-" if version == "backports" else f"linux-image-{version}."
-    for name in apt.dependencies(PACKAGES[version]):
-        if name.startswith(wanted):
-            return name.removeprefix("linux-image-")
-    if version == "backports":
-        raise LabError(f"{BACKPORTS} has no {PACKAGES[version]}; give a directory with a kernel")
-    raise LabError(f"apt knows no Linux {version} ({PACKAGES[version]}); enable Debian 12's "
-                   "security updates and run `apt-get update` as root")
+    # A release's own kernel has the first name, and a later one that it also offers the second.
+    for package in "linux-image-amd64", f"linux-image-{version}-amd64":
+        for name in apt.dependencies(package):
+            if name.startswith(wanted):
+                return name.removeprefix("linux-image-")
+    if suites := foreign_suites(version):
+        raise LabError(f"{suites[-1]} has no such kernel; give a directory with one")
+    raise LabError(f"apt knows no Linux {version}; on Debian 12 or 13, enable the security updates "
+                   "and run `apt-get update` as root")

@@ -17,8 +17,8 @@ from .kernel import Kernel
 from .machine import SYSTEM_PATH
 from .programs import output_of
 
-# A backport was built with a newer compiler, and ours lacks one of its options.
-OLDER_COMPILER = ["CC=gcc-12", "CONFIG_CC_HAS_MIN_FUNCTION_ALIGNMENT="]
+# Another release's kernel names its own compiler, and ours may lack one of that one's options.
+OUR_COMPILER = ["CC=gcc", "CONFIG_CC_HAS_MIN_FUNCTION_ALIGNMENT="]
 
 
 class Module(NamedTuple):
@@ -56,7 +56,7 @@ def build(kernel: Kernel, version: str, module: Module, directory: Path) -> None
     with tempfile.TemporaryDirectory(prefix="rdma-nbd-module-") as scratch:
         root = Path(scratch)
         download(kernel, version, root)
-        if kernel.is_backport:
+        if kernel.suites:
             run_tools_on_own_libc(root)
         source = unpack_source(root, module)
         compile_module(kernel, root, module, source)
@@ -66,12 +66,12 @@ def build(kernel: Kernel, version: str, module: Module, directory: Path) -> None
 def download(kernel: Kernel, version: str, root: Path) -> None:
     headers = f"linux-headers-{kernel.release}"
     source = "linux-source-" + ".".join(version.split(".")[:2])
-    with open_apt(kernel.is_backport) as apt:
+    with open_apt(kernel.suites) as apt:
         parts = [name for name in apt.dependencies(f"{headers}={version}")
                  if re.match("linux-(headers|kbuild)-", name)]
         packages = [f"{name}={version}" for name in (headers, source, *parts)]
         try:
-            apt.unpack(packages + ["libc6"] * kernel.is_backport, root)
+            apt.unpack(packages + (["libc6"] if kernel.suites else []), root)
         except LabError as error:
             raise LabError(f"cannot get the source of Linux {version}: {error}; run `apt-get "
                            f"update` as root, and remove {kernel.root} to get the kernel that "
@@ -79,7 +79,7 @@ def download(kernel: Kernel, version: str, root: Path) -> None:
 
 
 def run_tools_on_own_libc(root: Path) -> None:
-    """A backport's objtool and modpost need the C library of its own Debian release."""
+    """objtool and modpost need the C library of their own Debian release."""
     libraries = root / "usr/lib/x86_64-linux-gnu"
     for tool in list(root.glob("usr/lib/linux-kbuild-*/**/*")):
         if tool.is_file() and not tool.is_symlink() and tool.read_bytes().startswith(b"\x7fELF"):
@@ -107,7 +107,7 @@ def compile_module(kernel: Kernel, root: Path, module: Module, source: Path) -> 
     makefile = headers / "Makefile"
     makefile.write_text(makefile.read_text().replace("/usr/src/", f"{root}/usr/src/"))
     settings = [f"M={source}", module.setting, "CONFIG_DEBUG_INFO_BTF_MODULES=", "KCFLAGS=-g0",
-                *(OLDER_COMPILER if kernel.is_backport else [])]
+                *(OUR_COMPILER if kernel.suites else [])]
     try:
         # The environment of an outer make, with its flags, must not reach this one.
         output_of("make", f"-j{os.cpu_count()}", "-C", headers, *settings, "modules",
