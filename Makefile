@@ -45,7 +45,11 @@ include tools/fio/fio.mk
 libraries:
 	@PKG_CONFIG='$(PKG_CONFIG)' CC='$(CC)' tools/setup --require $(LIBRARIES) libaio
 
-$(BUILD)/obj/%.o: %.c Makefile | libraries
+# It changes only when VERSION does, and then all is built again.
+$(BUILD)/version: libraries
+	@mkdir -p $(@D) && { grep -sqxF '$(VERSION)' $@ || echo '$(VERSION)' >$@; }
+
+$(BUILD)/obj/%.o: %.c Makefile $(BUILD)/version
 	@mkdir -p $(@D)
 	$(CC) $(ALL_CPPFLAGS) $(ALL_CFLAGS) -MMD -MP -c -o $@ $<
 
@@ -159,7 +163,7 @@ test:
 
 # FAULTS and SEED set the run of injected faults; the other long tests are fixed.
 soak:
-	@tools/setup test bench
+	@tools/setup test soak bench
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all sim SEEDS=$(SOAK_SEEDS)
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools library-test-tools releases
 	@$(MAKE) --no-print-directory deb

@@ -88,7 +88,7 @@ prepare_systemd() {
 		mkdir -p $directory
 		mount -t tmpfs -o mode=755 tmpfs $directory
 	done
-	# The checkout may be under /tmp, which systemd would empty.
+	# The checkout may be under /tmp, which systemd would empty, or hide under tmp.mount.
 	mkdir -p /new/etc/tmpfiles.d /new/etc/udev/rules.d
 	ln -sf /dev/null /new/etc/tmpfiles.d/tmp.conf
 	# Drivers for the rest of QEMU's hardware only cost time.
@@ -101,7 +101,7 @@ prepare_systemd() {
 	done
 	cd /new/etc/systemd/system
 	ln -s /lib/systemd/system/multi-user.target default.target
-	for unit in getty.target timers.target dev-hugepages.mount dev-mqueue.mount \
+	for unit in getty.target timers.target tmp.mount dev-hugepages.mount dev-mqueue.mount \
 		sys-kernel-debug.mount sys-kernel-tracing.mount sys-kernel-config.mount \
 		sys-fs-fuse-connections.mount ldconfig.service modprobe@drm.service \
 		modprobe@configfs.service modprobe@fuse.service systemd-binfmt.service \

@@ -10,7 +10,7 @@ PROGRAM_NAMES := rdma-nbd-server rdma-nbd-client
 UNITS := $(notdir $(wildcard $(addprefix tools/package/*.,service socket timer)))
 COMPLETION_DIR = $(DATADIR)/bash-completion/completions
 
-.PHONY: install install-programs install-library install-dev uninstall deb
+.PHONY: install install-programs install-library install-dev uninstall deb rpm
 
 $(BUILD)/man/%.8: docs/man/%.8.in $(BUILD)/bin/% tools/package/manpage
 	@mkdir -p $(@D)
@@ -25,8 +25,10 @@ install-programs: $(PROGRAMS) $(PROGRAM_NAMES:%=$(BUILD)/man/%.8)
 	install -Dm644 -t '$(DESTDIR)$(DATADIR)/man/man5' docs/man/rdma-nbd.conf.5
 	set -e; for page in README.md docs/*.md; do sed -Ezf tools/package/unlink-dev.sed $$page | \
 		install -Dm644 /dev/stdin '$(DESTDIR)$(DATADIR)/doc/rdma-nbd'/$$page; done
-	install -D -t '$(DESTDIR)$(DATADIR)/rdma-nbd' tools/package/write-metrics
-	install -Dm644 -t '$(DESTDIR)$(DATADIR)/rdma-nbd' tools/package/alerts.yml
+	install -D -t '$(DESTDIR)$(DATADIR)/rdma-nbd' tools/package/write-metrics tools/package/after-upgrade
+	install -Dm644 -t '$(DESTDIR)$(DATADIR)/rdma-nbd' tools/package/alerts.yml \
+		tools/package/own-user.conf
+	install -Dm644 -t '$(DESTDIR)$(DATADIR)/doc/rdma-nbd/examples' tools/package/examples/*.conf
 	install -Dm644 -t '$(DESTDIR)$(UDEVDIR)' tools/package/61-rdma-nbd.rules
 	set -e; for name in $(PROGRAM_NAMES); do \
 		install -Dm644 tools/package/completion.bash '$(DESTDIR)$(COMPLETION_DIR)'/$$name; done
@@ -57,9 +59,13 @@ uninstall:
 		'$(DESTDIR)$(DATADIR)/man/man5/rdma-nbd.conf.5'
 	rm -rf $(foreach name,rdma-nbd doc/rdma-nbd doc/librdma-nbd-dev,'$(DESTDIR)$(DATADIR)/$(name)')
 
+# Debian wants an address in angle brackets after the name.
+MAINTAINER ?= The rdma-nbd project
+
 DEB_MAKE = $(MAKE) $(SUBMAKE_FLAGS) VARIANT= PREFIX=/usr UNITDIR=/lib/systemd/system \
 	UDEVDIR=/lib/udev/rules.d LIBDIR=/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH)
 
+deb: export MAINTAINER := $(MAINTAINER)
 deb:
 	@tools/setup deb
 	rm -rf build/deb build/rdma-nbd_*.deb build/librdma-nbd*.deb
@@ -67,4 +73,10 @@ deb:
 	+$(DEB_MAKE) install-library DESTDIR=build/deb/librdma-nbd0
 	+$(DEB_MAKE) install-dev DESTDIR=build/deb/librdma-nbd-dev
 	install -d build/deb/rdma-nbd/etc/rdma-nbd/disks
-	set -e; for root in build/deb/*; do tools/package/build-deb $$root $(VERSION) build; done
+	set -e; for root in build/deb/*; do tools/package/build-deb $$root '$(VERSION)' build; done
+
+# RPMBUILD_FLAGS holds further arguments for rpmbuild.
+rpm:
+	@tools/setup rpm
+	rm -rf build/rpm build/*.rpm
+	tools/package/build-rpm '$(VERSION)' build $(RPMBUILD_FLAGS)

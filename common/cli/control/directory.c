@@ -57,6 +57,16 @@ static int check_private(const char *directory, struct error *error)
 	return 0;
 }
 
+/* A symbolic link leads to another user's program, such as a server that has a user of its own. */
+static bool is_in_use(const char *path)
+{
+	struct stat status;
+
+	if (lstat(path, &status) == 0 && S_ISLNK(status.st_mode))
+		return stat(path, &status) == 0 && S_ISSOCK(status.st_mode);
+	return unix_socket_sweep(path);
+}
+
 int control_directory_list(const char *role, struct socket_paths *list, struct error *error)
 {
 	struct socket_path directory = directory_path();
@@ -79,7 +89,7 @@ int control_directory_list(const char *role, struct socket_paths *list, struct e
 
 		text_format(path->text, sizeof(path->text), "%s/%s", directory.text,
 			    entries[i]->d_name);
-		if (fnmatch(pattern, entries[i]->d_name, 0) == 0 && unix_socket_sweep(path->text))
+		if (fnmatch(pattern, entries[i]->d_name, 0) == 0 && is_in_use(path->text))
 			list->count++;
 		free(entries[i]);
 	}

@@ -47,7 +47,8 @@ def promtool(tmp_path_factory):
     program = shutil.which("promtool")
     if program is None:
         root = tmp_path_factory.mktemp("prometheus")
-        Apt().unpack(["prometheus"], root)
+        is_split = "promtool" in Apt().dependencies("prometheus")  # since Debian 13
+        Apt().unpack(["promtool" if is_split else "prometheus"], root)
         program = root / "usr/bin/promtool"
 
     def run(*arguments, text=None):

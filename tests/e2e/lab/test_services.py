@@ -10,6 +10,7 @@ from harness.node import CHECKOUT
 from labkit import wait_for
 
 GUIDE = "docs/getting-started.md"
+INSTALL = "docs/install.md"
 DISK = "/dev/disk/by-id/rdma-nbd-data"
 # A guest has neither a package mirror nor sshd, and plays both hosts. It would take minutes to read
 # the host's list of installed files, so dpkg gets a list of its own.
@@ -104,6 +105,50 @@ def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest,
     guest.run(["systemctl", "stop", "rdma-nbd-server"])
     assert guest.run("debugfs -R 'cat after' /srv/data.img").stdout == "the client came back"
     guest.fsck("/srv/data.img")
+
+
+@pytest.mark.soak
+def test_the_server_moves_to_its_own_user_and_back_under_a_mounted_disk(systemd_guest,
+                                                                        package_directory):
+    guest, unit = systemd_guest, "rdma-nbd-server"
+    install(guest, package_directory)
+    follow(guest, package_directory, "cp /usr/share/doc/rdma-nbd/examples/server.conf /etc/rdma-nbd"
+           f"; systemctl start {unit}; cp -p /etc/rdma-nbd/key.psk /etc/rdma-nbd/client.psk")
+    describe, mount = blocks(GUIDE, "On the client", HOST=guest.address)
+    follow(guest, package_directory,
+           describe.replace("/data'", "/data\nkey = /etc/rdma-nbd/client.psk'") + mount)
+    load = guest.start_load("/mnt/data/file", size=4 * MiB, rate="800k")
+
+    def credentials():
+        return guest.read_text(f"/proc/{main_pid(guest, unit)}/status")
+
+    follow(guest, package_directory, *blocks(INSTALL, "The server as its own user"))
+    user = guest.run("id -u rdma-nbd").stdout.strip()
+    assert f"Uid:\t{user}\t{user}" in credentials() and "CapBnd:\t" + "0" * 16 in credentials()
+    load.wait_for_progress()
+
+    device = guest.loop(guest.image(MiB))
+    guest.run(f"set -e; chown rdma-nbd {device}; {unit} add loop={device} --save; "
+              f"{unit} add pinned=memory:16M --data-path one-sided; systemctl reload {unit}; "
+              f"{unit} status; rdma-nbd-client doctor {guest.address}; {unit} remove pinned")
+    assert guest.exists("/etc/rdma-nbd/server.conf.d/export-loop.conf")
+    # The host's client keeps its lease beside the server's state, out of the server's reach.
+    kill_and_await_successor(guest, "rdma-nbd-disk@data")
+    lease = guest.run("find /var/lib/rdma-nbd -type f -user root").stdout.split()[0]
+    assert guest.run(["runuser", "-u", "rdma-nbd", "--", "rm", "-f", lease], check=False).status
+
+    upgrade, server = "sh /run/dpkg/info/rdma-nbd.postinst configure 0", main_pid(guest, unit)
+    assert "keeps running" in guest.run(f"chown root /etc/rdma-nbd/key.psk; {upgrade}").stdout
+    assert main_pid(guest, unit) == server
+    guest.run(f"chown rdma-nbd /etc/rdma-nbd/key.psk; {upgrade}")
+    assert main_pid(guest, unit) not in (0, server)
+    load.wait_for_progress()
+
+    follow(guest, package_directory, *blocks(INSTALL, "Back to root"))
+    assert "Uid:\t0\t0" in credentials()
+    load.wait_for_progress()
+    load.stop()
+    guest.run(f"systemctl stop rdma-nbd-disk@data && {unit} status && systemctl stop {unit}")
 
 
 def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, package_directory):

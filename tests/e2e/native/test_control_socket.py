@@ -35,6 +35,21 @@ def test_a_directory_that_others_can_write_to_is_not_used(native):
     assert "no control socket" in server.log and native.os("listdir", directory) == []
 
 
+def test_a_link_in_the_directory_leads_to_a_server_while_that_runs(native):
+    directory = f"{native.tmpfs}/run"
+    server = native.start_server("memory:1M")
+    native.run(["mkdir", "-m", "700", directory])
+    native.os("symlink", server.options["control"], f"{directory}/server-system.sock")
+
+    def status():
+        return native.run([native.server_binary, "status"], check=False,
+                          env={"RDMA_NBD_RUNTIME_DIR": directory})
+
+    assert str(server.pid) in status().check().stdout
+    server.stop()
+    assert_explains(status().stderr, "no server is running")
+
+
 def test_a_bad_request_gets_an_error(native):
     server = native.start_server("memory:1M")
     for request, word in [(b"status\n", "JSON"), (b"[1]\n", "JSON"), (b'{"request": 1}\n', "JSON"),
