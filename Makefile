@@ -1,7 +1,7 @@
 # VARIANT picks a sanitizer build, each in its own directory: asan (with UBSan) or tsan.
 VARIANT ?=
 BUILD := build$(if $(VARIANT),/$(VARIANT))
-VERSION := 0.1.0
+VERSION := 0.2.0
 
 CFLAGS ?= -O2 -g
 PKG_CONFIG ?= pkg-config
