@@ -11,8 +11,8 @@
 	for (typeof((multipath)->paths[0]) *(path) = (multipath)->paths;                           \
 	     (path) < (multipath)->paths + (multipath)->count; (path)++)
 
-bool multipath_add(struct multipath *multipath, const struct destination *destination,
-		   const char *export_name)
+static bool start_path(struct multipath *multipath, const struct destination *destination,
+		       const char *export_name)
 {
 	struct client_conn_setup setup = multipath->conn_setup;
 
@@ -26,12 +26,50 @@ bool multipath_add(struct multipath *multipath, const struct destination *destin
 	return false;
 }
 
-struct path *multipath_find(struct multipath *multipath, const struct target *target)
+void multipath_start(struct multipath *multipath, const struct client_session_settings *settings,
+		     const struct client_conn_setup *conn_setup)
+{
+	multipath->conn_setup = *conn_setup;
+	multipath->origin = settings->destinations[0];
+	for (unsigned i = 0; i < settings->path_count; i++)
+		start_path(multipath, &settings->destinations[i], settings->export_names[i]);
+}
+
+static struct path *find_path(struct multipath *multipath, const struct target *target)
 {
 	for_each_path(path, multipath)
 		if (!path_is_removed(path) && path_leads_to(path, target))
 			return path;
 	return NULL;
+}
+
+int multipath_add(struct multipath *multipath, const struct target *target,
+		  const struct transport *transport, struct error *error)
+{
+	struct destination destination = multipath->origin;
+
+	destination.address = target->address;
+	destination.transport = transport;
+	if (find_path(multipath, target) != NULL ||
+	    start_path(multipath, &destination, target->export_name))
+		return 0;
+	return error_set(error, -E2BIG, "a client has at most %d targets; remove one first",
+			 WIRE_PATHS_MAX);
+}
+
+int multipath_remove(struct multipath *multipath, const struct target *target, struct error *error)
+{
+	struct path *path = find_path(multipath, target);
+
+	if (path == NULL)
+		return error_set(error, -ENOENT,
+				 "the client has no such target; give one as 'status' shows it");
+	if (multipath_target_count(multipath) == 1)
+		return error_set(error, -EINVAL,
+				 "%s is the client's only target; add another first",
+				 address_text(&target->address).text);
+	path_remove(path);
+	return 0;
 }
 
 unsigned multipath_target_count(const struct multipath *multipath)

@@ -3,18 +3,22 @@
 
 #include "client/lib/fences.h"
 #include "client/lib/path.h"
+#include "client/lib/session_settings.h"
 
 struct multipath {
-	struct client_conn_setup conn_setup; /* the session's, set before the first path is added */
+	struct client_conn_setup conn_setup;
+	struct destination origin; /* its key and route serve for the targets that are added */
 	struct path paths[WIRE_PATHS_MAX];
 	unsigned count; /* of the places that have ever been used */
 };
 
-/* Starts a path in the first free place. False if there is none. */
-bool multipath_add(struct multipath *multipath, const struct destination *destination,
-		   const char *export_name);
-/* These three pass over the paths that have been removed. */
-struct path *multipath_find(struct multipath *multipath, const struct target *target);
+void multipath_start(struct multipath *multipath, const struct client_session_settings *settings,
+		     const struct client_conn_setup *conn_setup);
+/* Starts a path in the first free place, unless one leads there already. */
+int multipath_add(struct multipath *multipath, const struct target *target,
+		  const struct transport *transport, struct error *error);
+int multipath_remove(struct multipath *multipath, const struct target *target, struct error *error);
+/* These two pass over the paths that have been removed. */
 unsigned multipath_target_count(const struct multipath *multipath);
 void multipath_status(const struct multipath *multipath, struct path_status *statuses);
 

@@ -500,18 +500,15 @@ static void start_paths(struct client_session *session)
 		.failed = on_failed,
 		.closed = on_closed,
 	};
-	const struct client_session_settings *settings = &session->settings;
-
-	session->multipath.conn_setup = (struct client_conn_setup){
+	struct client_conn_setup setup = {
 		.main_loop = session->world.main_loop,
 		.queues = session->queues.queues,
 		.buffers = &session->buffers,
 		.events = &events,
 		.context = session,
 	};
-	for (unsigned i = 0; i < settings->path_count; i++)
-		multipath_add(&session->multipath, &settings->destinations[i],
-			      settings->export_names[i]);
+
+	multipath_start(&session->multipath, &session->settings, &setup);
 }
 
 int client_session_start(const struct client_session_settings *settings,
@@ -602,44 +599,29 @@ static int check_targets_may_change(const struct client_session *session, struct
 int client_session_add_target(struct client_session *session, const struct target *target,
 			      const struct transport *transport, struct error *error)
 {
-	struct destination destination = session->settings.destinations[0];
 	struct target named = *target;
 	int err = check_targets_may_change(session, error);
 
 	if (named.export_name[0] == '\0')
 		text_copy(named.export_name, sizeof(named.export_name), session->volume.name);
-	if (err < 0 || multipath_find(&session->multipath, &named) != NULL)
-		return err;
-	destination.address = target->address;
-	destination.transport = transport;
-	if (!multipath_add(&session->multipath, &destination, named.export_name))
-		return error_set(error, -E2BIG, "a client has at most %d targets; remove one first",
-				 WIRE_PATHS_MAX);
 	review_soon(session);
-	return 0;
+	return err < 0 ? err : multipath_add(&session->multipath, &named, transport, error);
 }
 
 int client_session_remove_target(struct client_session *session, const struct target *target,
 				 struct error *error)
 {
-	struct address_text address = address_text(&target->address);
-	struct path *path = multipath_find(&session->multipath, target);
+	bool was_up = is_up(session);
 	int err = check_targets_may_change(session, error);
 
-	if (err < 0)
-		return err;
-	if (path == NULL)
-		return error_set(error, -ENOENT,
-				 "the client has no such target; give one as 'status' shows it");
-	if (multipath_target_count(&session->multipath) == 1)
-		return error_set(error, -EINVAL,
-				 "%s is the client's only target; add another first", address.text);
-	if (path_is_up(path))
-		session->last_code = error_set(&session->last_error, -ENOTCONN,
-					       "the target %s was removed", address.text);
-	path_remove(path);
+	if (err == 0)
+		err = multipath_remove(&session->multipath, target, error);
+	if (was_up && !is_up(session))
+		session->last_code =
+			error_set(&session->last_error, -ENOTCONN, "the target %s was removed",
+				  address_text(&target->address).text);
 	review_soon(session);
-	return 0;
+	return err;
 }
 
 static int begin_registering(struct client_session *session, int result)
