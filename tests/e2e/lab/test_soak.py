@@ -17,6 +17,7 @@ SECONDS = [0.05, 0.2, 0.2, 0.5, 0.5, 1, 2, 4.5]
 # Helper threads start on demand, and each touches a little stack and heap.
 GROWTH_ALLOWED = 2 * MiB
 QUEUES = 2
+HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 MANAGEMENT_QPS = 1  # the kernel's own, on each device
 
 
@@ -76,6 +77,12 @@ class Faults:
             load.wait_for_progress()
 
 
+def keep_heaps_on_small_pages(node):
+    """Or the kernel would in time fill the untouched gaps of a heap, which looks like growth."""
+    node.run(f"echo madvise >{HUGE_PAGES}")
+    node.hold(HUGE_PAGES, f"echo always >{HUGE_PAGES}")
+
+
 def holdings(program):
     return {"descriptors": program.descriptor_count(), "pinned": program.memory()["VmPin"],
             **{f"{device} {name}": count for device in ("rxe0", "rxe1")
@@ -106,8 +113,9 @@ class Baseline:
 @pytest.mark.soak
 def test_a_file_system_survives_fault_after_fault(pair, front_end, data_path):
     count = -(-FAULTS // len(DATA_PATHS))
-    pair.server.enable_netem()
-    pair.client.enable_netem()
+    for node in pair.server, pair.client:
+        node.enable_netem()
+        keep_heaps_on_small_pages(node)
     make_image = pair.server.pinnable_image if data_path == "one-sided" else pair.server.image
     server = pair.server.start_server(make_image(128 * MiB), data_path=data_path)
     client = pair.client.start_client(*server.addresses, queues=QUEUES, **front_end)
