@@ -150,7 +150,7 @@ THREADED_TESTS := test_reconnect or test_multipath or test_leases or a_random_mi
 	or (test_library and not leak_nothing and not forked and not test_library_package)
 check-threads:
 	@tools/setup check
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=tsan all library-test-tools
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=tsan all build/tsan/tests/rogue_client library-test-tools
 	RDMA_NBD_BIN=build/tsan/bin $(PYTEST) $(NATIVE_JOBS) -m 'not lab' -k '$(THREADED_TESTS)' $(TESTS)
 
 test:
