@@ -27,14 +27,14 @@ CALLS = {"server": LINK_CALLS | {"rdma_bind_addr", "rdma_listen", "rdma_migrate_
 class Bench:
     """A server and a client on one device, each with a strict card."""
 
-    def __init__(self, guest, *profiles, data_path="staged", binaries=None, queues=1):
+    def __init__(self, guest, *profiles, data_path="staged", binaries=None, queues=1, poll=None):
         self.cards = {side: StrictCard(guest, *profiles, *RULES)
                       for side in ("server", "client")}
         self.image = guest.pinnable_image(4 * MiB)
         self.server = guest.start_server(self.image, data_path=data_path, binaries=binaries,
-                                         env=self.cards["server"].env)
+                                         poll=poll, env=self.cards["server"].env)
         self.client = guest.start_client(self.server, queues=queues, binaries=binaries,
-                                         env=self.cards["client"].env)
+                                         poll=poll, env=self.cards["client"].env)
         self.disk = self.client.connect()
         self.guest = guest
 
@@ -81,10 +81,10 @@ def test_a_failed_completion_is_explained_from_our_own_records(guest):
     assert "memory management operation error, vendor code 0x78" in bench.client.log
 
 
-def fail_calls_in_turn(guest, side, ordinals):
+def fail_calls_in_turn(guest, side, ordinals, poll=None):
     """Each fault meets a reconnection. The card and the sanitizers look for leaks at the end."""
     baseline = guest.rdma_resources()
-    bench = Bench(guest, "no-sends-after-error", data_path="auto", binaries=SANITIZED)
+    bench = Bench(guest, "no-sends-after-error", data_path="auto", binaries=SANITIZED, poll=poll)
     card = bench.cards[side]
 
     def reconnect():
@@ -114,7 +114,8 @@ def test_each_call_of_a_reconnection_fails_in_turn(guest, side):
 @pytest.mark.soak
 @pytest.mark.parametrize("side", CALLS)
 def test_every_occurrence_of_each_call_fails_in_turn(guest, side):
-    fail_calls_in_turn(guest, side, lambda count: range(1, count + 1))
+    """A spin would add a thousand polls that are all alike, each with a reconnection."""
+    fail_calls_in_turn(guest, side, lambda count: range(1, count + 1), poll="off")
 
 
 @pytest.mark.parametrize("call", ["rdma_create_event_channel", "rdma_create_id", "rdma_listen"])
