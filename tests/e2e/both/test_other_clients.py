@@ -49,7 +49,7 @@ def test_qemu_and_libnbd_tools_and_fio(node, data_path):
 
 @pytest.mark.parametrize("node, tool", [
     ("native", "nbdcopy"), ("native", "qemu-img"),
-    pytest.param("guest", "nbdcopy", marks=pytest.mark.lab),
+    pytest.param("guest", "nbdcopy", marks=[pytest.mark.lab, pytest.mark.soak]),
     pytest.param("guest", "qemu-img", marks=[pytest.mark.lab, pytest.mark.soak]),
 ], indirect=["node"])
 def test_a_huge_sparse_image_is_copied_both_ways_and_stays_sparse(node, tool):

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import CHECKOUT, UBLK, Client, MiB, Server, pattern
+from harness.outage import one_sided_in_soak
 
 LOAD_BYTES = 16 * MiB
 
@@ -46,11 +47,13 @@ def test_the_same_through_ublk(guest, data_path, kind):
     run_main_job(guest, make_image(guest, data_path), data_path, kind, 1, UBLK)
 
 
+@one_sided_in_soak
 def test_the_same_on_linux_6_1(old_guest, data_path):
     assert old_guest.read_text("/proc/sys/kernel/osrelease").startswith("6.1.")
     run_main_job(old_guest, make_image(old_guest, data_path), data_path, "ext4", 4)
 
 
+@one_sided_in_soak
 def test_the_same_on_soft_iwarp(siw_guest, data_path):
     run_main_job(siw_guest, make_image(siw_guest, data_path), data_path, "ext4", 4)
 

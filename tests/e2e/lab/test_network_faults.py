@@ -86,8 +86,9 @@ def packets_sent(node, cable):
 
 
 @pytest.mark.parametrize("policy, second_link, data_path, front_end", [
-    ("least-busy", "rdma", "one-sided", {}), ("failover", "rdma", "staged", {}),
-    ("least-busy", "tcp", "staged", {}), ("failover", "tcp", "one-sided", {}),
+    ("least-busy", "rdma", "one-sided", {}), ("failover", "tcp", "one-sided", {}),
+    ("failover", "rdma", "staged", {}),
+    pytest.param("least-busy", "tcp", "staged", {}, marks=pytest.mark.soak),
     pytest.param("least-busy", "rdma", "staged", UBLK, marks=pytest.mark.soak)])
 def test_load_moves_to_the_other_cable_and_back(pair, policy, second_link, data_path, front_end):
     server = Server(pair.server, pair.server.pinnable_image(16 * MiB), data_path=data_path,
