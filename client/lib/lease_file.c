@@ -38,8 +38,8 @@ static void save_done(struct blocking_call *call, int result, const struct error
 {
 	struct lease_file *file = container_of(call, struct lease_file, call);
 
+	file->last_save_failed = result < 0;
 	/* A file that is out of date refuses a resume, so it is safe to go on. */
-	file->has_failed = result < 0;
 	if (result < 0)
 		log_warning("%s", error->text);
 	file->setup.done(file->setup.context, 0, error);
@@ -51,7 +51,7 @@ static bool is_out_of_date(const struct lease_file *file, bool for_successor)
 	const struct lease_state *state = &file->state;
 
 	/* A failed save gets one more try, when a successor is about to need it. */
-	if (for_successor && file->has_failed && !file->is_for_successor)
+	if (for_successor && file->last_save_failed && !file->last_save_was_for_successor)
 		return true;
 	return state->epoch != check->epoch || !id_equal(&state->cache, &check->cache) ||
 	       !id_equal(&state->checkpoint.branch, &check->checkpoint.branch) ||
@@ -74,7 +74,7 @@ void lease_file_update(struct lease_file *file, bool for_successor)
 		file->export = check->export;
 		blocking_call_start(&file->call, file->setup.main_loop, take_work, take_done);
 	} else if (id_is_set(&check->instance) && is_out_of_date(file, for_successor)) {
-		file->is_for_successor = for_successor;
+		file->last_save_was_for_successor = for_successor;
 		file->state.epoch = check->epoch;
 		file->state.cache = check->cache;
 		file->state.checkpoint = check->checkpoint;

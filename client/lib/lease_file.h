@@ -20,8 +20,7 @@ struct lease_file {
 	struct id export;
 	struct lease_state state; /* only read while the call runs, and then only if taken */
 	bool is_taken;
-	bool is_for_successor; /* the last save was */
-	bool has_failed;       /* the last save has */
+	bool last_save_failed, last_save_was_for_successor;
 	struct blocking_call call;
 };
 
