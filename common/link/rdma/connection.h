@@ -6,6 +6,7 @@
 
 #include "common/link/rdma/abandoned.h"
 #include "common/link/rdma/cm.h"
+#include "common/link/rdma/nudge.h"
 #include "common/link/rdma/queues.h"
 #include "common/link/rdma/wire.h"
 
@@ -108,7 +109,7 @@ struct connection {
 	char rejection[LINK_REJECTION_BYTES + 1];
 	uint8_t port_number;
 	uint8_t initiator_depth, responder_resources; /* the most that the peer can match */
-	bool is_soft_roce;
+	bool is_soft_roce, is_soft_iwarp;
 	bool is_connected; /* and has not hung up */
 	struct task report_stopped;
 
@@ -119,6 +120,7 @@ struct connection {
 	void *user_context;
 	struct sender sender;
 	struct receiver receiver;
+	struct nudge nudge;
 	struct watch watch;
 	struct task settle;
 	struct failure breakage;
@@ -187,6 +189,8 @@ void sender_send_message(struct link *link, size_t size);
 void sender_write(struct link *link, const struct link_transfer *transfer);
 void sender_read(struct link *link, const struct link_transfer *transfer);
 void sender_flush(struct link *link);
+/* Posts an RDMA WRITE of no bytes, if there is room. */
+void sender_write_nothing(struct connection *connection);
 /* Sends a bare header, if the peer needs one. */
 void sender_return_credits(struct connection *connection);
 /* False if the peer returns more than it was given. */

@@ -103,6 +103,7 @@ static void deliver(struct connection *connection, size_t index, size_t size)
 		break_on_bad_header(connection);
 		return;
 	}
+	nudge_stop(&connection->nudge);
 	if (connection->sender.must_listen_first) {
 		connection->sender.must_listen_first = false;
 		sender_flush(&connection->link);
@@ -218,6 +219,8 @@ void traffic_start(struct link *link, struct loop *loop, const struct link_user 
 	connection->settle.run = settle;
 	watch_start(&connection->watch, loop, connection->queues.channel->fd, POLLIN);
 	loop_yield(loop, &connection->settle);
+	if (connection->is_soft_iwarp && connection->sender.must_speak_first)
+		nudge_start(connection);
 }
 
 void traffic_stop(struct link *link)
@@ -229,6 +232,7 @@ void traffic_stop(struct link *link)
 	connection->traffic = TRAFFIC_STOPPED;
 	watch_stop(&connection->watch);
 	task_cancel(&connection->settle);
+	nudge_stop(&connection->nudge);
 	/* Only destroying the queue waits for these, so one call will do for its whole life. */
 	ibv_ack_cq_events(connection->queues.cq, connection->receiver.unacknowledged_events);
 }

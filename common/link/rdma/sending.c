@@ -41,12 +41,12 @@ static void signal_newest(struct sender *sender)
 }
 
 static struct send_slot *queue_request(struct connection *connection, enum ibv_wr_opcode opcode,
-				       const struct link_mr *mr, void *data, uint32_t length)
+				       struct ibv_sge span)
 {
 	struct sender *sender = &connection->sender;
 	struct send_slot *slot = slot_at(sender, sender->queued);
 
-	slot->span = mr_span(mr, data, length);
+	slot->span = span;
 	slot->should_notify = false;
 	slot->request = (struct ibv_send_wr){
 		.wr_id = sender->queued,
@@ -54,7 +54,7 @@ static struct send_slot *queue_request(struct connection *connection, enum ibv_w
 		.num_sge = 1,
 		.opcode = opcode,
 	};
-	if (opcode == IBV_WR_SEND && length <= connection->queues.granted.inline_bytes)
+	if (opcode == IBV_WR_SEND && span.length <= connection->queues.granted.inline_bytes)
 		slot->request.send_flags = IBV_SEND_INLINE;
 	if (sender->queued > sender->posted)
 		slot_at(sender, sender->queued - 1)->request.next = &slot->request;
@@ -72,8 +72,8 @@ static void queue_send(struct connection *connection, struct rdma_header *header
 	struct sender *sender = &connection->sender;
 
 	*header = (struct rdma_header){0};
-	queue_request(connection, IBV_WR_SEND, connection->buffers, header,
-		      (uint32_t)(sizeof(*header) + size));
+	queue_request(connection, IBV_WR_SEND,
+		      mr_span(connection->buffers, header, (uint32_t)(sizeof(*header) + size)));
 	if (sender->queued_header == NULL)
 		sender->queued_header = header;
 	sender->must_speak_first = false;
@@ -130,8 +130,8 @@ static void queue_transfer(struct connection *connection, enum ibv_wr_opcode opc
 		return;
 	assert(sender_room(&connection->link) > 0);
 
-	struct send_slot *slot =
-		queue_request(connection, opcode, transfer->mr, transfer->data, transfer->length);
+	struct send_slot *slot = queue_request(
+		connection, opcode, mr_span(transfer->mr, transfer->data, transfer->length));
 
 	slot->request.wr.rdma.remote_addr = transfer->peer_address;
 	slot->request.wr.rdma.rkey = transfer->peer_key;
@@ -201,6 +201,16 @@ void sender_flush(struct link *link)
 	if (err != 0)
 		traffic_break(connection,
 			      strerror_call(-abs(err), "post to the RDMA device", &error), &error);
+}
+
+void sender_write_nothing(struct connection *connection)
+{
+	if (connection->traffic != TRAFFIC_RUNNING || sender_room(&connection->link) == 0)
+		return;
+	queue_request(connection, IBV_WR_RDMA_WRITE, (struct ibv_sge){0});
+	connection->sender.held.transfers++;
+	signal_newest(&connection->sender);
+	sender_flush(&connection->link);
 }
 
 static void queue_bare_header(struct connection *connection)

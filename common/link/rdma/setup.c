@@ -15,6 +15,7 @@ enum {
 	RETRY_COUNT = 6,           /* 7 can mean for ever */
 	READS_IN_FLIGHT_MAX = 128,
 	SOFT_ROCE_VENDOR = 0xffffff,
+	SOFT_IWARP_VENDOR = 0x626d74,
 };
 
 static struct rdma_preamble preamble_of(size_t length)
@@ -88,6 +89,7 @@ static int equip(struct connection *connection, struct error *error)
 	if (err < 0)
 		return err;
 	connection->is_soft_roce = connection->pd->limits.vendor_id == SOFT_ROCE_VENDOR;
+	connection->is_soft_iwarp = connection->pd->limits.vendor_id == SOFT_IWARP_VENDOR;
 	/*
 	 * A stale acknowledgement amid a READ's answer makes Soft-RoCE fail the queue pair, and
 	 * report that READ as a success with only part of its data. Lost packets bring this about.

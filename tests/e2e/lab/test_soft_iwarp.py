@@ -81,6 +81,19 @@ def test_doctor_proves_the_data_path(siw_guest):
     assert "ok data_path: siw0, connected" in findings and "ok data_path: to the server" in findings
 
 
+def test_a_first_message_that_overtakes_the_accept_is_heard(siw_guest):
+    """All on one CPU, where whatever the server's answer wakes runs before its accept returns."""
+    guest, workqueues = siw_guest, "/sys/devices/virtual/workqueue/cpumask"
+    guest.run("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")
+    guest.hold("preemption", "echo voluntary > /sys/kernel/debug/sched/preempt")
+    guest.hold("workqueues", f"echo {guest.run(['cat', workqueues]).stdout.strip()} > {workqueues}")
+    guest.run(f"echo full > /sys/kernel/debug/sched/preempt && echo 1 > {workqueues}")
+    server = guest.start_server("memory:1M", wrapper=["taskset", "1", "chrt", "--idle", "0"])
+    client = guest.start_client(server, wrapper=["taskset", "1"])
+    assert client.connect().pread(512, 0) == bytes(512)
+    assert because("no-answer") not in client.log
+
+
 def test_ports_are_those_of_tcp(siw_guest):
     guest = siw_guest
     port = guest.free_port()
