@@ -36,6 +36,17 @@ static size_t staging_need(const struct io_request *req)
 	return disk_op_has_payload(op) ? req->length : 0;
 }
 
+/*
+ * A card moves a page for less than the two copies into and out of a message. A lone request
+ * travels in its message all the same, since one packet arrives sooner than two.
+ */
+static bool is_worth_a_transfer(const struct client_io_queue *io_queue,
+				const struct io_request *req)
+{
+	return io_queue->setup.link->info.kind == LINK_RDMA && !is_encrypted(io_queue) &&
+	       req->length >= ARENA_PAGE_BYTES && io_queue->setup.queue->active_sum.count > 1;
+}
+
 /* Chooses how the data reaches the link. False means wait for room in the pool. */
 static bool place_data(struct client_io_queue *io_queue, struct io_request *req, bool is_staged)
 {
@@ -44,13 +55,15 @@ static bool place_data(struct client_io_queue *io_queue, struct io_request *req,
 	bool has_payload = disk_op_has_payload(req->op);
 	const uint8_t *data = has_payload ? io_request_data(req) : NULL;
 	const struct link_mr *buffer = buffer_mrs_find(&setup->buffers, data, req->length);
+	bool is_in_pool = has_payload && range_fits((uintptr_t)data - (uintptr_t)queue->pool,
+						    req->length, queue->pool_bytes);
 	size_t need = staging_need(req);
 
-	req->is_inline = is_staged && buffer == NULL && need > 0 && need <= WIRE_INLINE_BYTES;
+	req->is_inline = is_staged && buffer == NULL && need > 0 && need <= WIRE_INLINE_BYTES &&
+			 !(is_in_pool && is_worth_a_transfer(io_queue, req));
 	req->mr = buffer ?: setup->pool_mr;
-	if (!has_payload || req->is_inline || buffer != NULL || is_encrypted(io_queue))
-		return true;
-	if (range_fits((uintptr_t)data - (uintptr_t)queue->pool, req->length, queue->pool_bytes))
+	if (!has_payload || req->is_inline || buffer != NULL || is_in_pool ||
+	    is_encrypted(io_queue))
 		return true;
 	return queue_take_bounce(queue, req);
 }

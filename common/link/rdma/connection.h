@@ -33,8 +33,9 @@ enum traffic_state {
 /* A place in the send queue, held until this request or a later one has completed. */
 struct send_slot {
 	struct ibv_send_wr request;
-	struct ibv_sge span;
 	bool should_notify;
+	uint32_t length; /* of all spans */
+	struct ibv_sge spans[SEND_SPANS_MAX];
 };
 
 struct slot_counts {

@@ -23,6 +23,7 @@ struct attempt {
 	struct ibv_pd *pd;
 	struct ibv_qp_init_attr attributes;
 	uint32_t receive_count;
+	uint32_t span_limit;
 };
 
 /* Verbs does not tell where a vector interrupts. ConnectX gives its first ones to its own node. */
@@ -53,6 +54,13 @@ static int create_completion_queue(struct queues *queues, struct device_user *us
 	return 0;
 }
 
+/* A gather list lies where inline data would, so one of this length makes no request larger. */
+static uint32_t spans_within(const struct attempt *attempt, uint32_t inline_bytes)
+{
+	return (uint32_t)max_u64(
+		1, min_u64(inline_bytes / sizeof(struct ibv_sge), attempt->span_limit));
+}
+
 static int try_queue_pair(struct queues *queues, struct attempt *attempt, uint32_t depth,
 			  uint32_t inline_bytes)
 {
@@ -61,7 +69,7 @@ static int try_queue_pair(struct queues *queues, struct attempt *attempt, uint32
 	attempt->attributes.cap = (struct ibv_qp_cap){
 		.max_send_wr = depth,
 		.max_recv_wr = (uint32_t)max_u64(attempt->receive_count, DEPTH_MIN),
-		.max_send_sge = 1,
+		.max_send_sge = spans_within(attempt, inline_bytes),
 		.max_recv_sge = 1,
 		.max_inline_data = inline_bytes,
 	};
@@ -157,6 +165,7 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 			       .recv_cq = queues->cq,
 			       .qp_type = IBV_QPT_RC},
 		.receive_count = receive_count,
+		.span_limit = (uint32_t)min_u64((unsigned)pd->limits.max_sge, SEND_SPANS_MAX),
 	};
 	const struct ibv_qp_cap *cap = &attempt.attributes.cap;
 
@@ -179,6 +188,7 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 						: (uint32_t)min_u64(LINK_MESSAGE_SLOTS, depth / 2);
 	queues->granted.transfer_slots = depth - queues->granted.message_slots;
 	queues->granted.inline_bytes = (uint32_t)min_u64(cap->max_inline_data, inline_steps[0]);
+	queues->granted.send_spans = (uint32_t)min_u64(cap->max_send_sge, attempt.span_limit);
 	note_step_down(pd_device(pd), depth, wished, queues->granted.inline_bytes);
 	return 0;
 }

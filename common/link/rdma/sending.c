@@ -10,7 +10,8 @@
 
 enum {
 	/* Within a long chain, the user hears of progress about this often. */
-	NOTIFY_INTERVAL_BYTES = 64 * 1024
+	NOTIFY_INTERVAL_BYTES = 64 * 1024,
+	MERGED_BYTES_MAX = 128 * 1024,
 };
 
 void sender_init(struct connection *connection)
@@ -46,11 +47,12 @@ static struct send_slot *queue_request(struct connection *connection, enum ibv_w
 	struct sender *sender = &connection->sender;
 	struct send_slot *slot = slot_at(sender, sender->queued);
 
-	slot->span = span;
+	slot->spans[0] = span;
+	slot->length = span.length;
 	slot->should_notify = false;
 	slot->request = (struct ibv_send_wr){
 		.wr_id = sender->queued,
-		.sg_list = &slot->span,
+		.sg_list = slot->spans,
 		.num_sge = 1,
 		.opcode = opcode,
 	};
@@ -146,9 +148,47 @@ static void queue_transfer(struct connection *connection, enum ibv_wr_opcode opc
 		signal_newest(sender);
 }
 
+/* The write not yet posted that ends where this one begins, or NULL. */
+static struct send_slot *find_adjacent(const struct sender *sender,
+				       const struct link_transfer *transfer)
+{
+	struct send_slot *last = slot_at(sender, sender->queued - 1);
+	const struct ibv_send_wr *request = &last->request;
+
+	if (sender->queued == sender->posted || request->opcode != IBV_WR_RDMA_WRITE ||
+	    request->wr.rdma.rkey != transfer->peer_key ||
+	    request->wr.rdma.remote_addr + last->length != transfer->peer_address)
+		return NULL;
+	return last;
+}
+
+/* Adjacent small writes share a request, which the peer's card acknowledges once. */
+static bool merge_write(struct connection *connection, const struct link_transfer *transfer)
+{
+	struct send_slot *slot = find_adjacent(&connection->sender, transfer);
+
+	if (slot == NULL || slot->should_notify || transfer->notify ||
+	    (uint64_t)slot->length + transfer->length > MERGED_BYTES_MAX)
+		return false;
+
+	struct ibv_sge span = mr_span(transfer->mr, transfer->data, transfer->length);
+	struct ibv_sge *last = &slot->spans[slot->request.num_sge - 1];
+
+	if (last->lkey == span.lkey && last->addr + last->length == span.addr)
+		last->length += span.length;
+	else if ((uint32_t)slot->request.num_sge < connection->queues.granted.send_spans)
+		slot->spans[slot->request.num_sge++] = span;
+	else
+		return false;
+	slot->length += span.length;
+	connection->sender.unsignalled_bytes += span.length;
+	return true;
+}
+
 void sender_write(struct link *link, const struct link_transfer *transfer)
 {
-	queue_transfer(connection_of(link), IBV_WR_RDMA_WRITE, transfer);
+	if (!merge_write(connection_of(link), transfer))
+		queue_transfer(connection_of(link), IBV_WR_RDMA_WRITE, transfer);
 }
 
 void sender_read(struct link *link, const struct link_transfer *transfer)
@@ -276,9 +316,9 @@ void sender_describe(const struct connection *connection, uint64_t sequence, cha
 	const struct ibv_send_wr *request = &slot->request;
 
 	if (request->opcode == IBV_WR_SEND)
-		text_format(text, size, "a SEND of %u bytes", slot->span.length);
+		text_format(text, size, "a SEND of %u bytes", slot->length);
 	else
 		text_format(text, size, "an RDMA %s of %u bytes at address %#llx",
-			    request->opcode == IBV_WR_RDMA_READ ? "READ" : "WRITE",
-			    slot->span.length, (unsigned long long)request->wr.rdma.remote_addr);
+			    request->opcode == IBV_WR_RDMA_READ ? "READ" : "WRITE", slot->length,
+			    (unsigned long long)request->wr.rdma.remote_addr);
 }
