@@ -44,7 +44,7 @@ static bool is_worth_a_transfer(const struct client_io_queue *io_queue,
 				const struct io_request *req)
 {
 	return io_queue->setup.link->info.kind == LINK_RDMA && !is_encrypted(io_queue) &&
-	       req->length >= ARENA_PAGE_BYTES && io_queue->setup.queue->active_sum.count > 1;
+	       req->length >= ARENA_PAGE_BYTES && io_queue->setup.queue->active_count > 1;
 }
 
 /* Chooses how the data reaches the link. False means wait for room in the pool. */
@@ -512,7 +512,6 @@ struct client_io_queue *client_io_queue_attach(const struct client_io_queue_setu
 
 	io_queue->setup = *setup;
 	io_queue->packer.link = setup->link;
-	io_queue->backlog.best = FOREVER;
 	io_queue->attach.run = on_attach;
 	io_queue->set_buffers.run = on_set_buffers;
 	io_queue->answer.run = report_answer;

@@ -4,7 +4,6 @@
  */
 #pragma once
 
-#include "client/lib/backlog.h"
 #include "client/lib/buffers.h"
 #include "client/lib/opening.h"
 #include "client/lib/queue.h"
@@ -38,7 +37,6 @@ struct client_io_queue {
 	unsigned request_count;
 	uint64_t write_count; /* of staged writes whose data is not inline */
 	unsigned idle_room;   /* of its link */
-	struct backlog backlog;
 	/* The last direct request waits here until it is known whether it ends a batch. */
 	struct io_request *held;
 	size_t batch_bytes;

@@ -3,11 +3,6 @@
 #include <stdlib.h>
 
 #include "client/lib/io_queue.h"
-#include "client/lib/volume.h"
-
-enum {
-	GATHERED_BYTES_MAX = 56 * 1024
-};
 
 /* Kept in an operation's scratch space. */
 struct progress {
@@ -25,18 +20,6 @@ static struct progress *progress_of(struct disk_op *op)
 	return (struct progress *)op->scratch;
 }
 
-static void sum_add(struct op_sum *sum, const struct disk_op *op)
-{
-	sum->count++;
-	sum->load += disk_op_load(op);
-}
-
-static void sum_remove(struct op_sum *sum, const struct disk_op *op)
-{
-	sum->count--;
-	sum->load -= disk_op_load(op);
-}
-
 void queue_schedule(struct queue *queue)
 {
 	loop_defer(queue->loop, &queue->pump);
@@ -50,8 +33,8 @@ static void submit(struct disk *disk, struct disk_op *op)
 	op->node = (struct list){0};
 	list_append(&queue->uncut, &op->node);
 	list_append(&queue->active, &progress_of(op)->active_node);
-	sum_add(&queue->active_sum, op);
-	sum_add(&queue->uncut_sum, op);
+	queue->active_count++;
+	queue->active_load += disk_op_load(op);
 	queue_schedule(queue);
 }
 
@@ -100,7 +83,8 @@ static void finish_op(struct queue *queue, struct disk_op *op)
 	struct progress *progress = progress_of(op);
 
 	list_remove(&progress->active_node);
-	sum_remove(&queue->active_sum, op);
+	queue->active_count--;
+	queue->active_load -= disk_op_load(op);
 	io_stats_count(&queue->stats, op, progress->result);
 	histogram_add(&queue->stats.total_time, loop_now(queue->loop) - progress->submitted);
 	op->done(op, progress->result);
@@ -134,7 +118,6 @@ void queue_complete(struct queue *queue, struct io_request *req, int result, uin
 	else
 		histogram_add(&queue->stats.disk_time, disk_time);
 	histogram_add(&queue->stats.network_time, network_time);
-	backlog_note(&req->io_queue->backlog, network_time);
 	if (req->bounce != NULL && req->op->command == DISK_READ && result == 0)
 		memcpy(io_request_data(req), req->bounce, req->length);
 	finish_request(queue, req, result);
@@ -173,10 +156,8 @@ static void cut_request(struct queue *queue)
 	list_append(&queue->unsent, &req->node);
 	progress->cut_bytes += req->length;
 	progress->request_count++;
-	if (req->length == left) {
+	if (req->length == left)
 		list_remove(&op->node);
-		sum_remove(&queue->uncut_sum, op);
-	}
 }
 
 static struct io_request *next_unsent(struct queue *queue)
@@ -226,54 +207,17 @@ static void send_requests(struct queue *queue)
 			client_io_queue_flush(queue->io_queues[path]);
 }
 
-/* The smallest queueing delay of any path in use. */
-static uint64_t least_backlog(const struct queue *queue)
-{
-	uint64_t least = FOREVER;
-
-	for (unsigned path = 0; path < WIRE_PATHS_MAX; path++)
-		if (queue->io_queues[path] != NULL) {
-			least = min_u64(least, backlog_time(&queue->io_queues[path]->backlog));
-			if (queue->policy == PATH_FAILOVER)
-				break;
-		}
-	return least == FOREVER ? 0 : least;
-}
-
-/* New operations gather until they are half as many as those in flight, or fill a message. */
-static bool should_gather(const struct queue *queue)
-{
-	unsigned waiting = queue->uncut_sum.count, in_flight = queue->active_sum.count - waiting;
-
-	return queue->backlog > 0 && list_is_empty(&queue->unsent) &&
-	       in_flight >= VOLUME_LONG_QUEUE_OPS && waiting > 0 && waiting < in_flight / 2 &&
-	       queue->uncut_sum.load < GATHERED_BYTES_MAX;
-}
-
-static void on_gathered(struct timer *timer)
-{
-	struct queue *queue = container_of(timer, struct queue, gathering);
-
-	if (!queue->has_failed)
-		send_requests(queue);
-}
-
 static void pump(struct task *task)
 {
 	struct queue *queue = container_of(task, struct queue, pump);
 
-	/* The library's caller makes its own batches, and may not call again to end a wait. */
-	queue->backlog = loop_is_embedded(queue->loop) ? 0 : least_backlog(queue);
 	if (queue->has_failed) {
 		for (struct io_request *req; (req = next_unsent(queue)) != NULL;)
 			finish_request(queue, req, -EIO);
-	} else if (!should_gather(queue)) {
-		timer_stop(&queue->gathering);
+	} else {
 		send_requests(queue);
-	} else if (!timer_is_running(&queue->gathering)) {
-		timer_start(&queue->gathering, queue->loop, queue->backlog);
 	}
-	loop_note_load(queue->loop, queue->active_sum.load);
+	loop_note_load(queue->loop, queue->active_load);
 
 	const struct progress *oldest = list_first(&queue->active, struct progress, active_node);
 
@@ -294,7 +238,6 @@ static void on_stop(struct task *task)
 
 	assert(list_is_empty(&queue->active));
 	task_cancel(&queue->pump);
-	timer_stop(&queue->gathering);
 	loop_post(queue->main_loop, queue->stopped);
 }
 
@@ -329,7 +272,6 @@ int queue_init(struct queue *queue, const struct queue_setup *setup, struct erro
 	queue->depth = depth;
 	queue->requests = allocate(depth * sizeof(*queue->requests));
 	queue->pump.run = pump;
-	queue->gathering.expired = on_gathered;
 	queue->fail.run = on_fail;
 	queue->stop.run = on_stop;
 	queue->oldest_request = FOREVER;

@@ -45,11 +45,6 @@ static inline uint8_t *io_request_data(const struct io_request *req)
 	return (uint8_t *)req->op->data + req->start;
 }
 
-struct op_sum {
-	unsigned count;
-	uint64_t load;
-};
-
 struct queue_setup {
 	struct loop *main_loop;
 	struct loop *loop;
@@ -73,13 +68,12 @@ struct queue {
 	struct list unsent;
 	struct list uncut;  /* operations with a part that is in no request yet */
 	struct list active; /* all operations, oldest first */
-	struct op_sum uncut_sum, active_sum;
+	unsigned active_count;
+	uint64_t active_load;
 	struct client_io_queue *io_queues[WIRE_PATHS_MAX];
 	unsigned next_path;
 	bool has_failed;
 	struct task pump;
-	uint64_t backlog;       /* see struct volume_queue */
-	struct timer gathering; /* runs while new operations are held back, to travel together */
 
 	struct task fail, stop; /* posted from the main loop */
 	struct loop *main_loop;

@@ -111,8 +111,8 @@ int queue_set_add(struct queue_set *set, const struct queue_setup *setup, struct
 
 	if (err < 0)
 		return err;
-	volume->queues[set->count++] = (struct volume_queue){queue->loop, &queue->disk, queue->pool,
-							     queue->pool_bytes, &queue->backlog};
+	volume->queues[set->count++] =
+		(struct volume_queue){queue->loop, &queue->disk, queue->pool, queue->pool_bytes};
 	volume->queue_count = set->count;
 	volume->queue_depth = setup->depth;
 	return 0;

@@ -12,7 +12,6 @@
 enum {
 	VOLUME_QUEUES_MAX = 16,
 	VOLUME_POOL_BYTES_MIN = 512 * 1024,
-	VOLUME_LONG_QUEUE_OPS = 8, /* with this many in flight, new operations may be batched */
 };
 
 struct volume_queue {
@@ -24,11 +23,6 @@ struct volume_queue {
 	 */
 	uint8_t *pool;
 	size_t pool_bytes;
-	/*
-	 * The network's current queueing delay, or 0; read it on `loop`. While the queue is long, a
-	 * front end may spend that long collecting requests, to share system calls and packets.
-	 */
-	const uint64_t *backlog;
 };
 
 struct volume {

@@ -9,10 +9,6 @@
 /* How long a stop waits for a peer that takes none of its replies. */
 #define STOP_TIMEOUT SECOND
 
-enum {
-	EMPTY_POLLS_MAX = 4
-};
-
 enum conn_state {
 	CONN_STARTING, /* on its way to the worker's loop */
 	CONN_OPEN,
@@ -30,8 +26,6 @@ struct nbd_conn {
 	int fd;
 	struct task arrival, task;
 	struct watch watch;
-	struct timer poll_timer;   /* runs while the watch leaves out POLLIN */
-	unsigned empty_poll_count; /* since an operation last began or ended */
 	struct timer stop_timer;
 	uint64_t stop_timeout, moved_at_stop_check;
 	bool is_handed_over;
@@ -84,7 +78,6 @@ static void begin_closing(struct nbd_conn *conn)
 		shutdown(conn->fd, SHUT_RDWR);
 	enter(conn, CONN_CLOSING);
 	watch_stop(&conn->watch);
-	timer_stop(&conn->poll_timer);
 	timer_stop(&conn->stop_timer);
 	nbd_input_end(&conn->input);
 	nbd_output_close(&conn->output);
@@ -109,39 +102,10 @@ static void continue_closing(struct nbd_conn *conn)
 	worker->conn_ended(worker);
 }
 
-/*
- * With many operations in flight, waking for each new request costs more than it gains. The
- * connection then polls the socket when an operation ends, and at the latest after the network's
- * queueing delay, which the request would have spent waiting anyway. Returns that delay, or 0 to be
- * woken by the socket, as it is again once the disk has stalled.
- */
-static uint64_t poll_interval(struct nbd_conn *conn)
-{
-	if (nbd_requests_take_progress(&conn->requests))
-		conn->empty_poll_count = 0;
-	if (conn->requests.op_count < VOLUME_LONG_QUEUE_OPS ||
-	    nbd_input_is_in_large_write(&conn->input) || conn->empty_poll_count >= EMPTY_POLLS_MAX)
-		return 0;
-	return *conn->worker->pool.queue->backlog;
-}
-
-static void on_poll_timer(struct timer *timer)
-{
-	struct nbd_conn *conn = container_of(timer, struct nbd_conn, poll_timer);
-
-	conn->empty_poll_count++;
-	schedule(conn);
-}
-
 static void update_watch(struct nbd_conn *conn)
 {
-	uint64_t interval = poll_interval(conn);
-	unsigned events = interval > 0 ? POLLRDHUP : POLLIN | POLLRDHUP;
+	unsigned events = POLLIN | POLLRDHUP;
 
-	if (interval > 0)
-		timer_start(&conn->poll_timer, loop_of(conn), interval);
-	else
-		timer_stop(&conn->poll_timer);
 	/* Only while the socket is full, since otherwise every read by the peer would wake us. */
 	if (nbd_output_is_blocked(&conn->output))
 		events |= POLLOUT;
@@ -154,8 +118,6 @@ static void serve(struct nbd_conn *conn)
 	bool has_more_input = false;
 	int err = nbd_output_send(&conn->output);
 
-	if (!(conn->watch.events & POLLIN))
-		nbd_input_note_events(&conn->input, POLLIN);
 	if (err == 0)
 		err = nbd_input_receive(&conn->input, &has_more_input);
 	if (err < 0 || has_answered_all(conn)) {
@@ -249,7 +211,6 @@ void nbd_conn_start(struct nbd_worker *worker, int fd, const struct nbd_negotiat
 	conn->arrival.run = on_arrival;
 	conn->task.run = advance;
 	conn->watch.ready = on_socket_ready;
-	conn->poll_timer.expired = on_poll_timer;
 	conn->stop_timer.expired = on_stop_timer;
 	nbd_requests_init(&conn->requests, &worker->pool, &conn->task);
 	nbd_output_init(&conn->output, fd, negotiated, &conn->requests);

@@ -96,8 +96,3 @@ static inline bool nbd_input_awaits_fence(const struct nbd_input *input)
 {
 	return input->state == NBD_INPUT_AWAITS_FENCE;
 }
-
-static inline bool nbd_input_is_in_large_write(const struct nbd_input *input)
-{
-	return input->is_in_large_write;
-}

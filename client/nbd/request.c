@@ -36,14 +36,6 @@ void nbd_requests_wake_conn(struct nbd_requests *requests)
 	loop_defer(requests->pool->queue->loop, requests->conn_task);
 }
 
-bool nbd_requests_take_progress(struct nbd_requests *requests)
-{
-	bool has_progressed = requests->has_progressed;
-
-	requests->has_progressed = false;
-	return has_progressed;
-}
-
 struct nbd_request *nbd_request_take(struct nbd_requests *requests)
 {
 	struct nbd_request *request = list_pop(&requests->free, struct nbd_request, node);
@@ -73,7 +65,6 @@ void nbd_request_submit(struct nbd_requests *requests, struct nbd_request *reque
 	request->op_count++;
 	requests->op_count++;
 	requests->modification_count += nbd_command_modifies(&request->command);
-	requests->has_progressed = true;
 	disk_submit(requests->pool->queue->disk, &buf->op);
 }
 
@@ -82,7 +73,6 @@ void nbd_request_op_done(struct nbd_requests *requests, struct nbd_request *requ
 	request->op_count--;
 	requests->op_count--;
 	requests->modification_count -= nbd_command_modifies(&request->command);
-	requests->has_progressed = true;
 	if (request->error == NBD_SUCCESS)
 		request->error = nbd_error_of_result(&request->command, result);
 	nbd_requests_wake_conn(requests);

@@ -48,7 +48,6 @@ struct nbd_requests {
 	struct task *conn_task;
 	/* Operations in flight, and how many of them change the disk. Others may read these. */
 	unsigned op_count, modification_count;
-	bool has_progressed;
 	struct list free;
 	unsigned used_count; /* the rest have never been touched, and take no memory */
 	struct nbd_request all[NBD_REQUESTS_MAX];
@@ -58,8 +57,6 @@ struct nbd_requests {
 void nbd_requests_init(struct nbd_requests *requests, struct nbd_pool *pool,
 		       struct task *conn_task);
 void nbd_requests_wake_conn(struct nbd_requests *requests);
-/* Whether an operation has begun or ended since the previous call. */
-bool nbd_requests_take_progress(struct nbd_requests *requests);
 
 /* Returns a request in state RECEIVING, or NULL while too many are unanswered. */
 struct nbd_request *nbd_request_take(struct nbd_requests *requests);

@@ -60,7 +60,7 @@ static void epoll_sleep(struct loop *loop, uint64_t deadline)
 						 INT_MAX * MILLISECOND);
 	int delay_ms = (int)(round_up(delay, MILLISECOND) / MILLISECOND);
 
-	/* epoll_wait() counts in whole milliseconds, and requests gather for much less. */
+	/* epoll_wait() counts in whole milliseconds, and a rate limit may wait for less. */
 	if (delay > 0 && delay < MILLISECOND) {
 		ppoll(&(struct pollfd){.fd = epoll->epoll_fd, .events = POLLIN}, 1,
 		      &(struct timespec){.tv_nsec = (long)delay}, NULL);

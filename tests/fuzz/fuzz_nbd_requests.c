@@ -24,8 +24,6 @@ static void complete_ops(struct task *task)
 	}
 }
 
-static const uint64_t no_backlog;
-
 static void check_op(struct disk *disk, struct disk_op *op)
 {
 	static struct task completion = {.run = complete_ops};
@@ -71,8 +69,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	has_ended = false;
 	volume.is_read_only = settings & BIT(2);
 	volume.queue_count = 1;
-	volume.queues[0] =
-		(struct volume_queue){fuzz_loop(), &disk, pool, sizeof(pool), &no_backlog};
+	volume.queues[0] = (struct volume_queue){fuzz_loop(), &disk, pool, sizeof(pool)};
 	nbd_hangup_fence_init(&fence);
 	nbd_worker_init(&worker, &volume, &volume.queues[0], &fence);
 	nbd_conn_start(&worker, fds[0], &negotiated);

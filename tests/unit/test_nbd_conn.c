@@ -26,7 +26,6 @@ enum {
 static struct rig {
 	struct loop *loop;
 	struct disk disk;
-	uint64_t backlog;
 	struct list ops;
 	struct volume volume;
 	struct nbd_listener *listener;
@@ -152,8 +151,8 @@ static int set_up(void **state)
 	rig.volume.size = GIB;
 	rig.volume.queue_count = QUEUE_COUNT;
 	for (int i = 0; i < QUEUE_COUNT; i++)
-		rig.volume.queues[i] = (struct volume_queue){
-			rig.loop, &rig.disk, pages_map(8 * MIB), 8 * MIB, &rig.backlog};
+		rig.volume.queues[i] =
+			(struct volume_queue){rig.loop, &rig.disk, pages_map(8 * MIB), 8 * MIB};
 	rig.listener = nbd_listener_start(rig.loop, &rig.volume, NULL);
 	return 0;
 }
@@ -346,66 +345,6 @@ static void a_hand_over_never_passes_on_a_half_sent_reply(void **state)
 	close(fds[1]);
 }
 
-static int connect_with_long_queue(uint64_t backlog)
-{
-	int fd = connect_peer();
-
-	rig.backlog = backlog;
-	for (unsigned count = 1; count <= VOLUME_LONG_QUEUE_OPS; count++) {
-		send_request(fd, NBD_CMD_READ, 0, 0, 512);
-		assert_int_equal(op_count(), count);
-	}
-	return fd;
-}
-
-static void hang_up_and_complete(int fd)
-{
-	close(fd);
-	while (op_count() > 0)
-		complete(0);
-}
-
-static void a_long_queue_polls_for_requests_when_one_ends(void **state)
-{
-	int fd = connect_with_long_queue(3600 * SECOND);
-
-	send_request(fd, NBD_CMD_READ, 0, 0, 512);
-	send_request(fd, NBD_CMD_WRITE, 0, 0, 512);
-	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS);
-	complete(0);
-	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS + 1);
-	complete(0);
-	complete(0);
-	send_request(fd, NBD_CMD_READ, 0, 0, 512);
-	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS);
-	hang_up_and_complete(fd);
-}
-
-static void a_long_queue_that_is_stuck_still_takes_requests(void **state)
-{
-	int fd = connect_with_long_queue(MILLISECOND);
-	uint64_t deadline = clock_now() + 30 * SECOND;
-
-	send_request(fd, NBD_CMD_READ, 0, 0, 512);
-	while (op_count() == VOLUME_LONG_QUEUE_OPS)
-		assert_true(clock_now() < deadline);
-	hang_up_and_complete(fd);
-}
-
-static void a_long_queue_that_is_stuck_goes_to_sleep(void **state)
-{
-	int fd = connect_with_long_queue(10 * MICROSECOND);
-	uint64_t deadline = clock_now() + 30 * SECOND;
-
-	while (loop_next_deadline(rig.loop) <= loop_now(rig.loop) + rig.backlog) {
-		assert_true(clock_now() < deadline);
-		settle();
-	}
-	send_request(fd, NBD_CMD_READ, 0, 0, 512);
-	assert_int_equal(op_count(), VOLUME_LONG_QUEUE_OPS + 1);
-	hang_up_and_complete(fd);
-}
-
 #define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -421,9 +360,6 @@ int main(void)
 		RIGGED(a_stop_answers_all_that_was_sent),
 		RIGGED(a_hand_over_falls_between_two_requests),
 		RIGGED(a_hand_over_never_passes_on_a_half_sent_reply),
-		RIGGED(a_long_queue_polls_for_requests_when_one_ends),
-		RIGGED(a_long_queue_that_is_stuck_still_takes_requests),
-		RIGGED(a_long_queue_that_is_stuck_goes_to_sleep),
 	};
 
 	log_set_threshold(LOG_LEVEL_SILENT);

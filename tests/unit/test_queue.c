@@ -1,4 +1,5 @@
-/* When a client's queue gathers, and what it lets a server reach, over a link that only counts. */
+/* How a client's queue moves data, and what it lets a server reach, over a link that only counts.
+ */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -22,15 +23,13 @@ static struct rig {
 	struct client_io_queue *io_queue;
 	struct link link;
 	const struct link_user *user;
-	unsigned read_count;
 	unsigned waiting_write_count; /* whose data the link has yet to take */
 	uint64_t message[KIB];
 	unsigned done_count;
 	int failure;
 	struct disk_op ops[OPS_MAX];
 	unsigned op_count;
-	uint64_t now;
-	struct loop_driver driver; /* the real one, with a clock that stands still */
+	struct loop_driver driver; /* the real one, but it never waits */
 } rig;
 
 static void start(struct link *link, struct loop *loop, const struct link_user *user, void *context)
@@ -62,11 +61,6 @@ static void on_broken(void *context, int code, const struct error *error)
 	rig.failure = code;
 }
 
-static void count_read(struct link *link, const struct link_transfer *transfer)
-{
-	rig.read_count++;
-}
-
 static void ignore_link(struct link *link)
 {
 }
@@ -84,45 +78,8 @@ static void on_done(struct disk_op *op, int result)
 	rig.done_count++;
 }
 
-static uint64_t frozen_now(struct loop *loop)
-{
-	return rig.now;
-}
-
 static void never_wait(struct loop *loop, uint64_t deadline)
 {
-}
-
-/* Gives the number of reads that this turn has sent. */
-static unsigned submit(unsigned count, uint32_t length)
-{
-	unsigned before = rig.read_count;
-
-	while (count-- > 0) {
-		struct disk_op *op = &rig.ops[rig.op_count++];
-
-		*op = (struct disk_op){.length = length, .data = rig.queue.pool, .done = on_done};
-		disk_submit(&rig.queue.disk, op);
-	}
-	loop_turn(rig.loop);
-	return rig.read_count - before;
-}
-
-static void complete_batch(uint64_t after)
-{
-	rig.now += after;
-	loop_turn(rig.loop);
-	rig.user->transferred(rig.io_queue);
-}
-
-/* One quick round trip, and then some that take this much longer. */
-static void teach_backlog(uint64_t excess)
-{
-	for (int i = 0; i < 4 * BACKLOG_SMOOTHING; i++) {
-		assert_int_equal(submit(1, PAGE), 1);
-		complete_batch(MILLISECOND + (i > 0 ? excess : 0));
-		rig.op_count = 0;
-	}
 }
 
 static int set_up(void **state)
@@ -130,7 +87,6 @@ static int set_up(void **state)
 	static const struct link_ops ops = {.start = start,
 					    .stop = ignore_link,
 					    .room = room,
-					    .read = count_read,
 					    .write = hold_write,
 					    .open_message = open_message,
 					    .send_message = ignore_message,
@@ -138,11 +94,9 @@ static int set_up(void **state)
 	static const struct client_io_queue_events events = {on_broken, ignore_context};
 	struct error error;
 
-	rig = (struct rig){.link = {.ops = &ops, .message_capacity = sizeof(rig.message)},
-			   .now = SECOND};
+	rig = (struct rig){.link = {.ops = &ops, .message_capacity = sizeof(rig.message)}};
 	assert_int_equal(epoll_loop_create(&rig.loop), 0);
 	rig.driver = *rig.loop->driver;
-	rig.driver.now = frozen_now;
 	rig.driver.wait = never_wait;
 	rig.loop->driver = &rig.driver;
 
@@ -175,46 +129,6 @@ static int tear_down(void **state)
 	queue_destroy(&rig.queue);
 	loop_destroy(rig.loop);
 	return 0;
-}
-
-static void a_short_queue_never_waits(void **state)
-{
-	teach_backlog(500 * MICROSECOND);
-	for (int i = 0; i < VOLUME_LONG_QUEUE_OPS; i++)
-		assert_int_equal(submit(1, PAGE), 1);
-}
-
-static void a_long_queue_on_a_distant_but_free_link_never_waits(void **state)
-{
-	teach_backlog(0);
-	for (int i = 0; i < OPS_MAX; i++)
-		assert_int_equal(submit(1, PAGE), 1);
-}
-
-static void a_long_queue_on_a_busy_link_gathers_until_it_has_enough(void **state)
-{
-	teach_backlog(500 * MICROSECOND);
-	assert_int_equal(submit(16, PAGE), 16);
-	assert_int_equal(submit(7, PAGE), 0);
-	assert_int_equal(submit(1, PAGE), 8);
-	assert_int_equal(submit(1, PAGE), 0);
-	assert_int_equal(submit(1, 16 * PAGE), 2);
-	assert_int_equal(submit(1, PAGE), 0);
-	complete_batch(0);
-	assert_int_equal(submit(0, 0), 0);
-	complete_batch(0);
-	assert_int_equal(submit(0, 0), 1);
-}
-
-static void requests_that_are_stuck_delay_another_only_briefly(void **state)
-{
-	teach_backlog(10 * SECOND);
-	assert_int_equal(submit(16, PAGE), 16);
-	assert_int_equal(submit(1, PAGE), 0);
-	rig.now += BACKLOG_MAX / 2;
-	assert_int_equal(submit(1, PAGE), 0);
-	rig.now += BACKLOG_MAX / 2;
-	assert_int_equal(submit(0, 0), 2);
 }
 
 /* With no region for the pool, the link counts as encrypted. Past the window, all is staged. */
@@ -264,15 +178,26 @@ static void an_encrypted_server_writes_only_within_a_read_in_flight(void **state
 	assert_null(rig.user->locate(rig.io_queue, 0, 1));
 }
 
+static void only_a_lone_page_or_less_is_copied_into_a_message(void **state)
+{
+	struct link_mr pool_mr = {.base = rig.queue.pool, .size = MIB};
+
+	rig.link.info.kind = LINK_RDMA;
+	rig.io_queue->setup.pool_mr = &pool_mr;
+	submit_staged(DISK_WRITE, rig.queue.pool, PAGE);
+	submit_staged(DISK_WRITE, rig.queue.pool, PAGE / 2);
+	assert_int_equal(rig.waiting_write_count, 0);
+	submit_staged(DISK_WRITE, rig.queue.pool, PAGE);
+	assert_int_equal(rig.waiting_write_count, 1);
+	assert_int_equal(counter_get(&rig.queue.copied_bytes), PAGE + PAGE / 2);
+}
+
 #define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
-		RIGGED(a_short_queue_never_waits),
-		RIGGED(a_long_queue_on_a_distant_but_free_link_never_waits),
-		RIGGED(a_long_queue_on_a_busy_link_gathers_until_it_has_enough),
-		RIGGED(requests_that_are_stuck_delay_another_only_briefly),
+		RIGGED(only_a_lone_page_or_less_is_copied_into_a_message),
 		RIGGED(a_write_does_not_end_while_the_link_may_still_read_its_data),
 		RIGGED(an_encrypted_server_writes_only_within_a_read_in_flight),
 	};

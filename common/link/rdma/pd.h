@@ -47,7 +47,7 @@ void mr_remove(struct link_mr *removed);
 /* Registers the memory on one device after another until one takes it, and lets it go. */
 int mr_try(void *base, uint64_t size, unsigned uses, struct error *error);
 
-/* The one scatter/gather entry of a work request. */
+/* A scatter/gather entry of a work request. */
 static inline struct ibv_sge mr_span(const struct link_mr *mr, const void *data, uint32_t length)
 {
 	const struct rdma_mr *registered = container_of(mr, struct rdma_mr, base);
