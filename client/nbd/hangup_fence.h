@@ -11,7 +11,6 @@
  */
 #pragma once
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 #include "common/base/util.h"
@@ -21,16 +20,17 @@ enum {
 };
 
 struct nbd_hangup_fence {
-	pthread_rwlock_t lock;
 	atomic_uint count;
-	int fds[NBD_CONNS_MAX];
+	atomic_int fds[NBD_CONNS_MAX]; /* -1 for a free place */
 };
 
 void nbd_hangup_fence_init(struct nbd_hangup_fence *fence);
-void nbd_hangup_fence_destroy(struct nbd_hangup_fence *fence);
 
 void nbd_hangup_fence_add(struct nbd_hangup_fence *fence, int fd);
 void nbd_hangup_fence_remove(struct nbd_hangup_fence *fence, int fd);
 
-/* One system call, or none while there is a single socket. */
+/*
+ * One system call, or none while there is a single socket. It writes nothing that workers share, so
+ * a socket that is leaving may still count as hung up: ask again after each one has left.
+ */
 bool nbd_hangup_fence_is_up(struct nbd_hangup_fence *fence);

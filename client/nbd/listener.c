@@ -165,7 +165,6 @@ static void on_retired(struct task *task)
 		nbd_peer_table_copy(&listener->peers, listener->handed);
 	loop_post(listener->main_loop, listener->stopped);
 	nbd_peer_table_destroy(&listener->peers);
-	nbd_hangup_fence_destroy(&listener->fence);
 	free(listener);
 }
 

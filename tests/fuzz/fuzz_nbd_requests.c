@@ -78,6 +78,5 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	while (!has_ended)
 		fuzz_loop_settle();
 	nbd_worker_destroy(&worker);
-	nbd_hangup_fence_destroy(&fence);
 	return 0;
 }

@@ -95,13 +95,16 @@ static void on_received(void *context, void *bytes, size_t size)
 static void queue_piece(struct end *end)
 {
 	bool is_read = end->queued >= PIECE_COUNT;
+	/* The first half of the writes are adjacent, and merge. The rest go backwards. */
+	unsigned piece = is_read || end->queued < PIECE_COUNT / 2
+				 ? end->queued
+				 : PIECE_COUNT / 2 + PIECE_COUNT - 1 - end->queued;
 	struct link_transfer transfer = {
 		.mr = end->mr,
-		.data = (char *)end->mr->base + (size_t)end->queued * PIECE_BYTES,
+		.data = (char *)end->mr->base + (size_t)piece * PIECE_BYTES,
 		.length = PIECE_BYTES,
 		.peer_key = end->peer_key,
-		.peer_address =
-			end->peer_address + (uint64_t)(end->queued % PIECE_COUNT) * PIECE_BYTES,
+		.peer_address = end->peer_address + (uint64_t)(piece % PIECE_COUNT) * PIECE_BYTES,
 		.notify = is_read,
 	};
 
