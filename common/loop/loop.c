@@ -247,10 +247,14 @@ static void offer_cpu(struct loop *loop)
 	spinner_note_yield(&loop->spinner, loop->now, loop->driver->now(loop));
 }
 
+/* With a choice of CPUs the threads move apart, and a spin pays although it is often preempted. */
 static void note_preemptions(struct loop *loop)
 {
 	struct rusage usage = {0};
+	cpu_set_t allowed;
 
+	if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0 || CPU_COUNT(&allowed) > 1)
+		return;
 	getrusage(RUSAGE_THREAD, &usage);
 	spinner_note_preemptions(&loop->spinner, (uint64_t)usage.ru_nivcsw, loop->now);
 }

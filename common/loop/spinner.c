@@ -69,8 +69,7 @@ void spinner_note_yield(struct spinner *spinner, uint64_t began, uint64_t ended)
 		ban(spinner, began, ended);
 }
 
-/* After a spin's first turn, when the work before it has been submitted and nothing waits for us.
- */
+/* After a spin's first turn, when the work before it has been submitted. */
 bool spinner_wants_preemptions(const struct spinner *spinner)
 {
 	return spinner->policy == SPIN_BRIEFLY && spinner->is_spinning &&
