@@ -1,22 +1,21 @@
-"""The tmpfs suite as an SVG chart: a panel of bars for each job."""
+"""The cost-disk suite as an SVG chart: a panel of bars for each job."""
 
 from __future__ import annotations
 
 import math
-import statistics
 import textwrap
 from html import escape
 
+from .cost_tables import figures_of
 from .jobs import Job
-from .markdown import measured, title_of
+from .markdown import NOTHING, measured, title_of
 from .results import Result
-from .stacks import Ours, Perftest, Stack
+from .stacks import Stack
 from .suites import NVME_OF, SUITES
-from .tables import number
 
-MARGIN, LABEL_WIDTH, PANEL_WIDTH, VALUE_WIDTH = 16, 236, 216, 104
+MARGIN, LABEL_WIDTH, PANEL_WIDTH, VALUE_WIDTH = 16, 236, 216, 64
 HEADING_HEIGHT, ROW_HEIGHT, BAR_HEIGHT, PANEL_TITLE_HEIGHT = 40, 20, 14, 34
-OURS, BASELINE, PEER = "#0969da", "#bc4c00", "#8c959f"
+OURS, BASELINE = "#0969da", "#bc4c00"
 
 Rows = list[tuple[Stack, str]]
 
@@ -29,29 +28,34 @@ def row_top(panel_top: int, row: int) -> int:
     return panel_top + PANEL_TITLE_HEIGHT + row * ROW_HEIGHT
 
 
+def ratio(result: Result, row: tuple[Stack, str], job: str) -> float:
+    ours, peers = (figures_of(result, *each, job) for each in (row, (NVME_OF, "")))
+    return ours["hosts"] / peers["hosts"] if ours and peers else 0
+
+
 def panel(result: Result, rows: Rows, job: str, left: int, top: int) -> list[str]:
-    medians = [result.median(stack.name, build, job, "iops") or 0 for stack, build in rows]
+    """All panels have one scale."""
+    largest = max(ratio(result, row, each) for row in rows for each in result.jobs)
     shapes = [text(left, row_top(top, 0) - 8, Job(job).title, 'font-weight="bold"')]
-    for row, ((stack, build), iops) in enumerate(zip(rows, medians)):
-        width, y = iops / max(medians) * (PANEL_WIDTH - VALUE_WIDTH), row_top(top, row)
-        colour = OURS if isinstance(stack, Ours) else BASELINE if stack is NVME_OF else PEER
-        ratios = result.ratios(job, (stack.name, build), (NVME_OF.name, ""))
-        ratio = f" ({statistics.median(ratios):.2f}×)" if ratios and stack is not NVME_OF else ""
+    for index, row in enumerate(rows):
+        value, y = ratio(result, row, job), row_top(top, index)
+        width = value / largest * (PANEL_WIDTH - VALUE_WIDTH)
         shapes += [f'<rect x="{left}" y="{y}" width="{width:.1f}" height="{BAR_HEIGHT}" '
-                   f'fill="{colour}"/>',
-                   text(left + width + 4, y + 11, number(iops) + ratio, 'font-size="11"')]
+                   f'fill="{BASELINE if row[0] is NVME_OF else OURS}"/>',
+                   text(left + width + 4, y + 11, f"{value:.1f}×" if value else NOTHING,
+                        'font-size="11"')]
     return shapes
 
 
 def chart(result: Result) -> str | None:
-    """None if nothing was measured that it shows."""
-    rows = [row for row in measured(SUITES["tmpfs"], result) if not isinstance(row[0], Perftest)]
-    if not rows:
+    """None if the peer was not measured."""
+    rows = measured(SUITES["cost-disk"], result)
+    if not result.builds(NVME_OF.name):
         return None
     bands = [jobs for direction in ("read", "write")
              if (jobs := [job for job in result.jobs if Job(job).direction == direction])]
     width = 2 * MARGIN + LABEL_WIDTH + PANEL_WIDTH * max(2, *map(len, bands))
-    shapes = [text(MARGIN, 28, "IOPS on a tmpfs file, and the ratio to kernel NVMe-oF",
+    shapes = [text(MARGIN, 28, "Instructions for a request to a file on ext4; lower is better",
                    'font-size="16" font-weight="bold"')]
     top = HEADING_HEIGHT
     for jobs in bands:

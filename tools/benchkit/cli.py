@@ -232,7 +232,7 @@ def publish(page: Path, figures: str, picture: str | None) -> None:
 
 def report(results: Results, options: argparse.Namespace) -> None:
     figures = markdown(results)
-    picture = chart(results["tmpfs"]) if "tmpfs" in results else None
+    picture = chart(results["cost-disk"]) if "cost-disk" in results else None
     print(figures, end="")
     (options.output / "results.md").write_text(figures)
     for name, text in ("chart.svg", picture), ("breakdown.md", breakdown(results)):

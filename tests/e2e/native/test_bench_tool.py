@@ -33,7 +33,6 @@ def test_figures_go_between_the_markers(native):
     assert "| Kernel NVMe-oF, RDMA | 100 ±20% |" in page
     assert "staged / Kernel NVMe-oF, RDMA | 1.10 (1) |" in page
     assert "one-sided / Kernel NVMe-oF, RDMA | 1.10 (1.2, missed) |" in page
-    assert "110 (1.10×)" in ElementTree.parse(native.path("page.svg")).getroot().itertext()
 
 
 def test_a_ratio_comes_from_the_runs_that_were_side_by_side(native):
@@ -41,7 +40,6 @@ def test_a_ratio_comes_from_the_runs_that_were_side_by_side(native):
              for ours, theirs in ((100, 50), (90, 60), (200, 80))]
     _, page = publish(native, nvme_of=[1000], ublk_staged=pairs)
     assert "staged / Kernel NVMe-oF, RDMA | 2.00 ±25% (1.2) |" in page
-    assert "100 (2.00×)" in ElementTree.parse(native.path("page.svg")).getroot().itertext()
 
 
 def test_a_run_with_a_failure_is_not_published(native):
@@ -62,6 +60,7 @@ def test_a_cost_is_our_median_run_over_the_peers_cheapest(native):
     _, page = publish(native, suite="cost-disk", nvme_of=runs(39_000, 20_000, 41_000),
                       ublk_staged=runs(90_000, 10_000, 30_000))
     assert "ublk, staged / Kernel NVMe-oF, RDMA | 1.50 |" in page
+    assert "1.5×" in ElementTree.parse(native.path("page.svg")).getroot().itertext()
     assert "| `fio` | 15.0 |" in native.read_text(native.path("breakdown.md"))
 
 
