@@ -201,7 +201,8 @@ static int register_window(struct conn_resources *resources, struct error *error
 
 	if (err == 0)
 		return 0;
-	text_append(error->text, sizeof(error->text), ", or use --data-path staged");
+	if (resources->export->demands_window)
+		text_append(error->text, sizeof(error->text), ", or use --data-path staged");
 	return fall_back_to_staged(resources, err, error);
 }
 
