@@ -92,19 +92,31 @@ static void on_received(void *context, void *bytes, size_t size)
 	end->peer_address = message->address;
 }
 
+/* The first third of the pieces are swapped in pairs, so merging them takes gather lists. */
+static unsigned place_at_peer(unsigned piece)
+{
+	return piece < PIECE_COUNT / 3 ? piece ^ 1 : piece;
+}
+
+/* The last third are written backwards, so that each takes a place in the send queue. */
+static unsigned piece_to_write(unsigned count)
+{
+	unsigned forwards = PIECE_COUNT / 3 * 2;
+
+	return count < forwards ? place_at_peer(count) : PIECE_COUNT - 1 - (count - forwards);
+}
+
 static void queue_piece(struct end *end)
 {
 	bool is_read = end->queued >= PIECE_COUNT;
-	/* The first half of the writes are adjacent, and merge. The rest go backwards. */
-	unsigned piece = is_read || end->queued < PIECE_COUNT / 2
-				 ? end->queued
-				 : PIECE_COUNT / 2 + PIECE_COUNT - 1 - end->queued;
+	unsigned piece = is_read ? end->queued : piece_to_write(end->queued);
 	struct link_transfer transfer = {
 		.mr = end->mr,
 		.data = (char *)end->mr->base + (size_t)piece * PIECE_BYTES,
 		.length = PIECE_BYTES,
 		.peer_key = end->peer_key,
-		.peer_address = end->peer_address + (uint64_t)(piece % PIECE_COUNT) * PIECE_BYTES,
+		.peer_address = end->peer_address +
+				(uint64_t)place_at_peer(piece % PIECE_COUNT) * PIECE_BYTES,
 		.notify = is_read,
 	};
 

@@ -7,15 +7,15 @@
 #include "common/link/rdma/pd.h"
 #include "common/link/rdma/thread_domain.h"
 
-/* The send queue is split, so that transfers cannot crowd out messages. */
 enum {
 	SEND_SPANS_MAX = 11
 };
 
+/* The send queue is split, so that transfers cannot crowd out messages. */
 struct queue_sizes {
-	uint32_t send_spans; /* in the gather list of one request */
 	uint32_t message_slots;
 	uint32_t transfer_slots;
+	uint32_t send_spans; /* in the gather list of one request */
 	uint32_t inline_bytes;
 };
 

@@ -247,7 +247,8 @@ void sender_write_nothing(struct connection *connection)
 {
 	if (connection->traffic != TRAFFIC_RUNNING || sender_room(&connection->link) == 0)
 		return;
-	queue_request(connection, IBV_WR_RDMA_WRITE, (struct ibv_sge){0});
+	/* No key is checked for an empty write, but some iWARP cards give 0 a special meaning. */
+	queue_request(connection, IBV_WR_RDMA_WRITE, (struct ibv_sge){0})->request.wr.rdma.rkey = 1;
 	connection->sender.held.transfers++;
 	signal_newest(&connection->sender);
 	sender_flush(&connection->link);
