@@ -118,6 +118,7 @@ static int detach_if_unused(struct device device, uint64_t mark, struct error *e
 	if (err < 0)
 		return err;
 	await_end(device, client, FOREVER);
+	device_await_removal(device, mark);
 	return flush_result;
 }
 

@@ -312,6 +312,7 @@ int attachment_remove_if_unused(struct attachment *attachment, struct error *err
 				"system",
 				device_path(device).text, strerror(-written));
 	fd_close(&fd);
+	device_await_removal(device, device_mark(&attachment->lockfile.export));
 	device.driver->reset(device.index);
 	return err;
 }

@@ -137,6 +137,16 @@ bool device_wait_for_user(struct device device, struct user_wait *wait)
 	return true;
 }
 
+void device_await_removal(struct device device, uint64_t mark)
+{
+	struct user_wait wait = {0};
+	struct device_info info;
+
+	do
+		info = device.driver->inspect(device.index);
+	while (info.is_attached && info.mark == mark && device_wait_for_user(device, &wait));
+}
+
 bool device_find_user(struct device device, struct error *user)
 {
 	struct device_text node = device_path(device);

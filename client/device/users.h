@@ -25,6 +25,12 @@ struct user_wait {
 bool device_wait_for_user(struct device device, struct user_wait *wait);
 
 /*
+ * After the removal of a claimed device. An NBD device stays until its last close, and udev may
+ * have opened it since the claim. Meanwhile it would pass for one that has lost its client.
+ */
+void device_await_removal(struct device device, uint64_t mark);
+
+/*
  * Waits until the page cache holds nothing unwritten of a claimed device and its partitions. A
  * writer that is still inside close() no longer shows as a user, so the claim does not ensure that.
  */

@@ -171,3 +171,29 @@ def test_udev_names_both_kinds_of_device_and_is_waited_for(systemd_guest):
     for _ in range(2):
         command(guest, "detach", client.start().device)
         assert client.wait() == 0
+
+
+@pytest.mark.soak
+def test_detach_waits_for_a_udev_event_that_began_during_its_flush(systemd_guest):
+    guest, rules = systemd_guest, "/etc/udev/rules.d/10-held.rules"
+    held, released = guest.path("held"), guest.path("released")
+    script = guest.path("hold.sh")
+    guest.write(script, f"touch {held}; until [ -e {released} ]; do sleep 0.1; done\n")
+    server = guest.start_server("memory:8M")
+    client = guest.start_client(server, command="attach", device="/dev/nbd0")
+    guest.run("udevadm settle")
+    guest.write(rules, f'ACTION=="change", KERNEL=="nbd0", PROGRAM="/bin/sh {script}"\n')
+    guest.hold("rules", f"touch {released}; rm {rules}; udevadm control --reload")
+    guest.run("udevadm control --reload")
+
+    server.pause()
+    detach = guest.spawn([client.binary, "detach", client.device])
+    guest.wait_for(lambda: "waiting for the server to flush" in detach.log, "the flush")
+    guest.run("udevadm trigger --action=change /dev/nbd0")
+    guest.wait_for(lambda: guest.exists(held), "udev to open the device")
+    server.resume()
+    assert client.wait() == 0
+    guest.wait_for(lambda: "waiting for udev" in detach.log, "detach to wait")
+    guest.write(released, "")
+    assert detach.wait() == 0
+    assert not guest.exists("/sys/block/nbd0/pid")
