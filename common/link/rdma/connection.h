@@ -46,7 +46,8 @@ struct slot_counts {
 struct sender {
 	struct send_slot *slots; /* a ring, indexed by sequence number */
 	uint64_t slot_mask;
-	uint64_t retired, posted, queued; /* sequence numbers, in this order */
+	uint64_t retired, posted, queued;    /* sequence numbers, in this order */
+	uint64_t completed, reads_completed; /* just past the latest request, and READ, to do so */
 	struct slot_counts held;
 	struct slot_counts unsignalled; /* since the last signalled request */
 	uint64_t unsignalled_bytes;
@@ -196,7 +197,7 @@ void sender_write_nothing(struct connection *connection);
 void sender_return_credits(struct connection *connection);
 /* False if the peer returns more than it was given. */
 bool sender_take_credits(struct connection *connection, const struct rdma_header *header);
-/* Frees the slots up to this one, which has completed, and tells the user. */
+/* Frees the slots that this one's completion proves to be done, and tells the user. */
 void sender_retire(struct connection *connection, uint64_t sequence);
 void sender_describe(const struct connection *connection, uint64_t sequence, char *text,
 		     size_t size);

@@ -41,6 +41,15 @@ static void signal_newest(struct sender *sender)
 	sender->last_to_notify = NULL;
 }
 
+/*
+ * Verbs complete in order, but Soft-iWARP completes a WRITE or SEND as soon as it has gone out. So
+ * there, only a READ's own completion proves that its data has come.
+ */
+static bool can_be_overtaken(const struct connection *connection, const struct send_slot *slot)
+{
+	return connection->is_soft_iwarp && slot->request.opcode == IBV_WR_RDMA_READ;
+}
+
 static struct send_slot *queue_request(struct connection *connection, enum ibv_wr_opcode opcode,
 				       struct ibv_sge span)
 {
@@ -58,6 +67,8 @@ static struct send_slot *queue_request(struct connection *connection, enum ibv_w
 	};
 	if (opcode == IBV_WR_SEND && span.length <= connection->queues.granted.inline_bytes)
 		slot->request.send_flags = IBV_SEND_INLINE;
+	if (can_be_overtaken(connection, slot))
+		slot->request.send_flags = IBV_SEND_SIGNALED;
 	if (sender->queued > sender->posted)
 		slot_at(sender, sender->queued - 1)->request.next = &slot->request;
 	sender->queued++;
@@ -293,12 +304,23 @@ bool sender_take_credits(struct connection *connection, const struct rdma_header
 	       sender->spares <= LINK_SPARE_RECEIVES;
 }
 
+static bool is_oldest_done(const struct connection *connection)
+{
+	const struct sender *sender = &connection->sender;
+	bool needs_own = can_be_overtaken(connection, slot_at(sender, sender->retired));
+
+	return sender->retired < (needs_own ? sender->reads_completed : sender->completed);
+}
+
 void sender_retire(struct connection *connection, uint64_t sequence)
 {
 	struct sender *sender = &connection->sender;
 
 	assert(sequence < sender->posted);
-	while (sender->retired <= sequence && connection->traffic == TRAFFIC_RUNNING) {
+	sender->completed = max_u64(sender->completed, sequence + 1);
+	if (slot_at(sender, sequence)->request.opcode == IBV_WR_RDMA_READ)
+		sender->reads_completed = sequence + 1;
+	while (is_oldest_done(connection) && connection->traffic == TRAFFIC_RUNNING) {
 		const struct send_slot *slot = slot_at(sender, sender->retired++);
 
 		if (slot->request.opcode == IBV_WR_SEND)

@@ -94,6 +94,15 @@ def test_a_first_message_that_overtakes_the_accept_is_heard(siw_guest):
     assert because("no-answer") not in client.log
 
 
+def test_a_read_does_not_end_with_a_write_that_completes_before_it(siw_guest):
+    """Each read is long on its way, and a new link sends empty writes meanwhile."""
+    guest, data = siw_guest, pattern(32 * 4096)
+    guest.run("tc qdisc add dev lo root netem delay 50ms")
+    guest.hold("delay", "tc qdisc del dev lo root")
+    disk = guest.serve(guest.pinnable_image(data=data), data_path="one-sided").connect()
+    assert b"".join(disk.pread(4096, offset) for offset in range(0, len(data), 4096)) == data
+
+
 def test_ports_are_those_of_tcp(siw_guest):
     guest = siw_guest
     port = guest.free_port()
