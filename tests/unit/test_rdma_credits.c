@@ -144,7 +144,7 @@ static void open_end(struct end *end, struct end *peer, uint32_t message_count)
 	connection->link.message_capacity = MESSAGE_BYTES - LINK_MESSAGE_OVERHEAD;
 	connection->queue_params = (struct queue_params){MESSAGE_BYTES, message_count, 0};
 	connection->queues = (struct queues){&end->channel, &end->cq, &end->qp,
-					     .granted = {SLOT_COUNT, SLOT_COUNT, 0}};
+					     .granted = {SLOT_COUNT, SLOT_COUNT, 1, 0}};
 	connection->buffers = &end->mr.base;
 	connection->buffer_stride = MESSAGE_BYTES;
 	sender_init(connection);
