@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <sys/resource.h>
 
+#include "common/base/host.h"
 #include "common/loop/blocking_pool.h"
 
 void loop_init(struct loop *loop, const struct loop_driver *driver)
@@ -251,9 +252,8 @@ static void offer_cpu(struct loop *loop)
 static void note_preemptions(struct loop *loop)
 {
 	struct rusage usage = {0};
-	cpu_set_t allowed;
 
-	if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0 || CPU_COUNT(&allowed) > 1)
+	if (host_cpu_count() > 1)
 		return;
 	getrusage(RUSAGE_THREAD, &usage);
 	spinner_note_preemptions(&loop->spinner, (uint64_t)usage.ru_nivcsw, loop->now);
