@@ -11,10 +11,17 @@
 #include "server/admin/admin.h"
 #include "server/admin/apply_config.h"
 
+/* An export that the file no longer has, held open while its source is looked for. */
+struct drop {
+	struct list node;
+	struct export *export;
+};
+
 struct reload {
 	struct admin_op op;
 	struct config *config; /* NULL for a server without a config file */
 	struct keyring *keyring;
+	struct list drops;
 };
 
 static struct reload *reload_of(struct admin_op *op)
@@ -142,15 +149,10 @@ static int plan_export(struct reload *reload, const struct export_settings *sett
 	return apply_config_check_export(export, settings, &op->error);
 }
 
-/* Refuses to drop an export whose data would be gone for good. */
-static int check_drop(const struct export *export, struct error *error)
+static int check_memory_drop(const struct export *export, struct error *error)
 {
-	const struct source_place *place = export_status(export).place;
 	const char *user = session_table_any_user(export_sessions(export));
 
-	if (place->kind == BACKEND_DELETED)
-		return error_set(error, -EBUSY, "it would erase '%s': %s, and use 'remove --force'",
-				 export_name(export), place->problem.text);
 	if (export_info(export)->is_memory && user != NULL)
 		return error_set(error, -EBUSY,
 				 "it would erase the memory export '%s', which %s uses; detach "
@@ -169,9 +171,67 @@ static int plan_exports(struct reload *reload)
 		if (plan_export(reload, &config->exports[i]) < 0)
 			return config_blame(&config->export_places[i], &op->error);
 	export_table_for_each(export, &server->exports)
-		if (is_dropped(reload, export) && check_drop(export, &op->error) < 0)
+		if (is_dropped(reload, export) && check_memory_drop(export, &op->error) < 0)
 			return -EBUSY;
 	return 0;
+}
+
+static void plan(struct admin_op *op)
+{
+	if (op->result == 0)
+		op->result = daemon_check_serving(op->daemon, &op->error);
+	if (op->result == 0 && reload_of(op)->config != NULL)
+		op->result = plan_exports(reload_of(op));
+	if (op->result == 0)
+		admin_op_open_arrivals(op, commit);
+	else
+		finish(op);
+}
+
+/* A source may have been deleted since its last check, and then its export is the only copy. */
+static int locate_work(struct blocking_call *call, struct error *error)
+{
+	struct source_place place;
+
+	list_for_each(drop, &reload_of(admin_op_of(call))->drops, struct drop, node) {
+		source_locate(export_backend(drop->export), &place);
+		if (place.kind == BACKEND_DELETED)
+			return error_set(error, -EBUSY,
+					 "it would erase '%s': %s, and use 'remove --force'",
+					 export_name(drop->export), place.problem.text);
+	}
+	return 0;
+}
+
+static void locate_done(struct blocking_call *call, int result, const struct error *error)
+{
+	struct admin_op *op = admin_op_of(call);
+
+	list_for_each(drop, &reload_of(op)->drops, struct drop, node) {
+		export_release(drop->export);
+		free(drop);
+	}
+	admin_op_take_result(op, result, error);
+	plan(op);
+}
+
+static void locate_drops(struct reload *reload)
+{
+	struct daemon *daemon = reload->op.daemon;
+
+	list_init(&reload->drops);
+	export_table_for_each(export, &daemon->server.exports) {
+		if (!is_dropped(reload, export))
+			continue;
+
+		struct drop *drop = allocate(sizeof(*drop));
+
+		drop->export = export;
+		export_hold(export);
+		list_append(&reload->drops, &drop->node);
+	}
+	blocking_call_start(&reload->op.blocking, daemon->service.main_loop, locate_work,
+			    locate_done);
 }
 
 static int read_work(struct blocking_call *call, struct error *error)
@@ -197,14 +257,10 @@ static void read_done(struct blocking_call *call, int result, const struct error
 	struct admin_op *op = admin_op_of(call);
 
 	admin_op_take_result(op, result, error);
-	if (op->result == 0)
-		op->result = daemon_check_serving(op->daemon, &op->error);
 	if (op->result == 0 && reload_of(op)->config != NULL)
-		op->result = plan_exports(reload_of(op));
-	if (op->result == 0)
-		admin_op_open_arrivals(op, commit);
+		locate_drops(reload_of(op));
 	else
-		finish(op);
+		plan(op);
 }
 
 static void notify_reloading(void)

@@ -1,5 +1,6 @@
 """A server that runs from a config file, and reloads it."""
 
+import os
 import signal
 
 import pytest
@@ -161,3 +162,16 @@ def test_a_reload_never_erases_a_memory_export_in_use(native):
     configure(server, {})
     assert_explains(server.control("reload", check=False).stderr, "erase")
     assert disk.pread(512, 0) == pattern(512)
+
+
+def test_a_reload_never_erases_a_source_that_has_just_been_deleted(native):
+    images = {name: native.image(MiB, name) for name in "abc"}
+    server = start_configured(native, {name: f"source = {path}" for name, path in images.items()})
+    configure(server, {"a": f"source = {images['a']}"})
+    os.unlink(images["c"])
+    assert_explains(server.refusal("reload"), "erase 'c'", "cp --sparse", "remove --force")
+    assert set(exports_of(server)) == {"a", "b", "c"}
+
+    assert_explains(server.refusal("remove", "c", force=True), "data is gone")
+    server.control("reload")
+    assert set(exports_of(server)) == {"a"}
