@@ -137,22 +137,33 @@ bool device_wait_for_user(struct device device, struct user_wait *wait)
 	return true;
 }
 
-void device_await_removal(struct device device, uint64_t mark)
-{
-	struct user_wait wait = {0};
-	struct device_info info;
-
-	do
-		info = device.driver->inspect(device.index);
-	while (info.is_attached && info.mark == mark && device_wait_for_user(device, &wait));
-}
-
 bool device_find_user(struct device device, struct error *user)
 {
 	struct device_text node = device_path(device);
 
 	return find_mount(node.text, user) || find_holder(device, user) ||
 	       find_loop(node.text, user) || find_process(node.text, "*", user);
+}
+
+static bool is_still_attached(struct device device, uint64_t mark)
+{
+	struct device_info info = device.driver->inspect(device.index);
+
+	return info.is_attached && info.mark == mark;
+}
+
+void device_await_removal(struct device device, uint64_t mark)
+{
+	struct user_wait wait = {0};
+	struct error user;
+
+	while (is_still_attached(device, mark)) {
+		if (device_wait_for_user(device, &wait))
+			continue;
+		if (device_find_user(device, &user))
+			log_warning("%s, so its number stays taken; release it", user.text);
+		return;
+	}
 }
 
 int device_claim(struct device device, int *fd, struct error *error)

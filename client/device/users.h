@@ -26,7 +26,8 @@ bool device_wait_for_user(struct device device, struct user_wait *wait);
 
 /*
  * After the removal of a claimed device. An NBD device stays until its last close, and udev may
- * have opened it since the claim. Meanwhile it would pass for one that has lost its client.
+ * have opened it since the claim. Meanwhile it would pass for one that has lost its client. Warns
+ * of a user that keeps it.
  */
 void device_await_removal(struct device device, uint64_t mark);
 

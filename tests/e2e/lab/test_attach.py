@@ -104,6 +104,21 @@ def test_a_device_in_use_stays_until_it_is_released(guest, frontend):
     assert guest.read(f"{guest.mount(image, '-o', 'ro')}/late") == pattern(100 * KiB)
 
 
+@pytest.mark.soak
+def test_detach_names_a_process_that_opened_the_device_during_its_flush(guest):
+    server = start_server(guest)[1]
+    client = guest.start_client(server, command="attach", frontend="nbd")
+    server.pause()
+    detach = guest.spawn([client.binary, "detach", client.device])
+    guest.wait_for(lambda: "waiting for the server to flush" in detach.log, "the flush")
+    reader = hold_open(guest, client.device)
+    server.resume()
+    assert detach.wait() == 0 and client.wait() == 0
+    assert_explains(detach.log, f"process {reader.pid} (sleep)", "stays taken")
+    reader.kill()
+    guest.wait_for(lambda: not is_attached(guest, client.device), "the device to go")
+
+
 def test_a_second_sigterm_removes_a_device_that_is_in_use(guest, frontend):
     client = guest.start_client(start_server(guest)[1], command="attach", frontend=frontend)
     device = client.device
