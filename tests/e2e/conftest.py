@@ -13,7 +13,7 @@ from labkit import Native  # noqa: E402
 
 # The tests of each of these go to one job, so that their guests boot once. The longest come first.
 GROUPS = {"pair": "pair", "systemd_guest": "systemd", "systemd_pair": "systemd", "siw_guest": "siw",
-          "old_guest": "old"}
+          "old_guest": "old", "counting_guest": "counting"}
 GUEST_FIXTURES = {"guest", *GROUPS}
 TEST_TIMEOUT = int(os.environ.get("RDMA_NBD_TEST_TIMEOUT", 600))
 TRIAL = pytest.StashKey()
@@ -96,6 +96,12 @@ def old_guest(lab, trial):
 def siw_guest(lab, trial):
     """The same on Linux 6.12, with Soft-iWARP in the place of Soft-RoCE."""
     return lab.single("6.12", trial, fabric="siw")
+
+
+@pytest.fixture
+def counting_guest(lab, trial):
+    """A one-CPU guest in which a nanosecond of CPU time is one instruction, on any host."""
+    return lab.counting(trial)
 
 
 @pytest.fixture

@@ -225,6 +225,11 @@ class Lab(ExitStack):
         guest.boot()
         return GuestNode(guest, trial)
 
+    def counting(self, trial):
+        guest = self._guest("counting", cpus=1, counts_instructions=True)
+        guest.boot()
+        return GuestNode(guest, trial)
+
     def with_systemd(self, trial):
         guest = self._guest("systemd", systemd=True, cpus=1, memory="2G")
         guest.boot()

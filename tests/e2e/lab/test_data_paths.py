@@ -140,8 +140,9 @@ def test_memory_stays_within_32_mib_beyond_what_is_registered(guest, data_path):
         assert memory["VmHWM"] < 32 * MiB + memory["VmPin"], program.name
 
 
-def test_an_idle_disk_takes_under_one_percent_of_a_cpu(guest):
-    programs = []
+def test_an_idle_disk_takes_few_instructions(counting_guest):
+    """A server takes about 125,000 a second, and a client 35,000."""
+    guest, programs = counting_guest, []
     for data_path in "staged", "one-sided":
         client = guest.serve(guest.pinnable_image(MiB, data_path), data_path=data_path)
         assert guest.read(guest.attach(client)) == bytes(MiB)
@@ -149,6 +150,6 @@ def test_an_idle_disk_takes_under_one_percent_of_a_cpu(guest):
     seconds = 6
     before = [program.cpu_seconds() for program in programs]
     time.sleep(seconds)
-    shares = {program.name: (program.cpu_seconds() - start) / seconds
-              for program, start in zip(programs, before)}
-    assert max(shares.values()) < 0.01, shares
+    rates = {program.name: round((program.cpu_seconds() - start) * 1e9 / seconds)
+             for program, start in zip(programs, before)}
+    assert max(rates.values()) < 300_000, f"instructions a second: {rates}"
