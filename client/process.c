@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -169,7 +168,7 @@ bool process_inherit(struct handover *handover)
 	return true;
 }
 
-static int run_help(const struct process *process, int output_fd)
+static int run_help(const struct process *process)
 {
 	const char *const arguments[] = {process->binary, process->arguments[1], "--help", NULL};
 	posix_spawn_file_actions_t actions;
@@ -177,7 +176,7 @@ static int run_help(const struct process *process, int output_fd)
 	int status = 0;
 
 	posix_spawn_file_actions_init(&actions);
-	posix_spawn_file_actions_adddup2(&actions, output_fd, STDOUT_FILENO);
+	posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
 
 	int err = -posix_spawn(&child, process->binary, &actions, NULL, (char *const *)arguments,
 			       environ);
@@ -190,23 +189,13 @@ static int run_help(const struct process *process, int output_fd)
 
 int process_check_successor(const struct process *process, struct error *error)
 {
-	char help[16 * KIB] = "";
-	int fd = memfd_create("help", MFD_CLOEXEC);
-	int err = fd < 0 ? -errno : run_help(process, fd);
+	int err = run_help(process);
 
-	if (err == 0 && pread(fd, help, sizeof(help) - 1, 0) < 0)
-		err = -errno;
-	fd_close(&fd);
 	if (err < 0)
 		return error_set(error, err,
 				 "%s does not run (%s), so the old client carries on; install a "
 				 "working binary there",
 				 process->binary, strerror(-err));
-	if (process->needed_feature != NULL && strstr(help, process->needed_feature) == NULL)
-		return error_set(error, -EOPNOTSUPP,
-				 "%s is too old to take over from this client, so the old client "
-				 "carries on; install a newer binary there",
-				 process->binary);
 	return 0;
 }
 

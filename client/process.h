@@ -8,9 +8,7 @@
 struct process {
 	char binary[PATH_MAX]; /* the path that we were started from; the successor's too */
 	char **arguments;      /* [1] is the command's name */
-	/* If set, a successor must have this text in its --help. Older releases do not. */
-	const char *needed_feature;
-	int parent_fd; /* while a parent waits to hear that we are ready */
+	int parent_fd;         /* while a parent waits to hear that we are ready */
 };
 
 enum {
@@ -45,7 +43,7 @@ void process_enter_background(struct process *process);
 
 /* Call it before any thread starts. Returns whether this program is a successor. */
 bool process_inherit(struct handover *handover);
-/* Blocks. Checks that the binary runs at all, and has the needed feature. */
+/* Blocks. Checks that the binary runs at all. */
 int process_check_successor(const struct process *process, struct error *error);
 /* Keeps the process id. */
 _Noreturn void process_replace(const struct process *process, const struct handover *handover);

@@ -104,7 +104,7 @@ static void pass_on_targets(const struct client *client, struct process *process
 			     (struct operands){words, status.path_count});
 }
 
-/* Passes on what `set` has changed, as words that a successor of any release understands. */
+/* Passes on what `set` has changed. */
 static void pass_on_settings(const struct client *client, struct process *process)
 {
 	uint64_t timeout = client->settings.reconnect_timeout;

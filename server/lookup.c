@@ -36,41 +36,37 @@ static uint32_t export_flags(const struct export *export, const struct conn *con
 	bool has_window = export_view_offers_window(&export_info(export)->view);
 	bool may_write_window = has_window && may_write && backend->window.is_writable;
 
-	return WIRE_EXPORT_INSTANCE | WIRE_EXPORT_LIMITS | (may_write ? 0 : WIRE_EXPORT_READ_ONLY) |
-	       (id_is_set(&backend->former_id) ? WIRE_EXPORT_TWO_IDS : 0) |
+	return WIRE_EXPORT_COMPLETE | (may_write ? 0 : WIRE_EXPORT_READ_ONLY) |
 	       (backend->is_rotational ? WIRE_EXPORT_ROTATIONAL : 0) |
 	       (backend->is_volatile ? WIRE_EXPORT_VOLATILE : 0) |
 	       (has_window ? WIRE_EXPORT_ONE_SIDED_READS : 0) |
 	       (may_write_window ? WIRE_EXPORT_ONE_SIDED_WRITES : 0);
 }
 
-static struct wire_export_with_limits export_message(const struct export *export,
-						     const struct conn *conn)
+static struct wire_export export_message(const struct export *export, const struct conn *conn)
 {
 	const struct backend *backend = export_backend(export);
-	struct wire_export_with_limits message = {
-		.export.header = wire_header(WIRE_EXPORT, export_flags(export, conn)),
-		.export.id = id_is_set(&backend->former_id) ? backend->former_id : backend->id,
-		.export.size = to_le64(atomic_load(&backend->size)),
-		.export.block_bytes = to_le32(backend->block_bytes),
+	struct wire_export message = {
+		.header = wire_header(WIRE_EXPORT, export_flags(export, conn)),
+		.id_copy = backend->id,
+		.size = to_le64(atomic_load(&backend->size)),
+		.block_bytes = to_le32(backend->block_bytes),
 		.instance = export_info(export)->view.instance,
 		.limits = wire_limits_of(&backend->limits),
+		.id = backend->id,
 	};
 
-	text_copy(message.export.name, sizeof(message.export.name), export_name(export));
+	text_copy(message.name, sizeof(message.name), export_name(export));
 	return message;
 }
 
 /* NULL ends a list. */
 static void describe(struct conn *conn, const struct export *export)
 {
-	struct wire_export_with_two_ids message = {.first.export.header =
-							   wire_header(WIRE_EXPORT, 0)};
+	struct wire_export message = {.header = wire_header(WIRE_EXPORT, 0)};
 
-	if (export != NULL) {
-		message.first = export_message(export, conn);
-		message.id = export_backend(export)->id;
-	}
+	if (export != NULL)
+		message = export_message(export, conn);
 	conn_send(conn, &message, sizeof(message));
 }
 

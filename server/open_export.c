@@ -68,8 +68,7 @@ static int open_backend(const struct daemon *daemon, const struct export_setting
 
 /*
  * An --id that is spelled like an export's id is that id, so that an export can be moved. Other
- * text is hashed. So is any text under whose hash an earlier release has left a state file. A
- * read-only export leaves none, so it answers to both.
+ * text is hashed. So is any text under whose hash an earlier release has left a state file.
  */
 static void take_literal_id(const struct state_store *state_store, const char *text,
 			    struct backend *backend)
@@ -85,8 +84,6 @@ static void take_literal_id(const struct state_store *state_store, const char *t
 		backend->source_id = (struct id){0};
 		return;
 	}
-	if (backend->is_read_only)
-		backend->former_id = backend->id;
 	backend->id = id;
 }
 

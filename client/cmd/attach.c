@@ -176,8 +176,6 @@ static int run_attach(const struct command *command, int argc, char **argv)
 
 	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
 
-	if (own.frontend == FRONTEND_AUTO || own.connection_count > 0 || settings->cpus != NULL)
-		attachment.process.needed_feature = "--connections";
 	/* To choose a driver would load its module. */
 	if (config.only_checks && own.frontend == FRONTEND_AUTO)
 		own.frontend = FRONTEND_UNSAID;

@@ -29,7 +29,7 @@ static void check_data_path(struct findings *findings, struct loop *loop,
 	if (err == 0)
 		finding(findings, SEVERITY_OK, "data_path", "to the server: " SELF_TEST_PASSED,
 			size_text(self_test_bytes()).text);
-	else if (err == -ENOTSUP || err == -EAGAIN || err == -ENOMEM)
+	else if (err == -EAGAIN || err == -ENOMEM)
 		finding(findings, SEVERITY_WARNING, "data_path", "not tested: %s", error.text);
 	else
 		finding(findings, SEVERITY_FAILURE, "data_path", "%s", error.text);

@@ -13,75 +13,62 @@ enum {
 	PAUSE_US = 20 * 1000
 };
 
-struct restart {
-	struct device device;
-	pid_t client;
-	uint64_t answer_count; /* in the lock file, before the restart */
-};
+/* The successor's control socket is away until the kernel has let go of the old program. */
+#define SUCCESSOR_SILENCE_MAX (60 * SECOND)
 
-/* These return 0 once the successor is ready, and -EAGAIN while there is no outcome yet. */
-typedef int outcome_fn(const struct restart *restart, struct error *error);
-
-static int outcome_in_lockfile(const struct restart *restart, struct error *error)
+static int client_has_ended(struct device device, struct error *error)
 {
-	struct device_lockfile lockfile = lockfile_of(restart->device);
+	struct device_text path = device_path(device);
 
-	if (lockfile.answer_count == restart->answer_count)
-		return -EAGAIN;
-	return lockfile.refusal[0] != '\0' ? error_set(error, -EBUSY, "%s", lockfile.refusal) : 0;
-}
-
-/* A successor of release 24c21db, in a downgrade, reports only through the lock file. */
-static int outcome_in_status(const struct restart *restart, struct error *error)
-{
-	json_object *status;
-
-	caller_ask_at(lockfile_control(restart->device).text, request_create("status"),
-		      CALLER_STATUS_TIMEOUT, &status, error);
-
-	bool has_answer = report_has(status, "ready"), is_ready = report_flag(status, "ready");
-
-	json_object_put(status);
-	if (!has_answer)
-		return outcome_in_lockfile(restart, error);
-	return is_ready ? 0 : -EAGAIN;
-}
-
-static int await_outcome(const struct restart *restart, outcome_fn *outcome, struct error *error)
-{
-	struct device_text path = device_path(restart->device);
-
-	while (restart->client > 0 && lockfile_holder(restart->device) == restart->client) {
-		int err = outcome(restart, error);
-
-		if (err != -EAGAIN)
-			return err;
-		usleep(PAUSE_US);
-	}
 	return error_set(error, -ESRCH,
 			 "the client of %s has ended; see its log, and start another with 'attach "
 			 "TARGET --device %s'",
 			 path.text, path.text);
 }
 
+static int await_device(struct device device, pid_t client, struct error *error)
+{
+	for (uint64_t last_answer = clock_now(); lockfile_holder(device) == client;) {
+		json_object *status;
+
+		if (caller_ask_at(lockfile_control(device).text, request_create("status"),
+				  CALLER_STATUS_TIMEOUT, &status, error) == 0)
+			last_answer = clock_now();
+
+		bool is_ready = report_flag(status, "ready");
+
+		json_object_put(status);
+		if (is_ready)
+			return 0;
+		if (clock_now() - last_answer > SUCCESSOR_SILENCE_MAX)
+			return error_set(
+				error, -ETIMEDOUT,
+				"the client of %s has not answered since its restart; see its log",
+				device_path(device).text);
+		usleep(PAUSE_US);
+	}
+	return client_has_ended(device, error);
+}
+
 static int restart_device(struct device device, struct error *error)
 {
-	struct restart restart = {device, lockfile_holder(device),
-				  lockfile_of(device).answer_count};
+	pid_t client = lockfile_holder(device);
 
-	if (restart.client < 0)
+	if (client < 0)
 		return error_set(error, -ESRCH,
 				 "the client of %s is in another container; run this there",
 				 device_path(device).text);
-	if (device_client_takes_requests(device, restart.client, CALLER_STATUS_TIMEOUT)) {
-		int err = device_client_ask(device, "restart", FOREVER, error);
+	if (client == 0)
+		return client_has_ended(device, error);
+	if (!device_client_takes_requests(device, client, CALLER_STATUS_TIMEOUT))
+		return error_set(error, -ENOTCONN,
+				 "the client of %s has no control socket that answers, or is "
+				 "release 0.1.0; restart it with 'kill -USR1 %d', and see its log",
+				 device_path(device).text, (int)client);
 
-		if (err == 0 || err == -EREMOTE)
-			return err < 0 ? err : await_outcome(&restart, outcome_in_status, error);
-	}
-	if (restart.client > 0)
-		kill(restart.client, SIGNAL_RESTART);
-	return await_outcome(&restart, outcome_in_lockfile, error);
+	int err = device_client_ask(device, "restart", FOREVER, error);
+
+	return err < 0 ? err : await_device(device, client, error);
 }
 
 /* The control socket is away for a moment, between the old program and the new one. */
@@ -118,7 +105,7 @@ static int restart_by_status(struct caller caller, const char *socket, json_obje
 	}
 	if (!report_has(status, "ready"))
 		return error_set(error, -EOPNOTSUPP,
-				 "this client is too old to restart, or serves nothing; stop it, "
+				 "this client is release 0.1.0, or serves nothing; stop it, "
 				 "and start another");
 	err = caller_ask_at(socket, request_create("restart"), FOREVER, NULL, error);
 	/* The successor has the same process id, even while it does not know its export yet. */
@@ -134,7 +121,7 @@ static int restart_client(const struct caller *caller, struct error *error)
 	struct device device;
 	json_object *status = NULL;
 
-	/* This also reaches a client whose control socket is in another place, or is gone. */
+	/* This also reaches a client whose control socket is in another place. */
 	if (selector != NULL && device_find(selector, &device, &device_error) == 0)
 		return restart_device(device, error);
 

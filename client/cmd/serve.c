@@ -188,8 +188,6 @@ static int run_serve(const struct command *command, int argc, char **argv)
 	if (client_config_expand(&config.files, groups + 1, &argc, &argv, &error) < 0)
 		return command_failed(&error);
 	process_init(&serve.process, argc, argv);
-	/* A release without this flag cannot take over connections either. */
-	serve.process.needed_feature = "--background";
 
 	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
 

@@ -41,25 +41,6 @@ static void give_up(struct attachment *attachment, const struct error *error)
 	client_stop(&attachment->client);
 }
 
-/* For whoever has sent SIGNAL_RESTART. A NULL refusal means that this client is ready. */
-static void answer_in_lockfile(struct attachment *attachment, const struct error *refusal)
-{
-	struct device_lockfile *lockfile = &attachment->lockfile;
-	struct error error;
-
-	lockfile->answer_count++;
-	text_copy(lockfile->refusal, sizeof(lockfile->refusal),
-		  refusal != NULL ? refusal->text : "");
-	if (lockfile_write(attachment->lockfile_fd, lockfile, &error) < 0)
-		log_warning("%s", error.text);
-}
-
-static void refuse_restart(struct attachment *attachment, const struct error *refusal)
-{
-	restart_requests_answer(&attachment->restart, refusal);
-	answer_in_lockfile(attachment, refusal);
-}
-
 /* The steps, and what follows each. An on_*() function takes the outcome and picks the next state.
  */
 
@@ -95,7 +76,6 @@ static void announce_ready(struct attachment *attachment)
 		dprintf(STDOUT_FILENO, "%s\n", path.text);
 	if (attachment->is_background)
 		process_enter_background(&attachment->process);
-	answer_in_lockfile(attachment, NULL);
 	client_release_stop(&attachment->client);
 }
 
@@ -157,7 +137,7 @@ static enum attachment_state on_successor_checked(struct attachment *attachment,
 	struct error error = *cause;
 
 	if (result < 0 || restart_check_session(&attachment->client, &error) < 0) {
-		refuse_restart(attachment, &error);
+		restart_requests_answer(&attachment->restart, &error);
 		return ATTACHMENT_SERVING;
 	}
 	restart_requests_answer(&attachment->restart, NULL);
@@ -278,7 +258,7 @@ static void review_stop(struct attachment *attachment)
 
 	if (attachment->restart.is_pending &&
 	    restart_check_session(&attachment->client, &refusal) < 0)
-		refuse_restart(attachment, &refusal);
+		restart_requests_answer(&attachment->restart, &refusal);
 	if (attachment->is_forced || has_session_failed(attachment))
 		enter(attachment, ATTACHMENT_REMOVING);
 	else if (!timer_is_running(&attachment->user_timer))

@@ -7,8 +7,8 @@
 
 /*
  * Whether the process `client` answers on the device's control socket, and takes the requests
- * "restart" and "force-detach" there. If not, only signals reach it: it may be of release 24c21db,
- * have no control socket, or hang.
+ * "restart" and "force-detach" there. If not, only signals reach it: it may have no control
+ * socket, or hang.
  */
 bool device_client_takes_requests(struct device device, pid_t client, uint64_t timeout);
 

@@ -53,7 +53,6 @@ struct device_lockfile lockfile_read(int fd)
 
 	if (pread(fd, &lockfile, sizeof(lockfile), 0) < 0)
 		return (struct device_lockfile){0};
-	lockfile.refusal[sizeof(lockfile.refusal) - 1] = '\0';
 	return lockfile;
 }
 

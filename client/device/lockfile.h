@@ -10,21 +10,18 @@
 
 #include "client/device/device.h"
 
-/* These do what the control requests do. Release 24c21db has only the signals. */
+/* These do what the control requests do. */
 #define SIGNAL_RESTART SIGUSR1
 #define SIGNAL_FORCE_DETACH SIGUSR2
 
 /* Programs of different releases share the file, so only ever add fields at the end. */
 struct device_lockfile {
 	struct id export;
-	/* The answer to SIGNAL_RESTART. The count rises when a client is ready, or refuses. */
-	uint64_t answer_count;
-	char refusal[768]; /* empty if the client is ready */
-	uint64_t epoch;    /* of the writer's lease; 0 for a reader */
+	uint8_t reserved[776];
+	uint64_t epoch; /* of the writer's lease; 0 for a reader */
 };
 
-static_assert(offsetof(struct device_lockfile, epoch) == 792,
-	      "a client of an older release may write it");
+static_assert(offsetof(struct device_lockfile, epoch) == 792, "this is a released format");
 
 /* Checks that lock files can be created. */
 int lockfile_check_directory(struct error *error);

@@ -48,8 +48,6 @@ static int plan_take_back(struct attachment *attachment, const struct device_inf
 	if (settings->needs_all_queues || settings->queue_count > info->queue_count)
 		settings->queue_count = info->queue_count;
 	attachment->kdev.connection_count = info->queue_count;
-	if (device.driver == &nbd_driver && info->queue_count > 1)
-		attachment->process.needed_feature = "--connections";
 	settings->is_takeover = false;
 	/* A stop before the device is served again would leave its users hanging. */
 	attachment->client.holds_stop = attachment->is_restarted;

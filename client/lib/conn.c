@@ -143,20 +143,14 @@ static void come_up(struct client_conn *conn)
 static unsigned mr_uses(const struct opened_export *opened)
 {
 	return LINK_USE_SOURCE | LINK_USE_PEER_WRITES |
-	       (opened->has_window ? LINK_USE_DESTINATION : 0) | wire_mr_uses(opened->features);
-}
-
-/* Encrypted data travels in messages. An older server can address no memory but our pools. */
-static bool must_copy(const struct opened_export *opened)
-{
-	return opened->is_encrypted || (mr_uses(opened) & LINK_USE_ZERO_BASED);
+	       (opened->has_window ? LINK_USE_DESTINATION : 0);
 }
 
 static void begin_adding_buffers(struct client_conn *conn)
 {
 	enter(conn, CONN_ADDING_BUFFERS);
 	conn_buffers_init(&conn->buffers, conn->setup.main_loop,
-			  must_copy(&conn->opened) ? NULL : pd_of(conn), mr_uses(&conn->opened),
+			  conn->opened.is_encrypted ? NULL : pd_of(conn), mr_uses(&conn->opened),
 			  &conn->advance);
 	advance_soon(conn);
 }
@@ -229,11 +223,6 @@ static int register_work(struct blocking_call *call, struct error *error)
 		err = pd->reg_mr(pd, queue->pool, queue->pool_bytes + QUEUE_SCRATCH_BYTES,
 				 mr_uses(opened), &conn->pool_mrs[i], error);
 	}
-	if (err == -EACCES)
-		return error_set_reason(
-			error, REASON_SERVER_TOO_OLD,
-			"the server is an older release, and this host's %s; upgrade the server",
-			error->text);
 	return err;
 }
 
@@ -339,11 +328,10 @@ void client_conn_release(struct client_conn *conn)
 
 /* The control connection. */
 
-static int on_export(struct client_conn *conn, const void *message, size_t size,
-		     struct error *error)
+static int on_export(struct client_conn *conn, const void *message, struct error *error)
 {
 	struct found_export found;
-	int err = opening_read_export(message, size, &found, error);
+	int err = opening_read_export(message, &found, error);
 
 	if (err == 0)
 		err = conn->setup.events->found(conn->setup.context, conn->setup.path, &found,
@@ -353,13 +341,11 @@ static int on_export(struct client_conn *conn, const void *message, size_t size,
 	return err;
 }
 
-static int on_opened(struct client_conn *conn, const void *message, size_t size,
-		     struct error *error)
+static int on_opened(struct client_conn *conn, const void *message, struct error *error)
 {
 	bool is_authenticated = conn->setup.destination->keyring != NULL;
 	struct opened_export opened;
-	int err = opening_read_opened(message, size, &conn->request, is_authenticated, &opened,
-				      error);
+	int err = opening_read_opened(message, &conn->request, is_authenticated, &opened, error);
 
 	if (err == 0)
 		err = conn->setup.events->opened(conn->setup.context, &conn->request, &opened,
@@ -389,9 +375,9 @@ static int on_received(void *context, enum wire_type type, const void *message, 
 	if (is_closing(conn) || (type == WIRE_PONG && conn->state != CONN_UP))
 		return 0;
 	if (type == WIRE_EXPORT && conn->state == CONN_LOOKING_UP)
-		return on_export(conn, message, size, error);
+		return on_export(conn, message, error);
 	if (type == WIRE_OPENED && conn->state == CONN_OPENING)
-		return on_opened(conn, message, size, error);
+		return on_opened(conn, message, error);
 	if (type == WIRE_PONG)
 		events->pong(conn->setup.context, from_le64(number->value));
 	else if (type == WIRE_CHECKPOINT && client_conn_was_opened(conn))
@@ -449,7 +435,7 @@ bool client_conn_awaits_open(const struct client_conn *conn)
 
 void client_conn_open(struct client_conn *conn, const struct open_request *request)
 {
-	struct open_message message = opening_write_open(request);
+	struct wire_open message = opening_write_open(request);
 
 	conn->request = *request;
 	enter(conn, CONN_OPENING);
@@ -492,7 +478,6 @@ struct client_conn_info client_conn_info(const struct client_conn *conn)
 	return (struct client_conn_info){
 		.data_path = wire_data_path_name(opened->has_window, is_all_one_sided),
 		.is_encrypted = opened->is_encrypted,
-		.must_copy = must_copy(opened),
 		.queue_count = opened->queue_count,
 		.link = &conn->ctrl.msgs.link->info,
 		.notice = opened->notice,

@@ -50,7 +50,6 @@ struct client_conn_setup {
 struct client_conn_info {
 	const char *data_path;
 	bool is_encrypted;
-	bool must_copy; /* even the data of registered buffers */
 	unsigned queue_count;
 	const struct link_info *link;
 	const char *notice; /* the server's; may be empty */

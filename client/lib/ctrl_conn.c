@@ -155,7 +155,10 @@ static int on_hello(struct ctrl_conn *ctrl, const struct wire_hello *hello, stru
 			error, REASON_AUTH_MISMATCH,
 			"only one side runs with --no-auth; give both a key, or both "
 			"--no-auth");
-	ctrl->has_self_test = wire_has_flag(&hello->header, WIRE_HELLO_SELF_TEST);
+	if (!wire_has_flag(&hello->header, WIRE_HELLO_SELF_TEST))
+		return error_set_reason(error, REASON_SERVER_TOO_OLD,
+					"the server is release 0.1.0, which this client does not "
+					"work with; upgrade the server");
 	if (keyring == NULL) {
 		probe(ctrl);
 		return 0;

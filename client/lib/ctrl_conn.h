@@ -65,7 +65,6 @@ struct ctrl_conn {
 	uint64_t connect_time; /* how long that took; 0 until it has worked */
 	uint64_t step_started;
 	struct heartbeat heartbeat;
-	bool has_self_test; /* the server has */
 	unsigned unanswered_pings;
 	uint64_t silence;
 };

@@ -214,16 +214,8 @@ static void begin_self_test(void *context)
 {
 	struct discovery *discovery = context;
 	struct self_test_setup setup = {&discovery->ctrl.msgs, on_tested, discovery};
-	struct error error;
 
-	if (discovery->ctrl.has_self_test)
-		discovery->test = self_test_ask(&setup, discovery->layout, self_test_bytes());
-	else
-		on_tested(
-			discovery,
-			error_set(&error, -ENOTSUP,
-				  "the server is an older release, with no self-test; upgrade it"),
-			&error);
+	discovery->test = self_test_ask(&setup, discovery->layout, self_test_bytes());
 }
 
 static int on_test_message(void *context, enum wire_type type, const void *message, size_t size,

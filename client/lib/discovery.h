@@ -19,6 +19,6 @@ struct echo_report {
 int discovery_echo(struct loop *main_loop, struct destination *destination,
 		   struct echo_report *report, struct error *error);
 
-/* Gives -ENOTSUP if the server is too old for it, and -EAGAIN if it has no room. */
+/* Gives -EAGAIN if the server has no room. */
 int discovery_self_test(struct loop *main_loop, struct destination *destination,
 			enum wire_layout layout, struct error *error);

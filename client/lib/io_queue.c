@@ -181,7 +181,7 @@ static void on_transferred(void *context)
 
 /* The staged path. */
 
-/* On an encrypted link, each tag has a range of addresses. Those fit an older server's 32 bits. */
+/* On an encrypted link, each tag has a range of addresses. */
 static void name_buffer(const struct client_io_queue *io_queue, const struct io_request *req,
 			struct wire_request *request)
 {

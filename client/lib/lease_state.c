@@ -52,7 +52,7 @@ static int load(struct lease_state *lease_state, struct error *error)
 		 !state_json_get_number(fields, "epoch", &lease_state->epoch) ||
 		 !state_json_get_id(fields, "cache", &lease_state->cache))
 		err = state_json_damaged(lease_state->file, error);
-	/* The first release kept none. */
+	/* A file that release 0.1.0 wrote has none. */
 	if (state_json_get_id(fields, "branch", &lease_state->checkpoint.branch))
 		state_json_get_number(fields, "serial", &lease_state->checkpoint.serial);
 	json_object_put(fields);

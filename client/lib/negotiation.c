@@ -41,7 +41,7 @@ int negotiation_note_found(struct negotiation *negotiation, unsigned index,
 		path_forget_failure(path);
 		err = survey_note_answer(&negotiation->survey, index, &target, found, error);
 	}
-	if (err == 0 && !id_equal(&negotiation->resume_check.export, &found->former_id))
+	if (err == 0)
 		err = resume_check_adopt_export(&negotiation->resume_check, &found->id, error);
 	if (err < 0)
 		return err;

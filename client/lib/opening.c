@@ -11,44 +11,15 @@ enum {
 
 /* EXPORT. */
 
-/* An older server sends one size. If that is over 512, it is the sector size of its disk. */
-static struct block_limits limits_of(const struct wire_export *export)
-{
-	uint32_t block_bytes = from_le32(export->block_bytes);
-
-	if (wire_has_flag(&export->header, WIRE_EXPORT_LIMITS))
-		return wire_limits_read(&((const struct wire_export_with_limits *)export)->limits);
-	return (struct block_limits){.logical_block_size = block_bytes > 512 ? block_bytes : 0};
-}
-
-static size_t export_bytes(const struct wire_export *export)
-{
-	if (wire_has_flag(&export->header, WIRE_EXPORT_TWO_IDS))
-		return sizeof(struct wire_export_with_two_ids);
-	if (wire_has_flag(&export->header, WIRE_EXPORT_LIMITS))
-		return sizeof(struct wire_export_with_limits);
-	if (wire_has_flag(&export->header, WIRE_EXPORT_INSTANCE))
-		return sizeof(*export) + sizeof(struct id);
-	return sizeof(*export);
-}
-
-static struct id id_of(const struct wire_export *export)
-{
-	if (wire_has_flag(&export->header, WIRE_EXPORT_TWO_IDS))
-		return ((const struct wire_export_with_two_ids *)export)->id;
-	return export->id;
-}
-
 static bool is_sane_export(const struct wire_export *export)
 {
 	uint32_t block_bytes = from_le32(export->block_bytes);
-	struct block_limits limits = limits_of(export);
-	struct id id = id_of(export);
+	struct block_limits limits = wire_limits_read(&export->limits);
 	char printable[EXPORT_NAME_BYTES];
 
 	/* The name goes on to NBD clients, status and metrics. */
 	text_escape(printable, sizeof(printable), export->name);
-	return id_is_set(&export->id) && id_is_set(&id) && export->name[0] != '\0' &&
+	return id_is_set(&export->id) && id_is_set(&export->instance) && export->name[0] != '\0' &&
 	       strcmp(printable, export->name) == 0 && __builtin_popcount(block_bytes) == 1 &&
 	       block_bytes <= BLOCK_BYTES_MAX &&
 	       __builtin_popcount(limits.logical_block_size) <= 1 &&
@@ -56,23 +27,21 @@ static bool is_sane_export(const struct wire_export *export)
 	       __builtin_popcount(limits.physical_block_size) <= 1;
 }
 
-int opening_read_export(const struct wire_export *message, size_t size, struct found_export *found,
+int opening_read_export(const struct wire_export *message, struct found_export *found,
 			struct error *error)
 {
-	if (size < export_bytes(message) || !is_sane_export(message))
+	if (!is_sane_export(message))
 		return wire_violation(error, "an export that could not exist");
 	*found = (struct found_export){
-		.id = id_of(message),
-		.former_id = message->id,
+		.id = message->id,
+		.instance = message->instance,
 		.size = from_le64(message->size),
 		.block_bytes = from_le32(message->block_bytes),
-		.limits = limits_of(message),
+		.limits = wire_limits_read(&message->limits),
 		.is_read_only = wire_has_flag(&message->header, WIRE_EXPORT_READ_ONLY),
 		.is_rotational = wire_has_flag(&message->header, WIRE_EXPORT_ROTATIONAL),
 	};
 	text_copy(found->name, sizeof(found->name), message->name);
-	if (wire_has_flag(&message->header, WIRE_EXPORT_INSTANCE))
-		memcpy(&found->instance, message + 1, sizeof(found->instance));
 	return 0;
 }
 
@@ -97,7 +66,7 @@ static uint32_t open_flags(const struct open_request *request)
 	       (request->encrypt == TOGGLE_OFF ? WIRE_OPEN_PLAIN : 0);
 }
 
-struct open_message opening_write_open(const struct open_request *request)
+struct wire_open opening_write_open(const struct open_request *request)
 {
 	struct wire_open open = {
 		.header = wire_header(WIRE_OPEN, open_flags(request)),
@@ -113,29 +82,16 @@ struct open_message opening_write_open(const struct open_request *request)
 		.queue_depth = to_le32(request->queue_depth),
 		.message_bytes = to_le32(request->queue_params.message_bytes),
 		.message_count = to_le32(request->queue_params.message_count),
+		.checkpoint = checkpoint_to_wire(&request->checkpoint),
 	};
 
 	text_copy(open.holder, sizeof(open.holder), request->holder);
-	return (struct open_message){open, checkpoint_to_wire(&request->checkpoint)};
+	return open;
 }
 
 /* OPENED. */
 
-/* What features append to OPENED. Each part that is sent comes with all those before it. */
-struct opened_tail {
-	struct wire_addresses addresses;
-	struct wire_checkpoint checkpoint;
-};
-
-static size_t tail_bytes(uint64_t features)
-{
-	if (features & WIRE_FEATURE_CHECKPOINTS)
-		return sizeof(struct opened_tail);
-	return features & WIRE_FEATURE_ADDRESSES ? sizeof(struct wire_addresses) : 0;
-}
-
-static void decode_opened(const struct wire_opened *message, const struct opened_tail *tail,
-			  struct opened_export *opened)
+static void decode_opened(const struct wire_opened *message, struct opened_export *opened)
 {
 	*opened = (struct opened_export){
 		.features = wire_common_features(message->features),
@@ -143,7 +99,7 @@ static void decode_opened(const struct wire_opened *message, const struct opened
 		.cache = message->cache,
 		.epoch = from_le64(message->epoch),
 		.size = from_le64(message->size),
-		.checkpoint = checkpoint_from_wire(&tail->checkpoint),
+		.checkpoint = checkpoint_from_wire(&message->checkpoint),
 		.is_encrypted = wire_has_flag(&message->header, WIRE_OPENED_ENCRYPTED),
 		.has_window = wire_has_flag(&message->header, WIRE_OPENED_WINDOW_READS),
 		.is_window_writable = wire_has_flag(&message->header, WIRE_OPENED_WINDOW_WRITES),
@@ -152,13 +108,13 @@ static void decode_opened(const struct wire_opened *message, const struct opened
 		.queue_params.message_count = from_le32(message->message_count),
 	};
 	if (opened->has_window)
-		opened->window = (struct remote_region){from_le64(tail->addresses.window),
+		opened->window = (struct remote_region){from_le64(message->window_address),
 							from_le64(message->window_bytes),
 							from_le32(message->window_key)};
 	for (unsigned i = 0; i < WIRE_QUEUES_MAX; i++) {
 		opened->tokens[i] = message->io_queues[i].token;
 		opened->staging[i] = (struct remote_region){
-			from_le64(tail->addresses.staging[i]), from_le32(message->staging_bytes),
+			from_le64(message->staging_addresses[i]), from_le32(message->staging_bytes),
 			from_le32(message->io_queues[i].staging_key)};
 	}
 	text_copy(opened->notice, sizeof(opened->notice), message->notice);
@@ -190,22 +146,13 @@ static bool is_sane_encryption(const struct opened_export *opened,
 	return is_authenticated && !opened->has_window;
 }
 
-int opening_read_opened(const struct wire_opened *message, size_t size,
-			const struct open_request *request, bool is_authenticated,
-			struct opened_export *opened, struct error *error)
+int opening_read_opened(const struct wire_opened *message, const struct open_request *request,
+			bool is_authenticated, struct opened_export *opened, struct error *error)
 {
-	uint64_t features = wire_common_features(message->features);
-	struct opened_tail tail = {0};
-
-	if (size < sizeof(*message) + tail_bytes(features))
-		return wire_violation(error, "a grant that lacks its addresses or checkpoint");
-	memcpy(&tail, message + 1, tail_bytes(features));
-	if (!(features & WIRE_FEATURE_ADDRESSES))
-		tail.addresses = (struct wire_addresses){0};
-	decode_opened(message, &tail, opened);
+	decode_opened(message, opened);
 	opened->queue_params.transfer_count = request->queue_params.transfer_count;
-	if (!id_is_set(&opened->instance) || opened->size > INT64_MAX ||
-	    from_le32(message->queue_depth) != request->queue_depth ||
+	if (!wire_has_required_features(message->features) || !id_is_set(&opened->instance) ||
+	    opened->size > INT64_MAX || from_le32(message->queue_depth) != request->queue_depth ||
 	    !are_sane_queues(opened, request) ||
 	    !is_sane_encryption(opened, request, is_authenticated))
 		return wire_violation(error, "a grant that was not asked for, or could not work");

@@ -9,8 +9,7 @@
 struct found_export {
 	char name[EXPORT_NAME_BYTES];
 	struct id id;
-	struct id former_id; /* what a server of the first release would give as the id */
-	struct id instance;  /* none from an older server */
+	struct id instance;
 	uint64_t size;
 	uint32_t block_bytes;
 	struct block_limits limits;
@@ -33,11 +32,6 @@ struct open_request {
 	bool needs_all_queues;
 	unsigned queue_count, queue_depth;
 	struct queue_params queue_params;
-};
-
-struct open_message {
-	struct wire_open open;
-	struct wire_checkpoint checkpoint;
 };
 
 /* Memory of the server's that we may reach. */
@@ -63,12 +57,11 @@ struct opened_export {
 	char notice[sizeof(((struct wire_opened *)0)->notice)];
 };
 
-int opening_read_export(const struct wire_export *message, size_t size, struct found_export *found,
+int opening_read_export(const struct wire_export *message, struct found_export *found,
 			struct error *error);
 void opening_describe_volume(const struct found_export *found, struct volume *volume);
 
-struct open_message opening_write_open(const struct open_request *request);
+struct wire_open opening_write_open(const struct open_request *request);
 
-int opening_read_opened(const struct wire_opened *message, size_t size,
-			const struct open_request *request, bool is_authenticated,
-			struct opened_export *opened, struct error *error);
+int opening_read_opened(const struct wire_opened *message, const struct open_request *request,
+			bool is_authenticated, struct opened_export *opened, struct error *error);

@@ -257,9 +257,7 @@ int queue_init(struct queue *queue, const struct queue_setup *setup, struct erro
 	size_t pool_bytes = setup->pool_bytes;
 	unsigned depth = setup->depth;
 
-	/* An older server addresses the pool from 0, which needs this alignment. */
-	queue->pool =
-		pages_map_at_random(pool_bytes + QUEUE_SCRATCH_BYTES, LINK_ZERO_BASED_ALIGNMENT);
+	queue->pool = pages_map_at_random(pool_bytes + QUEUE_SCRATCH_BYTES, HUGE_PAGE_BYTES);
 	if (queue->pool == NULL)
 		return error_set(error, -ENOMEM,
 				 "there is no memory for buffers; free some, or use fewer queues");

@@ -82,9 +82,6 @@ int resume_check_adopt_instance(struct resume_check *check, const struct open_re
 	if (check->is_synced_by_stop)
 		flush_tracker_end_flush(tracker, flush_tracker_begin_flush(tracker));
 	check->is_synced_by_stop = false;
-	/* An older server drops the checkpoints from its state, so no later one would know ours. */
-	if (!(opened->features & WIRE_FEATURE_CHECKPOINTS))
-		check->checkpoint = (struct checkpoint){0};
 	check->instance = opened->instance;
 	check->cache = opened->cache;
 	check->epoch = opened->epoch;

@@ -10,7 +10,7 @@ struct survey_answer {
 	struct address_text target;
 	bool is_in; /* it has answered, or failed, since the first one answered */
 	struct id export;
-	struct id instance;         /* none from an older server */
+	struct id instance;         /* none until it has answered */
 	struct id earlier_instance; /* its answer before it was asked again */
 	uint64_t size;
 };

@@ -65,33 +65,15 @@ enum link_use {
 	LINK_USE_DESTINATION = BIT(1), /* we read from the peer into it */
 	LINK_USE_PEER_READS = BIT(2),  /* only in such a region do writes land in order */
 	LINK_USE_PEER_WRITES = BIT(3),
-	/*
-	 * For a peer that is told no addresses, and counts from 0. The memory must be aligned to
-	 * LINK_ZERO_BASED_ALIGNMENT. Fails with -EACCES on a device that cannot do it.
-	 */
-	LINK_USE_ZERO_BASED = BIT(4),
 };
-
-/*
- * ConnectX-3 maps a region in pages of up to 2 GiB, and takes the offset in the first from the
- * region's address. If that differs from the true offset, every transfer is silently shifted.
- * A 32-bit program has no room for such gaps, nor for a larger page than a huge one.
- */
-#define LINK_ZERO_BASED_ALIGNMENT ((size_t)(SIZE_MAX > UINT32_MAX ? 2 * GIB : HUGE_PAGE_BYTES))
 
 /* The peer reaches a region by its key and an address. */
 struct link_mr {
 	void *base; /* page-aligned */
 	uint64_t size;
 	uint32_t key;
-	uint64_t address; /* of its first byte */
+	uint64_t address; /* of its first byte: the true one, since some cards allow no other */
 };
-
-/* For a domain's reg_mr(): the true address, as every driver can use it, unless zero-based. */
-static inline uint64_t link_mr_address(const void *base, unsigned uses)
-{
-	return uses & LINK_USE_ZERO_BASED ? 0 : (uintptr_t)base;
-}
 
 static inline uint64_t link_address_of(const struct link_mr *mr, const void *data)
 {

@@ -128,10 +128,7 @@ static bool map(struct self_test *test)
 {
 	size_t size = mapping_bytes(test);
 
-	test->mapping =
-		pages_map_at_random(size, test->layout == WIRE_LAYOUT_EXPORT || test->is_asker
-						  ? LINK_ZERO_BASED_ALIGNMENT
-						  : HUGE_PAGE_BYTES);
+	test->mapping = pages_map_at_random(size, HUGE_PAGE_BYTES);
 	if (test->mapping == NULL)
 		return false;
 	if (test->layout == WIRE_LAYOUT_EXPORT &&

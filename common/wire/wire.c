@@ -7,12 +7,9 @@ FROZEN_SIZE(struct wire_refusal, 784);
 FROZEN_SIZE(struct wire_number, 16);
 FROZEN_SIZE(struct wire_test, 32);
 FROZEN_SIZE(struct wire_name, 264);
-FROZEN_SIZE(struct wire_export, 296);
-FROZEN_SIZE(struct wire_export_with_limits, 336);
-FROZEN_SIZE(struct wire_export_with_two_ids, 352);
-FROZEN_SIZE(struct wire_open, 232);
-FROZEN_SIZE(struct wire_opened, 992);
-FROZEN_SIZE(struct wire_addresses, 136);
+FROZEN_SIZE(struct wire_export, 352);
+FROZEN_SIZE(struct wire_open, 256);
+FROZEN_SIZE(struct wire_opened, 1152);
 FROZEN_SIZE(struct wire_checkpoint, 24);
 FROZEN_SIZE(struct wire_request, 32);
 FROZEN_SIZE(struct wire_reply, 16);
@@ -22,29 +19,32 @@ const struct queue_params wire_control_params = {.message_bytes = 10 * KIB, .mes
 const struct queue_params wire_io_queue_params = {64 * KIB, 8, 256};
 const struct queue_params wire_io_queue_params_min = {16 * KIB, 4, 256};
 
+#define END_OF(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
+
 static const struct {
 	size_t size;
-	bool ends_in_text;
+	size_t text_end; /* 0 if it has no text */
 } layouts[WIRE_TYPE_COUNT] = {
-	[WIRE_HELLO] = {sizeof(struct wire_hello), false},
-	[WIRE_REFUSAL] = {sizeof(struct wire_refusal), true},
-	[WIRE_TLS] = {sizeof(struct wire_header), false},
-	[WIRE_ECHO] = {sizeof(struct wire_header), false},
-	[WIRE_PING] = {sizeof(struct wire_number), false},
-	[WIRE_PONG] = {sizeof(struct wire_number), false},
-	[WIRE_LIST] = {sizeof(struct wire_name), true},
-	[WIRE_LOOKUP] = {sizeof(struct wire_name), true},
-	[WIRE_EXPORT] = {sizeof(struct wire_export), true},
-	[WIRE_OPEN] = {sizeof(struct wire_open), true},
-	[WIRE_OPENED] = {sizeof(struct wire_opened), true},
-	[WIRE_FENCE] = {sizeof(struct wire_number), false},
-	[WIRE_FENCED] = {sizeof(struct wire_number), false},
-	[WIRE_CLOSE] = {sizeof(struct wire_header), false},
-	[WIRE_CLOSED] = {sizeof(struct wire_header), false},
-	[WIRE_TEST] = {sizeof(struct wire_test), false},
-	[WIRE_TEST_READY] = {sizeof(struct wire_test), false},
-	[WIRE_TEST_WRITTEN] = {sizeof(struct wire_number), false},
-	[WIRE_CHECKPOINT] = {sizeof(struct wire_checkpoint_message), false},
+	[WIRE_HELLO] = {sizeof(struct wire_hello), 0},
+	[WIRE_REFUSAL] = {sizeof(struct wire_refusal), END_OF(struct wire_refusal, text)},
+	[WIRE_TLS] = {sizeof(struct wire_header), 0},
+	[WIRE_ECHO] = {sizeof(struct wire_header), 0},
+	[WIRE_PING] = {sizeof(struct wire_number), 0},
+	[WIRE_PONG] = {sizeof(struct wire_number), 0},
+	[WIRE_LIST] = {sizeof(struct wire_name), END_OF(struct wire_name, name)},
+	[WIRE_LOOKUP] = {sizeof(struct wire_name), END_OF(struct wire_name, name)},
+	[WIRE_EXPORT] = {sizeof(struct wire_export), END_OF(struct wire_export, name)},
+	/* The server checks for the rest after the features, so that it can name an old client. */
+	[WIRE_OPEN] = {END_OF(struct wire_open, holder), END_OF(struct wire_open, holder)},
+	[WIRE_OPENED] = {sizeof(struct wire_opened), END_OF(struct wire_opened, notice)},
+	[WIRE_FENCE] = {sizeof(struct wire_number), 0},
+	[WIRE_FENCED] = {sizeof(struct wire_number), 0},
+	[WIRE_CLOSE] = {sizeof(struct wire_header), 0},
+	[WIRE_CLOSED] = {sizeof(struct wire_header), 0},
+	[WIRE_TEST] = {sizeof(struct wire_test), 0},
+	[WIRE_TEST_READY] = {sizeof(struct wire_test), 0},
+	[WIRE_TEST_WRITTEN] = {sizeof(struct wire_number), 0},
+	[WIRE_CHECKPOINT] = {sizeof(struct wire_checkpoint_message), 0},
 };
 
 int wire_violation(struct error *error, const char *what)
@@ -65,8 +65,8 @@ int wire_check_control(void *message, size_t size, struct error *error)
 		return wire_violation(error, "a message of an unknown type");
 	if (size < layouts[type].size)
 		return wire_violation(error, "a message that is too short");
-	if (layouts[type].ends_in_text)
-		((char *)message)[layouts[type].size - 1] = '\0';
+	if (layouts[type].text_end > 0)
+		((char *)message)[layouts[type].text_end - 1] = '\0';
 	return 0;
 }
 

@@ -38,11 +38,12 @@ enum {
 	WIRE_HOLDER_BYTES = 128,
 };
 
-/* What was added since the first release. A connection has those that both of its ends know. */
+/* A connection has those that both of its ends know. */
 enum wire_feature {
-	WIRE_FEATURE_ADDRESSES = BIT(0), /* each key comes with an address; without it, that is 0 */
+	WIRE_FEATURE_ADDRESSES = BIT(0),   /* each key comes with an address */
 	WIRE_FEATURE_CHECKPOINTS = BIT(1), /* the export's history is named, and checked at OPEN */
-	WIRE_FEATURES = WIRE_FEATURE_ADDRESSES | WIRE_FEATURE_CHECKPOINTS,
+	WIRE_FEATURES_REQUIRED = WIRE_FEATURE_ADDRESSES | WIRE_FEATURE_CHECKPOINTS,
+	WIRE_FEATURES = WIRE_FEATURES_REQUIRED,
 };
 
 static inline uint64_t wire_common_features(le64 theirs)
@@ -50,10 +51,9 @@ static inline uint64_t wire_common_features(le64 theirs)
 	return from_le64(theirs) & WIRE_FEATURES;
 }
 
-/* What to add to the uses of a region whose key goes to a peer with these features. */
-static inline unsigned wire_mr_uses(uint64_t features)
+static inline bool wire_has_required_features(le64 theirs)
 {
-	return features & WIRE_FEATURE_ADDRESSES ? 0 : LINK_USE_ZERO_BASED;
+	return (from_le64(theirs) & WIRE_FEATURES_REQUIRED) == WIRE_FEATURES_REQUIRED;
 }
 
 extern const struct queue_params wire_control_params;
@@ -99,7 +99,7 @@ struct wire_header {
 
 enum {
 	WIRE_HELLO_AUTHENTICATE = BIT(0),
-	WIRE_HELLO_SELF_TEST = BIT(1), /* the server answers TEST */
+	WIRE_HELLO_SELF_TEST = BIT(1), /* every server sets it, except those of release 0.1.0 */
 };
 
 /* The same in every version, as is the refusal, so that a mismatch can be explained. */
@@ -166,18 +166,7 @@ enum {
 	WIRE_EXPORT_VOLATILE = BIT(2),
 	WIRE_EXPORT_ONE_SIDED_READS = BIT(3),
 	WIRE_EXPORT_ONE_SIDED_WRITES = BIT(4),
-	WIRE_EXPORT_INSTANCE = BIT(5), /* the id that OPENED would give follows the message */
-	WIRE_EXPORT_LIMITS = BIT(6),   /* the message is a struct wire_export_with_limits */
-	WIRE_EXPORT_TWO_IDS = BIT(7),  /* the message is a struct wire_export_with_two_ids */
-};
-
-struct wire_export {
-	struct wire_header header;
-	struct id id;
-	le64 size;
-	le32 block_bytes;
-	le32 reserved;
-	char name[EXPORT_NAME_BYTES]; /* empty at the end of a list */
+	WIRE_EXPORT_COMPLETE = BIT(5) | BIT(6), /* always set: the instance and limits are there */
 };
 
 /* A struct block_limits. */
@@ -190,19 +179,31 @@ struct wire_limits {
 	le32 reserved;
 };
 
-struct wire_export_with_limits {
-	struct wire_export export;
-	struct id instance;
+struct wire_export {
+	struct wire_header header;
+	struct id id_copy; /* where release 0.2.0 reads the id */
+	le64 size;
+	le32 block_bytes;
+	le32 reserved;
+	char name[EXPORT_NAME_BYTES]; /* empty at the end of a list */
+	struct id instance;           /* as OPENED would give it */
 	struct wire_limits limits;
-};
-
-struct wire_export_with_two_ids {
-	struct wire_export_with_limits first; /* with the id that the first release would send */
 	struct id id;
 };
 
 struct wire_limits wire_limits_of(const struct block_limits *limits);
 struct block_limits wire_limits_read(const struct wire_limits *limits);
+
+/* A point in an export's history that its server has made durable. All zeroes means none. */
+struct checkpoint {
+	struct id branch; /* the instance that made it */
+	uint64_t serial;  /* counts on from one branch to the next */
+};
+
+struct wire_checkpoint {
+	struct id branch;
+	le64 serial;
+};
 
 enum {
 	WIRE_OPEN_WRITE = BIT(0),
@@ -229,6 +230,7 @@ struct wire_open {
 	le32 message_count;
 	le32 reserved;
 	char holder[WIRE_HOLDER_BYTES];
+	struct wire_checkpoint checkpoint; /* the latest that the client has seen */
 };
 
 enum {
@@ -259,27 +261,9 @@ struct wire_opened {
 	le32 message_count;
 	struct wire_io_queue io_queues[WIRE_QUEUES_MAX];
 	char notice[512]; /* why this is less than the export usually gives; or empty */
-};
-
-/* Follows OPENED, under WIRE_FEATURE_ADDRESSES. */
-struct wire_addresses {
-	le64 window;
-	le64 staging[WIRE_QUEUES_MAX];
-};
-
-/* A point in an export's history that its server has made durable. All zeroes means none. */
-struct checkpoint {
-	struct id branch; /* the instance that made it */
-	uint64_t serial;  /* counts on from one branch to the next */
-};
-
-/*
- * Under WIRE_FEATURE_CHECKPOINTS. After OPEN it is the latest that the client has seen. After the
- * addresses of OPENED, and after the header of CHECKPOINT, it is the server's latest.
- */
-struct wire_checkpoint {
-	struct id branch;
-	le64 serial;
+	le64 window_address;
+	le64 staging_addresses[WIRE_QUEUES_MAX];
+	struct wire_checkpoint checkpoint; /* the server's latest */
 };
 
 struct wire_checkpoint_message {
@@ -313,7 +297,7 @@ struct wire_request {
 	le32 staging_offset;
 	le32 buffer_key; /* with buffer_address: where a read's data goes, unless inline */
 	union {
-		le64 buffer_address; /* only its low half, without WIRE_FEATURE_ADDRESSES */
+		le64 buffer_address;
 		struct {
 			le32 reserved;
 			le32 extent_count;

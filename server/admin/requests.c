@@ -259,17 +259,16 @@ static int read_changes(struct admin_request *request, struct error *error)
 {
 	const struct export_info *info = export_info(request->export);
 	struct export_settings *settings = &request->settings;
-	const struct option_group groups[] = {{export_options, settings}, {0}};
 
+	if (!report_has(request->message, "options"))
+		return error_set(error, -EINVAL,
+				 "this 'set' is from release 0.1.0; use the rdma-nbd-server of the "
+				 "running server's release");
 	settings->writers = info->writers;
 	settings->limits = info->limits;
 
 	int err = read_options(request->message, settings, error);
 
-	/* The first release's command sends only this. */
-	if (err == 0 && report_has(request->message, "writers"))
-		err = options_apply(groups, "writers",
-				    report_text(request->message, "writers").text, error);
 	if (err == 0)
 		err = access_check_rules(&settings->access, request->op.daemon->keyring, error);
 	if (settings->access.count == 0 && !report_flag(request->message, "allow_all"))

@@ -113,8 +113,6 @@ struct backend {
 	/* What `id` would be without --id. It is unset where moves of the export are not followed.
 	 */
 	struct id source_id;
-	/* If set, clients that met this export on the first release know it by this id. */
-	struct id former_id;
 	_Atomic uint64_t size;
 	_Atomic enum backend_fatal_error fatal_error;
 	uint32_t block_bytes; /* the smallest write that needs no read first */

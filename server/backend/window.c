@@ -28,8 +28,7 @@ static int reserve(struct source *source, uint64_t size, struct error *error)
 	for (uint64_t headroom = wanted_headroom(size); size < SIZE_MAX / 2; headroom /= 4) {
 		size_t room = round_up(size + headroom, page);
 
-		/* Aligned for every page size too. */
-		mapping->base = pages_reserve_at_random(room, LINK_ZERO_BASED_ALIGNMENT);
+		mapping->base = pages_reserve_at_random(room, max_u64(page, HUGE_PAGE_BYTES));
 		if (mapping->base != NULL) {
 			mapping->room_bytes = room;
 			return 0;

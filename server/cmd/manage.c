@@ -81,8 +81,8 @@ static int ask_for_change(const struct caller *caller, const struct change *chan
 
 	if (err == 0 && change->saves && !report_has(result, "saved"))
 		err = error_set(&error, -ENOTSUP,
-				"done, but the running server is too old for --save; edit its "
-				"config file too");
+				"done but not saved, as the running server is release 0.1.0; edit "
+				"its config file, and restart it");
 	log_notes(result);
 	if (err == 0)
 		print_change(change, name.text, result);
@@ -212,15 +212,6 @@ static int run_resize(const struct command *command, int argc, char **argv)
 	return ask(&caller, request);
 }
 
-/* A server of the first release reads only "writers", and refuses a request without it. */
-static void put_writers_if_alone(json_object *request, const struct option_recorder *recorder)
-{
-	if (json_object_array_length(recorder->options) == 1 &&
-	    !report_flag(request, "allow_all") &&
-	    strcmp(report_text(report_item(request, "options", 0), "name").text, "writers") == 0)
-		state_json_put_number(request, "writers", recorder->settings.writers);
-}
-
 static int check_set(const struct option_recorder *recorder, bool allows_all, struct error *error)
 {
 	if (allows_all && recorder->settings.access.count > 0)
@@ -257,7 +248,6 @@ static int run_set(const struct command *command, int argc, char **argv)
 
 	json_object_object_add(request, "options", recorder.options);
 	report_put_flag(request, "allow_all", allows_all);
-	put_writers_if_alone(request, &recorder);
 	if (check_set(&recorder, allows_all, &error) == 0)
 		return ask_for_change(&caller, &change, request);
 	json_object_put(request);

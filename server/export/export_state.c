@@ -98,7 +98,7 @@ static json_object *branch_list(const struct export_state *state)
 	return list;
 }
 
-/* The first release kept none. */
+/* A file that release 0.1.0 wrote has none. */
 static bool read_branches(json_object *fields, struct export_state *state)
 {
 	json_object *list = json_object_object_get(fields, "branches");

@@ -21,7 +21,7 @@ void client_names_take_host(struct client_names *names, const char *name);
 
 void client_names_put(json_object *fields, const struct client_names *names);
 /*
- * Reads those fields. State files and reports of the first release lack them, so for those alone
+ * Reads those fields. State files that release 0.1.0 wrote lack them, so for those alone
  * the names come from the fixed format of `description`.
  */
 struct client_names client_names_get(json_object *fields, const char *description);

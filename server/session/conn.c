@@ -305,13 +305,12 @@ void conn_register(struct conn *conn)
 
 void conn_open(struct conn *conn, uint64_t epoch)
 {
-	struct opened_message message;
-	size_t size = conn_resources_describe(&conn->resources, &message);
+	struct wire_opened message = conn_resources_describe(&conn->resources);
 
 	conn_set_state(conn, CONN_OPEN);
-	message.opened.epoch = to_le64(epoch);
-	conn_queues_invite(&conn->queues, &message.opened);
-	conn_send(conn, &message, size);
+	message.epoch = to_le64(epoch);
+	conn_queues_invite(&conn->queues, &message);
+	conn_send(conn, &message, sizeof(message));
 }
 
 /* Messages. */
@@ -332,8 +331,7 @@ void conn_announce_checkpoint(struct conn *conn)
 		wire_header(WIRE_CHECKPOINT, 0),
 		checkpoint_to_wire(&conn->resources.export->checkpoint)};
 
-	if ((conn->state == CONN_OPEN || conn->state == CONN_FINISHING) &&
-	    (conn->resources.params.features & WIRE_FEATURE_CHECKPOINTS))
+	if (conn->state == CONN_OPEN || conn->state == CONN_FINISHING)
 		conn_send(conn, &message, sizeof(message));
 }
 

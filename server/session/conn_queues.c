@@ -48,7 +48,6 @@ static void start_io_queue(struct io_queue_slot *slot, const struct staging_area
 		.staging_mr = staging->mr,
 		.depth = resources->params.depth,
 		.may_write = resources->params.may_write,
-		.features = resources->params.features,
 		.events = &events,
 		.context = slot,
 	});

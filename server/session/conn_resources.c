@@ -153,21 +153,6 @@ int conn_resources_reserve(struct conn_resources *resources, struct error *error
 
 /* Registering. */
 
-static int register_mr(struct link_pd *pd, void *base, uint64_t size, unsigned uses,
-		       struct link_mr **mr, struct error *error)
-{
-	int err = pd->reg_mr(pd, base, size, uses, mr, error);
-
-	/* By link.h, this means that the card cannot do LINK_USE_ZERO_BASED. */
-	if (err == -EACCES) {
-		error_set(error, err,
-			  "the client is an older release, and the server's %s; upgrade the client",
-			  error->text);
-		error->verdict = VERDICT_DENIED;
-	}
-	return err;
-}
-
 /* The pages are fresh, so that no other session's data is in them. */
 static int register_staging(struct conn_resources *resources, struct staging_area *area,
 			    struct error *error)
@@ -177,14 +162,13 @@ static int register_staging(struct conn_resources *resources, struct staging_are
 	unsigned uses = LINK_USE_SOURCE;
 
 	if (params->may_write)
-		uses |= LINK_USE_PEER_WRITES | wire_mr_uses(params->features);
-	area->base = pages_map_at_random(
-		bytes, uses & LINK_USE_ZERO_BASED ? LINK_ZERO_BASED_ALIGNMENT : HUGE_PAGE_BYTES);
+		uses |= LINK_USE_PEER_WRITES;
+	area->base = pages_map_at_random(bytes, HUGE_PAGE_BYTES);
 	if (area->base == NULL)
 		return error_set(error, -ENOMEM, "the server is out of memory; free some there");
 	if (params->is_encrypted)
 		return 0;
-	return register_mr(resources->pd, area->base, bytes, uses, &area->mr, error);
+	return resources->pd->reg_mr(resources->pd, area->base, bytes, uses, &area->mr, error);
 }
 
 static bool may_write_window(const struct conn_resources *resources)
@@ -194,10 +178,11 @@ static bool may_write_window(const struct conn_resources *resources)
 
 static int register_window(struct conn_resources *resources, struct error *error)
 {
-	unsigned uses = LINK_USE_PEER_READS | wire_mr_uses(resources->params.features) |
-			(may_write_window(resources) ? LINK_USE_PEER_WRITES : 0);
-	int err = register_mr(resources->pd, resources->export->disks.backend->window.base,
-			      resources->window_bytes, uses, &resources->window_mr, error);
+	unsigned uses =
+		LINK_USE_PEER_READS | (may_write_window(resources) ? LINK_USE_PEER_WRITES : 0);
+	int err =
+		resources->pd->reg_mr(resources->pd, resources->export->disks.backend->window.base,
+				      resources->window_bytes, uses, &resources->window_mr, error);
 
 	if (err == 0)
 		return 0;
@@ -265,28 +250,21 @@ static struct wire_opened describe_opened(const struct conn_resources *resources
 		.queue_depth = to_le32(params->depth),
 		.message_bytes = to_le32(params->plan.queue_params.message_bytes),
 		.message_count = to_le32(params->plan.queue_params.message_count),
+		.window_address = address_of(resources->window_mr),
+		.checkpoint = checkpoint_to_wire(&resources->export->checkpoint),
 	};
 }
 
-size_t conn_resources_describe(const struct conn_resources *resources,
-			       struct opened_message *message)
+struct wire_opened conn_resources_describe(const struct conn_resources *resources)
 {
-	uint64_t features = resources->params.features;
+	struct wire_opened message = describe_opened(resources);
 
-	*message = (struct opened_message){
-		.opened = describe_opened(resources),
-		.addresses.window = address_of(resources->window_mr),
-		.checkpoint = checkpoint_to_wire(&resources->export->checkpoint),
-	};
 	for (unsigned i = 0; i < resources->params.plan.count; i++) {
-		message->opened.io_queues[i].staging_key = key_of(resources->staging[i].mr);
-		message->addresses.staging[i] = address_of(resources->staging[i].mr);
+		message.io_queues[i].staging_key = key_of(resources->staging[i].mr);
+		message.staging_addresses[i] = address_of(resources->staging[i].mr);
 	}
-	text_copy(message->opened.notice, sizeof(message->opened.notice), resources->notice.text);
-	if (features & WIRE_FEATURE_CHECKPOINTS)
-		return sizeof(*message);
-	return features & WIRE_FEATURE_ADDRESSES ? offsetof(struct opened_message, checkpoint)
-						 : sizeof(message->opened);
+	text_copy(message.notice, sizeof(message.notice), resources->notice.text);
+	return message;
 }
 
 const char *conn_resources_data_path(const struct conn_resources *resources)

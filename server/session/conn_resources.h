@@ -31,13 +31,6 @@ struct conn_resources {
 	struct error notice; /* why the client gets less than usual; or empty */
 };
 
-/* OPENED with all that may follow it. */
-struct opened_message {
-	struct wire_opened opened;
-	struct wire_addresses addresses;
-	struct wire_checkpoint checkpoint;
-};
-
 int conn_params_negotiate(struct conn_params *params, const struct wire_open *open,
 			  const struct server_settings *settings, enum link_kind link_kind,
 			  struct error *error);
@@ -51,8 +44,7 @@ void conn_resources_return_unused(struct conn_resources *resources);
 /* Blocks, since unpinning a large export takes a while. No I/O queue may be left. */
 void conn_resources_release(struct conn_resources *resources);
 
-/* Fills in all but the epoch and the join tokens. Returns how much of it the client knows. */
-size_t conn_resources_describe(const struct conn_resources *resources,
-			       struct opened_message *message);
+/* Fills in all but the epoch and the join tokens. */
+struct wire_opened conn_resources_describe(const struct conn_resources *resources);
 /* "staged", "one-sided reads" or "one-sided". */
 const char *conn_resources_data_path(const struct conn_resources *resources);

@@ -254,8 +254,6 @@ static void decode_request(struct request *request, const struct wire_request *r
 	request->is_inline = record->flags & WIRE_REQUEST_INLINE;
 	request->buffer_key = from_le32(record->buffer_key);
 	request->buffer_address = from_le64(record->buffer_address);
-	if (!(request->io_queue->setup.features & WIRE_FEATURE_ADDRESSES))
-		request->buffer_address &= UINT32_MAX;
 	request->disk_time = 0;
 }
 

@@ -26,7 +26,6 @@ struct io_queue_setup {
 	const struct link_mr *staging_mr;
 	unsigned depth;
 	bool may_write;
-	uint64_t features;
 	const struct io_queue_events *events;
 	void *context;
 };

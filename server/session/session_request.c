@@ -33,19 +33,15 @@ int session_request_negotiate(struct session_request *request, const struct wire
 			      size_t size, const struct server_settings *settings,
 			      struct error *error)
 {
-	struct wire_checkpoint seen;
-
+	if (!wire_has_required_features(open->features))
+		return error_set_reason(error, REASON_VERSION_MISMATCH,
+					"the client is release 0.1.0, which this server does not "
+					"serve; upgrade the client");
+	if (size < sizeof(*open))
+		return client_violation(error, "an OPEN that lacks its checkpoint");
 	if (request->path >= WIRE_PATHS_MAX || !id_is_set(&request->claim.session))
 		return client_violation(error, "an OPEN for no valid session or path");
-
-	int err = conn_params_negotiate(&request->params, open, settings, request->conn->info.kind,
-					error);
-
-	if (err < 0 || !(request->params.features & WIRE_FEATURE_CHECKPOINTS))
-		return err;
-	if (size < sizeof(*open) + sizeof(seen))
-		return client_violation(error, "an OPEN that lacks its checkpoint");
-	memcpy(&seen, open + 1, sizeof(seen));
-	request->seen = checkpoint_from_wire(&seen);
-	return 0;
+	request->seen = checkpoint_from_wire(&open->checkpoint);
+	return conn_params_negotiate(&request->params, open, settings, request->conn->info.kind,
+				     error);
 }

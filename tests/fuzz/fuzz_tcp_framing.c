@@ -71,11 +71,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	if (link_accept(link, &setup, &error) < 0)
 		abort();
-	/* Zero-based, since no input could guess an address. */
-	for (size_t i = 0; i < ARRAY_LENGTH(mrs); i++)
-		if (link->pd->reg_mr(link->pd, allocate(MR_BYTES), MR_BYTES,
-				     mr_uses[i] | LINK_USE_ZERO_BASED, &mrs[i], &error) < 0)
+	for (size_t i = 0; i < ARRAY_LENGTH(mrs); i++) {
+		if (link->pd->reg_mr(link->pd, allocate(MR_BYTES), MR_BYTES, mr_uses[i], &mrs[i],
+				     &error) < 0)
 			abort();
+		mrs[i]->address = 0; /* no input could guess the true one */
+	}
 
 	const struct link_mr *destination = mrs[ARRAY_LENGTH(mrs) - 1];
 

@@ -8,7 +8,7 @@ static int reg_mr(struct link_pd *pd, void *base, uint64_t size, unsigned uses, 
 		  struct error *error)
 {
 	*mr = allocate(sizeof(**mr));
-	**mr = (struct link_mr){base, size, 1, link_mr_address(base, uses)};
+	**mr = (struct link_mr){base, size, 1, (uintptr_t)base};
 	return 0;
 }
 

@@ -290,7 +290,8 @@ static void the_manuals_example_parses_however_it_is_cut(void **state)
 	static const char example[46] = "\0\0\0\2\0\0\0\4\0\0\1\0\0\0\0\0\0\0\x10\0abcd"
 					"\0\0\0\1\0\0\0\2\0\0\0\0\0\0\0\0\0\0\0\0ok";
 
-	connect_with_mrs(WINDOW | LINK_USE_ZERO_BASED, -1);
+	connect_with_mrs(WINDOW, -1);
+	theirs->address = 0; /* as in the example */
 	for (size_t step = 1; step <= sizeof(example); step++) {
 		memset(theirs->base, 0, 8192);
 		for (size_t at = 0; at < sizeof(example); at += step)

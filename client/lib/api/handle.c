@@ -173,17 +173,6 @@ static int await_registration(struct main_call *call, int result)
 	return -EINPROGRESS;
 }
 
-static void warn_of_older_server(struct client_session *session)
-{
-	struct client_session_status status = client_session_status(session);
-
-	for (unsigned i = 0; i < status.path_count; i++)
-		if (status.paths[i].conn.must_copy && !status.paths[i].conn.is_encrypted)
-			log_warning("%s is an older release, so registered buffers are copied too; "
-				    "upgrade it",
-				    status.paths[i].address.text);
-}
-
 struct registration {
 	struct buffer buffer;
 	bool is_in_table;
@@ -200,7 +189,6 @@ static int add_buffer(struct main_call *call)
 	int err = client_session_register(session, registration->buffer, call->error);
 
 	registration->is_in_table = err == 0;
-	warn_of_older_server(session);
 	return await_registration(call, err);
 }
 

@@ -136,7 +136,7 @@ static int try_endpoint(struct rdma_cm_id *id, struct queue_sizes *granted, stru
 	int err = port_check(id, &mtu, error);
 
 	if (err == 0)
-		err = pd_create(id->verbs, NULL, &pd, error);
+		err = pd_create(id->verbs, &pd, error);
 	if (err == 0)
 		err = try_mr(&pd->base, error);
 	if (err == 0)

@@ -6,9 +6,7 @@
 
 #include "common/base/host.h"
 #include "common/base/quantity.h"
-#include "common/link/rdma/interfaces.h"
 #include "common/link/rdma/strerror.h"
-#include "common/link/rdma/zero_based.h"
 
 #define MR_LIMIT_ADVICE "use a smaller export or buffer"
 
@@ -68,7 +66,7 @@ int mr_add(struct rdma_pd *pd, void *base, uint64_t size, unsigned uses, struct 
 	   struct error *error)
 {
 	unsigned flags = mr_access_flags(uses, pd->pd->context->device->transport_type);
-	uint64_t address = link_mr_address(base, uses);
+	uint64_t address = (uintptr_t)base;
 	uint64_t limit = pd->limits.max_mr_size;
 
 	if (limit > 0 && size > limit)
@@ -104,15 +102,7 @@ void mr_remove(struct link_mr *removed)
 static int reg_mr(struct link_pd *base_pd, void *base, uint64_t size, unsigned uses,
 		  struct link_mr **added, struct error *error)
 {
-	struct rdma_pd *pd = container_of(base_pd, struct rdma_pd, base);
-
-	if (uses & LINK_USE_ZERO_BASED) {
-		assert((uintptr_t)base % LINK_ZERO_BASED_ALIGNMENT == 0);
-		if (!zero_based_works(pd->pd->context, &pd->address))
-			return error_set(error, -EACCES, "%s cannot address memory from 0",
-					 pd_device(pd));
-	}
-	return mr_add(pd, base, size, uses, added, error);
+	return mr_add(container_of(base_pd, struct rdma_pd, base), base, size, uses, added, error);
 }
 
 static void dereg_mr(struct link_pd *pd, struct link_mr *removed)
@@ -120,8 +110,7 @@ static void dereg_mr(struct link_pd *pd, struct link_mr *removed)
 	mr_remove(removed);
 }
 
-int pd_create(struct ibv_context *verbs, const struct sockaddr *address, struct rdma_pd **pd,
-	      struct error *error)
+int pd_create(struct ibv_context *verbs, struct rdma_pd **pd, struct error *error)
 {
 	struct ibv_device_attr limits;
 	int result = ibv_query_device(verbs, &limits);
@@ -134,11 +123,8 @@ int pd_create(struct ibv_context *verbs, const struct sockaddr *address, struct 
 	if (verbs_pd == NULL)
 		return strerror_call(verbs_errno(), "create a protection domain", error);
 	*pd = allocate(sizeof(**pd));
-	**pd = (struct rdma_pd){.base = {reg_mr, dereg_mr},
-				.pd = verbs_pd,
-				.limits = limits,
-				.address = socket_copy(address),
-				.holder_count = 1};
+	**pd = (struct rdma_pd){
+		.base = {reg_mr, dereg_mr}, .pd = verbs_pd, .limits = limits, .holder_count = 1};
 	return 0;
 }
 
@@ -171,7 +157,7 @@ static int mr_try_on(struct ibv_device *device, void *base, uint64_t size, unsig
 	if (verbs == NULL)
 		return strerror_unusable_host(verbs_errno(), error);
 
-	int err = pd_create(verbs, NULL, &pd, error);
+	int err = pd_create(verbs, &pd, error);
 
 	if (pd != NULL)
 		err = mr_add(pd, base, size, uses, &mr, error);

@@ -15,8 +15,7 @@ struct rdma_pd {
 	struct link_pd base;
 	struct ibv_pd *pd;
 	struct ibv_device_attr limits;
-	struct sockaddr_storage address; /* of the device, if known */
-	atomic_uint holder_count;        /* its links */
+	atomic_uint holder_count; /* its links */
 };
 
 struct rdma_mr {
@@ -24,9 +23,8 @@ struct rdma_mr {
 	struct ibv_mr *mr;
 };
 
-/* The caller holds it. `address` may be NULL, if no region is to be zero-based. */
-int pd_create(struct ibv_context *verbs, const struct sockaddr *address, struct rdma_pd **pd,
-	      struct error *error);
+/* The caller holds it. */
+int pd_create(struct ibv_context *verbs, struct rdma_pd **pd, struct error *error);
 /* Both are harmless on NULL. The last holder frees it. */
 struct rdma_pd *pd_hold(struct link_pd *pd);
 void pd_release(struct rdma_pd *pd);
@@ -38,7 +36,6 @@ static inline const char *pd_device(const struct rdma_pd *pd)
 
 unsigned mr_access_flags(unsigned uses, enum ibv_transport_type transport);
 
-/* Unlike the domain's reg_mr(), it takes a zero-based region on trust. */
 int mr_add(struct rdma_pd *pd, void *base, uint64_t size, unsigned uses, struct link_mr **added,
 	   struct error *error);
 /* Harmless on NULL. */

@@ -42,7 +42,7 @@ static int join_pd(struct connection *connection, struct error *error)
 	struct rdma_cm_id *id = connection->id;
 
 	if (connection->pd == NULL)
-		return pd_create(id->verbs, rdma_get_local_addr(id), &connection->pd, error);
+		return pd_create(id->verbs, &connection->pd, error);
 	if (connection->pd->pd->context != id->verbs)
 		return error_set(error, -EXDEV,
 				 "one path's connections use both %s and %s; give each device its "

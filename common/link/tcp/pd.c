@@ -30,7 +30,7 @@ static int reg_mr(struct link_pd *pd, void *base, uint64_t size, unsigned uses, 
 	if (slot != NULL) {
 		slot->mr.base = base;
 		slot->mr.size = size;
-		slot->mr.address = link_mr_address(base, uses);
+		slot->mr.address = (uintptr_t)base;
 		slot->mr.key += TCP_MRS_MAX;
 		slot->uses = uses;
 		slot->may_fault = (uses & LINK_USE_PEER_READS) || size >= MAPPED_FILE_BYTES_MIN;

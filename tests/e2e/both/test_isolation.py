@@ -124,10 +124,19 @@ def test_a_session_and_its_token_cannot_be_borrowed(native):
 
 def test_a_connection_has_the_features_that_both_ends_know(native):
     server, _ = start(native, writers=3)
-    for offered, agreed in (0, 0), (1 << 63, 0), (2**64 - 1, wire.ADDRESSES | wire.CHECKPOINTS):
+    for offered in wire.REQUIRED_FEATURES, wire.REQUIRED_FEATURES | 0xffff << 48:
         rogue = Rogue(server).open("a", features=offered)
-        assert rogue.grant.features == agreed
+        assert rogue.grant.features == wire.REQUIRED_FEATURES
         assert rogue.read(rogue.grant.window, 4 * KiB, 512) == CONTENTS[4 * KiB:][:512]
+
+
+@pytest.mark.parametrize("offered", [0, wire.ADDRESSES, wire.CHECKPOINTS])
+def test_a_takeover_without_the_required_features_is_refused_and_displaces_nobody(native, offered):
+    server, _ = start(native)
+    writer = Rogue(server).open("a")
+    with pytest.raises(CutOff, match="release 0.1.0"):
+        Rogue(server).open("a", wire.OPEN_WRITE | wire.OPEN_TAKEOVER, features=offered)
+    assert writer.request(wire.request(wire.FLUSH))[0] == wire.OK
 
 
 def test_addresses_are_true_and_tell_nothing_of_the_program(native):

@@ -1,15 +1,14 @@
-"""Today's programs work with those of every release, and either side can be upgraded under load."""
+"""Today's programs work with those of 0.2.0 and later, and either side upgrades under load."""
 
 import json
 
 import pytest
 
-from harness import Client, KiB, MiB, nbd_error, pattern, run_mix
+from harness import Client, KiB, MiB, assert_explains, because, nbd_error, pattern, run_mix
 from harness.churn import Churn
-from harness.devices import refusal
 from harness.outage import state_files
 from harness.programs import flags
-from harness.release import RELEASES, release_binaries
+from harness.release import COMPATIBLE_RELEASES, FIRST_RELEASE, release_binaries
 
 SIZE = 4 * MiB
 # Encryption rules out the one-sided path.
@@ -22,7 +21,7 @@ STRETCHES = [(0, 1), (513, 512), (8 * KiB, 4 * KiB), (20 * KiB + 1, 16 * KiB),
              (64 * KiB, 256 * KiB), (MiB + 7, 2 * MiB), (SIZE - 64 * KiB, 64 * KiB)]
 
 
-@pytest.fixture(params=RELEASES)
+@pytest.fixture(params=COMPATIBLE_RELEASES)
 def release(request):
     return release_binaries(request.param)
 
@@ -164,18 +163,27 @@ def test_commands_and_clients_of_any_age_restart_and_detach(guest, release, comm
 
     guest.run([programs[commands], "detach", "--force", client.device])
     assert client.wait() == 0
-    # Today's client logs each signal, and today's commands send it none.
-    for signal in "SIGUSR1", "SIGUSR2":
-        assert (signal in client.log) == (commands == "old")
+    assert "SIGUSR" not in client.log
 
 
-def test_no_restart_goes_to_a_release_that_lacks_an_option(guest, release):
-    server = guest.start_server("memory:1M")
-    binary = guest.path("rdma-nbd-client")
-    for options in {"frontend": "auto"}, {"connections": 2}:
-        guest.run(["install", guest.client_binary, binary])
-        client = Client(guest, server, command="attach", binaries=guest.directory, **options)
-        client.start()
-        guest.run(["install", f"{release}/rdma-nbd-client", binary])
-        assert "too old" in refusal(guest, "restart", client.device)
-        client.stop()
+def test_a_client_of_the_first_release_is_refused_by_name(node):
+    server = node.start_server(node.image(MiB))
+    old = Client(node, server, binaries=release_binaries(FIRST_RELEASE))
+    assert_explains(old.refused(), because("version-mismatch"), "0.1.0", "upgrade the client")
+    assert_are_the_writers(server, [node.start_client(server)])
+
+
+def test_a_server_of_the_first_release_is_refused_by_name_before_a_takeover(node):
+    old = release_binaries(FIRST_RELEASE)
+    server = node.start_server(node.image(MiB), binaries=old)
+    writer = node.start_client(server, binaries=old)
+    assert_explains(Client(node, server, takeover=True).refused(), because("server-too-old"),
+                    "0.1.0", "upgrade the server")
+    writer.connect().pwrite(pattern(512), 0)
+
+
+def test_the_first_releases_set_is_refused_by_name(native):
+    server = native.start_server(native.image(MiB))
+    refused = native.run([f"{release_binaries(FIRST_RELEASE)}/rdma-nbd-server", "set", "disk",
+                          "--writers=2", "--control", server.options["control"]], check=False)
+    assert_explains(refused.stderr, "0.1.0")

@@ -71,10 +71,10 @@ def build_mutant(directory, *changes):
 
 
 def build_without_true_addresses(directory):
-    """Its regions count from 0, and lie where the kernel puts them, as in the first release."""
+    """Its regions count from 0, and lie where the kernel puts them, as in release 0.1.0."""
     return build_mutant(
         directory,
-        ("common/link/rdma/pd.c", "= link_mr_address(base, uses);",
-         "= uses & RDMA_USE_MESSAGES ? (uintptr_t)base : 0;"),
+        ("common/link/rdma/pd.c", "address = (uintptr_t)base;",
+         "address = uses & RDMA_USE_MESSAGES ? (uintptr_t)base : 0;"),
         ("common/base/pages.c", "map_at_random(size, alignment, PROT_READ | PROT_WRITE);",
          "pages_map(size);"))

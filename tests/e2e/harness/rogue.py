@@ -41,10 +41,9 @@ class Rogue:
         self._order(CONTROL, message)
         return self._await(CONTROL, CONTROL_FAILED)
 
-    def open(self, export, flags=wire.OPEN_WRITE, features=wire.ADDRESSES, **fields):
+    def open(self, export, flags=wire.OPEN_WRITE, **fields):
         self.ask(wire.name(wire.LOOKUP, export.encode()))
-        opened = self.ask(wire.open_(flags | wire.OPEN_PLAIN, self.session, features=features,
-                                     **fields))
+        opened = self.ask(wire.open_(flags | wire.OPEN_PLAIN, self.session, **fields))
         self.grant = wire.grant_of(opened)
         return self.join(self.grant.token)
 

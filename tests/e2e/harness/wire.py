@@ -10,6 +10,9 @@ READ, WRITE, FLUSH, TRIM, ZERO, CACHE, EXTENTS = range(7)
 OK, IO_ERROR, INVALID, NO_SPACE, READ_ONLY = range(5)
 INLINE = 0x80
 ADDRESSES, CHECKPOINTS = 1, 2
+REQUIRED_FEATURES = ADDRESSES | CHECKPOINTS
+HELLO_SELF_TEST = 2
+EXPORT_COMPLETE = 96
 PING_RESTARTING = 1
 OPEN_WRITE, OPEN_TAKEOVER, OPEN_ENCRYPT, OPEN_PLAIN = 1, 2, 4, 8
 OPENED_ENCRYPTED, OPENED_WINDOW_READS, OPENED_WINDOW_WRITES = 1, 2, 4
@@ -35,6 +38,10 @@ def hello(authenticate=False):
     return header(HELLO, authenticate) + pack("<II", 1, 1)
 
 
+def server_hello(authenticate=False):
+    return header(HELLO, authenticate | HELLO_SELF_TEST) + pack("<II", 1, 1)
+
+
 def refusal(text, reason=1):
     return header(REFUSAL) + pack("<I4x768s", reason, text)
 
@@ -47,34 +54,36 @@ def name(kind, text):
     return header(kind) + pack("256s", text)
 
 
-def export(text=b"disk", size=1 << 20, block_bytes=4096, flags=0):
-    return header(EXPORT, flags) + pack("<16sQI4x256s", SOME_ID, size, block_bytes, text)
+def export(text=b"disk", size=1 << 20, block_bytes=4096, logical=512, physical=4096):
+    return header(EXPORT, EXPORT_COMPLETE) + pack(
+        "<16sQI4x256s16s5I4x16s", SOME_ID, size, block_bytes, text, SOME_ID, logical, physical,
+        0, 0, 0, SOME_ID)
 
 
-def export_with_limits(logical=512, physical=4096):
-    return export(flags=64) + pack("<16x5I4x", logical, physical, 0, 0, 0)
+def checkpoint(serial=0):
+    return pack("<16sQ", SOME_ID if serial else b"", serial)
 
 
-def open_(flags, session=SOME_ID, generation=1, path=0, queues=1, holder=b"rogue", features=0):
-    checkpoint = bytes(24) if features & CHECKPOINTS else b""
+def open_(flags, session=SOME_ID, generation=1, path=0, queues=1, holder=b"rogue",
+          features=REQUIRED_FEATURES, serial=0):
     return header(OPEN, flags) + pack(
         "<Q16sQ16sQQQ5I4x128s", features, session, generation, session, 1, 0, 0, path, queues,
-        DEPTH, 65536, 8, holder) + checkpoint
+        DEPTH, 65536, 8, holder) + checkpoint(serial)
 
 
 def opened(flags=0, size=1 << 20, staging_bytes=1 << 20, queues=1, depth=DEPTH,
-           message_bytes=65536, message_count=8, notice=b"", features=0):
-    addresses = pack("<QQ120x", 1 << 40, 1 << 41) if features & ADDRESSES else b""
+           message_bytes=65536, message_count=8, notice=b"", features=REQUIRED_FEATURES):
     return header(OPENED, flags) + pack(
-        "<Q16s16sQQQ6I384s512s", features, SOME_ID, SOME_ID, 1, size, size, 1, staging_bytes,
-        queues, depth, message_bytes, message_count, SOME_ID, notice) + addresses
+        "<Q16s16sQQQ6I384s512sQQ120x", features, SOME_ID, SOME_ID, 1, size, size, 1,
+        staging_bytes, queues, depth, message_bytes, message_count, SOME_ID, notice, 1 << 40,
+        1 << 41) + checkpoint()
 
 
 def grant_of(message):
     """The first lane of an OPENED."""
     features, window_key, staging_bytes, token, staging_key = unpack_from(
         "<8xQ56xII16x16sI", message)
-    window, staging = unpack_from("<QQ", message, 992) if features & ADDRESSES else (0, 0)
+    window, staging = unpack_from("<QQ", message, 992)
     return Grant(features, Region(window_key, window), Region(staging_key, staging), staging_bytes,
                  token)
 

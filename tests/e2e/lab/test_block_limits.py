@@ -8,7 +8,6 @@ import pytest
 
 from harness import CHECKOUT, UBLK, Client, KiB, MiB, assert_explains, pattern
 from harness.devices import attribute, both_frontends, command
-from harness.release import release_binaries
 
 DISK_SIGNATURE = 0x1234abcd
 
@@ -55,10 +54,8 @@ def test_a_device_that_is_taken_back_keeps_its_sector_size(guest, frontend):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("age", ["new", "24c21db"])
-def test_serve_warns_of_a_4kn_disk_and_prints_the_block_size(guest, age):
-    server = guest.start_server(guest.loop(guest.image(MiB), sector_size=4096), read_only=True,
-                                binaries=None if age == "new" else release_binaries(age))
+def test_serve_warns_of_a_4kn_disk_and_prints_the_block_size(guest):
+    server = guest.start_server(guest.loop(guest.image(MiB), sector_size=4096), read_only=True)
     assert "give --sector-size 4096" in guest.start_client(server).log
     client = guest.start_client(server, sector_size=4096, queues=2)
     assert re.findall(r"/dev/nbd0 (-b \d+)", client.log) == ["-b 4096"] * 2

@@ -132,7 +132,7 @@ def test_a_restart_goes_on_if_requests_do_not_finish(current):
     assert current.read(disk, 0, 64 * KiB) == pattern(64 * KiB)
 
 
-def test_a_device_from_the_first_release_restarts_grows_and_detaches(current):
+def test_a_device_from_the_latest_release_restarts_grows_and_detaches(current):
     image = current.pinnable_image(SIZE)
     binary = current.path("rdma-nbd-client")
     current.run(["install", f"{release_binaries()}/rdma-nbd-client", binary])
@@ -143,7 +143,7 @@ def test_a_device_from_the_first_release_restarts_grows_and_detaches(current):
     for _ in range(2):
         restart(client).check()
         load.wait_for_progress()
-    assert "will be issued again" in client.log and "quiescing" not in client.log
+    assert client.log.count("quiescing") == 2
     load.stop()
     grow_export(client, image)
     current.run([current.client_binary, "detach", client.device])

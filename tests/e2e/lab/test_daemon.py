@@ -7,7 +7,7 @@ import pytest
 from harness import Client, MiB, assert_explains
 from harness.devices import command, is_attached, refusal
 from harness.programs import flags
-from harness.release import release_binaries
+from harness.release import FIRST_RELEASE, release_binaries
 
 PF_MEMALLOC_NOIO = 0x80000  # what PR_SET_IO_FLUSHER sets, in field 9 of /proc/PID/stat
 
@@ -80,7 +80,8 @@ def kill_as_the_last_process_of_a_container(guest, frontend, binaries=None):
     """Returns the device, which is mounted only there, and the client's process id."""
     image = guest.image(8 * MiB)
     guest.mkfs(image)
-    line = attach_line(guest, guest.start_server(image), binaries, frontend=frontend)
+    line = attach_line(guest, guest.start_server(image, binaries=binaries), binaries,
+                       frontend=frontend)
     device = guest.run(["unshare", "-m", "sh", "-ec", f"d=$({line}); mount $d /mnt; "
                         "echo dirty >/mnt/file; echo $d"]).stdout.strip()
     pid = int(guest.read_text(guest.path("pid")))
@@ -101,7 +102,8 @@ def test_force_frees_a_client_that_was_killed_with_its_container(guest, frontend
 
 @pytest.mark.soak
 def test_force_returns_even_if_the_kernel_never_lets_go(guest):
+    """A client of 0.1.0 that is killed in this way leaves the kernel stuck for good."""
     device, _ = kill_as_the_last_process_of_a_container(guest, "ublk",
-                                                        release_binaries("24c21db"))
+                                                        release_binaries(FIRST_RELEASE))
     assert_explains(refusal(guest, "detach", "--force", device), device, "reboot")
     guest.power_off()

@@ -149,10 +149,14 @@ def test_a_takeover_that_could_not_attach_takes_nothing(guest):
 
 def test_a_client_without_its_control_socket_is_reached_by_signals(guest):
     client = guest.start_client(guest.start_server("memory:1M"), command="attach")
-    for words, log in (["restart"], "SIGUSR1"), (["detach", "--force"], "SIGUSR2"):
-        guest.os("unlink", client.options["control"])
-        command(guest, *words, client.device)
-        assert log in client.log
+    guest.os("unlink", client.options["control"])
+    assert_explains(refusal(guest, "restart", client.device), f"kill -USR1 {client.pid}")
+    client.signal(signal.SIGUSR1)
+    client.wait_for_log("took back")
+    guest.wait_for(lambda: guest.exists(client.options["control"]), "the new control socket")
+    guest.os("unlink", client.options["control"])
+    command(guest, "detach", "--force", client.device)
+    assert "SIGUSR2" in client.log
     assert client.wait() == 0
 
 

@@ -5,16 +5,14 @@ import pytest
 from harness import Client, KiB, MiB, Server, assert_explains, pattern, wait_for_explanation
 from harness.hosts import doctor, verify
 from harness.outage import build_without_true_addresses
-from harness.release import release_binaries
 from harness.strict_card import RULES, StrictCard
 
 SIZE = 4 * MiB
 
 
-def on_card(guest, *profiles, binaries=None):
-    """A program's options. Today's programs must keep the rules of every card too."""
-    rules = RULES if binaries is None else []
-    return {"env": StrictCard(guest, *profiles, *rules).env, "binaries": binaries}
+def on_card(guest, *profiles):
+    """A program's options. It must keep the rules of every card too."""
+    return {"env": StrictCard(guest, *profiles, *RULES).env}
 
 
 def assert_data_arrives(guest, server_options, client_options, data_path):
@@ -35,20 +33,6 @@ def test_data_arrives(guest, profile, data_path):
     assert_data_arrives(guest, on_card(guest, profile), on_card(guest, profile), data_path)
 
 
-@pytest.mark.parametrize("old_side", ["client", "server"])
-def test_an_older_peer_is_safe_with_todays_side_on_mlx4(guest, old_side, data_path):
-    options = {side: {"binaries": release_binaries()} if side == old_side
-               else on_card(guest, "mlx4", "ignored-inline") for side in ("server", "client")}
-    assert_data_arrives(guest, options["server"], options["client"], data_path)
-
-
-def test_the_release_moves_wrong_data_on_mlx4(guest, data_path):
-    old = release_binaries()
-    with pytest.raises(AssertionError, match="wrong data"):
-        assert_data_arrives(guest, {"binaries": old}, on_card(guest, "mlx4", binaries=old),
-                            data_path)
-
-
 def test_doctor_finds_mlx4s_shift_once_true_addresses_are_taken_out(guest, tmp_path):
     mutant = build_without_true_addresses(tmp_path)
     key = f"--key={guest.key}"
@@ -67,15 +51,6 @@ def test_doctor_finds_mlx4s_shift_once_true_addresses_are_taken_out(guest, tmp_p
     status, findings = doctor(guest, broken.address, key)
     assert status == 1 and "ok data_path: rxe0" in findings
     assert "left wrong data" in findings.partition("failure data_path")[2]
-
-
-@pytest.mark.parametrize("old_side", ["client", "server"])
-def test_an_ignored_iova_refuses_an_older_peer(guest, old_side):
-    options = {side: {"binaries": release_binaries()} if side == old_side
-               else on_card(guest, "ignored-iova") for side in ("server", "client")}
-    server = guest.start_server("memory:1M", **options["server"])
-    assert_explains(Client(guest, server, **options["client"]).refused(),
-                    "rxe0 cannot address memory from 0", f"upgrade the {old_side}")
 
 
 def test_a_guid_of_0_on_the_server_is_explained_to_both(guest):

@@ -1,13 +1,9 @@
 """A second RDMA stack, which shares no code with Soft-RoCE. Its main job is in test_main_job.py."""
 
-import pytest
-
 from harness import Client, MiB, Server, assert_explains, because, pattern
 from harness.churn import Churn
-from harness.hosts import doctor, verify
+from harness.hosts import doctor
 from harness.outage import paths_up
-from harness.release import release_binaries
-from harness.strict_card import StrictCard
 
 SILENT = "192.0.2.200"
 
@@ -112,19 +108,3 @@ def test_ports_are_those_of_tcp(siw_guest):
     guest.start_server("memory:1M", listen=tcp)
     for listen in rdma, f":{port}":
         assert_explains(Server(guest, "memory:1M", listen=listen).refused(), "for TCP", "ss -ltnp")
-
-
-@pytest.mark.parametrize("old_side", ["client", "server"])
-def test_an_older_peer_is_told_which_side_to_upgrade(siw_guest, old_side):
-    """The release refuses Soft-iWARP by its vendor id, so its card passes for Intel's."""
-    guest = siw_guest
-    old = {old_side: {"binaries": release_binaries(), "env": StrictCard(guest, "intel").env}}
-    image = guest.pinnable_image(MiB)
-    server = guest.start_server(image, **old.get("server", {}))
-    message = Client(guest, server, **old.get("client", {})).refused()
-    assert_explains(message, "siw0 cannot address memory from 0", f"upgrade the {old_side}")
-    assert guest.read(image) == bytes(MiB)
-
-    # An encrypted connection registers nothing for its peer, and the refusal has cost no lease.
-    verify(guest.start_client(server, encrypt="on", **old.get("client", {})))
-    assert pattern(512) in guest.read(image)

@@ -4,7 +4,6 @@ import pytest
 
 from harness import KiB, MiB, pattern, wire
 from harness.hosts import doctor
-from harness.release import release_binaries
 from harness.rogue import CutOff, Rogue
 
 
@@ -31,14 +30,11 @@ def test_the_self_test_touches_no_export(native):
     server.wait_for(lambda: server.status()["buffer_bytes"] == 0, "the scratch regions to go")
 
 
-@pytest.mark.parametrize("how, reason", [({"max_buffers": "1M"}, "--max-buffers"),
-                                         ({"old": True}, "older release")], ids=["full", "old"])
-def test_a_self_test_that_the_server_cannot_do_is_a_warning(native, how, reason):
-    options = {"binaries": release_binaries()} if how.get("old") else how
-    server = native.start_server("memory:1M", **options)
+def test_a_self_test_that_the_server_has_no_room_for_is_a_warning(native):
+    server = native.start_server("memory:1M", max_buffers="1M")
     status, findings = doctor(native, server.address, f"--key={native.key}")
     assert status == 0
-    assert reason in findings.partition("warning data_path: not tested: ")[2]
+    assert "--max-buffers" in findings.partition("warning data_path: not tested: ")[2]
 
 
 @pytest.mark.parametrize("messages", [

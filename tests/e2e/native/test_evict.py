@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from harness import Client, MiB, assert_explains, because
-from harness.release import release_binaries
+from harness.release import FIRST_RELEASE, release_binaries
 
 IDENTITY = "web 1 at home"
 
@@ -14,7 +14,7 @@ def start(native, binaries=None):
     key = native.path("web.key")
     native.run([native.server_binary, "keygen", key, "--identity", IDENTITY])
     server = native.start_server(native.image(MiB), key=key, binaries=binaries)
-    return server, native.start_client(server, key=key)
+    return server, native.start_client(server, key=key, binaries=binaries)
 
 
 def evict(server, name):
@@ -29,17 +29,16 @@ def assert_only_the_whole_identity_evicts(server, client):
     assert server.status()["exports"][0]["sessions"] == []
 
 
-@pytest.mark.parametrize("age", ["new", "released"])
-def test_a_connected_client_is_evicted_by_its_whole_identity(native, age):
-    server, client = start(native, release_binaries() if age == "released" else None)
+def test_a_connected_client_is_evicted_by_its_whole_identity(native):
+    server, client = start(native)
     assert_only_the_whole_identity_evicts(server, client)
-    client.wait_for_log(because("evicted") if age == "new" else "evicted")
+    client.wait_for_log(because("evicted"))
     client.stop(status=1)
 
 
-@pytest.mark.parametrize("age", ["new", "released"])
+@pytest.mark.parametrize("age", ["new", "0.1.0"])
 def test_the_names_of_a_writer_that_is_away_outlast_a_restart(native, age):
-    server, client = start(native, release_binaries() if age == "released" else None)
+    server, client = start(native, release_binaries(FIRST_RELEASE) if age == "0.1.0" else None)
     client.kill()
     server.stop()
     server.binary = native.server_binary

@@ -8,7 +8,7 @@ import pytest
 
 from harness import (KiB, MiB, Server, assert_explains, because, finish, nbd_error, pattern,
                      start_write)
-from harness.release import release_binaries
+from harness.release import FIRST_RELEASE, release_binaries
 
 OLD, NEW = pattern(4 * KiB, 1), pattern(4 * KiB, 2)
 
@@ -83,7 +83,8 @@ def test_only_the_server_with_the_state_file_resumes_a_writer(native, goes_to):
 
 
 @pytest.mark.parametrize("client_binaries", [release_binaries, lambda: None], ids=["old", "new"])
-def test_a_reader_resumes_on_hex_digits_that_the_first_release_hashed(native, client_binaries):
+def test_a_reader_resumes_on_hex_digits_across_an_upgrade(native, client_binaries):
+    """A server of 0.2.0 sends such an export's id in one field, and its hash in the other."""
     server = native.start_server(native.image(data=OLD), id="AB" * 16, read_only=True,
                                  binaries=release_binaries())
     client = native.start_client(server, binaries=client_binaries(), reconnect_timeout="20s")
@@ -106,7 +107,8 @@ def test_a_reader_follows_the_move_of_a_read_only_export(native):
 
 
 def test_hex_digits_that_the_first_release_hashed_keep_their_identity(native):
-    server = native.start_server(native.image(MiB), id="ab" * 16, binaries=release_binaries())
+    server = native.start_server(native.image(MiB), id="ab" * 16,
+                                 binaries=release_binaries(FIRST_RELEASE))
     hashed = id_of(server)
     server.stop()
     server.binary = native.server_binary

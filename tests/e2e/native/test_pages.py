@@ -70,5 +70,5 @@ def test_the_man_page_has_every_signal_that_the_source_names(role):
 
 
 def test_every_release_is_in_the_manual():
-    page = (CHECKOUT / "docs/releases.md").read_text()
-    assert re.findall(r"commit ([0-9a-f]{7,})", page) == list(RELEASES)
+    page = (CHECKOUT / "docs/changelog.md").read_text()
+    assert re.findall(r"commit ([0-9a-f]{7,})", page) == RELEASES[::-1]

@@ -43,7 +43,7 @@ class RogueServer:
     def greet(self):
         self.control = self.accept()
         self.expect(wire.HELLO)
-        self.control.send(wire.hello())
+        self.control.send(wire.server_hello())
         self.control.send(self.expect(wire.ECHO))
 
     def grant(self, opened=wire.opened()):
@@ -61,9 +61,9 @@ def server(native):
 
 @pytest.mark.parametrize("answer", [
     wire.export(block_bytes=0), wire.export(NASTY), wire.export()[:-1], wire.opened(),
-    wire.header(99), wire.export_with_limits()[:-1], wire.export_with_limits(logical=256),
-    wire.export_with_limits(logical=1536), wire.export_with_limits(physical=3000)],
-    ids=["no block size", "name", "short", "out of turn", "unknown", "short limits",
+    wire.header(99), wire.export()[:296], wire.export(logical=256), wire.export(logical=1536),
+    wire.export(physical=3000)],
+    ids=["no block size", "name", "short", "out of turn", "unknown", "no limits",
          "small sector", "odd sector", "odd physical block"])
 def test_a_bad_answer_to_a_lookup_is_refused(server, answer):
     client = server.client()
@@ -76,7 +76,8 @@ def test_a_bad_answer_to_a_lookup_is_refused(server, answer):
 
 @pytest.mark.parametrize("fields", [
     {"queues": 0}, {"queues": 17}, {"depth": 2**16}, {"staging_bytes": 0}, {"size": 2**63},
-    {"message_bytes": 2**31}, {"message_count": 1}, {"flags": wire.OPENED_ENCRYPTED}], ids=str)
+    {"message_bytes": 2**31}, {"message_count": 1}, {"flags": wire.OPENED_ENCRYPTED},
+    {"features": wire.ADDRESSES}, {"features": wire.CHECKPOINTS}], ids=str)
 def test_a_grant_that_could_not_work_is_refused(server, fields):
     client = server.client()
     server.grant(wire.opened(**fields))

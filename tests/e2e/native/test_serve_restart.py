@@ -9,7 +9,7 @@ import pytest
 
 from harness import Client, KiB, MiB, assert_explains, because, data_extents, pattern
 from harness.churn import Churn
-from harness.release import release_binaries
+from harness.release import FIRST_RELEASE, release_binaries
 
 
 def install(native, source):
@@ -73,10 +73,8 @@ def test_a_restart_that_could_not_work_is_refused(native):
     server = native.start_server(native.image(data=pattern(MiB)))
     client = start(native, server)
     disk = client.connect()
-    for binary, cause in ((shutil.which("false"), "does not run"),
-                          (f"{release_binaries()}/rdma-nbd-client", "too old")):
-        install(native, binary)
-        assert_explains(restart(client, check=False).stderr, cause)
+    install(native, shutil.which("false"))
+    assert_explains(restart(client, check=False).stderr, "does not run")
     install(native, native.client_binary)
     server.kill()
     client.wait_for(lambda: client.status()["state"] == "reconnecting", "the outage")
@@ -84,8 +82,9 @@ def test_a_restart_that_could_not_work_is_refused(native):
     server.start()
     assert disk.pread(512, 0) == pattern(MiB)[:512]
 
-    old = native.start_client(server, binaries=release_binaries(), read_only=True)
-    assert_explains(restart(old, check=False).stderr, "too old")
+    first = release_binaries(FIRST_RELEASE)
+    old = native.start_client(native.start_server("memory:1M", binaries=first), binaries=first)
+    assert_explains(restart(old, check=False).stderr, "0.1.0")
 
 
 def test_a_peer_that_hangs_in_a_request_is_dropped_and_the_others_go_on(native):

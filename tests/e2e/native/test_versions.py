@@ -5,7 +5,6 @@ import struct
 
 import pytest
 from harness import Client, MiB, assert_explains, because, wire
-from harness.release import release_binaries
 
 # See docs/dev/protocol-tcp.md and docs/dev/protocol.md.
 PREAMBLE = b"rdma-nbd" + struct.pack(">I", 1)
@@ -59,8 +58,3 @@ def test_an_announced_restart_is_no_warning(native, flags):
     ping_and_hang_up(server, flags)
     server.wait_for_log("is restarting" if flags else "lost rogue")
     assert (server.status()["last_error"] is None) == bool(flags)
-
-
-def test_the_released_server_ignores_an_announced_restart(native):
-    server = native.start_server("memory:1M", no_auth=True, binaries=release_binaries())
-    ping_and_hang_up(server, wire.PING_RESTARTING)

@@ -168,9 +168,7 @@ static struct rdma_conn_param checked_terms(struct rdma_cm_id *id,
 {
 	struct rdma_conn_param terms = *offered;
 
-	/* Without private data it is the trial of zero-based regions, which never sends. */
-	require(object_of(id->qp)->qp.receive_count > 0 || terms.private_data_len == 0,
-		"connecting with no receive posted");
+	require(object_of(id->qp)->qp.receive_count > 0, "connecting with no receive posted");
 	require(terms.private_data_len <= data_max, "too much private data");
 	require(terms.retry_count < 7 && terms.rnr_retry_count < 7, "retrying for ever");
 	require(terms.initiator_depth > 0 && terms.responder_resources > 0, "READ is turned off");

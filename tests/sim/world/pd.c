@@ -15,7 +15,7 @@ static int reg_mr(struct link_pd *base, void *memory, uint64_t size, unsigned us
 
 	require((uintptr_t)memory % 4096 == 0 && size > 0, "a region is misaligned or empty");
 	added->mr = (struct link_mr){memory, size, (uint32_t)chance_between(1, UINT32_MAX),
-				     link_mr_address(memory, uses)};
+				     (uintptr_t)memory};
 	added->uses = uses;
 	list_append(&pd->mrs, &added->node);
 	*mr = &added->mr;
