@@ -1,12 +1,12 @@
 /* `attach`: the session as a block device of this host. */
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "client/admin/admin.h"
 #include "client/cmd/commands.h"
 #include "client/config.h"
 #include "client/device/attachment.h"
+#include "client/device/choice.h"
 #include "client/device/drivers.h"
 #include "client/environment.h"
 #include "common/base/log.h"
@@ -30,7 +30,7 @@ struct attach_settings {
 #define FIELD(field) .offset = offsetof(struct attach_settings, field)
 
 static const struct option_spec attach_options[] = {
-	{"frontend", "nbd|ublk|auto", "the kernel driver; auto prefers ublk (default: nbd)",
+	{"frontend", "nbd|ublk|auto", "the kernel driver (default: auto, ublk from Linux 6.16)",
 	 option_choice, FIELD(frontend)},
 	{"device", "DEV", "this device, which is taken back if its client has died", option_text,
 	 FIELD(device)},
@@ -43,19 +43,16 @@ static const struct option_spec attach_options[] = {
 	{0},
 };
 
-/* A device that has our name keeps its driver, so that a new client can take it back. */
-static const struct block_driver *best_driver(const char *name)
+static const struct block_driver *automatic_driver(const struct attach_settings *settings)
 {
 	struct device named;
-	struct error error;
 
-	if (name != NULL && device_of_name(name, &named))
+	/* A device that has our name keeps its driver, so that a new client can take it back. */
+	if (settings->name != NULL && device_of_name(settings->name, &named))
 		return named.driver;
-	if (block_driver_prepare(&ublk_driver, &error) == 0)
-		return &ublk_driver;
-	if (geteuid() == 0)
-		log_info("using NBD, since ublk is not available; '--frontend ublk' says why");
-	return &nbd_driver;
+	if (settings->frontend == FRONTEND_UNSAID && settings->connection_count > 0)
+		return &nbd_driver;
+	return block_driver_choose();
 }
 
 static int choose_device(struct attachment *attachment, const struct attach_settings *settings,
@@ -68,8 +65,7 @@ static int choose_device(struct attachment *attachment, const struct attach_sett
 
 	attachment->has_index = settings->device != NULL;
 	if (!attachment->has_index) {
-		device->driver =
-			settings->frontend == FRONTEND_AUTO ? best_driver(settings->name) : driver;
+		device->driver = is_named ? driver : automatic_driver(settings);
 		return 0;
 	}
 
@@ -177,8 +173,8 @@ static int run_attach(const struct command *command, int argc, char **argv)
 	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
 
 	/* To choose a driver would load its module. */
-	if (config.only_checks && own.frontend == FRONTEND_AUTO)
-		own.frontend = FRONTEND_UNSAID;
+	if (config.only_checks && own.device == NULL)
+		own.frontend = FRONTEND_NBD;
 	attachment.name = own.name;
 	attachment.is_background = !own.is_foreground && settings->service.run == NULL;
 	inherit(&attachment, &own);
@@ -199,7 +195,7 @@ const struct command attach_command = {
 	.operands = "TARGET...",
 	.summary = "Make an export a block device, and print its path",
 	.examples = "rdma-nbd-client attach storage1/vm\n"
-		    "rdma-nbd-client attach storage1/vm --frontend auto --name scratch\n"
+		    "rdma-nbd-client attach storage1/vm --name scratch\n"
 		    "rdma-nbd-client attach storage1/vm --device /dev/nbd0\n"
 		    "rdma-nbd-client attach --config /etc/rdma-nbd/disks/vm.conf\n",
 	.run = run_attach,

@@ -479,8 +479,11 @@ static void remove_unserved(struct attachment *attachment)
 
 int attachment_run(struct attachment *attachment)
 {
+	const struct client_settings *settings = &attachment->client.settings;
+
 	attachment->front_end = (struct front_end){
-		.pool_bytes = attachment->kdev.device.driver->pool_bytes,
+		.pool_bytes = attachment->kdev.device.driver->pool_bytes(
+			client_settings_queue_count(settings), settings->queue_depth),
 		.prepare = prepare,
 		.start = start,
 		.changed = on_session_changed,

@@ -2,8 +2,10 @@
 
 #include <glob.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #define MARK_PREFIX 0x726eULL
+#define PROC_PID_INIT_INO 0xeffffffcU
 
 enum {
 	MARK_ID_BYTES = 6
@@ -76,4 +78,11 @@ bool device_is_ours(struct device device)
 
 	return (info.is_attached || info.is_incomplete) &&
 	       info.mark >> 8 * MARK_ID_BYTES == MARK_PREFIX;
+}
+
+bool device_shares_pids_with_kernel(void)
+{
+	struct stat status;
+
+	return stat("/proc/self/ns/pid", &status) == 0 && status.st_ino == PROC_PID_INIT_INO;
 }

@@ -28,3 +28,6 @@ bool device_has_partitions(struct device device);
 /* A number that the kernel stores with a device. It says that we made it, and for which export. */
 uint64_t device_mark(const struct id *export_id);
 bool device_is_ours(struct device device);
+
+/* Whether this process is in the initial PID namespace, whose ids the drivers use. */
+bool device_shares_pids_with_kernel(void);

@@ -19,6 +19,7 @@ struct device_info {
 	bool is_deleted;      /* it takes up its index until its last user closes it */
 	uint64_t mark;        /* see device_mark() */
 	unsigned queue_count; /* in the kernel */
+	size_t pool_bytes;    /* that each of those needs; 0 if any will do */
 };
 
 /* A device as its client serves it. */
@@ -41,8 +42,9 @@ struct kernel_device {
 struct block_driver {
 	const char *node_prefix; /* in /dev and /sys/block */
 	const char *module;
-	size_t pool_bytes;     /* of each queue */
 	bool needs_all_queues; /* each of the kernel's queues needs one of the volume's */
+	/* What each queue of a new device should get. */
+	size_t (*pool_bytes)(unsigned queue_count, unsigned queue_depth);
 
 	/* These block, and work from any thread or process. */
 	int (*probe)(struct error *error);

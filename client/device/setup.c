@@ -47,6 +47,7 @@ static int plan_take_back(struct attachment *attachment, const struct device_inf
 	settings->needs_all_queues = device.driver->needs_all_queues;
 	if (settings->needs_all_queues || settings->queue_count > info->queue_count)
 		settings->queue_count = info->queue_count;
+	settings->pool_bytes = info->pool_bytes ?: settings->pool_bytes;
 	attachment->kdev.connection_count = info->queue_count;
 	settings->is_takeover = false;
 	/* A stop before the device is served again would leave its users hanging. */

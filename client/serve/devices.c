@@ -3,7 +3,6 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "client/device/nbd/netlink.h"
 #include "client/device/users.h"
@@ -11,15 +10,6 @@
 #include "common/base/quantity.h"
 
 #define SYSFS_PREFIX "/sys/block/nbd"
-#define PROC_PID_INIT_INO 0xeffffffcU
-
-/* sysfs shows the process ids of the initial namespace, and a socket those of ours. */
-static bool shares_pids_with_sysfs(void)
-{
-	struct stat status;
-
-	return stat("/proc/self/ns/pid", &status) == 0 && status.st_ino == PROC_PID_INIT_INO;
-}
 
 /*
  * A device remembers the process that set it up, and a socket the process that connected it. That
@@ -54,7 +44,8 @@ void served_devices_find(const struct nbd_peer_list *peers, struct served_device
 	glob_t pid_files;
 
 	found->count = 0;
-	if (peers->count == 0 || !shares_pids_with_sysfs() ||
+	/* sysfs shows the process ids of the initial namespace, and a socket those of ours. */
+	if (peers->count == 0 || !device_shares_pids_with_kernel() ||
 	    glob(SYSFS_PREFIX "*/pid", 0, NULL, &pid_files) != 0)
 		return;
 	for (unsigned i = 0; i < peers->count; i++) {

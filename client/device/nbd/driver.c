@@ -22,6 +22,12 @@ enum {
 	DEAD_SECONDS_MAX = 1000 * 1000 * 1000,
 };
 
+/* Requests take space by their size, and wait in the socket while there is none. */
+static size_t pool_bytes(unsigned queue_count, unsigned queue_depth)
+{
+	return 8 * MIB;
+}
+
 static int probe(struct error *error)
 {
 	if (nbd_netlink_probe() == 0)
@@ -206,7 +212,7 @@ static void suspend(struct kernel_device *kdev, struct task *done)
 const struct block_driver nbd_driver = {
 	.node_prefix = "nbd",
 	.module = "nbd",
-	.pool_bytes = 8 * MIB,
+	.pool_bytes = pool_bytes,
 	.probe = probe,
 	.inspect = inspect,
 	.remove = remove_device,

@@ -6,11 +6,14 @@
 #include "client/device/device.h"
 #include "client/device/ublk/control.h"
 #include "client/device/ublk/queue.h"
+#include "client/sector_size.h"
 #include "common/base/log.h"
 
 enum {
-	QUEUE_DEPTH = 64,
-	TAG_BYTES = 256 * 1024,
+	POOLS_BYTES_MAX = 128 << 20, /* of all queues together */
+	TAG_BYTES_MAX = 256 * 1024,
+	TAG_BYTES_AMPLE = 64 * 1024,
+	DEPTH_AMPLE = 64,
 	SECTORS_WITHOUT_DATA_MAX = 1 << 21, /* 1 GiB for each discard or zeroing */
 	RECOVERY_TRIES = 2000,
 	RECOVERY_PAUSE_US = 20 * 1000,
@@ -30,6 +33,15 @@ struct ublk_device {
 	struct job quiesce;
 	struct task *suspended;
 };
+
+/* Each tag needs room for the largest request, since the kernel copies a write in unasked. */
+static size_t pool_bytes(unsigned queue_count, unsigned queue_depth)
+{
+	uint64_t bytes =
+		min_u64((uint64_t)queue_depth * TAG_BYTES_MAX, POOLS_BYTES_MAX / queue_count);
+
+	return max_u64(round_down(bytes, VOLUME_POOL_BYTES_MIN), VOLUME_POOL_BYTES_MIN);
+}
 
 static int probe(struct error *error)
 {
@@ -70,6 +82,7 @@ static struct device_info inspect(unsigned index)
 		.is_deleted = is_dead && !has_node,
 		.mark = info.ublksrv_flags,
 		.queue_count = info.nr_hw_queues,
+		.pool_bytes = (size_t)info.queue_depth * info.max_io_buf_bytes,
 	};
 }
 
@@ -148,11 +161,15 @@ static int create(struct ublk_device *state, struct error *error)
 {
 	const struct volume *volume = state->kdev->volume;
 	unsigned index = state->kdev->device.index;
+	size_t pool = smallest_pool_bytes(volume);
+	/* In a small pool, requests shrink first, then the depth, then requests again. */
+	uint64_t depth = min_u64(volume->queue_depth, max_u64(pool / TAG_BYTES_AMPLE, DEPTH_AMPLE));
+	uint64_t tag_bytes = round_down(min_u64(pool / depth, TAG_BYTES_MAX), SECTOR_SIZE_MAX);
 
 	state->info = (struct ublksrv_ctrl_dev_info){
 		.nr_hw_queues = (uint16_t)volume->queue_count,
-		.queue_depth = QUEUE_DEPTH,
-		.max_io_buf_bytes = (uint32_t)(smallest_pool_bytes(volume) / QUEUE_DEPTH),
+		.queue_depth = (uint16_t)depth,
+		.max_io_buf_bytes = (uint32_t)tag_bytes,
 		.dev_id = index,
 		/* The kernel clears the flags that it does not support. */
 		.flags = UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE | UBLK_F_UPDATE_SIZE |
@@ -414,7 +431,7 @@ static void suspend(struct kernel_device *kdev, struct task *done)
 const struct block_driver ublk_driver = {
 	.node_prefix = "ublkb",
 	.module = "ublk_drv",
-	.pool_bytes = (size_t)QUEUE_DEPTH * TAG_BYTES,
+	.pool_bytes = pool_bytes,
 	.needs_all_queues = true,
 	.probe = probe,
 	.inspect = inspect,

@@ -318,23 +318,40 @@ def test_other_programs_devices_are_left_alone(guest):
     assert guest.start_client(server, command="attach").device != foreign
 
 
-def test_auto_takes_ublk_unless_the_device_exists_with_nbd(guest):
-    client = guest.start_client(guest.start_server("memory:1M"), command="attach", frontend="nbd",
-                                name="chosen")
+def test_auto_takes_nbd_where_ublk_cannot_grow_but_a_named_device_keeps_its_driver(guest):
+    client = guest.start_client(guest.start_server("memory:1M"), name="chosen", **UBLK)
     device = client.device
     client.kill()
-    client.options["frontend"] = "auto"
+    client.options["frontend"] = None
     assert client.start().device == device
     command(guest, "restart", device)
     client.stop()
-    assert client.start().device.startswith("/dev/ublkb")
+    client.options["frontend"] = "auto"
+    assert client.start().device.startswith("/dev/nbd") and "Linux 6.16" in client.log
+
+
+def test_a_ublk_device_has_the_queue_depth_within_bounded_memory_and_keeps_it(guest):
+    def shape():
+        return [int(attribute(guest, client.device, name))
+                for name in ("mq/0/nr_tags", "queue/max_hw_sectors_kb")]
+
+    client = guest.start_client(start_server(guest)[1], name="chosen", queues=2, **UBLK)
+    assert shape() == [128, 256]
+    client.stop()
+    client.options["queue_depth"] = 512
+    client.start()
+    assert shape() == [512, 128]
+    client.kill()
+    client.options["queue_depth"] = 16
+    guest.load(client.start().device, size=2 * MiB)
+    assert shape() == [512, 128]
 
 
 def test_linux_6_1_has_nbd_and_says_that_it_lacks_ublk(old_guest):
     _, server = start_server(old_guest)
     assert "no ublk driver" in Client(old_guest, server, command="attach",
                                       frontend="ublk").refused()
-    client = old_guest.start_client(server, command="attach", frontend="auto")
+    client = old_guest.start_client(server, command="attach")
     assert client.device.startswith("/dev/nbd") and "using NBD" in client.log
     old_guest.load(client.device, size=2 * MiB)
 

@@ -66,8 +66,9 @@ def test_the_main_job(current, data_path, front_end):
 
 def test_a_mounted_ublk_device_follows_its_exports_growth(current, data_path):
     image = current.pinnable_image(SIZE)
-    client = current.serve(image, UBLK, data_path=data_path)
+    client = current.serve(image, {"command": "attach"}, data_path=data_path)
     device = client.device
+    assert device.startswith("/dev/ublkb")
     directory = current.filesystem(device=device)
     load = current.start_load(f"{directory}/file", size=8 * MiB)
     grow_export(client, image)
@@ -80,6 +81,33 @@ def test_a_mounted_ublk_device_follows_its_exports_growth(current, data_path):
     current.unmount(directory)
     current.fsck(image)
     current.load(device, size=MiB, offset=2 * SIZE - MiB)
+
+
+@pytest.mark.parametrize("options", [
+    {"device": "/dev/nbd3"}, {"connections": 2},
+    {"wrapper": ["unshare", "-m", "sh", "-ec",
+                 'mount -t tmpfs none /mnt; cp -ax /dev/. /mnt; mount -B /dev/shm /mnt/shm; '
+                 'mount --move /mnt /dev; exec "$@"', "sh"]},
+], ids=["device", "connections", "container"])
+def test_the_default_is_nbd_where_only_that_will_do(current, options):
+    current.run("modprobe -a nbd ublk_drv")
+    client = current.start_client(current.start_server("memory:1M"), command="attach", **options)
+    assert client.device.startswith("/dev/nbd")
+
+
+def test_an_nbd_device_stays_one_under_the_default(current):
+    binary = current.path("rdma-nbd-client")
+    current.run(["install", f"{release_binaries('a8e8311')}/rdma-nbd-client", binary])
+    client = Client(current, current.start_server("memory:8M"), command="attach", name="chosen",
+                    binaries=current.directory).start()
+    device = client.device
+    assert device.startswith("/dev/nbd")
+    current.run(["install", current.client_binary, binary])
+    restart(client).check()
+    current.load(device, size=MiB)
+    client.kill()
+    assert client.start().device == device
+    current.load(device, size=MiB)
 
 
 def test_each_restart_under_load_quiesces_the_device(current, data_path):

@@ -186,7 +186,7 @@ def test_a_killed_client_comes_back_until_it_is_in_a_crash_loop(systemd_guest, p
     image = guest.image(16 * MiB)
     guest.mkfs(image)
     server = guest.start_server(image)
-    guest.write("/etc/rdma-nbd/disks/data.conf", f"target = {server.address}\nfrontend = auto\n")
+    guest.write("/etc/rdma-nbd/disks/data.conf", f"target = {server.address}\nfrontend = ublk\n")
     guest.write("/etc/systemd/system/mnt.mount",
                 f"[Unit]\nRequires={unit}.service\nAfter={unit}.service\n"
                 f"[Mount]\nWhat={DISK}\nWhere=/mnt\nOptions=_netdev\n")
