@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 
+/* With room for iwpmd, which can hold each connect back for 10 s. */
 #define JOIN_TIMEOUT (15 * SECOND)
 
 enum conn_state {            /* what it waits for */

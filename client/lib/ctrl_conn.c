@@ -118,8 +118,15 @@ static void on_timer(struct timer *timer)
 	struct ctrl_conn *ctrl = container_of(timer, struct ctrl_conn, timer);
 	bool is_connecting = ctrl->state == CTRL_CONN_CONNECTING;
 	struct error error;
+	uint64_t delay =
+		is_connecting && ctrl->msgs.link != NULL ? ctrl->msgs.link->connect_delay : 0;
 	int err;
 
+	if (delay > 0 && !ctrl->has_awaited_delay) {
+		ctrl->has_awaited_delay = true;
+		timer_start(timer, ctrl->msgs.main_loop, delay);
+		return;
+	}
 	if (ctrl->state == CTRL_CONN_READY)
 		err = beat(ctrl, &error);
 	else if (ctrl->state == CTRL_CONN_RESOLVING)
@@ -128,7 +135,8 @@ static void on_timer(struct timer *timer)
 		err = error_set_reason(
 			&error, REASON_NO_ANSWER,
 			"no answer within %s; check that the server runs there, and the network",
-			duration_text(is_connecting ? ctrl->connect_timeout : STEP_TIMEOUT).text);
+			duration_text(is_connecting ? ctrl->connect_timeout + delay : STEP_TIMEOUT)
+				.text);
 	if (err < 0)
 		ctrl_conn_fail(ctrl, err, &error);
 }
@@ -308,6 +316,7 @@ static int connect_link(struct ctrl_conn *ctrl, struct error *error)
 		.queue_params = wire_control_params, .owner = &owner, .context = ctrl};
 
 	enter(ctrl, CTRL_CONN_CONNECTING, ctrl->connect_timeout);
+	ctrl->has_awaited_delay = false;
 	return destination->transport->connect(ctrl->msgs.main_loop, &destination->route,
 					       (const uint8_t *)&private_data, &setup,
 					       &ctrl->msgs.link, error);

@@ -62,7 +62,8 @@ struct ctrl_conn {
 	struct wait_group *ending; /* the owner's, if it has ended us meanwhile */
 	struct timer timer;        /* the present step's deadline, and then the heartbeat */
 	uint64_t connect_timeout;
-	uint64_t connect_time; /* how long that took; 0 until it has worked */
+	bool has_awaited_delay; /* the link's connect_delay, on top of that */
+	uint64_t connect_time;  /* how long that took; 0 until it has worked */
 	uint64_t step_started;
 	struct heartbeat heartbeat;
 	unsigned unanswered_pings;

@@ -324,7 +324,8 @@ static void send_answer(struct client_io_queue *io_queue)
 void client_io_queue_flush(struct client_io_queue *io_queue)
 {
 	if (io_queue->owes_answer && !use_withdrawn_buffer(&io_queue->setup, &io_queue->staged) &&
-	    !use_withdrawn_buffer(&io_queue->setup, &io_queue->direct))
+	    !use_withdrawn_buffer(&io_queue->setup, &io_queue->direct) &&
+	    link_drain(io_queue->setup.link))
 		send_answer(io_queue);
 	if (io_queue->held != NULL)
 		post_held(io_queue, true);

@@ -161,6 +161,7 @@ struct link_ops {
 	void (*write)(struct link *link, const struct link_transfer *transfer);
 	void (*read)(struct link *link, const struct link_transfer *transfer);
 	void (*flush)(struct link *link);
+	bool (*drain)(struct link *link); /* NULL if the link never reads a write's data twice */
 };
 
 struct link {
@@ -169,13 +170,15 @@ struct link {
 	struct link_pd *pd;      /* once connected or accepted */
 	size_t message_capacity; /* likewise */
 	struct link_info info;
+	/* While it connects: how long this host may hold the request back. Add it to a deadline. */
+	uint64_t connect_delay;
 };
 
 struct link_pd {
 	/* Both may block, and may be called from a thread of the blocking pool. */
 	int (*reg_mr)(struct link_pd *pd, void *base, uint64_t size, unsigned uses,
 		      struct link_mr **mr, struct error *error);
-	/* Only once each transfer of the region has ended, or its link is no longer running. */
+	/* Only once link_drain() follows the region's last transfer, or its link has stopped. */
 	void (*dereg_mr)(struct link_pd *pd, struct link_mr *mr);
 };
 
@@ -298,8 +301,9 @@ static inline void link_send_message(struct link *link, size_t size)
 }
 
 /*
- * Completion of a write proves only that `data` is free, as does the peer's answer to a later
- * message. A later read of the same region proves, by its completion, that the write is in place.
+ * Completion of a write proves only that `data` is free. The peer's answer to a later message frees
+ * it too, but not its region: see link_drain(). A later read of the same region proves, by its
+ * completion, that the write is in place.
  */
 static inline void link_write(struct link *link, const struct link_transfer *transfer)
 {
@@ -315,4 +319,14 @@ static inline void link_read(struct link *link, const struct link_transfer *tran
 static inline void link_flush(struct link *link)
 {
 	link->ops->flush(link);
+}
+
+/*
+ * Whether the writes that were queued at the first such call have let go of their regions. After a
+ * lost acknowledgement a card reads a write's data again, though the peer has answered. False
+ * means ask again after writable(), until it is true.
+ */
+static inline bool link_drain(struct link *link)
+{
+	return link->ops->drain == NULL || link->ops->drain(link);
 }

@@ -21,16 +21,21 @@ static void access_follows_from_use(void **state)
 	const unsigned writable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
 	const unsigned relaxed = IBV_ACCESS_RELAXED_ORDERING;
 
-	assert_int_equal(mr_access_flags(LINK_USE_SOURCE, ib), relaxed);
-	assert_int_equal(mr_access_flags(LINK_USE_PEER_READS, iwarp), IBV_ACCESS_REMOTE_READ);
-	assert_int_equal(mr_access_flags(LINK_USE_PEER_WRITES, ib), writable | relaxed);
-	assert_int_equal(mr_access_flags(LINK_USE_PEER_READS | LINK_USE_PEER_WRITES, ib),
-			 writable | IBV_ACCESS_REMOTE_READ);
-	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, ib),
+	assert_int_equal(mr_access_flags(LINK_USE_SOURCE, ib, VENDOR_MELLANOX), relaxed);
+	assert_int_equal(mr_access_flags(LINK_USE_PEER_READS, iwarp, VENDOR_MELLANOX),
+			 IBV_ACCESS_REMOTE_READ);
+	assert_int_equal(mr_access_flags(LINK_USE_PEER_WRITES, ib, VENDOR_MELLANOX),
+			 writable | relaxed);
+	assert_int_equal(
+		mr_access_flags(LINK_USE_PEER_READS | LINK_USE_PEER_WRITES, ib, VENDOR_MELLANOX),
+		writable | IBV_ACCESS_REMOTE_READ);
+	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, ib, VENDOR_MELLANOX),
 			 IBV_ACCESS_LOCAL_WRITE | relaxed);
-	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, iwarp), writable | relaxed);
-	assert_int_equal(mr_access_flags(RDMA_USE_MESSAGES, iwarp),
+	assert_int_equal(mr_access_flags(LINK_USE_DESTINATION, iwarp, VENDOR_MELLANOX),
+			 writable | relaxed);
+	assert_int_equal(mr_access_flags(RDMA_USE_MESSAGES, iwarp, VENDOR_MELLANOX),
 			 IBV_ACCESS_LOCAL_WRITE | relaxed);
+	assert_int_equal(mr_access_flags(LINK_USE_PEER_WRITES, ib, VENDOR_SOFT_ROCE), writable);
 }
 
 static bool is_mixed(const char *verbs_path, const char *cm_path)

@@ -24,6 +24,7 @@ BuildRequires:  openssl-devel >= 1:3.0
 BuildRequires:  pkgconf-pkg-config
 BuildRequires:  rdma-core-devel >= 39
 BuildRequires:  systemd-devel >= 249
+Requires:       findutils
 Requires:       kmod
 Requires:       util-linux
 Recommends:     rdma-core

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/link/rdma/port_mapper.h"
 #include "common/link/rdma/strerror.h"
 
 struct step {
@@ -126,6 +127,7 @@ static void on_backoff_over(struct timer *timer)
 static void after_event(struct connection *connection)
 {
 	if (connection->event == RDMA_CM_EVENT_ROUTE_RESOLVED) {
+		connection->link.connect_delay = connection->has_port_mapper ? PORT_MAPPER_WAIT : 0;
 		device_join(&connection->device_user, connection->main_loop, connection->id->verbs);
 		timer_start(&connection->backoff, connection->main_loop,
 			    abandoned_backoff(&connection->route.peer,
@@ -243,6 +245,7 @@ struct connection *connection_create(struct loop *main_loop, enum connection_sta
 		.write = sender_write,
 		.read = sender_read,
 		.flush = sender_flush,
+		.drain = sender_drain,
 	};
 	struct connection *connection = allocate(sizeof(*connection));
 

@@ -48,6 +48,8 @@ struct sender {
 	uint64_t slot_mask;
 	uint64_t retired, posted, queued;    /* sequence numbers, in this order */
 	uint64_t completed, reads_completed; /* just past the latest request, and READ, to do so */
+	uint64_t signalled; /* just past the latest request that signal_newest() has marked */
+	uint64_t drain_end; /* just past the write that sender_drain() waits for; or 0 */
 	struct slot_counts held;
 	struct slot_counts unsignalled; /* since the last signalled request */
 	uint64_t unsignalled_bytes;
@@ -112,6 +114,7 @@ struct connection {
 	uint8_t port_number;
 	uint8_t initiator_depth, responder_resources; /* the most that the peer can match */
 	bool is_soft_roce, is_soft_iwarp;
+	bool has_port_mapper;
 	bool is_connected; /* and has not hung up */
 	struct task report_stopped;
 
@@ -191,6 +194,7 @@ void sender_send_message(struct link *link, size_t size);
 void sender_write(struct link *link, const struct link_transfer *transfer);
 void sender_read(struct link *link, const struct link_transfer *transfer);
 void sender_flush(struct link *link);
+bool sender_drain(struct link *link);
 /* Posts an RDMA WRITE of no bytes, if there is room. */
 void sender_write_nothing(struct connection *connection);
 /* Sends a bare header, if the peer needs one. */

@@ -6,6 +6,7 @@
 #include "common/link/rdma/libraries.h"
 #include "common/link/rdma/pd.h"
 #include "common/link/rdma/port.h"
+#include "common/link/rdma/port_mapper.h"
 #include "common/link/rdma/queues.h"
 #include "common/link/rdma/strerror.h"
 
@@ -98,6 +99,11 @@ static void check_device(struct findings *findings, struct ibv_device *device)
 			device->name, limits.vendor_id, limits.vendor_part_id, limits.fw_ver);
 		for (unsigned number = 1; number <= limits.phys_port_cnt; number++)
 			check_port(findings, verbs, (uint8_t)number);
+		if (device->transport_type == IBV_TRANSPORT_IWARP && port_mapper_runs())
+			finding(findings, SEVERITY_NOTE, "device",
+				"%s: iwpmd runs here, and may move a listener to any TCP "
+				"port; " PORT_MAPPER_ADVICE,
+				device->name);
 	}
 	if (verbs != NULL)
 		ibv_close_device(verbs);

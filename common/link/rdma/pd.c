@@ -13,7 +13,7 @@
 /* What our regions are charged against the memlock limit. */
 static _Atomic uint64_t pinned_bytes;
 
-unsigned mr_access_flags(unsigned uses, enum ibv_transport_type transport)
+unsigned mr_access_flags(unsigned uses, enum ibv_transport_type transport, uint32_t vendor)
 {
 	unsigned flags = 0;
 
@@ -29,9 +29,11 @@ unsigned mr_access_flags(unsigned uses, enum ibv_transport_type transport)
 	/*
 	 * Relaxed writes reach memory in any order, but before a later completion. We read or reuse
 	 * a buffer only after one. An export sees none: there a READ must prove that earlier
-	 * writes are in place. libibverbs and drivers ignore the flag where they lack it.
+	 * writes are in place. Only these vendors are known to gain by the flag, and PVRDMA
+	 * would hand it to the hypervisor unchecked.
 	 */
-	if (!(uses & LINK_USE_PEER_READS))
+	if (!(uses & LINK_USE_PEER_READS) &&
+	    (vendor == VENDOR_MELLANOX || vendor == VENDOR_BROADCOM))
 		flags |= IBV_ACCESS_RELAXED_ORDERING;
 	return flags;
 }
@@ -65,7 +67,8 @@ static int explain_registration(int err, const char *device, uint64_t size, stru
 int mr_add(struct rdma_pd *pd, void *base, uint64_t size, unsigned uses, struct link_mr **added,
 	   struct error *error)
 {
-	unsigned flags = mr_access_flags(uses, pd->pd->context->device->transport_type);
+	unsigned flags = mr_access_flags(uses, pd->pd->context->device->transport_type,
+					 pd->limits.vendor_id);
 	uint64_t address = (uintptr_t)base;
 	uint64_t limit = pd->limits.max_mr_size;
 

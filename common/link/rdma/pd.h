@@ -11,6 +11,15 @@ enum {
 	RDMA_USE_MESSAGES = BIT(8)
 };
 
+/* Of the devices that we treat specially. */
+enum vendor {
+	VENDOR_MELLANOX = 0x02c9,
+	VENDOR_BROADCOM = 0x14e4,
+	VENDOR_HUAWEI = 0x19e5,
+	VENDOR_SOFT_IWARP = 0x626d74,
+	VENDOR_SOFT_ROCE = 0xffffff,
+};
+
 struct rdma_pd {
 	struct link_pd base;
 	struct ibv_pd *pd;
@@ -34,7 +43,7 @@ static inline const char *pd_device(const struct rdma_pd *pd)
 	return pd->pd->context->device->name;
 }
 
-unsigned mr_access_flags(unsigned uses, enum ibv_transport_type transport);
+unsigned mr_access_flags(unsigned uses, enum ibv_transport_type transport, uint32_t vendor);
 
 int mr_add(struct rdma_pd *pd, void *base, uint64_t size, unsigned uses, struct link_mr **added,
 	   struct error *error);

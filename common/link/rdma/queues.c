@@ -13,6 +13,8 @@
 enum {
 	/* Some cards refuse a tiny queue. */
 	DEPTH_MIN = 16,
+	/* Before rdma-core 46, hns refuses more, or miscopies it where its ring wraps. */
+	HUAWEI_INLINE_BYTES_MAX = 32,
 };
 
 /* No query gives the inline limit. These suit ConnectX, Broadcom and Intel, then any card. */
@@ -190,6 +192,9 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 	queues->granted.inline_bytes = (uint32_t)min_u64(cap->max_inline_data, inline_steps[0]);
 	queues->granted.send_spans = (uint32_t)min_u64(cap->max_send_sge, attempt.span_limit);
 	note_step_down(pd_device(pd), depth, wished, queues->granted.inline_bytes);
+	if (pd->limits.vendor_id == VENDOR_HUAWEI)
+		queues->granted.inline_bytes =
+			(uint32_t)min_u64(queues->granted.inline_bytes, HUAWEI_INLINE_BYTES_MAX);
 	return 0;
 }
 

@@ -36,18 +36,20 @@ static struct send_slot *slot_at(const struct sender *sender, uint64_t sequence)
 static void signal_newest(struct sender *sender)
 {
 	slot_at(sender, sender->queued - 1)->request.send_flags |= IBV_SEND_SIGNALED;
+	sender->signalled = sender->queued;
 	sender->unsignalled = (struct slot_counts){0};
 	sender->unsignalled_bytes = 0;
 	sender->last_to_notify = NULL;
 }
 
 /*
- * Verbs complete in order, but Soft-iWARP completes a WRITE or SEND as soon as it has gone out. So
- * there, only a READ's own completion proves that its data has come.
+ * Verbs complete in order, but iWARP completes a WRITE or SEND as soon as it has gone out.
+ * Soft-iWARP does not restore the order, and Chelsio's provider does so only among signalled
+ * requests. So there, only a READ's own completion proves that its data has come.
  */
 static bool can_be_overtaken(const struct connection *connection, const struct send_slot *slot)
 {
-	return connection->is_soft_iwarp && slot->request.opcode == IBV_WR_RDMA_READ;
+	return connection->link.info.is_iwarp && slot->request.opcode == IBV_WR_RDMA_READ;
 }
 
 static struct send_slot *queue_request(struct connection *connection, enum ibv_wr_opcode opcode,
@@ -167,7 +169,7 @@ static struct send_slot *find_adjacent(const struct sender *sender,
 	const struct ibv_send_wr *request = &last->request;
 
 	if (sender->queued == sender->posted || request->opcode != IBV_WR_RDMA_WRITE ||
-	    request->wr.rdma.rkey != transfer->peer_key ||
+	    request->num_sge == 0 || request->wr.rdma.rkey != transfer->peer_key ||
 	    request->wr.rdma.remote_addr + last->length != transfer->peer_address)
 		return NULL;
 	return last;
@@ -254,15 +256,54 @@ void sender_flush(struct link *link)
 			      strerror_call(-abs(err), "post to the RDMA device", &error), &error);
 }
 
-void sender_write_nothing(struct connection *connection)
+static void write_nothing(struct connection *connection, uint32_t key, uint64_t address)
 {
 	if (connection->traffic != TRAFFIC_RUNNING || sender_room(&connection->link) == 0)
 		return;
-	/* No key is checked for an empty write, but some iWARP cards give 0 a special meaning. */
-	queue_request(connection, IBV_WR_RDMA_WRITE, (struct ibv_sge){0})->request.wr.rdma.rkey = 1;
+
+	struct send_slot *slot = queue_request(connection, IBV_WR_RDMA_WRITE, (struct ibv_sge){0});
+
+	slot->request.num_sge = 0; /* some cards take a length of 0 for 2 GiB */
+	slot->request.wr.rdma.rkey = key;
+	slot->request.wr.rdma.remote_addr = address;
 	connection->sender.held.transfers++;
 	signal_newest(&connection->sender);
 	sender_flush(&connection->link);
+}
+
+void sender_write_nothing(struct connection *connection)
+{
+	/* No key is checked for an empty write, but some iWARP cards give 0 a special meaning. */
+	write_nothing(connection, 1, 0);
+}
+
+/* Just past the latest write that still holds its slot, or 0. */
+static uint64_t end_of_writes(const struct sender *sender)
+{
+	for (uint64_t end = sender->queued; end > sender->retired; end--)
+		if (slot_at(sender, end - 1)->request.opcode == IBV_WR_RDMA_WRITE)
+			return end;
+	return 0;
+}
+
+bool sender_drain(struct link *link)
+{
+	struct connection *connection = connection_of(link);
+	struct sender *sender = &connection->sender;
+
+	if (sender->drain_end == 0)
+		sender->drain_end = end_of_writes(sender);
+	if (sender->retired >= sender->drain_end) {
+		sender->drain_end = 0;
+		return true;
+	}
+
+	const struct ibv_send_wr *last = &slot_at(sender, sender->drain_end - 1)->request;
+
+	/* Only the completion of a signalled request tells that those before it are done. */
+	if (sender->signalled < sender->drain_end)
+		write_nothing(connection, last->wr.rdma.rkey, last->wr.rdma.remote_addr);
+	return false;
 }
 
 static void queue_bare_header(struct connection *connection)

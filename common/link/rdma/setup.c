@@ -7,6 +7,7 @@
 #include "common/link/rdma/connection.h"
 #include "common/link/rdma/interfaces.h"
 #include "common/link/rdma/port.h"
+#include "common/link/rdma/port_mapper.h"
 #include "common/link/rdma/strerror.h"
 
 enum {
@@ -14,8 +15,6 @@ enum {
 	ACK_TIMEOUT_EXPONENT = 16, /* 4.096 us << 16 is 268 ms */
 	RETRY_COUNT = 6,           /* 7 can mean for ever */
 	READS_IN_FLIGHT_MAX = 128,
-	SOFT_ROCE_VENDOR = 0xffffff,
-	SOFT_IWARP_VENDOR = 0x626d74,
 };
 
 static struct rdma_preamble preamble_of(size_t length)
@@ -88,8 +87,8 @@ static int equip(struct connection *connection, struct error *error)
 				    connection->pd, &connection->queue_params, error);
 	if (err < 0)
 		return err;
-	connection->is_soft_roce = connection->pd->limits.vendor_id == SOFT_ROCE_VENDOR;
-	connection->is_soft_iwarp = connection->pd->limits.vendor_id == SOFT_IWARP_VENDOR;
+	connection->is_soft_roce = connection->pd->limits.vendor_id == VENDOR_SOFT_ROCE;
+	connection->is_soft_iwarp = connection->pd->limits.vendor_id == VENDOR_SOFT_IWARP;
 	/*
 	 * A stale acknowledgement amid a READ's answer makes Soft-RoCE fail the queue pair, and
 	 * report that READ as a success with only part of its data. Lost packets bring this about.
@@ -178,6 +177,7 @@ static int resolve_route(struct connection *connection, struct error *error)
 
 	if (err < 0)
 		return err;
+	connection->has_port_mapper = connection->link.info.is_iwarp && port_mapper_runs();
 	set_ack_timeout(connection);
 	if (rdma_resolve_route(connection->id, RESOLVE_TIMEOUT_MS) == 0)
 		return 0;
@@ -185,6 +185,15 @@ static int resolve_route(struct connection *connection, struct error *error)
 	if (socket_is_loopback(&connection->route.peer))
 		return strerror_resolution(err, &connection->route, error);
 	return strerror_call(err, "find an RDMA route to the server", error);
+}
+
+static void warn_of_port_mapper(const struct connection *connection, uint64_t connect_time)
+{
+	if (connection->has_port_mapper && connect_time >= PORT_MAPPER_WAIT)
+		log_limited(LOG_LEVEL_WARNING,
+			    "connecting to %s takes 10s more if its iwpmd does not answer "
+			    "ours; " PORT_MAPPER_ADVICE,
+			    address_of_socket(LINK_RDMA, &connection->route.peer).host);
 }
 
 int setup_connect(struct connection *connection, struct error *error)
@@ -201,10 +210,12 @@ int setup_connect(struct connection *connection, struct error *error)
 	connection->sender.must_speak_first = true;
 
 	struct rdma_conn_param offer = parameters(connection, request, sizeof(*request));
+	uint64_t started = clock_now();
 
 	/* Soft-iWARP returns only once its TCP connection is made, or has failed. */
 	if (rdma_connect(connection->id, &offer) != 0)
 		return strerror_connect(verbs_errno(), &connection->link.info, error);
+	warn_of_port_mapper(connection, clock_now() - started);
 	return 0;
 }
 

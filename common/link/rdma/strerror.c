@@ -9,6 +9,7 @@
 #include "common/base/host.h"
 #include "common/base/log.h"
 #include "common/link/rdma/interfaces.h"
+#include "common/link/rdma/port_mapper.h"
 #include "common/link/rdma/wire.h"
 
 /* InfiniBand's reasons for a rejection. */
@@ -272,13 +273,13 @@ int strerror_address_error(int status, const struct link_route *route, struct er
 		socket_text(&route->peer).text);
 }
 
-static int explain_no_listener(const char *peer, struct error *error)
+static int explain_no_listener(const struct link_info *info, struct error *error)
 {
 	return error_set(
 		error, -ECONNREFUSED,
 		"no rdma-nbd server listens for RDMA at %s; start one, or check the address "
-		"and port",
-		peer);
+		"and port%s",
+		socket_text(&info->peer).text, info->is_iwarp ? ", and " PORT_MAPPER_ADVICE : "");
 }
 
 static int explain_silence(const struct link_info *info, struct error *error)
@@ -288,19 +289,21 @@ static int explain_silence(const struct link_info *info, struct error *error)
 		"%s does not answer over RDMA; run 'doctor' there, and check that firewalls "
 		"pass %s",
 		socket_text(&info->peer).text,
-		info->is_iwarp ? "that TCP port" : "UDP port 4791 for RoCE");
+		info->is_iwarp ? "that TCP port, or with iwpmd UDP port 3935 and any TCP port"
+			       : "UDP port 4791 for RoCE");
 }
 
 int strerror_connect(int err, const struct link_info *info, struct error *error)
 {
 	if (err == -ECONNREFUSED || err == -ECONNRESET)
-		return explain_no_listener(socket_text(&info->peer).text, error);
+		return explain_no_listener(info, error);
 	if (err == -ETIMEDOUT || err == -EHOSTUNREACH || err == -ENETUNREACH)
 		return explain_silence(info, error);
 	return strerror_call(err, "request an RDMA connection", error);
 }
 
-static int explain_rejection(const struct cm_event *event, const char *peer, struct error *error)
+static int explain_rejection(const struct cm_event *event, const struct link_info *info,
+			     const char *peer, struct error *error)
 {
 	struct rdma_rejection rejection;
 
@@ -313,7 +316,7 @@ static int explain_rejection(const struct cm_event *event, const char *peer, str
 	case REJECTED_BY_PROGRAM: /* also the kernel's answer for a listener on another address */
 	case -ECONNREFUSED:
 	case -ECONNRESET: /* from Intel's iWARP */
-		return explain_no_listener(peer, error);
+		return explain_no_listener(info, error);
 	case REJECTED_STALE:
 		return error_set(error, -ECONNRESET,
 				 "%s still remembers an earlier connection; try again", peer);
@@ -335,7 +338,7 @@ int strerror_cm_event(const struct cm_event *event, const struct link_info *info
 
 	switch (event->type) {
 	case RDMA_CM_EVENT_REJECTED:
-		return explain_rejection(event, peer.text, error);
+		return explain_rejection(event, info, peer.text, error);
 	case RDMA_CM_EVENT_DISCONNECTED:
 		return error_set(error, -ECONNRESET, "%s closed the connection", peer.text);
 	case RDMA_CM_EVENT_ROUTE_ERROR:

@@ -3,7 +3,6 @@
 #include "common/link/rdma/strerror.h"
 
 enum {
-	MELLANOX_VENDOR = 0x02c9,
 	/* A card has only so many doorbells for all programs, and ours go back only at exit. */
 	DOMAINS_MAX = 64,
 };
@@ -18,7 +17,7 @@ void thread_domain_try_create(struct thread_domain *domain, const struct rdma_pd
 	 * The blocking pool halts a queue pair while its user may be posting. For that, mlx5 takes
 	 * none of the locks that a thread domain drops, but hns and ionic do.
 	 */
-	if (pd->limits.vendor_id != MELLANOX_VENDOR)
+	if (pd->limits.vendor_id != VENDOR_MELLANOX)
 		return;
 	if (++domain_count <= DOMAINS_MAX)
 		domain->td = ibv_alloc_td(verbs, &(struct ibv_td_init_attr){0});

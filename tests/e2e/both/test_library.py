@@ -8,6 +8,7 @@ from harness import MiB, Server, pattern, wait_for
 from harness.library import Engine, Scenario, built
 from harness.outage import one_sided_in_soak
 from harness.relay import Relay
+from harness.strict_card import StrictCard
 
 SIZE = 16 * MiB
 HOLE_AND_ZERO = 3
@@ -53,6 +54,12 @@ def test_only_data_outside_a_registered_buffer_is_copied(node, data_path):
         assert before[2] >= moved and copied_by_libc < 256 * requests
         # A caller that has been away takes a lock or two to get its queue back.
         assert allocations == 0 and locks < requests / 4
+
+
+@pytest.mark.parametrize("scenario", ["copies", "threads"])
+def test_a_buffer_stays_registered_while_the_card_may_resend_from_it(guest, scenario):
+    server = start_server(guest, data_path="staged")
+    Scenario(guest, scenario, server, env=StrictCard(guest, "lost-acks").env).finish()
 
 
 def test_memory_that_cannot_be_pinned_is_refused_and_still_usable(guest):

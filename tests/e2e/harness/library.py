@@ -32,14 +32,14 @@ def stranger_env(node):
 class Scenario:
     """Starts at once. Its stdin stays open until `finish`."""
 
-    def __init__(self, node, name, server, *more_arguments, target=None):
+    def __init__(self, node, name, server, *more_arguments, target=None, env=None):
         options = server.client_options()
         flags = NO_AUTH if options["no_auth"] else {
             None: 0, True: ENCRYPT, "off": NO_ENCRYPT}[options["encrypt"]]
         self.process = node.spawn(
             [built(node, "tests/exercise_library"), name, "" if options["no_auth"] else node.key,
              node.path("library.state"), flags, target or server.target(), *more_arguments],
-            input=None)
+            input=None, env=env)
 
     def wait_for(self, text, **options):
         def has_said():

@@ -6,7 +6,7 @@ from .node import CHECKOUT
 
 LIBRARY = CHECKOUT / "build/tests/strict_card.so"
 PROFILES = ["small-budget", "no-tiny-queues", "no-inline", "one-sge", "one-read", "lowered-depth",
-            "no-sends-after-error", "iwarp"]
+            "no-sends-after-error", "iwarp", "hns"]
 # Rules that today's programs keep on any card.
 RULES = ["slow-firmware", "mlx4-large-pages", "rounds-reads-up"]
 

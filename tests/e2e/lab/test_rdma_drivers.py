@@ -108,6 +108,28 @@ def test_a_device_that_cannot_be_opened_is_not_blamed_on_the_network(guest):
     assert_explains(client.refused(), "cannot be opened", "/dev/infiniband")
 
 
+HOLD_IWPMDS_PORT = """
+import signal, socket
+held = socket.socket(type=socket.SOCK_DGRAM)
+held.bind(("127.0.0.1", 3935))
+print("held", flush=True)
+signal.pause()
+"""
+
+
+def test_a_connect_outlasts_the_wait_for_a_silent_iwpmd(guest):
+    mapper = guest.spawn(["/usr/bin/python3", "-ISc", HOLD_IWPMDS_PORT])
+    guest.wait_for(lambda: "held" in mapper.stdout, "the port to be held")
+    server = guest.start_server("memory:1M", **on_card(guest, "iwarp"))
+    client = guest.start_client(server, queues=2, **on_card(guest, "iwarp", "port-mapper"))
+    verify(client)
+    wait_for_explanation(client, "iwpmd does not answer", "UDP port 3935")
+    assert "iwpmd runs here" in doctor(guest, env=StrictCard(guest, "iwarp").env)[1]
+    mapper.kill()
+    mapper.wait()
+    assert "iwpmd" not in doctor(guest, env=StrictCard(guest, "iwarp").env)[1]
+
+
 def test_an_empty_port_on_intels_iwarp_is_named(guest):
     client = Client(guest, f"{guest.address}:{guest.free_port()}", **on_card(guest, "iwarp"))
-    assert_explains(client.refused(), "no rdma-nbd server listens")
+    assert_explains(client.refused(), "no rdma-nbd server listens", "iwpmd")

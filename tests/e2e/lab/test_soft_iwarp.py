@@ -3,6 +3,7 @@
 from harness import Client, MiB, Server, assert_explains, because, pattern
 from harness.churn import Churn
 from harness.hosts import doctor
+from harness.library import Scenario
 from harness.outage import paths_up
 
 SILENT = "192.0.2.200"
@@ -97,6 +98,11 @@ def test_a_read_does_not_end_with_a_write_that_completes_before_it(siw_guest):
     guest.hold("delay", "tc qdisc del dev lo root")
     disk = guest.serve(guest.pinnable_image(data=data), data_path="one-sided").connect()
     assert b"".join(disk.pread(4096, offset) for offset in range(0, len(data), 4096)) == data
+
+
+def test_the_empty_write_before_a_buffer_is_unregistered_breaks_nothing(siw_guest):
+    server = siw_guest.start_server("memory:16M", data_path="staged")
+    Scenario(siw_guest, "threads", server).finish()
 
 
 def test_ports_are_those_of_tcp(siw_guest):

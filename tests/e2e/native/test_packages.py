@@ -82,6 +82,7 @@ def test_the_rpms_hold_what_make_installs_and_name_their_libraries(clone, tmp_pa
         return output("rpm", "--query", option, "--package", packages[name])
 
     assert "liburing.so.2" in query("--requires", "rdma-nbd")
+    assert "findutils" in query("--requires", "rdma-nbd"), "the udev rule runs find"
     assert "librdma-nbd.so.0(RDMA_NBD_0.1)" in query("--provides", "librdma-nbd")
     assert "libibverbs.so.1" in query("--requires", "librdma-nbd")
     script, = re.findall(r"/usr/share/\S+", query("--scripts", "rdma-nbd"))

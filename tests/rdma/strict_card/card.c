@@ -36,6 +36,9 @@ static const char *const profile_names[PROFILE_COUNT] = {
 	[PROFILE_UNOPENABLE] = "unopenable",
 	[PROFILE_MELLANOX] = "mellanox",
 	[PROFILE_THREAD_DOMAINS] = "thread-domains",
+	[PROFILE_HNS] = "hns",
+	[PROFILE_PORT_MAPPER] = "port-mapper",
+	[PROFILE_LOST_ACKS] = "lost-acks",
 };
 
 static const char *const kind_names[] = {
@@ -229,7 +232,7 @@ int object_remove(const void *real, const char *call)
 			"%s while a %s still uses it", call, kind_names[object->kind]);
 	list_remove(&removed->node);
 	if (removed->kind == OBJECT_QP)
-		free(removed->qp.send_ids);
+		free(removed->qp.sends);
 	free(removed);
 	return should_fail(call) ? errno : result;
 }

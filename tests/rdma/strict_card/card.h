@@ -34,6 +34,9 @@ enum profile {
 	PROFILE_UNOPENABLE,
 	PROFILE_MELLANOX,
 	PROFILE_THREAD_DOMAINS,
+	PROFILE_HNS,
+	PROFILE_PORT_MAPPER,
+	PROFILE_LOST_ACKS,
 	PROFILE_COUNT
 };
 
@@ -67,6 +70,13 @@ enum object_kind {
 	OBJECT_QP,
 };
 
+/* A request that holds a slot of the send queue. */
+struct send {
+	uint64_t id;
+	unsigned key_count; /* of a WRITE's gather list */
+	uint32_t keys[32];
+};
+
 /* Our record of one of the program's objects. */
 struct object {
 	enum object_kind kind;
@@ -89,7 +99,7 @@ struct object {
 		} mr;
 		struct {
 			struct ibv_qp_cap cap;
-			uint64_t *send_ids; /* a ring of max_send_wr */
+			struct send *sends; /* a ring of max_send_wr */
 			uint64_t sends_posted, sends_freed;
 			uint32_t receive_count, receive_key;
 			struct ibv_mr *pinned;
@@ -156,5 +166,7 @@ void thread_domains_check(const struct ibv_pd *pd);
 
 /* traffic.c */
 
+/* Whether the card could still read the region for a WRITE. */
+bool traffic_may_reread(const struct ibv_mr *mr);
 /* Takes over the verbs that are inline calls through the context. */
 void traffic_intercept(struct ibv_context *verbs);

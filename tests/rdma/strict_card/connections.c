@@ -11,6 +11,7 @@ enum {
 	SMALL_BUDGET_BYTES = 8192,
 	TINY_QUEUE_DEPTH = 15,
 	LOWERED_DEPTH = 16,
+	PORT_MAPPER_SECONDS = 10,
 };
 
 static int fail_with(int code)
@@ -155,7 +156,7 @@ int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_
 	struct object *object = object_add(OBJECT_QP, id->qp, pd, qp_init_attr->send_cq);
 
 	qp_init_attr->cap = object->qp.cap = cap;
-	object->qp.send_ids = calloc(cap.max_send_wr, sizeof(uint64_t));
+	object->qp.sends = calloc(cap.max_send_wr, sizeof(struct send));
 	if (pin_queues(object, pd))
 		return 0;
 	object_remove(id->qp, __func__);
@@ -185,6 +186,10 @@ static struct rdma_conn_param checked_terms(struct rdma_cm_id *id,
 
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
 {
+	/* Outside the lock, since the kernel holds up no other call meanwhile. */
+	if (has_profile(PROFILE_PORT_MAPPER))
+		sleep(PORT_MAPPER_SECONDS);
+
 	SLOW_CALL();
 	struct rdma_conn_param terms = checked_terms(id, conn_param, 56);
 

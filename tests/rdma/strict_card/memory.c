@@ -77,6 +77,8 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 		"an iova that mlx4 could shift");
 	require(!(access & IBV_ACCESS_RELAXED_ORDERING) || !(access & IBV_ACCESS_REMOTE_READ),
 		"relaxed ordering where a READ must prove that writes are in place");
+	require(!(access & IBV_ACCESS_RELAXED_ORDERING) || has_profile(PROFILE_MELLANOX),
+		"relaxed ordering on a card that may not know it");
 	if (should_fail(__func__))
 		return NULL;
 	tally_wish(access & IBV_ACCESS_RELAXED_ORDERING ? "relaxed region" : "ordered region");
@@ -106,6 +108,8 @@ int ibv_dereg_mr(struct ibv_mr *mr)
 		require(!has_profile(PROFILE_IWARP) || object->kind != OBJECT_QP ||
 				object->qp.receive_key != mr->lkey,
 			"a queue pair's buffers are let go before it is destroyed");
+	require(!has_profile(PROFILE_LOST_ACKS) || !traffic_may_reread(mr),
+		"a region is let go while a WRITE may be sent again");
 
 	int fault = object_remove(mr, __func__);
 	int result = REAL(ibv_dereg_mr)(mr);

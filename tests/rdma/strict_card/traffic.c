@@ -4,6 +4,7 @@
 enum {
 	INJECTED_VENDOR_CODE = 0x78,
 	GARBAGE = 0x5a5a,
+	HNS_SOUND_INLINE_BYTES = 32,
 };
 
 static struct ibv_context_ops real;
@@ -52,21 +53,63 @@ static void check_send(const struct object *object, const struct ibv_send_wr *re
 
 	require(is_read || request->opcode == IBV_WR_SEND || request->opcode == IBV_WR_RDMA_WRITE,
 		"opcode %d is not portable", request->opcode);
-	require(request->num_sge >= 1 && (uint32_t)request->num_sge <= object->qp.cap.max_send_sge,
+	require(request->num_sge >= (request->opcode != IBV_WR_RDMA_WRITE) &&
+			(uint32_t)request->num_sge <= object->qp.cap.max_send_sge,
 		"a request with %d SGEs", request->num_sge);
 	require(!object->qp.must_listen_first, "on iWARP the connector must send first");
 	require(object->qp.sends_posted - object->qp.sends_freed < object->qp.cap.max_send_wr,
 		"the send queue of %u overflows", object->qp.cap.max_send_wr);
-	if (is_read && has_profile(PROFILE_IWARP))
+	if (is_read && has_profile(PROFILE_IWARP)) {
 		access |= IBV_ACCESS_REMOTE_WRITE;
+		require(request->send_flags & IBV_SEND_SIGNALED,
+			"an unsignalled READ, which a later completion can overtake on iWARP");
+	}
 	for (int i = 0; i < request->num_sge; i++) {
 		size += request->sg_list[i].length;
 		if (!(request->send_flags & IBV_SEND_INLINE))
 			check_span(object->real, &request->sg_list[i], access, false);
 	}
-	if (request->send_flags & IBV_SEND_INLINE)
-		require(!is_read && size <= object->qp.cap.max_inline_data,
-			"%u inline bytes were not granted", size);
+	if (!(request->send_flags & IBV_SEND_INLINE))
+		return;
+	require(!is_read && size <= object->qp.cap.max_inline_data,
+		"%u inline bytes were not granted", size);
+	require(!has_profile(PROFILE_HNS) || size <= HNS_SOUND_INLINE_BYTES,
+		"%u inline bytes, which hns can miscopy", size);
+}
+
+static struct send *send_at(const struct object *object, uint64_t number)
+{
+	return &object->qp.sends[number % object->qp.cap.max_send_wr];
+}
+
+static void record_send(struct object *object, const struct ibv_send_wr *request)
+{
+	struct send *send = send_at(object, object->qp.sends_posted++);
+
+	send->id = request->wr_id;
+	send->key_count = request->opcode == IBV_WR_RDMA_WRITE ? (unsigned)request->num_sge : 0;
+	assert(send->key_count <= ARRAY_LENGTH(send->keys));
+	for (unsigned i = 0; i < send->key_count; i++)
+		send->keys[i] = request->sg_list[i].lkey;
+}
+
+static bool holds_write_from(const struct object *object, uint32_t key)
+{
+	for (uint64_t number = object->qp.sends_freed; number < object->qp.sends_posted; number++)
+		for (unsigned i = 0; i < send_at(object, number)->key_count; i++)
+			if (send_at(object, number)->keys[i] == key)
+				return true;
+	return false;
+}
+
+/* Until its slot is free, the program cannot know that a WRITE's acknowledgement has come. */
+bool traffic_may_reread(const struct ibv_mr *mr)
+{
+	list_for_each(object, &objects, struct object, node)
+		if (object->kind == OBJECT_QP && !object->qp.has_failed && !object->is_dead &&
+		    holds_write_from(object, mr->lkey))
+			return true;
+	return false;
 }
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_send_wr **refused)
@@ -85,8 +128,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_se
 		if (has_profile(PROFILE_IGNORED_INLINE))
 			request->send_flags &= ~(unsigned)IBV_SEND_INLINE;
 		check_send(object, request);
-		object->qp.send_ids[object->qp.sends_posted++ % object->qp.cap.max_send_wr] =
-			request->wr_id;
+		record_send(object, request);
 	}
 	check_cq_room(object);
 	return real.post_send(qp, chain, refused);
@@ -119,8 +161,7 @@ static void account(struct object *object, const struct ibv_wc *completion)
 		return;
 	}
 	while (object->qp.sends_freed < object->qp.sends_posted)
-		if (object->qp.send_ids[object->qp.sends_freed++ % object->qp.cap.max_send_wr] ==
-		    completion->wr_id)
+		if (send_at(object, object->qp.sends_freed++)->id == completion->wr_id)
 			break;
 }
 

@@ -8,6 +8,7 @@
 enum {
 	INTEL_VENDOR = 0x8086,
 	MELLANOX_VENDOR = 0x02c9,
+	HUAWEI_VENDOR = 0x19e5,
 };
 
 struct ibv_device **ibv_get_device_list(int *num_devices)
@@ -48,6 +49,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
 		device_attr->vendor_id = INTEL_VENDOR;
 	if (has_profile(PROFILE_MELLANOX))
 		device_attr->vendor_id = MELLANOX_VENDOR;
+	if (has_profile(PROFILE_HNS))
+		device_attr->vendor_id = HUAWEI_VENDOR;
 	return result;
 }
 
