@@ -7,6 +7,9 @@
 int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
+/* Counts the messages of inputs that came too late: their link had been refused or closed. */
+extern unsigned fuzz_unheard_count;
+
 /* What is left of an input. */
 struct input {
 	const uint8_t *data;

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/wire/wire.h"
+
 static int reg_mr(struct link_pd *pd, void *base, uint64_t size, unsigned uses, struct link_mr **mr,
 		  struct error *error)
 {
@@ -82,8 +84,13 @@ static void *puppet_open_message(struct link *link)
 
 static void puppet_send_message(struct link *link, size_t size)
 {
+	struct puppet *puppet = puppet_of(link);
+	struct wire_header refusal = wire_header(WIRE_REFUSAL, 0);
+
 	assert(size > 0 && size <= link->message_capacity);
-	puppet_of(link)->sent_bytes = size;
+	puppet->sent_bytes = size;
+	puppet->is_refused |= size == sizeof(struct wire_refusal) &&
+			      memcmp(puppet->sent, &refusal, sizeof(refusal)) == 0;
 }
 
 static void puppet_transfer(struct link *link, const struct link_transfer *transfer)
@@ -122,8 +129,10 @@ void puppet_init(struct puppet *puppet)
 
 void puppet_deliver(struct puppet *puppet, struct input message)
 {
-	if (puppet->state != PUPPET_RUNNING || puppet->has_hung_up || message.size == 0 ||
-	    message.size > puppet->link.message_capacity)
+	bool is_open = puppet->state == PUPPET_RUNNING && !puppet->has_hung_up;
+
+	fuzz_unheard_count += !is_open || puppet->is_refused;
+	if (!is_open || message.size == 0 || message.size > puppet->link.message_capacity)
 		return;
 
 	void *copy = memcpy(allocate(message.size), message.data, message.size);

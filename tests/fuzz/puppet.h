@@ -17,6 +17,7 @@ struct puppet {
 	struct link link;
 	enum puppet_state state;
 	bool has_hung_up;
+	bool is_refused;
 	struct link_setup setup;
 	const struct link_user *user;
 	void *user_context;

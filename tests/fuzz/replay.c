@@ -2,6 +2,7 @@
 #include <err.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 #include "tests/fuzz/fuzz.h"
@@ -21,8 +22,13 @@ static void replay(const char *path)
 	if (fread(data, 1, size, file) != size)
 		err(1, "%s", path);
 	fclose(file);
+	fuzz_unheard_count = 0;
 	LLVMFuzzerTestOneInput(data, size);
 	free(data);
+	/* A seed that the protocol has left behind would pass, and cover nothing. */
+	if (fuzz_unheard_count > 0 && strstr(path, "/seeds/") != NULL)
+		errx(1, "%s is cut off with %u messages left; update tests/fuzz/seeds.py", path,
+		     fuzz_unheard_count);
 }
 
 int main(int argc, char **argv)

@@ -91,7 +91,11 @@ def wire_server():
     yield b"\0" + visit(0, wire.header(wire.ECHO), wire.name(wire.LIST, b""),
                         wire.name(wire.LIST, b"ro"), wire.name(wire.LOOKUP, b""))
     yield b"\0" + open_(0, b"rw", wire.OPEN_WRITE) + every_command + goodbye
-    yield b"\0" + open_(0, b"rw", wire.OPEN_WRITE, features=wire.ADDRESSES) + every_command
+    yield b"\0" + open_(0, b"rw", wire.OPEN_WRITE, queues=16, more_queues=1,
+                        features=wire.REQUIRED_FEATURES | wire.MORE_QUEUES) + every_command
+    for unfit in (wire.open_(0, features=0)[:232], wire.open_(0)[:232]):
+        yield b"\0" + visit(0, wire.name(wire.LOOKUP, b"rw"), unfit)
+    yield b"\0" + open_(0, b"rw", wire.OPEN_WRITE, serial=1) + every_command
     yield b"\0" + visit(0, wire.test(), wire.number(wire.TEST_WRITTEN, 0), wire.test())
     yield b"\0" + open_(0, b"ro", 0) + every_command + step(WAIT, 50)
     yield (b"\0" + open_(0, b"rw", wire.OPEN_WRITE)
@@ -103,23 +107,24 @@ def wire_server():
 
 
 def wire_client():
-    def grant(link, flags=0, features=0):
-        return (step(SEND, link, wire.hello()) + step(REFLECT, link)
+    def grant(link, flags=0):
+        return (step(SEND, link, wire.server_hello()) + step(REFLECT, link)
                 + step(SEND, link, wire.export())
-                + step(SEND, link, wire.opened(flags, features=features)))
+                + step(SEND, link, wire.opened(flags)))
 
-    def replies(link):
+    def replies(link, first_tag=0):
         payloads = [b"x" * 100, b"", pack("<II", 4096, 0), b""]
         return b"".join(step(SEND, link, wire.reply(tag, payload=payload))
-                        for tag, payload in enumerate(payloads))
+                        for tag, payload in enumerate(payloads) if tag >= first_tag)
 
     window = wire.OPENED_WINDOW_READS | wire.OPENED_WINDOW_WRITES
     yield b"\0" + grant(0) + replies(1) + step(SEND, 0, wire.number(wire.PONG, 1 << 30))
-    yield b"\0" + grant(0, window) + replies(1) + step(SEND, 0, wire.refusal(b"bye", reason=4))
-    yield b"\0" + grant(0, window, wire.ADDRESSES) + replies(1)
+    yield b"\0" + grant(0, window) + replies(1, 2) + step(SEND, 0, wire.refusal(b"bye", reason=4))
+    yield b"\0" + grant(0) + step(SEND, 0, wire.header(wire.CHECKPOINT) + wire.checkpoint(1))
+    yield b"\0" + step(SEND, 0, wire.hello())
     yield (b"\0" + grant(0) + step(HANG_UP, 1) + step(WAIT, 9) + grant(2)
            + step(SEND, 2, wire.number(wire.FENCED, 1)) + replies(3))
-    yield (b"\1" + step(SEND, 0, wire.hello(authenticate=True))
+    yield (b"\1" + step(SEND, 0, wire.server_hello(authenticate=True))
            + step(SEND, 0, wire.header(wire.TLS) + b"\x15\3\3\0\2\2\x28"))
 
 

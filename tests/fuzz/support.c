@@ -8,6 +8,8 @@
 #include "common/cli/log_output.h"
 #include "common/loop/driver.h"
 
+unsigned fuzz_unheard_count;
+
 enum {
 	SETTLING_TURNS_MAX = 256,
 	DRAINING_READS_MAX = 16,
@@ -82,6 +84,7 @@ struct loop *fuzz_loop(void)
 	driver.wait = wait_without_sleeping;
 	driver.offload = work_at_once;
 	loop->driver = &driver;
+	loop->now = now; /* or the first input's timers would go by the real clock */
 	return loop;
 }
 
