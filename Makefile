@@ -56,6 +56,8 @@ $(BUILD)/obj/%.o: %.c Makefile $(BUILD)/version
 # For code that includes <rdma-nbd.h>, as the library's users do.
 PUBLIC_HEADER_FLAGS := -idirafter client/lib
 $(BUILD)/obj/tests/library/%.o $(BUILD)/obj/tools/fio/%.o: ALL_CPPFLAGS += $(PUBLIC_HEADER_FLAGS)
+# To the compiler that makes it a system header, which it leaves out of the dependencies.
+$(call objects,$(wildcard tests/library/*.c tools/fio/*.c)): client/lib/rdma-nbd.h
 
 $(BUILD)/lib%.a: $$(call objects,$$(call sources,$$*))
 	@mkdir -p $(@D) && rm -f $@

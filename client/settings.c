@@ -8,7 +8,10 @@
 #include "common/cli/placement.h"
 
 enum {
-	QUEUES_DEFAULT_MAX = 4
+	FEW_QUEUES = 4,
+	QUEUES_DEFAULT_MAX = 32,
+	QUEUE_BYTES = 10 << 20, /* about what one of many queues pins on each path */
+	RAM_PARTS = 128,        /* one of which a client may spend on more than a few */
 };
 
 #define ROUTE_FIELD(name) .offset = offsetof(struct route_settings, name)
@@ -28,7 +31,7 @@ const struct option_spec session_options[] = {
 	 FIELD(is_takeover)},
 	{"reconnect-timeout", "TIME", "how long I/O waits in an outage (default: 10m)",
 	 option_duration, FIELD(reconnect_timeout)},
-	{"queues", "N", "queues, each with a thread (default: one a CPU, at most 4)", option_number,
+	{"queues", "N", "queues, each with a thread (default: by CPUs and RAM)", option_number,
 	 FIELD(queue_count), 1, VOLUME_QUEUES_MAX},
 	{"queue-depth", "N", "requests in flight on each queue (default: 128)", option_number,
 	 FIELD(queue_depth), 1, UINT_MAX},
@@ -78,18 +81,40 @@ int route_destination(struct destination *destination, const struct address *add
 	return err < 0 ? error_prefix(error, err, "--source") : 0;
 }
 
-void client_settings_place(const struct client_settings *settings)
+static unsigned count_rdma_targets(const struct client_settings *settings)
 {
-	bool uses_rdma = false;
+	unsigned count = 0;
 
 	for (unsigned i = 0; i < settings->target_count; i++)
-		uses_rdma |= settings->targets[i].address.kind == LINK_RDMA;
-	placement_apply(settings->cpus, uses_rdma);
+		count += settings->targets[i].address.kind == LINK_RDMA;
+	return count;
+}
+
+void client_settings_place(const struct client_settings *settings)
+{
+	placement_apply(settings->cpus, count_rdma_targets(settings) > 0);
+}
+
+/* On a large host, the other half of the CPUs is for the programs that make the requests. */
+unsigned default_queue_count(unsigned cpu_count, uint64_t spare_bytes)
+{
+	uint64_t many =
+		min_u64(min_u64(cpu_count / 2, spare_bytes / QUEUE_BYTES), QUEUES_DEFAULT_MAX);
+
+	return (unsigned)max_u64(min_u64(cpu_count, FEW_QUEUES), many);
 }
 
 unsigned client_settings_queue_count(const struct client_settings *settings)
 {
-	return settings->queue_count ?: (unsigned)min_u64(thread_cpu_count(), QUEUES_DEFAULT_MAX);
+	unsigned rdma_count = count_rdma_targets(settings);
+	uint64_t spare_bytes = host_ram_bytes() / RAM_PARTS;
+
+	if (rdma_count > 0)
+		spare_bytes = min_u64(spare_bytes, host_pinnable_bytes() / 2 / rdma_count);
+	/* Each would take a whole CPU, even when idle. */
+	if (settings->poll == TOGGLE_ON)
+		spare_bytes = 0;
+	return settings->queue_count ?: default_queue_count(thread_cpu_count(), spare_bytes);
 }
 
 unsigned client_settings_queue_depth(const struct client_settings *settings)

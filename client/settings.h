@@ -63,6 +63,8 @@ int route_destination(struct destination *destination, const struct address *add
 /* Carries out --cpus, or its default. Call it before any thread starts. */
 void client_settings_place(const struct client_settings *settings);
 
+/* `spare_bytes` is the memory that more than a few queues may take. */
+unsigned default_queue_count(unsigned cpu_count, uint64_t spare_bytes);
 unsigned client_settings_queue_count(const struct client_settings *settings);
 /* Warns if it is less than was asked for. */
 unsigned client_settings_queue_depth(const struct client_settings *settings);

@@ -32,7 +32,7 @@ static int check_memlock(const struct daemon *daemon, struct error *error)
 static int create_server(struct daemon *daemon, struct error *error)
 {
 	const struct daemon_settings *given = &daemon->settings;
-	uint64_t ram = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+	uint64_t ram = host_ram_bytes();
 	struct server_settings settings = {
 		.keyring = daemon->keyring,
 		.encrypt = given->security.encrypt,

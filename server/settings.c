@@ -12,7 +12,7 @@
 enum {
 	CLIENTS_MAX = 4096,
 	IOPS_MAX = 100000000,
-	WORKERS_DEFAULT_MAX = 8,
+	POLLING_WORKERS_DEFAULT_MAX = 8, /* each takes a whole CPU, even when idle */
 };
 
 static int parse_listen(const struct option_spec *spec, const char *text, void *field,
@@ -57,7 +57,7 @@ static int parse_bandwidth(const struct option_spec *spec, const char *text, voi
 const struct option_spec daemon_options[] = {
 	{"listen", "ADDRESS", "repeatable (default: RDMA on every address)", parse_listen,
 	 DAEMON_FIELD(listen)},
-	{"workers", "N", "threads that serve I/O (default: one a CPU, at most 8)", option_number,
+	{"workers", "N", "threads that serve I/O (default: one a CPU)", option_number,
 	 DAEMON_FIELD(worker_count), 1, WORKERS_MAX},
 	{"max-clients", "N", "refuse clients past this many (default: 256)", option_number,
 	 DAEMON_FIELD(max_clients), 1, CLIENTS_MAX},
@@ -170,7 +170,9 @@ void daemon_settings_fill_in(struct daemon_settings *settings)
 		settings->listen.addresses[settings->listen.count++] =
 			(struct address){.kind = LINK_RDMA, .port = DEFAULT_PORT};
 	if (settings->worker_count == 0)
-		settings->worker_count = (unsigned)min_u64(thread_cpu_count(), WORKERS_DEFAULT_MAX);
+		settings->worker_count = (unsigned)min_u64(
+			thread_cpu_count(),
+			settings->poll == TOGGLE_ON ? POLLING_WORKERS_DEFAULT_MAX : WORKERS_MAX);
 }
 
 bool daemon_settings_use_rdma(const struct daemon_settings *settings)

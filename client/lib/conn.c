@@ -342,11 +342,13 @@ static int on_export(struct client_conn *conn, const void *message, struct error
 	return err;
 }
 
-static int on_opened(struct client_conn *conn, const void *message, struct error *error)
+static int on_opened(struct client_conn *conn, const void *message, size_t size,
+		     struct error *error)
 {
 	bool is_authenticated = conn->setup.destination->keyring != NULL;
 	struct opened_export opened;
-	int err = opening_read_opened(message, &conn->request, is_authenticated, &opened, error);
+	int err = opening_read_opened(message, size, &conn->request, is_authenticated, &opened,
+				      error);
 
 	if (err == 0)
 		err = conn->setup.events->opened(conn->setup.context, &conn->request, &opened,
@@ -378,7 +380,7 @@ static int on_received(void *context, enum wire_type type, const void *message, 
 	if (type == WIRE_EXPORT && conn->state == CONN_LOOKING_UP)
 		return on_export(conn, message, error);
 	if (type == WIRE_OPENED && conn->state == CONN_OPENING)
-		return on_opened(conn, message, error);
+		return on_opened(conn, message, size, error);
 	if (type == WIRE_PONG)
 		events->pong(conn->setup.context, from_le64(number->value));
 	else if (type == WIRE_CHECKPOINT && client_conn_was_opened(conn))

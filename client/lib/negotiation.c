@@ -136,9 +136,12 @@ int negotiation_note_opened(struct negotiation *negotiation, const struct open_r
 		volume->queue_count = opened->queue_count;
 	if (opened->queue_count != volume->queue_count)
 		return error_set(error, -EAGAIN,
-				 "the server grants %u queues where this session has %u; check its "
-				 "memlock limit",
-				 opened->queue_count, volume->queue_count);
+				 "the server grants %u queues where this session has %u; %s",
+				 opened->queue_count, volume->queue_count,
+				 volume->queue_count > WIRE_BASE_QUEUES &&
+						 !(opened->features & WIRE_FEATURE_MORE_QUEUES)
+					 ? "upgrade it, or use at most 16"
+					 : "check its memlock limit");
 	resume_check_note_checkpoint(&negotiation->resume_check, &opened->checkpoint);
 	return 0;
 }

@@ -68,6 +68,7 @@ static uint32_t open_flags(const struct open_request *request)
 
 struct wire_open opening_write_open(const struct open_request *request)
 {
+	uint32_t base_count = (uint32_t)min_u64(request->queue_count, WIRE_BASE_QUEUES);
 	struct wire_open open = {
 		.header = wire_header(WIRE_OPEN, open_flags(request)),
 		.features = to_le64(WIRE_FEATURES),
@@ -78,7 +79,8 @@ struct wire_open opening_write_open(const struct open_request *request)
 		.epoch = to_le64(request->epoch),
 		.lease_ms = to_le64(wire_ms_of(request->lease_time)),
 		.path = to_le32(request->path),
-		.queue_count = to_le32(request->queue_count),
+		.queue_count = to_le32(base_count),
+		.more_queue_count = to_le32(request->queue_count - base_count),
 		.queue_depth = to_le32(request->queue_depth),
 		.message_bytes = to_le32(request->queue_params.message_bytes),
 		.message_count = to_le32(request->queue_params.message_count),
@@ -111,11 +113,13 @@ static void decode_opened(const struct wire_opened *message, struct opened_expor
 		opened->window = (struct remote_region){from_le64(message->window_address),
 							from_le64(message->window_bytes),
 							from_le32(message->window_key)};
-	for (unsigned i = 0; i < WIRE_QUEUES_MAX; i++) {
-		opened->tokens[i] = message->io_queues[i].token;
+	for (unsigned i = 0; i < opened->queue_count; i++) {
+		const struct wire_io_queue *io_queue = WIRE_QUEUE_ENTRY(message, io_queues, i);
+
+		opened->tokens[i] = io_queue->token;
 		opened->staging[i] = (struct remote_region){
-			from_le64(message->staging_addresses[i]), from_le32(message->staging_bytes),
-			from_le32(message->io_queues[i].staging_key)};
+			from_le64(*WIRE_QUEUE_ENTRY(message, staging_addresses, i)),
+			from_le32(message->staging_bytes), from_le32(io_queue->staging_key)};
 	}
 	text_copy(opened->notice, sizeof(opened->notice), message->notice);
 }
@@ -146,9 +150,14 @@ static bool is_sane_encryption(const struct opened_export *opened,
 	return is_authenticated && !opened->has_window;
 }
 
-int opening_read_opened(const struct wire_opened *message, const struct open_request *request,
-			bool is_authenticated, struct opened_export *opened, struct error *error)
+int opening_read_opened(const struct wire_opened *message, size_t size,
+			const struct open_request *request, bool is_authenticated,
+			struct opened_export *opened, struct error *error)
 {
+	uint32_t room = size >= sizeof(*message) ? WIRE_QUEUES_MAX : WIRE_BASE_QUEUES;
+
+	if (from_le32(message->queue_count) > room)
+		return wire_violation(error, "a grant of more queues than it describes");
 	decode_opened(message, opened);
 	opened->queue_params.transfer_count = request->queue_params.transfer_count;
 	if (!wire_has_required_features(message->features) || !id_is_set(&opened->instance) ||

@@ -63,5 +63,6 @@ void opening_describe_volume(const struct found_export *found, struct volume *vo
 
 struct wire_open opening_write_open(const struct open_request *request);
 
-int opening_read_opened(const struct wire_opened *message, const struct open_request *request,
-			bool is_authenticated, struct opened_export *opened, struct error *error);
+int opening_read_opened(const struct wire_opened *message, size_t size,
+			const struct open_request *request, bool is_authenticated,
+			struct opened_export *opened, struct error *error);

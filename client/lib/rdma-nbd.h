@@ -30,7 +30,7 @@ const char *rdma_nbd_version(void);
 
 #define RDMA_NBD_FOREVER UINT64_MAX
 #define RDMA_NBD_TARGETS_MAX 8
-#define RDMA_NBD_QUEUES_MAX 16
+#define RDMA_NBD_QUEUES_MAX 64
 #define RDMA_NBD_QUEUE_DEPTH_MAX 1024
 
 enum rdma_nbd_open_flag {

@@ -10,7 +10,7 @@
 #include "common/loop/loop.h"
 
 enum {
-	VOLUME_QUEUES_MAX = 16,
+	VOLUME_QUEUES_MAX = 64,
 	VOLUME_POOL_BYTES_MIN = 512 * 1024,
 };
 

@@ -49,3 +49,42 @@ cpu_set_t cpus_near_cards(const char *pattern)
 	globfree(&files);
 	return cpus;
 }
+
+/* The vectors of the CPUs in `wanted`, as a set. */
+static cpu_set_t vectors_of(const cpu_set_t *wanted, const cpu_set_t *near, unsigned vector_count)
+{
+	unsigned next_near = 0, next_far = (unsigned)CPU_COUNT(near);
+	cpu_set_t vectors = {0};
+
+	for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+		unsigned vector = CPU_ISSET(cpu, near) ? next_near++ : next_far++;
+
+		if (CPU_ISSET(cpu, wanted) && vector < vector_count)
+			CPU_SET(vector, &vectors);
+	}
+	return vectors;
+}
+
+unsigned cpus_choose_vector(const cpu_set_t *wanted, const cpu_set_t *near, unsigned vector_count,
+			    unsigned turn)
+{
+	cpu_set_t both;
+
+	CPU_AND(&both, wanted, near);
+
+	cpu_set_t vectors = vectors_of(&both, near, vector_count);
+
+	if (CPU_COUNT(&vectors) == 0)
+		vectors = vectors_of(wanted, near, vector_count);
+	if (CPU_COUNT(&vectors) == 0)
+		vectors = vectors_of(near, near, vector_count);
+	if (CPU_COUNT(&vectors) == 0)
+		return turn % (vector_count ?: 1);
+
+	unsigned vector = 0;
+
+	for (unsigned left = turn % (unsigned)CPU_COUNT(&vectors);
+	     !CPU_ISSET(vector, &vectors) || left-- > 0;)
+		vector++;
+	return vector;
+}

@@ -12,3 +12,11 @@ bool cpus_add_list(cpu_set_t *cpus, const char *list);
  * software has none.
  */
 cpu_set_t cpus_near_cards(const char *pattern);
+
+/*
+ * One of a card's interrupt vectors that goes to a CPU in `wanted`, a near one if possible; the
+ * next `turn` gives the next. Verbs does not tell where a vector goes, but drivers give them to the
+ * `near` CPUs in order, and then to the rest.
+ */
+unsigned cpus_choose_vector(const cpu_set_t *wanted, const cpu_set_t *near, unsigned vector_count,
+			    unsigned turn);

@@ -102,6 +102,11 @@ static bool may_lock_any_amount(void)
 	       is_in_initial_user_namespace();
 }
 
+uint64_t host_ram_bytes(void)
+{
+	return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
 uint64_t host_memlock_limit(void)
 {
 	struct rlimit limit = {0};

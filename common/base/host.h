@@ -25,6 +25,7 @@ bool id_parse(const char *text, struct id *id);
 int host_boot_id(struct id *id, struct error *error);
 
 unsigned host_cpu_count(void);
+uint64_t host_ram_bytes(void);
 
 /* The bytes that may be pinned, or UINT64_MAX. */
 uint64_t host_memlock_limit(void);

@@ -9,7 +9,7 @@ FROZEN_SIZE(struct wire_test, 32);
 FROZEN_SIZE(struct wire_name, 264);
 FROZEN_SIZE(struct wire_export, 352);
 FROZEN_SIZE(struct wire_open, 256);
-FROZEN_SIZE(struct wire_opened, 1152);
+FROZEN_SIZE(struct wire_opened, 2688);
 FROZEN_SIZE(struct wire_checkpoint, 24);
 FROZEN_SIZE(struct wire_request, 32);
 FROZEN_SIZE(struct wire_reply, 16);
@@ -36,7 +36,8 @@ static const struct {
 	[WIRE_EXPORT] = {sizeof(struct wire_export), END_OF(struct wire_export, name)},
 	/* The server checks for the rest after the features, so that it can name an old client. */
 	[WIRE_OPEN] = {END_OF(struct wire_open, holder), END_OF(struct wire_open, holder)},
-	[WIRE_OPENED] = {sizeof(struct wire_opened), END_OF(struct wire_opened, notice)},
+	[WIRE_OPENED] = {END_OF(struct wire_opened, checkpoint),
+			 END_OF(struct wire_opened, notice)},
 	[WIRE_FENCE] = {sizeof(struct wire_number), 0},
 	[WIRE_FENCED] = {sizeof(struct wire_number), 0},
 	[WIRE_CLOSE] = {sizeof(struct wire_header), 0},

@@ -30,7 +30,9 @@ enum {
 	WIRE_VERSION = 1,
 
 	WIRE_PATHS_MAX = 8,
-	WIRE_QUEUES_MAX = 16,
+	WIRE_QUEUES_MAX = 64,
+	WIRE_BASE_QUEUES = 16, /* the most without WIRE_FEATURE_MORE_QUEUES */
+	WIRE_MORE_QUEUES = WIRE_QUEUES_MAX - WIRE_BASE_QUEUES,
 	WIRE_DEPTH_MAX = 1024,
 	WIRE_IO_BYTES_MAX = 256 * 1024, /* the longest read or write, and the least staging area */
 	WIRE_INLINE_BYTES = 8192,       /* the longest payload within a message */
@@ -42,8 +44,9 @@ enum {
 enum wire_feature {
 	WIRE_FEATURE_ADDRESSES = BIT(0),   /* each key comes with an address */
 	WIRE_FEATURE_CHECKPOINTS = BIT(1), /* the export's history is named, and checked at OPEN */
+	WIRE_FEATURE_MORE_QUEUES = BIT(3),
 	WIRE_FEATURES_REQUIRED = WIRE_FEATURE_ADDRESSES | WIRE_FEATURE_CHECKPOINTS,
-	WIRE_FEATURES = WIRE_FEATURES_REQUIRED,
+	WIRE_FEATURES = WIRE_FEATURE_MORE_QUEUES | WIRE_FEATURES_REQUIRED,
 };
 
 static inline uint64_t wire_common_features(le64 theirs)
@@ -224,11 +227,11 @@ struct wire_open {
 	le64 epoch; /* 0, or the one to resume */
 	le64 lease_ms;
 	le32 path;
-	le32 queue_count;
+	le32 queue_count; /* up to WIRE_BASE_QUEUES */
 	le32 queue_depth;
 	le32 message_bytes;
 	le32 message_count;
-	le32 reserved;
+	le32 more_queue_count; /* beyond those */
 	char holder[WIRE_HOLDER_BYTES];
 	struct wire_checkpoint checkpoint; /* the latest that the client has seen */
 };
@@ -259,12 +262,20 @@ struct wire_opened {
 	le32 queue_depth;
 	le32 message_bytes;
 	le32 message_count;
-	struct wire_io_queue io_queues[WIRE_QUEUES_MAX];
+	struct wire_io_queue io_queues[WIRE_BASE_QUEUES];
 	char notice[512]; /* why this is less than the export usually gives; or empty */
 	le64 window_address;
-	le64 staging_addresses[WIRE_QUEUES_MAX];
+	le64 staging_addresses[WIRE_BASE_QUEUES];
 	struct wire_checkpoint checkpoint; /* the server's latest */
+	/* These need be there only if there are that many queues. */
+	struct wire_io_queue more_io_queues[WIRE_MORE_QUEUES];
+	le64 more_staging_addresses[WIRE_MORE_QUEUES];
 };
+
+/* A queue's entry in `io_queues` or `staging_addresses` of OPENED, which each have two parts. */
+#define WIRE_QUEUE_ENTRY(opened, array, index)                                                     \
+	((index) < WIRE_BASE_QUEUES ? &(opened)->array[index]                                      \
+				    : &(opened)->more_##array[(index)-WIRE_BASE_QUEUES])
 
 struct wire_checkpoint_message {
 	struct wire_header header;

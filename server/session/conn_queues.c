@@ -122,7 +122,7 @@ void conn_queues_invite(struct conn_queues *queues, struct wire_opened *opened)
 	queues->count = queues->resources->params.plan.count;
 	for (unsigned i = 0; i < queues->count; i++) {
 		queues->slots[i] = (struct io_queue_slot){.queues = queues, .token = id_random()};
-		opened->io_queues[i].token = queues->slots[i].token;
+		WIRE_QUEUE_ENTRY(opened, io_queues, i)->token = queues->slots[i].token;
 	}
 	list_append(&queues->env->joinable, &queues->node);
 }

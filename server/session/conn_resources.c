@@ -28,13 +28,16 @@ int conn_params_negotiate(struct conn_params *params, const struct wire_open *op
 			  const struct server_settings *settings, enum link_kind link_kind,
 			  struct error *error)
 {
-	uint32_t io_queue_count = from_le32(open->queue_count);
+	bool has_more = from_le64(open->features) & WIRE_FEATURE_MORE_QUEUES;
+	uint64_t io_queue_count = (uint64_t)from_le32(open->queue_count) +
+				  (has_more ? from_le32(open->more_queue_count) : 0);
 	uint32_t depth = from_le32(open->queue_depth);
 	uint32_t message_bytes = from_le32(open->message_bytes);
 	uint32_t message_count = from_le32(open->message_count);
 	struct queue_params queue = wire_io_queue_params;
 
-	if (io_queue_count == 0 || io_queue_count > WIRE_QUEUES_MAX || depth == 0 ||
+	if (io_queue_count == 0 ||
+	    io_queue_count > (has_more ? WIRE_QUEUES_MAX : WIRE_BASE_QUEUES) || depth == 0 ||
 	    message_bytes < wire_io_queue_params_min.message_bytes ||
 	    message_count < wire_io_queue_params_min.message_count)
 		return client_violation(error, "an OPEN for queues that could not work");
@@ -43,7 +46,7 @@ int conn_params_negotiate(struct conn_params *params, const struct wire_open *op
 	queue.message_count = (uint32_t)min_u64(round_down(message_count, 2), queue.message_count);
 	*params = (struct conn_params){
 		.features = wire_common_features(open->features),
-		.plan = {io_queue_count, queue, STAGING_BYTES_DEFAULT},
+		.plan = {.count = (unsigned)io_queue_count, .queue_params = queue},
 		.depth = (unsigned)min_u64(depth, WIRE_DEPTH_MAX),
 		.needs_all_io_queues = wire_has_flag(&open->header, WIRE_OPEN_ALL_QUEUES),
 		.may_write = wire_has_flag(&open->header, WIRE_OPEN_WRITE),
@@ -133,7 +136,7 @@ static int reserve_io_queues(struct conn_resources *resources, struct error *err
 		if (err == 0)
 			err = take_io_queues(resources, error);
 	}
-	if (err == 0 && plan->staging_bytes < STAGING_BYTES_DEFAULT) {
+	if (err == 0 && plan->is_reduced) {
 		text_format(
 			error->text, sizeof(error->text),
 			"the server grants smaller buffers, %u x %s; raise its memlock limit or "
@@ -260,8 +263,10 @@ struct wire_opened conn_resources_describe(const struct conn_resources *resource
 	struct wire_opened message = describe_opened(resources);
 
 	for (unsigned i = 0; i < resources->params.plan.count; i++) {
-		message.io_queues[i].staging_key = key_of(resources->staging[i].mr);
-		message.staging_addresses[i] = address_of(resources->staging[i].mr);
+		WIRE_QUEUE_ENTRY(&message, io_queues, i)->staging_key =
+			key_of(resources->staging[i].mr);
+		*WIRE_QUEUE_ENTRY(&message, staging_addresses, i) =
+			address_of(resources->staging[i].mr);
 	}
 	text_copy(message.notice, sizeof(message.notice), resources->notice.text);
 	return message;

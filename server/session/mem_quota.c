@@ -2,6 +2,17 @@
 
 #include "common/base/quantity.h"
 
+enum {
+	/* A connection's staging areas: what each queue usually gets, and all of them together. */
+	STAGING_BYTES_LEAST = 1 << 20,
+	STAGING_BYTES_USUAL = 4 << 20,
+	STAGING_TOTAL_USUAL = 16 << 20,
+	/* They grow by up to this factor, while the connection takes only this part of what is
+	 * free. */
+	STAGING_GROWTH_MAX = 4,
+	STAGING_GROWTH_PARTS = 64,
+};
+
 static uint64_t pinnable_left(const struct mem_account *account)
 {
 	const struct mem_quota *mem_quota = account->mem_quota;
@@ -115,10 +126,25 @@ static uint64_t plan_queue_bytes(const struct io_queue_plan *plan)
 	return plan->count * queue_params_driver_bytes(&plan->queue_params);
 }
 
-static bool takes_over_half(const struct mem_account *account, const struct io_queue_plan *plan)
+static bool fits_in_part(const struct mem_account *account, const struct io_queue_plan *plan,
+			 unsigned part_count)
 {
-	return plan_bytes(plan) > buffers_left(account->mem_quota) / 2 ||
-	       plan_bytes(plan) + plan_queue_bytes(plan) > pinnable_left(account) / 2;
+	return plan_bytes(plan) <= buffers_left(account->mem_quota) / part_count &&
+	       plan_bytes(plan) + plan_queue_bytes(plan) <= pinnable_left(account) / part_count;
+}
+
+static void choose_staging(const struct mem_account *account, struct io_queue_plan *plan)
+{
+	uint32_t usual = STAGING_BYTES_USUAL;
+
+	while (usual > STAGING_BYTES_LEAST && (uint64_t)usual * plan->count > STAGING_TOTAL_USUAL)
+		usual /= 2;
+	plan->staging_bytes = usual * STAGING_GROWTH_MAX;
+	while (plan->staging_bytes > usual &&
+	       ((uint64_t)plan->staging_bytes * plan->count >
+			(uint64_t)STAGING_TOTAL_USUAL * STAGING_GROWTH_MAX ||
+		!fits_in_part(account, plan, STAGING_GROWTH_PARTS)))
+		plan->staging_bytes /= 2;
 }
 
 /* Takes one step, the one that costs the least speed. Returns false if none is left. */
@@ -142,8 +168,9 @@ static bool shrink_plan(struct io_queue_plan *plan, unsigned least_count)
 int mem_quota_take_io_queues(struct mem_account *account, struct io_queue_plan *plan,
 			     unsigned least_count, struct error *error)
 {
-	while (takes_over_half(account, plan) && shrink_plan(plan, least_count))
-		continue;
+	choose_staging(account, plan);
+	while (!fits_in_part(account, plan, 2) && shrink_plan(plan, least_count))
+		plan->is_reduced = true;
 	return take(account, plan_bytes(plan), plan_queue_bytes(plan), error);
 }
 

@@ -27,11 +27,8 @@ struct mem_account {
 struct io_queue_plan {
 	unsigned count;
 	struct queue_params queue_params;
-	uint32_t staging_bytes;
-};
-
-enum {
-	STAGING_BYTES_DEFAULT = 4 << 20
+	uint32_t staging_bytes; /* of each; the quota chooses it */
+	bool is_reduced;        /* for lack of memory */
 };
 
 /* How many control links may be open before they have authenticated: a quarter of the quota. */
@@ -42,7 +39,9 @@ int mem_quota_take_control_link(struct mem_account *account, struct error *error
 /* For a self-test, which must leave at least as much for clients. */
 int mem_quota_take_scratch(struct mem_account *account, uint64_t bytes, struct error *error);
 int mem_quota_take_window(struct mem_account *account, uint64_t bytes, struct error *error);
-/* Shrinks the plan until it needs at most half of the free memory, or can shrink no more; takes it.
+/*
+ * Gives the plan its staging areas, larger ones while memory is plentiful. Shrinks it until it
+ * needs at most half of the free memory, or can shrink no more; takes it.
  */
 int mem_quota_take_io_queues(struct mem_account *account, struct io_queue_plan *plan,
 			     unsigned least_count, struct error *error);

@@ -5,7 +5,7 @@ struct session {
 	char *target;
 	struct rdma_nbd *handle;
 	unsigned job_count;
-	unsigned taken_queues; /* a bit for each */
+	uint64_t taken_queues; /* a bit for each */
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -153,12 +153,14 @@ int session_take_queue(struct rdma_nbd *handle, unsigned *index, struct rdma_nbd
 
 	struct session *session = find(NULL, handle);
 
-	*index = (unsigned)__builtin_ctz(~session->taken_queues);
+	*index = 0;
+	while (*index < RDMA_NBD_QUEUES_MAX && (session->taken_queues >> *index & 1))
+		++*index;
 
 	int err = rdma_nbd_get_queue(handle, *index, queue);
 
 	if (err == 0)
-		session->taken_queues |= 1U << *index;
+		session->taken_queues |= UINT64_C(1) << *index;
 	pthread_mutex_unlock(&lock);
 	return err;
 }
@@ -166,7 +168,7 @@ int session_take_queue(struct rdma_nbd *handle, unsigned *index, struct rdma_nbd
 void session_return_queue(struct rdma_nbd *handle, unsigned index)
 {
 	pthread_mutex_lock(&lock);
-	find(NULL, handle)->taken_queues &= ~(1U << index);
+	find(NULL, handle)->taken_queues &= ~(UINT64_C(1) << index);
 	pthread_mutex_unlock(&lock);
 }
 

@@ -28,20 +28,23 @@ struct attempt {
 	uint32_t span_limit;
 };
 
-/* Verbs does not tell where a vector interrupts. ConnectX gives its first ones to its own node. */
-static int choose_vector(const struct ibv_context *verbs)
+/*
+ * This thread may run where the workers may, and a worker tends to wake on the CPU of its
+ * interrupt. I/O queues take turns apart from control links, so that they spread evenly.
+ */
+static int choose_vector(const struct ibv_context *verbs, bool is_io_queue)
 {
-	static atomic_uint next_vector;
+	static atomic_uint turns[2];
 	cpu_set_t near = cpus_near_cards(verbs->device->name);
-	uint64_t count = max_u64(1, (unsigned)verbs->num_comp_vectors);
+	cpu_set_t wanted = {0};
 
-	if (CPU_COUNT(&near) > 0)
-		count = min_u64(count, (unsigned)CPU_COUNT(&near));
-	return (int)(next_vector++ % count);
+	sched_getaffinity(0, sizeof(wanted), &wanted);
+	return (int)cpus_choose_vector(&wanted, &near, (unsigned)verbs->num_comp_vectors,
+				       turns[is_io_queue]++);
 }
 
 static int create_completion_queue(struct queues *queues, struct device_user *user,
-				   struct ibv_context *verbs, uint32_t entry_count,
+				   struct ibv_context *verbs, uint32_t entry_count, int vector,
 				   struct error *error)
 {
 	errno = 0;
@@ -49,8 +52,7 @@ static int create_completion_queue(struct queues *queues, struct device_user *us
 	if (queues->channel == NULL)
 		return strerror_call(verbs_errno(), "create a completion channel", error);
 	fcntl(queues->channel->fd, F_SETFL, O_NONBLOCK);
-	queues->cq =
-		ibv_create_cq(verbs, (int)entry_count, user, queues->channel, choose_vector(verbs));
+	queues->cq = ibv_create_cq(verbs, (int)entry_count, user, queues->channel, vector);
 	if (queues->cq == NULL)
 		return strerror_call(verbs_errno(), "create a completion queue", error);
 	return 0;
@@ -151,7 +153,10 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 
 	/* After an error every slot completes, signalled or not, and all must fit. */
 	depth = (uint32_t)min_u64(depth, (unsigned)pd->limits.max_cqe - receive_count);
-	int err = create_completion_queue(queues, user, id->verbs, depth + receive_count, error);
+
+	int vector = choose_vector(id->verbs, queue_params->transfer_count > 0);
+	int err = create_completion_queue(queues, user, id->verbs, depth + receive_count, vector,
+					  error);
 
 	if (err < 0)
 		return err;

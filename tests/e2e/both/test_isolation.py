@@ -139,6 +139,15 @@ def test_a_takeover_without_the_required_features_is_refused_and_displaces_nobod
     assert writer.request(wire.request(wire.FLUSH))[0] == wire.OK
 
 
+@pytest.mark.parametrize("features, queues, more_queues", [
+    (0, 17, 0), (wire.MORE_QUEUES, 16, 49), (wire.MORE_QUEUES, 2, 2**32 - 1)])
+def test_an_open_for_too_many_queues_is_refused(native, features, queues, more_queues):
+    server, _ = start(native)
+    with pytest.raises(CutOff, match="queues that could not work"):
+        Rogue(server).open("a", features=wire.REQUIRED_FEATURES | features, queues=queues,
+                           more_queues=more_queues)
+
+
 def test_addresses_are_true_and_tell_nothing_of_the_program(native):
     """With the kernel's randomisation off, all that it places lies the same in each run."""
     addresses = []

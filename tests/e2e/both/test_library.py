@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from harness import MiB, Server, pattern, wait_for
+from harness import KiB, MiB, Server, pattern, wait_for
 from harness.library import Engine, Scenario, built
 from harness.outage import one_sided_in_soak
 from harness.relay import Relay
@@ -138,6 +138,12 @@ def test_verified_fio_with_several_jobs_survives_a_server_kill(node, mode, regis
     load.stop()
 
 
+def test_each_of_64_queues_carries_verified_data(native, mode):
+    server = start_server(native, max_buffers="1G", **mode)
+    native.load(Engine(native, server), size=256 * KiB, offset_increment=256 * KiB, numjobs=64,
+                iodepth=4)
+
+
 def survive_a_path_loss(load, lose, mend):
     wait_for(lambda: load.process.stderr.count(" from ") + load.process.stderr.count(" is up") == 2,
              "both paths to be up")
@@ -166,7 +172,7 @@ def test_verified_fio_survives_a_pulled_cable(pair, data_path):
 @pytest.mark.parametrize("options, words", [
     ({"thread": 0}, "give thread=1"),
     ({"target": "ftp://x"}, "rdma://"),
-    ({"numjobs": 17}, "at most 16"),
+    ({"numjobs": 65}, "at most 64"),
 ])
 def test_the_engine_explains_a_job_that_it_cannot_run(native, options, words):
     engine = Engine(native, start_server(native))

@@ -166,6 +166,13 @@ def test_commands_and_clients_of_any_age_restart_and_detach(guest, release, comm
     assert "SIGUSR" not in client.log
 
 
+def test_a_client_takes_as_many_queues_as_an_old_server_has(native, release):
+    server = native.start_server(native.image(MiB), binaries=release)
+    client = native.start_client(server, queues=20)
+    client.connect().pwrite(pattern(512), 0)
+    assert ", 16 queues" in client.log
+
+
 def test_a_client_of_the_first_release_is_refused_by_name(node):
     server = node.start_server(node.image(MiB))
     old = Client(node, server, binaries=release_binaries(FIRST_RELEASE))

@@ -10,6 +10,7 @@ READ, WRITE, FLUSH, TRIM, ZERO, CACHE, EXTENTS = range(7)
 OK, IO_ERROR, INVALID, NO_SPACE, READ_ONLY = range(5)
 INLINE = 0x80
 ADDRESSES, CHECKPOINTS = 1, 2
+MORE_QUEUES = 8
 REQUIRED_FEATURES = ADDRESSES | CHECKPOINTS
 HELLO_SELF_TEST = 2
 EXPORT_COMPLETE = 96
@@ -65,10 +66,10 @@ def checkpoint(serial=0):
 
 
 def open_(flags, session=SOME_ID, generation=1, path=0, queues=1, holder=b"rogue",
-          features=REQUIRED_FEATURES, serial=0):
+          features=REQUIRED_FEATURES, serial=0, more_queues=0):
     return header(OPEN, flags) + pack(
-        "<Q16sQ16sQQQ5I4x128s", features, session, generation, session, 1, 0, 0, path, queues,
-        DEPTH, 65536, 8, holder) + checkpoint(serial)
+        "<Q16sQ16sQQQ6I128s", features, session, generation, session, 1, 0, 0, path, queues,
+        DEPTH, 65536, 8, more_queues, holder) + checkpoint(serial)
 
 
 def opened(flags=0, size=1 << 20, staging_bytes=1 << 20, queues=1, depth=DEPTH,

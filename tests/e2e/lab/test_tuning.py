@@ -65,3 +65,11 @@ def test_threads_and_vectors_keep_to_the_cards_node(guest):
         assert threads["worker"] == threads["rdma-nbd-helper"] == {"1"}
         assert "near the RDMA card, 1 of 2" in program.log
         assert card.tallies()["first vector"] == 3 and "later vector" not in card.tallies()
+
+
+@pytest.mark.parametrize("cpus, used, unused", [("0", "later", "first"), ("1", "first", "later")])
+def test_vectors_follow_the_chosen_cpus(guest, cpus, used, unused):
+    """CPU 1 is near the card, so it has the first vector."""
+    _, _, cards = start_both(guest, "mellanox", cpus=cpus, wrapper=with_cards(guest, rxe0="1"))
+    for card in cards:
+        assert card.tallies()[f"{used} vector"] == 3 and f"{unused} vector" not in card.tallies()

@@ -67,8 +67,19 @@ def bytes_that_ask_for_huge_pages(program):
 
 
 def test_buffers_ask_for_huge_pages_and_are_no_larger(native):
-    server = native.start_server(native.image(MiB))
+    server = native.start_server(native.image(MiB), max_buffers="256M")
     client = native.start_client(server, queues=2)
     verify(client)
     assert bytes_that_ask_for_huge_pages(server) == [4 * MiB] * 2
     assert bytes_that_ask_for_huge_pages(client) == [8 * MiB + 4096] * 2
+
+
+@pytest.mark.parametrize("max_buffers, queues, staging_mib", [
+    ("64G", 1, 16), ("64G", 4, 16), ("64G", 16, 4), ("64G", 32, 2), ("1G", 1, 8), ("1G", 8, 2)])
+def test_staging_areas_grow_with_spare_memory_and_stay_bounded(native, max_buffers, queues,
+                                                               staging_mib):
+    server = native.start_server(native.image(MiB), max_buffers=max_buffers)
+    client = native.start_client(server, queues=queues)
+    verify(client)
+    assert bytes_that_ask_for_huge_pages(server) == [staging_mib * MiB] * queues
+    assert "smaller buffers" not in client.log

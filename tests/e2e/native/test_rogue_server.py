@@ -75,7 +75,8 @@ def test_a_bad_answer_to_a_lookup_is_refused(server, answer):
 
 
 @pytest.mark.parametrize("fields", [
-    {"queues": 0}, {"queues": 17}, {"depth": 2**16}, {"staging_bytes": 0}, {"size": 2**63},
+    {"queues": 0}, {"queues": 2}, {"queues": 17}, {"queues": 65},
+    {"depth": 2**16}, {"staging_bytes": 0}, {"size": 2**63},
     {"message_bytes": 2**31}, {"message_count": 1}, {"flags": wire.OPENED_ENCRYPTED},
     {"features": wire.ADDRESSES}, {"features": wire.CHECKPOINTS}], ids=str)
 def test_a_grant_that_could_not_work_is_refused(server, fields):
