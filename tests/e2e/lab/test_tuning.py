@@ -2,8 +2,9 @@
 
 import pytest
 
-from harness import MiB
+from harness import KiB, MiB
 from harness.hosts import verify
+from harness.library import Engine
 from harness.placement import cpus_of_threads, with_cards
 from harness.strict_card import RULES, StrictCard
 
@@ -73,3 +74,10 @@ def test_vectors_follow_the_chosen_cpus(guest, cpus, used, unused):
     _, _, cards = start_both(guest, "mellanox", cpus=cpus, wrapper=with_cards(guest, rxe0="1"))
     for card in cards:
         assert card.tallies()[f"{used} vector"] == 3 and f"{unused} vector" not in card.tallies()
+
+
+@pytest.mark.soak
+def test_64_queues_carry_verified_data(guest):
+    server = guest.start_server("memory:16M", data_path="staged", max_buffers="400M")
+    guest.load(Engine(guest, server), size=256 * KiB, offset_increment=256 * KiB, numjobs=64,
+               iodepth=2)

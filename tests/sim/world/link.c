@@ -471,8 +471,8 @@ static struct sim_link *create(struct connection *connection, struct loop *main_
 {
 	static const struct link_request_ops request_ops = {sim_accept, sim_reject};
 	static const struct link_ops ops = {
-		sim_disconnect,   sim_destroy,      sim_start, sim_stop, sim_room,
-		sim_open_message, sim_send_message, sim_write, sim_read, sim_flush,
+		sim_disconnect,   sim_destroy, sim_start, sim_stop,  sim_room, sim_open_message,
+		sim_send_message, sim_write,   sim_read,  sim_flush, NULL,
 	};
 	struct sim_link *sim = world_allocate(sizeof(*sim));
 
