@@ -2,7 +2,10 @@
 
 #include <glob.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
+
+#include "common/base/log.h"
 
 #define MARK_PREFIX 0x726eULL
 #define PROC_PID_INIT_INO 0xeffffffcU
@@ -60,6 +63,25 @@ bool device_has_partitions(struct device device)
 		return false;
 	globfree(&partitions);
 	return true;
+}
+
+/*
+ * The kernel gives a device with one queue the mq-deadline scheduler, which costs a tenth of the
+ * CPU time. It has little to sort, since requests go straight on to the server, whose disk has its
+ * own. Any other scheduler is somebody's choice.
+ */
+void device_drop_default_scheduler(struct device device)
+{
+	struct device_text path = device_sysfs_path(device, "queue/scheduler");
+	char schedulers[128] = "";
+
+	host_read_text(path.text, schedulers, sizeof(schedulers));
+
+	int err = strstr(schedulers, "[mq-deadline]") ? host_write_text(path.text, "none") : 0;
+
+	if (err < 0)
+		log_warning("cannot set %s to 'none': %s; check that /sys is writable", path.text,
+			    strerror(-err));
 }
 
 uint64_t device_mark(const struct id *export_id)

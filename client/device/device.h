@@ -24,6 +24,8 @@ struct device_text device_run_path(struct device device, const char *suffix);
 uint64_t device_attribute(struct device device, const char *attribute);
 uint64_t device_size(struct device device);
 bool device_has_partitions(struct device device);
+/* Changes mq-deadline to none, or logs why not. Waits for the device's requests in flight. */
+void device_drop_default_scheduler(struct device device);
 
 /* A number that the kernel stores with a device. It says that we made it, and for which export. */
 uint64_t device_mark(const struct id *export_id);

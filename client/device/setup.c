@@ -230,24 +230,6 @@ static void link_control_socket(const struct attachment *attachment)
 		log_warning("%s", error.text);
 }
 
-/*
- * The kernel gives a device with one queue the mq-deadline scheduler. Sorting requests helps only a
- * rotating disk, and costs a twentieth of the CPU time. Any other scheduler is somebody's choice.
- */
-static void drop_default_scheduler(struct device device)
-{
-	struct device_text path = device_sysfs_path(device, "queue/scheduler");
-	char schedulers[128] = "";
-
-	host_read_text(path.text, schedulers, sizeof(schedulers));
-
-	int err = strstr(schedulers, "[mq-deadline]") ? host_write_text(path.text, "none") : 0;
-
-	if (err < 0)
-		log_warning("cannot set %s to 'none': %s; check that /sys is writable", path.text,
-			    strerror(-err));
-}
-
 int attachment_publish(struct attachment *attachment, struct error *error)
 {
 	struct kernel_device *kdev = &attachment->kdev;
@@ -264,8 +246,7 @@ int attachment_publish(struct attachment *attachment, struct error *error)
 	attachment->linked_name = device_name(device);
 	if (kdev->is_taken_back)
 		return 0;
-	if (!kdev->volume->is_rotational)
-		drop_default_scheduler(device);
+	device_drop_default_scheduler(device);
 	if (odd_bytes > 0)
 		log_warning("a device holds only whole sectors, so it leaves out the export's last "
 			    "%u bytes; use 'serve' if they matter",

@@ -28,7 +28,7 @@ struct nbd_conn {
 	struct watch watch;
 	struct timer stop_timer;
 	uint64_t stop_timeout, moved_at_stop_check;
-	bool is_handed_over;
+	bool is_kernel, has_spoken, is_handed_over;
 
 	struct nbd_output output;
 	struct nbd_input input;
@@ -124,6 +124,11 @@ static void serve(struct nbd_conn *conn)
 		begin_closing(conn);
 		return;
 	}
+	if (!conn->has_spoken && nbd_input_received_bytes(&conn->input) > 0) {
+		conn->has_spoken = true;
+		if (conn->worker->conn_spoke != NULL)
+			conn->worker->conn_spoke(conn->worker, conn->fd);
+	}
 	nbd_output_start_reads(&conn->output);
 	update_watch(conn);
 	if (has_more_input) {
@@ -184,6 +189,12 @@ static void on_stop_timer(struct timer *timer)
 	begin_closing(conn);
 }
 
+static void note_kernel(struct nbd_conn *conn)
+{
+	nbd_input_note_kernel(&conn->input);
+	nbd_output_note_kernel(&conn->output);
+}
+
 static void on_arrival(struct task *task)
 {
 	struct nbd_conn *conn = container_of(task, struct nbd_conn, arrival);
@@ -191,6 +202,8 @@ static void on_arrival(struct task *task)
 	enter(conn, CONN_OPEN);
 	list_append(&conn->worker->conns, &conn->node);
 	conn->worker->pool.conn_count++;
+	if (conn->is_kernel)
+		note_kernel(conn);
 	update_watch(conn);
 }
 
@@ -208,6 +221,7 @@ void nbd_conn_start(struct nbd_worker *worker, int fd, const struct nbd_negotiat
 
 	conn->worker = worker;
 	conn->fd = fd;
+	conn->is_kernel = negotiated->is_kernel;
 	conn->arrival.run = on_arrival;
 	conn->task.run = advance;
 	conn->watch.ready = on_socket_ready;
@@ -218,6 +232,13 @@ void nbd_conn_start(struct nbd_worker *worker, int fd, const struct nbd_negotiat
 	nbd_socket_enlarge(fd);
 	nbd_hangup_fence_add(worker->fence, fd);
 	loop_post(loop_of(conn), &conn->arrival);
+}
+
+void nbd_worker_note_kernel(struct nbd_worker *worker, int fd)
+{
+	list_for_each(conn, &worker->conns, struct nbd_conn, node)
+		if (conn->fd == fd && is_serving(conn))
+			note_kernel(conn);
 }
 
 void nbd_worker_recheck_fence(struct nbd_worker *worker)
@@ -281,5 +302,6 @@ bool nbd_worker_has_conns(const struct nbd_worker *worker)
 void nbd_worker_destroy(struct nbd_worker *worker)
 {
 	assert(!nbd_worker_has_conns(worker));
+	nbd_lenders_abandon(&worker->pool);
 	nbd_pool_destroy(&worker->pool);
 }

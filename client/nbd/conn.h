@@ -5,6 +5,7 @@
  *   conn.c     watches the socket, runs the two halves, and ends the connection
  *   input.c    receives requests, and runs all but reads and block status
  *   output.c   runs reads and block status, and sends all replies
+ *   lender.c   gives large reads to the kernel's driver without a copy
  *   request.c  a request's states, and its operations on the disk
  *   pool.c     the buffers, which the connections of one queue share
  *
@@ -22,10 +23,11 @@ struct nbd_worker {
 	/*
 	 * Set by the owner. conn_closed() takes over the descriptor, which has left the fence. If
 	 * it is handed over, its stream stands between two requests. conn_ended() follows when the
-	 * connection has been freed.
+	 * connection has been freed. conn_spoke(), which may be NULL, tells of its first bytes.
 	 */
 	void (*conn_closed)(struct nbd_worker *worker, int fd, bool is_handed_over);
 	void (*conn_ended)(struct nbd_worker *worker);
+	void (*conn_spoke)(struct nbd_worker *worker, int fd);
 
 	const struct volume *volume;
 	struct nbd_hangup_fence *fence;
@@ -43,6 +45,8 @@ void nbd_worker_destroy(struct nbd_worker *worker);
 /* From any thread. Takes over the descriptor, and adds it to the fence. */
 void nbd_conn_start(struct nbd_worker *worker, int fd, const struct nbd_negotiated *negotiated);
 
+/* As if `is_kernel` had been set from the start. Harmless for another worker's connection. */
+void nbd_worker_note_kernel(struct nbd_worker *worker, int fd);
 /* Wakes the connections whose modifications wait at the fence. */
 void nbd_worker_recheck_fence(struct nbd_worker *worker);
 /* Each connection answers what its peer has sent so far and closes, or drops a peer that hangs. */

@@ -10,6 +10,11 @@ enum {
 	/* From this size on, a separate recvmsg() into the pool costs less than a copy. */
 	LARGE_WRITE_BYTES = 32 * 1024,
 	BUFFERED_BYTES_MAX = 64 * 1024, /* for each operation of a write that is copied */
+	/* What stays in the socket takes under 64 KiB of the peer's buffer, however it was cut. */
+	PEEKS_MAX = 12,
+	PEEKED_BYTES_MAX = 17 * 1024,
+	LONE_WRITE_BYTES_MAX = 4096,
+	LONE_COUNT_MIN = 4,
 };
 
 enum step {
@@ -152,6 +157,11 @@ static enum step take_header(struct nbd_input *input)
 	request->error = nbd_command_check(&command, input->setup.volume, &input->setup.negotiated);
 	input->is_in_large_write = command.type == NBD_CMD_WRITE && request->error == NBD_SUCCESS &&
 				   command.length >= LARGE_WRITE_BYTES;
+
+	bool is_lone = input->setup.requests->unanswered_count == 1 &&
+		       (command.type != NBD_CMD_WRITE || command.length <= LONE_WRITE_BYTES_MAX);
+
+	input->lone_count = is_lone ? input->lone_count + 1 : 0;
 	route_request(input, request);
 	return STEP_TAKEN;
 }
@@ -281,8 +291,35 @@ static struct iovec buffer_room(struct nbd_input *input)
 	return (struct iovec){input->buffer + input->end, buffer_limit(input) - input->end};
 }
 
+/*
+ * Taking bytes out of a Unix socket wakes all that sleep on its other end, and so the kernel's
+ * receiver, which finds no reply and sleeps again. A lone request would pay for that by itself. So
+ * while requests come one at a time, we only peek at them, and take several out together.
+ */
+static bool should_peek(const struct nbd_input *input)
+{
+	return input->may_peek && input->lone_count >= LONE_COUNT_MIN &&
+	       !input->ends_after_request && input->peek_count < PEEKS_MAX &&
+	       input->peeked_bytes < PEEKED_BYTES_MAX;
+}
+
+/* Unless it goes on peeking. Whoever reads the socket next must not get these requests again. */
+static int drop_peeked(struct nbd_input *input)
+{
+	size_t size = input->peeked_bytes;
+
+	if (size == 0 || should_peek(input))
+		return 0;
+
+	uint8_t dropped[PEEKED_BYTES_MAX];
+
+	input->peeked_bytes = input->peek_count = 0;
+	return recv(input->setup.fd, dropped, size, MSG_DONTWAIT) == (ssize_t)size ? 0 : -EIO;
+}
+
 static int receive(struct nbd_input *input)
 {
+	bool peeks = should_peek(input);
 	struct iovec parts[2] = {{NULL, 0}, buffer_room(input)};
 	struct msghdr message = {.msg_iov = parts, .msg_iovlen = ARRAY_LENGTH(parts)};
 
@@ -290,7 +327,12 @@ static int receive(struct nbd_input *input)
 		parts[0] = (struct iovec){(uint8_t *)input->buf->op.data + input->filled_bytes,
 					  input->buf_bytes - input->filled_bytes};
 
-	ssize_t count = recvmsg(input->setup.fd, &message, MSG_DONTWAIT);
+	assert(peeks ? input->buf == NULL : input->peeked_bytes == 0);
+	if (peeks)
+		parts[1].iov_len =
+			min_u64(parts[1].iov_len, PEEKED_BYTES_MAX - input->peeked_bytes);
+
+	ssize_t count = recvmsg(input->setup.fd, &message, MSG_DONTWAIT | (peeks ? MSG_PEEK : 0));
 
 	if (count > 0) {
 		size_t streamed = min_u64((size_t)count, parts[0].iov_len);
@@ -298,6 +340,8 @@ static int receive(struct nbd_input *input)
 		input->filled_bytes += (uint32_t)streamed;
 		input->end += (size_t)count - streamed;
 		input->received_bytes += (size_t)count;
+		input->peeked_bytes += peeks ? (size_t)count : 0;
+		input->peek_count += peeks;
 		input->has_passed_fence = false;
 		/* A short read emptied the socket, and more bytes will bring another event. */
 		input->is_readable =
@@ -314,7 +358,8 @@ static int receive(struct nbd_input *input)
 
 int nbd_input_receive(struct nbd_input *input, bool *has_more)
 {
-	int err = 0;
+	/* Before the steps, which may end the input for a hand-over. */
+	int err = input->ends_after_request ? drop_peeked(input) : 0;
 
 	/* Two reads in a turn, because a large write's header and payload are read separately. */
 	for (int reads_left = 2; err == 0; reads_left--) {
@@ -322,7 +367,8 @@ int nbd_input_receive(struct nbd_input *input, bool *has_more)
 
 		input->is_starved = needs_bytes && !input->is_readable;
 		*has_more = needs_bytes && input->is_readable;
-		if (!*has_more || reads_left == 0)
+		err = drop_peeked(input);
+		if (err < 0 || !*has_more || reads_left == 0)
 			break;
 		err = receive(input);
 	}
@@ -365,6 +411,14 @@ void nbd_input_reclaim(struct nbd_input *input)
 		submit_buf(input, buf, length);
 	else
 		nbd_pool_give_back(pool_of(input), buf);
+}
+
+void nbd_input_note_kernel(struct nbd_input *input)
+{
+	/* Each peek then begins where the last one ended. */
+	if (!input->may_peek)
+		input->may_peek = setsockopt(input->setup.fd, SOL_SOCKET, SO_PEEK_OFF, &(int){0},
+					     sizeof(int)) == 0;
 }
 
 void nbd_input_end_between_requests(struct nbd_input *input)

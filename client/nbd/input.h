@@ -47,6 +47,12 @@ struct nbd_input {
 	bool is_starved;         /* it waits for the peer to send more */
 	uint64_t received_bytes;
 
+	/* See should_peek(). */
+	bool may_peek;
+	uint64_t lone_count; /* small requests in a row that were the only one unanswered */
+	unsigned peek_count;
+	size_t peeked_bytes; /* that were received, but are still in the socket */
+
 	struct nbd_buf *buf; /* being streamed into */
 	uint32_t buf_bytes, filled_bytes;
 	bool is_buf_overdue; /* nbd_input_reclaim() has seen this buffer already */
@@ -57,6 +63,8 @@ struct nbd_input {
 
 /* `input` starts zeroed. */
 void nbd_input_init(struct nbd_input *input, const struct nbd_input_setup *setup);
+/* From now on it avoids waking the kernel's receiver for nothing. */
+void nbd_input_note_kernel(struct nbd_input *input);
 /* Takes nothing more. A request that is only partly received is never answered. */
 void nbd_input_end(struct nbd_input *input);
 /* Ends once the requests that it has begun to read are complete, and reads no byte beyond them. */

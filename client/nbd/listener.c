@@ -19,8 +19,8 @@ struct shard {
 	struct nbd_worker worker;
 	atomic_uint conn_count; /* raised by the main loop, lowered by the worker */
 	bool is_stopping;
-	struct task recheck, stop, retire; /* to the worker */
-	struct task drained, retired;      /* to the main loop */
+	struct task recheck, find_kernels, stop, retire; /* to the worker */
+	struct task drained, retired;                    /* to the main loop */
 };
 
 struct nbd_listener {
@@ -28,6 +28,7 @@ struct nbd_listener {
 	struct nbd_acceptor acceptor;
 	struct nbd_hangup_fence fence;
 	struct nbd_peer_table peers;
+	struct task *new_peers; /* may be NULL */
 
 	struct task *stopped;
 	bool is_handing_over;
@@ -54,10 +55,11 @@ static bool is_full(struct nbd_acceptor *acceptor)
 	       NBD_CONNS_MAX;
 }
 
-static void start_conn(struct shard *shard, int fd, const struct nbd_negotiated *negotiated)
+static void start_conn(struct shard *shard, int fd, const struct nbd_negotiated *negotiated,
+		       bool is_adopted)
 {
 	shard->conn_count++;
-	nbd_peer_table_add(&shard->listener->peers, fd, negotiated);
+	nbd_peer_table_add(&shard->listener->peers, fd, negotiated, is_adopted);
 	nbd_conn_start(&shard->worker, fd, negotiated);
 }
 
@@ -76,18 +78,57 @@ static void admit(struct nbd_acceptor *acceptor, int fd, const struct nbd_negoti
 	for (unsigned i = 1; i < listener->shard_count; i++)
 		if (listener->shards[i].conn_count < least_busy->conn_count)
 			least_busy = &listener->shards[i];
-	start_conn(least_busy, fd, negotiated);
+	start_conn(least_busy, fd, negotiated, false);
 }
 
 void nbd_listener_adopt(struct nbd_listener *listener, int fd,
 			const struct nbd_negotiated *negotiated, unsigned queue_index)
 {
-	start_conn(&listener->shards[queue_index % listener->shard_count], fd, negotiated);
+	start_conn(&listener->shards[queue_index % listener->shard_count], fd, negotiated, true);
 }
 
 void nbd_listener_list_peers(struct nbd_listener *listener, struct nbd_peer_list *list)
 {
 	nbd_peer_table_copy(&listener->peers, list);
+}
+
+void nbd_listener_report_new_peers(struct nbd_listener *listener, struct task *task)
+{
+	listener->new_peers = task;
+}
+
+static void on_conn_spoke(struct nbd_worker *worker, int fd)
+{
+	struct nbd_listener *listener = container_of(worker, struct shard, worker)->listener;
+
+	if (listener->new_peers == NULL)
+		return;
+	nbd_peer_table_mark_new(&listener->peers, fd);
+	loop_post(listener->main_loop, listener->new_peers);
+}
+
+bool nbd_listener_take_new_peer(struct nbd_listener *listener, struct nbd_peer *peer)
+{
+	return nbd_peer_table_take_new(&listener->peers, peer);
+}
+
+/* Only the main loop adds peers, so within its turn a descriptor cannot come to mean another. */
+void nbd_listener_note_kernel(struct nbd_listener *listener, const struct nbd_peer *peer)
+{
+	nbd_peer_table_mark_kernel(&listener->peers, peer->fd);
+	for (unsigned i = 0; i < listener->shard_count; i++)
+		loop_post(listener->shards[i].loop, &listener->shards[i].find_kernels);
+}
+
+static void on_find_kernels(struct task *task)
+{
+	struct shard *shard = container_of(task, struct shard, find_kernels);
+	struct nbd_peer_list list;
+
+	nbd_peer_table_copy(&shard->listener->peers, &list);
+	for (unsigned i = 0; i < list.count; i++)
+		if (list.peers[i].negotiated.is_kernel)
+			nbd_worker_note_kernel(&shard->worker, list.peers[i].fd);
 }
 
 /* What is left in the table at the end is what was handed over. */
@@ -214,12 +255,14 @@ static void add_shard(struct nbd_listener *listener, const struct volume *volume
 	shard->listener = listener;
 	shard->loop = queue->loop;
 	shard->recheck.run = on_recheck;
+	shard->find_kernels.run = on_find_kernels;
 	shard->stop.run = on_stop;
 	shard->drained.run = on_drained;
 	shard->retire.run = on_retire;
 	shard->retired.run = on_retired;
 	shard->worker.conn_closed = on_conn_closed;
 	shard->worker.conn_ended = on_conn_ended;
+	shard->worker.conn_spoke = on_conn_spoke;
 	nbd_worker_init(&shard->worker, volume, queue, &listener->fence);
 }
 

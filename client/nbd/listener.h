@@ -19,6 +19,17 @@ void nbd_listener_adopt(struct nbd_listener *listener, int fd,
 			const struct nbd_negotiated *negotiated, unsigned queue_index);
 /* The descriptors in the list stay the listener's, and may be closed at any time. */
 void nbd_listener_list_peers(struct nbd_listener *listener, struct nbd_peer_list *list);
+
+/*
+ * Call it before the loop's next turn. `task` is then posted to the main loop whenever a peer has
+ * sent its first request. By then a kernel's device can be found in sysfs.
+ */
+void nbd_listener_report_new_peers(struct nbd_listener *listener, struct task *task);
+/* False if there is none left. */
+bool nbd_listener_take_new_peer(struct nbd_listener *listener, struct nbd_peer *peer);
+/* Sets `is_kernel` for a peer that was taken in this turn. */
+void nbd_listener_note_kernel(struct nbd_listener *listener, const struct nbd_peer *peer);
+
 /* Includes closed connections whose operations have not ended yet. */
 unsigned nbd_listener_conn_count(const struct nbd_listener *listener);
 

@@ -14,6 +14,7 @@ struct batch {
 	struct iovec parts[PARTS_MAX];
 	size_t part_count;
 	size_t size;
+	struct nbd_buf *lent; /* if set, the one part lies in this buffer, and is to be lent */
 };
 
 static void enter(struct nbd_output *output, enum nbd_output_state next)
@@ -34,7 +35,10 @@ static void release_buf(struct nbd_output *output, struct nbd_request *request)
 	if (request->buf == NULL)
 		return;
 	output->held_bytes -= request->buf->size;
-	nbd_pool_give_back(output->requests->pool, request->buf);
+	if (request->buf->is_lent)
+		nbd_lender_keep(output->lender, request->buf);
+	else
+		nbd_pool_give_back(output->requests->pool, request->buf);
 	request->buf = NULL;
 }
 
@@ -167,6 +171,8 @@ void nbd_output_start_reads(struct nbd_output *output)
 	struct nbd_pool *pool = output->requests->pool;
 
 	assert(output->state != NBD_OUTPUT_CLOSED);
+	if (output->lender != NULL && !list_is_empty(&output->waiting))
+		nbd_lender_collect(output->lender);
 	list_for_each(request, &output->waiting, struct nbd_request, node) {
 		uint32_t size = next_buf_bytes(output, request);
 
@@ -193,6 +199,7 @@ static void finish_sending(struct nbd_output *output, struct nbd_request *reques
 
 	if (frame_left > 0) {
 		/* It keeps its buffer, since the replies behind it may hold all other space. */
+		assert(!request->buf->is_lent);
 		output->interrupted = request;
 		read_into_buf(output, request, (uint32_t)min_u64(frame_left, request->buf->size));
 		return;
@@ -234,14 +241,23 @@ static void add_part(struct batch *batch, void *bytes, size_t size)
 static void fill_batch(struct nbd_output *output, struct batch *batch)
 {
 	batch->part_count = batch->size = 0;
+	batch->lent = NULL;
 	list_for_each(request, &output->replies, struct nbd_request, node) {
 		bool is_frame_incomplete =
 			request->position + request->data_bytes < request->frame_end;
 
 		add_part(batch, request->header.bytes + request->header_sent,
 			 request->header.size - request->header_sent);
+
+		/* An incomplete frame reads its next part into the same buffer. */
+		bool lends = output->lender != NULL && !is_frame_incomplete &&
+			     nbd_lender_wants(output->lender, request->buf, request->data_bytes);
+
+		if (lends && batch->size > 0)
+			break;
 		add_part(batch, request->data, request->data_bytes);
-		if (is_frame_incomplete || batch->part_count + 2 > PARTS_MAX)
+		batch->lent = lends ? request->buf : NULL;
+		if (lends || is_frame_incomplete || batch->part_count + 2 > PARTS_MAX)
 			break;
 	}
 }
@@ -253,14 +269,25 @@ static int send_batch(struct nbd_output *output)
 	fill_batch(output, &batch);
 
 	struct msghdr message = {.msg_iov = batch.parts, .msg_iovlen = batch.part_count};
-	ssize_t result = sendmsg(output->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
-	size_t count = result > 0 ? (size_t)result : 0;
+	size_t count;
+	bool is_full;
 
-	if (result < 0 && errno != EAGAIN)
-		return -errno;
-	if (count < batch.size)
+	if (batch.lent != NULL) {
+		batch.lent->is_lent = true;
+		count = nbd_lender_send(output->lender, batch.parts, &is_full);
+	} else {
+		ssize_t result = sendmsg(output->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+
+		if (result < 0 && errno != EAGAIN)
+			return -errno;
+		count = result > 0 ? (size_t)result : 0;
+		is_full = count < batch.size;
+	}
+	if (is_full)
 		enter(output, NBD_OUTPUT_BLOCKED);
 	output->sent_bytes += count;
+	if (output->lender != NULL)
+		nbd_lender_note_sent(output->lender, count);
 	while (count > 0)
 		count = credit_first_reply(output, count);
 	return 0;
@@ -336,6 +363,15 @@ void nbd_output_close(struct nbd_output *output)
 	enter(output, NBD_OUTPUT_CLOSED);
 	release_reply_bufs(output);
 	nbd_pool_cancel_wait(output->requests->pool, &output->waiter);
+	if (output->lender != NULL)
+		nbd_lender_release(output->lender);
+	output->lender = NULL;
+}
+
+void nbd_output_note_kernel(struct nbd_output *output)
+{
+	if (output->lender == NULL && output->state != NBD_OUTPUT_CLOSED)
+		output->lender = nbd_lender_create(output->requests->pool, output->fd);
 }
 
 void nbd_output_init(struct nbd_output *output, int fd, const struct nbd_negotiated *negotiated,

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "client/nbd/lender.h"
 #include "client/nbd/request.h"
 
 enum nbd_output_state {
@@ -25,7 +26,8 @@ struct nbd_output {
 	/* A read whose frame is half sent and waits for more data. Nothing else can be sent. */
 	struct nbd_request *interrupted;
 	struct nbd_waiter waiter;
-	size_t held_bytes; /* of the pool */
+	struct nbd_lender *lender; /* NULL unless the peer is the kernel */
+	size_t held_bytes;         /* of the pool */
 	uint64_t sent_bytes, sent_at_reclaim;
 	/* Holds the rest of a half-sent block status, since asking again could change the answer.
 	 */
@@ -35,6 +37,8 @@ struct nbd_output {
 /* `output` starts zeroed, and borrows the descriptor. */
 void nbd_output_init(struct nbd_output *output, int fd, const struct nbd_negotiated *negotiated,
 		     struct nbd_requests *requests);
+/* From now on it lends large buffers to the socket. */
+void nbd_output_note_kernel(struct nbd_output *output);
 /* Drops all replies. Reads that are on the disk return their buffers when they end. */
 void nbd_output_close(struct nbd_output *output);
 

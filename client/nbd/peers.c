@@ -14,7 +14,7 @@ void nbd_peer_table_destroy(struct nbd_peer_table *table)
 }
 
 void nbd_peer_table_add(struct nbd_peer_table *table, int fd,
-			const struct nbd_negotiated *negotiated)
+			const struct nbd_negotiated *negotiated, bool is_adopted)
 {
 	struct ucred credentials = {0};
 	socklen_t size = sizeof(credentials);
@@ -22,8 +22,10 @@ void nbd_peer_table_add(struct nbd_peer_table *table, int fd,
 	getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &credentials, &size);
 	pthread_mutex_lock(&table->lock);
 	assert(table->list.count < NBD_CONNS_MAX);
-	table->list.peers[table->list.count++] =
-		(struct nbd_peer){fd, *negotiated, credentials.pid};
+	table->list.peers[table->list.count++] = (struct nbd_peer){.fd = fd,
+								   .negotiated = *negotiated,
+								   .pid = credentials.pid,
+								   .is_adopted = is_adopted};
 	pthread_mutex_unlock(&table->lock);
 }
 
@@ -38,6 +40,36 @@ void nbd_peer_table_remove(struct nbd_peer_table *table, int fd)
 		if (peers[i].fd == fd)
 			peers[i] = peers[last];
 	pthread_mutex_unlock(&table->lock);
+}
+
+void nbd_peer_table_mark_new(struct nbd_peer_table *table, int fd)
+{
+	pthread_mutex_lock(&table->lock);
+	for (unsigned i = 0; i < table->list.count; i++)
+		table->list.peers[i].is_new |= table->list.peers[i].fd == fd;
+	pthread_mutex_unlock(&table->lock);
+}
+
+void nbd_peer_table_mark_kernel(struct nbd_peer_table *table, int fd)
+{
+	pthread_mutex_lock(&table->lock);
+	for (unsigned i = 0; i < table->list.count; i++)
+		table->list.peers[i].negotiated.is_kernel |= table->list.peers[i].fd == fd;
+	pthread_mutex_unlock(&table->lock);
+}
+
+bool nbd_peer_table_take_new(struct nbd_peer_table *table, struct nbd_peer *peer)
+{
+	bool is_found = false;
+
+	pthread_mutex_lock(&table->lock);
+	for (unsigned i = 0; i < table->list.count && !is_found; i++) {
+		*peer = table->list.peers[i];
+		is_found = peer->is_new;
+		table->list.peers[i].is_new = false;
+	}
+	pthread_mutex_unlock(&table->lock);
+	return is_found;
 }
 
 void nbd_peer_table_copy(struct nbd_peer_table *table, struct nbd_peer_list *copy)

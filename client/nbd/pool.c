@@ -39,6 +39,7 @@ void nbd_pool_init(struct nbd_pool *pool, const struct volume_queue *queue,
 	arena_init(&pool->arena, queue->pool_bytes);
 	pool->bufs = allocate(pool->arena.page_count * sizeof(*pool->bufs));
 	list_init(&pool->waiters);
+	list_init(&pool->lenders);
 }
 
 void nbd_pool_destroy(struct nbd_pool *pool)
@@ -93,6 +94,7 @@ struct nbd_buf *nbd_pool_take(struct nbd_pool *pool, struct nbd_waiter *waiter, 
 	struct nbd_buf *buf = &pool->bufs[offset / ARENA_PAGE_BYTES];
 
 	buf->op.data = pool->queue->pool + offset;
+	buf->is_lent = false;
 	buf->size = (uint32_t)round_up(size, ARENA_PAGE_BYTES);
 	return buf;
 }
@@ -114,6 +116,13 @@ uint32_t nbd_pool_buf_bytes(const struct nbd_pool *pool)
 uint32_t nbd_pool_whole_read_bytes(const struct nbd_pool *pool)
 {
 	return (uint32_t)min_u64(pool->arena.page_count * ARENA_PAGE_BYTES, KERNEL_REQUEST_BYTES);
+}
+
+bool nbd_pool_can_spare(const struct nbd_pool *pool, const struct nbd_buf *buf)
+{
+	size_t end = (size_t)(buf - pool->bufs) * ARENA_PAGE_BYTES + buf->size;
+
+	return end + nbd_pool_whole_read_bytes(pool) <= pool->arena.page_count * ARENA_PAGE_BYTES;
 }
 
 size_t nbd_pool_read_share(const struct nbd_pool *pool)

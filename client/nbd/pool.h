@@ -13,6 +13,10 @@ struct nbd_buf {
 	uint32_t size;
 	void *owner; /* the input or output that submitted `op` */
 	struct nbd_request *request;
+	/* See lender.h. */
+	bool is_lent;
+	struct list loan_node;
+	uint64_t loan_end; /* the place in the socket's stream that the peer must reach */
 };
 
 /* A place in the queue of those that wait for space. */
@@ -31,6 +35,7 @@ struct nbd_pool {
 	unsigned waiter_count;
 	unsigned peak_waiter_count; /* since there last were none */
 	struct timer reclaim_timer;
+	struct list lenders;
 };
 
 void nbd_pool_init(struct nbd_pool *pool, const struct volume_queue *queue,
@@ -46,5 +51,7 @@ void nbd_pool_give_back(struct nbd_pool *pool, struct nbd_buf *buf);
 uint32_t nbd_pool_buf_bytes(const struct nbd_pool *pool);
 /* The largest read that may be given a single buffer. */
 uint32_t nbd_pool_whole_read_bytes(const struct nbd_pool *pool);
+/* Whether every request would still find space if this buffer never came back. */
+bool nbd_pool_can_spare(const struct nbd_pool *pool, const struct nbd_buf *buf);
 /* How much one connection's reads may hold. All shares together leave room for writes. */
 size_t nbd_pool_read_share(const struct nbd_pool *pool);

@@ -152,8 +152,10 @@ static_assert(sizeof(struct nbd_wire_request) == 28, "fixed by the protocol");
 static_assert(sizeof(struct nbd_wire_simple_reply) == 16, "fixed by the protocol");
 static_assert(sizeof(struct nbd_wire_structured_reply) == 28, "fixed by the protocol");
 
-/* What a handshake agreed on. */
+/* What a handshake agreed on, and what else is known of the peer. */
 struct nbd_negotiated {
 	bool has_structured_replies;
 	bool has_allocation_context;
+	bool is_kernel; /* certainly the kernel's NBD driver, with a send buffer of 64 KiB or more
+			 */
 };

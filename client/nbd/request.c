@@ -47,12 +47,14 @@ struct nbd_request *nbd_request_take(struct nbd_requests *requests)
 	else
 		return NULL;
 	nbd_request_enter(request, NBD_REQUEST_RECEIVING);
+	requests->unanswered_count++;
 	return request;
 }
 
 void nbd_request_free(struct nbd_requests *requests, struct nbd_request *request)
 {
 	nbd_request_enter(request, NBD_REQUEST_FREE);
+	requests->unanswered_count--;
 	list_insert_after(&requests->free, &request->node);
 }
 

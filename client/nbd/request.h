@@ -48,6 +48,7 @@ struct nbd_requests {
 	struct task *conn_task;
 	/* Operations in flight, and how many of them change the disk. Others may read these. */
 	unsigned op_count, modification_count;
+	unsigned unanswered_count;
 	struct list free;
 	unsigned used_count; /* the rest have never been touched, and take no memory */
 	struct nbd_request all[NBD_REQUESTS_MAX];

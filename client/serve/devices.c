@@ -3,6 +3,7 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "client/device/nbd/netlink.h"
 #include "client/device/users.h"
@@ -58,6 +59,40 @@ void served_devices_find(const struct nbd_peer_list *peers, struct served_device
 			add_once(found, device);
 	}
 	globfree(&pid_files);
+}
+
+/* nbd-client leaves its socket with the system's default. */
+static bool has_ample_send_buffer(void)
+{
+	char text[32] = "";
+
+	host_read_text("/proc/sys/net/core/wmem_default", text, sizeof(text));
+	return strtoull(text, NULL, 10) >= 64 * KIB;
+}
+
+void served_devices_welcome(struct nbd_listener *listener, struct served_devices *untuned)
+{
+	struct nbd_peer_list one = {.count = 1};
+	struct nbd_peer *peer = &one.peers[0];
+	struct served_devices found;
+
+	while (nbd_listener_take_new_peer(listener, peer)) {
+		served_devices_find(&one, &found);
+		if (found.count == 0)
+			continue;
+		if (has_ample_send_buffer())
+			nbd_listener_note_kernel(listener, peer);
+		/* The scheduler of an older device, or of one with several queues, is a choice. */
+		if (!peer->is_adopted && geteuid() == 0 && untuned->count < NBD_CONNS_MAX &&
+		    nbd_driver.inspect(found.devices[0].index).queue_count == 1)
+			add_once(untuned, found.devices[0]);
+	}
+}
+
+void served_devices_tune(const struct served_devices *found)
+{
+	for (unsigned i = 0; i < found->count; i++)
+		device_drop_default_scheduler(found->devices[i]);
 }
 
 static void grow(struct device device, uint64_t old_size, uint64_t size)

@@ -68,13 +68,20 @@ static void find_devices(const struct serve *serve, struct served_devices *found
 /* The steps, and what follows each. An on_*() function takes the outcome and picks the next state.
  */
 
+static int tune(struct serve *serve, struct error *error)
+{
+	served_devices_tune(&serve->devices);
+	return 0;
+}
+
 static int grow(struct serve *serve, struct error *error)
 {
 	served_devices_grow(&serve->devices, serve->old_size, serve->size);
 	return 0;
 }
 
-static enum serve_state on_grown(struct serve *serve, int result, const struct error *error)
+static enum serve_state on_devices_changed(struct serve *serve, int result,
+					   const struct error *error)
 {
 	return SERVE_SERVING;
 }
@@ -132,11 +139,15 @@ static const struct state_spec {
 	[SERVE_STARTING] = {
 		.may_follow = BIT(SERVE_SERVING)},
 	[SERVE_SERVING] = {
-		.may_follow = BIT(SERVE_GROWING) | BIT(SERVE_CHECKING_SUCCESSOR) |
-			BIT(SERVE_WARNING_OF_STOP) | BIT(SERVE_STOPPED)},
+		.may_follow = BIT(SERVE_TUNING) | BIT(SERVE_GROWING) |
+			BIT(SERVE_CHECKING_SUCCESSOR) | BIT(SERVE_WARNING_OF_STOP) |
+			BIT(SERVE_STOPPED)},
+	[SERVE_TUNING] = {
+		.may_follow = BIT(SERVE_SERVING),
+		.step = tune, .done = on_devices_changed},
 	[SERVE_GROWING] = {
 		.may_follow = BIT(SERVE_SERVING),
-		.step = grow, .done = on_grown},
+		.step = grow, .done = on_devices_changed},
 	[SERVE_CHECKING_SUCCESSOR] = {
 		.may_follow = BIT(SERVE_HANDING_OVER) | BIT(SERVE_SERVING),
 		.step = check_successor, .done = on_successor_checked},
@@ -183,6 +194,10 @@ static void review(struct serve *serve)
 	if (serve->stopped != NULL) {
 		find_devices(serve, &serve->devices);
 		enter(serve, serve->devices.count > 0 ? SERVE_WARNING_OF_STOP : SERVE_STOPPED);
+	} else if (serve->untuned.count > 0) {
+		serve->devices = serve->untuned;
+		serve->untuned.count = 0;
+		enter(serve, SERVE_TUNING);
 	} else if (serve->restart.is_pending) {
 		enter(serve, SERVE_CHECKING_SUCCESSOR);
 	} else if (volume_of(serve)->size > serve->size) {
@@ -200,6 +215,16 @@ static void on_step_done(struct blocking_call *call, int result, const struct er
 	struct serve *serve = container_of(call, struct serve, step);
 
 	enter(serve, states[serve->state].done(serve, result, error));
+	review(serve);
+}
+
+static void on_new_peers(struct task *task)
+{
+	struct serve *serve = container_of(task, struct serve, new_peers);
+
+	if (serve->listener == NULL)
+		return;
+	served_devices_welcome(serve->listener, &serve->untuned);
 	review(serve);
 }
 
@@ -287,6 +312,7 @@ static int start(struct client *client, struct error *error)
 	serve->size = serve->is_restarted ? serve->inheritance.size : volume_of(serve)->size;
 	serve->listener =
 		nbd_listener_start(client->service.main_loop, volume_of(serve), &serve->listening);
+	nbd_listener_report_new_peers(serve->listener, &serve->new_peers);
 	for (unsigned i = 0; i < inherited->count; i++)
 		nbd_listener_adopt(serve->listener, inherited->peers[i].fd,
 				   &inherited->peers[i].negotiated, i);
@@ -345,6 +371,7 @@ int serve_run(struct serve *serve)
 	};
 
 	serve->client.front_end = &front_end;
+	serve->new_peers.run = on_new_peers;
 	serve->handed_over.run = on_handed_over;
 	serve->announced.run = on_announced;
 

@@ -9,7 +9,8 @@
 
 enum serve_state {                /* what it waits for */
 	SERVE_STARTING,           /* the session */
-	SERVE_SERVING,            /* a stop, a restart or growth */
+	SERVE_SERVING,            /* a stop, a restart, growth or a new device */
+	SERVE_TUNING,             /* the kernel, to change the scheduler of nbd-client's devices */
 	SERVE_GROWING,            /* the kernel, to resize nbd-client's devices */
 	SERVE_CHECKING_SUCCESSOR, /* the checks before a restart */
 	SERVE_HANDING_OVER,       /* the requests in flight; then the successor runs */
@@ -36,10 +37,11 @@ struct serve {
 	char real_socket[PATH_MAX]; /* empty until it exists */
 	bool is_ready;
 	struct served_devices devices; /* for the running step */
-	uint64_t old_size, size;       /* of the export, before and after the latest growth */
+	struct served_devices untuned;
+	uint64_t old_size, size; /* of the export, before and after the latest growth */
 	struct restart_requests restart;
 	struct task *stopped;
-	struct task handed_over, announced;
+	struct task new_peers, handed_over, announced;
 };
 
 /* Runs the client until it stops, and returns the exit status. */

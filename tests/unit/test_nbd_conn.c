@@ -5,8 +5,10 @@
 #include <stdint.h>
 
 #include <cmocka.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -345,6 +347,160 @@ static void a_hand_over_never_passes_on_a_half_sent_reply(void **state)
 	close(fds[1]);
 }
 
+/* With `ours`, gives a duplicate of our end. */
+static int connect_kernel(int *ours)
+{
+	int fds[2];
+
+	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
+	if (ours != NULL)
+		*ours = dup(fds[1]);
+	nbd_listener_adopt(rig.listener, fds[1], &(struct nbd_negotiated){.is_kernel = true}, 0);
+	settle();
+	return fds[0];
+}
+
+/* Completes the oldest operation, a read, with `byte` all over. Gives the buffer. */
+static void *complete_read(uint8_t byte)
+{
+	assert_true(op_count() > 0);
+
+	const struct disk_op *op = list_first(&rig.ops, struct disk_op, node);
+
+	memset(op->data, byte, op->length);
+	return complete(0).data;
+}
+
+static void expect_bytes(int fd, uint8_t byte, size_t size)
+{
+	static uint8_t bytes[64 * 1024], expected[sizeof(bytes)];
+
+	memset(expected, byte, sizeof(expected));
+	while (size > 0) {
+		ssize_t count = read(fd, bytes, min_u64(size, sizeof(bytes)));
+
+		assert_true(count > 0);
+		assert_int_equal(memcmp(bytes, expected, (size_t)count), 0);
+		size -= (size_t)count;
+		settle();
+	}
+}
+
+static void expect_read(int fd, uint8_t byte, size_t size)
+{
+	assert_int_equal(receive_error(fd), NBD_SUCCESS);
+	expect_bytes(fd, byte, size);
+}
+
+static void a_lent_buffer_is_reused_only_once_all_of_it_is_read(void **state)
+{
+	int fd = connect_kernel(NULL);
+
+	send_request(fd, NBD_CMD_READ, 0, 0, 256 * KIB);
+
+	void *first = complete_read('a');
+
+	expect_read(fd, 'a', 256 * KIB - 1);
+	send_request(fd, NBD_CMD_READ, 0, 0, 256 * KIB);
+	assert_ptr_not_equal(complete_read('b'), first);
+	expect_bytes(fd, 'a', 1);
+	expect_read(fd, 'b', 256 * KIB);
+	send_request(fd, NBD_CMD_READ, 0, 0, 256 * KIB);
+	assert_ptr_equal(complete_read('c'), first);
+	close(fd);
+}
+
+static void lent_and_copied_reads_stay_whole_when_the_socket_fills(void **state)
+{
+	static const uint32_t sizes[] = {300 * KIB, 512, 256 * KIB, 2 * MIB + 512, 4096, 2 * MIB};
+	int ours, fd = connect_kernel(&ours);
+
+	assert_int_equal(setsockopt(ours, SOL_SOCKET, SO_SNDBUF, &(int){100000}, sizeof(int)), 0);
+	for (size_t i = 0; i < ARRAY_LENGTH(sizes); i++) {
+		send_request(fd, NBD_CMD_READ, 0, 0, sizes[i]);
+		complete_read((uint8_t)i);
+	}
+	for (size_t i = 0; i < ARRAY_LENGTH(sizes); i++)
+		expect_read(fd, (uint8_t)i, sizes[i]);
+	close(ours);
+	close(fd);
+}
+
+static void a_dead_socket_keeps_its_loans_and_leaves_room_for_any_read(void **state)
+{
+	int dead[24];
+
+	for (size_t i = 0; i < ARRAY_LENGTH(dead); i++) {
+		dead[i] = connect_kernel(NULL);
+		send_request(dead[i], NBD_CMD_READ, 0, 0, 256 * KIB);
+		complete_read((uint8_t)i);
+		shutdown(dead[i], SHUT_RDWR);
+	}
+
+	int fd = connect_kernel(NULL);
+
+	send_request(fd, NBD_CMD_READ, 0, 0, 4 * MIB);
+	complete_read('z');
+	expect_read(fd, 'z', 4 * MIB);
+	close(fd);
+	stop();
+	for (size_t i = 0; i < ARRAY_LENGTH(dead); i++) {
+		expect_read(dead[i], (uint8_t)i, 256 * KIB);
+		close(dead[i]);
+	}
+}
+
+static int unread_bytes(int fd)
+{
+	int count = -1;
+
+	assert_int_equal(ioctl(fd, FIONREAD, &count), 0);
+	return count;
+}
+
+static void write_alone(int fd, uint64_t offset, uint32_t length)
+{
+	send_request(fd, NBD_CMD_WRITE, 0, offset, length);
+	assert_int_equal(op_count(), 1);
+	assert_int_equal(complete(0).offset, offset);
+	assert_int_equal(receive_error(fd), NBD_SUCCESS);
+}
+
+static void lone_requests_run_once_and_few_stay_in_the_socket(void **state)
+{
+	int ours, fd = connect_kernel(&ours), most = 0;
+
+	for (uint64_t i = 0; i < 100; i++) {
+		write_alone(fd, i * 4096, i < 50 ? 4096 : 512);
+		most = (int)max_u64((uint64_t)most, (uint64_t)unread_bytes(ours));
+	}
+	assert_in_range(most, 8 * KIB, 17 * KIB);
+	send_request(fd, NBD_CMD_READ, 0, 0, 512);
+	send_request(fd, NBD_CMD_READ, 0, 0, 512);
+	assert_int_equal(op_count(), 2);
+	assert_int_equal(unread_bytes(ours), 0);
+	complete(0);
+	complete(0);
+	close(ours);
+	close(fd);
+}
+
+/* The successor would write them again, over newer data. */
+static void a_hand_over_leaves_no_answered_request_in_the_socket(void **state)
+{
+	int ours, fd = connect_kernel(&ours);
+
+	for (uint64_t i = 0; i < 8; i++)
+		write_alone(fd, i * 512, 512);
+	assert_true(unread_bytes(ours) > 0);
+	nbd_listener_hand_over(rig.listener, NULL, &rig.stopped);
+	rig.listener = NULL;
+	assert_false(drain(fd));
+	assert_int_equal(unread_bytes(ours), 0);
+	close(ours);
+	close(fd);
+}
+
 #define RIGGED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -360,8 +516,14 @@ int main(void)
 		RIGGED(a_stop_answers_all_that_was_sent),
 		RIGGED(a_hand_over_falls_between_two_requests),
 		RIGGED(a_hand_over_never_passes_on_a_half_sent_reply),
+		RIGGED(a_lent_buffer_is_reused_only_once_all_of_it_is_read),
+		RIGGED(lent_and_copied_reads_stay_whole_when_the_socket_fills),
+		RIGGED(a_dead_socket_keeps_its_loans_and_leaves_room_for_any_read),
+		RIGGED(lone_requests_run_once_and_few_stay_in_the_socket),
+		RIGGED(a_hand_over_leaves_no_answered_request_in_the_socket),
 	};
 
+	signal(SIGPIPE, SIG_IGN);
 	log_set_threshold(LOG_LEVEL_SILENT);
 	return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -243,7 +243,8 @@ static void start_serving(struct nbd_sockets *sockets, struct slot *slot)
 		return;
 	}
 	enter(slot, SLOT_SERVED);
-	nbd_listener_adopt(sockets->listener, slot->listener_fd, &(struct nbd_negotiated){0},
+	nbd_listener_adopt(sockets->listener, slot->listener_fd,
+			   &(struct nbd_negotiated){.is_kernel = true},
 			   (unsigned)(slot - sockets->slots));
 	slot->listener_fd = -1;
 }

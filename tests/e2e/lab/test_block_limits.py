@@ -84,14 +84,15 @@ def test_status_shows_the_size_of_a_device_that_could_not_grow(guest):
 
 
 @both_frontends
-@pytest.mark.parametrize("rotational, scheduler", [("0", "[none]"), ("1", "[mq-deadline]")])
-def test_only_a_rotating_disk_keeps_the_io_scheduler(guest, frontend, rotational, scheduler):
+@pytest.mark.parametrize("rotational", ["0", "1"])
+def test_a_device_rotates_as_the_disk_does_and_has_no_io_scheduler(guest, frontend, rotational):
     disk = guest.loop(guest.image(MiB))
     guest.write(f"/sys/block/{disk[5:]}/queue/rotational", rotational)
     guest.defer(guest.write, f"/sys/block/{disk[5:]}/queue/rotational", "0")
     client = guest.start_client(guest.start_server(disk), command="attach", frontend=frontend,
                                 queues=1)
-    assert scheduler in attribute(guest, client.device, "queue/scheduler")
+    assert "[none]" in attribute(guest, client.device, "queue/scheduler")
+    assert attribute(guest, client.device, "queue/rotational") == rotational
 
 
 TUNING = {"rotational": "1", "scheduler": "kyber", "nr_requests": "7", "max_sectors_kb": "64",
