@@ -1,5 +1,6 @@
 #include "server/daemon.h"
 
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
@@ -29,6 +30,43 @@ static int check_memlock(const struct daemon *daemon, struct error *error)
 		size_text(host_memlock_limit()).text);
 }
 
+static_assert((int)DAEMON_EXPORTS_MAX + WORKER_PRODUCT_MAX <= WORKER_TABLE_SIZE,
+	      "each export must find a worker");
+
+struct further_worker {
+	struct list node;
+	struct loop *loop;
+	pthread_t thread;
+};
+
+/* There may be hundreds of these, so even with --poll they do not spin while idle. */
+static int start_further_worker(struct worker_starter *starter, struct loop **loop,
+				struct error *error)
+{
+	struct daemon *daemon = container_of(starter, struct daemon, worker_starter);
+	enum spin_policy spin = spin_policy_of(daemon->settings.poll);
+	struct further_worker *worker = allocate(sizeof(*worker));
+	int err = worker_start(&worker->loop, &worker->thread,
+			       spin == SPIN_ALWAYS ? SPIN_BRIEFLY : spin, error);
+
+	if (err < 0) {
+		free(worker);
+		return err;
+	}
+	list_append(&daemon->further_workers, &worker->node);
+	*loop = worker->loop;
+	return 0;
+}
+
+static void stop_workers(struct daemon *daemon)
+{
+	workers_stop(&daemon->workers);
+	list_for_each(worker, &daemon->further_workers, struct further_worker, node) {
+		worker_stop(worker->loop, worker->thread);
+		free(worker);
+	}
+}
+
 static int create_server(struct daemon *daemon, struct error *error)
 {
 	const struct daemon_settings *given = &daemon->settings;
@@ -46,6 +84,7 @@ static int create_server(struct daemon *daemon, struct error *error)
 		.workers = daemon->workers.loops,
 		.worker_count = given->worker_count,
 		.state_store = &daemon->service.state.state_store,
+		.worker_starter = &daemon->worker_starter,
 	};
 	int err = host_boot_id(&world.boot, error);
 
@@ -115,12 +154,14 @@ int daemon_run(const struct daemon_settings *settings, const struct export_setti
 	struct daemon daemon = {.settings = *settings,
 				.origin = origin,
 				.since = clock_now(),
+				.worker_starter.start = start_further_worker,
 				.stopped.run = on_stopped};
 	struct error error;
 
 	placement_apply(settings->cpus, daemon_settings_use_rdma(settings));
 	daemon_settings_fill_in(&daemon.settings);
 	list_init(&daemon.config_ops);
+	list_init(&daemon.further_workers);
 
 	int err = service_open(&daemon.service, &settings->service, &events, &error);
 
@@ -136,7 +177,7 @@ int daemon_run(const struct daemon_settings *settings, const struct export_setti
 		serve(&daemon, exports, export_count);
 	else
 		service_fail(&daemon.service, &error);
-	workers_stop(&daemon.workers);
+	stop_workers(&daemon);
 	keyring_destroy(daemon.keyring);
 	return service_close(&daemon.service);
 }

@@ -17,6 +17,8 @@ struct daemon {
 	struct service service;
 	struct keyring *keyring;
 	struct workers workers;
+	struct worker_starter worker_starter;
+	struct list further_workers;
 	struct server server;
 
 	bool is_ready;

@@ -5,6 +5,7 @@
 #include "common/cli/options.h"
 #include "common/state/state_store.h"
 #include "server/session/mem_quota.h"
+#include "server/session/worker_table.h"
 
 /* What the server runs on: the real thing, or a simulation. */
 struct server_world {
@@ -13,6 +14,7 @@ struct server_world {
 	unsigned worker_count;
 	const struct state_store *state_store;
 	struct id boot;
+	struct worker_starter *worker_starter;
 };
 
 struct server_settings {
@@ -26,7 +28,7 @@ struct server_env {
 	struct server_world world;
 	struct server_settings settings;
 	struct mem_quota mem_quota;
-	unsigned next_worker;     /* I/O queues go to the workers in turn */
+	struct worker_table workers;
 	unsigned connected_count; /* of sessions, which --max-clients limits */
 	struct list joinable;     /* the conn_queues that accept a join token */
 	struct wait_group holds;  /* exports, pending connections and changes that a stop awaits */

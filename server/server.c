@@ -184,6 +184,8 @@ void server_init(struct server *server, const struct server_world *world,
 		.destroying.task = &server->review,
 		.review.run = review,
 	};
+	worker_table_init(&server->env.workers, world->workers, world->worker_count,
+			  world->worker_starter);
 	export_table_init(&server->exports);
 	list_init(&server->env.joinable);
 	list_init(&server->negotiator.pending);

@@ -57,7 +57,7 @@ static int parse_bandwidth(const struct option_spec *spec, const char *text, voi
 const struct option_spec daemon_options[] = {
 	{"listen", "ADDRESS", "repeatable (default: RDMA on every address)", parse_listen,
 	 DAEMON_FIELD(listen)},
-	{"workers", "N", "threads that serve I/O (default: one a CPU)", option_number,
+	{"workers", "N", "threads for an export's I/O (default: one a CPU)", option_number,
 	 DAEMON_FIELD(worker_count), 1, WORKERS_MAX},
 	{"max-clients", "N", "refuse clients past this many (default: 256)", option_number,
 	 DAEMON_FIELD(max_clients), 1, CLIENTS_MAX},

@@ -6,8 +6,8 @@
 #include "common/base/thread.h"
 
 enum {
-	/* Enough that jobs stuck on one disk do not hold up those for another. */
-	THREADS_MAX = 512
+	/* Enough for one more job when each of a server's exports has several stuck on a disk. */
+	THREADS_MAX = 4096
 };
 
 struct pool_thread {

@@ -34,6 +34,8 @@ struct loop {
 	bool is_embedded;
 	struct list abandoned_node;
 	struct spinner spinner;
+	_Atomic uint64_t load_period; /* the latest that has had any load */
+	_Atomic uint64_t load_bytes;  /* halves with each period */
 
 	pthread_mutex_t posted_lock;
 	struct list posted;

@@ -6,6 +6,10 @@
 #include "common/base/host.h"
 #include "common/loop/blocking_pool.h"
 
+enum {
+	LOAD_PERIOD_BITS = 30 /* of the clock: about a second */
+};
+
 void loop_init(struct loop *loop, const struct loop_driver *driver)
 {
 	loop->driver = driver;
@@ -49,8 +53,26 @@ uint64_t loop_now(const struct loop *loop)
 	return loop->now;
 }
 
+uint64_t loop_update_now(struct loop *loop)
+{
+	loop->now = loop->driver->now(loop);
+	return loop->now;
+}
+
+uint64_t loop_recent_load(const struct loop *loop, uint64_t now)
+{
+	uint64_t latest = atomic_load_explicit(&loop->load_period, memory_order_relaxed);
+	uint64_t age = max_u64(now >> LOAD_PERIOD_BITS, latest) - latest;
+
+	return atomic_load_explicit(&loop->load_bytes, memory_order_relaxed) >> min_u64(age, 63);
+}
+
 void loop_note_load(struct loop *loop, uint64_t bytes)
 {
+	atomic_store_explicit(&loop->load_bytes, loop_recent_load(loop, loop->now) + bytes,
+			      memory_order_relaxed);
+	atomic_store_explicit(&loop->load_period, loop->now >> LOAD_PERIOD_BITS,
+			      memory_order_relaxed);
 	spinner_note_load(&loop->spinner, bytes);
 }
 

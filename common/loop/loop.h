@@ -28,6 +28,8 @@ void loop_stop(struct loop *loop);
 
 /* The time at which this turn began. */
 uint64_t loop_now(const struct loop *loop);
+/* Brings that time up to the present, after a call that may have blocked. Returns it. */
+uint64_t loop_update_now(struct loop *loop);
 
 /* Whether it runs in the library: see embedded.h. */
 bool loop_is_embedded(const struct loop *loop);
@@ -36,6 +38,8 @@ bool loop_is_embedded(const struct loop *loop);
 void loop_set_spin(struct loop *loop, enum spin_policy policy);
 /* Requests have moved in this turn, and this many bytes of them are on their way. */
 void loop_note_load(struct loop *loop, uint64_t bytes);
+/* From any thread: the sum of those bytes, in which each counts half as much a second later. */
+uint64_t loop_recent_load(const struct loop *loop, uint64_t now);
 /* The loop will turn again without sleeping, so nothing need be set up to wake it. */
 bool loop_is_spinning(const struct loop *loop);
 

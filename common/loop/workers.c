@@ -8,9 +8,8 @@ static void *run_worker(void *loop)
 	return NULL;
 }
 
-static int add_worker(struct workers *workers, enum spin_policy spin, struct error *error)
+int worker_start(struct loop **loop, pthread_t *thread, enum spin_policy spin, struct error *error)
 {
-	struct loop **loop = &workers->loops[workers->count];
 	int err = loop_create(loop, error);
 
 	if (err < 0)
@@ -18,21 +17,26 @@ static int add_worker(struct workers *workers, enum spin_policy spin, struct err
 	/* Each turn on epoll is a system call, which makes a spin too long to be called brief. */
 	if (spin == SPIN_ALWAYS || loop_has_uring(*loop))
 		loop_set_spin(*loop, spin);
-	err = thread_start(&workers->threads[workers->count], "worker", run_worker, *loop, error);
-	if (err < 0) {
+	err = thread_start(thread, "worker", run_worker, *loop, error);
+	if (err < 0)
 		loop_destroy(*loop);
-		return err;
-	}
-	workers->count++;
-	return 0;
+	return err;
+}
+
+void worker_stop(struct loop *loop, pthread_t thread)
+{
+	loop_stop(loop);
+	pthread_join(thread, NULL);
+	loop_destroy(loop);
 }
 
 int workers_start(struct workers *workers, unsigned count, enum spin_policy spin,
 		  struct error *error)
 {
 	assert(count <= WORKERS_MAX);
-	for (workers->count = 0; workers->count < count;) {
-		int err = add_worker(workers, spin, error);
+	for (workers->count = 0; workers->count < count; workers->count++) {
+		int err = worker_start(&workers->loops[workers->count],
+				       &workers->threads[workers->count], spin, error);
 
 		if (err < 0) {
 			workers_stop(workers);
@@ -44,10 +48,7 @@ int workers_start(struct workers *workers, unsigned count, enum spin_policy spin
 
 void workers_stop(struct workers *workers)
 {
-	for (unsigned i = 0; i < workers->count; i++) {
-		loop_stop(workers->loops[i]);
-		pthread_join(workers->threads[i], NULL);
-		loop_destroy(workers->loops[i]);
-	}
+	for (unsigned i = 0; i < workers->count; i++)
+		worker_stop(workers->loops[i], workers->threads[i]);
 	workers->count = 0;
 }

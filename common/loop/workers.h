@@ -9,6 +9,10 @@ enum {
 	WORKERS_MAX = 64
 };
 
+/* These two are for a single worker. Whatever is still on its loop at the stop is abandoned. */
+int worker_start(struct loop **loop, pthread_t *thread, enum spin_policy spin, struct error *error);
+void worker_stop(struct loop *loop, pthread_t thread);
+
 struct workers {
 	unsigned count;
 	struct loop *loops[WORKERS_MAX];
@@ -17,5 +21,4 @@ struct workers {
 
 int workers_start(struct workers *workers, unsigned count, enum spin_policy spin,
 		  struct error *error);
-/* Whatever is still on their loops is abandoned. */
 void workers_stop(struct workers *workers);

@@ -206,6 +206,7 @@ static int set_up(struct source_backend *whole, const struct backend_settings *s
 		err = source->type->identify(source, settings->id, error);
 	if (err < 0)
 		return err;
+	source->backend.can_stall = !source_is_in_memory(source);
 	cache_preload_metadata(source);
 	format_warn(source, whole->bounce_buffers);
 	/* With --id the operator vouches for the contents, which may be a copy with other times. */

@@ -121,6 +121,7 @@ struct backend {
 	bool is_rotational;
 	bool is_volatile; /* memory, tmpfs: a sync makes nothing durable */
 	bool is_direct;   /* O_DIRECT */
+	bool can_stall;   /* its I/O may block the loop that submits it */
 	bool was_created;
 	struct backend_stamp first_stamp;
 	struct backend_window window;

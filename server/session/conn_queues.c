@@ -27,7 +27,22 @@ static void on_io_queue_stopped(void *context)
 	io_stats_merge(slot->queues->totals, io_queue_stats(slot->io_queue));
 	destroy_link(slot);
 	slot->io_queue = NULL;
+	worker_table_give_back(&slot->queues->env->workers, slot->worker);
 	on_io_queue_changed(slot);
+}
+
+static int take_worker(struct io_queue_slot *slot, struct error *error)
+{
+	struct conn_queues *queues = slot->queues;
+	struct worker *siblings[WIRE_QUEUES_MAX];
+	unsigned count = 0;
+
+	for (unsigned i = 0; i < queues->count; i++)
+		if (queues->slots[i].io_queue != NULL)
+			siblings[count++] = queues->slots[i].worker;
+	return worker_table_take(&queues->env->workers, queues->resources->export->disks.backend,
+				 siblings, count, loop_now(queues->env->world.main_loop),
+				 &slot->worker, error);
 }
 
 static void start_io_queue(struct io_queue_slot *slot, const struct staging_area *staging)
@@ -39,7 +54,7 @@ static void start_io_queue(struct io_queue_slot *slot, const struct staging_area
 
 	slot->io_queue = io_queue_start(&(struct io_queue_setup){
 		.main_loop = env->world.main_loop,
-		.worker = env->world.workers[env->next_worker++ % env->world.worker_count],
+		.worker = slot->worker->loop,
 		.link = slot->link,
 		.disks = &resources->export->disks,
 		.session = slot->queues->session,
@@ -81,6 +96,8 @@ static void on_link_accepted(void *context)
 		err = ctrl_msg_encrypt_io_queue(queues->msgs, index, &slot->link, staging->base,
 						params->may_write ? params->plan.staging_bytes : 0,
 						&error);
+	if (err == 0)
+		err = take_worker(slot, &error);
 	if (err < 0) {
 		on_link_failed(slot, err, &error);
 		return;

@@ -24,6 +24,7 @@ struct io_queue_slot {
 	struct id token; /* unset once used */
 	struct link *link;
 	struct io_queue *io_queue;
+	struct worker *worker; /* the I/O queue's */
 };
 
 /* The owner sets the fields above the gap. A zeroed one is valid, and has no I/O queues. */

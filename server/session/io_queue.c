@@ -261,6 +261,9 @@ static void submit_to_backend(struct io_queue *io_queue, struct request *request
 {
 	request->state = REQUEST_ON_DISK;
 	request->arrived = loop_now(io_queue->setup.worker);
+	/* Here and not only in pump(), since the disk may block this worker before that runs. */
+	if (list_is_empty(&io_queue->on_disk))
+		counter_set(&io_queue->oldest_request, request->arrived);
 	list_append(&io_queue->on_disk, &request->node);
 	disk_submit(io_queue->backend_disk, &request->op);
 }

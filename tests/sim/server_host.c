@@ -81,7 +81,7 @@ static void on_start(struct task *task)
 {
 	struct process *process = host.process;
 	struct server_world world = {process->main_loop, process->workers, process->worker_count,
-				     &host.state_store.state_store, host.boot};
+				     &host.state_store.state_store, host.boot, NULL};
 	struct server_settings settings = {
 		.keyring = host.keyring = cluster_keyring(),
 		.encrypt = host.plan.encrypt,

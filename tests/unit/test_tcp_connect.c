@@ -1,6 +1,7 @@
 #include "tests/unit/tcp_rig.h"
 
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/resource.h>
 
 #include "common/link/tcp/tcp.h"
@@ -161,6 +162,34 @@ static void the_listener_outlasts_a_lack_of_descriptors(void **state)
 	close(fd);
 }
 
+static int silence_limit_after_check(struct tcp_link *tcp)
+{
+	int limit = -1;
+
+	assert_true(timer_is_running(&tcp->patience));
+	tcp->patience.expired(&tcp->patience);
+	getsockopt(tcp->fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &limit, &(socklen_t){sizeof(limit)});
+	return limit;
+}
+
+/* The bytes go past the links, whose loop does not turn. */
+static void a_client_waits_for_a_server_that_takes_no_bytes(void **state)
+{
+	static char bytes[65536];
+
+	rig_connect();
+
+	struct tcp_link *client = tcp_link_of(rig.client.link);
+
+	assert_int_equal(silence_limit_after_check(client), TCP_SILENCE_LIMIT_MS);
+	alarm(60);
+	while (silence_limit_after_check(client) != 0)
+		send(client->fd, bytes, sizeof(bytes), 0);
+	while (silence_limit_after_check(client) != TCP_SILENCE_LIMIT_MS)
+		recv(tcp_link_of(rig.server.link)->fd, bytes, sizeof(bytes), 0);
+	alarm(0);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -171,6 +200,7 @@ int main(void)
 		RIG_TEST(other_kinds_of_client_are_turned_away),
 		RIG_TEST(silent_connections_are_capped_and_keep_nobody_out),
 		RIG_TEST(the_listener_outlasts_a_lack_of_descriptors),
+		RIG_TEST(a_client_waits_for_a_server_that_takes_no_bytes),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

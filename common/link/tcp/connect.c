@@ -149,6 +149,7 @@ int tcp_connect(struct loop *main_loop, const struct link_route *route,
 	tcp->owner_context = setup->context;
 	tcp->watch.ready = on_ready;
 	watch_start(&tcp->watch, main_loop, fd, POLLIN | POLLOUT);
+	tcp_patience_start(tcp, main_loop);
 	*link = &tcp->link;
 	return 0;
 }

@@ -209,6 +209,7 @@ static void tcp_destroy(struct link *link, struct wait_group *group)
 
 	assert(tcp->loop == NULL);
 	watch_stop(&tcp->watch);
+	timer_stop(&tcp->patience);
 	/* The peer hears of it now, though io_uring or a child may hold the socket for longer. */
 	tcp_disconnect(link);
 	fd_close(&tcp->fd);

@@ -6,7 +6,6 @@
 
 /* Heartbeats find a dead peer sooner. These find one dead connection among live ones. */
 enum {
-	SILENCE_LIMIT_MS = 10000,
 	PROBE_AFTER_SECONDS = 5,
 	PROBE_EVERY_SECONDS = 1,
 };
@@ -30,7 +29,7 @@ void tcp_socket_set(int fd, int level, int option, int value)
 void tcp_socket_tune(int fd)
 {
 	tcp_socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-	tcp_socket_set(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_LIMIT_MS);
+	tcp_socket_set(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, TCP_SILENCE_LIMIT_MS);
 	tcp_socket_set(fd, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_AFTER_SECONDS);
 	tcp_socket_set(fd, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_EVERY_SECONDS);
 	tcp_socket_set(fd, SOL_SOCKET, SO_KEEPALIVE, 1);

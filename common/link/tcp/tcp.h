@@ -85,6 +85,9 @@ struct tcp_link {
 	struct tcp_answer answer;
 	size_t answer_bytes;
 
+	struct loop *main_loop; /* a connector's */
+	struct timer patience;
+
 	struct loop *loop; /* NULL unless running */
 	const struct link_user *user;
 	void *user_context;
@@ -118,7 +121,16 @@ int tcp_link_equip(struct tcp_link *tcp, const struct link_setup *setup, struct 
 int tcp_link_fail(struct tcp_link *tcp, int code, const char *format, ...) PRINTF_LIKE(3);
 int tcp_link_fail_with_errno(struct tcp_link *tcp, int code);
 
+/* patience.c */
+
+/* Until the link is destroyed, it outlasts a peer that answers but takes no bytes. */
+void tcp_patience_start(struct tcp_link *tcp, struct loop *main_loop);
+
 /* socket.c */
+
+enum {
+	TCP_SILENCE_LIMIT_MS = 10000
+};
 
 /* Returns the descriptor. */
 int tcp_socket_open(sa_family_t family, struct error *error);
