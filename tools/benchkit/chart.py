@@ -55,7 +55,7 @@ def chart(result: Result) -> str | None:
     bands = [jobs for direction in ("read", "write")
              if (jobs := [job for job in result.jobs if Job(job).direction == direction])]
     width = 2 * MARGIN + LABEL_WIDTH + PANEL_WIDTH * max(2, *map(len, bands))
-    shapes = [text(MARGIN, 28, "Instructions for a request to a file on ext4; lower is better",
+    shapes = [text(MARGIN, 28, "Instructions for a request, cached on ext4; lower is better",
                    'font-size="16" font-weight="bold"')]
     top = HEADING_HEIGHT
     for jobs in bands:

@@ -17,6 +17,7 @@ from typing import Callable, Iterable
 
 from labkit import LabError
 from labkit.guest import CHECKOUT, FABRICS
+from labkit.kernel import DEFAULT_VERSION, VERSIONS
 
 from . import testbeds
 from .chart import chart
@@ -64,7 +65,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rounds", type=count, help="default: 5, or 1 in a cost suite")
     add("--seconds", type=float, help="for each job (default: 1, or 0.25 in a cost suite)")
     add("--size", type=count, metavar="MIB",
-        help="of the file (default: 256, or 32 in a cost suite)")
+        help="of the file (default: 256, or 32 in most cost suites)")
+    add("--kernel", default=DEFAULT_VERSION, help=f"the lab's: {', '.join(VERSIONS)}, which is the "
+        f"newest, or a directory (default: {DEFAULT_VERSION})")
     add("--fabric", choices=FABRICS, default="rxe",
         help="the lab's: Soft-RoCE or Soft-iWARP (default: rxe)")
     add("--clients", type=counts, default=[1, 4, 16, 64], help="default: 1,4,16,64")
@@ -109,6 +112,8 @@ def parse() -> argparse.Namespace:
         parser.error("--overwrite is for two hosts; the lab has a disk of its own")
     if options.server and options.fabric != "rxe":
         parser.error("--fabric is for the lab; two hosts use the device behind --address")
+    if options.server and options.kernel != DEFAULT_VERSION:
+        parser.error("--kernel is for the lab; two hosts run the kernels that they have")
     possible = [name for name in SUITES if can_run(name, options)]
     if impossible := [name for name in options.suites or () if name not in possible]:
         parser.error(f"{impossible[0]} runs only in the lab, on Soft-RoCE; choose other --suites")
@@ -134,20 +139,24 @@ def parse() -> argparse.Namespace:
 
 def plan_suite(name: str, options: argparse.Namespace) -> Plan:
     suite = SUITES[name]
+    mebibytes = options.size or suite.mebibytes
+    budget = (("--pin-budget", f"{int(mebibytes * 1024 * suite.pinned_share)}K")
+              if suite.pinned_share else ())
+    builds = [dataclasses.replace(build, server_flags=(*budget, *build.server_flags))
+              for build in options.builds]
     stacks: list[Stack] = []
     for stack in suite.stacks:
         if options.stacks and stack.name not in options.stacks:
             continue
         if isinstance(stack, Ours):
             stacks += [dataclasses.replace(stack, build=build, env={}, processes={})
-                       for build in options.builds
-                       if build.directory or stack.front_end != "library"]
+                       for build in builds if build.directory or stack.front_end != "library"]
         else:
             stacks.append(stack)
     return Plan(stacks, list(map(Job, options.jobs or suite.jobs)),
                 1 if suite.kind == "counts" else options.rounds or suite.rounds,
-                options.seconds or suite.seconds, options.size or suite.mebibytes,
-                options.clients, suite.rivals(stacks))
+                options.seconds or suite.seconds, mebibytes, options.clients, suite.rivals(stacks),
+                suite.cache)
 
 
 def testbed_of(suite: str) -> str:
@@ -159,29 +168,46 @@ def open_testbed(kind: str, options: argparse.Namespace, cleanup: ExitStack) -> 
         bed = testbeds.two_hosts(cleanup, options.ssh, (options.server, options.client),
                                  str(options.address), options.port)
     elif kind == "lab":
-        bed = testbeds.lab(cleanup, options.port, options.fabric)
+        bed = testbeds.lab(cleanup, options.port, options.kernel, options.fabric)
     elif kind == "counting":
-        bed = testbeds.counting_lab(cleanup, options.port)
+        bed = testbeds.counting_lab(cleanup, options.port, options.kernel)
     else:
         bed = testbeds.this_host(cleanup, options.port)
     bed.share_key(options.builds[0].program("server"))
     return bed
 
 
-def open_file(suite: str, bed: Testbed, options: argparse.Namespace, cleanup: ExitStack) -> str:
-    medium, mebibytes = SUITES[suite].medium, options.plans[suite].mebibytes
-    directory = "/dev/shm"
-    if medium == "device":
-        return testbeds.create_lab_device(bed.server.machine, mebibytes)
-    if medium == "disk" and options.overwrite:
+def open_directory(medium: str, mebibytes: int, bed: Testbed, options: argparse.Namespace,
+                   cleanup: ExitStack) -> str:
+    if medium == "tmpfs":
+        return "/dev/shm"
+    if not bed.is_lab:
+        return str(options.directory)
+    guest, device, room = bed.server.machine, "/dev/vda", max(1024, 3 * mebibytes)
+    if medium == "fast disk":
+        device = testbeds.create_lab_device(guest, cleanup, room, keeps_data=True)
+    return testbeds.mount_lab_disk(guest, cleanup, device, "xfs" if medium == "xfs" else "ext4",
+                                   room)
+
+
+def open_files(name: str, bed: Testbed, options: argparse.Namespace,
+               cleanup: ExitStack) -> tuple[str, str]:
+    """Ours and the peers', which differ where a peer would stay attached beside us."""
+    suite, plan = SUITES[name], options.plans[name]
+    if suite.medium == "device":
+        device = testbeds.create_lab_device(bed.server.machine, cleanup, plan.mebibytes,
+                                            keeps_data=False)
+        return device, device
+    if suite.medium == "disk" and options.overwrite:
         if not bed.server.machine.exists(options.overwrite):
             raise LabError(f"{options.server} has no {options.overwrite}; name one that exists, "
                            "or give --directory for a new file")
-        return str(options.overwrite)
-    if medium == "disk":
-        directory = (testbeds.mount_lab_disk(bed.server.machine, cleanup) if bed.is_lab
-                     else options.directory)
-    return cleanup.enter_context(bed.new_file(directory, mebibytes))
+        return options.overwrite, options.overwrite
+    directory = open_directory(suite.medium, plan.mebibytes, bed, options, cleanup)
+    has_both = len({isinstance(stack, Ours) for stack in plan.stacks}) == 2
+    files = [cleanup.enter_context(bed.new_file(directory, plan.mebibytes))
+             for _ in range(2 if has_both and suite.kind == "speed" else 1)]
+    return files[0], files[-1]
 
 
 def describe(suite: str, bed: Testbed, plan: Plan, options: argparse.Namespace) -> str:
@@ -205,7 +231,7 @@ def measure(options: argparse.Namespace, results: Results) -> None:
                 print(f"{name}: {' '.join(job.name for job in plan.jobs)}", file=sys.stderr)
                 results[name] = Result(describe(name, bed, plan, options))
                 with ExitStack() as cleanup:
-                    runner = Runner(bed, open_file(name, bed, options, cleanup), plan,
+                    runner = Runner(bed, *open_files(name, bed, options, cleanup), plan,
                                     results[name])
                     {"speed": runner.compare, "counts": runner.count, "clients": runner.crowd,
                      "cost": runner.cost}[SUITES[name].kind]()
@@ -226,7 +252,9 @@ def publish(page: Path, figures: str, picture: str | None) -> None:
                        f"{END.strip()}")
     if picture:
         page.with_suffix(".svg").write_text(picture)
-    merged = "".join(f"{text}\n\n" for text in (sections(earlier) | sections(figures)).values())
+    known = sections(earlier) | sections(figures)
+    merged = "".join(f"{known[heading]}\n\n" for suite in SUITES.values()
+                     if (heading := f"### {suite.title}") in known)
     page.write_text(f"{before}{BEGIN}\n{merged}{END}{after}")
 
 

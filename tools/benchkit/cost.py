@@ -8,11 +8,9 @@ from typing import Sequence
 
 from labkit import LabError
 
-from .fio import Step, job_file
+from .fio import WARM_UP_SECONDS, Step, job_file
 from .hosts import Testbed
-from .jobs import Job
-from .profile import KernelSymbols, read_stops, tally
-from .stacks import FioOptions
+from .profile import SERVER, KernelSymbols, read_stops, tally
 
 # Of three timers, in instructions. At depth 1 every request takes the same time, so a single timer
 # can keep sampling the same few points of it.
@@ -53,34 +51,34 @@ class Profiler:
         self._host.run("cp", "/proc/kallsyms", self._share)
         self._symbols = KernelSymbols((self._share / "kallsyms").read_text())
 
-    def measure(self, jobs: Sequence[Job], target: FioOptions, programs: dict[int, str],
+    def measure(self, warm_up: Sequence[Step], steps: Sequence[Step], programs: dict[int, str],
                 mebibytes: int, seconds: float) -> list[dict[str, float]]:
-        """For each job, the figures of `tally` as instructions for a request, and latencies."""
-        results = self._record(jobs, target, mebibytes, seconds)
+        """For each step, the figures of `tally` as instructions for a request, and latencies."""
+        results = self._record([*warm_up, *steps], mebibytes, seconds)
         stops = read_stops(results / "perf.data", self._symbols)
         all_figures = []
-        for number, job in enumerate(jobs, 1):
+        for number, step in enumerate(steps, len(warm_up) + 1):
             window = steady_window((results / f"fio_lat.{number}.log").read_text())
             counts = tally((stop for stop in stops if window.start <= stop.time < window.end),
                            programs)
             if not counts["hosts"] or not counts["card"]:
-                raise LabError(f"perf has no samples of {job.name}; check the guest's kernel")
+                raise LabError(f"perf has no samples of {step.job.name}; check the guest's kernel")
             request_count = len(window.latencies)
             all_figures.append({
                 "requests": request_count,
                 "elapsed": (window.end - window.start) * 1e9 / request_count,
                 "p99": window.latencies[int(request_count * 0.99)],
                 **{name: round(count * INSTRUCTIONS_PER_SAMPLE / request_count)
-                   for name, count in counts.items() if count >= SHARE_MIN * counts["hosts"]}})
+                   for name, count in counts.items()
+                   if count >= SHARE_MIN * counts["hosts"] or name == SERVER}})
         return all_figures
 
-    def _record(self, jobs: Sequence[Job], target: FioOptions, mebibytes: int,
-                seconds: float) -> Path:
+    def _record(self, steps: Sequence[Step], mebibytes: int, seconds: float) -> Path:
         """Writes to the guest's memory, and only then to the host, which takes the CPU long."""
         host, directory = self._host, self._host.new_path("profile")
         host.machine.os("mkdir", directory)
         host.machine.write(f"{directory}/jobs.fio", job_file(
-            [Step(job, [target]) for job in jobs],
+            steps,
             {"size": f"{mebibytes}m", "runtime": f"{seconds * 1000:.0f}ms", "thread": "1",
              "stonewall": "1", "allow_file_create": "0", "disk_util": "0",
              "clocksource": "clock_gettime",
@@ -91,6 +89,6 @@ class Profiler:
                     "--clockid=realtime", "--no-buildid",
                     "--no-bpf-event", "--mmap-pages=8M", "--output=perf.data",
                     "--", "fio", "--eta=never", "jobs.fio"]
-                   ).check(120 + SLOWDOWN_MAX * seconds * len(jobs))
+                   ).check(120 + SLOWDOWN_MAX * (WARM_UP_SECONDS + seconds * len(steps)))
         host.run("mv", directory, self._share)
         return self._share / Path(directory).name

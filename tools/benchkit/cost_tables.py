@@ -25,27 +25,36 @@ def thousands(count: float | None) -> str:
     return NOTHING if count is None else f"{count / 1e3:,.{int(count < 1e5)}f}"
 
 
-def ratio_row(result: Result, ours: tuple[Stack, str], baseline: tuple[Stack, str]) -> Row:
-    pairs = [(figures_of(result, *ours, job), figures_of(result, *baseline, job))
-             for job in result.jobs]
-    return [f"{title_of(*ours)} / {title_of(*baseline)}",
-            *(f"{a['hosts'] / b['hosts']:.2f}" if a and b else NOTHING for a, b in pairs)]
+def ratio_row(result: Result, ours: tuple[Stack, str], baseline: tuple[Stack, str],
+              targets: dict[str, float]) -> Row:
+    def cell(job: str) -> str:
+        own, other = figures_of(result, *ours, job), figures_of(result, *baseline, job)
+        if not own or not other:
+            return NOTHING
+        ratio, target = round(own["hosts"] / other["hosts"], 2), targets.get(job)
+        aim = f" ({target:g}{'' if ratio <= target else ', missed'})" if target else ""
+        return f"{ratio:.2f}{aim}"
+
+    return [f"{title_of(*ours)} / {title_of(*baseline)}", *map(cell, result.jobs)]
 
 
 def cost_tables(suite: Suite, result: Result) -> list[str]:
     header = ["", *(Job(job).title for job in result.jobs)]
     stacks = measured(suite, result)
-    ratios = [ratio_row(result, each, (NVME_OF, "")) for each in stacks if each[0] is not NVME_OF]
-    ratios += [ratio_row(result, (stack, build), (stack, first)) for stack, build in stacks
+    targets = {each.stack.name: each.targets for each in suite.comparisons}
+    ratios = [ratio_row(result, (stack, build), (NVME_OF, ""), targets.get(stack.name, {}))
+              for stack, build in stacks if stack is not NVME_OF]
+    ratios += [ratio_row(result, (stack, build), (stack, first), {}) for stack, build in stacks
                if build != (first := result.builds(stack.name)[0])]
 
     def rows(figure: str) -> list[Row]:
         return [[title_of(*each), *(thousands(figures_of(result, *each, job).get(figure))
                                     for job in result.jobs)] for each in stacks]
 
-    return [*table("Ratios of the hosts' instructions for a request; lower is better:", header,
-                   ratios),
+    return [*table("Ratios of the hosts' instructions for a request, with any target in "
+                   "brackets; lower is better:", header, ratios),
             *table("The hosts' instructions for a request, in thousands:", header, rows("hosts")),
+            *table("Of those, the server's alone:", header, rows("server")),
             *table("Soft-RoCE's, which a card would take over:", header, rows("card")),
             *table("99th percentile of latency, in thousands of instructions, Soft-RoCE's "
                    "included:", header, rows("p99"))]

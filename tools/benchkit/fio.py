@@ -16,6 +16,7 @@ from .jobs import Job
 from .stacks import FioOptions
 
 RAMP_SHARE = 0.1  # of a job's time, run first and not counted
+WARM_UP_SECONDS = 1.2  # the server takes up to a second to grant a cached file
 MARK = "\a"  # what fio is made to print as a step begins
 
 
@@ -37,6 +38,12 @@ class Outcome:
     def figures(self) -> dict[str, float]:
         iops = sum(self.target_iops)
         return {"iops": iops, "p99_us": self.p99_us, "cpu_us": self.busy_cpus / iops * 1e6}
+
+
+def warm_up(jobs: Sequence[Job], target: FioOptions) -> list[Step]:
+    """A step to run first and not count, if any job reads: the same reads, for longer."""
+    return [Step(job, [{**target, "runtime": f"{WARM_UP_SECONDS * 1000:.0f}ms"}])
+            for job in jobs if job.direction != "write"][:1]
 
 
 def job_file(steps: Sequence[Step], common: FioOptions, has_marks: bool) -> str:
@@ -77,12 +84,13 @@ def wait_for_step(process: Process, marks: queue.SimpleQueue[str], timeout: floa
 
 
 def outcome_of(step: Step, reports: list[Any], busy_cpus: float) -> Outcome:
-    sides = [report[step.job.direction] for report in reports]
+    sides = [report[direction] for report in reports for direction in ("read", "write")]
     request_count = sum(side["total_ios"] for side in sides)
     if request_count == 0:
         raise LabError(f"{step.job.name} completed no request; raise --seconds")
     p99 = max(side["lat_ns"]["percentile"]["99.000000"] for side in sides if side["total_ios"])
-    return Outcome(request_count, [side["iops"] for side in sides], p99 / 1e3, busy_cpus)
+    target_iops = [report["read"]["iops"] + report["write"]["iops"] for report in reports]
+    return Outcome(request_count, target_iops, p99 / 1e3, busy_cpus)
 
 
 def start_fio(host: Host, cleanup: ExitStack, steps: Sequence[Step], options: FioOptions,

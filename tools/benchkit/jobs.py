@@ -34,6 +34,7 @@ class Job:
 
     @property
     def direction(self) -> str:
+        """One of "read", "write", or "rw" for both."""
         return self.options["rw"].removeprefix("rand")
 
     @property
@@ -47,6 +48,14 @@ class Job:
 
     @property
     def title(self) -> str:
-        order = "random" if self.options["rw"].startswith("rand") else "sequential"
-        manner = f"depth {self.depth}" if self.options["direct"] == "1" else "buffered"
-        return f"{self.options['bs'].upper()} {order} {self.direction}, {manner}"
+        options = self.options
+        order = "random" if options["rw"].startswith("rand") else "sequential"
+        kind = f"{options['rwmixread']}% read" if self.direction == "rw" else self.direction
+        manner = f"depth {self.depth}" if options["direct"] == "1" else "buffered"
+        if "sync" in options:
+            manner += ", FUA"
+        if every := options.get("fdatasync"):
+            manner += f", a flush after {'each' if every == '1' else every}"
+        if "random_distribution" in options:
+            manner += ", 90% in a tenth"
+        return f"{options['bs'].upper()} {order} {kind}, {manner}"

@@ -11,7 +11,7 @@ from typing import Iterable, Iterator
 
 from labkit.programs import output_of
 
-CARD, IDLE = "card", "idle"
+CARD, IDLE, SERVER = "card", "idle", "server"
 HEADING = re.compile(r"(?P<thread>.*?) +(?P<pid>-?\d+)/-?\d+ +(?P<time>[\d.]+):")
 KERNEL_START = 1 << 63
 
@@ -86,6 +86,12 @@ def owner_of(stop: Stop, programs: dict[int, str]) -> str:
     return f"{thread}, {'in the kernel' if stop.frames[0].is_kernel else 'own code'}"
 
 
+def is_servers(stop: Stop, programs: dict[int, str]) -> bool:
+    """NVMe-oF's target has no process, and borrows the kernel's threads."""
+    return (programs.get(stop.pid) == SERVER
+            or any(each.place in ("nvmet", "nvmet_rdma") for each in stop.frames))
+
+
 def innermost(frames: list[Frame]) -> Frame:
     """A sample that falls due under a spin lock is taken in the unlock, so skip that."""
     return next((each for each in frames if not each.function.startswith("_raw_spin_unlock")),
@@ -93,13 +99,15 @@ def innermost(frames: list[Frame]) -> Frame:
 
 
 def tally(stops: Iterable[Stop], programs: dict[int, str]) -> Counter[str]:
-    """Counts samples as "hosts" or "card", and the hosts' by thread and by function."""
-    counts: Counter[str] = Counter({"hosts": 0, CARD: 0})
+    """Counts samples as "hosts" or "card", and the hosts' as the server's, by thread and by
+    function."""
+    counts: Counter[str] = Counter({"hosts": 0, CARD: 0, SERVER: 0})
     for stop in stops:
         owner = owner_of(stop, programs)
         if owner == CARD:
             counts[CARD] += 1
         elif owner != IDLE:
+            counts[SERVER] += is_servers(stop, programs)
             counts.update(["hosts", f"thread {owner}", f"self {innermost(stop.frames)}",
                            *{f"total {frame}" for frame in stop.frames if frame.is_kernel}])
     return counts

@@ -14,7 +14,7 @@ from labkit import LabError, MachineDied, Process
 from .cost import Profiler
 from .counts import Meter, idle_percents
 from .crowd import run_crowd
-from .fio import Step, run_fio
+from .fio import Step, run_fio, warm_up
 from .hosts import Testbed
 from .jobs import Job
 from .perftest import run_perftest
@@ -34,6 +34,7 @@ class Plan:
     mebibytes: int
     client_counts: list[int]
     rivals: dict[str, list[Stack]]  # by stack: the peers that run beside it, job by job
+    cache: str  # as in Suite
 
 
 def build_of(stack: Stack) -> str:
@@ -45,8 +46,11 @@ def label_of(stack: Stack) -> str:
 
 
 class Runner:
-    def __init__(self, bed: Testbed, file: str, plan: Plan, result: Result) -> None:
-        self.bed, self.file, self.plan, self.result = bed, file, plan, result
+    def __init__(self, bed: Testbed, file: str, peer_file: str, plan: Plan,
+                 result: Result) -> None:
+        """Peers stay attached to `peer_file`. We grant no file that another program has open."""
+        self.bed, self.plan, self.result = bed, plan, result
+        self.file, self.peer_file = file, peer_file
         self._failed: set[str] = set()
         self._started = time.monotonic()
 
@@ -112,26 +116,40 @@ class Runner:
     def _log(self, line: str) -> None:
         print(f"{time.monotonic() - self._started:4.0f} s  {line}", file=sys.stderr)
 
+    def _warm_up(self, stack: Stack, target: FioOptions) -> list[Step]:
+        may_grant = isinstance(stack, Ours) and stack.data_path != "staged"
+        return warm_up(self.plan.jobs, target) if may_grant and self.plan.cache == "warm" else []
+
+    def _cool_down(self) -> FioOptions:
+        """Has fio empty the server's cache before a job, and come to no block twice."""
+        if self.plan.cache != "cold":
+            return {}
+        return {"exec_prerun": f"sync {self.file} && dd if={self.file} iflag=nocache count=0",
+                "norandommap": "0"}
+
     def _take_turn(self, stack: Stack, number: int, peers: dict[str, FioOptions],
                    peer_cleanup: ExitStack) -> None:
         plan = self.plan
         if isinstance(stack, Perftest):
             if number == 0:  # a yardstick only, and slow to start
                 self._record(stack, number, [(job.name, run_perftest(self.bed, job, plan.seconds))
-                                             for job in plan.jobs])
+                                             for job in plan.jobs if job.direction != "rw"])
             return
         rivals = [rival for rival in plan.rivals.get(stack.name, ())
                   if rival.name not in self._failed]
         for peer in (stack, *rivals):
             if not isinstance(peer, Ours) and peer.name not in peers:
-                peers[peer.name] = peer.attach(self.bed, self.file, peer_cleanup)
+                peers[peer.name] = peer.attach(self.bed, self.peer_file, peer_cleanup)
         with ExitStack() as cleanup:
             own = peers.get(stack.name) or stack.attach(self.bed, self.file, cleanup)
             targets = {stack.name: own, **{rival.name: peers[rival.name] for rival in rivals}}
             order = list(targets)[::-1 if number % 2 else 1]
             steps = [Step(job, [targets[name]]) for job in plan.jobs for name in order]
-            outcomes = iter(run_fio(self.bed, steps, plan.mebibytes, plan.seconds))
-        self.bed.server.run("sync", self.file)  # or the next stack would pay for the write-back
+            first = self._warm_up(stack, own)
+            outcomes = iter(run_fio(self.bed, first + steps, plan.mebibytes,
+                                    plan.seconds)[len(first):])
+        # Or the next stack would pay for the write-back.
+        self.bed.server.run("sync", self.file, self.peer_file)
         samples = []
         for job in plan.jobs:
             figures = {name: next(outcomes).figures() for name in order}
@@ -144,7 +162,8 @@ class Runner:
         with ExitStack() as cleanup:
             target = stack.attach(self.bed, self.file, cleanup)
             processes = stack.processes if isinstance(stack, Ours) else {}
-            figures = profiler.measure(plan.jobs, target,
+            steps = [Step(job, [target | self._cool_down()]) for job in plan.jobs]
+            figures = profiler.measure(self._warm_up(stack, target), steps,
                                        {each.pid: role for role, each in processes.items()},
                                        plan.mebibytes, plan.seconds)
         self.bed.server.run("sync", self.file)
@@ -174,7 +193,7 @@ class Runner:
     def _crowd(self, stack: Ours) -> None:
         """All clients stay connected, so that the numbers of busy ones can be interleaved."""
         plan, most = self.plan, max(self.plan.client_counts)
-        if any(job.direction == "write" for job in plan.jobs):
+        if any(job.direction != "read" for job in plan.jobs):
             raise LabError("the clients suite has only readers; choose other --jobs")
         with ExitStack() as cleanup:
             server = stack.start_server(self.bed, self.file, cleanup)

@@ -68,7 +68,7 @@ class Ours(Stack):
     """Our server locks its file, so only one of these can be attached at a time."""
 
     front_end: str  # "nbd" for nbd-client, "attach", "ublk"; or fio's "socket" or "library"
-    data_path: str
+    data_path: str  # "auto" is the default, and so gets no flag
     link: str = "rdma"
     security: str = "key"  # or "none", or "plain" for a key without encryption
     build: Build = Build("", None)
@@ -80,9 +80,9 @@ class Ours(Stack):
         return self.start_client(bed, cleanup)
 
     def start_server(self, bed: Testbed, file: str, cleanup: ExitStack) -> Process:
+        flags = [] if self.data_path == "auto" else ["--data-path", self.data_path]
         return self._start(bed.server, "server", cleanup, "export", f"disk={file}", "--listen",
-                           self._address(bed), "--data-path", self.data_path,
-                           *self.build.server_flags)
+                           self._address(bed), *flags, *self.build.server_flags)
 
     def start_client(self, bed: Testbed, cleanup: ExitStack, *flags: str) -> FioOptions:
         if self.front_end == "library":

@@ -9,13 +9,17 @@ from .stacks import Nbdkit, NvmeOf, Ours, Perftest, QemuNbd, Stack
 DEEP = ("randread-4k-32", "randwrite-4k-32")
 SHALLOW = ("randread-4k-1", "randwrite-4k-1")
 LARGE = ("read-1m-4", "write-1m-4")
+DURABLE = ("flush-4k-1", "flush-4k-32", "fua-4k-32")
 
+NBD = Ours("nbd", "rdma-nbd, nbd-client", "nbd", "auto")
+ATTACH = Ours("attach", "rdma-nbd, attach on NBD", "attach", "auto")
+UBLK = Ours("ublk", "rdma-nbd, ublk", "ublk", "auto")
+LIBRARY = Ours("library", "rdma-nbd, library", "library", "auto")
 NBD_ONE_SIDED = Ours("nbd-one-sided", "rdma-nbd, nbd-client, one-sided", "nbd", "one-sided")
 NBD_STAGED = Ours("nbd-staged", "rdma-nbd, nbd-client, staged", "nbd", "staged")
 UBLK_ONE_SIDED = Ours("ublk-one-sided", "rdma-nbd, ublk, one-sided", "ublk", "one-sided")
 UBLK_STAGED = Ours("ublk-staged", "rdma-nbd, ublk, staged", "ublk", "staged")
 DEVICES = (UBLK_ONE_SIDED, UBLK_STAGED, NBD_ONE_SIDED, NBD_STAGED)
-ATTACH_STAGED = Ours("attach-staged", "rdma-nbd, attach on NBD, staged", "attach", "staged")
 LIBRARY_ONE_SIDED = Ours("library-one-sided", "rdma-nbd, library, one-sided", "library",
                          "one-sided")
 LIBRARY_STAGED = Ours("library-staged", "rdma-nbd, library, staged", "library", "staged")
@@ -36,7 +40,7 @@ PERFTEST = Perftest("perftest", "perftest, bare RDMA")
 
 @dataclass
 class Comparison:
-    """The IOPS of a stack over those of a baseline."""
+    """The IOPS of a stack over those of a baseline; in a cost suite, its instructions."""
 
     stack: Stack
     baseline: Stack
@@ -50,7 +54,10 @@ class Suite:
     jobs: tuple[str, ...]
     comparisons: tuple[Comparison, ...] = ()
     kind: str = "speed"  # or "clients", "counts", "cost"
-    medium: str = "tmpfs"  # or "disk" for a file on one, or "device"
+    medium: str = "tmpfs"  # or a file on a "disk", a "fast disk" or "xfs"; or a "device"
+    cache: str = "warm"  # reads come first; or "cold" to empty it before each job, or "none"
+    pinned_share: float = 0  # of the file, as the server's budget; 0 for its default
+    note: str = ""
     rounds: int = 5  # these three are defaults
     seconds: float = 1
     mebibytes: int = 256
@@ -70,17 +77,48 @@ def targets(deep: float | None = None, shallow: float | None = None,
             for job in jobs if ratio}
 
 
-def cost_suite(title: str, medium: str, *stacks: Stack) -> Suite:
-    return Suite(f"Instructions: {title}", (*stacks, NVME_OF), DEEP + SHALLOW + LARGE, kind="cost",
-                 medium=medium, rounds=1, seconds=0.25, mebibytes=32)
+def cost_suite(title: str, medium: str, stacks: tuple[Stack, ...], jobs: tuple[str, ...],
+               note: str, limits: dict[str, tuple[float, ...]] | None = None, cache: str = "warm",
+               pinned_share: float = 0, mebibytes: int = 32) -> Suite:
+    """`limits` has the targets of a stack, by its name, for the first jobs."""
+    comparisons = tuple(Comparison(stack, NVME_OF, dict(zip(jobs, limits[stack.name])))
+                        for stack in stacks if limits and stack.name in limits)
+    return Suite(f"Instructions: {title}", (*stacks, NVME_OF), jobs, comparisons, "cost", medium,
+                 cache, pinned_share, note, rounds=1, seconds=0.25, mebibytes=mebibytes)
 
 
+ALL_HITS = "Every read hits the server's page cache."
+
+# In the order of the report.
 SUITES = {
-    "cost-disk": cost_suite("a file on ext4", "disk", NBD_STAGED, ATTACH_STAGED, UBLK_STAGED,
-                            LIBRARY_STAGED),
-    "cost-device": cost_suite("a block device, with O_DIRECT", "device", ATTACH_STAGED,
-                              UBLK_STAGED, LIBRARY_STAGED),
-    "cost-tmpfs": cost_suite("a file on tmpfs", "tmpfs", UBLK_ONE_SIDED, LIBRARY_ONE_SIDED),
+    "cost-disk": cost_suite(
+        "a file on ext4", "disk", (LIBRARY, UBLK, ATTACH, NBD, LIBRARY_STAGED),
+        DEEP + SHALLOW + LARGE, ALL_HITS,
+        {"library": (0.3, 0.55, 0.45, 0.7, 0.1, 0.6), "ublk": (0.75, 1.05, 0.95, 1.2, 0.45, 0.9),
+         "nbd": (1.1, 1.6, 1.3, 1.6, 1.2, 2.1)}),
+    "cost-hot": cost_suite(
+        "a partly hot file on ext4", "disk", (LIBRARY, UBLK, LIBRARY_STAGED),
+        ("hot-4k-32", "hot-4k-1"), f"The file is four times the budget for pins. {ALL_HITS}",
+        pinned_share=0.25, mebibytes=256),
+    "cost-cold": cost_suite(
+        "a cold file on ext4", "fast disk", (LIBRARY, UBLK), (*DEEP, SHALLOW[0], LARGE[0]),
+        "Each job starts with none of the file in the server's page cache.", cache="cold",
+        mebibytes=256),
+    "cost-mixed": cost_suite(
+        "mixed loads and flushes on ext4", "fast disk", (LIBRARY, UBLK, NBD),
+        ("mixed-4k-32", "mixed-4k-1", *DURABLE), f"{ALL_HITS} A flush is counted with its writes."),
+    "cost-xfs": cost_suite("a file on XFS", "xfs", (LIBRARY,), DEEP + SHALLOW + LARGE, ALL_HITS),
+    "cost-device": cost_suite(
+        "a block device, with O_DIRECT", "device", (LIBRARY, UBLK, ATTACH),
+        DEEP + SHALLOW + LARGE + DURABLE, "No read hits a cache. The device has no write cache.",
+        {"library": (0.5, 0.6), "ublk": (0.95, 1.05)}, cache="none"),
+    "cost-tmpfs": cost_suite("a file on tmpfs", "tmpfs", (LIBRARY_ONE_SIDED, UBLK_ONE_SIDED),
+                             DEEP + SHALLOW + LARGE, ""),
+    "disk": Suite(
+        "A file on a disk", (UBLK, NBD, NVME_OF, *NBDKITS, QEMU_NBD), DEEP,
+        (Comparison(UBLK, NVME_OF, targets(1.0)), Comparison(NBD, NVME_OF, targets(1.0)),
+         *(Comparison(NBD, peer, targets(2.0)) for peer in NBDKITS), Comparison(NBD, QEMU_NBD)),
+        medium="disk", note="Reads hit the server's page cache, as far as the file fits in it."),
     "tmpfs": Suite(
         "A file on tmpfs", (LIBRARY_ONE_SIDED, *DEVICES, NVME_OF, *NBDKITS, QEMU_NBD, PERFTEST),
         DEEP + SHALLOW + LARGE,
@@ -90,11 +128,6 @@ SUITES = {
          Comparison(NBD_ONE_SIDED, NVME_OF, targets(1.2, 0.5, 0.9)),
          Comparison(NBD_STAGED, NVME_OF, targets(1.0, 0.45, 0.9)),
          *(Comparison(peer, NVME_OF) for peer in (*NBDKITS, QEMU_NBD, PERFTEST)))),
-    "disk": Suite(
-        "A file on a disk", (NBD_STAGED, NVME_OF, *NBDKITS, QEMU_NBD), DEEP,
-        (Comparison(NBD_STAGED, NVME_OF, targets(1.0)),
-         *(Comparison(NBD_STAGED, peer, targets(2.0)) for peer in NBDKITS),
-         Comparison(NBD_STAGED, QEMU_NBD)), medium="disk"),
     "clients": Suite("Many clients on one server", (SOCKET_STAGED,), DEEP[:1], kind="clients"),
     "counts": Suite("Counts for each request", DEVICES, DEEP, kind="counts"),
     "native": Suite(

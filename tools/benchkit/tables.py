@@ -119,7 +119,8 @@ def markdown(results: Results) -> str:
         if result := results.get(name):
             tables = {"speed": speed_tables, "counts": count_tables, "clients": crowd_tables,
                       "cost": cost_tables}[suite.kind]
-            blocks += [f"### {suite.title}", result.setting, *tables(suite, result)]
+            blocks += [f"### {suite.title}", f"{suite.note} {result.setting}".strip(),
+                       *tables(suite, result)]
             if result.failures:
                 blocks.append(f"**Failed during this run:** {', '.join(result.failures)}.")
     return "\n\n".join(blocks) + "\n"

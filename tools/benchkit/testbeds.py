@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from labkit import Guest, Machine, Native
+from labkit.kernel import Kernel
 from labkit.qemu import kvm_is_usable
 
 from .hosts import Host, SshHost, Testbed
@@ -36,8 +37,8 @@ def boot(cleanup: ExitStack, guest: Guest) -> Host:
     return Host(guest, cleanup)
 
 
-def lab(cleanup: ExitStack, port: int, fabric: str) -> Testbed:
-    host = boot(cleanup, Guest(fabric=fabric, modules=MODULES))
+def lab(cleanup: ExitStack, port: int, kernel: str, fabric: str) -> Testbed:
+    host = boot(cleanup, Guest(kernel=kernel, fabric=fabric, modules=MODULES))
     kind = "a KVM" if kvm_is_usable() else "an emulated"
     return Testbed(host, host, host.machine.address, port,
                    f"{FABRIC_TITLES[fabric]}, not RDMA hardware, in {kind} guest "
@@ -45,30 +46,37 @@ def lab(cleanup: ExitStack, port: int, fabric: str) -> Testbed:
                    is_lab=True)
 
 
-def counting_lab(cleanup: ExitStack, port: int) -> Testbed:
+def counting_lab(cleanup: ExitStack, port: int, kernel: str) -> Testbed:
     """Has every module from the start, since the kernel's symbols are read once."""
     share = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rdma-nbd-bench.")))
-    host = boot(cleanup, Guest(cpus=1, counts_instructions=True, shares=[share],
-                               modules=[*MODULES, "nbd", "ext4", "null_blk", "crc32-pclmul"]))
+    modules = [*MODULES, "nbd", "ext4", "xfs", "null_blk"]
+    if any(Kernel(kernel).modules.glob("*/kernel/arch/x86/crypto/crc32-pclmul.ko*")):
+        modules.append("crc32-pclmul")  # newer kernels have it built in
+    host = boot(cleanup, Guest(kernel=kernel, cpus=1, counts_instructions=True, shares=[share],
+                               modules=modules))
     return Testbed(host, host, host.machine.address, port,
                    f"Soft-RoCE in a guest whose clock counts instructions ({describe(host)})",
                    is_lab=True, share=share)
 
 
-def mount_lab_disk(guest: Machine, cleanup: ExitStack) -> str:
-    guest.run("mkfs.ext4 -q -E lazy_itable_init=0,lazy_journal_init=0 /dev/vda 1G; "
-              f"mount --mkdir /dev/vda {LAB_DISK}")
+def mount_lab_disk(guest: Machine, cleanup: ExitStack, device: str, kind: str,
+                   mebibytes: int) -> str:
+    eager = "lazy_itable_init=0,lazy_journal_init=0"
+    make = {"ext4": f"mkfs.ext4 -qF -E {eager} {device} {mebibytes}M",
+            "xfs": f"mkfs.xfs -qf -d size={mebibytes}m {device}"}[kind]
+    guest.run(f"{make} && mount --mkdir -t {kind} {device} {LAB_DISK}")
     cleanup.callback(guest.run, ["umount", LAB_DISK])
     return LAB_DISK
 
 
-def create_lab_device(guest: Machine, mebibytes: int) -> str:
-    """Like an NVMe disk, it costs the CPU no copy, and answers by an interrupt after a while."""
+def create_lab_device(guest: Machine, cleanup: ExitStack, mebibytes: int, keeps_data: bool) -> str:
+    """Like an NVMe disk, it answers by an interrupt after a while. Keeping data costs a copy."""
     guest.run(f"""
         mountpoint -q /sys/kernel/config || mount -t configfs configfs /sys/kernel/config
         mkdir /sys/kernel/config/nullb/bench; cd /sys/kernel/config/nullb/bench
         echo {mebibytes} >size; echo 2 >irqmode; echo 20000 >completion_nsec; echo 1 >no_sched
-        echo 1 >power""")
+        echo {int(keeps_data)} >memory_backed; echo 1 >power""")
+    cleanup.callback(guest.os, "rmdir", "/sys/kernel/config/nullb/bench")
     return "/dev/bench"
 
 

@@ -51,6 +51,7 @@ def test_a_suite_that_was_not_measured_keeps_its_figures(native):
     _, page = publish(native, page=PAGE.replace("stale\n", f"### A file on tmpfs\nstale\n{other}"),
                       nvme_of=[100])
     assert other in page and "stale" not in page and page.count("### A file on tmpfs") == 1
+    assert page.index(other) < page.index("### A file on tmpfs"), "a disk comes first"
 
 
 def test_a_cost_is_our_median_run_over_the_peers_cheapest(native):
@@ -58,19 +59,20 @@ def test_a_cost_is_our_median_run_over_the_peers_cheapest(native):
         return [{"hosts": cost, "thread fio": cost / 2} for cost in costs]
 
     _, page = publish(native, suite="cost-disk", nvme_of=runs(39_000, 20_000, 41_000),
-                      ublk_staged=runs(90_000, 10_000, 30_000))
-    assert "ublk, staged / Kernel NVMe-oF, RDMA | 1.50 |" in page
+                      ublk=runs(90_000, 10_000, 30_000), library=runs(6_000))
+    assert "ublk / Kernel NVMe-oF, RDMA | 1.50 (0.75, missed) |" in page
+    assert "library / Kernel NVMe-oF, RDMA | 0.30 (0.3) |" in page
     assert "1.5×" in ElementTree.parse(native.path("page.svg")).getroot().itertext()
     assert "| `fio` | 15.0 |" in native.read_text(native.path("breakdown.md"))
 
 
 def test_a_peers_cost_can_come_from_an_earlier_run(native):
     earlier, later = native.path("earlier.json"), native.path("in.json")
-    publish(native, suite="cost-disk", nvme_of=[{"hosts": 20}], ublk_staged=[{"hosts": 1}] * 3)
+    publish(native, suite="cost-disk", nvme_of=[{"hosts": 20}], attach=[{"hosts": 1}] * 3)
     native.os("rename", later, earlier)
-    publish(native, suite="cost-disk", ublk_staged=[{"hosts": 50}])
+    publish(native, suite="cost-disk", attach=[{"hosts": 50}])
     report = native.run([*TOOL, "--report", earlier, later, "--output", native.directory]).stdout
-    assert "ublk, staged / Kernel NVMe-oF, RDMA | 2.50 |" in report
+    assert "attach on NBD / Kernel NVMe-oF, RDMA | 2.50 |" in report
 
 
 def test_a_sample_is_the_cards_or_the_hosts_or_idle():
@@ -88,7 +90,7 @@ def test_a_sample_is_the_cards_or_the_hosts_or_idle():
                         stop("swapper", 0, crc), stop("worker", 7, unlock, crc),
                         stop("worker", 7, "1234 on_received (/bin/server)", "9 junk (/junk)")])
     assert tally(parse_stops(script, symbols), {7: "server"}) == {
-        "card": 1, "hosts": 3, "thread interrupts and the idle task": 1,
+        "card": 1, "hosts": 3, "server": 2, "thread interrupts and the idle task": 1,
         "thread server: worker, in the kernel": 1, "thread server: worker, own code": 1,
         "self crc32 [kernel]": 2, "self on_received [server]": 1, "total crc32 [kernel]": 2,
         "total _raw_spin_unlock_irq [kernel]": 1}
