@@ -5,6 +5,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "server/backend/extents.h"
 #include "server/backend/size.h"
 #include "server/backend/transfer.h"
 
@@ -113,26 +114,12 @@ int space_cache(const struct source *source, const struct disk_op *op)
 	return 0;
 }
 
-/* Whatever is in doubt counts as data. */
 static struct disk_extent extent_at(const struct source *source, uint64_t offset, uint32_t limit)
 {
 	if (source->kind == SOURCE_DEVICE || source->kind == SOURCE_MEMORY ||
 	    source->backend.window.is_writable)
 		return (struct disk_extent){limit, 0};
-
-	off_t data = lseek(source->fd, (off_t)offset, SEEK_DATA);
-
-	if (data < 0)
-		data = errno == ENXIO ? INT64_MAX : (off_t)offset;
-	if ((uint64_t)data > offset)
-		return (struct disk_extent){(uint32_t)min_u64((uint64_t)data - offset, limit),
-					    DISK_EXTENT_HOLE | DISK_EXTENT_ZERO};
-
-	off_t hole = lseek(source->fd, (off_t)offset, SEEK_HOLE);
-
-	if (hole > (off_t)offset)
-		limit = (uint32_t)min_u64((uint64_t)hole - offset, limit);
-	return (struct disk_extent){limit, 0};
+	return extent_find(source, offset, limit);
 }
 
 int space_extents(struct source *source, struct disk_op *op)
