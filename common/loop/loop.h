@@ -145,3 +145,9 @@ bool loop_has_uring(const struct loop *loop);
  * completion. Set that last, since liburing 2.1 clears it in io_uring_prep_*().
  */
 struct io_uring_sqe *loop_sqe(struct loop *loop);
+/*
+ * On the loop's thread. Pins a buffer once, so that requests need not. Returns its index for
+ * IORING_OP_READ_FIXED and the like, or a negative errno.
+ */
+int loop_register_buffer(struct loop *loop, void *base, size_t size);
+void loop_unregister_buffer(struct loop *loop, int index);

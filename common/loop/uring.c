@@ -13,6 +13,7 @@ enum {
 	COMPLETION_ENTRIES = 2048,
 	/* The default is four a CPU, which one stalled disk would take from all the others. */
 	KERNEL_WORKERS_MAX = 1024,
+	BUFFERS_MAX = 64,
 };
 
 /*
@@ -32,6 +33,8 @@ struct uring_loop {
 	struct watch wake_watch;
 	struct watch_slot *slots;
 	uint32_t slot_count;
+	bool has_buffer_table;
+	uint64_t used_buffers; /* a bit for each */
 };
 
 static const struct loop_driver uring_driver;
@@ -116,6 +119,44 @@ bool loop_has_uring(const struct loop *loop)
 struct io_uring_sqe *loop_sqe(struct loop *loop)
 {
 	return next_sqe(uring_of(loop));
+}
+
+static int set_buffer(struct uring_loop *uring, int index, struct iovec buffer)
+{
+	struct io_uring_rsrc_update2 update = {
+		.offset = (unsigned)index, .data = (uintptr_t)&buffer, .nr = 1};
+
+	return io_uring_register((unsigned)uring->ring.ring_fd, IORING_REGISTER_BUFFERS_UPDATE,
+				 &update, sizeof(update));
+}
+
+int loop_register_buffer(struct loop *loop, void *base, size_t size)
+{
+	static const struct iovec empty[BUFFERS_MAX];
+	struct uring_loop *uring = uring_of(loop);
+
+	if (uring->used_buffers == UINT64_MAX)
+		return -ENOSPC;
+	enable(uring);
+	if (!uring->has_buffer_table)
+		uring->has_buffer_table =
+			io_uring_register_buffers(&uring->ring, empty, BUFFERS_MAX) == 0;
+
+	int index = __builtin_ctzll(~uring->used_buffers);
+	int err = set_buffer(uring, index, (struct iovec){base, size});
+
+	if (err < 0)
+		return err;
+	uring->used_buffers |= (uint64_t)1 << index;
+	return index;
+}
+
+void loop_unregister_buffer(struct loop *loop, int index)
+{
+	struct uring_loop *uring = uring_of(loop);
+
+	set_buffer(uring, index, (struct iovec){0});
+	uring->used_buffers &= ~((uint64_t)1 << index);
 }
 
 static void arm_slot(struct uring_loop *uring, uint32_t index)

@@ -137,6 +137,7 @@ static void close_backend(struct backend *backend)
 static const struct backend_ops source_backend_ops = {
 	.open_disk = open_disk,
 	.close_disk = source_disk_close,
+	.advise_disk = source_disk_advise,
 	.sync = sync_backend,
 	.check_size = size_check,
 	.grow = grow,

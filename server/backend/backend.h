@@ -80,12 +80,21 @@ struct backend_space {
 	uint64_t free_bytes; /* on its file system, for a user who is not root */
 };
 
+/* What a disk's caller knows that can make its I/O cheaper. */
+struct disk_hints {
+	void *buffer; /* holds the data of every op, until the disk is closed */
+	size_t buffer_bytes;
+	bool copies_payloads; /* the loop's own thread moves them over the network */
+};
+
 struct backend;
 
 struct backend_ops {
 	/* On `loop`'s own thread. Close a disk only when it is idle, and not from within done(). */
 	struct disk *(*open_disk)(struct backend *backend, struct loop *loop);
 	void (*close_disk)(struct disk *disk);
+	/* Before the disk's first op. May be NULL. */
+	void (*advise_disk)(struct disk *disk, const struct disk_hints *hints);
 
 	/* The rest may block, and may be called from any thread. */
 

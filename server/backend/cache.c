@@ -9,6 +9,7 @@
 
 #include "common/base/log.h"
 #include "server/backend/path.h"
+#include "server/backend/sysfs.h"
 #include "server/backend/transfer.h"
 
 #define EXT4_PRECACHE_EXTENTS _IO('f', 18)
@@ -41,6 +42,25 @@ static uint32_t direct_alignment(int fd)
 	return alignment;
 }
 
+/* Where the kernel would make each FUA a flush, one sync that serves many writes is cheaper. */
+static void examine_disk_cache(struct source *source)
+{
+	bool is_device = source->kind == SOURCE_DEVICE;
+	struct stat status = {0};
+
+	fstat(source->fd, &status);
+
+	struct sysfs_directory sysfs =
+		sysfs_directory_of(is_device ? status.st_rdev : status.st_dev);
+	bool is_write_through = sysfs_is_write_through(sysfs.path);
+	bool passes_fua = is_device || source->file_system == EXT4_SUPER_MAGIC ||
+			  source->file_system == XFS_SUPER_MAGIC;
+
+	source->has_no_cache = is_device && is_write_through;
+	source->has_cheap_fua =
+		passes_fua && (is_write_through || sysfs_queue_number(sysfs.path, "fua") == 1);
+}
+
 static int bypass_cache(struct source *source, struct error *error)
 {
 	struct backend *backend = &source->backend;
@@ -52,6 +72,7 @@ static int bypass_cache(struct source *source, struct error *error)
 		return error_set(error, -EINVAL,
 				 "it does not support O_DIRECT; use --cache writeback");
 	backend->is_direct = true;
+	examine_disk_cache(source);
 	if (source->kind == SOURCE_FILE && !backend->is_read_only) {
 		source->tail_fd = fd_reopen(source->fd, O_RDWR);
 		if (source->tail_fd < 0)

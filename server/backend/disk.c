@@ -1,13 +1,14 @@
 /*
- * A backend's disk. The ops of one turn start together, and each goes one of four ways:
+ * A backend's disk. The ops of one turn start together, and each goes one of five ways:
  *
- *   a read or write in memory        copied here and now; on tmpfs, many in one call
- *   a plain read or write on a disk  range lock -> io_uring      -> sync, if FUA
- *   a flush                          sync
- *   anything else                    range lock -> blocking pool -> sync, if FUA
+ *   a read or write in memory           copied here and now; on tmpfs, many in one call
+ *   a write of pages to the page cache  written here and now        -> sync, if FUA
+ *   any other plain read or write       range lock -> io_uring      -> sync, if FUA
+ *   a flush                             sync
+ *   anything else                       range lock -> blocking pool -> sync, if FUA
  *
- * The kernel gives a file's buffered writes to one thread, which runs them back to back. That is as
- * fast as a batch in the blocking pool, and takes no system call for each.
+ * The second and third may block the loop, which serves no other export. Where the disk has FUA, a
+ * write with O_DIRECT passes that on in place of the sync.
  */
 #include "server/backend/disk.h"
 
@@ -26,8 +27,23 @@
 
 enum {
 	/* For a larger copy, the cost of a system call of its own is negligible. */
-	GATHERED_BYTES_MAX = 32 * 1024
+	GATHERED_BYTES_MAX = 32 * 1024,
+	/* A loop that copies from the network gains by leaving a larger write to another thread. */
+	SECOND_COPY_BYTES_MAX = 16 * 1024,
+	/* After writing this much itself, the loop sends its replies and looks for new requests. */
+	TURN_BYTES = 256 * 1024,
+	/* Calls that took too long are left to other threads for this many times as long. */
+	OFFLOAD_FACTOR = 50,
 };
+
+/* Less than the kernel's shortest pause for a writer that outruns the disk. */
+#define SLOW_CALL_TIME (8 * MILLISECOND)
+#define OFFLOAD_TIME_MAX (10 * SECOND)
+
+static bool is_out_of_space(int err)
+{
+	return err == -ENOSPC || err == -EDQUOT || err == -EFBIG;
+}
 
 static void log_failure(const struct source *source, const struct disk_op *op, int err)
 {
@@ -36,13 +52,47 @@ static void log_failure(const struct source *source, const struct disk_op *op, i
 		[DISK_TRIM] = "trim",   [DISK_ZERO] = "zero",   [DISK_CACHE] = "cache",
 		[DISK_EXTENTS] = "map",
 	};
-	bool is_full = err == -ENOSPC || err == -EDQUOT || err == -EFBIG;
 
 	log_limited(LOG_LEVEL_ERROR,
 		    "cannot %s %" PRIu32 " bytes at offset %" PRIu64 " of %s: %s; %s",
 		    verbs[op->command], op->length, op->offset, source->name, strerror(-err),
-		    is_full ? "free some space, or raise the quota or 'ulimit -f'"
-			    : "check the disk and the kernel's log");
+		    is_out_of_space(err) ? "free some space, or raise the quota or 'ulimit -f'"
+					 : "check the disk and the kernel's log");
+}
+
+static bool may_block(const struct source_disk *disk)
+{
+	return loop_now(disk->loop) >= disk->offloads_until;
+}
+
+/* A slow disk is no reason to keep the export's other requests waiting, such as cached reads. */
+static void note_blocking(struct source_disk *disk, uint64_t began)
+{
+	uint64_t now = loop_update_now(disk->loop);
+
+	if (now - began >= SLOW_CALL_TIME)
+		disk->offloads_until =
+			now + min_u64(OFFLOAD_FACTOR * (now - began), OFFLOAD_TIME_MAX);
+}
+
+/*
+ * To a device with no write cache the kernel sends no flush, so the call returns at once. It is
+ * still made, because the device may have got a cache since, as by pvmove.
+ */
+static void sync_and_finish(struct request *request)
+{
+	struct source_disk *disk = request->disk;
+	uint64_t began = loop_now(disk->loop);
+
+	if (!disk->source->has_no_cache || !may_block(disk)) {
+		sync_then_finish(request);
+		return;
+	}
+
+	int result = sync_now(disk->syncer);
+
+	note_blocking(disk, began);
+	request_finish(request, result);
 }
 
 /* The command itself is over, however it was carried out. */
@@ -60,8 +110,8 @@ static void conclude(struct request *request, int result)
 		if (!source_has_failed(source))
 			log_failure(source, op, result);
 	}
-	if (result == 0 && needs_sync && !source_is_in_memory(source))
-		sync_then_finish(request);
+	if (result == 0 && needs_sync && !request->carries_fua && !source_is_in_memory(source))
+		sync_and_finish(request);
 	else
 		request_finish(request, result);
 }
@@ -104,29 +154,38 @@ static void on_pool_done(struct job *job)
 	conclude(request, request->result);
 }
 
-/*
- * Even when asked not to block, a file system may wait for its journal or while it is frozen. So
- * only a buffered read, which the page cache may well answer, is tried on the loop's own thread.
- */
-static bool may_block_in_submit(const struct source *source, const struct disk_op *op)
+/* The kernel tries it without waiting, and else hands it to a thread of its own. */
+static void submit_to_ring(struct request *request, bool is_offloaded)
 {
-	return source->kind == SOURCE_FILE &&
-	       (op->command == DISK_WRITE || source->backend.is_direct);
-}
-
-static void submit_to_ring(struct request *request, bool is_retry)
-{
-	const struct source *source = request->disk->source;
+	const struct source_disk *disk = request->disk;
 	const struct disk_op *op = op_of(request);
-	struct io_uring_sqe *sqe = loop_sqe(request->disk->loop);
+	struct io_uring_sqe *sqe = loop_sqe(disk->loop);
+	bool is_read = op->command == DISK_READ;
 	uint32_t done = request->done_bytes;
 
-	io_uring_prep_rw(op->command == DISK_READ ? IORING_OP_READ : IORING_OP_WRITE, sqe,
-			 source->fd, (uint8_t *)op->data + done, op->length - done,
-			 op->offset + done);
-	io_uring_sqe_set_data(sqe, &request->completion);
-	if (is_retry || may_block_in_submit(source, op))
+	io_uring_prep_rw(is_read ? IORING_OP_READ : IORING_OP_WRITE, sqe, disk->source->fd,
+			 (uint8_t *)op->data + done, op->length - done, op->offset + done);
+	if (disk->buffer_index >= 0) {
+		sqe->opcode = is_read ? IORING_OP_READ_FIXED : IORING_OP_WRITE_FIXED;
+		sqe->buf_index = (uint16_t)disk->buffer_index;
+	}
+	if (request->carries_fua)
+		sqe->rw_flags = RWF_DSYNC;
+	if (is_offloaded)
 		sqe->flags |= IOSQE_ASYNC;
+	io_uring_sqe_set_data(sqe, &request->completion);
+}
+
+/*
+ * Below us, FUA may have become a write and a flush, and a flush that fails may lose other writes.
+ * So the write is tried alone: if that works, it was the flush.
+ */
+static void retry_without_fua(struct request *request, int err)
+{
+	request->carries_fua = false;
+	request->has_failed_fua = true;
+	request->result = err;
+	submit_to_ring(request, true);
 }
 
 static void on_ring_done(struct completion *completion, int result)
@@ -135,12 +194,28 @@ static void on_ring_done(struct completion *completion, int result)
 
 	if (result > 0)
 		request->done_bytes += (uint32_t)result;
-	if (request->done_bytes == op_of(request)->length)
+	if (request->done_bytes == op_of(request)->length) {
+		if (request->has_failed_fua)
+			sync_note_failure(request->disk->source, request->result);
 		conclude(request, 0);
-	else if (result > 0 || result == -EAGAIN || result == -EINTR)
+	} else if (result > 0 || result == -EAGAIN || result == -EINTR) {
 		submit_to_ring(request, true);
-	else
+	} else if (result < 0 && request->carries_fua && !is_out_of_space(result)) {
+		retry_without_fua(request, result);
+	} else {
 		conclude(request, result < 0 ? result : -EIO);
+	}
+}
+
+static void start_on_ring(struct request *request)
+{
+	const struct source *source = request->disk->source;
+	const struct disk_op *op = op_of(request);
+	bool is_write = op->command == DISK_WRITE;
+
+	request->carries_fua = is_write && (op->flags & DISK_FUA) && source->has_cheap_fua;
+	request->completion.done = on_ring_done;
+	submit_to_ring(request, is_write && !source->backend.is_direct);
 }
 
 static void on_admitted(struct task *task)
@@ -153,8 +228,7 @@ static void on_admitted(struct task *task)
 		request->job = (struct job){.work = work_in_pool, .done = on_pool_done};
 		loop_offload(request->disk->loop, &request->job);
 	} else {
-		request->completion.done = on_ring_done;
-		submit_to_ring(request, false);
+		start_on_ring(request);
 	}
 }
 
@@ -229,24 +303,67 @@ static void start_gathered(struct source_disk *disk, struct gathering *gathering
 	gathering->count = 0;
 }
 
+/* A write of part of a page may have to wait for the rest to be read. */
+static bool is_written_here(const struct source_disk *disk, const struct disk_op *op)
+{
+	const struct source *source = disk->source;
+
+	return op->command == DISK_WRITE && source->backend.can_stall &&
+	       !source->backend.is_direct && !source->backend.is_read_only &&
+	       ((op->offset | op->length) & (source->page_bytes - 1)) == 0 &&
+	       (op->length <= SECOND_COPY_BYTES_MAX || !disk->hints.copies_payloads) &&
+	       may_block(disk);
+}
+
+/* Leaves what is too much for one turn in the list. */
+static void write_here(struct source_disk *disk, struct list *writes)
+{
+	struct source *source = disk->source;
+	uint64_t began = loop_now(disk->loop), bytes = 0;
+	struct disk_op *op;
+	struct list written;
+
+	list_init(&written);
+	while (bytes < TURN_BYTES && (op = list_pop(writes, struct disk_op, node)) != NULL) {
+		*request_of(op) = (struct request){
+			.disk = disk,
+			.result = source_has_failed(source) ? -EIO : perform(source, op, NULL)};
+		bytes += op->length;
+		list_append(&written, &op->node);
+	}
+	/* First, so that the callers count the time as the disk's. */
+	note_blocking(disk, began);
+	while ((op = list_pop(&written, struct disk_op, node)) != NULL)
+		conclude(request_of(op), request_of(op)->result);
+}
+
+/* Runs once for each batch that has more than reads, before any of those ops starts. */
+static void check_source(struct source *source)
+{
+	/* A write would extend a file that has shrunk, and put zeroes where data was. */
+	if (source->kind != SOURCE_DEVICE)
+		size_detect_shrink(source);
+}
+
 static void start_submitted(struct task *task)
 {
 	struct source_disk *disk = container_of(task, struct source_disk, start_task);
-	bool is_size_checked = false;
+	bool is_checked = false;
 	struct gathering gathering;
-	struct list batch;
+	struct list batch, writes;
 
 	gathering.count = 0;
 	list_init(&batch);
+	list_init(&writes);
 	list_splice(&batch, &disk->submitted);
 	for (struct disk_op *op; (op = list_pop(&batch, struct disk_op, node)) != NULL;) {
-		/* A write would extend a file that has shrunk, and put zeroes where data was. */
-		if (!is_size_checked && op->command != DISK_READ &&
-		    disk->source->kind != SOURCE_DEVICE) {
-			size_detect_shrink(disk->source);
-			is_size_checked = true;
+		if (!is_checked && op->command != DISK_READ) {
+			check_source(disk->source);
+			is_checked = true;
 		}
-		if (is_worth_gathering(disk->source, op))
+		if (is_written_here(disk, op))
+			list_append(&writes, &op->node);
+		else if (is_worth_gathering(disk->source, op))
 			gathering.ops[gathering.count++] = op;
 		else
 			start(disk, op);
@@ -254,6 +371,13 @@ static void start_submitted(struct task *task)
 			start_gathered(disk, &gathering);
 	}
 	start_gathered(disk, &gathering);
+	if (list_is_empty(&writes))
+		return;
+	write_here(disk, &writes);
+	if (list_is_empty(&writes))
+		return;
+	list_splice(&disk->submitted, &writes);
+	loop_yield(disk->loop, task);
 }
 
 static void submit(struct disk *interface, struct disk_op *op)
@@ -272,9 +396,22 @@ struct disk *source_disk_open(const struct source_disk *setup)
 	*disk = *setup;
 	disk->disk.submit = submit;
 	disk->start_task.run = start_submitted;
+	disk->buffer_index = -1;
 	list_init(&disk->submitted);
 	range_lock_add_disk(disk->range_lock, &disk->shared_ranges);
 	return &disk->disk;
+}
+
+void source_disk_advise(struct disk *interface, const struct disk_hints *hints)
+{
+	struct source_disk *disk = container_of(interface, struct source_disk, disk);
+
+	disk->hints = *hints;
+	/* The kernel would charge the buffer a second time to the limit that RDMA needs. */
+	if (disk->source->backend.is_direct && loop_has_uring(disk->loop) &&
+	    host_memlock_limit() == UINT64_MAX)
+		disk->buffer_index =
+			loop_register_buffer(disk->loop, hints->buffer, hints->buffer_bytes);
 }
 
 void source_disk_close(struct disk *interface)
@@ -282,6 +419,8 @@ void source_disk_close(struct disk *interface)
 	struct source_disk *disk = container_of(interface, struct source_disk, disk);
 
 	assert(list_is_empty(&disk->submitted));
+	if (disk->buffer_index >= 0)
+		loop_unregister_buffer(disk->loop, disk->buffer_index);
 	range_lock_remove_disk(disk->range_lock, &disk->shared_ranges);
 	free(disk);
 }

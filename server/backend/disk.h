@@ -5,4 +5,5 @@
 
 /* `setup` has the loop and the shared parts. */
 struct disk *source_disk_open(const struct source_disk *setup);
+void source_disk_advise(struct disk *interface, const struct disk_hints *hints);
 void source_disk_close(struct disk *interface);

@@ -21,6 +21,9 @@ struct source_disk {
 	struct shared_ranges shared_ranges;
 	struct list submitted;
 	struct task start_task;
+	struct disk_hints hints;
+	int buffer_index;        /* of hints.buffer in the loop's ring, or -1 */
+	uint64_t offloads_until; /* a call has blocked the loop, so make none before this time */
 };
 
 enum range_mode {
@@ -40,6 +43,8 @@ struct request {
 	uint32_t done_bytes;
 	int result;
 	bool needs_pool;
+	bool carries_fua; /* the disk is told, so no sync need follow */
+	bool has_failed_fua;
 	uint8_t pool_slot;
 };
 

@@ -54,11 +54,13 @@ struct source {
 	const struct source_type *type;
 	char name[PATH_MAX];
 	enum source_kind kind;
-	unsigned long file_system;   /* its magic number */
-	size_t page_bytes;           /* the huge page, on hugetlbfs */
-	int fd;                      /* holds the locks */
-	int tail_fd;                 /* buffered, for the partial last block of an O_DIRECT file */
-	int liveness_fd;             /* holds the lock that says that this process is alive */
+	unsigned long file_system; /* its magic number */
+	size_t page_bytes;         /* the huge page, on hugetlbfs */
+	int fd;                    /* holds the locks */
+	int tail_fd;               /* buffered, for the partial last block of an O_DIRECT file */
+	int liveness_fd;           /* holds the lock that says that this process is alive */
+	/* Of the disk below O_DIRECT. They may go out of date, so only speed depends on them. */
+	bool has_cheap_fua, has_no_cache;
 	struct mapping mapping;      /* window.c's */
 	pthread_mutex_t resize_lock; /* size.c's */
 };

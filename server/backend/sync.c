@@ -6,6 +6,14 @@
 #include "common/base/log.h"
 #include "server/backend/size.h"
 
+void sync_note_failure(struct source *source, int err)
+{
+	if (source_set_fatal_error(source, BACKEND_SYNC_FAILED))
+		log_error("cannot sync %s: %s, so acknowledged writes may be lost and all its I/O "
+			  "now fails; repair the disk, check the data, then export it again",
+			  source->name, strerror(-err));
+}
+
 static int sync_in_turn(struct source *source, int (*sync_call)(int fd))
 {
 	if (source_has_failed(source))
@@ -13,10 +21,8 @@ static int sync_in_turn(struct source *source, int (*sync_call)(int fd))
 
 	int err = source->backend.is_read_only ? 0 : errno_unless(sync_call(source->fd) == 0);
 
-	if (err < 0 && source_set_fatal_error(source, BACKEND_SYNC_FAILED))
-		log_error("cannot sync %s: %s, so acknowledged writes may be lost and all its I/O "
-			  "now fails; repair the disk, check the data, then export it again",
-			  source->name, strerror(-err));
+	if (err < 0)
+		sync_note_failure(source, err);
 	size_detect_shrink(source);
 	return err == 0 && source_has_failed(source) ? -EIO : err;
 }

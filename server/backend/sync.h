@@ -22,5 +22,8 @@ void syncer_destroy(struct syncer *syncer);
 int sync_now(struct syncer *syncer);
 int sync_with_times(struct syncer *syncer);
 
+/* For a sync, or a write that stood for one. From now on all I/O fails. */
+void sync_note_failure(struct source *source, int err);
+
 /* Finishes the request with the result of a sync that begins after this call. */
 void sync_then_finish(struct request *request);

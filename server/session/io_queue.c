@@ -357,8 +357,15 @@ static void on_start(struct task *task)
 	struct io_queue *io_queue = container_of(task, struct io_queue, start);
 	const struct io_queue_setup *setup = &io_queue->setup;
 	struct backend *backend = backend_of(io_queue);
+	const struct disk_hints hints = {
+		.buffer = setup->staging,
+		.buffer_bytes = setup->staging_bytes,
+		.copies_payloads = setup->link->info.kind == LINK_TCP || setup->staging_mr == NULL,
+	};
 
 	io_queue->backend_disk = backend->ops->open_disk(backend, setup->worker);
+	if (backend->ops->advise_disk != NULL)
+		backend->ops->advise_disk(io_queue->backend_disk, &hints);
 	io_queue->top_filter =
 		filter_disks_open(&io_queue->filters, setup->disks, &io_queue->below_filters,
 				  &(struct filter_user){setup->worker, setup->session});

@@ -1,8 +1,10 @@
 /* What a backend's disk promises beyond the right bytes: syncs, damage, holes and errors. */
 #include <semaphore.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 #include "common/cli/log_output.h"
+#include "server/backend/request.h"
 #include "tests/unit/backend_rig.h"
 
 static struct scratch_file file;
@@ -27,6 +29,22 @@ int fdatasync(int fildes)
 	return errno != 0 ? -1 : 0;
 }
 
+static atomic_int pwrite_count, pwrite_delay_us, seek_hole_count;
+
+ssize_t pwrite(int fd, const void *buf, size_t nbytes, off_t offset)
+{
+	pwrite_count++;
+	if (pwrite_delay_us > 0)
+		usleep((unsigned)atomic_exchange(&pwrite_delay_us, 0));
+	return syscall(SYS_pwrite64, fd, buf, nbytes, offset);
+}
+
+off_t lseek(int fd, off_t offset, int whence)
+{
+	seek_hole_count += whence == SEEK_HOLE;
+	return syscall(SYS_lseek, fd, offset, whence);
+}
+
 static void open_file(const char *directory, uint64_t size, enum backend_cache cache)
 {
 	struct backend_settings settings = settings_for(file.path);
@@ -40,7 +58,7 @@ static int tear_down(void **state)
 {
 	rig_close(&rig);
 	scratch_remove(&file);
-	syncs.count = 0;
+	syncs.count = pwrite_count = seek_hole_count = 0;
 	syncs.is_held = false;
 	return 0;
 }
@@ -104,6 +122,82 @@ static void a_failed_sync_is_for_good(void **state)
 	assert_int_equal(rig_do(&rig, DISK_FLUSH, 0, 0, 0), -EIO);
 	assert_int_equal(rig_do(&rig, DISK_READ, 0, 0, 512), -EIO);
 	assert_int_equal(rig.backend->ops->sync(rig.backend), -EIO);
+}
+
+static void open_file_with_fua(void)
+{
+	open_file(DISK_DIRECTORY, MIB, BACKEND_CACHE_NONE);
+	source_of(rig.backend)->has_cheap_fua = true;
+}
+
+static void a_disk_with_fua_needs_a_sync_only_for_part_of_a_block(void **state)
+{
+	open_file_with_fua();
+	assert_int_equal(rig_do(&rig, DISK_WRITE, DISK_FUA, 0, 8192), 0);
+	assert_int_equal(syncs.count, 0);
+	assert_int_equal(rig_do(&rig, DISK_WRITE, DISK_FUA, 0, 100), 0);
+	assert_int_equal(syncs.count, 1);
+}
+
+/* The descriptor is read-only for the first try, so that this fails. */
+static int fail_a_write_with_fua(bool does_plain_write_work)
+{
+	int fd = source_of(rig.backend)->fd;
+	int writable = dup(fd), read_only = open(file.path, O_RDONLY);
+	struct call call;
+
+	dup2(read_only, fd);
+	call_start(&rig, &call,
+		   (struct disk_op){.command = DISK_WRITE, .flags = DISK_FUA, .length = 4096});
+	while (call.result == PENDING && !request_of(&call.op)->has_failed_fua)
+		loop_turn(rig.loop);
+	if (!does_plain_write_work)
+		call_wait(&rig, &call);
+	dup2(writable, fd);
+	close(writable);
+	close(read_only);
+	return call_wait(&rig, &call);
+}
+
+static void a_failure_of_fua_alone_counts_as_a_failed_sync(void **state)
+{
+	open_file_with_fua();
+	assert_int_equal(fail_a_write_with_fua(false), -EBADF);
+	assert_int_equal(rig.backend->fatal_error, BACKEND_OK);
+	assert_int_equal(fail_a_write_with_fua(true), -EIO);
+	assert_int_equal(rig.backend->fatal_error, BACKEND_SYNC_FAILED);
+}
+
+static void the_loop_writes_whole_pages_itself_until_that_is_slow(void **state)
+{
+	open_file(DISK_DIRECTORY, MIB, BACKEND_CACHE_DEFAULT);
+	rig_fill(&rig, 512, 4096, 1);
+	assert_int_equal(pwrite_count, 0);
+	pwrite_delay_us = 200 * 1000;
+	rig_fill(&rig, 0, 4096, 2);
+	assert_int_equal(pwrite_count, 1);
+	rig_fill(&rig, 4096, 4096, 2);
+	assert_int_equal(pwrite_count, 1);
+	rig_expect(&rig, 0, 8192, 2);
+}
+
+static void a_long_batch_of_writes_is_answered_bit_by_bit(void **state)
+{
+	struct call calls[4];
+
+	open_file(DISK_DIRECTORY, MIB, BACKEND_CACHE_DEFAULT);
+	memset(rig.data, 7, MIB);
+	for (size_t i = 0; i < ARRAY_LENGTH(calls); i++)
+		call_start(&rig, &calls[i],
+			   (struct disk_op){.command = DISK_WRITE,
+					    .offset = i * 256 * KIB,
+					    .length = 256 * KIB});
+	loop_turn(rig.loop);
+	assert_int_equal(calls[0].result, 0);
+	assert_int_equal(calls[1].result, PENDING);
+	for (size_t i = 0; i < ARRAY_LENGTH(calls); i++)
+		assert_int_equal(call_wait(&rig, &calls[i]), 0);
+	rig_expect(&rig, 0, MIB, 7);
 }
 
 static void every_command_notices_a_shrink(void **state)
@@ -209,6 +303,36 @@ static void holes_stay_holes_and_fresh_data_is_data(void **state)
 	assert_true(allocated_bytes() < MIB);
 }
 
+static void expect_extents(uint64_t offset, uint32_t length, const struct disk_extent *expected,
+			   size_t count)
+{
+	assert_int_equal(rig_do(&rig, DISK_EXTENTS, 0, offset, length), 0);
+	assert_memory_equal(rig.data, expected, count * sizeof(*expected));
+}
+
+/* Once in the page cache and once on the disk, with some of the data in space set aside before. */
+static void a_small_extent_query_never_looks_for_the_next_hole(void **state)
+{
+	const uint32_t hole = DISK_EXTENT_HOLE | DISK_EXTENT_ZERO;
+
+	open_file(*state, GIB, BACKEND_CACHE_DEFAULT);
+	assert_int_equal(fallocate(file.fd, 0, 6 * MIB, MIB), 0);
+	rig_fill(&rig, 2 * MIB, MIB, 1);
+	rig_fill(&rig, 6 * MIB, MIB, 1);
+	for (int round = 0; round < 2; round++) {
+		expect_extents(2 * MIB + 100, 4096, (struct disk_extent[]){{4096, 0}}, 1);
+		expect_extents(3 * MIB - 100, 4096, (struct disk_extent[]){{100, 0}, {3996, hole}},
+			       2);
+		expect_extents(
+			0, 8 * MIB,
+			(struct disk_extent[]){
+				{2 * MIB, hole}, {MIB, 0}, {3 * MIB, hole}, {MIB, 0}, {MIB, hole}},
+			5);
+		assert_int_equal(fsync(file.fd), 0);
+	}
+	assert_int_equal(seek_hole_count, 0);
+}
+
 static void no_page_leaves_a_source_that_may_be_pinned(void **state)
 {
 	struct backend_settings settings = settings_for(file.path);
@@ -251,6 +375,10 @@ int main(void)
 		TEST(late_flushes_share_a_sync_of_their_own),
 		TEST(fua_syncs_after_each_kind_of_change),
 		TEST(a_failed_sync_is_for_good),
+		TEST(a_disk_with_fua_needs_a_sync_only_for_part_of_a_block),
+		TEST(a_failure_of_fua_alone_counts_as_a_failed_sync),
+		TEST(the_loop_writes_whole_pages_itself_until_that_is_slow),
+		TEST(a_long_batch_of_writes_is_answered_bit_by_bit),
 		TEST(every_command_notices_a_shrink),
 		TEST_IN(DISK_DIRECTORY, a_write_that_is_cut_short_fails_and_reads_go_on),
 		TEST_IN(TMPFS_DIRECTORY, a_write_that_is_cut_short_fails_and_reads_go_on),
@@ -258,6 +386,8 @@ int main(void)
 		TEST(a_small_write_does_not_undo_a_whole_one),
 		TEST_IN(DISK_DIRECTORY, holes_stay_holes_and_fresh_data_is_data),
 		TEST_IN(TMPFS_DIRECTORY, holes_stay_holes_and_fresh_data_is_data),
+		TEST_IN(DISK_DIRECTORY, a_small_extent_query_never_looks_for_the_next_hole),
+		TEST_IN(TMPFS_DIRECTORY, a_small_extent_query_never_looks_for_the_next_hole),
 		TEST(no_page_leaves_a_source_that_may_be_pinned),
 		TEST(a_staged_tmpfs_file_is_not_our_resident_memory),
 	};

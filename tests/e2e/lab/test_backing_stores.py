@@ -2,6 +2,7 @@
 
 import signal
 
+import nbd
 import pytest
 
 from harness import (KiB, MiB, Server, assert_explains, because, finish, nbd_error, pattern,
@@ -47,6 +48,29 @@ def test_tiny_writes_to_a_4kn_device_spare_their_neighbours(guest):
     assert disks[1].pread(MiB, 0) == guest.read(image) == expected
 
     guest.load(guest.attach(client), size=256 * KiB, bssplit="512/100")
+
+
+def flush_count(guest, loop):
+    return int(guest.read_text(f"/sys/block/{loop[5:]}/stat").split()[15])
+
+
+def test_a_device_gets_flushes_and_fua_from_when_it_has_a_write_cache(guest):
+    loop = guest.loop(guest.image(MiB))
+    setting = f"/sys/block/{loop[5:]}/queue/write_cache"
+    guest.run(f"echo write through >{setting}")
+    guest.hold("no cache", f"echo write back >{setting}")
+    disk = guest.serve(loop).connect()
+
+    def flushes_for(request):
+        before = flush_count(guest, loop)
+        request()
+        return flush_count(guest, loop) - before
+
+    assert flushes_for(disk.flush) == 0
+    guest.undo("no cache")
+    assert flushes_for(disk.flush) > 0
+    # The kernel makes FUA a flush for this device.
+    assert flushes_for(lambda: disk.pwrite(pattern(4096), 0, nbd.CMD_FLAG_FUA)) > 0
 
 
 def test_a_mounted_device_is_refused_and_an_exported_one_cannot_be_mounted(guest):
