@@ -10,7 +10,8 @@
 #include "common/base/log.h"
 
 enum {
-	POOLS_BYTES_MAX = 128 << 20, /* of all queues together */
+	POOLS_BYTES = 128 << 20, /* which the queues share */
+	POOL_SHARE_MIN = 8 << 20,
 	TAG_BYTES_MAX = 256 * 1024,
 	TAG_BYTES_AMPLE = 64 * 1024,
 	DEPTH_AMPLE = 64,
@@ -37,8 +38,8 @@ struct ublk_device {
 /* Each tag needs room for the largest request, since the kernel copies a write in unasked. */
 static size_t pool_bytes(unsigned queue_count, unsigned queue_depth)
 {
-	uint64_t bytes =
-		min_u64((uint64_t)queue_depth * TAG_BYTES_MAX, POOLS_BYTES_MAX / queue_count);
+	uint64_t share = max_u64(POOLS_BYTES / queue_count, POOL_SHARE_MIN);
+	uint64_t bytes = min_u64((uint64_t)queue_depth * TAG_BYTES_MAX, share);
 
 	return max_u64(round_down(bytes, VOLUME_POOL_BYTES_MIN), VOLUME_POOL_BYTES_MIN);
 }
