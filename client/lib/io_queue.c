@@ -448,6 +448,7 @@ static void on_attach(struct task *task)
 	struct queue *queue = io_queue->setup.queue;
 
 	queue->io_queues[io_queue->setup.path] = io_queue;
+	queue->path_count = (unsigned)max_u64(queue->path_count, io_queue->setup.path + 1);
 	link_start(io_queue->setup.link, queue->loop, &user, io_queue);
 	io_queue->idle_room = link_room(io_queue->setup.link);
 	queue_schedule(queue);

@@ -173,8 +173,8 @@ static struct client_io_queue *choose_io_queue(struct queue *queue, unsigned blo
 	unsigned first = queue->policy == PATH_FAILOVER ? 0 : queue->next_path;
 	struct client_io_queue *best = NULL;
 
-	for (unsigned i = 0; i < WIRE_PATHS_MAX; i++) {
-		unsigned path = (first + i) % WIRE_PATHS_MAX;
+	for (unsigned i = first; i < first + queue->path_count; i++) {
+		unsigned path = i < queue->path_count ? i : i - queue->path_count;
 		struct client_io_queue *io_queue = queue->io_queues[path];
 
 		if (io_queue == NULL)
@@ -202,7 +202,7 @@ static void send_requests(struct queue *queue)
 			blocked |= BIT(io_queue->setup.path);
 		queue->next_path = io_queue->setup.path + 1;
 	}
-	for (unsigned path = 0; path < WIRE_PATHS_MAX; path++)
+	for (unsigned path = 0; path < queue->path_count; path++)
 		if (queue->io_queues[path] != NULL)
 			client_io_queue_flush(queue->io_queues[path]);
 }

@@ -71,6 +71,7 @@ struct queue {
 	unsigned active_count;
 	uint64_t active_load;
 	struct client_io_queue *io_queues[WIRE_PATHS_MAX];
+	unsigned path_count; /* no later entry has ever been used */
 	unsigned next_path;
 	bool has_failed;
 	struct task pump;
