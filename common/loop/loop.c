@@ -109,6 +109,17 @@ void loop_post(struct loop *loop, struct task *task)
 	pthread_mutex_unlock(&loop->posted_lock);
 }
 
+bool loop_withdraw(struct loop *loop, struct task *task)
+{
+	pthread_mutex_lock(&loop->posted_lock);
+	bool is_waiting = list_is_linked(&task->node);
+
+	list_remove(&task->node);
+	atomic_fetch_sub(&loop->posted_count, is_waiting);
+	pthread_mutex_unlock(&loop->posted_lock);
+	return is_waiting;
+}
+
 /* What is posted meanwhile waits for the next turn, or a busy poster could hold this one open. */
 static void run_posted(struct loop *loop)
 {
@@ -116,8 +127,10 @@ static void run_posted(struct loop *loop)
 		pthread_mutex_lock(&loop->posted_lock);
 		struct task *task = list_pop(&loop->posted, struct task, node);
 
-		atomic_fetch_sub(&loop->posted_count, 1);
+		atomic_fetch_sub(&loop->posted_count, task != NULL);
 		pthread_mutex_unlock(&loop->posted_lock);
+		if (task == NULL)
+			return;
 		task->run(task);
 	}
 }

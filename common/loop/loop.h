@@ -1,7 +1,7 @@
 /*
  * One thread's event loop. A turn sleeps until something is ready, runs every handler, then runs
- * the deferred tasks, which is where batches are sent. Only loop_post() and loop_stop() may be
- * called from another thread. Callers own all the structs, and keep them alive while in use.
+ * the deferred tasks, which is where batches are sent. Another thread may call only loop_stop()
+ * and what says so. Callers own all the structs, and keep them alive while in use.
  */
 #pragma once
 
@@ -58,6 +58,8 @@ void task_cancel(struct task *task);
 
 /* From any thread. Tasks posted to one loop run in the order of posting. */
 void loop_post(struct loop *loop, struct task *task);
+/* From any thread. Takes a posted task back, unless it has begun to run. Returns whether it did. */
+bool loop_withdraw(struct loop *loop, struct task *task);
 
 struct timer {
 	void (*expired)(struct timer *timer);

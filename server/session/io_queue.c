@@ -455,9 +455,20 @@ bool io_queue_is_idle(const struct io_queue *io_queue)
 
 void io_queue_stop(struct io_queue *io_queue)
 {
-	if (!io_queue->is_told_to_stop)
-		loop_post(io_queue->setup.worker, &io_queue->stop);
+	struct loop *worker = io_queue->setup.worker;
+
+	if (io_queue->is_told_to_stop)
+		return;
 	io_queue->is_told_to_stop = true;
+	/*
+	 * Clients that come and go while the worker waits for its disk must not pile up. The later
+	 * task goes first, or the worker could run it without the earlier one.
+	 */
+	loop_withdraw(worker, &io_queue->finish);
+	if (loop_withdraw(worker, &io_queue->start))
+		loop_post(io_queue->setup.main_loop, &io_queue->stopped);
+	else
+		loop_post(worker, &io_queue->stop);
 }
 
 uint64_t io_queue_oldest_request(const struct io_queue *io_queue)

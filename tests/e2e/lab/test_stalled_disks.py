@@ -40,8 +40,8 @@ def freeze(guest, directory):
 def test_a_blocked_worker_holds_up_no_other_export_and_shows_in_the_status(guest):
     directory = guest.filesystem("ext4")
     stalled = guest.image(MiB, "stalled", directory=directory)
-    server = guest.start_server(stalled, guest.image(MiB, "early"), guest.image(MiB, "late"),
-                                "ram=memory:1M", workers=1)
+    others = [f"{name}={guest.loop(guest.image(MiB, name))}" for name in ("early", "late")]
+    server = guest.start_server(stalled, *others, "ram=memory:1M", workers=1)
     early = guest.start_client(server, export="early", queues=1).connect()
     client = guest.start_client(server, export="stalled", queues=1)
     disk = client.connect()
@@ -54,6 +54,10 @@ def test_a_blocked_worker_holds_up_no_other_export_and_shows_in_the_status(guest
         assert_works(guest.start_client(server, export=name, queues=1).connect())
     ages = request_ages(server)
     assert ages["stalled"] and not ages["early"]
+
+    before = server.status()["buffer_bytes"]
+    guest.start_client(server, export="stalled", read_only=True, queues=1).stop()
+    server.wait_for(lambda: server.status()["buffer_bytes"] == before, "a visitor's buffers to go")
 
     guest.undo("frozen")
     finish((disk, write))
