@@ -22,6 +22,7 @@ enum {
 	SECTOR_BYTES = 512,
 	USUAL_BLOCK_BYTES = 4096,
 	STX_DIO_OFFSET_ALIGN_OFFSET = 0x9c,
+	PART_BYTES_MIN = 64 * 1024,
 };
 
 static bool add_open_flag(int fd, int flag)
@@ -42,8 +43,7 @@ static uint32_t direct_alignment(int fd)
 	return alignment;
 }
 
-/* Where the kernel would make each FUA a flush, one sync that serves many writes is cheaper. */
-static void examine_disk_cache(struct source *source)
+static void examine_disk(struct source *source)
 {
 	bool is_device = source->kind == SOURCE_DEVICE;
 	struct stat status = {0};
@@ -53,12 +53,17 @@ static void examine_disk_cache(struct source *source)
 	struct sysfs_directory sysfs =
 		sysfs_directory_of(is_device ? status.st_rdev : status.st_dev);
 	bool is_write_through = sysfs_is_write_through(sysfs.path);
+	uint64_t largest = sysfs_queue_number(sysfs.path, "max_sectors_kb") * (uint64_t)KIB;
 	bool passes_fua = is_device || source->file_system == EXT4_SUPER_MAGIC ||
 			  source->file_system == XFS_SUPER_MAGIC;
 
 	source->has_no_cache = is_device && is_write_through;
+	/* Where the kernel would make each FUA a flush, one sync for many writes is cheaper. */
 	source->has_cheap_fua =
 		passes_fua && (is_write_through || sysfs_queue_number(sysfs.path, "fua") == 1);
+	if (largest >= PART_BYTES_MIN && largest <= UINT32_MAX)
+		source->part_bytes = (uint32_t)round_down(
+			largest, max_u64(source->page_bytes, source->backend.block_bytes));
 }
 
 static int bypass_cache(struct source *source, struct error *error)
@@ -72,7 +77,7 @@ static int bypass_cache(struct source *source, struct error *error)
 		return error_set(error, -EINVAL,
 				 "it does not support O_DIRECT; use --cache writeback");
 	backend->is_direct = true;
-	examine_disk_cache(source);
+	examine_disk(source);
 	if (source->kind == SOURCE_FILE && !backend->is_read_only) {
 		source->tail_fd = fd_reopen(source->fd, O_RDWR);
 		if (source->tail_fd < 0)

@@ -155,16 +155,15 @@ static void on_pool_done(struct job *job)
 }
 
 /* The kernel tries it without waiting, and else hands it to a thread of its own. */
-static void submit_to_ring(struct request *request, bool is_offloaded)
+static void submit_part(struct request *request, uint32_t skip, uint32_t length, bool is_offloaded)
 {
 	const struct source_disk *disk = request->disk;
 	const struct disk_op *op = op_of(request);
 	struct io_uring_sqe *sqe = loop_sqe(disk->loop);
 	bool is_read = op->command == DISK_READ;
-	uint32_t done = request->done_bytes;
 
 	io_uring_prep_rw(is_read ? IORING_OP_READ : IORING_OP_WRITE, sqe, disk->source->fd,
-			 (uint8_t *)op->data + done, op->length - done, op->offset + done);
+			 (uint8_t *)op->data + skip, length, op->offset + skip);
 	if (disk->buffer_index >= 0) {
 		sqe->opcode = is_read ? IORING_OP_READ_FIXED : IORING_OP_WRITE_FIXED;
 		sqe->buf_index = (uint16_t)disk->buffer_index;
@@ -176,6 +175,12 @@ static void submit_to_ring(struct request *request, bool is_offloaded)
 	io_uring_sqe_set_data(sqe, &request->completion);
 }
 
+static void submit_rest(struct request *request, bool is_offloaded)
+{
+	submit_part(request, request->done_bytes, op_of(request)->length - request->done_bytes,
+		    is_offloaded);
+}
+
 /*
  * Below us, FUA may have become a write and a flush, and a flush that fails may lose other writes.
  * So the write is tried alone: if that works, it was the flush.
@@ -185,7 +190,7 @@ static void retry_without_fua(struct request *request, int err)
 	request->carries_fua = false;
 	request->has_failed_fua = true;
 	request->result = err;
-	submit_to_ring(request, true);
+	submit_rest(request, true);
 }
 
 static void on_ring_done(struct completion *completion, int result)
@@ -199,12 +204,40 @@ static void on_ring_done(struct completion *completion, int result)
 			sync_note_failure(request->disk->source, request->result);
 		conclude(request, 0);
 	} else if (result > 0 || result == -EAGAIN || result == -EINTR) {
-		submit_to_ring(request, true);
+		submit_rest(request, true);
 	} else if (result < 0 && request->carries_fua && !is_out_of_space(result)) {
 		retry_without_fua(request, result);
 	} else {
 		conclude(request, result < 0 ? result : -EIO);
 	}
+}
+
+static void on_part_done(struct completion *completion, int result)
+{
+	struct request *request = container_of(completion, struct request, completion);
+
+	if (result > 0)
+		request->done_bytes += (uint32_t)result;
+	else if (result < 0 && result != -EAGAIN && result != -EINTR)
+		request->result = result;
+	if (--request->part_count > 0)
+		return;
+	/* Which bytes are missing is not known, so a further try is of the whole. */
+	if (request->done_bytes < op_of(request)->length)
+		request->done_bytes = 0;
+	completion->done = on_ring_done;
+	on_ring_done(completion, request->result ?: -EAGAIN);
+}
+
+/* The kernel splits a request that is too large for the device only in a thread of its own. */
+static void submit_in_parts(struct request *request, uint32_t part_bytes)
+{
+	uint32_t length = op_of(request)->length;
+
+	request->completion.done = on_part_done;
+	for (uint64_t skip = 0; skip < length; skip += part_bytes, request->part_count++)
+		submit_part(request, (uint32_t)skip, (uint32_t)min_u64(length - skip, part_bytes),
+			    false);
 }
 
 static void start_on_ring(struct request *request)
@@ -215,7 +248,10 @@ static void start_on_ring(struct request *request)
 
 	request->carries_fua = is_write && (op->flags & DISK_FUA) && source->has_cheap_fua;
 	request->completion.done = on_ring_done;
-	submit_to_ring(request, is_write && !source->backend.is_direct);
+	if (source->part_bytes > 0 && op->length > source->part_bytes)
+		submit_in_parts(request, source->part_bytes);
+	else
+		submit_rest(request, is_write && !source->backend.is_direct);
 }
 
 static void on_admitted(struct task *task)

@@ -46,6 +46,7 @@ struct request {
 	bool carries_fua; /* the disk is told, so no sync need follow */
 	bool has_failed_fua;
 	uint8_t pool_slot;
+	uint16_t part_count; /* in the ring, if it has been split */
 };
 
 static_assert(sizeof(struct request) <= sizeof(((struct disk_op *)0)->scratch),

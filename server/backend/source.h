@@ -61,6 +61,7 @@ struct source {
 	int liveness_fd;           /* holds the lock that says that this process is alive */
 	/* Of the disk below O_DIRECT. They may go out of date, so only speed depends on them. */
 	bool has_cheap_fua, has_no_cache;
+	uint32_t part_bytes;         /* the most that it takes in one request, or 0 */
 	struct mapping mapping;      /* window.c's */
 	pthread_mutex_t resize_lock; /* size.c's */
 };

@@ -168,6 +168,30 @@ static void a_failure_of_fua_alone_counts_as_a_failed_sync(void **state)
 	assert_int_equal(rig.backend->fatal_error, BACKEND_SYNC_FAILED);
 }
 
+static void a_request_in_parts_succeeds_only_if_all_do(void **state)
+{
+	struct rlimit limit;
+
+	open_file(DISK_DIRECTORY, MIB, BACKEND_CACHE_NONE);
+	source_of(rig.backend)->part_bytes = 64 * KIB;
+	for (size_t i = 0; i < 200 * KIB; i++)
+		rig.data[i] = (uint8_t)(i / 4096);
+	assert_int_equal(rig_do(&rig, DISK_WRITE, 0, 4096, 200 * KIB), 0);
+	for (uint8_t page = 0; page < 50; page++)
+		rig_expect(&rig, (page + 1) * 4096UL, 4096, page);
+	rig_expect(&rig, 204 * KIB, 300 * KIB, 0);
+
+	getrlimit(RLIMIT_FSIZE, &limit);
+	setrlimit(RLIMIT_FSIZE, &(struct rlimit){160 * KIB, limit.rlim_max});
+
+	int short_result = rig_do(&rig, DISK_WRITE, 0, 0, 192 * KIB);
+	int failed_result = rig_do(&rig, DISK_WRITE, 0, 0, 256 * KIB);
+
+	setrlimit(RLIMIT_FSIZE, &limit);
+	assert_int_equal(short_result, -EFBIG);
+	assert_int_equal(failed_result, -EFBIG);
+}
+
 static void the_loop_writes_whole_pages_itself_until_that_is_slow(void **state)
 {
 	open_file(DISK_DIRECTORY, MIB, BACKEND_CACHE_DEFAULT);
@@ -377,6 +401,7 @@ int main(void)
 		TEST(a_failed_sync_is_for_good),
 		TEST(a_disk_with_fua_needs_a_sync_only_for_part_of_a_block),
 		TEST(a_failure_of_fua_alone_counts_as_a_failed_sync),
+		TEST(a_request_in_parts_succeeds_only_if_all_do),
 		TEST(the_loop_writes_whole_pages_itself_until_that_is_slow),
 		TEST(a_long_batch_of_writes_is_answered_bit_by_bit),
 		TEST(every_command_notices_a_shrink),
