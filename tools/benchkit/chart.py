@@ -10,7 +10,7 @@ from .cost_tables import figures_of
 from .jobs import Job
 from .markdown import NOTHING, measured, title_of
 from .results import Result
-from .stacks import Stack
+from .stacks import Ours, Stack
 from .suites import NVME_OF, SUITES
 
 MARGIN, LABEL_WIDTH, PANEL_WIDTH, VALUE_WIDTH = 16, 236, 216, 64
@@ -41,7 +41,7 @@ def panel(result: Result, rows: Rows, job: str, left: int, top: int) -> list[str
         value, y = ratio(result, row, job), row_top(top, index)
         width = value / largest * (PANEL_WIDTH - VALUE_WIDTH)
         shapes += [f'<rect x="{left}" y="{y}" width="{width:.1f}" height="{BAR_HEIGHT}" '
-                   f'fill="{BASELINE if row[0] is NVME_OF else OURS}"/>',
+                   f'fill="{OURS if isinstance(row[0], Ours) else BASELINE}"/>',
                    text(left + width + 4, y + 11, f"{value:.1f}×" if value else NOTHING,
                         'font-size="11"')]
     return shapes

@@ -43,7 +43,7 @@ def cost_tables(suite: Suite, result: Result) -> list[str]:
     stacks = measured(suite, result)
     targets = {each.stack.name: each.targets for each in suite.comparisons}
     ratios = [ratio_row(result, (stack, build), (NVME_OF, ""), targets.get(stack.name, {}))
-              for stack, build in stacks if stack is not NVME_OF]
+              for stack, build in stacks if isinstance(stack, Ours)]
     ratios += [ratio_row(result, (stack, build), (stack, first), {}) for stack, build in stacks
                if build != (first := result.builds(stack.name)[0])]
 

@@ -71,6 +71,7 @@ class Ours(Stack):
     data_path: str  # "auto" is the default, and so gets no flag
     link: str = "rdma"
     security: str = "key"  # or "none", or "plain" for a key without encryption
+    server_flags: tuple[str, ...] = ()
     build: Build = Build("", None)
     env: dict[str, dict[str, str]] = field(default_factory=dict)  # by role
     processes: dict[str, Process] = field(default_factory=dict)  # by role, the latest
@@ -82,7 +83,8 @@ class Ours(Stack):
     def start_server(self, bed: Testbed, file: str, cleanup: ExitStack) -> Process:
         flags = [] if self.data_path == "auto" else ["--data-path", self.data_path]
         return self._start(bed.server, "server", cleanup, "export", f"disk={file}", "--listen",
-                           self._address(bed), *flags, *self.build.server_flags)
+                           self._address(bed), *flags, *self.server_flags,
+                           *self.build.server_flags)
 
     def start_client(self, bed: Testbed, cleanup: ExitStack, *flags: str) -> FioOptions:
         if self.front_end == "library":
@@ -120,7 +122,10 @@ class Ours(Stack):
         return self.processes[role]
 
 
+@dataclass
 class NvmeOf(Stack):
+    is_direct: bool = False  # for a file; a device always is
+
     def attach(self, bed: Testbed, file: str, cleanup: ExitStack) -> FioOptions:
         name = f"nqn.2014-08.org.example:bench-{secrets.token_hex(4)}"
         self._export(bed, file, name, cleanup)
@@ -132,8 +137,7 @@ class NvmeOf(Stack):
         device = wait_for(lambda: self._find_device(client, name), "its device")
         return {"filename": device}
 
-    @staticmethod
-    def _export(bed: Testbed, file: str, name: str, cleanup: ExitStack) -> None:
+    def _export(self, bed: Testbed, file: str, name: str, cleanup: ExitStack) -> None:
         machine = bed.server.machine
 
         def create(directory: str, **attributes: object) -> None:
@@ -148,8 +152,9 @@ class NvmeOf(Stack):
             cleanup.callback(bed.server.run, "umount", "/sys/kernel/config")
         subsystem, port = f"{NVMET}/subsystems/{name}", f"{NVMET}/ports/{bed.port + NVME_PORT}"
         create(subsystem, attr_allow_any_host=1)
-        create(f"{subsystem}/namespaces/1", buffered_io=int(not machine.stat(file).st_rdev),
-               device_path=file, enable=1)
+        is_buffered = not self.is_direct and not machine.stat(file).st_rdev
+        create(f"{subsystem}/namespaces/1", buffered_io=int(is_buffered), device_path=file,
+               enable=1)
         create(port, addr_trtype="rdma", addr_adrfam="ipv6" if ":" in bed.address else "ipv4",
                addr_traddr=bed.address, addr_trsvcid=bed.port + NVME_PORT)
         machine.os("symlink", subsystem, f"{port}/subsystems/{name}")

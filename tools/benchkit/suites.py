@@ -15,6 +15,8 @@ NBD = Ours("nbd", "rdma-nbd, nbd-client", "nbd", "auto")
 ATTACH = Ours("attach", "rdma-nbd, attach on NBD", "attach", "auto")
 UBLK = Ours("ublk", "rdma-nbd, ublk", "ublk", "auto")
 LIBRARY = Ours("library", "rdma-nbd, library", "library", "auto")
+LIBRARY_DIRECT = Ours("library-direct", "rdma-nbd, library, --cache none", "library", "auto",
+                      server_flags=("--cache", "none"))
 NBD_ONE_SIDED = Ours("nbd-one-sided", "rdma-nbd, nbd-client, one-sided", "nbd", "one-sided")
 NBD_STAGED = Ours("nbd-staged", "rdma-nbd, nbd-client, staged", "nbd", "staged")
 UBLK_ONE_SIDED = Ours("ublk-one-sided", "rdma-nbd, ublk, one-sided", "ublk", "one-sided")
@@ -83,7 +85,9 @@ def cost_suite(title: str, medium: str, stacks: tuple[Stack, ...], jobs: tuple[s
     """`limits` has the targets of a stack, by its name, for the first jobs."""
     comparisons = tuple(Comparison(stack, NVME_OF, dict(zip(jobs, limits[stack.name])))
                         for stack in stacks if limits and stack.name in limits)
-    return Suite(f"Instructions: {title}", (*stacks, NVME_OF), jobs, comparisons, "cost", medium,
+    # Through the page cache, it fails some reads of a file that is partly cached.
+    peer = replace(NVME_OF, is_direct=cache == "cold")
+    return Suite(f"Instructions: {title}", (*stacks, peer), jobs, comparisons, "cost", medium,
                  cache, pinned_share, note, rounds=1, seconds=0.25, mebibytes=mebibytes)
 
 
@@ -101,9 +105,10 @@ SUITES = {
         ("hot-4k-32", "hot-4k-1"), f"The file is four times the budget for pins. {ALL_HITS}",
         pinned_share=0.25, mebibytes=256),
     "cost-cold": cost_suite(
-        "a cold file on ext4", "fast disk", (LIBRARY, UBLK), (*DEEP, SHALLOW[0], LARGE[0]),
-        "Each job starts with none of the file in the server's page cache.", cache="cold",
-        mebibytes=256),
+        "a cold file on ext4", "fast disk", (LIBRARY, UBLK, LIBRARY_DIRECT),
+        (*DEEP, SHALLOW[0], LARGE[0]),
+        "Each job starts with none of the file in the server's page cache. NVMe-oF uses O_DIRECT.",
+        cache="cold", mebibytes=256),
     "cost-mixed": cost_suite(
         "mixed loads and flushes on ext4", "fast disk", (LIBRARY, UBLK, NBD),
         ("mixed-4k-32", "mixed-4k-1", *DURABLE), f"{ALL_HITS} A flush is counted with its writes."),
