@@ -51,29 +51,27 @@ static bool always_encrypts(const struct daemon *daemon)
 	return !daemon_settings_use_rdma(&daemon->settings);
 }
 
-/* A clause, which is empty if the export has a window or was asked to have none. */
+/* A clause, which is empty if the export can be pinned or was asked not to be. */
 static const char *explain_staging(const struct daemon *daemon, const struct export *export)
 {
-	const struct export_view *view = &export_info(export)->view;
+	const struct pins *pins = export_info(export)->view.pins;
 
-	if (view->needs_cpu != NULL)
-		return view->needs_cpu;
-	if (export_view_offers_window(view) && always_encrypts(daemon))
+	if (pins_are_offered(pins) && always_encrypts(daemon))
 		return "encryption rules out the one-sided path";
-	return view->disks.backend->window.why_staged;
+	return pins_why_staged(pins);
 }
 
 static void log_facts(const struct daemon *daemon, const struct export *export)
 {
 	const struct backend *backend = export_backend(export);
 	const char *why_staged = explain_staging(daemon, export);
-	bool has_window = backend->window.base != NULL && why_staged[0] == '\0';
+	bool is_one_sided = backend->pinning.mode != PIN_NOTHING && why_staged[0] == '\0';
 
 	log_info("%s: %s, %s, data path: %s%s%s%s%s", export_name(export),
 		 size_text(backend->size).text, backend->is_read_only ? "read-only" : "read-write",
-		 wire_data_path_name(has_window,
-				     backend->window.is_writable || backend->is_read_only),
-		 has_window ? "" : " (the server moves the data)",
+		 wire_data_path_name(is_one_sided,
+				     backend->pinning.is_writable || backend->is_read_only),
+		 is_one_sided ? "" : " (the server moves the data)",
 		 backend->is_direct ? ", O_DIRECT" : "", why_staged[0] != '\0' ? ", since " : "",
 		 why_staged);
 }

@@ -10,12 +10,13 @@
 #include "server/admin/absent.h"
 #include "server/admin/admin.h"
 #include "server/admin/admin_op.h"
+#include "server/backend/ram.h"
 #include "server/open_export.h"
 #include "server/startup.h"
 
 enum {
 	/* A pin costs page tables of about 0.2% of its size, so this limit costs 3% of RAM. */
-	WINDOW_LIMIT_IN_RAMS = 16,
+	GRANT_LIMIT_IN_RAMS = 16,
 };
 
 static int check_memlock(const struct daemon *daemon, struct error *error)
@@ -77,7 +78,9 @@ static int create_server(struct daemon *daemon, struct error *error)
 		.max_clients = given->max_clients,
 		.limits.memlock_bytes = host_pinnable_bytes(),
 		.limits.buffer_bytes = given->max_buffers > 0 ? given->max_buffers : ram / 4,
-		.limits.window_bytes = WINDOW_LIMIT_IN_RAMS * ram,
+		.limits.grant_bytes = GRANT_LIMIT_IN_RAMS * ram,
+		.pin_budget_bytes =
+			given->pin_budget != PIN_BUDGET_DEFAULT ? given->pin_budget : ram / 8,
 	};
 	struct server_world world = {
 		.main_loop = daemon->service.main_loop,
@@ -85,6 +88,7 @@ static int create_server(struct daemon *daemon, struct error *error)
 		.worker_count = given->worker_count,
 		.state_store = &daemon->service.state.state_store,
 		.worker_starter = &daemon->worker_starter,
+		.available_ram = ram_available_bytes,
 	};
 	int err = host_boot_id(&world.boot, error);
 

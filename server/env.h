@@ -4,6 +4,7 @@
 #include "common/auth/keyring.h"
 #include "common/cli/options.h"
 #include "common/state/state_store.h"
+#include "server/pins/parts.h"
 #include "server/session/mem_quota.h"
 #include "server/session/worker_table.h"
 
@@ -15,6 +16,7 @@ struct server_world {
 	const struct state_store *state_store;
 	struct id boot;
 	struct worker_starter *worker_starter;
+	uint64_t (*available_ram)(void); /* blocks; counts the page cache in */
 };
 
 struct server_settings {
@@ -22,12 +24,14 @@ struct server_settings {
 	enum toggle encrypt;
 	unsigned max_clients;
 	struct mem_quota_limits limits;
+	uint64_t pin_budget_bytes;
 };
 
 struct server_env {
 	struct server_world world;
 	struct server_settings settings;
 	struct mem_quota mem_quota;
+	struct pin_budget pin_budget;
 	struct worker_table workers;
 	unsigned connected_count; /* of sessions, which --max-clients limits */
 	struct list joinable;     /* the conn_queues that accept a join token */

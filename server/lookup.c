@@ -33,14 +33,14 @@ static uint32_t export_flags(const struct export *export, const struct conn *con
 {
 	const struct backend *backend = export_backend(export);
 	bool may_write = export_access_grade(export, conn) == ACCESS_WRITE;
-	bool has_window = export_view_offers_window(&export_info(export)->view);
-	bool may_write_window = has_window && may_write && backend->window.is_writable;
+	bool reads_one_sided = pins_are_offered(export_info(export)->view.pins);
+	bool writes_one_sided = reads_one_sided && may_write && backend->pinning.is_writable;
 
 	return WIRE_EXPORT_COMPLETE | (may_write ? 0 : WIRE_EXPORT_READ_ONLY) |
 	       (backend->is_rotational ? WIRE_EXPORT_ROTATIONAL : 0) |
 	       (backend->is_volatile ? WIRE_EXPORT_VOLATILE : 0) |
-	       (has_window ? WIRE_EXPORT_ONE_SIDED_READS : 0) |
-	       (may_write_window ? WIRE_EXPORT_ONE_SIDED_WRITES : 0);
+	       (reads_one_sided ? WIRE_EXPORT_ONE_SIDED_READS : 0) |
+	       (writes_one_sided ? WIRE_EXPORT_ONE_SIDED_WRITES : 0);
 }
 
 static struct wire_export export_message(const struct export *export, const struct conn *conn)

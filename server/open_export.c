@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
-#include "common/base/pages.h"
 #include "server/export/image_note.h"
 
 uint64_t least_client_bytes(void)
@@ -12,38 +11,37 @@ uint64_t least_client_bytes(void)
 	       queue_params_pinned_bytes(&wire_io_queue_params_min) + WIRE_IO_BYTES_MAX;
 }
 
-/* Drivers check a region's size before they pin it, so an unbacked range tests the size for free.
- */
-static int try_mr_size(uint64_t size, unsigned uses, struct error *error)
+/* What the kernel will never pin is better found now than under load. */
+static int try_pin(const struct daemon *daemon, struct backend *backend, bool is_demanded,
+		   struct error *error)
 {
-	void *nothing = pages_reserve_at_random(size, HUGE_PAGE_BYTES);
-	int err = nothing != NULL ? rdma_transport.try_mr(nothing, size, uses, error) : 0;
+	struct backend_pinning *pinning = &backend->pinning;
+	unsigned uses = LINK_USE_PEER_READS | (pinning->is_writable ? LINK_USE_PEER_WRITES : 0);
+	uint32_t bytes = (uint32_t)min_u64(backend->size, 4096);
+	void *page = NULL;
 
-	pages_unmap(nothing, size);
-	return err == -E2BIG ? err : 0;
-}
-
-/* An explicit one-sided path that the kernel refuses is better found now than by a client. */
-static int try_window(const struct daemon *daemon, const struct backend *backend,
-		      struct error *error)
-{
-	unsigned uses =
-		LINK_USE_PEER_READS | (backend->window.is_writable ? LINK_USE_PEER_WRITES : 0);
-	uint64_t bytes = min_u64(backend->size, 4096);
-
-	if (!daemon_settings_use_rdma(&daemon->settings) || backend->window.base == NULL ||
-	    bytes == 0)
+	if (!daemon_settings_use_rdma(&daemon->settings) || pinning->mode == PIN_NOTHING ||
+	    bytes == 0 || (pinning->is_writable && !is_demanded))
 		return 0;
 
-	int err = rdma_transport.try_mr(backend->window.base, bytes, uses, error);
+	int err = backend->ops->map_part(backend, 0, bytes, true, &page, error);
 
-	if (err == 0)
-		err = try_mr_size(backend->size, uses, error);
+	if (page != NULL) {
+		err = rdma_transport.try_mr(page, bytes, uses, error);
+		backend->ops->unmap_part(backend, page, bytes);
+	}
 	/* A missing device is the listener's to report, or to wait for. */
 	if (err == 0 || err == -ENODEV)
 		return 0;
-	text_append(error->text, sizeof(error->text), ", or use --data-path staged");
-	return error_prefix(error, err, "--data-path one-sided");
+	if (is_demanded) {
+		text_append(error->text, sizeof(error->text), ", or use --data-path staged");
+		return error_prefix(error, err, "--data-path one-sided");
+	}
+	if (err == -EFAULT || err == -EOPNOTSUPP) {
+		*pinning = (struct backend_pinning){0};
+		text_copy(pinning->why_staged, sizeof(pinning->why_staged), error->text);
+	}
+	return 0;
 }
 
 static int open_backend(const struct daemon *daemon, const struct export_settings *settings,
@@ -106,8 +104,7 @@ int daemon_open_export(struct daemon *daemon, const struct export_settings *sett
 
 	if (settings->backend.id != NULL)
 		take_literal_id(state_store, settings->backend.id, backend);
-	if (settings->backend.data_path == DATA_PATH_ONE_SIDED)
-		err = try_window(daemon, backend, error);
+	err = try_pin(daemon, backend, settings->backend.data_path == DATA_PATH_ONE_SIDED, error);
 	if (err == 0 && note.is_wanted && !note.exists)
 		err = image_note_write(state_store, source, error);
 	if (err < 0)

@@ -10,5 +10,5 @@
 int daemon_open_export(struct daemon *daemon, const struct export_settings *settings,
 		       struct export **export, struct error *error);
 
-/* What the smallest client pins, apart from any window. */
+/* What the smallest client pins, apart from any grant. */
 uint64_t least_client_bytes(void);

@@ -188,5 +188,6 @@ void server_init(struct server *server, const struct server_world *world,
 			  world->worker_starter);
 	export_table_init(&server->exports);
 	list_init(&server->env.joinable);
+	pin_budget_init(&server->env.pin_budget, settings->pin_budget_bytes);
 	list_init(&server->negotiator.pending);
 }

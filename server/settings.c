@@ -63,6 +63,8 @@ const struct option_spec daemon_options[] = {
 	 DAEMON_FIELD(max_clients), 1, CLIENTS_MAX},
 	{"max-buffers", "SIZE", "memory for all clients' buffers (default: a quarter of RAM)",
 	 option_size, DAEMON_FIELD(max_buffers)},
+	{"pin-budget", "SIZE", "page cache to pin for one-sided reads (default: an eighth of RAM)",
+	 option_size, DAEMON_FIELD(pin_budget)},
 	{"poll", NULL, POLL_HELP, option_toggle, DAEMON_FIELD(poll)},
 	{"cpus", "LIST", CPUS_HELP, option_cpus, DAEMON_FIELD(cpus)},
 	{0},

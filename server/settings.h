@@ -19,6 +19,7 @@ struct daemon_settings {
 	unsigned worker_count; /* 0 for the default */
 	unsigned max_clients;
 	uint64_t max_buffers; /* 0 for the default */
+	uint64_t pin_budget;
 	enum toggle poll;
 	const char *cpus; /* NULL for the default */
 	struct security_settings security;
@@ -27,7 +28,10 @@ struct daemon_settings {
 
 extern const struct option_spec daemon_options[], export_options[];
 
-#define DAEMON_SETTINGS_DEFAULT ((struct daemon_settings){.max_clients = SERVER_CLIENTS_DEFAULT})
+#define PIN_BUDGET_DEFAULT UINT64_MAX
+#define DAEMON_SETTINGS_DEFAULT                                                                    \
+	((struct daemon_settings){.max_clients = SERVER_CLIENTS_DEFAULT,                           \
+				  .pin_budget = PIN_BUDGET_DEFAULT})
 #define DAEMON_OPTION_GROUPS(settings)                                                             \
 	{daemon_options, (settings)}, {security_options, &(settings)->security},                   \
 	{                                                                                          \

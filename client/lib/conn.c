@@ -55,6 +55,8 @@ struct client_conn {
 	unsigned joined_count, attached_count;
 	struct timer join_deadline;
 	struct conn_buffers buffers;
+	struct client_grants grants;
+	unsigned draining_count; /* of I/O queues that a recall waits for */
 
 	struct blocking_call call;
 	struct wait_group destroying;
@@ -105,6 +107,14 @@ static void on_io_queue_broken(void *context, int code, const struct error *erro
 		fail(conn, code, error);
 }
 
+static void on_io_queue_drained(void *context)
+{
+	struct client_conn *conn = context;
+
+	if (--conn->draining_count == 0 && !is_closing(conn))
+		client_grants_report(&conn->grants, true);
+}
+
 static void on_io_queue_detached(void *context)
 {
 	struct client_conn *conn = context;
@@ -115,13 +125,12 @@ static void on_io_queue_detached(void *context)
 
 static void come_up(struct client_conn *conn)
 {
-	static const struct client_io_queue_events events = {on_io_queue_broken,
-							     on_io_queue_detached};
+	static const struct client_io_queue_events events = {
+		on_io_queue_broken, on_io_queue_drained, on_io_queue_detached};
 	unsigned count = conn->opened.queue_count;
 	struct client_io_queue_setup setup = {
 		.path = conn->setup.path,
-		.window = conn->opened.window,
-		.is_window_writable = conn->opened.is_window_writable,
+		.grants = &conn->grants,
 		.buffers = *conn_buffers_attach(&conn->buffers, conn->io_queues, count),
 		.events = &events,
 		.context = conn,
@@ -133,6 +142,7 @@ static void come_up(struct client_conn *conn)
 		setup.pool_mr = conn->pool_mrs[i];
 		setup.staging = conn->opened.staging[i];
 		conn->io_queues[i] = client_io_queue_attach(&setup);
+		conn->grants.usages[conn->grants.usage_count++] = &conn->io_queues[i]->usage;
 	}
 	conn->attached_count = count;
 	enter(conn, CONN_UP);
@@ -141,10 +151,15 @@ static void come_up(struct client_conn *conn)
 
 /* Registering and joining. */
 
+static bool may_get_grants(const struct opened_export *opened)
+{
+	return (opened->features & WIRE_FEATURE_GRANTS) && !opened->is_encrypted;
+}
+
 static unsigned mr_uses(const struct opened_export *opened)
 {
 	return LINK_USE_SOURCE | LINK_USE_PEER_WRITES |
-	       (opened->has_window ? LINK_USE_DESTINATION : 0);
+	       (may_get_grants(opened) ? LINK_USE_DESTINATION : 0);
 }
 
 static void begin_adding_buffers(struct client_conn *conn)
@@ -323,6 +338,7 @@ void client_conn_release(struct client_conn *conn)
 	assert(conn->state == CONN_CLOSED);
 	for (unsigned i = 0; i < WIRE_QUEUES_MAX && conn->io_queues[i] != NULL; i++)
 		client_io_queue_release(conn->io_queues[i]);
+	client_grants_destroy(&conn->grants);
 	task_cancel(&conn->advance);
 	free(conn);
 }
@@ -368,6 +384,28 @@ static void on_checkpoint(struct client_conn *conn, const struct wire_checkpoint
 	conn->setup.events->checkpoint(conn->setup.context, &checkpoint);
 }
 
+static int on_grants(struct client_conn *conn, const void *message, size_t size,
+		     struct error *error)
+{
+	bool recalls;
+	int err = client_grants_update(&conn->grants, message, size, &recalls, error);
+
+	if (err < 0)
+		return err;
+	conn->draining_count = recalls ? conn->attached_count : 0;
+	for (unsigned i = 0; i < conn->draining_count; i++)
+		client_io_queue_drain_direct(conn->io_queues[i]);
+	if (conn->draining_count == 0)
+		client_grants_report(&conn->grants, true);
+	return 0;
+}
+
+static void on_pong(struct client_conn *conn, uint64_t export_size)
+{
+	client_conn_report_usage(conn);
+	conn->setup.events->pong(conn->setup.context, export_size);
+}
+
 static int on_received(void *context, enum wire_type type, const void *message, size_t size,
 		       struct error *error)
 {
@@ -381,8 +419,10 @@ static int on_received(void *context, enum wire_type type, const void *message, 
 		return on_export(conn, message, error);
 	if (type == WIRE_OPENED && conn->state == CONN_OPENING)
 		return on_opened(conn, message, size, error);
+	if (type == WIRE_GRANTS && may_get_grants(&conn->opened))
+		return on_grants(conn, message, size, error);
 	if (type == WIRE_PONG)
-		events->pong(conn->setup.context, from_le64(number->value));
+		on_pong(conn, from_le64(number->value));
 	else if (type == WIRE_CHECKPOINT && client_conn_was_opened(conn))
 		on_checkpoint(conn, message);
 	else if (type == WIRE_FENCED && conn->state == CONN_UP)
@@ -423,6 +463,7 @@ struct client_conn *client_conn_start(const struct client_conn_setup *setup,
 	conn->setup = *setup;
 	conn->join_deadline.expired = on_join_deadline;
 	conn->advance.run = advance;
+	conn->grants.msgs = &conn->ctrl.msgs;
 	conn->destroying.task = &conn->advance;
 	ctrl_conn_start(&conn->ctrl, setup->main_loop, setup->destination, connect_timeout, &events,
 			conn);
@@ -455,6 +496,11 @@ void client_conn_ask_for_fence(struct client_conn *conn, uint64_t generation)
 	ctrl_msg_send_number(&conn->ctrl.msgs, WIRE_FENCE, generation);
 }
 
+void client_conn_report_usage(struct client_conn *conn)
+{
+	client_grants_report(&conn->grants, false);
+}
+
 void client_conn_free_lease(struct client_conn *conn)
 {
 	struct wire_header message = wire_header(WIRE_CLOSE, 0);
@@ -465,6 +511,7 @@ void client_conn_free_lease(struct client_conn *conn)
 
 void client_conn_announce_restart(struct client_conn *conn)
 {
+	client_conn_report_usage(conn);
 	ctrl_conn_ping(&conn->ctrl, WIRE_PING_RESTARTING);
 }
 
@@ -476,10 +523,13 @@ bool client_conn_awaits_pong(const struct client_conn *conn)
 struct client_conn_info client_conn_info(const struct client_conn *conn)
 {
 	const struct opened_export *opened = &conn->opened;
-	bool is_all_one_sided = opened->is_window_writable || !conn->request.is_writer;
+	const struct client_grants *grants = &conn->grants;
+	bool is_offered = grants->part_shift != 0 && grants->why_staged[0] == '\0';
 
 	return (struct client_conn_info){
-		.data_path = wire_data_path_name(opened->has_window, is_all_one_sided),
+		.data_path = wire_data_path_name(is_offered,
+						 grants->is_writable || !conn->request.is_writer),
+		.why_staged = grants->why_staged,
 		.is_encrypted = opened->is_encrypted,
 		.queue_count = opened->queue_count,
 		.link = &conn->ctrl.msgs.link->info,

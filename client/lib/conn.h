@@ -49,6 +49,7 @@ struct client_conn_setup {
 /* Of a connection that is up. */
 struct client_conn_info {
 	const char *data_path;
+	const char *why_staged; /* the server's; may be empty */
 	bool is_encrypted;
 	unsigned queue_count;
 	const struct link_info *link;
@@ -68,6 +69,8 @@ void client_conn_set_heartbeat(struct client_conn *conn, struct heartbeat heartb
 /* For one that is up. */
 
 void client_conn_ask_for_fence(struct client_conn *conn, uint64_t generation);
+/* Tells the server of its one-sided transfers now, and not with the next heartbeat. */
+void client_conn_report_usage(struct client_conn *conn);
 void client_conn_free_lease(struct client_conn *conn);
 /* Tells the server that a successor will come, so that it does not warn of the loss. */
 void client_conn_announce_restart(struct client_conn *conn);

@@ -100,14 +100,14 @@ static void break_io_queue(void *context, int code, const struct error *error)
 
 /* The one-sided path. */
 
-static bool can_go_direct(const struct client_io_queue *io_queue, const struct io_request *req)
+static bool find_grant(const struct client_io_queue *io_queue, struct io_request *req)
 {
-	const struct client_io_queue_setup *setup = &io_queue->setup;
 	const struct disk_op *op = req->op;
 	bool is_plain_write = op->command == DISK_WRITE && !(op->flags & DISK_FUA);
 
-	return (op->command == DISK_READ || (is_plain_write && setup->is_window_writable)) &&
-	       range_fits(request_offset(req), req->length, setup->window.bytes);
+	return (op->command == DISK_READ || is_plain_write) &&
+	       client_grants_find(io_queue->setup.grants, request_offset(req), req->length,
+				  is_plain_write, &req->place);
 }
 
 static bool proves_itself(const struct client_io_queue *io_queue, const struct io_request *req)
@@ -137,8 +137,8 @@ static void post_held(struct client_io_queue *io_queue, bool ends_batch)
 		.mr = req->mr,
 		.data = link_data(req),
 		.length = req->length,
-		.peer_key = setup->window.key,
-		.peer_address = setup->window.address + request_offset(req),
+		.peer_key = req->place.key,
+		.peer_address = req->place.address,
 	};
 
 	io_queue->held = NULL;
@@ -175,6 +175,9 @@ static void on_transferred(void *context)
 		assert(req != NULL && req != io_queue->held);
 		is_done = req->ends_batch;
 		io_queue->request_count--;
+		grant_usage_add(&io_queue->usage, req->op->command, req->place.slot, req->length);
+		if (io_queue->draining_count > 0 && --io_queue->draining_count == 0)
+			loop_post(io_queue->setup.queue->main_loop, &io_queue->drained);
 		queue_complete(io_queue->setup.queue, req, 0, 0);
 	}
 }
@@ -302,8 +305,7 @@ static bool send_staged(struct client_io_queue *io_queue, struct io_request *req
 
 bool client_io_queue_send(struct client_io_queue *io_queue, struct io_request *req)
 {
-	return can_go_direct(io_queue, req) ? send_direct(io_queue, req)
-					    : send_staged(io_queue, req);
+	return find_grant(io_queue, req) ? send_direct(io_queue, req) : send_staged(io_queue, req);
 }
 
 static bool use_withdrawn_buffer(const struct client_io_queue_setup *setup, struct list *requests)
@@ -463,6 +465,16 @@ static void on_set_buffers(struct task *task)
 	queue_schedule(io_queue->setup.queue);
 }
 
+static void on_drain(struct task *task)
+{
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, drain);
+
+	list_for_each(req, &io_queue->direct, struct io_request, node)
+		io_queue->draining_count++;
+	if (io_queue->draining_count == 0)
+		loop_post(io_queue->setup.queue->main_loop, &io_queue->drained);
+}
+
 static void on_detach(struct task *task)
 {
 	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, detach);
@@ -501,6 +513,13 @@ static void report_answer(struct task *task)
 	wait_group_done(io_queue->answers, io_queue->setup.queue->main_loop);
 }
 
+static void report_drained(struct task *task)
+{
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, drained);
+
+	io_queue->setup.events->drained(io_queue->setup.context);
+}
+
 static void report_detached(struct task *task)
 {
 	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, detached);
@@ -517,6 +536,8 @@ struct client_io_queue *client_io_queue_attach(const struct client_io_queue_setu
 	io_queue->attach.run = on_attach;
 	io_queue->set_buffers.run = on_set_buffers;
 	io_queue->answer.run = report_answer;
+	io_queue->drain.run = on_drain;
+	io_queue->drained.run = report_drained;
 	io_queue->detach.run = on_detach;
 	io_queue->release.run = on_release;
 	io_queue->broken.run = report_broken;
@@ -535,6 +556,11 @@ void client_io_queue_set_buffers(struct client_io_queue *io_queue, const struct 
 	io_queue->answers = answers;
 	wait_group_add(answers);
 	loop_post(io_queue->setup.queue->loop, &io_queue->set_buffers);
+}
+
+void client_io_queue_drain_direct(struct client_io_queue *io_queue)
+{
+	loop_post(io_queue->setup.queue->loop, &io_queue->drain);
 }
 
 void client_io_queue_detach(struct client_io_queue *io_queue)

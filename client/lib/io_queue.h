@@ -1,10 +1,11 @@
 /*
  * The client's end of one queue's link on one path. On the queue's worker, it moves each request by
- * the one-sided path where the window allows, and else by the staged path.
+ * the one-sided path where a grant allows, and else by the staged path.
  */
 #pragma once
 
 #include "client/lib/buffers.h"
+#include "client/lib/grants.h"
 #include "client/lib/opening.h"
 #include "client/lib/queue.h"
 #include "common/wire/records.h"
@@ -12,6 +13,8 @@
 /* Called on the main loop. */
 struct client_io_queue_events {
 	void (*broken)(void *context, int code, const struct error *error);
+	/* Answers client_io_queue_drain_direct(), unless the link has ended first. */
+	void (*drained)(void *context);
 	/* It has left its link, and still holds the requests that were in flight. */
 	void (*detached)(void *context);
 };
@@ -22,8 +25,8 @@ struct client_io_queue_setup {
 	struct link *link;
 	const struct link_mr *pool_mr; /* NULL on an encrypted link */
 	struct buffer_mrs buffers;
-	struct remote_region staging, window;
-	bool is_window_writable;
+	struct remote_region staging;
+	const struct client_grants *grants;
 	const struct client_io_queue_events *events;
 	void *context;
 };
@@ -40,14 +43,16 @@ struct client_io_queue {
 	/* The last direct request waits here until it is known whether it ends a batch. */
 	struct io_request *held;
 	size_t batch_bytes;
+	unsigned draining_count; /* the first so many direct requests began before a recall */
+	struct grant_usage usage;
 
 	/* A change of the buffers, which is answered once no request uses one that has gone. */
 	const struct buffer_mrs *new_buffers;
 	struct wait_group *answers;
 	bool owes_answer;
 
-	struct task attach, set_buffers, detach, release; /* posted to the worker */
-	struct task broken, answer, detached;             /* posted to the main loop */
+	struct task attach, set_buffers, drain, detach, release; /* posted to the worker */
+	struct task broken, answer, drained, detached;           /* posted to the main loop */
 	int failure;
 	struct error error;
 };
@@ -58,6 +63,8 @@ struct client_io_queue *client_io_queue_attach(const struct client_io_queue_setu
 /* The group counts it until it has read `buffers`, and uses no other. One change at a time. */
 void client_io_queue_set_buffers(struct client_io_queue *io_queue, const struct buffer_mrs *buffers,
 				 struct wait_group *answers);
+/* Waits for the one-sided transfers that have begun. One such wait at a time. */
+void client_io_queue_drain_direct(struct client_io_queue *io_queue);
 void client_io_queue_detach(struct client_io_queue *io_queue);
 /* Once its link is destroyed and fenced: hands its requests back to the queue, and frees it. */
 void client_io_queue_release(struct client_io_queue *io_queue);

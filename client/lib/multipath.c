@@ -184,6 +184,9 @@ void multipath_free_lease(struct multipath *multipath)
 {
 	bool has_asked = false;
 
+	for_each_path(path, multipath)
+		if (path_is_up(path))
+			client_conn_report_usage(path_conn(path));
 	for_each_path(path, multipath) {
 		if (!path_is_up(path)) {
 			path_stop(path);

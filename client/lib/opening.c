@@ -103,16 +103,10 @@ static void decode_opened(const struct wire_opened *message, struct opened_expor
 		.size = from_le64(message->size),
 		.checkpoint = checkpoint_from_wire(&message->checkpoint),
 		.is_encrypted = wire_has_flag(&message->header, WIRE_OPENED_ENCRYPTED),
-		.has_window = wire_has_flag(&message->header, WIRE_OPENED_WINDOW_READS),
-		.is_window_writable = wire_has_flag(&message->header, WIRE_OPENED_WINDOW_WRITES),
 		.queue_count = from_le32(message->queue_count),
 		.queue_params.message_bytes = from_le32(message->message_bytes),
 		.queue_params.message_count = from_le32(message->message_count),
 	};
-	if (opened->has_window)
-		opened->window = (struct remote_region){from_le64(message->window_address),
-							from_le64(message->window_bytes),
-							from_le32(message->window_key)};
 	for (unsigned i = 0; i < opened->queue_count; i++) {
 		const struct wire_io_queue *io_queue = WIRE_QUEUE_ENTRY(message, io_queues, i);
 
@@ -147,7 +141,7 @@ static bool is_sane_encryption(const struct opened_export *opened,
 {
 	if (!opened->is_encrypted)
 		return request->encrypt != TOGGLE_ON;
-	return is_authenticated && !opened->has_window;
+	return is_authenticated;
 }
 
 int opening_read_opened(const struct wire_opened *message, size_t size,

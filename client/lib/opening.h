@@ -37,7 +37,7 @@ struct open_request {
 /* Memory of the server's that we may reach. */
 struct remote_region {
 	uint64_t address;
-	uint64_t bytes; /* 0 if there is none */
+	uint64_t bytes;
 	uint32_t key;
 };
 
@@ -48,8 +48,6 @@ struct opened_export {
 	uint64_t epoch, size;
 	struct checkpoint checkpoint;
 	bool is_encrypted;
-	bool has_window, is_window_writable;
-	struct remote_region window;
 	unsigned queue_count;
 	struct queue_params queue_params;
 	struct id tokens[WIRE_QUEUES_MAX];

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "client/lib/flush_tracker.h"
+#include "client/lib/grants.h"
 #include "common/base/arena.h"
 #include "common/stats.h"
 #include "common/wire/wire.h"
@@ -36,7 +37,8 @@ struct io_request {
 	uint8_t *bounce;          /* a place in the pool that stands in for other memory, or NULL */
 	uint64_t write_number;    /* see write_count of the I/O queue */
 	uint64_t flush_period;    /* what a flush covers */
-	bool ends_batch;          /* a direct request whose transfer notifies */
+	struct remote_place place; /* of a direct request's data */
+	bool ends_batch;           /* a direct request whose transfer notifies */
 };
 
 /* Where the operation has the request's data. */

@@ -70,6 +70,7 @@ static void put_path(json_object *item, const struct path_status *path)
 	report_put_state(item, path->is_up ? "up" : "down", path->since,
 			 path->is_up ? NULL : path->last_error);
 	report_put_text(item, "data_path", path->conn.data_path);
+	report_put_text(item, "staged_reason", path->conn.why_staged);
 	report_put_flag(item, "encrypted", path->conn.is_encrypted);
 	state_json_put_number(item, "queues", path->conn.queue_count);
 	report_put_link(item, path->conn.link);

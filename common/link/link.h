@@ -302,7 +302,7 @@ static inline void link_send_message(struct link *link, size_t size)
 
 /*
  * Completion of a write proves only that `data` is free. The peer's answer to a later message frees
- * it too, but not its region: see link_drain(). A later read of the same region proves, by its
+ * it too, but not its region: see link_drain(). A later read on the same link proves, by its
  * completion, that the write is in place.
  */
 static inline void link_write(struct link *link, const struct link_transfer *transfer)

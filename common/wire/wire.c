@@ -11,6 +11,9 @@ FROZEN_SIZE(struct wire_export, 352);
 FROZEN_SIZE(struct wire_open, 256);
 FROZEN_SIZE(struct wire_opened, 2688);
 FROZEN_SIZE(struct wire_checkpoint, 24);
+FROZEN_SIZE(struct wire_grants, 528);
+FROZEN_SIZE(struct wire_grant, 24);
+FROZEN_SIZE(struct wire_usage, 48);
 FROZEN_SIZE(struct wire_request, 32);
 FROZEN_SIZE(struct wire_reply, 16);
 FROZEN_SIZE(struct wire_extent, 8);
@@ -46,6 +49,8 @@ static const struct {
 	[WIRE_TEST_READY] = {sizeof(struct wire_test), 0},
 	[WIRE_TEST_WRITTEN] = {sizeof(struct wire_number), 0},
 	[WIRE_CHECKPOINT] = {sizeof(struct wire_checkpoint_message), 0},
+	[WIRE_GRANTS] = {sizeof(struct wire_grants), END_OF(struct wire_grants, offer.why_staged)},
+	[WIRE_USAGE] = {sizeof(struct wire_usage), 0},
 };
 
 int wire_violation(struct error *error, const char *what)

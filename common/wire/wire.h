@@ -38,15 +38,21 @@ enum {
 	WIRE_INLINE_BYTES = 8192,       /* the longest payload within a message */
 	WIRE_ECHO_BYTES = 9984,         /* fills a packet at any MTU in use */
 	WIRE_HOLDER_BYTES = 128,
+
+	WIRE_SLOT_COUNT = 4096, /* of a table of grants */
+	WIRE_GRANTS_MAX = 256,  /* in one message */
+	WIRE_PART_SHIFT_MIN = 12,
+	WIRE_PART_SHIFT_MAX = 30,
 };
 
 /* A connection has those that both of its ends know. */
 enum wire_feature {
 	WIRE_FEATURE_ADDRESSES = BIT(0),   /* each key comes with an address */
 	WIRE_FEATURE_CHECKPOINTS = BIT(1), /* the export's history is named, and checked at OPEN */
+	WIRE_FEATURE_GRANTS = BIT(2),      /* GRANTS and USAGE; without them all I/O is staged */
 	WIRE_FEATURE_MORE_QUEUES = BIT(3),
 	WIRE_FEATURES_REQUIRED = WIRE_FEATURE_ADDRESSES | WIRE_FEATURE_CHECKPOINTS,
-	WIRE_FEATURES = WIRE_FEATURE_MORE_QUEUES | WIRE_FEATURES_REQUIRED,
+	WIRE_FEATURES = WIRE_FEATURE_GRANTS | WIRE_FEATURE_MORE_QUEUES | WIRE_FEATURES_REQUIRED,
 };
 
 static inline uint64_t wire_common_features(le64 theirs)
@@ -91,6 +97,8 @@ enum wire_type {
 	WIRE_TEST_READY = 17,
 	WIRE_TEST_WRITTEN = 18,
 	WIRE_CHECKPOINT = 19,
+	WIRE_GRANTS = 20,
+	WIRE_USAGE = 21,
 	WIRE_TYPE_COUNT
 };
 
@@ -238,8 +246,6 @@ struct wire_open {
 
 enum {
 	WIRE_OPENED_ENCRYPTED = BIT(0),
-	WIRE_OPENED_WINDOW_READS = BIT(1),
-	WIRE_OPENED_WINDOW_WRITES = BIT(2),
 };
 
 struct wire_io_queue {
@@ -255,8 +261,7 @@ struct wire_opened {
 	struct id cache;    /* changes when unflushed writes may have been lost */
 	le64 epoch;
 	le64 size;
-	le64 window_bytes;
-	le32 window_key;
+	le32 reserved[3];
 	le32 staging_bytes;
 	le32 queue_count;
 	le32 queue_depth;
@@ -264,7 +269,7 @@ struct wire_opened {
 	le32 message_count;
 	struct wire_io_queue io_queues[WIRE_BASE_QUEUES];
 	char notice[512]; /* why this is less than the export usually gives; or empty */
-	le64 window_address;
+	le64 reserved_address;
 	le64 staging_addresses[WIRE_BASE_QUEUES];
 	struct wire_checkpoint checkpoint; /* the server's latest */
 	/* These need be there only if there are that many queues. */
@@ -290,6 +295,58 @@ static inline struct wire_checkpoint checkpoint_to_wire(const struct checkpoint 
 static inline struct checkpoint checkpoint_from_wire(const struct wire_checkpoint *checkpoint)
 {
 	return (struct checkpoint){checkpoint->branch, from_le64(checkpoint->serial)};
+}
+
+enum {
+	WIRE_GRANTS_WRITABLE = BIT(0), /* the same in all of a connection's messages */
+};
+
+struct wire_offer {
+	le32 part_shift;      /* a part has 2 to this power bytes; it never changes */
+	char why_staged[512]; /* why no grant is to be expected for now; or empty */
+};
+
+/* Followed by `count` of struct wire_grant. The next comes only after the answer. */
+struct wire_grants {
+	struct wire_header header;
+	le32 count;
+	struct wire_offer offer;
+};
+
+struct wire_grant {
+	le64 offset; /* of a part, in the export */
+	le64 address;
+	le32 bytes; /* 0 recalls the part */
+	le32 key;
+};
+
+enum {
+	WIRE_USAGE_ANSWER = BIT(0), /* to GRANTS: no transfer uses a recalled part any more */
+};
+
+/* A connection's one-sided transfers so far, by DISK_READ and DISK_WRITE. */
+struct wire_totals {
+	le64 counts[2];
+	le64 bytes[2];
+};
+
+/* Followed by an le16 for each slot: the weight of its transfers since the last such message. */
+struct wire_usage {
+	struct wire_header header;
+	struct wire_totals totals;
+	le32 slot_count;
+	le32 reserved;
+};
+
+static inline unsigned wire_slot_of(uint64_t part_number)
+{
+	return part_number % WIRE_SLOT_COUNT;
+}
+
+/* About what it costs to stage, in requests of 4 KiB. */
+static inline unsigned wire_read_weight(uint32_t length)
+{
+	return 1 + length / (16 * KIB);
 }
 
 /* An I/O queue's messages are runs of these records, each with any inline payload, padded to 8

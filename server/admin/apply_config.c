@@ -65,6 +65,7 @@ void apply_config_daemon(struct admin_op *op, const struct daemon_settings *sett
 	const struct difference differences[] = {
 		{"workers", now->worker_count != wish.worker_count},
 		{"max-buffers", now->max_buffers != wish.max_buffers},
+		{"pin-budget", now->pin_budget != wish.pin_budget},
 		{"poll", now->poll != wish.poll},
 		{"cpus", texts_differ(now->cpus, wish.cpus)},
 		{"run", texts_differ(now->service.run, wish.service.run)},

@@ -13,6 +13,7 @@ static void put_path(json_object *item, const struct conn *conn)
 	report_put_text(item, "address", address_text(&address).text);
 	report_put_state(item, conn->state < CONN_OPEN ? "opening" : "up", conn->since, NULL);
 	report_put_text(item, "data_path", summary.data_path);
+	report_put_text(item, "staged_reason", summary.why_staged);
 	report_put_flag(item, "encrypted", summary.is_encrypted);
 	state_json_put_number(item, "queues", summary.io_queue_count);
 	report_put_link(item, &conn->info);
@@ -90,14 +91,22 @@ static void put_limits(json_object *item, const struct rate_limits *limits)
 	json_object_object_add(item, "limits", part);
 }
 
+static void put_counters(json_object *item, const struct io_stats *stats, uint64_t delayed_count)
+{
+	json_object *counters = report_put_counters(item, stats);
+
+	state_json_put_number(counters, "delayed_requests", delayed_count);
+	state_json_put_number(counters, "one_sided_transfers",
+			      counter_get(&stats->one_sided_count));
+}
+
 static void put_io(json_object *item, const struct export *export)
 {
 	const struct session_table *table = export_sessions(export);
 	struct io_stats sum = {0};
 
 	session_table_add_stats(table, &sum, io_stats_merge);
-	state_json_put_number(report_put_counters(item, &sum), "delayed_requests",
-			      export_status(export).delayed_count);
+	put_counters(item, &sum, export_status(export).delayed_count);
 	report_put_latency(item, "disk", &sum.disk_time);
 	report_put_age(item, "oldest_request_seconds", session_table_oldest_request(table));
 }
@@ -127,6 +136,18 @@ static const char *export_state_name(const struct export *export, struct error *
 	return is_slow ? "slow" : "serving";
 }
 
+static void put_data_path(json_object *item, const struct export *export)
+{
+	const struct pins *pins = export_info(export)->view.pins;
+	const struct backend *backend = export_backend(export);
+
+	report_put_text(item, "data_path",
+			wire_data_path_name(pins_are_offered(pins),
+					    backend->pinning.is_writable || backend->is_read_only));
+	report_put_text(item, "staged_reason", pins_why_staged(pins));
+	state_json_put_number(item, "pinned_bytes", pins_pinned_bytes(pins));
+}
+
 static void put_export(json_object *item, const struct export *export)
 {
 	const struct export_info *info = export_info(export);
@@ -145,9 +166,7 @@ static void put_export(json_object *item, const struct export *export)
 	state_json_put_number(item, "size_bytes", atomic_load(&backend->size));
 	report_put_flag(item, "read_only", info->is_read_only);
 	state_json_put_number(item, "writers", info->writers);
-	report_put_text(item, "data_path",
-			wire_data_path_name(export_view_offers_window(&info->view),
-					    backend->window.is_writable || backend->is_read_only));
+	put_data_path(item, export);
 	report_put_text(item, "cache", backend->is_direct ? "none" : "writeback");
 	put_space(item, export_status(export).space);
 	put_limits(item, &info->limits);
@@ -158,8 +177,9 @@ static void put_export(json_object *item, const struct export *export)
 /* It has the fields of any export. */
 static void put_absent(json_object *item, const struct absent_export *absent)
 {
-	static const char *const unknowns[] = {"id", "restart_hazard", "data_path", "cache",
-					       "oldest_request_seconds"};
+	static const char *const unknowns[] = {"id",        "restart_hazard",
+					       "data_path", "staged_reason",
+					       "cache",     "oldest_request_seconds"};
 	static const struct io_stats none;
 	const struct export_settings *settings = &absent->settings;
 
@@ -177,7 +197,8 @@ static void put_absent(json_object *item, const struct absent_export *absent)
 	put_space(item, (struct backend_space){0});
 	put_limits(item, &settings->limits);
 	report_add_list(item, "sessions");
-	state_json_put_number(report_put_counters(item, &none), "delayed_requests", 0);
+	state_json_put_number(item, "pinned_bytes", 0);
+	put_counters(item, &none, 0);
 	report_put_latency(item, "disk", &none.disk_time);
 }
 

@@ -13,12 +13,15 @@
 #include "server/backend/cache.h"
 #include "server/backend/disk.h"
 #include "server/backend/format.h"
+#include "server/backend/lock.h"
+#include "server/backend/mapping.h"
+#include "server/backend/pinning.h"
 #include "server/backend/place.h"
 #include "server/backend/range_lock.h"
 #include "server/backend/size.h"
 #include "server/backend/sync.h"
 #include "server/backend/transfer.h"
-#include "server/backend/window.h"
+#include "server/backend/watch.h"
 
 #define BOUNCE_POOL_BYTES ((size_t)POOL_SLOTS * BOUNCE_BYTES)
 
@@ -123,11 +126,11 @@ static void close_backend(struct backend *backend)
 	struct source_backend *whole = whole_of(backend);
 	struct source *source = &whole->source;
 
-	window_close(source);
+	mapping_close(source);
+	size_free_canary(source);
 	pages_unmap(whole->bounce_buffers, BOUNCE_POOL_BYTES);
 	fd_close(&source->tail_fd);
-	fd_close(&source->fd);
-	fd_close(&source->liveness_fd);
+	lock_close_source(source);
 	pthread_mutex_destroy(&source->resize_lock);
 	range_lock_destroy(&whole->range_lock);
 	syncer_destroy(&whole->syncer);
@@ -145,6 +148,13 @@ static const struct backend_ops source_backend_ops = {
 	.locate = place_locate,
 	.measure_space = measure_space,
 	.close = close_backend,
+	.watch = watch_source,
+	.unwatch = unwatch_source,
+	.may_have_been_opened = source_may_have_been_opened,
+	.begin_pins = pinning_begin,
+	.end_pins = pinning_end,
+	.map_part = pinning_map_part,
+	.unmap_part = pinning_unmap_part,
 };
 
 /* Opening. */
@@ -158,7 +168,7 @@ static struct source_backend *create(const struct backend_settings *settings)
 	source->backend.is_read_only = settings->is_read_only;
 	source->type = type_of(settings->source);
 	text_copy(source->name, sizeof(source->name), settings->source);
-	source->fd = source->tail_fd = source->liveness_fd = -1;
+	source->fd = source->tail_fd = -1;
 	source->page_bytes = (size_t)sysconf(_SC_PAGESIZE);
 	pthread_mutex_init(&source->resize_lock, NULL);
 	range_lock_init(&whole->range_lock);
@@ -198,7 +208,9 @@ static int set_up(struct source_backend *whole, const struct backend_settings *s
 	int err = open_source(source, settings, error);
 
 	if (err == 0)
-		err = window_open(source, settings, error);
+		err = mapping_open(source, error);
+	if (err == 0)
+		err = pinning_choose(source, settings, error);
 	if (err == 0)
 		err = cache_choose(source, settings->cache, error);
 	if (err == 0 && source->backend.is_direct)
@@ -224,6 +236,8 @@ int backend_open(const struct backend_settings *settings, struct backend **backe
 
 	/* A write past 'ulimit -f' then fails with EFBIG, and does not end the program. */
 	(void)signal(SIGXFSZ, SIG_IGN);
+	/* Nor does an open by another program, in the moment for which we hold a lease. */
+	(void)signal(SIGIO, SIG_IGN);
 
 	int err = set_up(whole, settings, error);
 

@@ -29,7 +29,7 @@ struct backend_settings {
 	bool is_read_only;
 	enum data_path data_path;
 	enum backend_cache cache;
-	/* The most that a window may be, given the memlock limit; UINT64_MAX for no limit. */
+	/* The most that can be pinned, given the memlock limit; UINT64_MAX for no limit. */
 	uint64_t pinnable_bytes;
 };
 
@@ -46,11 +46,20 @@ static inline bool source_is_memory(const char *source)
 	return source_memory_size(source) != NULL;
 }
 
-/* The whole backend, mapped, for the one-sided path. It stays in place when the backend grows. */
-struct backend_window {
-	void *base; /* NULL if the backend is staged */
+enum pin_mode {
+	PIN_NOTHING,
+	PIN_HOT_PARTS, /* of the page cache, within the budget */
+	PIN_EVERYTHING,
+};
+
+/* How much of it the one-sided path may reach. */
+struct backend_pinning {
+	enum pin_mode mode;
 	bool is_writable;
-	char why_staged[256]; /* for `auto`: why there is no window */
+	bool keeps_pages; /* even through a trim or zero */
+	uint64_t least_part_bytes;
+	uint64_t folio_bytes; /* a trim or zero may drop all of any aligned piece that it touches */
+	char why_staged[512]; /* for `auto`: why it is PIN_NOTHING */
 };
 
 /* Why acknowledged writes may be gone. Once set it stays, and the backend's disks fail all I/O. */
@@ -58,6 +67,7 @@ enum backend_fatal_error {
 	BACKEND_OK,
 	BACKEND_SYNC_FAILED,
 	BACKEND_SHRUNK,
+	BACKEND_PAGES_DROPPED, /* by another program, under one-sided writes */
 };
 
 /* Shows whether a file has been written to. All zeroes if its times cannot be trusted. */
@@ -110,6 +120,27 @@ struct backend_ops {
 	/* May be NULL. */
 	struct backend_space (*measure_space)(struct backend *backend);
 	void (*close)(struct backend *backend);
+
+	/* The rest are for pins (server/pins/pins.h), and are not used with PIN_NOTHING. */
+
+	/* On `loop`. From now on another program's open sets `was_opened`, and defers `opened`. */
+	int (*watch)(struct backend *backend, struct loop *loop, struct task *opened,
+		     struct error *error);
+	/* On that loop; clears `was_opened`. Call it with `is_last` before the close. */
+	void (*unwatch)(struct backend *backend, bool is_last);
+	/* From any thread, and never blocks. True too while the loop has yet to hear of an open. */
+	bool (*may_have_been_opened)(struct backend *backend);
+
+	/* These block. Errors are clauses, which follow "staged since". */
+
+	/* While watched. Fails unless no other program can drop a page without a new open. */
+	int (*begin_pins)(struct backend *backend, struct error *error);
+	/* Once nothing is pinned. Writes that may have gone to dropped pages are a fatal error. */
+	void (*end_pins)(struct backend *backend, bool has_unsure_writes);
+	/* With PIN_HOT_PARTS, `base` is NULL if a pin would have to read from the disk. */
+	int (*map_part)(struct backend *backend, uint64_t offset, uint32_t bytes,
+			bool holes_are_cached, void **base, struct error *error);
+	void (*unmap_part)(struct backend *backend, void *base, uint32_t bytes);
 };
 
 struct backend {
@@ -133,7 +164,8 @@ struct backend {
 	bool can_stall;   /* its I/O may block the loop that submits it */
 	bool was_created;
 	struct backend_stamp first_stamp;
-	struct backend_window window;
+	struct backend_pinning pinning;
+	atomic_bool was_opened; /* see watch() */
 };
 
 /*

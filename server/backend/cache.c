@@ -93,7 +93,7 @@ int cache_choose(struct source *source, enum backend_cache cache, struct error *
 
 	if (source->kind == SOURCE_DEVICE) {
 		ioctl(source->fd, BLKSSZGET, &block_bytes);
-		if (cache == BACKEND_CACHE_DEFAULT && !source_may_be_pinned(source))
+		if (cache == BACKEND_CACHE_DEFAULT && source->backend.pinning.mode == PIN_NOTHING)
 			cache = BACKEND_CACHE_NONE;
 	}
 	source->backend.block_bytes = (uint32_t)block_bytes;

@@ -3,7 +3,7 @@
 
 #include "server/backend/source.h"
 
-/* After window_open(). Sets the backend's is_direct and block_bytes. */
+/* After pinning_choose(). Sets the backend's is_direct and block_bytes. */
 int cache_choose(struct source *source, enum backend_cache cache, struct error *error);
 /* A buffered read starts on a loop's thread, where it must not wait for the file's metadata. */
 void cache_preload_metadata(const struct source *source);

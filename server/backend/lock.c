@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 
 #include "server/backend/path.h"
 
@@ -43,6 +45,16 @@ static const struct lock_step reader_steps[STEP_COUNT] = {
 	{BYTE_RESIZES, EXPECT_FREE},  {BYTE_FORBIDS_READS, EXPECT_FREE},
 };
 
+struct file_id {
+	dev_t device;
+	uint64_t inode;
+};
+
+static struct {
+	pthread_mutex_t mutex;
+	struct list sources;
+} ours = {PTHREAD_MUTEX_INITIALIZER, {&ours.sources, &ours.sources}};
+
 static int take_step(int fd, const struct lock_step *step)
 {
 	struct flock lock = {
@@ -57,17 +69,61 @@ static int take_step(int fd, const struct lock_step *step)
 	return step->action == EXPECT_FREE && lock.l_type != F_UNLCK ? -EBUSY : 0;
 }
 
-/* The second lock is on a descriptor that does no I/O, so it ends with the process. */
+/*
+ * Unlike the others, this lock is the process's own, and ends with it. A second descriptor would do
+ * that too, but then no lease could tell whether another program has the file open.
+ */
+static int say_server_runs(const struct source *source)
+{
+	struct flock lock = {
+		.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = BYTE_SERVER_RUNS, .l_len = 1};
+
+	return errno_unless(fcntl(source->fd, F_SETLK, &lock) == 0);
+}
+
 static int mark_as_ours(struct source *source)
 {
-	source->liveness_fd = fd_reopen(source->fd, O_RDONLY);
-	if (source->liveness_fd < 0)
-		return source->liveness_fd;
+	pthread_mutex_lock(&ours.mutex);
+	list_append(&ours.sources, &source->lock_node);
+	pthread_mutex_unlock(&ours.mutex);
 
-	int err = take_step(source->liveness_fd, &(struct lock_step){BYTE_SERVER_RUNS, SHARE});
+	int err = say_server_runs(source);
 
 	return err < 0 ? err
 		       : take_step(source->fd, &(struct lock_step){BYTE_SERVER_WRITES, SHARE});
+}
+
+static struct file_id file_id_of(int fd)
+{
+	struct statx status = {0};
+
+	statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_INO, &status);
+	return (struct file_id){makedev(status.stx_dev_major, status.stx_dev_minor),
+				status.stx_ino};
+}
+
+/* Any close of a file ends the process's lock on it, also that of a refused second export. */
+static void close_and_mark_again(int *fd)
+{
+	struct file_id closed = file_id_of(*fd);
+
+	fd_close(fd);
+	pthread_mutex_lock(&ours.mutex);
+	list_for_each(source, &ours.sources, struct source, lock_node) {
+		struct file_id other = file_id_of(source->fd);
+
+		if (other.device == closed.device && other.inode == closed.inode)
+			say_server_runs(source);
+	}
+	pthread_mutex_unlock(&ours.mutex);
+}
+
+void lock_close_source(struct source *source)
+{
+	pthread_mutex_lock(&ours.mutex);
+	list_remove(&source->lock_node);
+	pthread_mutex_unlock(&ours.mutex);
+	close_and_mark_again(&source->fd);
 }
 
 int lock_explain_holder(int path_fd, struct error *error)
@@ -78,7 +134,7 @@ int lock_explain_holder(int path_fd, struct error *error)
 		take_step(fd, &(struct lock_step){BYTE_SERVER_WRITES, EXPECT_FREE}) == -EBUSY &&
 		take_step(fd, &(struct lock_step){BYTE_SERVER_RUNS, EXPECT_FREE}) == 0;
 
-	fd_close(&fd);
+	close_and_mark_again(&fd);
 	if (!is_dead)
 		return -EBUSY;
 	return error_set(

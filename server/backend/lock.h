@@ -11,3 +11,5 @@
 int lock_source(struct source *source, struct error *error);
 /* After -EBUSY. If a killed server holds it, rewrites the error and returns -EINPROGRESS. */
 int lock_explain_holder(int path_fd, struct error *error);
+/* Closes its descriptor, whether it was locked or not. */
+void lock_close_source(struct source *source);

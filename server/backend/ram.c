@@ -25,29 +25,51 @@ static uint64_t read_number(const char *path, const char *label)
 	return end > found + strlen(label) ? number : UINT64_MAX;
 }
 
-/* Going past this would not fail, but get the server killed. */
-static uint64_t control_group_limit(void)
+static uint64_t read_group_number(const char *group, const char *file, const char *label)
 {
-	char groups[PATH_MAX], path[PATH_MAX];
-	uint64_t limit = UINT64_MAX;
+	char path[PATH_MAX];
+
+	text_format(path, sizeof(path), "/sys/fs/cgroup%s/memory.%s", group, file);
+	return read_number(path, label);
+}
+
+/* What the group's limit leaves, if its page cache is dropped. */
+static uint64_t group_room(const char *group)
+{
+	uint64_t limit =
+		min_u64(read_group_number(group, "max", ""), read_group_number(group, "high", ""));
+
+	if (limit == UINT64_MAX)
+		return limit;
+
+	uint64_t used = read_group_number(group, "current", "");
+
+	used -= min_u64(used, read_group_number(group, "stat", "\ninactive_file "));
+	used -= min_u64(used, read_group_number(group, "stat", "\nactive_file "));
+	return limit - min_u64(limit, used);
+}
+
+/* Going past this would not fail, but get the server killed. */
+static uint64_t control_group_room(void)
+{
+	char groups[PATH_MAX];
+	uint64_t room = UINT64_MAX;
 
 	if (host_read_text("/proc/self/cgroup", groups, sizeof(groups)) < 0 ||
 	    strncmp(groups, "0::/", strlen("0::/")) != 0)
-		return limit;
+		return room;
 	for (char *end = groups + strlen(groups); end != NULL; end = strrchr(groups, '/')) {
 		*end = '\0';
-		text_format(path, sizeof(path), "/sys/fs/cgroup%s/memory.max",
-			    groups + strlen("0::"));
-		limit = min_u64(limit, read_number(path, ""));
+		room = min_u64(room, group_room(groups + strlen("0::")));
 	}
-	return limit;
+	return room;
 }
 
 uint64_t ram_available_bytes(void)
 {
 	uint64_t available_kib = read_number("/proc/meminfo", "MemAvailable:");
 
-	return min_u64(min_u64(available_kib, UINT64_MAX / KIB) * KIB, control_group_limit());
+	return min_u64(min_u64(available_kib, UINT64_MAX / KIB) * KIB, control_group_room());
 }
 
 uint64_t ram_missing_bytes(const struct source *source, uint64_t size)

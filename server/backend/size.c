@@ -2,12 +2,74 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
+#include "common/base/random.h"
+#include "server/backend/mapping.h"
 #include "server/backend/ram.h"
-#include "server/backend/window.h"
+
+/*
+ * The canary. truncate(2) needs no open, and may be undone before we next measure, but it has
+ * dropped pinned pages all the same. The kernel does each access, so none can raise SIGBUS.
+ */
+
+int size_set_canary(struct source *source, struct error *error)
+{
+	struct canary *canary = &source->canary;
+	uint64_t size = atomic_load(&source->backend.size), value = random_u64() | 1;
+
+	if ((source->kind != SOURCE_FILE && source->kind != SOURCE_TMPFS) || size == 0)
+		return 0;
+
+	void *page = mmap(canary->page, source->page_bytes, PROT_READ | PROT_WRITE,
+			  MAP_PRIVATE | (canary->page != NULL ? MAP_FIXED : 0), source->fd,
+			  (off_t)round_down(size - 1, source->page_bytes));
+	struct iovec from = {&value, sizeof(value)}, to = {page, sizeof(value)};
+
+	if (page != MAP_FAILED) {
+		if (canary->page == NULL)
+			canary->page = page;
+		madvise(page, source->page_bytes, MADV_RANDOM);
+		madvise(page, source->page_bytes, MADV_DONTFORK);
+	}
+	if (page == MAP_FAILED || process_vm_writev(getpid(), &from, 1, &to, 1, 0) < 0)
+		return error_set(error, -errno,
+				 "its last page cannot be mapped (%s); check the disk, and that "
+				 "the server may call process_vm_writev",
+				 strerror(errno));
+	atomic_store(&canary->value, value);
+	return 0;
+}
+
+void size_clear_canary(struct source *source)
+{
+	atomic_store(&source->canary.value, 0);
+}
+
+void size_free_canary(struct source *source)
+{
+	if (source->canary.page != NULL)
+		munmap(source->canary.page, source->page_bytes);
+}
+
+static bool has_lost_canary(struct source *source)
+{
+	uint64_t value = atomic_load(&source->canary.value), found = 0;
+
+	if (value == 0)
+		return false;
+
+	struct iovec to = {&found, sizeof(found)}, from = {source->canary.page, sizeof(found)};
+
+	if (process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno != EFAULT)
+		return false;
+	/* It may have been cleared, and set anew, meanwhile. */
+	return found != value && atomic_load(&source->canary.value) == value;
+}
 
 void size_detect_shrink(struct source *source)
 {
@@ -21,22 +83,26 @@ void size_detect_shrink(struct source *source)
 		log_error("%s has shrunk from %" PRIu64 " to %" PRIu64 " bytes, so all its I/O now "
 			  "fails; find what shrank it, check the data, then export it again",
 			  source->name, expected, actual);
+	if (has_lost_canary(source) && source_set_fatal_error(source, BACKEND_SHRUNK))
+		log_error("%s has shrunk and grown again, so all its I/O now fails; find what "
+			  "truncated it, check the data, then export it again",
+			  source->name);
 }
 
 /* Brings the source, the mapping and then the backend to `size`. */
 static int extend(struct source *source, uint64_t actual, uint64_t size, struct error *error)
 {
-	int err = window_check_room(source, size, error);
+	int err = mapping_check_room(source, size, error);
 
 	if (err < 0)
 		return err;
-	if (source->kind == SOURCE_MEMORY || source->backend.window.is_writable)
+	if (source->kind == SOURCE_MEMORY || source->backend.pinning.is_writable)
 		err = ram_allocate(source, size, error);
 	else if (actual < size && ftruncate(source->fd, (off_t)size) != 0)
 		err = error_set(error, -errno, "%s; choose a size that its file system allows",
 				strerror(errno));
 	if (err == 0)
-		err = window_extend(source, size, error);
+		err = mapping_extend(source, size, error);
 	if (err == 0)
 		atomic_store(&source->backend.size, size);
 	return err;

@@ -1,6 +1,6 @@
 /*
  * An open source: the descriptor behind a backend, and what is known of it. Opening fills it in.
- * After that only its size, its fatal error and the length of its mapping change.
+ * After that only its size, its fatal error, the length of its mapping and what serves pins change.
  */
 #pragma once
 
@@ -46,7 +46,19 @@ struct mapping {
 	uint8_t *base;
 	size_t mapped_bytes;
 	size_t room_bytes;
-	bool is_writable;
+};
+
+struct source_watch {
+	struct list node;
+	int descriptor;
+	struct task *opened;    /* NULL while nobody is to be told */
+	atomic_uint open_count; /* of a device, by other programs */
+};
+
+/* A private copy of a file's last page. The kernel takes it away if the file is ever truncated. */
+struct canary {
+	uint64_t *page;
+	_Atomic uint64_t value; /* that it holds; 0 while it is not set */
 };
 
 struct source {
@@ -58,11 +70,14 @@ struct source {
 	size_t page_bytes;         /* the huge page, on hugetlbfs */
 	int fd;                    /* holds the locks */
 	int tail_fd;               /* buffered, for the partial last block of an O_DIRECT file */
-	int liveness_fd;           /* holds the lock that says that this process is alive */
 	/* Of the disk below O_DIRECT. They may go out of date, so only speed depends on them. */
 	bool has_cheap_fua, has_no_cache;
 	uint32_t part_bytes;         /* the most that it takes in one request, or 0 */
-	struct mapping mapping;      /* window.c's */
+	struct mapping mapping;      /* mapping.c's */
+	struct source_watch watch;   /* watch.c's */
+	struct list lock_node;       /* lock.c's */
+	bool fills_holes;            /* pinning.c's: for memory that is to be pinned */
+	struct canary canary;        /* size.c's */
 	pthread_mutex_t resize_lock; /* size.c's */
 };
 
@@ -75,12 +90,6 @@ static inline struct source *source_of(struct backend *backend)
 static inline bool source_is_in_memory(const struct source *source)
 {
 	return source->kind != SOURCE_FILE && source->kind != SOURCE_DEVICE;
-}
-
-/* A pin keeps the pages that it found, so nothing may then take a page out of the source. */
-static inline bool source_may_be_pinned(const struct source *source)
-{
-	return source->backend.window.base != NULL;
 }
 
 static inline bool source_has_failed(const struct source *source)

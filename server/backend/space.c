@@ -25,7 +25,7 @@ static struct range whole_pages_of(const struct source *source, const struct dis
 
 static bool must_keep_pages(const struct source *source)
 {
-	return source_may_be_pinned(source) || source->kind == SOURCE_MEMORY;
+	return source->backend.pinning.keeps_pages || source->kind == SOURCE_MEMORY;
 }
 
 static int reallocate(const struct source *source, int mode, struct range range)
@@ -117,7 +117,7 @@ int space_cache(const struct source *source, const struct disk_op *op)
 static struct disk_extent extent_at(const struct source *source, uint64_t offset, uint32_t limit)
 {
 	if (source->kind == SOURCE_DEVICE || source->kind == SOURCE_MEMORY ||
-	    source->backend.window.is_writable)
+	    source->backend.pinning.is_writable)
 		return (struct disk_extent){limit, 0};
 	return extent_find(source, offset, limit);
 }

@@ -69,6 +69,9 @@ static void display_export(const struct display *display, json_object *export)
 		     size_text(report_number(export, "size_bytes")).text,
 		     report_flag(export, "read_only") ? "read-only" : "read-write",
 		     report_text(export, "data_path").text, report_text(export, "cache").text);
+	display_field("staged since", export, "staged_reason");
+	if (report_number(export, "pinned_bytes") > 0)
+		display_line("pinned", "%s", size_text(report_number(export, "pinned_bytes")).text);
 	if (report_has(export, "allocated_bytes"))
 		display_line("space", "%s allocated, %s free on its file system",
 			     size_text(report_number(export, "allocated_bytes")).text,
@@ -130,6 +133,8 @@ static void measure_export(struct metrics *metrics, const struct labels *of_prog
 		    report_flag(export, "healthy"));
 	metrics_add(metrics, "size_bytes", "Size of the export.", &labels,
 		    report_real(export, "size_bytes"));
+	metrics_add(metrics, "export_pinned_bytes", "How much of the export is pinned.", &labels,
+		    report_real(export, "pinned_bytes"));
 	metrics_add(metrics, "connected_sessions", "Clients connected.", &labels, connected_count);
 	metrics_add(metrics, "away_sessions", "Writers cut off, with a lease.", &labels,
 		    away_count);

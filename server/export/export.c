@@ -18,6 +18,7 @@ struct export
 	struct state_writer state_writer;
 	struct health health;
 	struct rate_limiter *limiter;
+	struct pins pins;
 	struct task review;
 
 	unsigned hold_count;
@@ -66,13 +67,17 @@ int export_check_intact(const struct export *export, struct error *error)
 	if (fatal_error == BACKEND_OK)
 		return 0;
 
-	bool has_shrunk = fatal_error == BACKEND_SHRUNK;
+	static const char *const causes[] = {
+		[BACKEND_SYNC_FAILED] = "a sync of the export failed",
+		[BACKEND_SHRUNK] = "the export has shrunk",
+		[BACKEND_PAGES_DROPPED] = "another program has punched holes in the export",
+	};
 
 	return error_set_reason(
-		error, has_shrunk ? REASON_EXPORT_SHRUNK : REASON_WRITES_LOST,
+		error, fatal_error == BACKEND_SHRUNK ? REASON_EXPORT_SHRUNK : REASON_WRITES_LOST,
 		"%s, so acknowledged writes may be gone; check the server's disk, then "
 		"restart the server or add the export again",
-		has_shrunk ? "the export has shrunk" : "a sync of the export failed");
+		causes[fatal_error]);
 }
 
 static void report_failure(struct export *export)
@@ -140,6 +145,7 @@ static void start_closing(struct export *export)
 		export_table_remove(export->table, &export->entry);
 	session_table_clear(&export->sessions);
 	health_stop(&export->health);
+	pins_destroy(&export->pins);
 	task_cancel(&export->review);
 	blocking_call_start(&export->close_call, export->env->world.main_loop, close_work,
 			    close_done);
@@ -171,7 +177,7 @@ static void advance_retirement(struct export *export)
 		dismiss_all(export, &error);
 	}
 	if (export->info.phase == EXPORT_PARTING && export->hold_count == 0 &&
-	    !session_table_has_conns(&export->sessions))
+	    !session_table_has_conns(&export->sessions) && pins_are_idle(&export->pins))
 		start_closing(export);
 }
 
@@ -215,6 +221,7 @@ static void review(struct task *task)
 	report_failure(export);
 	session_table_review(&export->sessions);
 	health_review(&export->health);
+	pins_review(&export->pins);
 	advance_retirement(export);
 }
 
@@ -329,9 +336,11 @@ int export_set_writers(struct export *export, unsigned limit, struct error *erro
 static void apply_limits(struct export *export)
 {
 	const struct rate_limits *limits = &export->info.limits;
+	bool is_limited = rate_limits_are_set(limits);
 
 	rate_limiter_set(export->limiter, limits);
-	export_set_needs_cpu(export, rate_limits_are_set(limits) ? "it has rate limits" : NULL);
+	atomic_store(&export->info.view.disks.is_filtering, is_limited);
+	pins_set_needs_cpu(&export->pins, is_limited ? "it has rate limits" : NULL);
 }
 
 int export_set_limits(struct export *export, const struct rate_limits *limits, struct error *error)
@@ -345,10 +354,7 @@ int export_set_limits(struct export *export, const struct rate_limits *limits, s
 	if (rate_limits_are_set(limits))
 		log_info("%s: it has new rate limits, so its data path is staged", info->name);
 	else if (rate_limits_are_set(&info->limits))
-		log_info("%s: it has no rate limits now%s", info->name,
-			 export_backend(export)->window.base != NULL
-				 ? "; each client stays staged until it reconnects"
-				 : "");
+		log_info("%s: it has no rate limits now", info->name);
 	info->limits = *limits;
 	apply_limits(export);
 	return 0;
@@ -371,23 +377,6 @@ void export_note_config(struct export *export, const struct export_settings *set
 void export_set_read_only(struct export *export, bool is_read_only)
 {
 	export->info.is_read_only = is_read_only || export_backend(export)->is_read_only;
-}
-
-void export_set_needs_cpu(struct export *export, const char *why)
-{
-	struct export_view *view = &export->info.view;
-	struct error error;
-
-	view->needs_cpu = why;
-	atomic_store(&view->disks.is_filtering, why != NULL);
-	if (why == NULL)
-		return;
-	error_set_reason(
-		&error, REASON_DATA_PATH_CHANGED,
-		"the server has withdrawn one-sided access, since %s; reconnect on the staged path",
-		why);
-	export_for_each_session(session, export)
-		session_withdraw_windows(session, &error);
 }
 
 /* Questions. */
@@ -435,7 +424,8 @@ static void take_settings(struct export *export, const struct export_settings *s
 	info->view.name = info->name;
 	info->view.instance = id_random();
 	info->view.disks.backend = backend;
-	info->view.demands_window = info->data_path == DATA_PATH_ONE_SIDED;
+	info->view.pins = &export->pins;
+	info->view.demands_one_sided = info->data_path == DATA_PATH_ONE_SIDED;
 	if (settings->origin == EXPORT_FROM_CONFIG)
 		export_note_config(export, settings);
 }
@@ -449,6 +439,14 @@ static void connect_parts(struct export *export)
 
 	export->limiter = rate_limiter_create(main_loop);
 	view->disks.filters[view->disks.filter_count++] = rate_limiter_filter(export->limiter);
+	pins_init(&export->pins, &(struct pins_setup){
+					 .name = view->name,
+					 .backend = view->disks.backend,
+					 .loop = main_loop,
+					 .budget = &export->env->pin_budget,
+					 .measure_reclaimable = export->env->world.available_ram,
+					 .changed = &export->review,
+				 });
 	export->entry.export = export;
 	export->review.run = review;
 	export->state_writer.export_name = view->name;

@@ -89,7 +89,7 @@ bool export_is_evicting(const struct export *export, const struct id *session);
 
 /* Fails if more clients than that hold a lease. */
 int export_set_writers(struct export *export, unsigned limit, struct error *error);
-/* Limits turn the switch below on. Fails for an export with --data-path one-sided. */
+/* Limits recall all grants. Fails for an export with --data-path one-sided. */
 int export_set_limits(struct export *export, const struct rate_limits *limits, struct error *error);
 /* It stays read-only if its backend is. The caller then dismisses its writers. */
 void export_set_read_only(struct export *export, bool is_read_only);
@@ -97,15 +97,6 @@ void export_set_read_only(struct export *export, bool is_read_only);
 void export_set_access(struct export *export, const struct access_rules *access);
 /* The config now has these settings for it. Nothing else changes. */
 void export_note_config(struct export *export, const struct export_settings *settings);
-/*
- * The switch that says that all I/O must pass through the server's CPU, and so through the filters.
- * `why` is a clause that outlives the export, or NULL to turn it off.
- *
- * Turning it on closes every connection that has a window. Its client reconnects on the staged
- * path, fences the old connection and resends. After the switch is turned off, a client gets a
- * window again with its next connection.
- */
-void export_set_needs_cpu(struct export *export, const char *why);
 
 /* Questions. */
 

@@ -20,10 +20,7 @@ static void check_growth(struct health *health)
 	if (size == health->known_size)
 		return;
 	health->known_size = size;
-	log_info("%s: grown to %s%s", health->export->name, size_text(size).text,
-		 export_view_offers_window(health->export)
-			 ? "; a connected client reaches the new part by the staged path"
-			 : "");
+	log_info("%s: grown to %s", health->export->name, size_text(size).text);
 }
 
 static void check_speed(struct health *health)

@@ -1,8 +1,8 @@
 /*
  * A filter is a disk that wraps another disk, and decides when each operation goes on to it.
  *
- * One-sided I/O never reaches the server's CPU, so a filter is of use only without it. One switch,
- * export_set_needs_cpu(), withdraws one-sided access and puts the filters in the path.
+ * One-sided I/O never reaches the server's CPU, so a filter is of use only without it. Whoever puts
+ * the filters in the path also calls pins_set_needs_cpu(), which recalls every grant.
  */
 #pragma once
 

@@ -43,6 +43,7 @@ static void conn_set_state(struct conn *conn, enum conn_state state)
 
 static void conn_free(struct conn *conn)
 {
+	grants_destroy(&conn->grants);
 	mem_quota_return_all(&conn->account);
 	timer_stop(&conn->silence);
 	timer_stop(&conn->deadline);
@@ -70,7 +71,7 @@ static void release_done(struct blocking_call *call, int result, const struct er
 static bool is_waiting(const struct conn *conn)
 {
 	return conn->memory_call.is_running || !conn_queues_are_stopped(&conn->queues) ||
-	       conn->destroying.count > 0;
+	       !grants_are_released(&conn->grants) || conn->destroying.count > 0;
 }
 
 /* The control link goes last, since the protection domain is its own. */
@@ -100,6 +101,7 @@ void conn_close(struct conn *conn)
 	conn_set_state(conn, CONN_DRAINING);
 	conn_queues_cut(&conn->queues);
 	link_disconnect(conn->msgs.link);
+	grants_close(&conn->grants);
 	resume_teardown(conn);
 }
 
@@ -164,15 +166,6 @@ void conn_dismiss(struct conn *conn, const struct error *error)
 		cut_after_refusal(conn);
 }
 
-void conn_withdraw_window(struct conn *conn, const struct error *error)
-{
-	if (conn->resources.window_bytes == 0 || conn->state >= CONN_DRAINING)
-		return;
-	if (conn_is_live(conn))
-		send_refusal(conn, error);
-	cut_after_refusal(conn);
-}
-
 static void on_silence(struct timer *timer)
 {
 	struct error error;
@@ -214,7 +207,7 @@ static void on_queues_started(struct conn_queues *queues)
 	timer_stop(&conn->deadline);
 	log_limited(LOG_LEVEL_INFO, "%s: %s has connected: %s, %s%s%s%s", resources->export->name,
 		    conn->name, resources->params.may_write ? "read-write" : "read-only",
-		    conn_resources_data_path(resources),
+		    conn_summarize(conn).data_path,
 		    resources->params.is_encrypted ? ", encrypted" : "",
 		    resources->notice.text[0] != '\0' ? "; " : "", resources->notice.text);
 }
@@ -264,6 +257,7 @@ void conn_admit(struct conn *conn, const struct conn_admission *admission)
 		.env = conn->env,
 		.session = admission->session,
 		.resources = &conn->resources,
+		.grants = &conn->grants,
 		.msgs = &conn->msgs,
 		.destroying = &conn->destroying,
 		.totals = admission->totals,
@@ -278,17 +272,71 @@ static int register_work(struct blocking_call *call, struct error *error)
 				       error);
 }
 
+static bool may_pin(const struct conn *conn, enum pin_mode least)
+{
+	return conn->resources.export->disks.backend->pinning.mode >= least;
+}
+
+/* An export that is pinned whole is one-sided from the first request, or the client hears why. */
+static void finish_registering(struct conn *conn)
+{
+	if (conn->memory_call.is_running || !grants_are_settled(&conn->grants))
+		return;
+
+	const char *why_staged = conn_summarize(conn).why_staged;
+
+	if (may_pin(conn, PIN_EVERYTHING) && why_staged[0] != '\0')
+		conn_resources_notify_staged(&conn->resources, why_staged);
+	conn->events->registered(conn);
+}
+
+static void on_grants_changed(struct grants *grants)
+{
+	struct conn *conn = container_of(grants, struct conn, grants);
+
+	if (conn->state == CONN_REGISTERING)
+		finish_registering(conn);
+	else
+		resume_teardown(conn);
+}
+
+static void on_recall_overdue(struct grants *grants, const struct error *error)
+{
+	struct conn *conn = container_of(grants, struct conn, grants);
+
+	conn_dismiss(conn, error);
+	ctrl_msg_flush(&conn->msgs);
+	conn_close(conn);
+}
+
+static void start_grants(struct conn *conn)
+{
+	static const struct grants_events events = {on_grants_changed, on_recall_overdue};
+	const struct conn_resources *resources = &conn->resources;
+
+	if (may_pin(conn, PIN_HOT_PARTS) && conn_params_why_staged(&resources->params) == NULL)
+		grants_start(&conn->grants, &(struct grants_setup){
+						    .pins = resources->export->pins,
+						    .msgs = &conn->msgs,
+						    .account = &conn->account,
+						    .totals = conn->queues.totals,
+						    .may_write = resources->params.may_write,
+						    .events = &events,
+					    });
+}
+
 static void register_done(struct blocking_call *call, int result, const struct error *error)
 {
 	struct conn *conn = container_of(call, struct conn, memory_call);
 
-	conn_resources_return_unused(&conn->resources);
-	if (conn->state != CONN_REGISTERING)
+	if (conn->state != CONN_REGISTERING) {
 		resume_teardown(conn);
-	else if (result < 0)
+	} else if (result < 0) {
 		conn_dismiss(conn, error);
-	else
-		conn->events->registered(conn);
+	} else {
+		start_grants(conn);
+		finish_registering(conn);
+	}
 }
 
 void conn_register(struct conn *conn)
@@ -311,6 +359,7 @@ void conn_open(struct conn *conn, uint64_t epoch)
 	message.epoch = to_le64(epoch);
 	conn_queues_invite(&conn->queues, &message);
 	conn_send(conn, &message, sizeof(message));
+	grants_open(&conn->grants);
 }
 
 /* Messages. */
@@ -413,6 +462,8 @@ static int dispatch(struct conn *conn, enum wire_type type, const void *message,
 		return on_test(conn, message, error);
 	case WIRE_TEST_WRITTEN:
 		return on_test_written(conn, message, error);
+	case WIRE_USAGE:
+		return grants_take_usage(&conn->grants, message, size, error);
 	default:
 		return conn->events->received(conn, type, message, size, error);
 	}
@@ -423,6 +474,9 @@ static int on_received(struct ctrl_msgs *msgs, enum wire_type type, const void *
 {
 	struct conn *conn = container_of(msgs, struct conn, msgs);
 
+	/* The last report may follow a CLOSE that came by another path. */
+	if (conn->state == CONN_PARTING && type == WIRE_USAGE)
+		grants_take_usage(&conn->grants, message, size, error);
 	if (!conn_is_live(conn))
 		return 0;
 	timer_start(&conn->silence, main_loop_of(conn), SILENCE_LIMIT);
@@ -522,7 +576,17 @@ void conn_add_stats(const struct conn *conn, struct io_stats *sum, io_stats_adde
 struct conn_summary conn_summarize(const struct conn *conn)
 {
 	const struct conn_params *params = &conn->resources.params;
+	const struct backend *backend = conn->resources.export->disks.backend;
+	const char *why_staged = grants_why_staged(&conn->grants);
 
-	return (struct conn_summary){conn_resources_data_path(&conn->resources),
-				     params->is_encrypted, params->plan.count};
+	if (may_pin(conn, PIN_HOT_PARTS))
+		why_staged = conn_params_why_staged(params) ?: why_staged;
+	return (struct conn_summary){
+		.data_path =
+			wire_data_path_name(may_pin(conn, PIN_HOT_PARTS) && why_staged[0] == '\0',
+					    backend->pinning.is_writable || !params->may_write),
+		.why_staged = why_staged,
+		.is_encrypted = params->is_encrypted,
+		.io_queue_count = params->plan.count,
+	};
 }

@@ -65,6 +65,7 @@ struct conn {
 	struct self_test *self_test;
 	struct conn_resources resources;
 	struct conn_queues queues;
+	struct grants grants;
 	struct blocking_call memory_call; /* registers or releases the resources */
 	struct timer silence;             /* restarted by each message */
 	struct timer deadline;            /* for the present state */
@@ -75,6 +76,7 @@ struct conn {
 /* What `status` shows of an admitted connection. */
 struct conn_summary {
 	const char *data_path;
+	const char *why_staged; /* may be empty */
 	bool is_encrypted;
 	unsigned io_queue_count;
 };
@@ -116,8 +118,6 @@ void conn_part(struct conn *conn);
  * is denied or its session lost, its I/O queues stop at once.
  */
 void conn_dismiss(struct conn *conn, const struct error *error);
-/* If it has a window, dismisses it and stops its I/O queues at once. */
-void conn_withdraw_window(struct conn *conn, const struct error *error);
 /* Stops all its queue pairs at once, with no message. `closed` follows its last disk I/O. */
 void conn_close(struct conn *conn);
 /* Reports `lost`, and closes. */

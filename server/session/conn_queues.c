@@ -57,6 +57,9 @@ static void start_io_queue(struct io_queue_slot *slot, const struct staging_area
 		.worker = slot->worker->loop,
 		.link = slot->link,
 		.disks = &resources->export->disks,
+		.pins = resources->export->pins,
+		.grants =
+			slot->queues->grants->state != GRANTS_UNUSED ? slot->queues->grants : NULL,
 		.session = slot->queues->session,
 		.staging = staging->base,
 		.staging_bytes = resources->params.plan.staging_bytes,

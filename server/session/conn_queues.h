@@ -8,7 +8,7 @@
 struct conn_queues;
 
 struct conn_queues_events {
-	/* Every link has joined, so from now on the client may write, also through its window. */
+	/* Every link has joined, so from now on the client may write. */
 	void (*joined)(struct conn_queues *queues);
 	void (*started)(struct conn_queues *queues);
 	/* A link could not be set up. */
@@ -32,6 +32,7 @@ struct conn_queues {
 	struct server_env *env;
 	struct id session;
 	const struct conn_resources *resources;
+	struct grants *grants;
 	struct ctrl_msgs *msgs;        /* the control link, for its kind and its keys */
 	struct wait_group *destroying; /* counts the links that are being destroyed */
 	struct io_stats *totals;       /* each I/O queue adds its counts when it stops */

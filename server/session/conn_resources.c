@@ -64,78 +64,35 @@ static void add_notice(struct conn_resources *resources, const char *text)
 		    notice->text[0] != '\0' ? ". Also, " : "", text);
 }
 
-static void notify_staged(struct conn_resources *resources, const char *why)
+void conn_resources_notify_staged(struct conn_resources *resources, const char *why)
 {
 	add_notice(resources, "the data path is staged: ");
 	text_append(resources->notice.text, sizeof(resources->notice.text), "%s", why);
 }
 
-/* `error` says why there can be no window. That is fatal only with --data-path one-sided. */
-static int fall_back_to_staged(struct conn_resources *resources, int code, struct error *error)
+const char *conn_params_why_staged(const struct conn_params *params)
 {
-	if (resources->export->demands_window)
-		return error_prefix(error, code, "the export has --data-path one-sided");
-	notify_staged(resources, error->text);
-	return 0;
+	if (params->is_encrypted)
+		return "encryption rules out the one-sided path; --encrypt=off allows it";
+	return params->features & WIRE_FEATURE_GRANTS ? NULL
+						      : "the client takes no grants; upgrade it";
 }
 
-static int reserve_window(struct conn_resources *resources, struct error *error)
-{
-	const struct backend *backend = resources->export->disks.backend;
-	uint64_t bytes = atomic_load(&backend->size);
-	int err;
-
-	if (backend->window.base == NULL)
-		return 0;
-	if (resources->export->needs_cpu != NULL) {
-		notify_staged(resources, resources->export->needs_cpu);
-		return 0;
-	}
-	if (resources->params.is_encrypted) {
-		err = error_set(error, -EACCES,
-				"encryption rules out the one-sided path; --encrypt=off allows it");
-		error->verdict = VERDICT_DENIED;
-	} else {
-		err = mem_quota_take_window(resources->account, bytes, error);
-	}
-	if (err < 0)
-		return fall_back_to_staged(resources, err, error);
-	resources->window_bytes = bytes;
-	return 0;
-}
-
-void conn_resources_return_unused(struct conn_resources *resources)
-{
-	if (resources->window_mr != NULL)
-		return;
-	resources->window_bytes = 0;
-	mem_quota_return_window(resources->account);
-}
-
-static int take_io_queues(struct conn_resources *resources, struct error *error)
+int conn_resources_reserve(struct conn_resources *resources, struct error *error)
 {
 	struct conn_params *params = &resources->params;
-	struct io_queue_plan plan = params->plan;
-	int err = mem_quota_take_io_queues(resources->account, &plan,
-					   params->needs_all_io_queues ? plan.count : 1, error);
+	struct io_queue_plan *plan = &params->plan;
 
-	if (err == 0)
-		params->plan = plan;
-	return err;
-}
-
-static int reserve_io_queues(struct conn_resources *resources, struct error *error)
-{
-	const struct io_queue_plan *plan = &resources->params.plan;
-	int err = take_io_queues(resources, error);
-
-	/* The window may be what leaves them no room. */
-	if (err < 0 && resources->account->charge.window_bytes > 0) {
-		conn_resources_return_unused(resources);
-		err = fall_back_to_staged(resources, err, error);
-		if (err == 0)
-			err = take_io_queues(resources, error);
+	if (resources->export->demands_one_sided && params->is_encrypted) {
+		error_set(error, -EACCES, "the export has --data-path one-sided: %s",
+			  conn_params_why_staged(params));
+		error->verdict = VERDICT_DENIED;
+		return -EACCES;
 	}
+
+	int err = mem_quota_take_io_queues(resources->account, plan,
+					   params->needs_all_io_queues ? plan->count : 1, error);
+
 	if (err == 0 && plan->is_reduced) {
 		text_format(
 			error->text, sizeof(error->text),
@@ -145,13 +102,6 @@ static int reserve_io_queues(struct conn_resources *resources, struct error *err
 		add_notice(resources, error->text);
 	}
 	return err;
-}
-
-int conn_resources_reserve(struct conn_resources *resources, struct error *error)
-{
-	int err = reserve_window(resources, error);
-
-	return err < 0 ? err : reserve_io_queues(resources, error);
 }
 
 /* Registering. */
@@ -174,34 +124,12 @@ static int register_staging(struct conn_resources *resources, struct staging_are
 	return resources->pd->reg_mr(resources->pd, area->base, bytes, uses, &area->mr, error);
 }
 
-static bool may_write_window(const struct conn_resources *resources)
-{
-	return resources->params.may_write && resources->export->disks.backend->window.is_writable;
-}
-
-static int register_window(struct conn_resources *resources, struct error *error)
-{
-	unsigned uses =
-		LINK_USE_PEER_READS | (may_write_window(resources) ? LINK_USE_PEER_WRITES : 0);
-	int err =
-		resources->pd->reg_mr(resources->pd, resources->export->disks.backend->window.base,
-				      resources->window_bytes, uses, &resources->window_mr, error);
-
-	if (err == 0)
-		return 0;
-	if (resources->export->demands_window)
-		text_append(error->text, sizeof(error->text), ", or use --data-path staged");
-	return fall_back_to_staged(resources, err, error);
-}
-
 int conn_resources_register(struct conn_resources *resources, struct error *error)
 {
 	int err = 0;
 
 	for (unsigned i = 0; i < resources->params.plan.count && err == 0; i++)
 		err = register_staging(resources, &resources->staging[i], error);
-	if (err == 0 && resources->window_bytes > 0)
-		err = register_window(resources, error);
 	return err;
 }
 
@@ -210,8 +138,6 @@ void conn_resources_release(struct conn_resources *resources)
 	const struct io_queue_plan *plan = &resources->params.plan;
 	struct link_pd *pd = resources->pd;
 
-	if (resources->window_mr != NULL)
-		pd->dereg_mr(pd, resources->window_mr);
 	for (unsigned i = 0; i < plan->count; i++) {
 		if (resources->staging[i].mr != NULL)
 			pd->dereg_mr(pd, resources->staging[i].mr);
@@ -234,26 +160,19 @@ static le64 address_of(const struct link_mr *mr)
 static struct wire_opened describe_opened(const struct conn_resources *resources)
 {
 	const struct conn_params *params = &resources->params;
-	bool has_window = resources->window_mr != NULL;
-	uint32_t flags =
-		(params->is_encrypted ? WIRE_OPENED_ENCRYPTED : 0) |
-		(has_window ? WIRE_OPENED_WINDOW_READS : 0) |
-		(has_window && may_write_window(resources) ? WIRE_OPENED_WINDOW_WRITES : 0);
 
 	return (struct wire_opened){
-		.header = wire_header(WIRE_OPENED, flags),
+		.header =
+			wire_header(WIRE_OPENED, params->is_encrypted ? WIRE_OPENED_ENCRYPTED : 0),
 		.features = to_le64(params->features),
 		.instance = resources->export->instance,
 		.cache = resources->export->cache,
 		.size = to_le64(atomic_load(&resources->export->disks.backend->size)),
-		.window_bytes = to_le64(resources->window_bytes),
-		.window_key = key_of(resources->window_mr),
 		.staging_bytes = to_le32(params->plan.staging_bytes),
 		.queue_count = to_le32(params->plan.count),
 		.queue_depth = to_le32(params->depth),
 		.message_bytes = to_le32(params->plan.queue_params.message_bytes),
 		.message_count = to_le32(params->plan.queue_params.message_count),
-		.window_address = address_of(resources->window_mr),
 		.checkpoint = checkpoint_to_wire(&resources->export->checkpoint),
 	};
 }
@@ -270,10 +189,4 @@ struct wire_opened conn_resources_describe(const struct conn_resources *resource
 	}
 	text_copy(message.notice, sizeof(message.notice), resources->notice.text);
 	return message;
-}
-
-const char *conn_resources_data_path(const struct conn_resources *resources)
-{
-	return wire_data_path_name(resources->window_bytes > 0,
-				   may_write_window(resources) || !resources->params.may_write);
 }

@@ -1,4 +1,4 @@
-/* A connection's share of the server's memory: a staging area for each I/O queue, and a window. */
+/* A connection's share of the server's memory: a staging area for each I/O queue. */
 #pragma once
 
 #include "server/env.h"
@@ -26,8 +26,6 @@ struct conn_resources {
 	struct conn_params params; /* conn_resources_reserve() may shrink its plan */
 
 	struct staging_area staging[WIRE_QUEUES_MAX];
-	uint64_t window_bytes; /* 0 if staged */
-	struct link_mr *window_mr;
 	struct error notice; /* why the client gets less than usual; or empty */
 };
 
@@ -35,16 +33,16 @@ int conn_params_negotiate(struct conn_params *params, const struct wire_open *op
 			  const struct server_settings *settings, enum link_kind link_kind,
 			  struct error *error);
 
-/* Decides the sizes and the data path, and charges them to the account. */
+/* Decides the sizes, and charges them to the account. */
 int conn_resources_reserve(struct conn_resources *resources, struct error *error);
 /* Blocks. Maps and registers what was reserved. Release it even after a failure. */
 int conn_resources_register(struct conn_resources *resources, struct error *error);
-/* Back on the main loop: gives up a window that was reserved but is not registered. */
-void conn_resources_return_unused(struct conn_resources *resources);
-/* Blocks, since unpinning a large export takes a while. No I/O queue may be left. */
+/* Blocks. No I/O queue may be left. */
 void conn_resources_release(struct conn_resources *resources);
 
+/* A clause if the client itself rules out the one-sided path; else NULL. */
+const char *conn_params_why_staged(const struct conn_params *params);
+/* Adds to the notice that OPENED will carry. */
+void conn_resources_notify_staged(struct conn_resources *resources, const char *why);
 /* Fills in all but the epoch and the join tokens. */
 struct wire_opened conn_resources_describe(const struct conn_resources *resources);
-/* "staged", "one-sided reads" or "one-sided". */
-const char *conn_resources_data_path(const struct conn_resources *resources);

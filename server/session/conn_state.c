@@ -4,7 +4,7 @@
 #define NEGOTIATION_MESSAGES                                                                       \
 	(BIT(WIRE_PING) | BIT(WIRE_ECHO) | BIT(WIRE_LIST) | BIT(WIRE_LOOKUP) | BIT(WIRE_TEST) |    \
 	 BIT(WIRE_TEST_WRITTEN) | BIT(WIRE_OPEN))
-#define SESSION_MESSAGES (BIT(WIRE_PING) | BIT(WIRE_FENCE) | BIT(WIRE_CLOSE))
+#define SESSION_MESSAGES (BIT(WIRE_PING) | BIT(WIRE_FENCE) | BIT(WIRE_CLOSE) | BIT(WIRE_USAGE))
 
 static_assert(WIRE_TYPE_COUNT <= 32, "`messages` has a bit for each");
 

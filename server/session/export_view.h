@@ -3,6 +3,7 @@
 
 #include "common/wire/wire.h"
 #include "server/filter/disk_stack.h"
+#include "server/pins/pins.h"
 
 struct export_view {
 	const char *name;
@@ -10,11 +11,6 @@ struct export_view {
 	struct id cache;              /* new when unflushed writes may have been lost */
 	struct checkpoint checkpoint; /* the latest that is durable */
 	struct disk_stack disks;
-	bool demands_window;   /* --data-path one-sided: refuse a client that cannot have it */
-	const char *needs_cpu; /* why one-sided access is withdrawn, as a clause; or NULL */
+	struct pins *pins;
+	bool demands_one_sided; /* --data-path one-sided: refuse a client that encrypts */
 };
-
-static inline bool export_view_offers_window(const struct export_view *view)
-{
-	return view->disks.backend->window.base != NULL && view->needs_cpu == NULL;
-}

@@ -5,11 +5,12 @@
 #include "common/base/arena.h"
 #include "common/wire/records.h"
 
-enum request_state {      /* who may touch the request's part of the staging area */
-	REQUEST_IDLE,     /* the client */
-	REQUEST_FILTERED, /* a filter, which holds it back */
-	REQUEST_ON_DISK,  /* the backend, until done(), even after the link has gone */
-	REQUEST_ANSWERED, /* the I/O queue, which waits for room to reply */
+enum request_state {       /* who may touch the request's part of the staging area */
+	REQUEST_IDLE,      /* the client */
+	REQUEST_FILTERED,  /* a filter, which holds it back */
+	REQUEST_RECALLING, /* nobody; a trim or zero waits for pins to end */
+	REQUEST_ON_DISK,   /* the backend, until done(), even after the link has gone */
+	REQUEST_ANSWERED,  /* the I/O queue, which waits for room to reply */
 };
 
 struct request {
@@ -23,6 +24,7 @@ struct request {
 	uint64_t buffer_address;
 	uint64_t arrived; /* at the backend */
 	uint64_t disk_time;
+	struct pin_wait drop;
 };
 
 enum io_queue_state {
@@ -39,9 +41,12 @@ struct io_queue {
 	struct filter_disks filters;
 	struct disk below_filters; /* where they hand a request back to us */
 	struct packer packer;
-	struct list filtered;
+	struct list held;    /* by a filter, or for a recall */
 	struct list on_disk; /* oldest first */
 	struct list answered;
+	bool has_unchecked_changes; /* among those: a flush, or a change to the data */
+	bool awaits_recall;         /* it sends no reply meanwhile */
+	struct pin_wait recall;
 	struct task pump;
 	counter oldest_request;
 	atomic_bool is_idle;
@@ -100,6 +105,11 @@ static enum wire_status status_of(struct io_queue *io_queue, int result)
 	return fatal_error == BACKEND_SHRUNK ? WIRE_SHRUNK : WIRE_SYNC_FAILED;
 }
 
+static bool may_drop_pages(const struct disk_op *op)
+{
+	return op->command == DISK_TRIM || op->command == DISK_ZERO;
+}
+
 static void on_disk_done(struct disk_op *op, int result)
 {
 	struct request *request = container_of(op, struct request, op);
@@ -112,6 +122,12 @@ static void on_disk_done(struct disk_op *op, int result)
 		io_stats_count(&io_queue->stats, op, result);
 		histogram_add(&io_queue->stats.disk_time, request->disk_time);
 	}
+	if (op->command != DISK_READ)
+		io_queue->has_unchecked_changes = true;
+	else if (io_queue->setup.grants != NULL)
+		grants_note_read(io_queue->setup.grants, op);
+	if (may_drop_pages(op))
+		pins_end_drop(io_queue->setup.pins, &request->drop);
 	answer(request, status_of(io_queue, result));
 }
 
@@ -167,9 +183,32 @@ static bool send_reply(struct io_queue *io_queue, const struct request *request)
 	return true;
 }
 
+/* If another program has dropped pinned pages, a client would not see a write that it was told of.
+ */
+static bool may_reply(struct io_queue *io_queue)
+{
+	if (io_queue->has_unchecked_changes && !io_queue->awaits_recall) {
+		io_queue->awaits_recall =
+			!pins_may_acknowledge(io_queue->setup.pins, &io_queue->recall);
+		io_queue->has_unchecked_changes = io_queue->awaits_recall;
+	}
+	return !io_queue->awaits_recall;
+}
+
+static void on_recalled(struct task *task)
+{
+	struct io_queue *io_queue = container_of(task, struct io_queue, recall.resume);
+
+	io_queue->awaits_recall = false;
+	schedule_pump(io_queue);
+}
+
 static void send_replies(struct io_queue *io_queue)
 {
 	list_for_each(request, &io_queue->answered, struct request, node) {
+		/* The end of a recall may have shown that writes were lost. */
+		if (backend_of(io_queue)->fatal_error == BACKEND_PAGES_DROPPED)
+			request->status = status_of(io_queue, -EIO);
 		if (!send_reply(io_queue, request))
 			break;
 		list_remove(&request->node);
@@ -184,9 +223,9 @@ static void pump(struct task *task)
 	const struct request *oldest = list_first(&io_queue->on_disk, struct request, node);
 
 	counter_set(&io_queue->oldest_request, oldest != NULL ? oldest->arrived : FOREVER);
-	if (io_queue->state < IO_QUEUE_BROKEN)
+	if (io_queue->state < IO_QUEUE_BROKEN && may_reply(io_queue))
 		send_replies(io_queue);
-	if (oldest != NULL || !list_is_empty(&io_queue->filtered))
+	if (oldest != NULL || !list_is_empty(&io_queue->held) || io_queue->awaits_recall)
 		return;
 	if (io_queue->state == IO_QUEUE_FINISHING && !atomic_exchange(&io_queue->is_idle, true))
 		loop_post(io_queue->setup.main_loop, &io_queue->changed);
@@ -268,24 +307,44 @@ static void submit_to_backend(struct io_queue *io_queue, struct request *request
 	disk_submit(io_queue->backend_disk, &request->op);
 }
 
-/* The time that a request has spent in the filters does not count as the disk's. */
-static void on_filters_passed(struct disk *disk, struct disk_op *op)
+static void on_unpinned(struct task *task)
 {
-	struct request *request = container_of(op, struct request, op);
+	struct request *request = container_of(task, struct request, drop.resume);
 
 	list_remove(&request->node);
 	submit_to_backend(request->io_queue, request);
 	schedule_pump(request->io_queue);
 }
 
-static void submit(struct io_queue *io_queue, struct request *request)
+static void submit_below_filters(struct io_queue *io_queue, struct request *request)
 {
-	if (!atomic_load_explicit(&io_queue->setup.disks->is_filtering, memory_order_relaxed)) {
+	if (!may_drop_pages(&request->op) ||
+	    pins_begin_drop(io_queue->setup.pins, &request->op, &request->drop)) {
 		submit_to_backend(io_queue, request);
 		return;
 	}
+	request->state = REQUEST_RECALLING;
+	list_append(&io_queue->held, &request->node);
+}
+
+/* The time that a request has spent in the filters does not count as the disk's. */
+static void on_filters_passed(struct disk *disk, struct disk_op *op)
+{
+	struct request *request = container_of(op, struct request, op);
+
+	list_remove(&request->node);
+	submit_below_filters(request->io_queue, request);
+	schedule_pump(request->io_queue);
+}
+
+static void submit(struct io_queue *io_queue, struct request *request)
+{
+	if (!atomic_load_explicit(&io_queue->setup.disks->is_filtering, memory_order_relaxed)) {
+		submit_below_filters(io_queue, request);
+		return;
+	}
 	request->state = REQUEST_FILTERED;
-	list_append(&io_queue->filtered, &request->node);
+	list_append(&io_queue->held, &request->node);
 	disk_submit(io_queue->top_filter, &request->op);
 }
 
@@ -431,13 +490,17 @@ struct io_queue *io_queue_start(const struct io_queue_setup *setup)
 	io_queue->broken.run = report_broken;
 	io_queue->changed.run = report_changed;
 	io_queue->stopped.run = report_stopped;
+	io_queue->recall = (struct pin_wait){.loop = setup->worker, .resume.run = on_recalled};
 	io_queue->below_filters.submit = on_filters_passed;
-	list_init(&io_queue->filtered);
+	list_init(&io_queue->held);
 	list_init(&io_queue->on_disk);
 	list_init(&io_queue->answered);
 	for (unsigned tag = 0; tag < setup->depth; tag++)
-		io_queue->requests[tag] =
-			(struct request){.op.done = on_disk_done, .io_queue = io_queue};
+		io_queue->requests[tag] = (struct request){
+			.op.done = on_disk_done,
+			.io_queue = io_queue,
+			.drop = {.loop = setup->worker, .resume.run = on_unpinned},
+		};
 	loop_post(setup->worker, &io_queue->start);
 	return io_queue;
 }

@@ -4,6 +4,7 @@
 #include "common/stats.h"
 #include "common/wire/wire.h"
 #include "server/filter/disk_stack.h"
+#include "server/session/grants.h"
 
 struct io_queue;
 
@@ -20,6 +21,8 @@ struct io_queue_setup {
 	struct loop *main_loop, *worker;
 	struct link *link;
 	const struct disk_stack *disks;
+	struct pins *pins;
+	struct grants *grants; /* NULL if its client gets none */
 	struct id session;
 	uint8_t *staging;
 	size_t staging_bytes;

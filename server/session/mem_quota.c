@@ -11,6 +11,9 @@ enum {
 	 * free. */
 	STAGING_GROWTH_MAX = 4,
 	STAGING_GROWTH_PARTS = 64,
+
+	GRANT_COUNT_MAX = 32768,
+	CLIENT_ROOM_BYTES_MAX = 64 << 20,
 };
 
 static uint64_t pinnable_left(const struct mem_account *account)
@@ -93,27 +96,44 @@ unsigned mem_quota_stranger_limit(const struct mem_quota *mem_quota, bool pins_m
 	return (unsigned)max_u64(2, min_u64(count / 4, UINT16_MAX));
 }
 
-int mem_quota_take_window(struct mem_account *account, uint64_t bytes, struct error *error)
+static uint64_t room_for_clients(const struct mem_quota *mem_quota)
+{
+	return min_u64(mem_quota->limits.memlock_bytes / 4, CLIENT_ROOM_BYTES_MAX);
+}
+
+bool mem_quota_is_tight(const struct mem_account *account)
+{
+	return pinnable_left(account) < room_for_clients(account->mem_quota);
+}
+
+/* A card has only so many regions, so a small one counts as more than its size. */
+static uint64_t grant_charge(const struct mem_quota *mem_quota, uint64_t bytes)
+{
+	return max_u64(bytes, mem_quota->limits.grant_bytes / GRANT_COUNT_MAX);
+}
+
+int mem_quota_take_grant(struct mem_account *account, uint64_t bytes, struct error *error)
 {
 	struct mem_quota *mem_quota = account->mem_quota;
+	uint64_t charge = grant_charge(mem_quota, bytes);
 
 	if (!account->pins_memory)
 		return 0;
 	bytes = round_up(bytes, 4096);
-	if (bytes > mem_quota->limits.window_bytes - mem_quota->total.window_bytes)
-		return error_set(
-			error, -EAGAIN,
-			"pinning the export once more would pass the server's limit of %s; "
-			"serve this many clients with --data-path staged",
-			size_text(mem_quota->limits.window_bytes).text);
-
-	int err = take_pinned(account, bytes, error);
-
-	if (err == 0) {
-		account->charge.window_bytes += bytes;
-		mem_quota->total.window_bytes += bytes;
-	}
-	return err;
+	if (charge > mem_quota->limits.grant_bytes - mem_quota->total.grant_bytes)
+		return error_set(error, -EAGAIN,
+				 "other connections have all the pins that the server allows, %s; "
+				 "serve fewer clients from one server",
+				 size_text(mem_quota->limits.grant_bytes).text);
+	if (bytes + room_for_clients(mem_quota) > pinnable_left(account))
+		return error_set(error, -EAGAIN,
+				 "the server's memlock limit of %s has no room for %s more beside "
+				 "its clients' buffers; " MEMLOCK_ADVICE,
+				 size_text(mem_quota->limits.memlock_bytes).text,
+				 size_text(bytes).text);
+	account->charge.grant_bytes += charge;
+	mem_quota->total.grant_bytes += charge;
+	return take_pinned(account, bytes, error);
 }
 
 static uint64_t plan_bytes(const struct io_queue_plan *plan)
@@ -174,19 +194,21 @@ int mem_quota_take_io_queues(struct mem_account *account, struct io_queue_plan *
 	return take(account, plan_bytes(plan), plan_queue_bytes(plan), error);
 }
 
-void mem_quota_return_window(struct mem_account *account)
+void mem_quota_return_grant(struct mem_account *account, uint64_t bytes)
 {
-	uint64_t bytes = account->charge.window_bytes;
+	uint64_t charge = grant_charge(account->mem_quota, bytes);
 
-	account->mem_quota->total.window_bytes -= bytes;
-	account->mem_quota->total.pinned_bytes -= bytes;
-	account->charge.pinned_bytes -= bytes;
-	account->charge.window_bytes = 0;
+	if (!account->pins_memory)
+		return;
+	account->mem_quota->total.grant_bytes -= charge;
+	account->charge.grant_bytes -= charge;
+	account->mem_quota->total.pinned_bytes -= round_up(bytes, 4096);
+	account->charge.pinned_bytes -= round_up(bytes, 4096);
 }
 
 void mem_quota_return_all(struct mem_account *account)
 {
-	mem_quota_return_window(account);
+	assert(account->charge.grant_bytes == 0);
 	account->mem_quota->total.pinned_bytes -= account->charge.pinned_bytes;
 	account->mem_quota->total.buffer_bytes -= account->charge.buffer_bytes;
 	account->charge = (struct mem_charge){0};

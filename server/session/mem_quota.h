@@ -6,11 +6,11 @@
 struct mem_quota_limits {
 	uint64_t memlock_bytes; /* all that RDMA pins */
 	uint64_t buffer_bytes;  /* messages and staging areas, on any link */
-	uint64_t window_bytes;  /* exports pinned, each counted once for every connection */
+	uint64_t grant_bytes;   /* parts of exports, each counted once for every connection */
 };
 
 struct mem_charge {
-	uint64_t pinned_bytes, buffer_bytes, window_bytes;
+	uint64_t pinned_bytes, buffer_bytes, grant_bytes;
 };
 
 struct mem_quota {
@@ -38,7 +38,8 @@ unsigned mem_quota_stranger_limit(const struct mem_quota *mem_quota, bool pins_m
 int mem_quota_take_control_link(struct mem_account *account, struct error *error);
 /* For a self-test, which must leave at least as much for clients. */
 int mem_quota_take_scratch(struct mem_account *account, uint64_t bytes, struct error *error);
-int mem_quota_take_window(struct mem_account *account, uint64_t bytes, struct error *error);
+/* It leaves room for the buffers of clients that are yet to come. */
+int mem_quota_take_grant(struct mem_account *account, uint64_t bytes, struct error *error);
 /*
  * Gives the plan its staging areas, larger ones while memory is plentiful. Shrinks it until it
  * needs at most half of the free memory, or can shrink no more; takes it.
@@ -46,5 +47,8 @@ int mem_quota_take_window(struct mem_account *account, uint64_t bytes, struct er
 int mem_quota_take_io_queues(struct mem_account *account, struct io_queue_plan *plan,
 			     unsigned least_count, struct error *error);
 
-void mem_quota_return_window(struct mem_account *account);
+/* Whether new clients have used up that room, so that grants should be given back. */
+bool mem_quota_is_tight(const struct mem_account *account);
+
+void mem_quota_return_grant(struct mem_account *account, uint64_t bytes);
 void mem_quota_return_all(struct mem_account *account);

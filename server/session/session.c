@@ -409,12 +409,6 @@ void session_evict(struct session *session, const struct error *error)
 	session_dismiss(session, error);
 }
 
-void session_withdraw_windows(struct session *session, const struct error *error)
-{
-	session_for_each_conn(conn, session)
-		conn_withdraw_window(conn, error);
-}
-
 void session_announce_checkpoint(struct session *session)
 {
 	session_for_each_conn(conn, session)

@@ -94,7 +94,6 @@ void session_finish(struct session *session, const struct error *error);
 void session_dismiss(struct session *session, const struct error *error);
 /* Dismisses it, and frees its lease. */
 void session_evict(struct session *session, const struct error *error);
-void session_withdraw_windows(struct session *session, const struct error *error);
 void session_announce_checkpoint(struct session *session);
 
 /* Whether it has no request in flight, and will start none. */

@@ -49,7 +49,7 @@ static void connect_puppet(unsigned number)
 		request_link(listener_context, &puppet->link, (const uint8_t *)&private_data);
 }
 
-static const struct backend *add_export(const char *name, const char *rule)
+static struct backend *add_export(const char *name, const char *rule)
 {
 	struct export_settings settings;
 	struct export *export;
@@ -100,7 +100,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	start_server(has_key);
 	add_export("rw", "0.0.0.0/0");
 
-	const struct backend *guarded = add_export("ro", "0.0.0.0/0,ro");
+	struct backend *guarded = add_export("ro", "0.0.0.0/0,ro");
 
 	while (input.size > 0) {
 		troupe_step(&troupe, &input, connect_puppet);
@@ -108,7 +108,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 			assert(!has_key || !pending->conn->is_authenticated);
 		assert(!has_key || server.env.connected_count == 0);
 	}
-	assert(memcmp(guarded->window.base, zeroes, EXPORT_BYTES) == 0);
+	assert(memcmp(source_of(guarded)->mapping.base, zeroes, EXPORT_BYTES) == 0);
 	server_stop(&server, &stopped);
 	troupe_hang_up(&troupe);
 	fuzz_loop_wait(SECOND);

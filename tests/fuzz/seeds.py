@@ -16,7 +16,7 @@ def tcp_framing():
         payload = b"" if kind == wire.FRAME_READ else b"x" * length
         return wire.frame(kind, payload, key, offset, length)
 
-    first_key = 256
+    first_key = 8192
     yield b"\x00" + frame(1, 8) + frame(2, 100, first_key, 3996) + frame(4, 64)
     yield b"\xff" + frame(2, 4096, first_key + 1) + frame(3, 4096, first_key + 2) + frame(1, 496)
     for key in range(first_key + 2, first_key + 6):
@@ -96,6 +96,10 @@ def wire_server():
     for unfit in (wire.open_(0, features=0)[:232], wire.open_(0)[:232]):
         yield b"\0" + visit(0, wire.name(wire.LOOKUP, b"rw"), unfit)
     yield b"\0" + open_(0, b"rw", wire.OPEN_WRITE, serial=1) + every_command
+    yield (b"\0" + open_(0, b"rw", wire.OPEN_WRITE,
+                         features=wire.REQUIRED_FEATURES | wire.TAKES_GRANTS)
+           + step(SEND, 0, wire.usage(wire.USAGE_ANSWER))
+           + step(SEND, 0, wire.usage(reads=3, writes=1, weights=[3])) + every_command)
     yield b"\0" + visit(0, wire.test(), wire.number(wire.TEST_WRITTEN, 0), wire.test())
     yield b"\0" + open_(0, b"ro", 0) + every_command + step(WAIT, 50)
     yield (b"\0" + open_(0, b"rw", wire.OPEN_WRITE)
@@ -107,19 +111,21 @@ def wire_server():
 
 
 def wire_client():
-    def grant(link, flags=0):
+    def grant(link, features=wire.REQUIRED_FEATURES):
         return (step(SEND, link, wire.server_hello()) + step(REFLECT, link)
                 + step(SEND, link, wire.export())
-                + step(SEND, link, wire.opened(flags)))
+                + step(SEND, link, wire.opened(features=features)))
 
     def replies(link, first_tag=0):
         payloads = [b"x" * 100, b"", pack("<II", 4096, 0), b""]
         return b"".join(step(SEND, link, wire.reply(tag, payload=payload))
                         for tag, payload in enumerate(payloads) if tag >= first_tag)
 
-    window = wire.OPENED_WINDOW_READS | wire.OPENED_WINDOW_WRITES
+    granted = grant(0, features=wire.REQUIRED_FEATURES | wire.TAKES_GRANTS) + step(
+        SEND, 0, wire.grants((0, 1 << 20), flags=wire.GRANTS_WRITABLE))
     yield b"\0" + grant(0) + replies(1) + step(SEND, 0, wire.number(wire.PONG, 1 << 30))
-    yield b"\0" + grant(0, window) + replies(1, 2) + step(SEND, 0, wire.refusal(b"bye", reason=4))
+    yield b"\0" + granted + replies(1, 2) + step(SEND, 0, wire.refusal(b"bye", reason=4))
+    yield b"\0" + granted + step(SEND, 0, wire.grants((0, 0), flags=wire.GRANTS_WRITABLE))
     yield b"\0" + grant(0) + step(SEND, 0, wire.header(wire.CHECKPOINT) + wire.checkpoint(1))
     yield b"\0" + step(SEND, 0, wire.hello())
     yield (b"\0" + grant(0) + step(HANG_UP, 1) + step(WAIT, 9) + grant(2)

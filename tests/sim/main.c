@@ -128,7 +128,12 @@ static bool print_tallies(void)
 		[TALLY_HISTORIES_FORKED] = "writers that faced an earlier copy of the state",
 		[TALLY_TAKEOVERS_REFUSED] = "takeovers that could not be saved",
 		[TALLY_STARTS_ON_TWO_DISKS] = "starts with targets on two disks",
-		[TALLY_WINDOWS_WITHDRAWN] = "withdrawals of one-sided access",
+		[TALLY_LIMITS_ON_GRANTS] = "limits set on an export with grants",
+		[TALLY_MEMORY_READS] = "one-sided reads of memory",
+		[TALLY_CACHE_READS] = "one-sided reads of a page cache",
+		[TALLY_HOT_PARTS_PINNED] = "spells of reads that pinned hot parts",
+		[TALLY_GRANTS_ORPHANED] = "grants whose pages were dropped",
+		[TALLY_ORPHANS_WRITTEN] = "one-sided writes to dropped pages",
 		[TALLY_TARGETS_REMOVED] = "targets removed from a running client",
 	};
 	bool has_all = true;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "tests/sim/tally.h"
+#include "tests/sim/world/connection.h"
 
 /* Longer than any fault holds a message. */
 #define LINGER_TIME (60 * SECOND)
@@ -21,6 +22,8 @@ static struct {
 	unsigned life_count;
 	struct operation operations[OPERATIONS_MAX];
 	unsigned operation_count;
+	moment acknowledged[MEDIUM_BLOCKS_MAX]; /* each block's latest such change */
+	uint64_t orphan_written; /* when a write first went to dropped pages; or FOREVER */
 } model;
 
 #define FOR_EACH_LIFE(item) FOR_EACH_IN(item, model.lives, model.life_count)
@@ -219,7 +222,6 @@ struct operation *model_submit(struct life *life, struct disk_op *op)
 		.first_block = (unsigned)(op->offset / medium.block_bytes),
 		.block_count = op->length / medium.block_bytes,
 		.submitted = world_now(),
-		.submitted_moment = medium.now,
 		.acknowledged = FOREVER,
 	};
 	trace(life->name, "#%u: %s%s of %u blocks at %u", operation->number,
@@ -227,6 +229,10 @@ struct operation *model_submit(struct life *life, struct disk_op *op)
 	      operation->first_block);
 	for (unsigned i = 0; i < operation->block_count && op->command == DISK_WRITE; i++)
 		block_fill(block_in(op, i), stamp(operation, operation->first_block + i));
+	/* Dropped pages may lack a write that has landed, but none that is acknowledged. */
+	for (unsigned i = 0; i < operation->block_count; i++)
+		operation->oldest[i] = (moment)max_u64(
+			sim_mrs_oldest_moment(), model.acknowledged[operation->first_block + i]);
 	return operation;
 }
 
@@ -235,7 +241,7 @@ static void check_read(const struct operation *read, const struct disk_op *op)
 	for (unsigned i = 0; i < read->block_count; i++) {
 		uint64_t value = block_value(block_in(op, i));
 
-		require(medium_held_since(read->first_block + i, value, read->submitted_moment),
+		require(medium_held_since(read->first_block + i, value, read->oldest[i]),
 			"promise 1: #%u reads %#" PRIx64 ", which block %u has not held since",
 			read->number, value, read->first_block + i);
 	}
@@ -279,6 +285,9 @@ static void doom_session(const struct life *member)
 static void check_write(const struct operation *write)
 {
 	for (unsigned i = 0; i < write->block_count; i++) {
+		moment *latest = &model.acknowledged[write->first_block + i];
+
+		*latest = (moment)max_u64(*latest, write->landed[i]);
 		if (write->landed[i] != 0)
 			continue;
 		require(write->has_lost_block,
@@ -298,6 +307,9 @@ static void check_success(struct operation *operation, const struct disk_op *op)
 		require(operation->submitted <= member->doomed,
 			"promise 4: #%u of %s succeeds though %s", operation->number, life->name,
 			member->doom);
+	require(operation->command != DISK_FLUSH || operation->submitted <= model.orphan_written,
+		"promise 4: #%u of %s flushes though a write went to dropped pages",
+		operation->number, life->name);
 	operation->acknowledged = world_now();
 	life->last_served = max_u64(life->last_served, operation->submitted);
 	if (operation->command == DISK_READ)
@@ -388,9 +400,23 @@ bool model_has_written_since(const struct life *life, uint64_t time)
 	return false;
 }
 
+static void on_orphan_written(void)
+{
+	tally(TALLY_ORPHANS_WRITTEN, 1);
+	model.orphan_written = min_u64(model.orphan_written, world_now());
+}
+
+void model_forget_orphans(void)
+{
+	model.orphan_written = FOREVER;
+}
+
 void model_begin(uint32_t block_bytes, uint32_t block_count, unsigned writers)
 {
 	model.writers = writers;
+	memset(model.acknowledged, 0, sizeof(model.acknowledged));
 	model.life_count = model.operation_count = 0;
 	medium_begin(block_bytes, block_count, on_written);
+	medium.orphan_written = on_orphan_written;
+	model_forget_orphans();
 }

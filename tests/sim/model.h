@@ -38,8 +38,8 @@ struct operation {
 	bool is_fua;
 	unsigned first_block, block_count;
 	uint64_t submitted;
-	moment submitted_moment;
-	uint64_t acknowledged; /* FOREVER unless it has succeeded */
+	moment oldest[OPERATION_BLOCKS_MAX]; /* that a read may give each block as of */
+	uint64_t acknowledged;               /* FOREVER unless it has succeeded */
 	bool is_flushed;
 	moment landed[OPERATION_BLOCKS_MAX]; /* when each block first did; 0 if not, or lost since
 					      */
@@ -67,6 +67,8 @@ void model_excuse_all(void);
 void model_excuse_unflushed(void);
 /* Loses some of what is not durable. */
 void model_lose_cache(void);
+/* The export is opened anew, so a flush may succeed whatever went to dropped pages. */
+void model_forget_orphans(void);
 void model_replace_export(void);
 /* The server's history no longer has what this run has seen. */
 void model_fork_history(struct life *life);

@@ -45,12 +45,26 @@ static void on_state_restored(uint64_t copied)
 	}
 }
 
+static struct backend_pinning plan_pinning(uint32_t block_bytes)
+{
+	struct backend_pinning pinning = {
+		.mode = CHANCE_PICK(PIN_NOTHING, PIN_HOT_PARTS, PIN_EVERYTHING, PIN_EVERYTHING),
+		.least_part_bytes = max_u64(block_bytes, 4096) << chance_below(5),
+	};
+
+	pinning.is_writable = pinning.mode == PIN_EVERYTHING && chance_one_in(2);
+	pinning.keeps_pages = pinning.is_writable;
+	pinning.folio_bytes = pinning.least_part_bytes << chance_below(2);
+	return pinning;
+}
+
 static void build(void)
 {
 	struct server_plan server = {.buffer_bytes = GIB, .state_restored = on_state_restored};
 	uint32_t block_bytes = chance_one_in(16) ? 32768 : (uint32_t)CHANCE_PICK(512, 2048, 4096);
 
-	server.window = CHANCE_PICK(WINDOW_NONE, WINDOW_NONE, WINDOW_READS, WINDOW_WRITES);
+	server.pinning = plan_pinning(block_bytes);
+	server.pin_budget_bytes = server.pinning.least_part_bytes * CHANCE_PICK(1, 3, 64, 64);
 	server.writers = chance_one_in(8) ? 2 : 1;
 	server.has_key = chance_one_in(16);
 	server.encrypt = server.has_key && chance_one_in(2) ? TOGGLE_ON : TOGGLE_DEFAULT;
@@ -66,8 +80,8 @@ static void build(void)
 	/* Just enough for the smallest grant. */
 	if (client_count == 1 && clients[0].plan.path_count == 1 && chance_one_in(2))
 		server.buffer_bytes = (1 + clients[0].plan.queue_count) * 512 * KIB;
-	trace("world", "%u blocks of %u bytes, window %d, %u writers allowed", medium.block_count,
-	      block_bytes, server.window, server.writers);
+	trace("world", "%u blocks of %u bytes, pin mode %d, %u writers allowed", medium.block_count,
+	      block_bytes, server.pinning.mode, server.writers);
 	server_host_begin(&server);
 }
 
@@ -172,6 +186,16 @@ static void switch_cpu(struct client_host *client, uint64_t duration)
 	server_host_switch_cpu();
 }
 
+static void share_source(struct client_host *client, uint64_t duration)
+{
+	server_host_share_source(duration);
+}
+
+static void press_memory(struct client_host *client, uint64_t duration)
+{
+	server_host_press_memory(duration);
+}
+
 static void stall_client(struct client_host *client, uint64_t duration)
 {
 	if (client->process != NULL)
@@ -226,6 +250,8 @@ static const struct fault {
 	{"reopen the export", reopen_export, 1},
 	{"evict a client", evict, 1},
 	{"set or lift rate limits", switch_cpu, 4},
+	{"open the source elsewhere", share_source, 6},
+	{"press the server's memory", press_memory, 2},
 	{"stall a client", stall_client, 4},
 	{"stop a client", stop_client, 2},
 	{"start a client", start_client, 5},
@@ -456,15 +482,62 @@ static void check_withdrawal(struct client_host *client)
 		server_host_switch_cpu();
 	work_and_settle();
 	world_run_for(2 * SECOND);
-	server_host_expect_no_windows();
+	server_host_expect_no_grants();
 	work_and_settle();
-	require(client_host_is_working(client), "promise 3: %s fails when its window is withdrawn",
+	require(client_host_is_working(client), "promise 3: %s fails when its grants are recalled",
 		client->life->name);
+}
+
+static void work_for(uint64_t duration)
+{
+	for (uint64_t end = world_now() + duration; world_now() < end;) {
+		work_and_settle();
+		world_run_for(50 * MILLISECOND);
+	}
+}
+
+/* Pins keep to the budget, and end when memory is short or nobody reads. */
+static void check_pins(struct client_host *client)
+{
+	uint64_t allowed = server_host_pinnable_bytes();
+
+	if (!client_host_is_working(client) || allowed == UINT64_MAX)
+		return;
+	work_for(SECOND);
+	tally(TALLY_HOT_PARTS_PINNED, server_host_pinned_bytes() > 0);
+	require(server_host_pinned_bytes() <= allowed, "promise 7: pins pass their budget");
+	if (chance_one_in(2)) {
+		server_host_press_memory(2 * SECOND);
+		work_for(1500 * MILLISECOND);
+		require(server_host_pinned_bytes() == 0, "promise 7: pins outlast free memory");
+	}
+	world_run_for(14 * SECOND);
+	require(server_host_pinned_bytes() == 0, "promise 7: idle pins stay");
+}
+
+/* The server is slow to hear of the open, so that requests meet the dropped pages. */
+static void check_other_program(void)
+{
+	work_for(chance_one_in(2) ? SECOND : 0);
+	FOR_EACH_CLIENT(client)
+		workload_add(client, 12);
+	world_run_events(chance_between(1, 100), SECOND);
+	if (chance_one_in(2))
+		server_host_stall(chance_scale(MILLISECOND, 100 * MILLISECOND), true);
+	server_host_share_source(MILLISECOND);
+	work_and_settle();
+	work_and_settle();
+	world_run_for(2 * SECOND);
+	heal();
 }
 
 /* What holds only when nothing else goes wrong. */
 static void check_in_calm(void)
 {
+	if (chance_one_in(2))
+		check_pins(&clients[0]);
+	if (chance_one_in(4))
+		check_other_program();
 	if (chance_one_in(3))
 		check_withdrawal(&clients[0]);
 	if (chance_one_in(2)) {

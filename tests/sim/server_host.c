@@ -17,7 +17,8 @@ static struct {
 	bool was_closed_cleanly;
 	bool is_damaged;
 	bool needs_cpu;
-	bool expects_no_windows;
+	bool expects_no_grants;
+	uint64_t pressed_until;  /* memory is short until then */
 	uint64_t troubled_until; /* the latest failed sync or stall */
 
 	struct process *process; /* NULL while it is down */
@@ -52,10 +53,11 @@ static void add_export(void)
 	struct error error;
 
 	host.was_closed_cleanly = false;
-	host.needs_cpu = host.expects_no_windows = false;
+	host.needs_cpu = host.expects_no_grants = false;
 	host.state_store.full_until = 0;
+	model_forget_orphans();
 	for (;;) {
-		backend = sim_backend_open(&host.export_id, host.plan.window, &host.faults);
+		backend = sim_backend_open(&host.export_id, &host.plan.pinning, &host.faults);
 		if (export_open(&host.server.env, &settings, backend, &export, &error) == 0)
 			break;
 		require(world_now() < shortage_until, "%s", error.text);
@@ -67,7 +69,7 @@ static void on_add_other(struct task *task)
 {
 	struct export_settings settings = {.name = OTHER_EXPORT_NAME, .writers = 1};
 	struct id id = id_random();
-	struct backend *backend = sim_backend_open(&id, WINDOW_NONE, &host.faults);
+	struct backend *backend = sim_backend_open(&id, &(struct backend_pinning){0}, &host.faults);
 	struct export *export;
 	struct error error;
 
@@ -77,16 +79,27 @@ static void on_add_other(struct task *task)
 	export_start(export, &host.server.exports);
 }
 
+static uint64_t available_ram(void)
+{
+	return world_now() < host.pressed_until ? 0 : GIB;
+}
+
 static void on_start(struct task *task)
 {
 	struct process *process = host.process;
-	struct server_world world = {process->main_loop, process->workers, process->worker_count,
-				     &host.state_store.state_store, host.boot, NULL};
+	struct server_world world = {process->main_loop,
+				     process->workers,
+				     process->worker_count,
+				     &host.state_store.state_store,
+				     host.boot,
+				     NULL,
+				     available_ram};
 	struct server_settings settings = {
 		.keyring = host.keyring = cluster_keyring(),
 		.encrypt = host.plan.encrypt,
 		.max_clients = SERVER_CLIENTS_DEFAULT,
 		.limits = {UINT64_MAX, host.plan.buffer_bytes, UINT64_MAX},
+		.pin_budget_bytes = host.plan.pin_budget_bytes,
 	};
 	struct sockaddr_storage any = {.ss_family = AF_INET};
 	struct error error;
@@ -106,7 +119,8 @@ static void on_stopped(struct task *task)
 {
 	const struct mem_charge *total = &host.server.env.mem_quota.total;
 
-	require(total->pinned_bytes == 0 && total->buffer_bytes == 0 && total->window_bytes == 0,
+	require(host.server.env.pin_budget.taken_bytes == 0 && total->pinned_bytes == 0 &&
+			total->buffer_bytes == 0 && total->grant_bytes == 0,
 		"leak: the server stops with part of its budget taken");
 	require(host.server.stop_result == 0 || host.is_damaged || shortage_until > 0,
 		"the server's stop fails");
@@ -179,11 +193,11 @@ static void on_switch_cpu(struct task *task)
 	if (export == NULL)
 		return;
 	host.needs_cpu = !host.needs_cpu;
-	host.expects_no_windows = false;
+	host.expects_no_grants = false;
 	if (host.needs_cpu)
 		*(chance_one_in(2) ? &limits.export : &limits.client) = choose_rate();
 	trace("world", "one-sided access is %s", host.needs_cpu ? "withdrawn" : "allowed");
-	tally(TALLY_WINDOWS_WITHDRAWN, host.needs_cpu && host.plan.window != WINDOW_NONE);
+	tally(TALLY_LIMITS_ON_GRANTS, host.needs_cpu && server_host_pinned_bytes() > 0);
 	require(export_set_limits(export, &limits, &error) == 0, "%s", error.text);
 }
 
@@ -192,8 +206,8 @@ void server_host_note_remote_write(void *data, size_t size)
 	bool is_to_export = (uintptr_t)data - (uintptr_t)medium.bytes <
 			    (size_t)medium.block_bytes * medium.block_count;
 
-	require(!is_to_export || !host.expects_no_windows,
-		"promise 6: a client writes through a window that was withdrawn");
+	require(!is_to_export || !host.expects_no_grants,
+		"promise 6: a client writes one-sided to an export with limits");
 	medium_note_write(data, size);
 }
 
@@ -227,7 +241,7 @@ static void reboot(void)
 	host.boot = id_random();
 	if (!host.was_closed_cleanly)
 		model_excuse_unflushed();
-	if (host.plan.window == WINDOW_WRITES)
+	if (host.plan.pinning.is_writable)
 		replace_export();
 	else
 		model_lose_cache();
@@ -325,9 +339,42 @@ bool server_host_needs_cpu(void)
 	return host.needs_cpu;
 }
 
-void server_host_expect_no_windows(void)
+void server_host_expect_no_grants(void)
 {
-	host.expects_no_windows = true;
+	host.expects_no_grants = true;
+}
+
+static struct export *running_export(void)
+{
+	return host.process != NULL && !list_is_linked(&host.start.node)
+		       ? export_table_find(&host.server.exports, EXPORT_NAME)
+		       : NULL;
+}
+
+uint64_t server_host_pinned_bytes(void)
+{
+	return running_export() != NULL
+		       ? pins_pinned_bytes(export_info(running_export())->view.pins)
+		       : 0;
+}
+
+uint64_t server_host_pinnable_bytes(void)
+{
+	if (host.plan.pinning.mode == PIN_EVERYTHING)
+		return UINT64_MAX;
+	return min_u64(host.plan.pin_budget_bytes, available_ram());
+}
+
+void server_host_share_source(uint64_t duration)
+{
+	host.faults.shared_until = max_u64(host.faults.shared_until, world_now() + duration);
+	if (running_export() != NULL)
+		sim_backend_open_elsewhere(export_backend(running_export()), chance_one_in(2));
+}
+
+void server_host_press_memory(uint64_t duration)
+{
+	host.pressed_until = world_now() + duration;
 }
 
 void server_host_add_other_export(void)
@@ -361,14 +408,19 @@ static void restart_damaged(struct timer *timer)
 				    MILLISECOND);
 }
 
-static void on_sync_failed(void)
+static void on_export_failed(void)
 {
-	trace("world", "a sync fails");
-	tally(TALLY_SYNCS_FAILED, 1);
 	host.is_damaged = true;
 	host.troubled_until = max_u64(host.troubled_until, world_now());
 	model_excuse_all();
 	world_schedule(&host.operator_timer, chance_between(1, 8 * SECOND));
+}
+
+static void on_sync_failed(void)
+{
+	trace("world", "a sync fails");
+	tally(TALLY_SYNCS_FAILED, 1);
+	on_export_failed();
 }
 
 void server_host_fail_next_sync(void)
@@ -394,12 +446,14 @@ void server_host_begin(const struct server_plan *plan)
 	host = (typeof(host)){
 		.plan = *plan,
 		.faults.sync_failed = on_sync_failed,
+		.faults.pages_dropped = on_export_failed,
 		.boot = id_random(),
 		.copied = FOREVER,
 		.boot_timer.expired = boot,
 		.operator_timer.expired = restart_damaged,
 		.exit_timer.expired = exit_when_idle,
 	};
+	medium.is_volatile = plan->pinning.is_writable;
 	host.export_id = id_random();
 	state_store_init(&host.state_store);
 	state_store_init(&host.copy);
@@ -419,7 +473,7 @@ bool server_host_is_down(void)
 
 bool server_host_is_volatile(void)
 {
-	return host.plan.window == WINDOW_WRITES;
+	return host.plan.pinning.is_writable;
 }
 
 void server_host_end(void)

@@ -9,7 +9,8 @@
 #define OTHER_EXPORT_NAME "other"
 
 struct server_plan {
-	enum window_kind window;
+	struct backend_pinning pinning;
+	uint64_t pin_budget_bytes;
 	unsigned writers;
 	uint64_t buffer_bytes;
 	bool has_key;
@@ -48,8 +49,11 @@ void server_host_stall(uint64_t duration, bool is_one_thread);
 void server_host_slow_disk(uint64_t duration);
 void server_host_fail_next_sync(void);
 void server_host_evict_somebody(void);
-/* Sets rate limits, which withdraws one-sided access; or lifts them. */
+/* Sets rate limits, which recalls all grants; or lifts them. */
 void server_host_switch_cpu(void);
+/* Another program has the source open for that long, and may drop its pages. */
+void server_host_share_source(uint64_t duration);
+void server_host_press_memory(uint64_t duration);
 /* No save works for that long, or until the export is opened again. */
 void server_host_fill_state_directory(uint64_t duration);
 void server_host_copy_state(void);
@@ -57,8 +61,11 @@ void server_host_copy_state(void);
 void server_host_add_other_export(void);
 
 bool server_host_needs_cpu(void);
-/* From now until the next switch or start, a write through a window fails the run. */
-void server_host_expect_no_windows(void);
+/* From now until the next switch or start, a one-sided write fails the run. */
+void server_host_expect_no_grants(void);
+uint64_t server_host_pinned_bytes(void);
+/* What the budget and the free memory allow now; UINT64_MAX for an export that pins everything. */
+uint64_t server_host_pinnable_bytes(void);
 
 /* Ends the disk's faults, as an operator would. */
 void server_host_repair(void);

@@ -42,10 +42,25 @@ MUTANT_refused-takeover := server/session/lease.c 3
 EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/
 MUTANT_two-disks := client/lib/survey.c 4
 EDIT_two-disks := s/= path_count > 1/= false/
-MUTANT_withdrawn-window := server/export/export.c 6
-EDIT_withdrawn-window := s/session_withdraw_windows(session, &error);/;/
+MUTANT_limited-grants := server/pins/pins.c 6
+EDIT_limited-grants := s/ && pins->needs_cpu == NULL//
+MUTANT_trim-recall := server/pins/pins.c 1
+EDIT_trim-recall := s/wait->is_waiting = atomic_load(&pins->is_active)/false/
+MUTANT_whole-folios := server/pins/pins.c 1
+EDIT_whole-folios := s/pinning->folio_bytes/1/
+MUTANT_pin-under-trim := server/pins/pins.c 1
+EDIT_pin-under-trim := s/return is_clear;/return true;/
+MUTANT_early-answer := server/pins/pins.c [14]
+EDIT_early-answer := s/!atomic_load(&pins->is_active) || /true || /
+MUTANT_dropped-writes := server/pins/pins.c 4
+EDIT_dropped-writes := s/pins->has_unsure_writes = may_have_been_opened(pins);/;/
+MUTANT_early-return := client/lib/conn.c 6
+EDIT_early-return := s/recalls ? conn->attached_count : 0/0/
+MUTANT_memory-pressure := server/pins/pins.c 7
+EDIT_memory-pressure := s/pin_budget_shed(budget);/;/
 MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease other-branch \
-	earlier-checkpoint refused-takeover two-disks withdrawn-window
+	earlier-checkpoint refused-takeover two-disks limited-grants trim-recall whole-folios \
+	pin-under-trim early-answer dropped-writes early-return memory-pressure
 MUTANT_DIRECTORY := $(BUILD)/obj/mutants
 
 $(MUTANTS:%=$(MUTANT_DIRECTORY)/%.c): $(MUTANT_DIRECTORY)/%.c: $$(firstword $$(MUTANT_$$*)) tests/sim/sim.mk

@@ -370,7 +370,7 @@ static void no_page_leaves_a_source_that_may_be_pinned(void **state)
 	rig_expect(&rig, 0, MIB, 3);
 	assert_int_equal(rig_do(&rig, DISK_ZERO, 0, 0, MIB), 0);
 	assert_true(allocated_bytes() >= MIB);
-	assert_true(is_filled_with(rig.backend->window.base, MIB, 0));
+	rig_expect(&rig, 0, MIB, 0);
 }
 
 static void a_staged_tmpfs_file_is_not_our_resident_memory(void **state)

@@ -212,6 +212,17 @@ static void read_source(const char *path, uint8_t *contents, uint64_t size)
 	close(fd);
 }
 
+static void expect_mapping_agrees(void)
+{
+	uint32_t bytes = (uint32_t)backend->size;
+	struct error error;
+	void *base;
+
+	assert_int_equal(backend->ops->map_part(backend, 0, bytes, true, &base, &error), 0);
+	assert_true(agrees(base, 0, bytes));
+	backend->ops->unmap_part(backend, base, bytes);
+}
+
 static void agrees_with_the_model(void **state)
 {
 	const struct scenario *scenario = *state;
@@ -241,7 +252,7 @@ static void agrees_with_the_model(void **state)
 	run_all_loops(scenario->uses_epoll);
 	assert_int_equal(mismatch_count, 0);
 	if (scenario->data_path == DATA_PATH_ONE_SIDED)
-		assert_true(agrees(backend->window.base, 0, size));
+		expect_mapping_agrees();
 	backend->ops->close(backend);
 
 	if (scenario->place != NULL) {
@@ -268,19 +279,19 @@ int main(int argc, char **argv)
 		{"direct, epoll", disk, DATA_PATH_STAGED, BACKEND_CACHE_NONE, true},
 		{"tmpfs", TMPFS_DIRECTORY, DATA_PATH_STAGED, BACKEND_CACHE_DEFAULT, false},
 		{"tmpfs, epoll", TMPFS_DIRECTORY, DATA_PATH_STAGED, BACKEND_CACHE_DEFAULT, true},
-		{"tmpfs, window", TMPFS_DIRECTORY, DATA_PATH_ONE_SIDED, BACKEND_CACHE_DEFAULT,
+		{"tmpfs, pinnable", TMPFS_DIRECTORY, DATA_PATH_ONE_SIDED, BACKEND_CACHE_DEFAULT,
 		 false},
 		{"memory, epoll", NULL, DATA_PATH_STAGED, BACKEND_CACHE_DEFAULT, true},
-		{"memory, window", NULL, DATA_PATH_ONE_SIDED, BACKEND_CACHE_DEFAULT, false},
+		{"memory, pinnable", NULL, DATA_PATH_ONE_SIDED, BACKEND_CACHE_DEFAULT, false},
 	};
 	struct CMUnitTest tests[ARRAY_LENGTH(scenarios)];
 
 	if (seed_text != NULL)
 		seed = strtoull(seed_text, NULL, 10);
 	if (argc > 1) {
-		/* Only ext4, XFS and devices have a window, so it is tried where it is asked for.
+		/* Only ext4, XFS and devices can be pinned, so that is tried where it is asked for.
 		 */
-		scenarios[4] = (struct scenario){"window", disk, DATA_PATH_ONE_SIDED,
+		scenarios[4] = (struct scenario){"pinnable", disk, DATA_PATH_ONE_SIDED,
 						 BACKEND_CACHE_DEFAULT, false};
 	}
 	for (size_t i = 0; i < ARRAY_LENGTH(scenarios); i++)

@@ -1,4 +1,4 @@
-/* Opening a backend: bad sources, creation, locks, identity, the window and growth. */
+/* Opening a backend: bad sources, creation, locks, identity, pins and growth. */
 #include <sys/wait.h>
 
 #include "common/cli/log_output.h"
@@ -186,16 +186,15 @@ static void expect_staged(struct backend_settings settings, const char *why)
 {
 	struct backend *backend = open_backend(settings);
 
-	assert_null(backend->window.base);
-	assert_non_null(strstr(backend->window.why_staged, why));
+	assert_int_equal(backend->pinning.mode, PIN_NOTHING);
+	assert_non_null(strstr(backend->pinning.why_staged, why));
 	backend->ops->close(backend);
 }
 
-static void auto_pins_only_what_is_in_memory_already(void **state)
+static void auto_pins_everything_only_of_what_is_in_memory_already(void **state)
 {
 	struct backend_settings settings = settings_for(in_memory.path);
 
-	expect_staged(settings_for(file.path), "it");
 	expect_staged(settings, "sparse");
 	assert_int_equal(status_of(in_memory.path).st_blocks, 0);
 	assert_int_equal(fallocate(in_memory.fd, 0, 0, MIB), 0);
@@ -208,8 +207,8 @@ static void auto_pins_only_what_is_in_memory_already(void **state)
 
 		struct backend *backend = open_backend(settings);
 
-		assert_non_null(backend->window.base);
-		assert_int_equal(backend->window.is_writable, !is_read_only);
+		assert_int_equal(backend->pinning.mode, PIN_EVERYTHING);
+		assert_int_equal(backend->pinning.is_writable, !is_read_only);
 		assert_true(backend->is_volatile);
 		backend->ops->close(backend);
 	}
@@ -217,7 +216,16 @@ static void auto_pins_only_what_is_in_memory_already(void **state)
 	expect_staged(settings, "empty");
 }
 
-static void a_window_stays_in_place_as_it_grows(void **state)
+static uint8_t *map_byte(struct backend *backend, uint64_t offset)
+{
+	struct error error;
+	void *base;
+
+	assert_int_equal(backend->ops->map_part(backend, offset, 1, true, &base, &error), 0);
+	return base;
+}
+
+static void a_mapped_part_shows_the_source_as_it_grows(void **state)
 {
 	const char *const sources[] = {in_memory.path, "memory:1000"};
 	struct error error;
@@ -228,15 +236,19 @@ static void a_window_stays_in_place_as_it_grows(void **state)
 		settings.data_path = DATA_PATH_ONE_SIDED;
 
 		struct rig rig = rig_open(settings);
-		uint8_t *window = rig.backend->window.base;
+		uint8_t *first = map_byte(rig.backend, 0);
 
-		window[999] = 7;
+		first[999] = 7;
 		assert_int_equal(rig.backend->ops->grow(rig.backend, 3 * MIB + 1, &error), 0);
 		assert_int_equal(rig.backend->ops->grow(rig.backend, 3 * MIB, &error), -EINVAL);
 		assert_int_equal(rig.backend->ops->grow(rig.backend, KIB * GIB, &error), -ENOMEM);
 		assert_int_equal(rig.backend->size, 3 * MIB + 1);
-		assert_ptr_equal(rig.backend->window.base, window);
-		window[3 * MIB] = 8;
+
+		uint8_t *last = map_byte(rig.backend, 3 * MIB);
+
+		*last = 8;
+		rig.backend->ops->unmap_part(rig.backend, first, 1);
+		rig.backend->ops->unmap_part(rig.backend, last, 1);
 		rig_expect(&rig, 999, 1, 7);
 		rig_expect(&rig, 3 * MIB, 1, 8);
 		rig_close(&rig);
@@ -279,8 +291,8 @@ int main(void)
 		TEST(readers_share_and_a_writer_is_alone),
 		TEST(identity_follows_the_file_not_its_name),
 		TEST(lost_contents_change_even_a_chosen_identity),
-		TEST(auto_pins_only_what_is_in_memory_already),
-		TEST(a_window_stays_in_place_as_it_grows),
+		TEST(auto_pins_everything_only_of_what_is_in_memory_already),
+		TEST(a_mapped_part_shows_the_source_as_it_grows),
 		TEST(an_empty_file_grows_from_within_and_without),
 	};
 

@@ -21,6 +21,7 @@ static struct rig {
 	struct queue queue;
 	struct flush_tracker flush_tracker;
 	struct client_io_queue *io_queue;
+	struct client_grants grants;
 	struct link link;
 	const struct link_user *user;
 	unsigned waiting_write_count; /* whose data the link has yet to take */
@@ -91,7 +92,8 @@ static int set_up(void **state)
 					    .open_message = open_message,
 					    .send_message = ignore_message,
 					    .flush = ignore_link};
-	static const struct client_io_queue_events events = {on_broken, ignore_context};
+	static const struct client_io_queue_events events = {.broken = on_broken,
+							     .detached = ignore_context};
 	struct error error;
 
 	rig = (struct rig){.link = {.ops = &ops, .message_capacity = sizeof(rig.message)}};
@@ -107,7 +109,7 @@ static int set_up(void **state)
 	rig.io_queue = client_io_queue_attach(&(struct client_io_queue_setup){.queue = &rig.queue,
 									      .link = &rig.link,
 									      .staging.bytes = MIB,
-									      .window.bytes = GIB,
+									      .grants = &rig.grants,
 									      .events = &events});
 	loop_turn(rig.loop);
 	return 0;
@@ -131,7 +133,7 @@ static int tear_down(void **state)
 	return 0;
 }
 
-/* With no region for the pool, the link counts as encrypted. Past the window, all is staged. */
+/* With no region for the pool, the link counts as encrypted. With no grant, all is staged. */
 static void submit_staged(enum disk_command command, void *data, uint32_t length)
 {
 	struct disk_op *op = &rig.ops[rig.op_count++];

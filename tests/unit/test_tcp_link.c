@@ -8,7 +8,7 @@
 
 enum {
 	LOCAL = LINK_USE_SOURCE | LINK_USE_DESTINATION,
-	WINDOW = LINK_USE_PEER_READS | LINK_USE_PEER_WRITES,
+	GRANT = LINK_USE_PEER_READS | LINK_USE_PEER_WRITES,
 	MR_BYTES = 16 << 20,
 };
 
@@ -83,11 +83,11 @@ static void writes_are_in_place_before_the_next_message(void **state)
 	write_everything();
 }
 
-static void a_window_is_written_and_read_back(void **state)
+static void a_grant_is_written_and_read_back(void **state)
 {
 	unsigned seed = 2;
 
-	connect_with_mrs(WINDOW, -1);
+	connect_with_mrs(GRANT, -1);
 	write_everything();
 	memset(ours->base, 0, MR_BYTES);
 	rig.client.transferred_count = 0;
@@ -106,7 +106,7 @@ static void a_window_is_written_and_read_back(void **state)
 
 static void a_write_completes_after_the_read_before_it(void **state)
 {
-	connect_with_mrs(WINDOW, -1);
+	connect_with_mrs(GRANT, -1);
 	struct link_transfer read = range(0, MR_BYTES - 1, false);
 	struct link_transfer write = range(MR_BYTES - 1, 1, true);
 
@@ -165,8 +165,8 @@ static void expect_server_failure(int code)
 static void a_bad_frame_breaks_the_link(void **state)
 {
 	enum {
-		WRITABLE = 0x100,
-		READABLE = 0x101
+		WRITABLE = TCP_MRS_MAX,
+		READABLE = TCP_MRS_MAX + 1
 	};
 	static const struct {
 		struct tcp_frame frame;
@@ -204,7 +204,7 @@ static void unread_responses_are_bounded(void **state)
 {
 	int fd = rig_connect_plainly();
 
-	theirs = end_add_mr(&rig.server, MR_BYTES, WINDOW, -1);
+	theirs = end_add_mr(&rig.server, MR_BYTES, GRANT, -1);
 	for (int i = 0; i < TCP_READS_MAX + 8; i++)
 		put_frame(fd, (struct tcp_frame){TCP_FRAME_READ, MR_BYTES, theirs->key,
 						 theirs->address});
@@ -233,12 +233,12 @@ static void a_removed_mr_is_out_of_reach_even_within_a_frame(void **state)
 		int fd = rig_connect_plainly();
 		struct tcp_link *tcp = tcp_link_of(rig.server.link);
 
-		theirs = end_add_mr(&rig.server, 4 * MR_BYTES, WINDOW, -1);
+		theirs = end_add_mr(&rig.server, 4 * MR_BYTES, GRANT, -1);
 		put_frame(fd,
 			  (struct tcp_frame){types[i], 4 * MR_BYTES, theirs->key, theirs->address});
 		TURN_UNTIL(tcp->receiver.frame.type == types[i]);
 		end_drop_mrs(&rig.server);
-		end_add_mr(&rig.server, 4 * MR_BYTES, WINDOW, -1);
+		end_add_mr(&rig.server, 4 * MR_BYTES, GRANT, -1);
 		rig_put(fd, "x", 1);
 		while (recv(fd, sink, sizeof(sink), MSG_DONTWAIT) > 0)
 			continue;
@@ -256,7 +256,7 @@ static void a_shrunken_file_breaks_the_link_and_not_the_process(void **state)
 		int fd = memfd_create("shrunken", 0);
 
 		assert_int_equal(ftruncate(fd, MIB), 0);
-		connect_with_mrs(WINDOW, fd);
+		connect_with_mrs(GRANT, fd);
 		struct link_transfer transfer = range(cases[i / 2][0], cases[i / 2][1], false);
 
 		(i % 2 == 0 ? link_write : link_read)(rig.client.link, &transfer);
@@ -287,10 +287,10 @@ static void parse(const char *bytes, size_t size)
 
 static void the_manuals_example_parses_however_it_is_cut(void **state)
 {
-	static const char example[46] = "\0\0\0\2\0\0\0\4\0\0\1\0\0\0\0\0\0\0\x10\0abcd"
+	static const char example[46] = "\0\0\0\2\0\0\0\4\0\0\x20\0\0\0\0\0\0\0\x10\0abcd"
 					"\0\0\0\1\0\0\0\2\0\0\0\0\0\0\0\0\0\0\0\0ok";
 
-	connect_with_mrs(WINDOW, -1);
+	connect_with_mrs(GRANT, -1);
 	theirs->address = 0; /* as in the example */
 	for (size_t step = 1; step <= sizeof(example); step++) {
 		memset(theirs->base, 0, 8192);
@@ -331,7 +331,7 @@ static void mrs_come_and_go_while_another_thread_runs_the_link(void **state)
 
 		link_write(rig.client.link, &write);
 		end_say(&rig.client, "written");
-		end_add_mr(&rig.server, 4096, WINDOW, -1);
+		end_add_mr(&rig.server, 4096, GRANT, -1);
 		TURN_UNTIL(rig.client.received_count == i);
 		end_drop_mrs(&rig.server);
 	}
@@ -345,7 +345,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		RIG_TEST(writes_are_in_place_before_the_next_message),
-		RIG_TEST(a_window_is_written_and_read_back),
+		RIG_TEST(a_grant_is_written_and_read_back),
 		RIG_TEST(a_write_completes_after_the_read_before_it),
 		RIG_TEST(both_sides_can_fill_the_socket_at_once),
 		RIG_TEST(last_words_come_before_the_failure),

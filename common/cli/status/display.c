@@ -50,6 +50,9 @@ struct report_text display_link(json_object *path)
 			    report_number(path, "mtu"));
 	text_append(link.text, sizeof(link.text), ", %" PRIu64 " queue%s", queue_count,
 		    queue_count == 1 ? "" : "s");
+	if (report_has(path, "staged_reason"))
+		text_append(link.text, sizeof(link.text), "; staged since %s",
+			    report_text(path, "staged_reason").text);
 	return link;
 }
 

@@ -38,7 +38,8 @@ unsigned mr_access_flags(unsigned uses, enum ibv_transport_type transport, uint3
 	return flags;
 }
 
-static int explain_registration(int err, const char *device, uint64_t size, struct error *error)
+static int explain_registration(int err, const char *device, uint64_t size, unsigned flags,
+				struct error *error)
 {
 	uint64_t limit = host_memlock_limit();
 
@@ -48,6 +49,12 @@ static int explain_registration(int err, const char *device, uint64_t size, stru
 				 "the memlock limit is %s; " MEMLOCK_ADVICE,
 				 size_text(size).text, device, size_text(pinned_bytes + size).text,
 				 size_text(limit).text);
+	if (err == -EFAULT && !(flags & IBV_ACCESS_LOCAL_WRITE))
+		return error_set(
+			error, err,
+			"the kernel will not pin read-only memory for %s, as Linux 6.1 and "
+			"older never do; upgrade the kernel",
+			device);
 	if (err == -EFAULT || err == -EOPNOTSUPP)
 		return error_set(error, err,
 				 "the kernel will not pin this kind of memory for %s (%s); keep "
@@ -80,7 +87,7 @@ int mr_add(struct rdma_pd *pd, void *base, uint64_t size, unsigned uses, struct 
 	struct ibv_mr *verbs_mr = ibv_reg_mr_iova(pd->pd, base, size, address, flags);
 
 	if (verbs_mr == NULL)
-		return explain_registration(verbs_errno(), pd_device(pd), size, error);
+		return explain_registration(verbs_errno(), pd_device(pd), size, flags, error);
 
 	struct rdma_mr *mr = allocate(sizeof(*mr));
 

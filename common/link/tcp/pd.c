@@ -31,7 +31,9 @@ static int reg_mr(struct link_pd *pd, void *base, uint64_t size, unsigned uses, 
 		slot->mr.base = base;
 		slot->mr.size = size;
 		slot->mr.address = (uintptr_t)base;
-		slot->mr.key += TCP_MRS_MAX;
+		/* A key holds its slot's number, and above that how often the slot has been used.
+		 */
+		slot->mr.key = (slot->mr.key | (uint32_t)(slot - tcp->mrs)) + TCP_MRS_MAX;
 		slot->uses = uses;
 		slot->may_fault = (uses & LINK_USE_PEER_READS) || size >= MAPPED_FILE_BYTES_MIN;
 		*mr = &slot->mr;
@@ -61,10 +63,6 @@ struct link_pd *tcp_pd_create(void)
 	pthread_rwlockattr_setkind_np(&attributes, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
 	pthread_rwlock_init(&tcp->lock, &attributes);
 	pthread_rwlockattr_destroy(&attributes);
-
-	/* A key holds its slot's number, and above that how often the slot has been used. */
-	for (uint32_t i = 0; i < TCP_MRS_MAX; i++)
-		tcp->mrs[i].mr.key = i;
 	tcp->pd = (struct link_pd){reg_mr, dereg_mr};
 	return &tcp->pd;
 }

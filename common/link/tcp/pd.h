@@ -6,7 +6,7 @@
 #include "common/link/link.h"
 
 enum {
-	TCP_MRS_MAX = 256
+	TCP_MRS_MAX = 8192
 };
 
 struct tcp_mr {

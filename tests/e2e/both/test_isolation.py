@@ -37,10 +37,10 @@ def test_another_sessions_memory_keys_reach_nothing(node, scene):
     victim = Rogue(server).open("a")
     staged = pattern(4 * KiB, seed=2)
     victim.write(victim.grant.staging, 0, staged)
-    assert victim.read(victim.grant.window, 0, 4 * KiB) == CONTENTS[:4 * KiB]
+    assert victim.read(victim.part, 0, 4 * KiB) == CONTENTS[:4 * KiB]
 
     # The thief knows the addresses too. On TCP the keys even equal its own.
-    for region in victim.grant.window, victim.grant.staging:
+    for region in victim.part, victim.grant.staging:
         for attempt, argument in (Rogue.read, len(JUNK)), (Rogue.write, JUNK):
             thief = Rogue(server).open("b")
             with pytest.raises(CutOff):
@@ -60,9 +60,9 @@ def test_a_read_only_export_cannot_be_written(node, how):
     for record in (wire.request(wire.WRITE, payload=JUNK), wire.request(wire.WRITE, 0, 4 * KiB),
                    wire.request(wire.TRIM, 0, SIZE), wire.request(wire.ZERO, 0, SIZE)):
         assert reader.request(record)[0] == wire.READ_ONLY
-    assert reader.read(reader.grant.window, 0, 512) == CONTENTS[:512]
+    assert reader.read(reader.part, 0, 512) == CONTENTS[:512]
     with pytest.raises(CutOff):
-        reader.write(reader.grant.window, 0, JUNK)
+        reader.write(reader.part, 0, JUNK)
     assert contents(node, image) == CONTENTS
 
 
@@ -87,7 +87,7 @@ def test_bad_offsets_and_lengths_are_refused(node, scene):
             (wire.INVALID, wire.request(99, 0, SIZE))]:
         assert rogue.request(record)[0] == status, wire.request_of(record)
     with pytest.raises(CutOff):
-        rogue.write(rogue.grant.window, SIZE - 1, JUNK)
+        rogue.write(rogue.part, SIZE - 1, JUNK)
     assert contents(node, image) == CONTENTS
 
 
@@ -127,7 +127,8 @@ def test_a_connection_has_the_features_that_both_ends_know(native):
     for offered in wire.REQUIRED_FEATURES, wire.REQUIRED_FEATURES | 0xffff << 48:
         rogue = Rogue(server).open("a", features=offered)
         assert rogue.grant.features == wire.REQUIRED_FEATURES
-        assert rogue.read(rogue.grant.window, 4 * KiB, 512) == CONTENTS[4 * KiB:][:512]
+        assert rogue.request(wire.request(wire.READ, 0, 512, flags=wire.INLINE)) == (
+            wire.OK, CONTENTS[:512])
 
 
 @pytest.mark.parametrize("offered", [0, wire.ADDRESSES, wire.CHECKPOINTS])
@@ -153,11 +154,12 @@ def test_addresses_are_true_and_tell_nothing_of_the_program(native):
     addresses = []
     for _ in range(3):
         server, (image, *_) = start(native, wrapper=["setarch", "--addr-no-randomize"])
-        grant = Rogue(server).open("a").grant
+        rogue = Rogue(server).open("a")
+        part, staging = rogue.part, rogue.grant.staging
         maps = native.read_text(f"/proc/{server.pid}/maps").splitlines()
         starts = {int(line.split("-")[0], 16): line for line in maps}
-        assert starts[grant.window.address].endswith(image) and grant.staging.address in starts
-        addresses.append((grant.window.address, grant.staging.address))
+        assert starts[part.address].endswith(image) and staging.address in starts
+        addresses.append((part.address, staging.address))
         server.stop()
     assert all(len(set(each)) > 1 for each in zip(*addresses))
 
@@ -191,11 +193,11 @@ def test_nothing_is_reachable_once_a_session_has_ended(node):
     idle = holdings(node, server)
 
     ousted = Rogue(server).open("a")
-    ousted.write(ousted.grant.window, 0, JUNK)
+    ousted.write(ousted.part, 0, JUNK)
     assert holdings(node, server) > idle
     successor = Rogue(server).open("a", wire.OPEN_WRITE | wire.OPEN_TAKEOVER)
     with pytest.raises(CutOff):
-        ousted.write(ousted.grant.window, 4 * KiB, JUNK)
+        ousted.write(ousted.part, 4 * KiB, JUNK)
 
     assert wire.kind_of(successor.ask(wire.header(wire.CLOSE))) == wire.CLOSED
     successor.wait_until_cut_off()

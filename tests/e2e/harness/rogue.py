@@ -33,18 +33,30 @@ class Rogue:
         node.defer(self._events.close)
         self._backlog = []
         self.session = secrets.token_bytes(16)
-        self.grant = None
+        self.grant = self.part = None
         self._await(READY, CONTROL_FAILED)
 
     def ask(self, message):
         """Sends a control message, and returns the answer."""
+        self.tell(message)
+        return self.listen()
+
+    def tell(self, message):
         self._order(CONTROL, message)
+
+    def listen(self):
         return self._await(CONTROL, CONTROL_FAILED)
 
-    def open(self, export, flags=wire.OPEN_WRITE, **fields):
-        self.ask(wire.name(wire.LOOKUP, export.encode()))
-        opened = self.ask(wire.open_(flags | wire.OPEN_PLAIN, self.session, **fields))
+    def open(self, export, flags=wire.OPEN_WRITE,
+             features=wire.REQUIRED_FEATURES | wire.TAKES_GRANTS, **fields):
+        """`part` is then the export's first, if that is granted from the start."""
+        found = self.ask(wire.name(wire.LOOKUP, export.encode()))
+        opened = self.ask(wire.open_(flags | wire.OPEN_PLAIN, self.session, features=features,
+                                     **fields))
         self.grant = wire.grant_of(opened)
+        if found[4] & wire.EXPORT_ONE_SIDED and features & wire.TAKES_GRANTS:
+            self.part = wire.parts_of(self.listen()).get(0)
+            self.tell(wire.usage(wire.USAGE_ANSWER))
         return self.join(self.grant.token)
 
     def join(self, token):

@@ -2,26 +2,25 @@
 
 import socket
 from collections import namedtuple
-from struct import pack, unpack, unpack_from
+from struct import iter_unpack, pack, unpack, unpack_from
 
 (HELLO, REFUSAL, TLS, ECHO, PING, PONG, LIST, LOOKUP, EXPORT, OPEN, OPENED, FENCE, FENCED, CLOSE,
- CLOSED, TEST, TEST_READY, TEST_WRITTEN, CHECKPOINT) = range(1, 20)
+ CLOSED, TEST, TEST_READY, TEST_WRITTEN, CHECKPOINT, GRANTS, USAGE) = range(1, 22)
 READ, WRITE, FLUSH, TRIM, ZERO, CACHE, EXTENTS = range(7)
 OK, IO_ERROR, INVALID, NO_SPACE, READ_ONLY = range(5)
 INLINE = 0x80
-ADDRESSES, CHECKPOINTS = 1, 2
-MORE_QUEUES = 8
+ADDRESSES, CHECKPOINTS, TAKES_GRANTS, MORE_QUEUES = 1, 2, 4, 8
 REQUIRED_FEATURES = ADDRESSES | CHECKPOINTS
 HELLO_SELF_TEST = 2
-EXPORT_COMPLETE = 96
+EXPORT_ONE_SIDED, EXPORT_COMPLETE = 8, 96
 PING_RESTARTING = 1
 OPEN_WRITE, OPEN_TAKEOVER, OPEN_ENCRYPT, OPEN_PLAIN = 1, 2, 4, 8
-OPENED_ENCRYPTED, OPENED_WINDOW_READS, OPENED_WINDOW_WRITES = 1, 2, 4
+OPENED_ENCRYPTED = GRANTS_WRITABLE = USAGE_ANSWER = 1
 FRAME_MESSAGE, FRAME_WRITE, FRAME_READ, FRAME_RESPONSE = range(1, 5)
 DEPTH = 4
 SOME_ID = b"sixteen bytes id"
 
-Grant = namedtuple("Grant", "features window staging staging_bytes token")
+Grant = namedtuple("Grant", "features staging staging_bytes token")
 Region = namedtuple("Region", "key address")
 Request = namedtuple(
     "Request", "command flags tag length offset staging_offset buffer_key reserved extent_count")
@@ -75,18 +74,33 @@ def open_(flags, session=SOME_ID, generation=1, path=0, queues=1, holder=b"rogue
 def opened(flags=0, size=1 << 20, staging_bytes=1 << 20, queues=1, depth=DEPTH,
            message_bytes=65536, message_count=8, notice=b"", features=REQUIRED_FEATURES):
     return header(OPENED, flags) + pack(
-        "<Q16s16sQQQ6I384s512sQQ120x", features, SOME_ID, SOME_ID, 1, size, size, 1,
-        staging_bytes, queues, depth, message_bytes, message_count, SOME_ID, notice, 1 << 40,
-        1 << 41) + checkpoint()
+        "<Q16s16sQQ12x5I384s512s8xQ120x", features, SOME_ID, SOME_ID, 1, size, staging_bytes,
+        queues, depth, message_bytes, message_count, SOME_ID, notice, 1 << 41) + checkpoint()
 
 
 def grant_of(message):
     """The first lane of an OPENED."""
-    features, window_key, staging_bytes, token, staging_key = unpack_from(
-        "<8xQ56xII16x16sI", message)
-    window, staging = unpack_from("<QQ", message, 992)
-    return Grant(features, Region(window_key, window), Region(staging_key, staging), staging_bytes,
-                 token)
+    features, staging_bytes, token, staging_key = unpack_from("<8xQ60xI16x16sI", message)
+    staging, = unpack_from("<Q", message, 1000)
+    return Grant(features, Region(staging_key, staging), staging_bytes, token)
+
+
+def grants(*parts, flags=0, part_shift=20, why_staged=b""):
+    """Each part is an offset and a size, which is 0 to recall it."""
+    return header(GRANTS, flags) + pack("<II512s", len(parts), part_shift, why_staged) + b"".join(
+        pack("<QQII", offset, (1 << 40) + offset, size, 1) for offset, size in parts)
+
+
+def parts_of(message):
+    """What a GRANTS message says of each offset: a Region, or None for a recall."""
+    assert kind_of(message) == GRANTS
+    return {offset: Region(key, address) if size else None
+            for offset, address, size, key in iter_unpack("<QQII", message[528:])}
+
+
+def usage(flags=0, reads=0, writes=0, weights=(), slot_count=None):
+    return header(USAGE, flags) + pack(f"<4QI4x{len(weights)}H", reads, writes, reads * 4096,
+                                       writes * 4096, slot_count or len(weights), *weights)
 
 
 def test(size=64 << 10, layout=0):

@@ -76,19 +76,26 @@ def test_staged_reads_wait_for_a_stopped_server(guest):
     assert buffer.to_bytearray() == pattern(MiB)[:512]
 
 
-def test_auto_pins_only_what_is_in_memory_anyway(guest):
+def test_auto_is_staged_where_a_pin_would_allocate_memory_or_the_cache_is_bypassed(guest):
     sources = {"memory:8M": True, guest.pinnable_image(8 * MiB, "full"): True,
-               guest.image(8 * MiB, "sparse"): False,
-               guest.image(8 * MiB, directory=guest.filesystem(), allocate=True): False}
+               guest.image(8 * MiB, "sparse", guest.tmpfs): False,
+               guest.image(8 * MiB, directory=guest.filesystem()): True,
+               guest.loop(guest.image(8 * MiB, "looped")): False}
     server = guest.start_server(*(f"export{n}={source}" for n, source in enumerate(sources)))
     for number, pinned in enumerate(sources.values()):
         line = next(line for line in server.log.splitlines() if f"export{number}" in line)
         assert ("staged" not in line) == pinned, line
 
 
-def test_linux_6_1_cannot_pin_a_disk_file_and_the_server_says_so(old_guest):
+def test_linux_6_1_pins_nothing_read_only_and_the_server_says_so(old_guest):
     image = old_guest.image(data=pattern(MiB), directory=old_guest.filesystem())
     assert_explains(Server(old_guest, image, data_path="one-sided").refused(), "staged")
+    for source in image, old_guest.pinnable_image(data=pattern(MiB)):
+        client = old_guest.serve(source, read_only=source != image)
+        export = client.server.status()["exports"][0]
+        assert export["data_path"] == "staged"
+        assert_explains(export["staged_reason"], "upgrade the kernel")
+        assert client.connect().pread(MiB, 0) == pattern(MiB)
 
 
 @pytest.mark.parametrize("kind", ["ext4", "xfs", "tmpfs"])

@@ -61,12 +61,13 @@ def test_strangers_over_tcp_take_nothing_from_rdmas_share(guest):
     verify(guest.start_client(rdma))
 
 
-def test_auto_is_staged_where_the_window_leaves_no_room_for_queues(guest):
-    """A writer takes half of the rest, and leaves just room for the window of a reader."""
-    image = guest.pinnable_image(2560 * KiB)
+def test_pins_leave_room_for_more_clients(guest):
+    image = guest.pinnable_image(1536 * KiB)
     server = guest.start_server(image, wrapper=as_plain_user(guest, LIMIT))
     first = guest.start_client(server)
     assert first.status()["paths"][0]["data_path"] == "one-sided"
-    second = guest.start_client(server, read_only=True)
-    assert second.status()["paths"][0]["data_path"] == "staged"
-    wait_for_explanation(second, "the data path is staged", "memlock")
+    for _ in range(3):
+        reader = guest.start_client(server, read_only=True, queues=1)
+        assert reader.status()["paths"][0]["data_path"] == "staged"
+        wait_for_explanation(reader, "the data path is staged", "memlock")
+        server.wait_for(lambda: server.status()["exports"][0]["pinned_bytes"] == 0, "the recall")

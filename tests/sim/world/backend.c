@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tests/sim/world/connection.h"
 #include "tests/sim/world/medium.h"
 
 struct sim_backend {
@@ -10,6 +11,12 @@ struct sim_backend {
 	struct holding holding;
 	struct backend_faults *faults;
 	unsigned disk_count;
+
+	struct loop *watching_loop; /* or NULL */
+	struct task hear_of_open, *opened;
+	bool has_queued_open;
+	bool has_holes;
+	unsigned mapped_count;
 };
 
 struct sim_disk {
@@ -45,6 +52,15 @@ static int make_durable(struct sim_backend *sim, uint64_t offset, uint64_t lengt
 	return 0;
 }
 
+static void drop_pages(const struct backend *backend, const struct disk_op *op)
+{
+	const struct backend_pinning *pinning = &backend->pinning;
+
+	if (pinning->mode != PIN_NOTHING && !pinning->keeps_pages)
+		sim_mrs_orphan(round_down(op->offset, pinning->folio_bytes),
+			       round_up(op->offset + op->length, pinning->folio_bytes));
+}
+
 /* Moves the data, often in more than one step. */
 static void move_some(struct work *work)
 {
@@ -53,6 +69,8 @@ static void move_some(struct work *work)
 	uint32_t size = chance_one_in(4) ? (uint32_t)min_u64(left, medium.block_bytes) : left;
 	uint8_t *place = medium.bytes + op->offset + work->done_bytes;
 
+	if (op->command == DISK_ZERO)
+		drop_pages(&work->disk->backend->backend, op);
 	if (op->command == DISK_READ)
 		memcpy((uint8_t *)op->data + work->done_bytes, place, size);
 	else if (op->command == DISK_WRITE)
@@ -80,6 +98,8 @@ static int conclude(struct work *work)
 
 	if (sim->backend.fatal_error != BACKEND_OK)
 		return -EIO;
+	if (op->command == DISK_TRIM)
+		drop_pages(&sim->backend, op);
 	if (op->command == DISK_FLUSH)
 		return make_durable(sim, 0, sim->backend.size, work->submitted);
 	if (op->flags & DISK_FUA)
@@ -198,11 +218,106 @@ static void check_size(struct backend *backend)
 {
 }
 
+/* Pins. */
+
+static void hear_of_open(struct task *task)
+{
+	struct sim_backend *sim = container_of(task, struct sim_backend, hear_of_open);
+
+	sim->has_queued_open = false;
+	sim->backend.was_opened = true;
+	loop_defer(sim->watching_loop, sim->opened);
+}
+
+void sim_backend_open_elsewhere(struct backend *backend, bool drops_pages)
+{
+	struct sim_backend *sim = sim_of(backend);
+
+	if (sim->watching_loop != NULL) {
+		sim->has_queued_open = true;
+		loop_signal(sim->watching_loop, &sim->hear_of_open);
+	}
+	if (drops_pages) {
+		sim->has_holes = true;
+		sim_mrs_orphan(0, backend->size);
+	}
+}
+
+static int watch(struct backend *backend, struct loop *loop, struct task *opened,
+		 struct error *error)
+{
+	int err = shortage_strikes("watch the source", error);
+
+	if (err == 0) {
+		sim_of(backend)->watching_loop = loop;
+		sim_of(backend)->opened = opened;
+	}
+	return err;
+}
+
+static void unwatch(struct backend *backend, bool is_last)
+{
+	struct sim_backend *sim = sim_of(backend);
+
+	task_cancel(&sim->hear_of_open);
+	sim->watching_loop = NULL;
+	sim->has_queued_open = backend->was_opened = false;
+}
+
+static bool may_have_been_opened(struct backend *backend)
+{
+	return sim_of(backend)->has_queued_open || backend->was_opened || chance_one_in(64);
+}
+
+static int begin_pins(struct backend *backend, struct error *error)
+{
+	struct sim_backend *sim = sim_of(backend);
+
+	require(sim->watching_loop != NULL, "pins begin on a source that is not watched");
+	if (world_now() < sim->faults->shared_until)
+		return error_set(error, -EAGAIN, "another program has it open");
+	sim->has_holes = false;
+	return 0;
+}
+
+static void end_pins(struct backend *backend, bool has_unsure_writes)
+{
+	struct sim_backend *sim = sim_of(backend);
+
+	if (has_unsure_writes && sim->has_holes && backend->fatal_error == BACKEND_OK) {
+		backend->fatal_error = BACKEND_PAGES_DROPPED;
+		sim->faults->pages_dropped();
+	}
+}
+
+static int map_part(struct backend *backend, uint64_t offset, uint32_t bytes, bool holes_are_cached,
+		    void **base, struct error *error)
+{
+	bool is_cold = backend->pinning.mode == PIN_HOT_PARTS && chance_one_in(8);
+	int err = shortage_strikes("map the source", error);
+
+	require(bytes > 0 && range_fits(offset, bytes, backend->size), "a part is beyond the end");
+	*base = err < 0 || is_cold ? NULL : medium.bytes + offset;
+	sim_of(backend)->mapped_count += *base != NULL;
+	return err;
+}
+
+static void unmap_part(struct backend *backend, void *base, uint32_t bytes)
+{
+	require(!sim_mrs_overlap(base, bytes), "a part is unmapped while it is registered");
+	sim_of(backend)->mapped_count--;
+}
+
+/* Its life. */
+
 static void reclaim_backend(struct holding *holding, enum ending ending)
 {
 	struct sim_backend *sim = container_of(holding, struct sim_backend, holding);
 
 	require(sim->disk_count == 0, "a store is closed before its disks");
+	require(ending != ENDING_EXIT || (sim->mapped_count == 0 && sim->watching_loop == NULL),
+		"leak: a store is closed while it is mapped or watched");
+	task_cancel(&sim->hear_of_open);
 	list_remove(&holding->node);
 	free(sim);
 }
@@ -212,7 +327,7 @@ static void close_backend(struct backend *backend)
 	reclaim_backend(&sim_of(backend)->holding, ENDING_EXIT);
 }
 
-struct backend *sim_backend_open(const struct id *id, enum window_kind window,
+struct backend *sim_backend_open(const struct id *id, const struct backend_pinning *pinning,
 				 struct backend_faults *faults)
 {
 	static const struct backend_ops ops = {
@@ -221,6 +336,13 @@ struct backend *sim_backend_open(const struct id *id, enum window_kind window,
 		.sync = sync_backend,
 		.check_size = check_size,
 		.close = close_backend,
+		.watch = watch,
+		.unwatch = unwatch,
+		.may_have_been_opened = may_have_been_opened,
+		.begin_pins = begin_pins,
+		.end_pins = end_pins,
+		.map_part = map_part,
+		.unmap_part = unmap_part,
 	};
 	struct sim_backend *sim = world_allocate(sizeof(*sim));
 
@@ -228,9 +350,9 @@ struct backend *sim_backend_open(const struct id *id, enum window_kind window,
 	sim->backend.id = *id;
 	sim->backend.size = (uint64_t)medium.block_bytes * medium.block_count;
 	sim->backend.block_bytes = 512;
-	sim->backend.is_volatile = window == WINDOW_WRITES;
-	sim->backend.window.base = window != WINDOW_NONE ? medium.bytes : NULL;
-	sim->backend.window.is_writable = window == WINDOW_WRITES;
+	sim->backend.is_volatile = pinning->is_writable;
+	sim->backend.pinning = *pinning;
+	sim->hear_of_open.run = hear_of_open;
 	sim->faults = faults;
 	process_hold(&sim->holding, "an open store", reclaim_backend);
 	return &sim->backend;

@@ -1,6 +1,7 @@
 /* The inside of the simulated network: network.c moves packets, and link.c is the two ends. */
 #pragma once
 
+#include "tests/sim/world/medium.h"
 #include "tests/sim/world/network.h"
 
 enum packet_type {
@@ -52,6 +53,10 @@ struct sim_mr {
 	struct link_mr mr;
 	struct list node;
 	unsigned uses;
+	struct list medium_node; /* if it is a part of the export */
+	bool is_orphaned;        /* the export has dropped its pages */
+	moment orphaned;
+	uint8_t *old_bytes; /* what they hold then, unless the peer may write to them */
 };
 
 struct sim_pd {
@@ -90,6 +95,11 @@ void sim_link_break(struct sim_link *sim, int code, const char *why);
 
 struct sim_pd *sim_pd_create(void);
 void sim_pd_destroy(struct sim_pd *pd, enum ending ending);
+/* Drops the pages of the regions that overlap this range of the export. */
+void sim_mrs_orphan(uint64_t start, uint64_t end);
+/* How far back the oldest region with old bytes is; the present if there is none. */
+moment sim_mrs_oldest_moment(void);
+bool sim_mrs_overlap(const void *base, uint64_t size);
 /* Where that range is, or NULL if it is not granted for that use. */
 void *sim_pd_reach(struct sim_pd *pd, uint32_t key, uint64_t address, uint64_t size,
 		   enum link_use use);

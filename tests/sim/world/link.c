@@ -97,7 +97,8 @@ static void *reach(struct sim_link *sim, const struct link_transfer *transfer, e
 
 	/* A peer that is being closed may have lost its regions already. */
 	require(data != NULL || sim->state == STATE_STOPPED || sim->is_disconnected,
-		"link %u reaches for memory that is not granted", sim->connection->number);
+		"promise 6: link %u reaches for memory that is not granted",
+		sim->connection->number);
 	if (data == NULL)
 		sim_link_break(sim, -EACCES, "a remote access error");
 	return data;

@@ -20,6 +20,9 @@ struct medium {
 	moment durable[MEDIUM_BLOCKS_MAX]; /* each block is safe as it was then */
 	/* Hears of each block that somebody has written. */
 	void (*written)(unsigned block, uint64_t value);
+	/* Set these after medium_begin(). */
+	bool is_volatile;
+	void (*orphan_written)(void); /* one-sided, to pages that the export has dropped */
 };
 
 extern struct medium medium;

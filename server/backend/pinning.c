@@ -1,0 +1,235 @@
+#include "server/backend/pinning.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/base/pages.h"
+#include "common/base/quantity.h"
+#include "server/backend/mapping.h"
+#include "server/backend/ram.h"
+#include "server/backend/size.h"
+#include "server/backend/watch.h"
+
+enum {
+	/* A cold part mostly shows in its first pages, and each page costs a look-up. */
+	PROBE_PAGES = 32,
+	XARRAY_FOLIO_PAGES_MAX = 2048,
+};
+
+/* Choosing. */
+
+static int check_disk(const struct source *source, const struct backend_settings *settings,
+		      struct error *error)
+{
+	bool is_demanded = settings->data_path == DATA_PATH_ONE_SIDED;
+
+	if (source->kind == SOURCE_FILE && source->file_system != EXT4_SUPER_MAGIC &&
+	    source->file_system != XFS_SUPER_MAGIC)
+		return error_set(error, -ENOTSUP,
+				 "its file system is not ext4, XFS, tmpfs or hugetlbfs; move it");
+	if (settings->cache == BACKEND_CACHE_NONE)
+		return error_set(error, -ENOTSUP, "--cache none bypasses the page cache");
+	if (source->kind == SOURCE_DEVICE && !is_demanded)
+		return error_set(error, -ENOTSUP,
+				 "a block device is pinned only with --data-path one-sided");
+
+	uint64_t available = is_demanded ? ram_available_bytes() : UINT64_MAX;
+
+	if (source->backend.size > available)
+		return error_set(error, -ENOMEM,
+				 "a pin would hold all its %s in RAM, and only %s is available; "
+				 "free some",
+				 size_text(source->backend.size).text, size_text(available).text);
+	return 0;
+}
+
+/* In memory, a pin allocates every hole. Doing so here finds out in time whether there is room. */
+static int fill_holes(const struct source *source, struct error *error)
+{
+	uint64_t size = atomic_load(&source->backend.size);
+
+	if (!source_is_in_memory(source) || ram_missing_bytes(source, size) == 0)
+		return 0;
+	if (source->fills_holes)
+		return ram_allocate(source, size, error);
+	return error_set(error, -ENOTSUP,
+			 "it is sparse, and a pin would allocate all of it; do that first with "
+			 "'fallocate -l'");
+}
+
+static int check_whole(const struct source *source, const struct backend_settings *settings,
+		       struct error *error)
+{
+	uint64_t size = source->backend.size;
+
+	if (size == 0)
+		return error_set(error, -EINVAL, "it is empty; give it a size");
+	if (round_up(size, source->page_bytes) > settings->pinnable_bytes)
+		return error_set(error, -ENOMEM,
+				 "it needs %s pinned, and the memlock limit leaves %s; %s",
+				 size_text(size).text, size_text(settings->pinnable_bytes).text,
+				 MEMLOCK_ADVICE);
+	return fill_holes(source, error);
+}
+
+/* As much as one page of page table entries maps, or as the page cache's index can split. */
+static uint64_t largest_folio_bytes(const struct source *source)
+{
+	return source->page_bytes *
+	       min_u64(source->page_bytes / sizeof(uint64_t), XARRAY_FOLIO_PAGES_MAX);
+}
+
+int pinning_choose(struct source *source, const struct backend_settings *settings,
+		   struct error *error)
+{
+	struct backend_pinning *pinning = &source->backend.pinning;
+	bool is_demanded = settings->data_path == DATA_PATH_ONE_SIDED;
+	bool is_in_memory = source_is_in_memory(source);
+
+	if (settings->data_path == DATA_PATH_STAGED)
+		return 0;
+	source->fills_holes = is_demanded && !source->backend.is_read_only;
+
+	int err = is_in_memory ? 0 : check_disk(source, settings, error);
+
+	if (err == 0 && (is_in_memory || is_demanded))
+		err = check_whole(source, settings, error);
+	if (err == 0)
+		err = watch_prepare(source, error);
+	if (err < 0 && is_demanded)
+		return error_set(error, err,
+				 "the one-sided path is not possible, as %s, or use --data-path "
+				 "staged",
+				 error->text);
+	if (err < 0) {
+		text_copy(pinning->why_staged, sizeof(pinning->why_staged), error->text);
+		return 0;
+	}
+	*pinning = (struct backend_pinning){
+		.mode = is_in_memory || is_demanded ? PIN_EVERYTHING : PIN_HOT_PARTS,
+		/* Never for a disk, since fsync would miss writes that arrive through a pin. */
+		.is_writable = is_in_memory && !source->backend.is_read_only,
+		.keeps_pages = is_in_memory,
+		/* Memory is never recalled in part. No card's limit for a region is lower. */
+		.least_part_bytes = is_in_memory ? GIB : HUGE_PAGE_BYTES,
+		.folio_bytes = largest_folio_bytes(source),
+	};
+	return 0;
+}
+
+/* Parts. */
+
+static bool is_cached(const struct source *source, uint8_t *base, uint64_t offset, uint32_t bytes,
+		      bool holes_are_cached)
+{
+	size_t page = source->page_bytes;
+	unsigned char states[16 * PROBE_PAGES];
+	uint64_t hole_end = 0;
+
+	for (size_t done = 0, length; done < bytes; done += length) {
+		length = min_u64(bytes - done, (done == 0 ? PROBE_PAGES : sizeof(states)) * page);
+		if (mincore(base + done, length, states) != 0)
+			return false;
+		for (size_t i = 0; i * page < length; i++) {
+			uint64_t start = offset + done + i * page;
+
+			if ((states[i] & 1) || start + page <= hole_end)
+				continue;
+			if (!holes_are_cached)
+				return false;
+
+			off_t data = lseek(source->fd, (off_t)start, SEEK_DATA);
+
+			hole_end = data >= 0 ? (uint64_t)data : errno == ENXIO ? UINT64_MAX : 0;
+			if (start + page > hole_end)
+				return false;
+		}
+	}
+	return true;
+}
+
+void pinning_unmap_part(struct backend *backend, void *base, uint32_t bytes)
+{
+	pages_unmap(base, round_up(bytes, source_of(backend)->page_bytes));
+}
+
+int pinning_map_part(struct backend *backend, uint64_t offset, uint32_t bytes,
+		     bool holes_are_cached, void **base, struct error *error)
+{
+	const struct source *source = source_of(backend);
+	size_t length = round_up(bytes, source->page_bytes);
+	void *start = pages_reserve_at_random(length, max_u64(source->page_bytes, HUGE_PAGE_BYTES));
+	int err = mapping_show(source, start, offset, length, backend->pinning.is_writable, error);
+
+	*base = NULL;
+	if (err < 0 || (backend->pinning.mode == PIN_HOT_PARTS &&
+			!is_cached(source, start, offset, bytes, holes_are_cached))) {
+		pages_unmap(start, length);
+		return err;
+	}
+	/* Or a fault in a hole would read ahead, into data that is cold. */
+	if (backend->pinning.mode == PIN_HOT_PARTS)
+		madvise(start, length, MADV_RANDOM);
+	*base = start;
+	return 0;
+}
+
+/* Other programs. */
+
+/*
+ * The kernel gives a write lease only while nobody else has the file open, and a read lease only
+ * while nobody has it open to write. It is held for a moment, since it fails a non-blocking open.
+ */
+static int check_alone(const struct source *source, struct error *error)
+{
+	int err = 0;
+
+	if (source->kind == SOURCE_DEVICE) {
+		err = source->watch.open_count > 0 ? -EAGAIN : 0;
+	} else if (source->kind != SOURCE_MEMORY) {
+		int lease = source->backend.is_read_only ? F_RDLCK : F_WRLCK;
+
+		err = errno_unless(fcntl(source->fd, F_SETLEASE, lease) == 0 &&
+				   fcntl(source->fd, F_SETLEASE, F_UNLCK) == 0);
+	}
+	if (err == -EAGAIN)
+		return error_set(error, err,
+				 "another program has it open; end that ('fuser -v' names it)");
+	if (err < 0)
+		return error_set(error, err,
+				 "the server cannot tell whether another program has it open (%s); "
+				 "make the server's user its owner, or give the server CAP_LEASE",
+				 strerror(-err));
+	return 0;
+}
+
+int pinning_begin(struct backend *backend, struct error *error)
+{
+	struct source *source = source_of(backend);
+	int err = check_alone(source, error);
+
+	if (err == 0)
+		err = size_set_canary(source, error);
+	/* Filling must not hide a shrink. */
+	size_detect_shrink(source);
+	if (err == 0 && !source_has_failed(source))
+		err = fill_holes(source, error);
+	return err;
+}
+
+/* Only memory takes one-sided writes. It had no hole when it was pinned, and we make none. */
+void pinning_end(struct backend *backend, bool has_unsure_writes)
+{
+	struct source *source = source_of(backend);
+
+	size_detect_shrink(source);
+	size_clear_canary(source);
+	if (has_unsure_writes && ram_missing_bytes(source, atomic_load(&backend->size)) > 0 &&
+	    source_set_fatal_error(source, BACKEND_PAGES_DROPPED))
+		log_error("another program has punched holes in %s while clients wrote to it, so "
+			  "all its I/O now fails; check the data, then export it again",
+			  source->name);
+}
