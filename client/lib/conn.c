@@ -326,6 +326,10 @@ void client_conn_close(struct client_conn *conn)
 {
 	if (is_closing(conn))
 		return;
+	if (conn->state == CONN_UP) {
+		client_conn_report_usage(conn);
+		ctrl_msg_flush(&conn->ctrl.msgs);
+	}
 	enter(conn, CONN_DETACHING);
 	conn_buffers_stop(&conn->buffers);
 	for (unsigned i = 0; i < conn->attached_count; i++)

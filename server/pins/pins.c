@@ -341,7 +341,10 @@ static void on_opened(struct task *task)
 
 static void on_wake(struct task *task)
 {
-	pins_review(container_of(task, struct pins, wake));
+	struct pins *pins = container_of(task, struct pins, wake);
+
+	review_waits(pins);
+	keep_ticking(pins);
 }
 
 void pins_note_read(struct pins *pins, const struct disk_op *op)

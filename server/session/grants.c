@@ -119,20 +119,21 @@ static void note_obstacle(struct grants *grants, const struct error *error)
 static void job_done(struct blocking_call *call, int result, const struct error *error)
 {
 	struct grants *grants = container_of(call, struct grants, call);
-	bool has_unpinned = false;
+	bool has_pinned = false, was_last_holder = false;
 
 	for (unsigned i = 0; i < grants->job_count; i++) {
 		struct grant *grant = grants->job[i];
 
-		has_unpinned |= grant->mr == NULL;
+		has_pinned |= grant->mr != NULL;
 		enter(grants, grant, grant->mr != NULL ? GRANT_REGISTERED : GRANT_NONE);
+		was_last_holder |= part_of(grants, grant)->holder_count == 0;
 	}
 	grants->job_count = 0;
 	if (result < 0)
 		note_obstacle(grants, error);
-	else if (!has_unpinned && loop_now(loop_of(grants)) >= grants->retry_time)
+	else if (has_pinned && loop_now(loop_of(grants)) >= grants->retry_time)
 		grants->obstacle.text[0] = '\0';
-	if (has_unpinned)
+	if (was_last_holder)
 		pins_review(grants->setup.pins);
 	review_soon(grants);
 }

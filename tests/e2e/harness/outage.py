@@ -1,6 +1,7 @@
 """What the tests of failures share."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -10,6 +11,8 @@ from .block_disk import UBLK
 from .checks import assert_explains, nbd_error
 from .node import CHECKOUT
 
+FAULTS = int(os.environ.get("RDMA_NBD_SOAK_FAULTS") or 200)
+SEED = int(os.environ.get("RDMA_NBD_SOAK_SEED") or 1)
 DATA_PATHS = ["staged", "one-sided"]
 # For a slow test with the fixture `front_end`.
 ublk_in_soak = pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import nbd
 import pytest
 
 from harness import KiB, MiB, because, nbd_error, pattern
+from harness.outage import FAULTS, SEED
 
 PART = 2 * MiB
 SIZE = 4 * PART
@@ -199,3 +200,79 @@ def test_nine_of_ten_hot_reads_are_one_sided_in_a_file_four_times_the_budget(gue
     client.wait_for(lambda: hot_share() >= 0.9, "grants")
     assert min(hot_share() for _ in range(10)) >= 0.9
     assert export_of(client)["pinned_bytes"] <= 32 * MiB
+
+
+class Recalls:
+    """Each method of KINDS recalls grants, and keeps `contents` as the file must then be."""
+
+    KINDS = ["zero", "trim", "copy", "punch", "write_direct", "limit", "stop_reader", "kill_server"]
+
+    def __init__(self, guest, image, client, disk, reader, chance):
+        self.guest, self.image, self.server, self.disk = guest, image, client.server, disk
+        self.reader, self.chance, self.contents = reader, chance, bytearray(CONTENTS)
+
+    def choose_range(self, fill=0):
+        length = self.chance.choice([4 * KiB, 64 * KiB, 3 * MiB])
+        offset = self.chance.randrange(0, SIZE - length, 4 * KiB)
+        self.contents[offset:offset + length] = bytes([fill]) * length
+        return length, offset
+
+    def write(self):
+        fill = self.chance.randrange(1, 256)
+        length, offset = self.choose_range(fill)
+        self.disk.pwrite(bytes([fill]) * length, offset)
+
+    def zero(self):
+        self.disk.zero(*self.choose_range())
+
+    def trim(self):
+        self.disk.trim(*self.choose_range())
+
+    def copy(self):
+        self.guest.run(["cmp", self.image, self.image])
+        self.guest.run(["qemu-img", "info", self.image])
+
+    def punch(self):
+        length, offset = self.choose_range()
+        self.guest.run(["fallocate", "-p", "-o", offset, "-l", length, self.image])
+
+    def write_direct(self):
+        length, offset = self.choose_range()
+        self.guest.run(f"dd if=/dev/zero of={self.image} bs={length} count=1 seek={offset} "
+                       "oflag=direct,seek_bytes conv=notrunc")
+
+    def limit(self):
+        self.server.control("set", "disk", max_iops=100000)
+        self.zero()
+        self.server.control("set", "disk", max_iops=0)
+
+    def stop_reader(self):
+        self.reader.pause()
+        self.zero()
+        self.reader.resume()
+
+    def kill_server(self):
+        self.server.kill()
+        self.server.start()
+
+
+@in_soak
+@pytest.mark.parametrize("kind", ["ext4", "xfs"])
+def test_reads_stay_right_through_recall_after_recall(guest, kind):
+    image, client, disk = serve_warm(guest, kind)
+    reader = guest.start_client(client.server, read_only=True)
+    background = guest.spawn(["fio", "--name=read", "--ioengine=nbd", f"--uri={reader.uri}",
+                              "--rw=randread", "--bs=64k", "--iodepth=4", "--rate_iops=100",
+                              "--time_based", "--runtime=1h"])
+    reader_disk, chance = reader.connect(), random.Random(f"{SEED} {kind}")
+    recalls = Recalls(guest, image, client, disk, reader, chance)
+    for _ in range(-(-FAULTS // 8 // len(Recalls.KINDS))):
+        for name in chance.sample(Recalls.KINDS, len(Recalls.KINDS)):
+            print(name, flush=True)
+            warm(client, disk)
+            warm(reader, reader_disk)
+            getattr(recalls, name)()
+            recalls.write()
+            assert disk.pread(SIZE, 0) == reader_disk.pread(SIZE, 0) == recalls.contents, name
+    assert background.running
+    background.kill()

@@ -1,6 +1,5 @@
 """Seeded faults, one after the other, under a verifying load on a mounted file system."""
 
-import os
 import random
 import re
 import time
@@ -8,10 +7,8 @@ import time
 import pytest
 
 from harness import MiB, wait_for
-from harness.outage import DATA_PATHS, paths_up, wait_for_paths
+from harness.outage import DATA_PATHS, FAULTS, SEED, paths_up, wait_for_paths
 
-FAULTS = int(os.environ.get("RDMA_NBD_SOAK_FAULTS") or 200)
-SEED = int(os.environ.get("RDMA_NBD_SOAK_SEED") or 1)
 # Most faults are brief. The longest outlasts the heartbeat of both sides.
 SECONDS = [0.05, 0.2, 0.2, 0.5, 0.5, 1, 2, 4.5]
 # Helper threads start on demand, and each touches a little stack and heap.
