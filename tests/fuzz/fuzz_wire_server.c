@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "server/backend/source.h"
 #include "server/settings.h"
 #include "tests/fuzz/puppet.h"
 
