@@ -31,11 +31,12 @@ def mode(request):
     return MODES[request.param]
 
 
-def assert_in_use(client, mode):
-    status = client.status()
+def assert_in_use(client, mode, are_both_new=False):
+    """Release 0.2.0 has no grants."""
+    status, data_path = client.status(), mode["data_path"] if are_both_new else "staged"
     assert [(path["state"], path["data_path"], path["encrypted"]) for path in status["paths"]] == [
-        ("up", mode["data_path"], mode["encrypt"] == "on")]
-    assert (status["counters"]["one_sided_transfers"] > 0) == (mode["data_path"] == "one-sided")
+        ("up", data_path, mode["encrypt"] == "on")]
+    assert data_path == "staged" or status["counters"]["one_sided_transfers"] > 0
 
 
 def assert_reads(disk, contents):
@@ -109,7 +110,7 @@ def test_old_and_new_writers_resume_across_an_upgrade_of_the_server(node, releas
     for name, load in loads.items():
         load.wait_for_progress()
         assert load.stop() == node.read(images[name])
-        assert_in_use(clients[name], mode)
+        assert_in_use(clients[name], mode, are_both_new=name == "new")
         assert lease_of(clients[name]) == leases[name]
     assert_are_the_writers(server, clients.values())
 
@@ -137,7 +138,7 @@ def test_a_device_resumes_across_an_upgrade_of_its_client(guest, release, fronte
     load.stop()
     assert lease_of(client) == lease
     assert_are_the_writers(server, [client])
-    assert_in_use(client, mode)
+    assert_in_use(client, mode, are_both_new=server_age == "new")
 
     client.connect().pwrite(pattern(SIZE), 0)
     assert guest.read(image) == pattern(SIZE)
