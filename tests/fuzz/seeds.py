@@ -127,6 +127,7 @@ def wire_client():
     yield b"\0" + granted + replies(1, 2) + step(SEND, 0, wire.refusal(b"bye", reason=4))
     yield b"\0" + granted + step(SEND, 0, wire.grants((0, 0), flags=wire.GRANTS_WRITABLE))
     yield b"\0" + grant(0) + step(SEND, 0, wire.header(wire.CHECKPOINT) + wire.checkpoint(1))
+    yield b"\0" + grant(0) + step(SEND, 1, wire.reply(0xffff))
     yield b"\0" + step(SEND, 0, wire.hello())
     yield (b"\0" + grant(0) + step(HANG_UP, 1) + step(WAIT, 9) + grant(2)
            + step(SEND, 2, wire.number(wire.FENCED, 1)) + replies(3))
