@@ -11,6 +11,12 @@ uint64_t least_client_bytes(void)
 	       queue_params_pinned_bytes(&wire_io_queue_params_min) + WIRE_IO_BYTES_MAX;
 }
 
+static void give_up_pins(struct backend *backend, const char *why)
+{
+	backend->pinning = (struct backend_pinning){0};
+	text_copy(backend->pinning.why_staged, sizeof(backend->pinning.why_staged), why);
+}
+
 /* What the kernel will never pin is better found now than under load. */
 static int try_pin(const struct daemon *daemon, struct backend *backend, bool is_demanded,
 		   struct error *error)
@@ -18,10 +24,13 @@ static int try_pin(const struct daemon *daemon, struct backend *backend, bool is
 	struct backend_pinning *pinning = &backend->pinning;
 	unsigned uses = LINK_USE_PEER_READS | (pinning->is_writable ? LINK_USE_PEER_WRITES : 0);
 	uint32_t bytes = (uint32_t)min_u64(backend->size, 4096);
+	bool uses_rdma = daemon_settings_use_rdma(&daemon->settings);
 	void *page = NULL;
 
-	if (!daemon_settings_use_rdma(&daemon->settings) || pinning->mode == PIN_NOTHING ||
-	    bytes == 0 || (pinning->is_writable && !is_demanded))
+	if (!uses_rdma && pinning->mode == PIN_HOT_PARTS)
+		give_up_pins(backend, WHY_STAGED_OVER_TCP);
+	if (!uses_rdma || pinning->mode == PIN_NOTHING || bytes == 0 ||
+	    (pinning->is_writable && !is_demanded))
 		return 0;
 
 	int err = backend->ops->map_part(backend, 0, bytes, true, &page, error);
@@ -37,10 +46,8 @@ static int try_pin(const struct daemon *daemon, struct backend *backend, bool is
 		text_append(error->text, sizeof(error->text), ", or use --data-path staged");
 		return error_prefix(error, err, "--data-path one-sided");
 	}
-	if (err == -EFAULT || err == -EOPNOTSUPP) {
-		*pinning = (struct backend_pinning){0};
-		text_copy(pinning->why_staged, sizeof(pinning->why_staged), error->text);
-	}
+	if (err == -EFAULT || err == -EOPNOTSUPP)
+		give_up_pins(backend, error->text);
 	return 0;
 }
 

@@ -52,6 +52,8 @@ enum pin_mode {
 	PIN_EVERYTHING,
 };
 
+#define WHY_STAGED_OVER_TCP "only RDMA reads the page cache one-sided"
+
 /* How much of it the one-sided path may reach. */
 struct backend_pinning {
 	enum pin_mode mode;

@@ -20,6 +20,7 @@
 #include "common/base/log.h"
 #include "server/backend/batch.h"
 #include "server/backend/range_lock.h"
+#include "server/backend/pinning.h"
 #include "server/backend/size.h"
 #include "server/backend/space.h"
 #include "server/backend/sync.h"
@@ -379,6 +380,8 @@ static void check_source(struct source *source)
 	/* A write would extend a file that has shrunk, and put zeroes where data was. */
 	if (source->kind != SOURCE_DEVICE)
 		size_detect_shrink(source);
+	if (atomic_load(&source->backend.was_opened))
+		pinning_note_holes(source);
 }
 
 static void start_submitted(struct task *task)

@@ -21,6 +21,38 @@ enum {
 
 /* Choosing. */
 
+static int check_ram(const struct source *source, struct error *error)
+{
+	uint64_t size = atomic_load(&source->backend.size), available = ram_available_bytes();
+
+	if (size > available)
+		return error_set(error, -ENOMEM,
+				 "a pin would hold all its %s in RAM, and only %s is available; "
+				 "free some",
+				 size_text(size).text, size_text(available).text);
+	return 0;
+}
+
+/* To a user who may not write to a file, the kernel calls every page cached, even past its end. */
+static int check_cache_is_visible(const struct source *source, struct error *error)
+{
+	size_t page = source->page_bytes;
+	off_t past_end = (off_t)round_up(source->backend.size + 1, GIB);
+	void *start = mmap(NULL, page, PROT_READ, MAP_SHARED, source->fd, past_end);
+	unsigned char state = 0;
+
+	if (start != MAP_FAILED) {
+		mincore(start, page, &state);
+		munmap(start, page);
+	}
+	if (state & 1)
+		return error_set(error, -EPERM,
+				 "the server cannot tell which parts of it are cached; make the "
+				 "server's user its owner, or give the server CAP_FOWNER and "
+				 "CAP_LEASE");
+	return 0;
+}
+
 static int check_disk(const struct source *source, const struct backend_settings *settings,
 		      struct error *error)
 {
@@ -35,15 +67,7 @@ static int check_disk(const struct source *source, const struct backend_settings
 	if (source->kind == SOURCE_DEVICE && !is_demanded)
 		return error_set(error, -ENOTSUP,
 				 "a block device is pinned only with --data-path one-sided");
-
-	uint64_t available = is_demanded ? ram_available_bytes() : UINT64_MAX;
-
-	if (source->backend.size > available)
-		return error_set(error, -ENOMEM,
-				 "a pin would hold all its %s in RAM, and only %s is available; "
-				 "free some",
-				 size_text(source->backend.size).text, size_text(available).text);
-	return 0;
+	return is_demanded ? check_ram(source, error) : check_cache_is_visible(source, error);
 }
 
 /* In memory, a pin allocates every hole. Doing so here finds out in time whether there is room. */
@@ -211,8 +235,12 @@ int pinning_begin(struct backend *backend, struct error *error)
 	struct source *source = source_of(backend);
 	int err = check_alone(source, error);
 
+	/* It may have grown since it was opened. */
+	if (err == 0 && backend->pinning.mode == PIN_EVERYTHING && !source_is_in_memory(source))
+		err = check_ram(source, error);
 	if (err == 0)
 		err = size_set_canary(source, error);
+	atomic_store(&source->had_holes, false);
 	/* Filling must not hide a shrink. */
 	size_detect_shrink(source);
 	if (err == 0 && !source_has_failed(source))
@@ -221,13 +249,21 @@ int pinning_begin(struct backend *backend, struct error *error)
 }
 
 /* Only memory takes one-sided writes. It had no hole when it was pinned, and we make none. */
+void pinning_note_holes(struct source *source)
+{
+	if (source->backend.pinning.is_writable &&
+	    ram_missing_bytes(source, atomic_load(&source->backend.size)) > 0)
+		atomic_store(&source->had_holes, true);
+}
+
 void pinning_end(struct backend *backend, bool has_unsure_writes)
 {
 	struct source *source = source_of(backend);
 
 	size_detect_shrink(source);
 	size_clear_canary(source);
-	if (has_unsure_writes && ram_missing_bytes(source, atomic_load(&backend->size)) > 0 &&
+	pinning_note_holes(source);
+	if (has_unsure_writes && atomic_load(&source->had_holes) &&
 	    source_set_fatal_error(source, BACKEND_PAGES_DROPPED))
 		log_error("another program has punched holes in %s while clients wrote to it, so "
 			  "all its I/O now fails; check the data, then export it again",

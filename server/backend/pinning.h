@@ -11,4 +11,6 @@ int pinning_map_part(struct backend *backend, uint64_t offset, uint32_t bytes,
 		     bool holes_are_cached, void **base, struct error *error);
 void pinning_unmap_part(struct backend *backend, void *base, uint32_t bytes);
 int pinning_begin(struct backend *backend, struct error *error);
+/* Before a write, which could fill the holes that pinning_end() looks for. It never blocks. */
+void pinning_note_holes(struct source *source);
 void pinning_end(struct backend *backend, bool has_unsure_writes);

@@ -77,6 +77,7 @@ struct source {
 	struct source_watch watch;   /* watch.c's */
 	struct list lock_node;       /* lock.c's */
 	bool fills_holes;            /* pinning.c's: for memory that is to be pinned */
+	atomic_bool had_holes;       /* pinning.c's: since pins began */
 	struct canary canary;        /* size.c's */
 	pthread_mutex_t resize_lock; /* size.c's */
 };

@@ -1,5 +1,7 @@
 #include "server/pins/pins.h"
 
+#include <unistd.h>
+
 #include "common/base/log.h"
 
 /* After another program's open, or a failure. One that opens the source often is left alone. */
@@ -44,6 +46,12 @@ static bool is_short_of_memory(const struct pins *pins)
 	       pin_budget_allowed_bytes(pins->parts.budget) < parts_part_bytes(&pins->parts);
 }
 
+static bool has_no_budget(const struct pins *pins)
+{
+	return !pins_everything(pins) &&
+	       pins->setup.budget->limit_bytes < backend_of(pins)->pinning.least_part_bytes;
+}
+
 const char *pins_why_staged(const struct pins *pins)
 {
 	const struct backend_pinning *pinning = &backend_of(pins)->pinning;
@@ -52,8 +60,7 @@ const char *pins_why_staged(const struct pins *pins)
 		return pinning->why_staged;
 	if (pins->needs_cpu != NULL)
 		return pins->needs_cpu;
-	if (pinning->mode == PIN_HOT_PARTS &&
-	    pins->setup.budget->limit_bytes < pinning->least_part_bytes)
+	if (has_no_budget(pins))
 		return "--pin-budget leaves no room for a pin; raise it";
 	if (is_short_of_memory(pins))
 		return "the server is short of memory; free some";
@@ -62,7 +69,7 @@ const char *pins_why_staged(const struct pins *pins)
 
 static bool is_wanted(const struct pins *pins)
 {
-	return !list_is_empty(&pins->holders) && pins->needs_cpu == NULL &&
+	return !list_is_empty(&pins->holders) && pins->needs_cpu == NULL && !has_no_budget(pins) &&
 	       atomic_load(&backend_of(pins)->fatal_error) == BACKEND_OK;
 }
 
@@ -245,6 +252,21 @@ static void start_job(struct pins *pins)
 
 /* Deciding. */
 
+/*
+ * A truncate(2) by name to the same size, which nothing shows, drops a pinned folio that the end of
+ * the file cuts. So that one is left out.
+ */
+static uint64_t pinnable_size(const struct pins *pins)
+{
+	const struct backend *backend = backend_of(pins);
+	uint64_t size = atomic_load(&backend->size);
+
+	if (backend->is_read_only || backend->pinning.keeps_pages ||
+	    size % (uint64_t)getpagesize() == 0)
+		return size;
+	return round_down(size, backend->pinning.folio_bytes);
+}
+
 /* The watch begins before the job asks whether we are alone, so no open falls between them. */
 static void prepare(struct pins *pins)
 {
@@ -252,7 +274,7 @@ static void prepare(struct pins *pins)
 	struct error error;
 
 	pins->is_due = false;
-	parts_set_size(&pins->parts, atomic_load(&backend->size));
+	parts_set_size(&pins->parts, pinnable_size(pins));
 	parts_choose(&pins->parts, &pins->job.parts);
 	/* Only a job finds out that memory is no longer short. */
 	if (list_is_empty(&pins->job.parts) && !is_short_of_memory(pins))
@@ -273,7 +295,7 @@ static bool must_recall(const struct pins *pins)
 	bool has_nothing_to_offer = pins->parts.offered_count == 0 && !pins->job.call.is_running;
 
 	return !is_wanted(pins) || atomic_load(&backend->was_opened) ||
-	       atomic_load(&backend->size) != pins->parts.size || has_nothing_to_offer;
+	       pinnable_size(pins) != pins->parts.size || has_nothing_to_offer;
 }
 
 static void keep_ticking(struct pins *pins)

@@ -9,6 +9,9 @@
 
 /* A client pings every second. */
 #define SILENCE_LIMIT (4 * SECOND)
+/* For other connections to give their grants back. They hear of the need with their next ping. */
+#define ROOM_TIMEOUT (8 * SECOND)
+#define ROOM_POLL_INTERVAL (50 * MILLISECOND)
 
 static struct loop *main_loop_of(const struct conn *conn)
 {
@@ -181,6 +184,10 @@ static void on_deadline(struct timer *timer)
 	struct conn *conn = container_of(timer, struct conn, deadline);
 	struct error error;
 
+	if (conn->state == CONN_ADMITTED) {
+		conn->events->changed(conn); /* which leads to conn_register() again */
+		return;
+	}
 	error_set(&error, -ETIMEDOUT,
 		  "it did not finish connecting within %s; check the client's log",
 		  duration_text(conn_state_rules[conn->state].deadline).text);
@@ -277,6 +284,15 @@ static bool may_pin(const struct conn *conn, enum pin_mode least)
 	return conn->resources.export->disks.backend->pinning.mode >= least;
 }
 
+/* NULL if this connection takes the parts that its export offers. */
+static const char *why_no_grants(const struct conn *conn)
+{
+	/* That link's worker would copy from the file, with a lock that the main loop needs. */
+	if (conn->info.kind == LINK_TCP && !may_pin(conn, PIN_EVERYTHING))
+		return WHY_STAGED_OVER_TCP;
+	return conn_params_why_staged(&conn->resources.params);
+}
+
 /* An export that is pinned whole is one-sided from the first request, or the client hears why. */
 static void finish_registering(struct conn *conn)
 {
@@ -314,7 +330,7 @@ static void start_grants(struct conn *conn)
 	static const struct grants_events events = {on_grants_changed, on_recall_overdue};
 	const struct conn_resources *resources = &conn->resources;
 
-	if (may_pin(conn, PIN_HOT_PARTS) && conn_params_why_staged(&resources->params) == NULL)
+	if (may_pin(conn, PIN_HOT_PARTS) && why_no_grants(conn) == NULL)
 		grants_start(&conn->grants, &(struct grants_setup){
 						    .pins = resources->export->pins,
 						    .msgs = &conn->msgs,
@@ -343,6 +359,12 @@ void conn_register(struct conn *conn)
 {
 	struct error error;
 
+	if (loop_now(main_loop_of(conn)) < conn->since + ROOM_TIMEOUT &&
+	    mem_quota_wait_for_grants(&conn->account, conn->resources.params.plan)) {
+		timer_stop(&conn->deadline);
+		timer_start(&conn->deadline, main_loop_of(conn), ROOM_POLL_INTERVAL);
+		return;
+	}
 	if (conn_resources_reserve(&conn->resources, &error) < 0) {
 		conn_dismiss(conn, &error);
 		return;
@@ -480,6 +502,8 @@ static int on_received(struct ctrl_msgs *msgs, enum wire_type type, const void *
 	if (!conn_is_live(conn))
 		return 0;
 	timer_start(&conn->silence, main_loop_of(conn), SILENCE_LIMIT);
+	if (type == WIRE_PING)
+		grants_check_room(&conn->grants);
 	if (dispatch(conn, type, message, size, error) < 0)
 		conn_dismiss(conn, error);
 	return 0;
@@ -525,7 +549,7 @@ int conn_create(struct server_env *env, struct link *link, bool pins_memory,
 		struct error *error)
 {
 	static const struct ctrl_msg_events msg_events = {on_received, on_msgs_failed};
-	struct mem_account account = {&env->mem_quota, pins_memory, {0}};
+	struct mem_account account = {.mem_quota = &env->mem_quota, .pins_memory = pins_memory};
 	int err = mem_quota_take_control_link(&account, error);
 
 	if (err < 0)
@@ -580,7 +604,7 @@ struct conn_summary conn_summarize(const struct conn *conn)
 	const char *why_staged = grants_why_staged(&conn->grants);
 
 	if (may_pin(conn, PIN_HOT_PARTS))
-		why_staged = conn_params_why_staged(params) ?: why_staged;
+		why_staged = why_no_grants(conn) ?: why_staged;
 	return (struct conn_summary){
 		.data_path =
 			wire_data_path_name(may_pin(conn, PIN_HOT_PARTS) && why_staged[0] == '\0',

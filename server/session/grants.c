@@ -228,6 +228,7 @@ static void send_changes(struct grants *grants, bool wants_parts)
 		return;
 	grants->offer = message.head.offer;
 	grants->awaits_answer = true;
+	grants->was_full = count == WIRE_GRANTS_MAX;
 	ctrl_msg_send(grants->setup.msgs, &message,
 		      sizeof(message.head) + count * sizeof(struct wire_grant));
 }
@@ -324,7 +325,8 @@ static void take_answer(struct grants *grants)
 	{
 		if (grant->state == GRANT_RECALLED) {
 			enter(grants, grant, GRANT_RETURNED);
-			timer_stop(&grants->recall_deadline);
+			if (!grants->was_full)
+				timer_stop(&grants->recall_deadline);
 		}
 		has_grants |= grant->state == GRANT_GIVEN;
 	}
@@ -382,6 +384,14 @@ void grants_open(struct grants *grants)
 		return;
 	grants->state = GRANTS_OPEN;
 	review_soon(grants);
+}
+
+void grants_check_room(struct grants *grants)
+{
+	if (grants->state == GRANTS_OPEN &&
+	    (grants->obstacle.text[0] != '\0' ||
+	     (grants->held_count > 0 && mem_quota_is_tight(grants->setup.account))))
+		review_soon(grants);
 }
 
 void grants_close(struct grants *grants)

@@ -57,6 +57,7 @@ struct grants {
 	uint64_t retry_time;
 
 	bool awaits_answer;
+	bool was_full;     /* the latest message, so more of the same recall may be to come */
 	bool was_writable; /* the client may have written one-sided since its last report */
 	struct timer recall_deadline;
 	struct wire_offer offer;   /* as last sent */
@@ -72,6 +73,8 @@ bool grants_are_settled(const struct grants *grants);
 void grants_open(struct grants *grants);
 int grants_take_usage(struct grants *grants, const struct wire_usage *usage, size_t size,
 		      struct error *error);
+/* Now and then: memory may have become short, or free again, through other exports' clients. */
+void grants_check_room(struct grants *grants);
 /* Once all the connection's links are disconnected. */
 void grants_close(struct grants *grants);
 bool grants_are_released(const struct grants *grants);

@@ -103,7 +103,8 @@ static uint64_t room_for_clients(const struct mem_quota *mem_quota)
 
 bool mem_quota_is_tight(const struct mem_account *account)
 {
-	return pinnable_left(account) < room_for_clients(account->mem_quota);
+	return (account->pins_memory && account->mem_quota->waiting_count > 0) ||
+	       pinnable_left(account) < room_for_clients(account->mem_quota);
 }
 
 /* A card has only so many regions, so a small one counts as more than its size. */
@@ -125,7 +126,8 @@ int mem_quota_take_grant(struct mem_account *account, uint64_t bytes, struct err
 				 "other connections have all the pins that the server allows, %s; "
 				 "serve fewer clients from one server",
 				 size_text(mem_quota->limits.grant_bytes).text);
-	if (bytes + room_for_clients(mem_quota) > pinnable_left(account))
+	if (mem_quota->waiting_count > 0 ||
+	    bytes + room_for_clients(mem_quota) > pinnable_left(account))
 		return error_set(error, -EAGAIN,
 				 "the server's memlock limit of %s has no room for %s more beside "
 				 "its clients' buffers; " MEMLOCK_ADVICE,
@@ -185,9 +187,26 @@ static bool shrink_plan(struct io_queue_plan *plan, unsigned least_count)
 	return true;
 }
 
+static void set_waiting(struct mem_account *account, bool is_waiting)
+{
+	account->mem_quota->waiting_count += is_waiting;
+	account->mem_quota->waiting_count -= account->is_waiting;
+	account->is_waiting = is_waiting;
+}
+
+bool mem_quota_wait_for_grants(struct mem_account *account, struct io_queue_plan plan)
+{
+	choose_staging(account, &plan);
+	set_waiting(account,
+		    account->mem_quota->total.grant_bytes > 0 &&
+			    plan_bytes(&plan) + plan_queue_bytes(&plan) > pinnable_left(account) / 2);
+	return account->is_waiting;
+}
+
 int mem_quota_take_io_queues(struct mem_account *account, struct io_queue_plan *plan,
 			     unsigned least_count, struct error *error)
 {
+	set_waiting(account, false);
 	choose_staging(account, plan);
 	while (!fits_in_part(account, plan, 2) && shrink_plan(plan, least_count))
 		plan->is_reduced = true;
@@ -209,6 +228,7 @@ void mem_quota_return_grant(struct mem_account *account, uint64_t bytes)
 void mem_quota_return_all(struct mem_account *account)
 {
 	assert(account->charge.grant_bytes == 0);
+	set_waiting(account, false);
 	account->mem_quota->total.pinned_bytes -= account->charge.pinned_bytes;
 	account->mem_quota->total.buffer_bytes -= account->charge.buffer_bytes;
 	account->charge = (struct mem_charge){0};

@@ -16,12 +16,14 @@ struct mem_charge {
 struct mem_quota {
 	struct mem_quota_limits limits;
 	struct mem_charge total;
+	unsigned waiting_count; /* of accounts */
 };
 
 struct mem_account {
 	struct mem_quota *mem_quota;
 	bool pins_memory;
 	struct mem_charge charge;
+	bool is_waiting; /* for grants to be given back */
 };
 
 struct io_queue_plan {
@@ -47,7 +49,9 @@ int mem_quota_take_grant(struct mem_account *account, uint64_t bytes, struct err
 int mem_quota_take_io_queues(struct mem_account *account, struct io_queue_plan *plan,
 			     unsigned least_count, struct error *error);
 
-/* Whether new clients have used up that room, so that grants should be given back. */
+/* Clients' buffers come before grants. True if those are in the plan's way: ask again later. */
+bool mem_quota_wait_for_grants(struct mem_account *account, struct io_queue_plan plan);
+/* Whether new clients need the memory that grants hold. */
 bool mem_quota_is_tight(const struct mem_account *account);
 
 void mem_quota_return_grant(struct mem_account *account, uint64_t bytes);

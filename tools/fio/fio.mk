@@ -5,7 +5,7 @@ FIO_OBJECTS := $(call objects,$(wildcard tools/fio/*.c))
 
 .PHONY: fio-engine
 # It installs packages first, so it builds in a make of its own, which sees them.
-fio-engine:
+fio-engine: all
 	@tools/setup fio-engine
 	@$(MAKE) $(SUBMAKE_FLAGS) $(FIO_ENGINE)
 	@echo "Give fio: ioengine=$(abspath $(FIO_ENGINE))"

@@ -1,11 +1,13 @@
 #include "common/link/rdma/port_mapper.h"
 
-#include <stdio.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
-	PORT_MAPPER_PORT = 3935
+	PORT_MAPPER_PORT = 3935,
+	SOCKET_LINE_BYTES = 128, /* the kernel pads each to this */
 };
 
 /* A line begins "SLOT: ADDRESS:PORT", in hex. */
@@ -20,14 +22,14 @@ static bool is_mappers_socket(const char *line)
 /* Its socket shows even where its process does not, as in a container. */
 bool port_mapper_runs(void)
 {
-	FILE *sockets = fopen("/proc/net/udp", "re");
-	char line[256];
+	int sockets = open("/proc/net/udp", O_RDONLY | O_CLOEXEC);
+	char line[SOCKET_LINE_BYTES + 1] = "";
 	bool is_found = false;
 
-	if (sockets == NULL)
+	if (sockets < 0)
 		return false;
-	while (!is_found && fgets(line, sizeof(line), sockets) != NULL)
+	while (!is_found && read(sockets, line, SOCKET_LINE_BYTES) == SOCKET_LINE_BYTES)
 		is_found = is_mappers_socket(line);
-	fclose(sockets);
+	close(sockets);
 	return is_found;
 }

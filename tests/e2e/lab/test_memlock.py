@@ -61,13 +61,15 @@ def test_strangers_over_tcp_take_nothing_from_rdmas_share(guest):
     verify(guest.start_client(rdma))
 
 
-def test_pins_leave_room_for_more_clients(guest):
-    image = guest.pinnable_image(1536 * KiB)
-    server = guest.start_server(image, wrapper=as_plain_user(guest, LIMIT))
-    first = guest.start_client(server)
+def test_a_new_client_gets_its_buffers_before_another_exports_pins(guest):
+    server = guest.start_server(f"pinned={guest.pinnable_image(16 * MiB)}",
+                                wrapper=as_plain_user(guest, 32 * MiB))
+    server.control("add", "other=memory:1M", data_path="staged")
+    first = guest.start_client(server, export="pinned", queues=1)
     assert first.status()["paths"][0]["data_path"] == "one-sided"
-    for _ in range(3):
-        reader = guest.start_client(server, read_only=True, queues=1)
-        assert reader.status()["paths"][0]["data_path"] == "staged"
-        wait_for_explanation(reader, "the data path is staged", "memlock")
-        server.wait_for(lambda: server.status()["exports"][0]["pinned_bytes"] == 0, "the recall")
+    second = guest.start_client(server, export="other", queues=2)
+    assert "smaller buffers" not in second.log
+    first.wait_for(lambda: "memlock" in (first.status()["paths"][0]["staged_reason"] or ""), "why")
+    verify(first)
+    second.stop()
+    first.wait_for(lambda: first.status()["paths"][0]["data_path"] == "one-sided", "new grants")

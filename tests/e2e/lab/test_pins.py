@@ -6,6 +6,7 @@ import nbd
 import pytest
 
 from harness import KiB, MiB, because, nbd_error, pattern
+from harness.hosts import as_plain_user
 from harness.outage import FAULTS, SEED
 
 PART = 2 * MiB
@@ -149,6 +150,41 @@ def test_a_one_sided_write_to_dropped_pages_fails_the_next_flush(guest):
     client.server.wait_for_log("has punched holes")
     client.stop(status=1)
     client.server.stop(status=1)
+
+
+def test_a_staged_write_does_not_hide_a_hole_that_took_one_sided_writes(guest):
+    image, client, disk = serve_warm(guest, "tmpfs", writers=2)
+    other = guest.start_client(client.server, encrypt="on")
+    other_disk = other.connect()
+    client.pause()
+    guest.run(["fallocate", "-p", "-l", "4K", image])
+    write = other_disk.aio_pwrite(b"part", 100)
+    guest.wait_for(lambda: other_disk.poll(0) >= 0 and allocated_bytes(guest, image) == SIZE,
+                   "the write to fill the hole")
+    client.kill()
+    with nbd_error("EIO"):
+        while not other_disk.aio_command_completed(write):
+            other_disk.poll(-1)
+    client.server.wait_for_log("has punched holes")
+    other.stop(status=1)
+    client.server.stop(status=1)
+
+
+def test_the_folio_that_the_end_of_the_file_cuts_is_not_pinned(guest):
+    image = guest.image(data=CONTENTS + bytes(512), directory=guest.filesystem())
+    client = guest.serve(image)
+    disk = client.connect()
+    disk.pread(512, SIZE)
+    warm(client, disk)
+    assert export_of(client)["pinned_bytes"] == SIZE
+
+
+def test_a_server_that_cannot_see_the_page_cache_pins_nothing(guest):
+    image = guest.image(data=CONTENTS, directory=guest.filesystem())
+    plain_user = as_plain_user(guest, 64 * MiB)
+    guest.run(f"chown root {image}; chmod 644 {image}")
+    server = guest.start_server(image, read_only=True, wrapper=plain_user)
+    assert "which parts of it are cached" in server.status()["exports"][0]["staged_reason"]
 
 
 @in_soak
