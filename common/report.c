@@ -143,9 +143,19 @@ static void put_histogram(json_object *part, const struct histogram *histogram)
 	}
 	state_json_put_number(part, "count", histogram_count_below(histogram, 63));
 	report_put_duration(part, "sum_seconds", counter_get(&histogram->sum));
+
+	json_object *raw = find_or_add_object(part, "raw");
+
+	for (unsigned i = 0; i < HISTOGRAM_BUCKETS; i++) {
+		if (counter_get(&histogram->buckets[i]) == 0)
+			continue;
+		text_format(bound, sizeof(bound), "%u", i);
+		state_json_put_number(raw, bound, counter_get(&histogram->buckets[i]));
+	}
 }
 
-void report_put_latency(json_object *report, const char *name, const struct histogram *histogram)
+static void put_percentiles(json_object *report, const char *name,
+			    const struct histogram *histogram)
 {
 	static const struct {
 		const char *name;
@@ -156,8 +166,40 @@ void report_put_latency(json_object *report, const char *name, const struct hist
 	for (size_t i = 0; i < ARRAY_LENGTH(marks); i++)
 		report_put_duration(part, marks[i].name,
 				    histogram_percentile(histogram, marks[i].fraction));
+}
+
+void report_put_latency(json_object *report, const char *name, const struct histogram *histogram)
+{
+	put_percentiles(report, name, histogram);
 	put_histogram(find_or_add_object(find_or_add_object(report, "latency_histograms"), name),
 		      histogram);
+}
+
+void report_narrow_latencies(json_object *part, json_object *earlier)
+{
+	json_object *histograms = report_part(part, "latency_histograms");
+	json_object *earlier_histograms = report_part(earlier, "latency_histograms");
+	json_object_iter each;
+
+	if (earlier_histograms == NULL || !json_object_is_type(histograms, json_type_object))
+		return;
+	json_object_object_foreachC(histograms, each) {
+		json_object *now = report_part(each.val, "raw");
+		json_object *before = report_part(report_part(earlier_histograms, each.key), "raw");
+		struct histogram interval = {0};
+		char index[16];
+
+		for (unsigned i = 0; i < HISTOGRAM_BUCKETS; i++) {
+			text_format(index, sizeof(index), "%u", i);
+
+			uint64_t count = report_number(now, index);
+
+			counter_set(&interval.buckets[i],
+				    count - min_u64(count, report_number(before, index)));
+		}
+		if (now != NULL)
+			put_percentiles(part, each.key, &interval);
+	}
 }
 
 json_object *report_add_list(json_object *report, const char *name)

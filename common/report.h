@@ -21,6 +21,8 @@ void report_put_link(json_object *report, const struct link_info *info);
 /* Gives the "counters", to add more to. */
 json_object *report_put_counters(json_object *report, const struct io_stats *stats);
 void report_put_latency(json_object *report, const char *name, const struct histogram *histogram);
+/* Makes the percentiles of `part` those since `earlier`, the same part of an earlier report. */
+void report_narrow_latencies(json_object *part, json_object *earlier);
 
 /* Both give what they have added, which the report owns. */
 json_object *report_add_list(json_object *report, const char *name);

@@ -74,4 +74,5 @@ void io_stats_merge(struct io_stats *sum, const struct io_stats *part)
 	histogram_merge(&sum->total_time, &part->total_time);
 	histogram_merge(&sum->disk_time, &part->disk_time);
 	histogram_merge(&sum->network_time, &part->network_time);
+	histogram_merge(&sum->limit_time, &part->limit_time);
 }

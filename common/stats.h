@@ -24,6 +24,7 @@ struct io_stats {
 	counter one_sided_count; /* requests that the server's CPU never saw */
 	counter replay_count;    /* requests sent again */
 	struct histogram total_time, disk_time, network_time;
+	struct histogram limit_time; /* of the requests that a rate limit or a move held back */
 };
 
 static inline uint64_t counter_get(const counter *value)

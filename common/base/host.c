@@ -26,10 +26,15 @@ struct id id_random(void)
 
 struct id id_of_text(const char *facts)
 {
+	return id_of_bytes(facts, strlen(facts));
+}
+
+struct id id_of_bytes(const void *bytes, size_t size)
+{
 	uint8_t digest[SHA256_DIGEST_LENGTH];
 	struct id id;
 
-	while (SHA256((const uint8_t *)facts, strlen(facts), digest) == NULL)
+	while (SHA256(bytes, size, digest) == NULL)
 		log_fatal_or_pause("OpenSSL has no SHA-256; check its configuration");
 	memcpy(id.bytes, digest, sizeof(id.bytes));
 	return id;

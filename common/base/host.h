@@ -15,6 +15,7 @@ struct id_text {
 struct id id_random(void);
 /* A hash of the text, so the same text gives the same id. */
 struct id id_of_text(const char *facts);
+struct id id_of_bytes(const void *bytes, size_t size);
 /* Runs in constant time, since some ids are secrets. */
 bool id_equal(const struct id *a, const struct id *b);
 bool id_is_set(const struct id *id);

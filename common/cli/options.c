@@ -13,6 +13,7 @@
 #include "common/base/quantity.h"
 #include "common/cli/help.h"
 #include "common/cli/suggest.h"
+#include "common/report.h"
 
 int option_switch(const struct option_spec *spec, const char *text, void *field,
 		  struct error *error)
@@ -276,34 +277,80 @@ struct operands command_parse(const struct command *command, int argc, char **ar
 
 	answer_help_or_version(command, argc, argv, groups);
 	parse_words(&line, argc, argv);
+	if (line.result == 0 && line.operands.count < operands_min)
+		line.result = error_set(&line.error, -EINVAL, "'%s' needs %s; see '%s %s --help'",
+					command->name, command->operands, program, command->name);
+	if (line.result == 0 && line.operands.count > operands_max)
+		line.result = error_set(&line.error, -EINVAL,
+					"'%s' is one argument too many; see '%s %s --help'",
+					line.operands.values[operands_max], program, command->name);
 	if (line.result < 0)
-		log_error("%s", line.error.text);
-	else if (line.operands.count < operands_min)
-		log_error("'%s' needs %s; see '%s %s --help'", command->name, command->operands,
-			  program, command->name);
-	else if (line.operands.count > operands_max)
-		log_error("'%s' is one argument too many; see '%s %s --help'",
-			  line.operands.values[operands_max], program, command->name);
-	else
-		return line.operands;
-	exit(EXIT_USAGE);
+		exit(command_misused(command, &line.error));
+	return line.operands;
+}
+
+/* JSON. It is looked for first, so that it applies even if the rest of the line is wrong. */
+
+static bool prints_json;
+
+void commands_offer_json(int argc, char **argv)
+{
+	for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
+		if (strcmp(argv[i], "--json") == 0 || strncmp(argv[i], "--json=", 7) == 0)
+			prints_json = strcmp(argv[i], "--json=off") != 0;
+}
+
+static int parse_json(const struct option_spec *spec, const char *text, void *field,
+		      struct error *error)
+{
+	return option_switch(spec, text, &prints_json, error);
+}
+
+const struct option_spec json_options[] = {
+	{"json", NULL, "print the result, or the failure, as JSON", parse_json, .offset = 0},
+	{0},
+};
+
+bool command_prints_json(void)
+{
+	return prints_json;
+}
+
+void command_print_json(json_object *object)
+{
+	puts(json_object_to_json_string_ext(object, JSON_C_TO_STRING_NOSLASHESCAPE));
+	(void)fflush(stdout);
+	json_object_put(object);
+}
+
+void command_print_failure(const struct error *error)
+{
+	if (!prints_json)
+		return;
+
+	json_object *failure = json_object_new_object();
+
+	report_put_text(failure, "error", error->text);
+	command_print_json(failure);
 }
 
 int command_misused(const struct command *command, const struct error *error)
 {
-	log_error("%s", error->text);
+	command_failed(error);
 	return EXIT_USAGE;
 }
 
 int command_failed(const struct error *error)
 {
 	log_error("%s", error->text);
+	command_print_failure(error);
 	return EXIT_FAILED;
 }
 
 static int run_named(const struct command *const *commands, int argc, char **argv)
 {
 	struct suggestion suggestion = {.typed = argv[0]};
+	struct error error;
 
 	for (; *commands != NULL; commands++) {
 		if (strcmp((*commands)->name, argv[0]) == 0)
@@ -311,14 +358,15 @@ static int run_named(const struct command *const *commands, int argc, char **arg
 		suggestion_consider(&suggestion, (*commands)->name);
 	}
 	if (suggestion.best != NULL)
-		log_error("there is no command '%s'; did you mean '%s'?", argv[0], suggestion.best);
+		error_set(&error, -EINVAL, "there is no command '%s'; did you mean '%s'?", argv[0],
+			  suggestion.best);
 	else if (argv[0][0] == '-')
-		log_error("a command must come before '%s'; see '%s --help'", argv[0],
-			  program_invocation_short_name);
+		error_set(&error, -EINVAL, "a command must come before '%s'; see '%s --help'",
+			  argv[0], program_invocation_short_name);
 	else
-		log_error("there is no command '%s'; see '%s --help'", argv[0],
+		error_set(&error, -EINVAL, "there is no command '%s'; see '%s --help'", argv[0],
 			  program_invocation_short_name);
-	return EXIT_USAGE;
+	return command_misused(NULL, &error);
 }
 
 /*

@@ -14,6 +14,7 @@ enum {
 	OPTIONS_MAX = 64 /* of one command */
 };
 
+struct json_object;
 struct option_spec;
 
 /* Stores `text` in `field`. Text is borrowed, and must outlive the settings. */
@@ -29,6 +30,9 @@ struct option_spec {
 	uint64_t lowest, highest;
 	bool is_path; /* in a config file, a relative value starts at that file's directory */
 	const char *non_path_prefix; /* a value with this prefix is not a path */
+	/* For a table that is also used to copy and compare settings. */
+	size_t size; /* of the field */
+	unsigned flags;
 };
 
 option_parse_fn option_switch;   /* bool */
@@ -71,6 +75,20 @@ struct operands command_parse(const struct command *command, int argc, char **ar
 /* These log the sentence, and return the exit status. */
 int command_misused(const struct command *command, const struct error *error);
 int command_failed(const struct error *error);
+
+/* Before commands_run(). If the command line has --json, a failure is then JSON on stdout too. */
+void commands_offer_json(int argc, char **argv);
+/* --json, for a command that has no other use for it. */
+extern const struct option_spec json_options[];
+#define JSON_OPTION_GROUP                                                                          \
+	{                                                                                          \
+		json_options, (void *)json_options                                                 \
+	}
+bool command_prints_json(void);
+/* One line. Frees the object. */
+void command_print_json(struct json_object *object);
+/* Only with --json. command_failed() and its like do it themselves. */
+void command_print_failure(const struct error *error);
 
 /* All of main(). `commands` ends with NULL. */
 int commands_run(const char *summary, const struct command *const *commands, int argc, char **argv);

@@ -12,6 +12,7 @@
 #include "common/base/quantity.h"
 #include "server/backend/cache.h"
 #include "server/backend/disk.h"
+#include "server/backend/file.h"
 #include "server/backend/format.h"
 #include "server/backend/lock.h"
 #include "server/backend/mapping.h"
@@ -121,6 +122,17 @@ static struct backend_space measure_space(struct backend *backend)
 						   : (struct backend_space){0};
 }
 
+static int perform(struct backend *backend, struct disk_op *op)
+{
+	uint8_t *bounce = backend->is_direct ? pages_map(BOUNCE_BYTES) : NULL;
+	int err = backend->is_direct && bounce == NULL
+			  ? -ENOMEM
+			  : source_perform(source_of(backend), op, bounce);
+
+	pages_unmap(bounce, BOUNCE_BYTES);
+	return err;
+}
+
 static void close_backend(struct backend *backend)
 {
 	struct source_backend *whole = whole_of(backend);
@@ -147,6 +159,8 @@ static const struct backend_ops source_backend_ops = {
 	.durable_stamp = durable_stamp,
 	.locate = place_locate,
 	.measure_space = measure_space,
+	.perform = perform,
+	.publish = file_publish,
 	.close = close_backend,
 	.watch = watch_source,
 	.unwatch = unwatch_source,
@@ -186,7 +200,8 @@ static int open_source(struct source *source, const struct backend_settings *set
 
 	int err = source->type->open(source, settings, error);
 
-	if (err == 0 && settings->size > 0 && settings->size != source->backend.size)
+	if (err == 0 && settings->size > 0 && settings->size != source->backend.size &&
+	    !settings->is_draft)
 		log_warning("%s keeps its size of %s, since --size only creates a missing file; "
 			    "to grow it, use 'rdma-nbd-server resize'",
 			    source->name, size_text(source->backend.size).text);
@@ -219,6 +234,7 @@ static int set_up(struct source_backend *whole, const struct backend_settings *s
 		err = source->type->identify(source, settings->id, error);
 	if (err < 0)
 		return err;
+	source->backend.is_device = source->kind == SOURCE_DEVICE;
 	source->backend.can_stall = !source_is_in_memory(source);
 	cache_preload_metadata(source);
 	format_warn(source, whole->bounce_buffers);

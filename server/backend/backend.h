@@ -26,6 +26,7 @@ struct backend_settings {
 	const char *id;     /* replaces the identity that the source has; or NULL */
 	uint64_t size;      /* creates a missing file; 0 for never */
 	bool must_exist;    /* overrides `size`: nothing is created */
+	bool is_draft;      /* a file that is created may have no name until publish() */
 	bool is_read_only;
 	enum data_path data_path;
 	enum backend_cache cache;
@@ -121,6 +122,10 @@ struct backend_ops {
 	enum backend_place (*locate)(struct backend *backend, struct error *trouble);
 	/* May be NULL. */
 	struct backend_space (*measure_space)(struct backend *backend);
+	/* Carries out one op here and now. A change needs the backend to have no open disk. */
+	int (*perform)(struct backend *backend, struct disk_op *op);
+	/* Gives a draft its name, durably. Does nothing to another source. */
+	int (*publish)(struct backend *backend, struct error *error);
 	void (*close)(struct backend *backend);
 
 	/* The rest are for pins (server/pins/pins.h), and are not used with PIN_NOTHING. */
@@ -160,11 +165,14 @@ struct backend {
 	uint32_t block_bytes; /* the smallest write that needs no read first */
 	struct block_limits limits;
 	bool is_read_only;
+	bool is_device;
+	bool is_known_by_path; /* nothing else tells it from another source */
 	bool is_rotational;
 	bool is_volatile; /* memory, tmpfs: a sync makes nothing durable */
 	bool is_direct;   /* O_DIRECT */
 	bool can_stall;   /* its I/O may block the loop that submits it */
-	bool was_created;
+	bool was_created; /* under its name, so not while it is a draft */
+	bool is_draft;
 	struct backend_stamp first_stamp;
 	struct backend_pinning pinning;
 	atomic_bool was_opened; /* see watch() */
@@ -176,6 +184,9 @@ struct backend {
  */
 int backend_open(const struct backend_settings *settings, struct backend **backend,
 		 struct error *error);
+
+/* The id of a backend with that --id, unless it is volatile. */
+struct id backend_hash_id(const char *text);
 
 /* Finds what backend_open() would refuse, as far as that shows without opening the source. */
 int source_check(const struct backend_settings *settings, struct error *error);

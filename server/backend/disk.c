@@ -117,7 +117,7 @@ static void conclude(struct request *request, int result)
 		request_finish(request, result);
 }
 
-static int perform(struct source *source, struct disk_op *op, uint8_t *bounce)
+int source_perform(struct source *source, struct disk_op *op, uint8_t *bounce)
 {
 	switch (op->command) {
 	case DISK_READ:
@@ -145,7 +145,7 @@ static void work_in_pool(struct job *job)
 
 	if (source->backend.is_direct)
 		bounce = request->disk->bounce_buffers + (size_t)request->pool_slot * BOUNCE_BYTES;
-	request->result = perform(source, op_of(request), bounce);
+	request->result = source_perform(source, op_of(request), bounce);
 }
 
 static void on_pool_done(struct job *job)
@@ -302,7 +302,7 @@ static void start(struct source_disk *disk, struct disk_op *op)
 	} else if (op->command == DISK_FLUSH) {
 		conclude(request, 0);
 	} else if (disk_op_has_payload(op) && source_is_in_memory(source)) {
-		conclude(request, perform(source, op, NULL));
+		conclude(request, source_perform(source, op, NULL));
 	} else {
 		request->needs_pool = !disk_op_has_payload(op) ||
 				      splits_a_block(&source->backend, op) ||
@@ -364,7 +364,8 @@ static void write_here(struct source_disk *disk, struct list *writes)
 	while (bytes < TURN_BYTES && (op = list_pop(writes, struct disk_op, node)) != NULL) {
 		*request_of(op) = (struct request){
 			.disk = disk,
-			.result = source_has_failed(source) ? -EIO : perform(source, op, NULL)};
+			.result = source_has_failed(source) ? -EIO
+							    : source_perform(source, op, NULL)};
 		bytes += op->length;
 		list_append(&written, &op->node);
 	}

@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <libgen.h>
 #include <linux/magic.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
@@ -33,16 +35,6 @@ static int open_existing(struct source *source, int path_fd, struct error *error
 	return err == -EBUSY ? lock_explain_holder(path_fd, error) : err;
 }
 
-static int sync_new_file(const struct source *source)
-{
-	if (fsync(source->fd) != 0)
-		return -errno;
-
-	int err = file_sync_directory(source->name);
-
-	return err == -EINVAL ? 0 : err; /* some file systems cannot sync a directory */
-}
-
 static int refuse_read_only_creation(struct error *error)
 {
 	return error_set(error, -ENOENT,
@@ -58,34 +50,95 @@ static int explain_failed_creation(int err, struct error *error)
 		strerror(-err));
 }
 
-static int create(struct source *source, uint64_t size, struct error *error)
+/* Creating. A new file gets its name only once it is whole, so no failure leaves half of one. */
+
+/* `temporary` is left empty, unless the file system has no files without a name. */
+static int open_draft(struct source *source, char temporary[PATH_MAX], struct error *error)
 {
-	if (source->backend.is_read_only)
-		return refuse_read_only_creation(error);
-	source->fd = open(source->name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-	if (source->fd < 0 && errno == EEXIST)
-		return error_set(error, -EEXIST,
+	text_copy(temporary, PATH_MAX, source->name);
+	source->fd = open(dirname(temporary), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+	temporary[0] = '\0';
+	if (source->fd < 0 && errno == EOPNOTSUPP) {
+		text_format(temporary, PATH_MAX, "%s.XXXXXX", source->name);
+		source->fd = mkostemp(temporary, O_CLOEXEC);
+	}
+	return source->fd < 0 ? explain_failed_creation(-errno, error) : 0;
+}
+
+static int link_draft(const struct source *source, const char *temporary)
+{
+	char handle[64];
+
+	text_format(handle, sizeof(handle), "/proc/self/fd/%d", source->fd);
+	/* Some file systems have no links, and others no rename that spares an existing file. */
+	return errno_unless(
+		linkat(AT_FDCWD, handle, AT_FDCWD, source->name, AT_SYMLINK_FOLLOW) == 0 ||
+		(temporary[0] != '\0' && errno != EEXIST &&
+		 renameat2(AT_FDCWD, temporary, AT_FDCWD, source->name, RENAME_NOREPLACE) == 0));
+}
+
+static int name_draft(struct source *source, const char *temporary, struct error *error)
+{
+	int err = errno_unless(fsync(source->fd) == 0);
+
+	if (err == 0)
+		err = link_draft(source, temporary);
+	if (err == -EEXIST)
+		return error_set(error, err,
 				 "it is a link to nothing, or has only just appeared; check it");
-	if (source->fd < 0)
-		return explain_failed_creation(-errno, error);
-
-	int err = lock_source(source, error);
-
 	if (err < 0)
-		return err;
+		return explain_failed_creation(err, error);
+	source->backend.is_draft = false;
 	source->backend.was_created = true;
-	if (ftruncate(source->fd, (off_t)size) != 0)
-		return error_set(error, -errno,
-				 "it cannot be given a size of %s: %s; choose one that its file "
-				 "system allows (on hugetlbfs, whole huge pages)",
-				 size_text(size).text, strerror(errno));
-	err = sync_new_file(source);
-	if (err < 0)
+	err = file_sync_directory(source->name);
+	if (err < 0 && err != -EINVAL) /* some file systems cannot sync a directory */
 		return error_set(error, err,
 				 "the new file cannot be synced: %s; check its directory and disk",
 				 strerror(-err));
-	log_info("created %s, blank, of %s", source->name, size_text(size).text);
 	return 0;
+}
+
+int file_publish(struct backend *backend, struct error *error)
+{
+	return backend->is_draft ? name_draft(source_of(backend), "", error) : 0;
+}
+
+/* Through the draft's descriptor, the kernel would call the file deleted. */
+static int open_by_name(struct source *source, struct error *error)
+{
+	fd_close(&source->fd);
+	source->fd = open(source->name, O_RDWR | O_CLOEXEC);
+	return source->fd < 0 ? explain_failed_creation(-errno, error) : 0;
+}
+
+static int create(struct source *source, const struct backend_settings *settings,
+		  struct error *error)
+{
+	char temporary[PATH_MAX];
+	int err = source->backend.is_read_only ? refuse_read_only_creation(error)
+					       : open_draft(source, temporary, error);
+
+	if (err < 0)
+		return err;
+	if (ftruncate(source->fd, (off_t)settings->size) != 0)
+		err = error_set(error, -errno,
+				"it cannot be given a size of %s: %s; choose one that its file "
+				"system allows (on hugetlbfs, whole huge pages)",
+				size_text(settings->size).text, strerror(errno));
+	source->backend.is_draft = settings->is_draft && temporary[0] == '\0';
+	if (err == 0 && !source->backend.is_draft)
+		err = name_draft(source, temporary, error);
+	if (err == 0 && !source->backend.is_draft)
+		err = open_by_name(source, error);
+	if (temporary[0] != '\0')
+		unlink(temporary);
+	if (err == 0)
+		err = lock_source(source, error);
+	/* Another program has taken it already, so it is no longer ours to remove. */
+	source->backend.was_created &= err != -EBUSY;
+	if (err == 0 && !settings->is_draft)
+		log_info("created %s, blank, of %s", source->name, size_text(settings->size).text);
+	return err;
 }
 
 int file_measure(const struct source *source, uint64_t *size)
@@ -145,8 +198,9 @@ static int file_open(struct source *source, const struct backend_settings *setti
 	source->kind = SOURCE_FILE;
 	if (path_fd >= 0)
 		err = open_existing(source, path_fd, error);
-	else if (errno == ENOENT && settings->size > 0 && !settings->must_exist)
-		err = create(source, settings->size, error);
+	else if (errno == ENOENT && (settings->size > 0 || settings->is_draft) &&
+		 !settings->must_exist)
+		err = create(source, settings, error);
 	else
 		err = path_explain_lookup(-errno, error);
 	fd_close(&path_fd);

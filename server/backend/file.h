@@ -3,4 +3,5 @@
 
 #include "server/backend/source.h"
 
+int file_publish(struct backend *backend, struct error *error);
 int file_measure(const struct source *source, uint64_t *size);

@@ -49,6 +49,11 @@ static struct id hash_facts(const char *facts, const char *name, const struct id
 	return id_of_text(all.text);
 }
 
+struct id backend_hash_id(const char *text)
+{
+	return hash_facts("", text, &(struct id){0});
+}
+
 int identity_from_facts(struct source *source, const struct identity_facts *facts,
 			const char *chosen_id, struct error *error)
 {
@@ -57,6 +62,7 @@ int identity_from_facts(struct source *source, const struct identity_facts *fact
 	int err = facts->is_volatile ? host_boot_id(&boot_id, error) : 0;
 
 	backend->is_volatile = facts->is_volatile;
+	backend->is_known_by_path = !facts->is_stable;
 	backend->source_id =
 		hash_facts(facts->text, facts->is_stable ? NULL : source->name, &boot_id);
 	backend->id = chosen_id != NULL ? hash_facts(facts->is_volatile ? facts->text : "",

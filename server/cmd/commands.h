@@ -5,7 +5,9 @@
 extern const struct command export_command;
 extern const struct command run_command;
 extern const struct command server_status_command;
+extern const struct command server_list_command;
 extern const struct command add_command;
+extern const struct command move_command;
 extern const struct command remove_command;
 extern const struct command resize_command;
 extern const struct command server_set_command;

@@ -1,34 +1,32 @@
 /* `export`: a server whose exports are on its command line. */
-#include <stdlib.h>
-
 #include "server/cmd/commands.h"
-#include "server/daemon.h"
+#include "server/daemon/daemon.h"
 
 static int run_export(const struct command *command, int argc, char **argv)
 {
-	struct daemon_settings settings = DAEMON_SETTINGS_DEFAULT;
-	struct export_settings shared;
-	const struct option_group groups[] = {
-		{export_options, &shared}, DAEMON_OPTION_GROUPS(&settings), {0}};
+	struct config_origin origin = {.settings = DAEMON_SETTINGS_DEFAULT};
+	struct export_settings settings;
+	const struct option_group groups[] = {{export_flag_options, &settings},
+					      DAEMON_OPTION_GROUPS(&origin.settings),
+					      JSON_OPTION_GROUP,
+					      {0}};
 	struct error error;
 
-	export_settings_init(&shared);
+	export_settings_init(&settings, "");
 
 	struct operands sources = command_parse(command, argc, argv, groups, 1, DAEMON_EXPORTS_MAX);
-	struct export_settings *exports = allocate(sources.count * sizeof(*exports));
-	int err = 0;
+	struct config *config = config_create(&origin);
+	int err = security_check(&origin.settings.security, &error);
 
 	for (unsigned i = 0; i < sources.count && err == 0; i++) {
-		exports[i] = shared;
-		err = export_settings_take_operand(&exports[i], sources.values[i], &error);
+		err = export_settings_take_operand(&settings, sources.values[i], &error);
+		if (err == 0)
+			err = config_add_export(config, &settings, &error);
 	}
-	if (err == 0)
-		err = settings_check(&settings, exports, sources.count, &error);
 
-	int status = err < 0 ? command_misused(command, &error)
-			     : daemon_run(&settings, exports, sources.count, NULL);
+	int status = err < 0 ? command_misused(command, &error) : daemon_run(config);
 
-	free(exports);
+	config_destroy(config);
 	return status;
 }
 

@@ -1,65 +1,39 @@
-/* `add`, `remove`, `resize`, `set`, `evict` and `reload`: commands for a running server. */
+/* `add`, `remove`, `resize`, `set`, `move`, `evict` and `reload`: commands for a running server. */
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "common/base/file.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/cli/config/apply.h"
 #include "common/cli/control/caller.h"
 #include "common/report.h"
 #include "server/cmd/commands.h"
-#include "server/settings.h"
+#include "server/export/settings.h"
+#include "server/session/client_names.h"
 
 #define SERVER_CALLER ((struct caller){.role = "server", .timeout = FOREVER})
 
 enum {
 	EXPORT_OPTIONS_MAX = 32,
 	SESSION_DIGITS_MIN = 8,
+	BAR_COLUMNS = 30,
 };
 
-static void log_notes(json_object *result)
-{
-	report_for_each(note, result, "notes")
-		log_warning("%s", report_text(note.part, "text").text);
-}
-
-/* Takes the request, and returns the exit status. */
-static int ask(const struct caller *caller, json_object *request)
-{
-	json_object *result;
-	struct error error;
-
-	if (caller_ask(caller, request, &result, &error) < 0)
-		return command_failed(&error);
-	log_notes(result);
-	json_object_put(result);
-	return EXIT_OK;
-}
-
-/* What `add`, `remove` and `set` share. */
-struct change {
-	const char *verb; /* says what was done */
-	bool saves, prints_json;
+/* What a command says of its result, unless it prints JSON. */
+struct wording {
+	const char *done;      /* goes before the export's name; NULL to say nothing */
+	const char *unchanged; /* goes after it */
 };
 
-static const struct option_spec change_options[] = {
-	{"save", NULL, "keep the change across restarts, in a drop-in of the config file",
-	 option_switch, .offset = offsetof(struct change, saves)},
-	{"json", NULL, "print the result as JSON", option_switch,
-	 .offset = offsetof(struct change, prints_json)},
-	{0},
-};
-
-static void print_change(const struct change *change, const char *name, json_object *result)
+static void print_words(const struct wording *wording, json_object *result)
 {
-	if (change->prints_json) {
-		puts(json_object_to_json_string_ext(result, JSON_C_TO_STRING_NOSLASHESCAPE));
-		return;
-	}
-	if (report_has(result, "changed") && !report_flag(result, "changed"))
-		printf("'%s' has these settings already.", name);
+	struct report_text name = report_text(result, "export");
+
+	if (report_flag(result, "changed"))
+		printf("%s '%s'.", wording->done, name.text);
 	else
-		printf("%s '%s'.", change->verb, name);
+		printf("'%s' %s.", name.text, wording->unchanged);
 	if (report_has(result, "id"))
 		printf(" Its id is %s.", report_text(result, "id").text);
 	if (report_has(result, "saved"))
@@ -67,27 +41,69 @@ static void print_change(const struct change *change, const char *name, json_obj
 	putchar('\n');
 }
 
-/* As ask(), and says what was done. */
-static int ask_for_change(const struct caller *caller, const struct change *change,
-			  json_object *request)
+/* Takes the result, and returns the exit status. */
+static int print_result(const struct wording *wording, json_object *result)
 {
-	struct report_text name = report_text(request, "name");
-	json_object *result = NULL;
+	report_for_each(note, result, "notes")
+		log_warning("%s", report_text(note.part, "text").text);
+	if (command_prints_json())
+		command_print_json(json_object_get(result));
+	else if (wording->done != NULL)
+		print_words(wording, result);
+	json_object_put(result);
+	return EXIT_OK;
+}
+
+/* Takes the request, and returns the exit status. */
+static int ask(const struct caller *caller, json_object *request, const struct wording *wording)
+{
+	json_object *result;
 	struct error error;
 
-	report_put_flag(request, "save", change->saves);
+	if (caller_ask(caller, request, &result, &error) < 0)
+		return command_failed(&error);
+	return print_result(wording, result);
+}
 
-	int err = caller_ask(caller, request, &result, &error);
+/* The flags of `add`, `remove` and `set`. */
+struct edit_flags {
+	bool saves, is_temporary, allows_all, is_forced;
+};
 
-	if (err == 0 && change->saves && !report_has(result, "saved"))
-		err = error_set(&error, -ENOTSUP,
-				"done but not saved, as the running server is release 0.1.0; edit "
-				"its config file, and restart it");
-	log_notes(result);
-	if (err == 0)
-		print_change(change, name.text, result);
-	json_object_put(result);
-	return err < 0 ? command_failed(&error) : EXIT_OK;
+#define FLAG(name) option_switch, .offset = offsetof(struct edit_flags, name)
+
+static const struct option_spec keeping_options[] = {
+	{"save", NULL, "fail if the change cannot be kept across restarts", FLAG(saves)},
+	{"temporary", NULL, "let a restart undo the change", FLAG(is_temporary)},
+	{0},
+};
+
+static const struct option_spec allow_all_options[] = {
+	{"allow-all", NULL, "drop the --allow rules, which admits every key holder",
+	 FLAG(allows_all)},
+	{0},
+};
+
+/* As ask(). `error` is why the command is misused already; it is empty if it is not. */
+static int ask_for_edit(const struct command *command, const struct caller *caller,
+			json_object *request, const struct edit_flags *flags,
+			const struct wording *wording, struct error *error)
+{
+	if (flags->saves && flags->is_temporary)
+		error_set(error, -EINVAL, "--save contradicts --temporary; give one of them");
+	report_for_each(option, request, "options")
+		if (flags->allows_all &&
+		    strcmp(report_text(option.part, "name").text, "allow") == 0)
+			error_set(error, -EINVAL,
+				  "--allow-all contradicts --allow; give one of them");
+	report_put_flag(request, "save", flags->saves);
+	report_put_flag(request, "temporary", flags->is_temporary);
+	report_put_flag(request, "allow_all", flags->allows_all);
+	report_put_flag(request, "force", flags->is_forced);
+	if (error->text[0] == '\0')
+		return ask(caller, request, wording);
+	json_object_put(request);
+	return command_misused(command, error);
 }
 
 static json_object *request_about(const struct command *command, const char *export_name)
@@ -124,9 +140,9 @@ static void recorder_init(struct option_recorder *recorder, bool only_live)
 	unsigned count = 0;
 
 	*recorder = (struct option_recorder){.options = json_object_new_array()};
-	export_settings_init(&recorder->settings);
-	for (const struct option_spec *spec = export_options; spec->name != NULL; spec++) {
-		if (only_live && !export_option_is_live(spec->name))
+	export_settings_init(&recorder->settings, "");
+	for (const struct option_spec *spec = export_flag_options; spec->name != NULL; spec++) {
+		if (only_live && !(spec->flags & OPTION_LIVE))
 			continue;
 		assert(count + 1 < EXPORT_OPTIONS_MAX);
 		recorder->originals[count] = spec;
@@ -139,28 +155,26 @@ static void recorder_init(struct option_recorder *recorder, bool only_live)
 /* The server's current directory is not ours. */
 static int put_source(json_object *request, const char *source, struct error *error)
 {
-	struct config_files texts;
+	struct file_path path;
 
-	config_files_init(&texts);
+	text_copy(path.text, sizeof(path.text), source);
 
-	int err =
-		source_is_memory(source) ? 0 : config_absolute_path(&texts, source, &source, error);
+	int err = source_is_memory(source) ? 0 : file_absolute_path(source, &path, error);
 
-	state_json_put_text(request, "source", source);
-	config_files_free(&texts);
+	state_json_put_text(request, "source", path.text);
 	return err;
 }
 
 static int run_add(const struct command *command, int argc, char **argv)
 {
+	static const struct wording wording = {"Added", "has these settings already"};
 	struct caller caller = SERVER_CALLER;
-	struct change change = {.verb = "Added"};
+	struct edit_flags flags = {0};
 	struct option_recorder recorder;
-	const struct option_group groups[] = {{recorder.specs, &recorder},
-					      {change_options, &change},
-					      {caller_options, &caller},
-					      {0}};
-	struct error error;
+	const struct option_group groups[] = {
+		{recorder.specs, &recorder}, {allow_all_options, &flags}, {keeping_options, &flags},
+		JSON_OPTION_GROUP,           {caller_options, &caller},   {0}};
+	struct error error = {0};
 
 	recorder_init(&recorder, false);
 
@@ -169,36 +183,37 @@ static int run_add(const struct command *command, int argc, char **argv)
 	json_object *request = request_about(command, recorder.settings.name);
 
 	json_object_object_add(request, "options", recorder.options);
-	if (err == 0 && put_source(request, recorder.settings.backend.source, &error) == 0)
-		return ask_for_change(&caller, &change, request);
-	json_object_put(request);
-	return command_misused(command, &error);
+	if (err == 0)
+		put_source(request, recorder.settings.source, &error);
+	return ask_for_edit(command, &caller, request, &flags, &wording, &error);
 }
 
 static int run_remove(const struct command *command, int argc, char **argv)
 {
+	static const struct wording wording = {"Removed", "has been removed already"};
 	static const struct option_spec options[] = {
 		{"force", NULL, "even if it is in use: its clients wait for it to come back",
-		 option_switch, .offset = 0},
+		 FLAG(is_forced)},
 		{0},
 	};
 	struct caller caller = SERVER_CALLER;
-	struct change change = {.verb = "Removed"};
-	bool is_forced = false;
-	const struct option_group groups[] = {
-		{options, &is_forced}, {change_options, &change}, {caller_options, &caller}, {0}};
+	struct edit_flags flags = {0};
+	const struct option_group groups[] = {{options, &flags},
+					      {keeping_options, &flags},
+					      JSON_OPTION_GROUP,
+					      {caller_options, &caller},
+					      {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 1, 1);
-	json_object *request = request_about(command, operands.values[0]);
 
-	report_put_flag(request, "force", is_forced);
-	return ask_for_change(&caller, &change, request);
+	return ask_for_edit(command, &caller, request_about(command, operands.values[0]), &flags,
+			    &wording, &(struct error){0});
 }
 
 static int run_resize(const struct command *command, int argc, char **argv)
 {
 	static const struct option_spec size_spec = {.lowest = 1};
 	struct caller caller = SERVER_CALLER;
-	const struct option_group groups[] = {{caller_options, &caller}, {0}};
+	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 1, 2);
 	struct error error;
 	uint64_t size = 0;
@@ -209,37 +224,19 @@ static int run_resize(const struct command *command, int argc, char **argv)
 	json_object *request = request_about(command, operands.values[0]);
 
 	state_json_put_number(request, "size", size);
-	return ask(&caller, request);
-}
-
-static int check_set(const struct option_recorder *recorder, bool allows_all, struct error *error)
-{
-	if (allows_all && recorder->settings.access.count > 0)
-		return error_set(error, -EINVAL,
-				 "--allow-all contradicts --allow; give one of them");
-	if (!allows_all && json_object_array_length(recorder->options) == 0)
-		return error_set(error, -EINVAL,
-				 "there is nothing to set; give --writers N, --allow or a limit");
-	return 0;
+	return ask(&caller, request, &(struct wording){0});
 }
 
 static int run_set(const struct command *command, int argc, char **argv)
 {
-	static const struct option_spec options[] = {
-		{"allow-all", NULL, "drop the --allow rules, which admits every key holder",
-		 option_switch, .offset = 0},
-		{0},
-	};
+	static const struct wording wording = {"Changed", "has these settings already"};
 	struct caller caller = SERVER_CALLER;
-	struct change change = {.verb = "Changed"};
+	struct edit_flags flags = {0};
 	struct option_recorder recorder;
-	bool allows_all = false;
-	const struct option_group groups[] = {{recorder.specs, &recorder},
-					      {options, &allows_all},
-					      {change_options, &change},
-					      {caller_options, &caller},
-					      {0}};
-	struct error error;
+	const struct option_group groups[] = {
+		{recorder.specs, &recorder}, {allow_all_options, &flags}, {keeping_options, &flags},
+		JSON_OPTION_GROUP,           {caller_options, &caller},   {0}};
+	struct error error = {0};
 
 	recorder_init(&recorder, true);
 
@@ -247,11 +244,82 @@ static int run_set(const struct command *command, int argc, char **argv)
 	json_object *request = request_about(command, operands.values[0]);
 
 	json_object_object_add(request, "options", recorder.options);
-	report_put_flag(request, "allow_all", allows_all);
-	if (check_set(&recorder, allows_all, &error) == 0)
-		return ask_for_change(&caller, &change, request);
+	if (!flags.allows_all && json_object_array_length(recorder.options) == 0)
+		error_set(&error, -EINVAL,
+			  "there is nothing to set; give --writers N, --allow or a limit");
+	return ask_for_edit(command, &caller, request, &flags, &wording, &error);
+}
+
+/* A terminal gets one line that is redrawn. A log gets a line for each tenth. */
+static void show_progress(json_object *move, int *shown_percent)
+{
+	uint64_t copied = report_number(move, "copied_bytes");
+	uint64_t total = max_u64(report_number(move, "total_bytes"), 1);
+	int percent = (int)(100 * ((double)copied / (double)total));
+	bool redraws = isatty(STDERR_FILENO);
+	char bar[BAR_COLUMNS + 1] = "";
+
+	if (!redraws && (command_prints_json() || percent / 10 * 10 <= *shown_percent))
+		return;
+	*shown_percent = percent;
+	memset(bar, '#', min_u64((unsigned)percent, 100) * BAR_COLUMNS / 100);
+	(void)fprintf(stderr, "%s[%-*s] %3d%%, %s of %s%s", redraws ? "\r" : "", BAR_COLUMNS, bar,
+		      percent, size_text(copied).text, size_text(total).text,
+		      redraws ? "\033[K" : "\n");
+}
+
+/* Takes the request. The server answers several times a second until the move has ended. */
+static int follow_move(const struct caller *caller, json_object *request, json_object **result,
+		       struct error *error)
+{
+	uint64_t deadline = time_add(clock_now(), caller->timeout);
+	struct socket_path path;
+	int shown_percent = -1;
+	int err = caller_find(caller, &path, error);
+
+	while (err == 0) {
+		err = caller_ask_at(path.text, json_object_get(request), caller->timeout, result,
+				    error);
+		if (err < 0 || !report_has(*result, "move"))
+			break;
+		show_progress(report_part(*result, "move"), &shown_percent);
+		json_object_put(*result);
+		report_put_flag(request, "follows", true);
+		if (clock_now() >= deadline)
+			err = error_set(error, -ETIMEDOUT,
+					"the move has not ended within %s, and goes on; repeat the "
+					"command to wait for it",
+					duration_text(caller->timeout).text);
+	}
+	if (shown_percent >= 0 && isatty(STDERR_FILENO))
+		(void)fputs("\r\033[K", stderr);
 	json_object_put(request);
-	return command_misused(command, &error);
+	return err;
+}
+
+static int run_move(const struct command *command, int argc, char **argv)
+{
+	static const struct wording wording = {"Moved", "is at that source"};
+	static const struct option_spec options[] = {
+		{"force", NULL, "overwrite a new source that holds data", FLAG(is_forced)},
+		{0},
+	};
+	struct caller caller = SERVER_CALLER;
+	struct edit_flags flags = {0};
+	const struct option_group groups[] = {
+		{options, &flags}, JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
+	struct operands operands = command_parse(command, argc, argv, groups, 2, 2);
+	json_object *request = request_about(command, operands.values[0]), *result = NULL;
+	struct error error;
+
+	report_put_flag(request, "force", flags.is_forced);
+	if (put_source(request, operands.values[1], &error) < 0) {
+		json_object_put(request);
+		return command_misused(command, &error);
+	}
+	if (follow_move(&caller, request, &result, &error) < 0)
+		return command_failed(&error);
+	return print_result(&wording, result);
 }
 
 static bool session_answers_to(json_object *session, const char *word)
@@ -266,6 +334,7 @@ static bool session_answers_to(json_object *session, const char *word)
 			      strcmp(names.identity, word) == 0);
 }
 
+/* Fails with -ENOENT if none answers to the word. */
 static int choose_session(json_object *status, const char *export_name, const char *word,
 			  struct report_text *id, struct error *error)
 {
@@ -288,39 +357,46 @@ static int choose_session(json_object *status, const char *export_name, const ch
 	if (choices[0] == '\0')
 		return error_set(error, -ENOENT, "no export '%s' has clients; see 'status'",
 				 export_name);
-	return error_set(error, -EINVAL, "'%s' names %u clients of '%s'; give one session:%s", word,
-			 match_count, export_name, choices);
+	return error_set(error, match_count == 0 ? -ENOENT : -EINVAL,
+			 "'%s' names %u clients of '%s'; give one session:%s", word, match_count,
+			 export_name, choices);
 }
 
 static int run_evict(const struct command *command, int argc, char **argv)
 {
 	struct caller caller = SERVER_CALLER;
-	const struct option_group groups[] = {{caller_options, &caller}, {0}};
+	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 2, 2);
-	json_object *status = NULL;
-	struct report_text id;
-	struct error error;
-	int err = caller_ask(&caller, request_create("status"), &status, &error);
+	json_object *status = NULL, *result;
+	struct report_text id = {""};
+	struct error error, mismatch;
 
-	if (err == 0)
-		err = choose_session(status, operands.values[0], operands.values[1], &id, &error);
-	json_object_put(status);
-	if (err < 0)
+	if (caller_ask(&caller, request_create("status"), &status, &error) < 0)
 		return command_failed(&error);
 
+	int err = choose_session(status, operands.values[0], operands.values[1], &id, &mismatch);
+
+	json_object_put(status);
+	if (err < 0 && err != -ENOENT)
+		return command_failed(&mismatch);
+
+	/* With no session, the server knows whether this is a repeat. */
 	json_object *request = request_about(command, operands.values[0]);
 
 	state_json_put_text(request, "session", id.text);
-	return ask(&caller, request);
+	state_json_put_text(request, "client", operands.values[1]);
+	if (caller_ask(&caller, request, &result, &error) < 0)
+		return command_failed(err < 0 ? &mismatch : &error);
+	return print_result(&(struct wording){0}, result);
 }
 
 static int run_reload(const struct command *command, int argc, char **argv)
 {
 	struct caller caller = SERVER_CALLER;
-	const struct option_group groups[] = {{caller_options, &caller}, {0}};
+	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
 
 	command_parse(command, argc, argv, groups, 0, 0);
-	return ask(&caller, request_create("reload"));
+	return ask(&caller, request_create("reload"), &(struct wording){0});
 }
 
 const struct command add_command = {
@@ -328,7 +404,7 @@ const struct command add_command = {
 	.operands = "[NAME=]SOURCE",
 	.summary = "Add an export to a running server",
 	.examples = "rdma-nbd-server add vm2=/dev/vg0/vm2\n"
-		    "rdma-nbd-server add new.img --size 10G --allow 192.0.2.0/24 --save\n",
+		    "rdma-nbd-server add new.img --size 10G --allow 192.0.2.0/24\n",
 	.run = run_add,
 };
 
@@ -356,6 +432,15 @@ const struct command server_set_command = {
 	.examples = "rdma-nbd-server set vm --writers 2\n"
 		    "rdma-nbd-server set vm --max-iops 5000 --max-client-bandwidth 100M\n",
 	.run = run_set,
+};
+
+const struct command move_command = {
+	.name = "move",
+	.operands = "EXPORT NEW_SOURCE",
+	.summary = "Move an export to another file or device while it is in use",
+	.examples = "rdma-nbd-server move vm /srv/big/vm.img\n"
+		    "rdma-nbd-server move vm /dev/vg1/vm\n",
+	.run = run_move,
 };
 
 const struct command evict_command = {

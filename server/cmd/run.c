@@ -6,9 +6,9 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
+#include "common/report.h"
 #include "server/cmd/commands.h"
-#include "server/daemon.h"
-#include "server/export/image_note.h"
+#include "server/daemon/daemon.h"
 
 struct run_settings {
 	const char *config;
@@ -25,95 +25,87 @@ static const struct option_spec run_options[] = {
 	{0},
 };
 
-/* The sources that have been checked so far. Only read-only exports may share one. */
-struct seen_sources {
-	struct name_index first_users;
-	struct seen_source {
-		struct name_entry entry; /* named by `inode`, or by the path of a missing file */
-		char inode[48];
-		const struct export_settings *export;
-	} sources[];
+/* Tells one file from another, whatever the path. A missing one has only that. */
+struct source_key {
+	dev_t device;
+	ino_t inode;
 };
 
-static int check_not_shared(struct seen_sources *seen, const struct export_settings *export,
-			    unsigned index, struct error *error)
+/* Only read-only exports may share a source. `keys` has one for each earlier export. */
+static int check_not_shared(const struct config *config, const struct config_export *export,
+			    struct source_key *keys, struct error *error)
 {
-	struct seen_source *source = &seen->sources[index];
-	const char *key = export->backend.source;
-	struct stat status;
+	const struct export_settings *settings = &export->settings;
+	struct stat status = {0};
 
-	if (source_is_memory(key))
+	if (source_is_memory(settings->source))
 		return 0;
-	if (stat(key, &status) == 0) {
-		text_format(source->inode, sizeof(source->inode), "%ju:%ju",
-			    (uintmax_t)status.st_dev, (uintmax_t)status.st_ino);
-		key = source->inode;
+	stat(settings->source, &status);
+	config_for_each_export(other, config) {
+		struct source_key *key = keys++;
+
+		if (other == export) {
+			*key = (struct source_key){status.st_dev, status.st_ino};
+			return 0;
+		}
+
+		bool is_same = status.st_ino != 0
+				       ? key->device == status.st_dev && key->inode == status.st_ino
+				       : strcmp(other->settings.source, settings->source) == 0;
+
+		if (is_same && config_export_is_wanted(other) &&
+		    !(settings->is_read_only && other->settings.is_read_only))
+			return error_set(
+				error, -EINVAL,
+				"export '%s' has the same source; remove one, or make both "
+				"read-only",
+				other->settings.name);
 	}
-
-	struct name_entry *found = name_index_find(&seen->first_users, key);
-
-	if (found == NULL) {
-		source->export = export;
-		name_index_add(&seen->first_users, &source->entry, key);
-		return 0;
-	}
-
-	const struct export_settings *first =
-		container_of(found, struct seen_source, entry)->export;
-
-	if (export->backend.is_read_only && first->backend.is_read_only)
-		return 0;
-	return error_set(error, -EINVAL,
-			 "export '%s' has the same source; remove one, or make both read-only",
-			 first->name);
+	return 0;
 }
 
 static int check_not_lost(const struct config *config, const struct export_settings *settings,
 			  struct error *error)
 {
 	struct state_directory state;
-	struct image_note note;
 
-	if (source_is_memory(settings->backend.source) ||
-	    access(settings->backend.source, F_OK) == 0)
+	if (source_is_memory(settings->source) || access(settings->source, F_OK) == 0)
 		return 0;
-	if (service_state_directory(&config->settings.service, &state, error) < 0 ||
-	    image_note_find(&state.state_store, settings, &note, error) < 0)
-		return -EINVAL;
-	return note.exists ? error_set(error, -ENOENT, "%s", note.loss.text) : 0;
+	return service_state_directory(&config->settings.service, &state, error)
+		       ?: open_check_image_is_new(&state.state_store, settings, error);
 }
 
 /* It opens no source, since the server may be running. */
-static int check_source(const struct config *config, struct seen_sources *seen, unsigned index,
-			struct error *error)
+static int check_source(const struct config *config, const struct config_export *export,
+			struct source_key *keys, struct error *error)
 {
-	const struct backend_settings *backend = &config->exports[index].backend;
+	struct backend_settings backend = export_backend_settings(&export->settings);
 
-	if (check_not_lost(config, &config->exports[index], error) < 0)
+	if (check_not_lost(config, &export->settings, error) < 0)
 		return -EINVAL;
-	if (source_check(backend, error) < 0)
-		return error_prefix(error, -EINVAL, "source %s", backend->source);
-	return check_not_shared(seen, &config->exports[index], index, error);
+	if (source_check(&backend, error) < 0)
+		return error_prefix(error, -EINVAL, "source %s", backend.source);
+	return check_not_shared(config, export, keys, error);
 }
 
 static int check_surroundings(const struct config *config, struct error *error)
 {
 	const struct security_settings *security = &config->settings.security;
-	struct seen_sources *seen =
-		allocate(sizeof(*seen) + config->export_count * sizeof(seen->sources[0]));
+	struct source_key *keys = allocate((CONFIG_EXPORTS_MAX + 1) * sizeof(*keys));
 	struct keyring *keyring;
 	int err = security_load(security, false, &keyring, error);
 	bool will_make_key = err == -ENOENT && security->key == NULL;
 
 	if (will_make_key)
 		err = 0;
-	for (unsigned i = 0; i < config->export_count && err == 0; i++)
-		if (check_source(config, seen, i, error) < 0 ||
-		    (!will_make_key &&
-		     access_check_rules(&config->exports[i].access, keyring, error) < 0))
-			err = config_blame(&config->export_places[i], error);
+	config_for_each_export(export, config)
+		if (err == 0 && config_export_is_wanted(export) &&
+		    (check_source(config, export, keys, error) < 0 ||
+		     (!will_make_key &&
+		      access_check_rules(&export->settings.access, keyring, error) < 0)))
+			err = config_blame(&export->place, error);
 	keyring_destroy(keyring);
-	free(seen);
+	free(keys);
 	return err;
 }
 
@@ -137,13 +129,30 @@ static void print_settings(const struct config *config)
 	}
 }
 
+static void print_json(const struct config *config)
+{
+	json_object *result = json_object_new_object();
+	json_object *exports = report_add_list(result, "exports");
+
+	config_for_each_export(export, config) {
+		if (!config_export_is_wanted(export))
+			continue;
+
+		json_object *item = report_add_item(exports);
+
+		report_put_text(item, "name", export->settings.name);
+		json_object_object_add(item, "settings", export_settings_report(&export->settings));
+	}
+	command_print_json(result);
+}
+
 static int check(const struct config *config)
 {
 	struct error error;
 
 	if (check_surroundings(config, &error) < 0)
 		return command_failed(&error);
-	print_settings(config);
+	(command_prints_json() ? print_json : print_settings)(config);
 	return EXIT_OK;
 }
 
@@ -151,8 +160,10 @@ static int run_configured(const struct command *command, int argc, char **argv)
 {
 	struct config_origin origin = {.flags = {argv, argc}, .settings = DAEMON_SETTINGS_DEFAULT};
 	struct run_settings own = {0};
-	const struct option_group groups[] = {
-		{run_options, &own}, DAEMON_OPTION_GROUPS(&origin.settings), {0}};
+	const struct option_group groups[] = {{run_options, &own},
+					      DAEMON_OPTION_GROUPS(&origin.settings),
+					      JSON_OPTION_GROUP,
+					      {0}};
 	struct error error;
 
 	command_parse(command, argc, argv, groups, 0, 0);
@@ -168,13 +179,12 @@ static int run_configured(const struct command *command, int argc, char **argv)
 	int status;
 
 	if (config_absolute_path(&config->files, own.config, &origin.path, &error) < 0 ||
-	    config_load(config, &error) < 0)
+	    config_read(config, &error) < 0 || config_interpret(config, &error) < 0)
 		status = command_failed(&error);
 	else if (own.only_checks)
 		status = check(config);
 	else
-		status = daemon_run(&config->settings, config->exports, config->export_count,
-				    &origin);
+		status = daemon_run(config);
 	config_destroy(config);
 	return status;
 }

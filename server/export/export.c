@@ -9,24 +9,26 @@ struct export
 {
 	struct export_info info;
 	struct server_env *env;
-	struct export_table *table; /* NULL until it is started */
-	struct export_entry entry;
-	uint64_t since; /* it started, failed or began to close */
+	struct export_entry *entry; /* NULL until it is started */
+	uint64_t since;             /* it started, failed or began to close */
 	bool has_reported_failure;
 
 	struct session_table sessions;
 	struct state_writer state_writer;
 	struct health health;
 	struct rate_limiter *limiter;
+	struct write_tracker *tracker;
 	struct pins pins;
 	struct task review;
 
+	struct source_history *history_before_move; /* NULL unless it is moving */
+	uint64_t move_version;                      /* of the state */
+
 	unsigned hold_count;
+	enum export_end end;
 	struct blocking_call close_call;
 	export_retired_fn *retired;
 	void *retired_context;
-
-	char given_id[];
 };
 
 static const unsigned next_phases[EXPORT_PHASE_COUNT] = {
@@ -89,7 +91,7 @@ static void report_failure(struct export *export)
 	export->has_reported_failure = true;
 	export->since = loop_now(export->env->world.main_loop);
 	state_writer_note_lost_writes(&export->state_writer);
-	log_error("%s: %s", export->info.name, error.text);
+	log_error("%s: %s", export_name(export), error.text);
 	dismiss_all(export, &error);
 }
 
@@ -103,25 +105,40 @@ static int explain_closing(struct error *error)
 
 static void close_files(struct export *export)
 {
-	state_writer_close(&export->state_writer);
+	state_writer_close(&export->state_writer, export->end == EXPORT_DISCARDED);
 	export_backend(export)->ops->close(export_backend(export));
+}
+
+static int sync_and_save(struct export *export, struct error *error)
+{
+	struct backend *backend = export_backend(export);
+
+	if (!backend->is_read_only)
+		backend->ops->sync(backend);
+	if (export->end == EXPORT_REMOVED)
+		state_writer_save_removal(&export->state_writer, &export->env->world, backend);
+
+	int save_err = state_writer_save_last(&export->state_writer, backend,
+					      write_tracker_recent(export->tracker), error);
+	int err = export_check_intact(export, error);
+
+	return err < 0 ? err : save_err;
 }
 
 static int close_work(struct blocking_call *call, struct error *error)
 {
 	struct export *export = container_of(call, struct export, close_call);
-	struct backend *backend = export_backend(export);
-
-	if (!backend->is_read_only)
-		backend->ops->sync(backend);
-
-	int save_err = state_writer_save_last(&export->state_writer, backend, error);
-	int err = export_check_intact(export, error);
+	int err = export->end == EXPORT_DISCARDED ? 0 : sync_and_save(export, error);
 
 	close_files(export);
-	if (err == 0)
-		err = save_err;
-	return err < 0 ? error_prefix(error, err, "%s", export->info.name) : 0;
+	return err < 0 ? error_prefix(error, err, "%s", export_name(export)) : 0;
+}
+
+static void export_free(struct export *export)
+{
+	rate_limiter_destroy(export->limiter);
+	write_tracker_destroy(export->tracker);
+	free(export);
 }
 
 static void close_done(struct blocking_call *call, int result, const struct error *error)
@@ -130,19 +147,18 @@ static void close_done(struct blocking_call *call, int result, const struct erro
 
 	if (export->health.place.kind == BACKEND_DELETED)
 		log_error("%s: its source had been deleted, so its data is gone now; use a copy",
-			  export->info.name);
-	rate_limiter_destroy(export->limiter);
+			  export_name(export));
 	server_env_release(export->env);
 	export->retired(export->retired_context, result, error);
-	free(export);
+	export_free(export);
 }
 
 /* The call frees the backend and changes the state, so nobody may find the export meanwhile. */
 static void start_closing(struct export *export)
 {
 	export_set_phase(export, EXPORT_CLOSING);
-	if (export->table != NULL)
-		export_table_remove(export->table, &export->entry);
+	if (export->entry != NULL)
+		export->entry->export = NULL;
 	session_table_clear(&export->sessions);
 	health_stop(&export->health);
 	pins_destroy(&export->pins);
@@ -181,10 +197,12 @@ static void advance_retirement(struct export *export)
 		start_closing(export);
 }
 
-void export_retire(struct export *export, export_retired_fn *retired, void *context)
+void export_retire(struct export *export, enum export_end end, export_retired_fn *retired,
+		   void *context)
 {
 	struct error error;
 
+	export->end = end;
 	export->retired = retired;
 	export->retired_context = context;
 	if (export->info.phase == EXPORT_NEW) {
@@ -270,9 +288,9 @@ static void on_state_writer_finished(struct state_writer *writer, const struct e
 enum access_grade export_access_grade(const struct export *export, const struct conn *conn)
 {
 	enum access_grade grade =
-		access_grade(&export->info.access, conn->identity, &conn->info.peer);
+		access_grade(&export->info.settings.access, conn->identity, &conn->info.peer);
 
-	return grade == ACCESS_WRITE && export->info.is_read_only ? ACCESS_READ : grade;
+	return grade == ACCESS_WRITE && export->info.settings.is_read_only ? ACCESS_READ : grade;
 }
 
 static int check_access(const struct export *export, const struct session_request *request,
@@ -283,7 +301,7 @@ static int check_access(const struct export *export, const struct session_reques
 	return error_set_reason(
 		error, REASON_NOT_ALLOWED,
 		"this client may not %s '%s'; check the server's --read-only and --allow",
-		request->is_writer ? "write to" : "open", export->info.name);
+		request->is_writer ? "write to" : "open", export_name(export));
 }
 
 int export_admit(struct export *export, struct conn *conn, const struct wire_open *open,
@@ -303,7 +321,8 @@ int export_admit(struct export *export, struct conn *conn, const struct wire_ope
 		err = session_request_negotiate(&request, open, size, &export->env->settings,
 						error);
 	if (err == 0)
-		err = session_table_admit(&export->sessions, &request, export->info.writers, error);
+		err = session_table_admit(&export->sessions, &request,
+					  export->info.settings.writers, error);
 	return err;
 }
 
@@ -320,63 +339,140 @@ bool export_is_evicting(const struct export *export, const struct id *session)
 
 /* Changes. */
 
-int export_set_writers(struct export *export, unsigned limit, struct error *error)
+static void update_filters(struct export *export)
 {
-	int err = session_table_limit_writers(&export->sessions, limit, error);
+	const struct rate_limits *limits = &export->info.settings.limits;
+	const char *why = rate_limits_are_set(limits) ? "it has rate limits" : NULL;
 
-	if (err < 0)
-		return err;
-	if (limit != export->info.writers)
-		log_info("%s: the limit of writers is now %u", export->info.name, limit);
-	export->info.writers = limit;
+	if (export->history_before_move != NULL)
+		why = "it is being moved";
+	atomic_store(&export->info.view.disks.is_filtering, why != NULL);
+	pins_set_needs_cpu(&export->pins, why);
+}
+
+int export_check_settings(const struct export *export, const struct export_settings *settings,
+			  unsigned options, struct error *error)
+{
+	const struct lease_table *leases = &export->state_writer.state.writers;
+	unsigned held_count = 0;
+
+	for (unsigned i = 0; i < leases->count; i++)
+		held_count += lease_time_left(&leases->leases[i],
+					      loop_now(export->env->world.main_loop)) > 0;
+	if ((options & export_option_named("writers")) && held_count > settings->writers)
+		return error_set(
+			error, -EBUSY,
+			"%u clients hold a writer's lease on '%s'; detach or evict all but "
+			"%u, then use 'set --writers'",
+			held_count, export_name(export), settings->writers);
+	if (export_check_limits(export->info.settings.data_path, &settings->limits, error) < 0)
+		return error_prefix(error, -EINVAL, "%s", export_name(export));
+	return 0;
+}
+
+static void log_changes(const struct export_settings *settings, unsigned options)
+{
+	json_object *changes = export_settings_to_json(settings, options);
+
+	log_info("%s: it has new settings: %s", settings->name,
+		 json_object_to_json_string_ext(changes, JSON_C_TO_STRING_NOSLASHESCAPE));
+	json_object_put(changes);
+}
+
+void export_apply_settings(struct export *export, const struct export_settings *settings)
+{
+	struct export_settings *own = &export->info.settings, next = *own;
+	struct error error;
+
+	export_settings_copy(&next, settings, export_options_with(OPTION_LIVE));
+	next.is_read_only = settings->is_read_only || export_backend(export)->is_read_only;
+	if (next.writers != own->writers &&
+	    session_table_limit_writers(&export->sessions, next.writers, &error) < 0)
+		next.writers = own->writers;
+	if (export_check_limits(own->data_path, &next.limits, &error) < 0)
+		next.limits = own->limits;
+
+	unsigned changed = export_settings_differ(own, &next);
+
+	if (changed == 0)
+		return;
+	log_changes(&next, changed);
+	if (!rate_limits_equal(&next.limits, &own->limits))
+		rate_limiter_set(export->limiter, &next.limits);
+	/* Workers and jobs read the name meanwhile. */
+	export_settings_copy(own, &next, changed);
+	update_filters(export);
+	state_writer_save(&export->state_writer);
 	schedule_review(export);
-	return 0;
 }
 
-static void apply_limits(struct export *export)
-{
-	const struct rate_limits *limits = &export->info.limits;
-	bool is_limited = rate_limits_are_set(limits);
+/* Moving. */
 
-	rate_limiter_set(export->limiter, limits);
-	atomic_store(&export->info.view.disks.is_filtering, is_limited);
-	pins_set_needs_cpu(&export->pins, is_limited ? "it has rate limits" : NULL);
+struct write_tracker *export_begin_move(struct export *export)
+{
+	export->history_before_move = allocate(sizeof(*export->history_before_move));
+	*export->history_before_move = export->state_writer.state.history;
+	update_filters(export);
+	return export->tracker;
 }
 
-int export_set_limits(struct export *export, const struct rate_limits *limits, struct error *error)
+bool export_settle(struct export *export, enum tracker_mode mode)
 {
-	struct export_info *info = &export->info;
+	export->health.is_held = mode == TRACKER_PAUSED;
+	if (mode == TRACKER_PAUSED &&
+	    (export->health.job.call.is_running || export->hold_count > 0))
+		return false;
+	return write_tracker_is_settled(export->tracker) &&
+	       (mode == TRACKER_OFF || pins_are_off(&export->pins));
+}
 
-	if (rate_limits_equal(limits, &info->limits))
+void export_save_move(struct export *export, const struct backend *backend, const char *source,
+		      struct state_file *file)
+{
+	struct state_writer *writer = &export->state_writer;
+
+	if (writer->file == NULL && file != NULL) {
+		writer->file = file;
+		writer->state.boot = export->env->world.boot;
+	}
+	writer->state.history = *export->history_before_move;
+	if (backend != NULL)
+		history_note_source(&writer->state.history, backend, source);
+	writer->state.synced_time = 0;
+	writer->failure.text[0] = '\0';
+	export->move_version = state_writer_save(writer);
+}
+
+int export_move_saved(const struct export *export, struct error *error)
+{
+	const struct state_writer *writer = &export->state_writer;
+
+	if (writer->saved_version >= export->move_version)
 		return 0;
-	if (export_check_limits(info->data_path, limits, error) < 0)
-		return error_prefix(error, -EINVAL, "%s", info->name);
-	if (rate_limits_are_set(limits))
-		log_info("%s: it has new rate limits, so its data path is staged", info->name);
-	else if (rate_limits_are_set(&info->limits))
-		log_info("%s: it has no rate limits now", info->name);
-	info->limits = *limits;
-	apply_limits(export);
-	return 0;
+	*error = writer->failure;
+	return state_writer_is_busy(writer) || error->text[0] == '\0' ? -EINPROGRESS : -EIO;
 }
 
-void export_set_access(struct export *export, const struct access_rules *access)
+void export_change_backend(struct export *export, struct backend *backend,
+			   const struct export_settings *settings)
 {
-	if (!access_rules_equal(access, &export->info.access))
-		log_info("%s: it has new --allow rules", export->info.name);
-	export->info.access = *access;
+	worker_table_follow(&export->env->workers, export_backend(export), backend);
+	pins_change_backend(&export->pins, backend);
+	export->info.view.disks.backend = backend;
+	export_settings_copy(&export->info.settings, settings,
+			     ALL_OPTIONS & ~export_options_with(OPTION_CARRIED));
+	export->health.watches_path = backend->ops->locate != NULL;
+	export->health.place.kind = BACKEND_IN_PLACE;
+	health_sync_soon(&export->health, false);
 }
 
-void export_note_config(struct export *export, const struct export_settings *settings)
+void export_end_move(struct export *export)
 {
-	export->info.origin = EXPORT_FROM_CONFIG;
-	export->info.configured =
-		(struct configured_settings){settings->writers, settings->access, settings->limits};
-}
-
-void export_set_read_only(struct export *export, bool is_read_only)
-{
-	export->info.is_read_only = is_read_only || export_backend(export)->is_read_only;
+	free(export->history_before_move);
+	export->history_before_move = NULL;
+	export->health.is_held = false;
+	update_filters(export);
+	schedule_review(export);
 }
 
 /* Questions. */
@@ -405,31 +501,6 @@ const struct session_table *export_sessions(const struct export *export)
 
 /* Opening. */
 
-static void take_settings(struct export *export, const struct export_settings *settings,
-			  struct backend *backend)
-{
-	const char *source = settings->backend.source != NULL ? settings->backend.source : "";
-	struct export_info *info = &export->info;
-
-	text_copy(info->name, sizeof(info->name), settings->name);
-	text_copy(info->source, sizeof(info->source), source);
-	info->is_memory = source_is_memory(source);
-	info->origin = settings->origin;
-	info->data_path = settings->backend.data_path;
-	info->cache = settings->backend.cache;
-	info->is_read_only = backend->is_read_only;
-	info->writers = settings->writers;
-	info->access = settings->access;
-	info->limits = settings->limits;
-	info->view.name = info->name;
-	info->view.instance = id_random();
-	info->view.disks.backend = backend;
-	info->view.pins = &export->pins;
-	info->view.demands_one_sided = info->data_path == DATA_PATH_ONE_SIDED;
-	if (settings->origin == EXPORT_FROM_CONFIG)
-		export_note_config(export, settings);
-}
-
 static void connect_parts(struct export *export)
 {
 	static const struct session_events events = {on_session_changed, on_leases_changed,
@@ -438,6 +509,8 @@ static void connect_parts(struct export *export)
 	struct export_view *view = &export->info.view;
 
 	export->limiter = rate_limiter_create(main_loop);
+	export->tracker = write_tracker_create();
+	view->disks.filters[view->disks.filter_count++] = write_tracker_filter(export->tracker);
 	view->disks.filters[view->disks.filter_count++] = rate_limiter_filter(export->limiter);
 	pins_init(&export->pins, &(struct pins_setup){
 					 .name = view->name,
@@ -447,9 +520,8 @@ static void connect_parts(struct export *export)
 					 .measure_reclaimable = export->env->world.available_ram,
 					 .changed = &export->review,
 				 });
-	export->entry.export = export;
 	export->review.run = review;
-	export->state_writer.export_name = view->name;
+	export->state_writer.settings = &export->info.settings;
 	export->state_writer.loop = main_loop;
 	export->state_writer.finished = on_state_writer_finished;
 	export->sessions.host = (struct session_host){export->env, view,
@@ -462,32 +534,42 @@ static void connect_parts(struct export *export)
 		.state_writer = &export->state_writer,
 		.loop = main_loop,
 		.changed = &export->review,
-		.watches_path = view->disks.backend->ops->locate != NULL && !export->info.is_memory,
+		.watches_path = view->disks.backend->ops->locate != NULL &&
+				!source_is_memory(export->info.settings.source),
 	};
 }
 
 int export_open(struct server_env *env, const struct export_settings *settings,
 		struct backend *backend, struct export **opened, struct error *error)
 {
-	const char *id = settings->backend.id;
-	size_t id_bytes = id != NULL ? strlen(id) + 1 : 0;
-	struct export *export = allocate(sizeof(*export) + id_bytes);
+	struct export *export = allocate(sizeof(*export));
 	struct export_info *info = &export->info;
-	int err = 0;
+	const struct samples *samples = &export->state_writer.state.history.samples;
 
 	export->env = env;
-	info->given_id = id != NULL ? memcpy(export->given_id, id, id_bytes) : NULL;
-	take_settings(export, settings, backend);
+	info->settings = *settings;
+	info->settings.is_read_only = backend->is_read_only;
+	info->view = (struct export_view){
+		.name = info->settings.name,
+		.instance = id_random(),
+		.disks.backend = backend,
+		.pins = &export->pins,
+		.demands_one_sided = settings->data_path == DATA_PATH_ONE_SIDED,
+	};
 	connect_parts(export);
-	if (!backend->is_read_only && !info->is_memory)
-		err = state_writer_load(&export->state_writer, &env->world, backend, info->source,
-					error);
+
+	int err = state_writer_load(&export->state_writer, &env->world, backend, error);
+
 	if (err < 0) {
+		export->end = EXPORT_DISCARDED;
 		close_files(export);
-		rate_limiter_destroy(export->limiter);
-		free(export);
+		export_free(export);
 		return error_prefix(error, err, "%s", settings->name);
 	}
+	/* The next writes take the first slots, and leave the rest of the earlier ones. */
+	for (unsigned i = 0; i < min_u64(samples->count, RECENT_WRITES); i++)
+		write_tracker_recent(export->tracker)[RECENT_WRITES - 1 - i] =
+			samples->items[i].range;
 	health_init(&export->health);
 	info->view.cache = export->state_writer.state.cache;
 	info->view.checkpoint = export->state_writer.saved_checkpoint;
@@ -495,7 +577,7 @@ int export_open(struct server_env *env, const struct export_settings *settings,
 	return 0;
 }
 
-void export_start(struct export *export, struct export_table *table)
+void export_start(struct export *export, struct export_entry *entry)
 {
 	const struct lease_table *writers = &export->state_writer.state.writers;
 
@@ -503,12 +585,13 @@ void export_start(struct export *export, struct export_table *table)
 		log_warning(
 			"%s: a sync failed or the export shrank under its last writer; check the "
 			"file system on it before you rely on it",
-			export->info.name);
+			export_name(export));
 	export_set_phase(export, EXPORT_SERVING);
 	server_env_hold(export->env);
-	export->table = table;
-	export_table_add(table, &export->entry, export->info.name, export->info.given_id);
-	apply_limits(export);
+	export->entry = entry;
+	entry->export = export;
+	rate_limiter_set(export->limiter, &export->info.settings.limits);
+	update_filters(export);
 	session_table_start(&export->sessions);
 	schedule_review(export);
 }

@@ -2,8 +2,6 @@
  * loop. */
 #pragma once
 
-#include <limits.h>
-
 #include "server/export/export_table.h"
 #include "server/export/health.h"
 
@@ -18,31 +16,18 @@ enum export_phase {
 	EXPORT_PHASE_COUNT
 };
 
-/* The settings that `set` can change, as the config last had them. */
-struct configured_settings {
-	unsigned writers; /* 0 for an export that is in no config */
-	struct access_rules access;
-	struct rate_limits limits;
+/* How an export ends. */
+enum export_end {
+	EXPORT_STOPPED,
+	EXPORT_REMOVED,
+	EXPORT_DISCARDED, /* for a new one: as if it had never been opened */
 };
 
 /* What others may know of an export. */
 struct export_info {
 	enum export_phase phase;
 	struct export_view view;
-	char name[EXPORT_NAME_BYTES];
-	char source[PATH_MAX];
-	bool is_memory; /* its data ends with the server */
-	enum export_origin origin;
-	/* As they were asked for; these cannot change while it is open. */
-	enum data_path data_path;
-	enum backend_cache cache;
-	const char *given_id; /* or NULL */
-	/* These can. */
-	bool is_read_only; /* a reload can set it while the backend stays open for writing */
-	unsigned writers;
-	struct access_rules access;
-	struct rate_limits limits;
-	struct configured_settings configured;
+	struct export_settings settings; /* those in force */
 };
 
 /* How it is doing. The texts are the export's, and are empty where all is well. */
@@ -62,13 +47,14 @@ typedef void export_retired_fn(void *context, int result, const struct error *er
 /* Blocks. Takes the backend, even on failure, and makes its state durable before any write. */
 int export_open(struct server_env *env, const struct export_settings *settings,
 		struct backend *backend, struct export **opened, struct error *error);
-/* Puts it into the table, where clients find it. */
-void export_start(struct export *export, struct export_table *table);
+/* Clients find it through the entry from now on. */
+void export_start(struct export *export, struct export_entry *entry);
 /*
  * For one that is new or serving. Finishes what is in flight, syncs, dismisses the clients and
  * frees the export. It calls `retired` last, and never from within this call.
  */
-void export_retire(struct export *export, export_retired_fn *retired, void *context);
+void export_retire(struct export *export, enum export_end end, export_retired_fn *retired,
+		   void *context);
 
 /* An export that is held stays open, even if it is retired meanwhile. */
 void export_hold(struct export *export);
@@ -87,16 +73,32 @@ bool export_is_evicting(const struct export *export, const struct id *session);
 
 /* Changes. */
 
-/* Fails if more clients than that hold a lease. */
-int export_set_writers(struct export *export, unsigned limit, struct error *error);
-/* Limits recall all grants. Fails for an export with --data-path one-sided. */
-int export_set_limits(struct export *export, const struct rate_limits *limits, struct error *error);
-/* It stays read-only if its backend is. The caller then dismisses its writers. */
-void export_set_read_only(struct export *export, bool is_read_only);
-/* The caller then dismisses the clients that the new rules refuse. */
-void export_set_access(struct export *export, const struct access_rules *access);
-/* The config now has these settings for it. Nothing else changes. */
-void export_note_config(struct export *export, const struct export_settings *settings);
+/* Fails if those of the options cannot change now, as to fewer writers than hold a lease. */
+int export_check_settings(const struct export *export, const struct export_settings *settings,
+			  unsigned options, struct error *error);
+/*
+ * Takes over all that can change now, which leaves out read-only for a backend that is. The caller
+ * then dismisses the clients that the new settings refuse.
+ */
+void export_apply_settings(struct export *export, const struct export_settings *settings);
+
+/* The steps of a move, in order. Each may be followed by export_end_move(). */
+
+/* Puts the write tracker in the path, and recalls all grants. */
+struct write_tracker *export_begin_move(struct export *export);
+/* In a pause, also waits for all that uses the backend. True once the last write has landed. */
+bool export_settle(struct export *export, enum tracker_mode mode);
+/* Saves the new source as the export's, or with NULL takes that back. Takes `file` if it has none.
+ */
+void export_save_move(struct export *export, const struct backend *backend, const char *source,
+		      struct state_file *file);
+/* 0 once that is durable; -EINPROGRESS until then; otherwise why the last try has failed. */
+int export_move_saved(const struct export *export, struct error *error);
+/* Still in the pause. The old backend is the caller's to close, once TRACKER_OFF has settled. */
+void export_change_backend(struct export *export, struct backend *backend,
+			   const struct export_settings *settings);
+/* After TRACKER_OFF has settled, if the backend has changed. */
+void export_end_move(struct export *export);
 
 /* Questions. */
 
@@ -108,7 +110,7 @@ int export_check_intact(const struct export *export, struct error *error);
 
 static inline const char *export_name(const struct export *export)
 {
-	return export_info(export)->name;
+	return export_info(export)->settings.name;
 }
 
 static inline struct backend *export_backend(const struct export *export)

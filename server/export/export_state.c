@@ -28,62 +28,6 @@ bool export_state_includes(const struct export_state *state, const struct checkp
 	return !id_is_set(&checkpoint->branch);
 }
 
-bool export_state_has_left(const struct export_state *state, const struct id *source_id)
-{
-	for (unsigned i = 0; i + 1 < state->source_count; i++)
-		if (id_equal(&state->sources[i], source_id))
-			return true;
-	return false;
-}
-
-bool export_state_move(struct export_state *state, const struct id *export_id,
-		       const struct id *source_id)
-{
-	struct id *sources = state->sources;
-
-	/* An export gets its id from its first source. */
-	if (id_equal(state->source_count > 0 ? &sources[state->source_count - 1] : export_id,
-		     source_id))
-		return false;
-	if (state->source_count == 0)
-		sources[state->source_count++] = *export_id;
-	/* That first one is never forgotten, since it opens as this export even without --id. */
-	if (state->source_count == EXPORT_STATE_SOURCES_MAX)
-		memmove(sources + 1, sources + 2, (--state->source_count - 1) * sizeof(*sources));
-	sources[state->source_count++] = *source_id;
-	return true;
-}
-
-static json_object *source_list(const struct export_state *state)
-{
-	json_object *list = json_object_new_array();
-
-	for (unsigned i = 0; i < state->source_count; i++) {
-		json_object *fields = json_object_new_object();
-
-		state_json_put_id(fields, "id", &state->sources[i]);
-		json_object_array_add(list, fields);
-	}
-	return list;
-}
-
-static bool read_sources(json_object *fields, struct export_state *state)
-{
-	json_object *list = json_object_object_get(fields, "sources");
-
-	if (list == NULL)
-		return true;
-	if (!json_object_is_type(list, json_type_array) ||
-	    json_object_array_length(list) > EXPORT_STATE_SOURCES_MAX)
-		return false;
-	state->source_count = (unsigned)json_object_array_length(list);
-	for (unsigned i = 0; i < state->source_count; i++)
-		if (!state_json_get_id(json_object_array_get_idx(list, i), "id",
-				       &state->sources[i]))
-			return false;
-	return true;
-}
-
 static json_object *branch_list(const struct export_state *state)
 {
 	json_object *list = json_object_new_array();
@@ -167,8 +111,7 @@ json_object *export_state_fields(const struct export_state *state)
 	json_object_object_add(fields, "leases", leases);
 	state_json_put_number(fields, "synced_ns", state->synced_time);
 	json_object_object_add(fields, "branches", branch_list(state));
-	if (state->source_count > 0)
-		json_object_object_add(fields, "sources", source_list(state));
+	history_put(fields, &state->history);
 	return fields;
 }
 
@@ -200,7 +143,7 @@ static bool read_state(json_object *fields, struct export_state *state)
 	       state_json_get_number(fields, "modified_ns", &state->stamp.modified) &&
 	       state_json_get_id(fields, "cache", &state->cache) &&
 	       read_writers(fields, &state->writers) && read_branches(fields, state) &&
-	       read_sources(fields, state);
+	       history_get(fields, &state->history);
 }
 
 int export_state_load(struct export_state *state, const struct state_file *file,
@@ -217,6 +160,5 @@ int export_state_load(struct export_state *state, const struct state_file *file,
 	if (!state->is_clean && !id_equal(&state->boot, boot))
 		state->cache = id_random();
 	state->boot = *boot;
-	state->is_clean = false;
 	return 0;
 }

@@ -1,13 +1,11 @@
 /* What a server remembers of a writable export, so that no restart hides a loss from a client. */
 #pragma once
 
-#include "common/state/state_json.h"
-#include "server/backend/backend.h"
+#include "server/export/history.h"
 #include "server/session/lease.h"
 
 enum {
-	EXPORT_STATE_BRANCHES_MAX = 64,
-	EXPORT_STATE_SOURCES_MAX = 64,
+	EXPORT_STATE_BRANCHES_MAX = 64
 };
 
 struct export_state {
@@ -20,10 +18,7 @@ struct export_state {
 	/* The last checkpoint of each instance that has had a writer, oldest first. */
 	struct checkpoint branches[EXPORT_STATE_BRANCHES_MAX];
 	unsigned branch_count;
-	/* Once it has moved: the source_id of each source that it has had. The last is its present.
-	 */
-	struct id sources[EXPORT_STATE_SOURCES_MAX];
-	unsigned source_count;
+	struct source_history history;
 };
 
 /* Reads the state file, and updates the state for a server that starts now, in `boot`. */
@@ -36,9 +31,3 @@ struct checkpoint export_state_latest(const struct export_state *state);
 void export_state_advance(struct export_state *state, const struct id *instance);
 /* Whether that checkpoint is part of this history. If not, this is a stale or forked copy. */
 bool export_state_includes(const struct export_state *state, const struct checkpoint *checkpoint);
-
-/* Whether the export has moved away from that source. */
-bool export_state_has_left(const struct export_state *state, const struct id *source_id);
-/* Notes that this is now its source. Returns false if it was already. */
-bool export_state_move(struct export_state *state, const struct id *export_id,
-		       const struct id *source_id);

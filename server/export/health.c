@@ -19,7 +19,7 @@ static void check_growth(struct health *health)
 
 	if (size == health->known_size)
 		return;
-	health->known_size = size;
+	health->known_size = health->state_writer->state.history.size = size;
 	log_info("%s: grown to %s", health->export->name, size_text(size).text);
 }
 
@@ -143,7 +143,7 @@ static void job_done(struct blocking_call *call, int result, const struct error 
 
 static void start_job(struct health *health)
 {
-	if (health->job.call.is_running)
+	if (health->job.call.is_running || health->is_held)
 		return;
 	health->job = (struct health_job){.syncs = health->wants_sync};
 	health->wants_sync = false;

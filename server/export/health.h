@@ -34,6 +34,7 @@ struct health {
 	struct loop *loop;
 	struct task *changed; /* deferred when a job or the timer may have changed something */
 	bool watches_path;
+	bool is_held; /* it starts no job */
 
 	/* Others may read these. */
 	struct source_place place;

@@ -1,10 +1,24 @@
 #include "server/export/state_writer.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/log.h"
+#include "common/report.h"
 
 /* Saving. */
+
+static json_object *fields_of(const struct export_state *state,
+			      const struct export_settings *settings)
+{
+	json_object *fields = export_state_fields(state);
+
+	json_object_object_add(
+		fields, "settings",
+		export_settings_to_json(settings, export_options_with(OPTION_CARRIED) &
+							  export_settings_given(settings)));
+	return fields;
+}
 
 static int save_work(struct blocking_call *call, struct error *error)
 {
@@ -19,14 +33,14 @@ static void start_save(struct state_writer *writer)
 {
 	writer->saving_version = writer->version;
 	writer->saving_checkpoint = export_state_latest(&writer->state);
-	writer->saving_fields = export_state_fields(&writer->state);
+	writer->saving_fields = fields_of(&writer->state, writer->settings);
 	blocking_call_start(&writer->call, writer->loop, save_work, save_done);
 }
 
 static void note_success(struct state_writer *writer)
 {
 	if (writer->failure.text[0] != '\0')
-		log_info("%s: its state is saved again", writer->export_name);
+		log_info("%s: its state is saved again", writer->settings->name);
 	writer->failure.text[0] = '\0';
 	writer->saved_version = writer->saving_version;
 	writer->saved_checkpoint = writer->saving_checkpoint;
@@ -36,7 +50,7 @@ static void note_failure(struct state_writer *writer, const struct error *error)
 {
 	if (strcmp(writer->failure.text, error->text) != 0)
 		log_limited(LOG_LEVEL_ERROR, "%s: no new writer can connect: %s",
-			    writer->export_name, error->text);
+			    writer->settings->name, error->text);
 	writer->failure = *error;
 }
 
@@ -149,75 +163,156 @@ static void check_for_change(struct state_writer *writer, const struct backend *
 	if (state->writers.count > 0)
 		log_warning("%s: %s %s, so its waiting writers cannot resume; check that it is the "
 			    "right file, then attach them afresh",
-			    writer->export_name, source, change);
+			    writer->settings->name, source, change);
 	else if (state->branch_count > 0)
-		log_info("%s: %s %s", writer->export_name, source, change);
+		log_info("%s: %s %s", writer->settings->name, source, change);
 	state->writers.count = 0;
 	state->branch_count = 0;
 	state->synced_time = 0;
 }
 
-/* A move leaves a copy behind, which has the export's id as its own if it was the first source. */
-static int check_for_move(struct state_writer *writer, const struct backend *backend,
-			  const char *source, struct error *error)
-{
-	if (!id_is_set(&backend->source_id))
-		return 0;
-	if (export_state_has_left(&writer->state, &backend->source_id))
-		return error_set(error, -ESTALE,
-				 "%.250s is a copy that was left behind when this export moved; "
-				 "export its new "
-				 "source, or, to use the copy all the same and fail all waiting "
-				 "clients, remove %.250s",
-				 source, writer->file->place);
-	if (export_state_move(&writer->state, &backend->id, &backend->source_id))
-		log_info("%s: the export has moved to %s", writer->export_name, source);
-	return 0;
-}
-
-static int open_file(const struct state_store *state_store, const struct id *id, unsigned flags,
+static int open_file(const struct state_store *store, const struct id *id, unsigned flags,
 		     struct state_file **file, struct error *error)
 {
 	char name[64];
 
 	text_format(name, sizeof(name), "export-%s", id_text(id).text);
-	return state_store->open(state_store, name, flags, file, error);
+	return store->open(store, name, flags, file, error);
 }
 
-bool state_writer_knows(const struct state_store *state_store, const struct id *id)
+int state_writer_open_file(const struct state_store *store, const struct id *id,
+			   struct state_file **file, struct error *error)
 {
-	struct state_file *file;
-	struct error error;
-	int err = open_file(state_store, id, STATE_FILE_NO_WAIT, &file, &error);
-
-	if (err == 0)
-		file->close(file, false);
-	return err == 0 || err == -EBUSY;
-}
-
-int state_writer_load(struct state_writer *writer, const struct server_world *world,
-		      const struct backend *backend, const char *source, struct error *error)
-{
-	int err = open_file(world->state_store, &backend->id, STATE_FILE_CREATE, &writer->file,
-			    error);
+	int err = open_file(store, id, STATE_FILE_CREATE, file, error);
 
 	if (err == -EBUSY)
 		return error_set(
 			error, -EEXIST,
 			"another running export has the same identity; give each its own --id");
-	if (err == 0)
-		err = export_state_load(&writer->state, writer->file, &world->boot, error);
-	if (err == 0)
-		err = check_for_move(writer, backend, source, error);
+	return err;
+}
+
+int state_writer_peek(const struct state_store *store, const struct id *id,
+		      struct source_history *history, struct export_settings *settings,
+		      struct error *error)
+{
+	struct state_file *file;
+	json_object *fields;
+	int err = open_file(store, id, STATE_FILE_NO_WAIT, &file, error);
+
 	if (err < 0)
 		return err;
-	check_for_change(writer, backend, source);
-	writer->saved_checkpoint = export_state_latest(&writer->state);
-	return state_json_save(writer->file, export_state_fields(&writer->state), error);
+	err = state_json_load(file, &fields, error);
+	if (err == 0 && history != NULL && !history_get(fields, history))
+		err = state_json_damaged(file, error);
+	if (err == 0 && settings != NULL &&
+	    export_settings_from_json(settings, report_part(fields, "settings"), error) < 0)
+		err = error_prefix(error, -EINVAL, "%s", file->place);
+	json_object_put(fields);
+	file->close(file, false);
+	return err;
+}
+
+static int check_new_source(const struct export_state *state, const struct server_world *world,
+			    struct backend *backend, const char *source, struct error *error)
+{
+	const struct source_history *history = &state->history;
+	bool may_be_stale = !backend->is_read_only || state->branch_count > 0;
+
+	/* A file that --size has made anew is a fresh start, which no waiting client survives. */
+	if (backend->was_created &&
+	    (history->path[0] == '\0' || strcmp(history->path, source) == 0))
+		return 0;
+	if (may_be_stale && history_has_left(history, &backend->source_id))
+		return error_set(error, -ESTALE,
+				 "%.250s is a copy that was left behind when this export moved; "
+				 "export its new source",
+				 source);
+	return history_check_copy(history, world, backend, source, error);
+}
+
+/* Loads the state, and makes the backend its latest source. Returns 1 if that is a new one. */
+static int load_for(struct export_state *state, const struct state_file *file,
+		    const struct server_world *world, struct backend *backend,
+		    const struct export_settings *settings, struct error *error)
+{
+	struct source_history *history = &state->history;
+	struct id literal;
+	int err = export_state_load(state, file, &world->boot, error);
+
+	if (err < 0)
+		return err;
+	/* In a file of release 0.2.0 that lists no source, the export has its first one's id. */
+	if (history->count == 0 && history->path[0] == '\0' && file->text[0] != '\0' &&
+	    id_parse(settings->id, &literal))
+		history->ids[history->count++] = backend->id;
+
+	bool is_new = history_is_new_source(history, backend);
+
+	if (is_new && check_new_source(state, world, backend, settings->source, error) < 0)
+		return error_set(error, -ESTALE,
+				 "%s, or, to use it all the same and fail all waiting clients, "
+				 "remove %s",
+				 error->text, file->place);
+	if (is_new)
+		log_info("%s: the export has moved to %s", settings->name, settings->source);
+	history_note_source(history, backend, settings->source);
+	return is_new;
+}
+
+/* Several read-only exports may have one id, so none holds the state file for longer than this. */
+static int visit_file(const struct state_writer *writer, const struct server_world *world,
+		      struct backend *backend, bool is_removal, struct error *error)
+{
+	static const struct byte_range none[RECENT_WRITES];
+	struct state_file *file;
+	int err = open_file(world->state_store, &backend->id,
+			    is_removal ? STATE_FILE_CREATE : STATE_FILE_NO_WAIT, &file, error);
+
+	if (err < 0)
+		return is_removal ? err : 0;
+
+	struct export_state *state = allocate(sizeof(*state));
+
+	err = load_for(state, file, world, backend, writer->settings, error);
+	if (err >= 0 && is_removal &&
+	    !(state->history.are_samples_current &&
+	      contents_match(backend, &state->history.samples))) {
+		contents_sample(backend, none, &state->history.samples);
+		state->history.are_samples_current = true;
+	}
+	if (err > 0 || (err == 0 && is_removal))
+		err = state_json_save(file, fields_of(state, writer->settings), error);
+	file->close(file, err < 0 && file->text[0] == '\0');
+	free(state);
+	return err;
+}
+
+int state_writer_load(struct state_writer *writer, const struct server_world *world,
+		      struct backend *backend, struct error *error)
+{
+	struct export_state *state = &writer->state;
+
+	if (source_is_memory(writer->settings->source))
+		return 0;
+	if (backend->is_read_only)
+		return visit_file(writer, world, backend, false, error);
+
+	int err = state_writer_open_file(world->state_store, &backend->id, &writer->file, error);
+
+	if (err == 0)
+		err = load_for(state, writer->file, world, backend, writer->settings, error);
+	if (err < 0)
+		return err;
+	check_for_change(writer, backend, writer->settings->source);
+	state->is_clean = state->history.are_samples_current = false;
+	writer->saved_checkpoint = export_state_latest(state);
+	writer->has_saved_load = true;
+	return state_json_save(writer->file, fields_of(state, writer->settings), error);
 }
 
 int state_writer_save_last(struct state_writer *writer, struct backend *backend,
-			   struct error *error)
+			   const struct byte_range *recent_writes, struct error *error)
 {
 	struct export_state *state = &writer->state;
 
@@ -227,13 +322,34 @@ int state_writer_save_last(struct state_writer *writer, struct backend *backend,
 		state->stamp = backend->ops->durable_stamp(backend);
 	state->synced_time = state->stamp.modified;
 	state->is_clean = atomic_load(&backend->fatal_error) == BACKEND_OK;
+	state->history.size = atomic_load(&backend->size);
+	state->history.are_samples_current = state->is_clean;
 	if (!state->is_clean)
 		void_leases(state);
-	return state_json_save(writer->file, export_state_fields(state), error);
+	else if (id_is_set(&backend->source_id))
+		contents_sample(backend, recent_writes, &state->history.samples);
+	return state_json_save(writer->file, fields_of(state, writer->settings), error);
 }
 
-void state_writer_close(struct state_writer *writer)
+void state_writer_save_removal(struct state_writer *writer, const struct server_world *world,
+			       struct backend *backend)
 {
-	if (writer->file != NULL)
-		writer->file->close(writer->file, false);
+	struct error error;
+
+	if (writer->file == NULL && !source_is_memory(writer->settings->source) &&
+	    visit_file(writer, world, backend, true, &error) < 0)
+		log_warning("%s: 'add --id' will need all its settings: %s", writer->settings->name,
+			    error.text);
+}
+
+void state_writer_close(struct state_writer *writer, bool undoes_load)
+{
+	struct state_file *file = writer->file;
+	struct error ignored;
+
+	if (file == NULL)
+		return;
+	if (undoes_load && writer->has_saved_load && file->text[0] != '\0')
+		state_json_save(file, json_tokener_parse(file->text), &ignored);
+	file->close(file, undoes_load && file->text[0] == '\0');
 }

@@ -1,12 +1,12 @@
 /* Keeps an export's state in its state file. It runs on the main loop, and saves in the pool. */
 #pragma once
 
-#include "server/env.h"
 #include "server/export/export_state.h"
+#include "server/export/settings.h"
 
 struct state_writer {
 	/* The owner sets these three. */
-	const char *export_name;
+	const struct export_settings *settings; /* saved too, so that they follow a move */
 	struct loop *loop;
 	/* A save or a check has ended. `failure` is NULL unless a save has failed. */
 	void (*finished)(struct state_writer *writer, const struct error *failure);
@@ -21,6 +21,7 @@ struct state_writer {
 	struct error failure; /* why the last save failed; empty if it did not */
 
 	struct state_file *file;
+	bool has_saved_load;
 	struct blocking_call call;
 	uint64_t saving_version;
 	struct checkpoint saving_checkpoint;
@@ -29,17 +30,33 @@ struct state_writer {
 
 /*
  * Blocks. Loads the state, checks it against the source, and saves it as that of a running server.
- * Without this call the state is kept only in memory, as for an export that no write outlives.
+ * An export that is read-only or in memory keeps its state only in memory.
  */
 int state_writer_load(struct state_writer *writer, const struct server_world *world,
-		      const struct backend *backend, const char *source, struct error *error);
-/* Blocks. Whether there is a state file for an export with that id. */
-bool state_writer_knows(const struct state_store *state_store, const struct id *id);
-/* Blocks. Notes whether the backend, which has had its last sync, is whole; and saves that. */
+		      struct backend *backend, struct error *error);
+/* Blocks. For an export that leaves memory: gives it a state file from now on. */
+int state_writer_open_file(const struct state_store *store, const struct id *id,
+			   struct state_file **file, struct error *error);
+/*
+ * Blocks. Reads the state file of an export that is not open, and sets the settings that it
+ * carries. Either may be NULL. Fails with -ENOENT if there is no such file, and with -EBUSY if it
+ * is in use.
+ */
+int state_writer_peek(const struct state_store *store, const struct id *id,
+		      struct source_history *history, struct export_settings *settings,
+		      struct error *error);
+
+/* These block, and end its life. */
+
+/* Notes whether the backend, which has had its last sync, is whole; and saves that. */
 int state_writer_save_last(struct state_writer *writer, struct backend *backend,
-			   struct error *error);
-/* Blocks. */
-void state_writer_close(struct state_writer *writer);
+			   const struct byte_range *recent_writes, struct error *error);
+/* For a read-only export that is removed: leaves a state file, so that its settings follow a move.
+ */
+void state_writer_save_removal(struct state_writer *writer, const struct server_world *world,
+			       struct backend *backend);
+/* With `undoes_load`, the file is as it was before state_writer_load(). */
+void state_writer_close(struct state_writer *writer, bool undoes_load);
 
 /* For each change to the state. Returns the version that holds the change. */
 uint64_t state_writer_save(struct state_writer *writer);

@@ -13,6 +13,13 @@ struct disk *filter_disks_open(struct filter_disks *disks, const struct disk_sta
 	return top;
 }
 
+void filter_disks_note_done(struct filter_disks *disks, const struct disk_op *op)
+{
+	for (unsigned i = 0; i < disks->stack->filter_count; i++)
+		if (disks->stack->filters[i]->ops->note_done != NULL)
+			disks->stack->filters[i]->ops->note_done(disks->disks[i], op);
+}
+
 void filter_disks_cancel(struct filter_disks *disks)
 {
 	for (unsigned i = 0; i < disks->stack->filter_count; i++)

@@ -8,9 +8,9 @@ enum {
 	FILTERS_MAX = 4
 };
 
-/* Any thread may read it. Only `is_filtering` changes while the export is open. */
+/* Any thread may read it. Only `is_filtering`, and in a move `backend`, ever change. */
 struct disk_stack {
-	struct backend *backend;
+	struct backend *_Atomic backend;
 	struct filter *filters[FILTERS_MAX]; /* lowest first */
 	unsigned filter_count;
 	atomic_bool is_filtering; /* if not, operations go straight to the backend */
@@ -25,6 +25,7 @@ struct filter_disks {
 /* Returns the top disk. Operations that pass every filter arrive at `bottom`. */
 struct disk *filter_disks_open(struct filter_disks *disks, const struct disk_stack *stack,
 			       struct disk *bottom, const struct filter_user *user);
+void filter_disks_note_done(struct filter_disks *disks, const struct disk_op *op);
 void filter_disks_cancel(struct filter_disks *disks);
 /* Only when all are idle, and not from within an op's done(). */
 void filter_disks_close(struct filter_disks *disks);

@@ -16,6 +16,12 @@ struct filter;
 struct filter_user {
 	struct loop *loop;
 	struct id session;
+	void *context;
+	/* Whether an op is below the filters, even one that went round them. */
+	bool (*is_busy)(void *context);
+	/* If the stack has a new backend, changes over to it. No op may then be below the filters.
+	 */
+	void (*follow_backend)(void *context);
 };
 
 /* Each I/O queue opens a disk of its own, so these run on any worker, several at once. */
@@ -30,6 +36,8 @@ struct filter_ops {
 	void (*cancel_disk)(struct disk *disk);
 	/* The disk is idle. The caller closes the one below afterwards. */
 	void (*close_disk)(struct disk *disk);
+	/* The backend has ended an op, even one that went round the filters. May be NULL. */
+	void (*note_done)(struct disk *disk, const struct disk_op *op);
 };
 
 struct filter {

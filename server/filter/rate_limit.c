@@ -384,7 +384,7 @@ struct filter *rate_limiter_filter(struct rate_limiter *limiter)
 
 struct rate_limiter *rate_limiter_create(struct loop *main_loop)
 {
-	static const struct filter_ops ops = {open_disk, cancel_disk, close_disk};
+	static const struct filter_ops ops = {open_disk, cancel_disk, close_disk, NULL};
 	struct rate_limiter *limiter = allocate(sizeof(*limiter));
 
 	limiter->filter.ops = &ops;

@@ -70,6 +70,7 @@ const char *pins_why_staged(const struct pins *pins)
 static bool is_wanted(const struct pins *pins)
 {
 	return !list_is_empty(&pins->holders) && pins->needs_cpu == NULL && !has_no_budget(pins) &&
+	       backend_of(pins)->pinning.mode != PIN_NOTHING &&
 	       atomic_load(&backend_of(pins)->fatal_error) == BACKEND_OK;
 }
 
@@ -398,6 +399,23 @@ void pins_set_needs_cpu(struct pins *pins, const char *why)
 	pins_review(pins);
 }
 
+/* The clients know the size of a part, and whether they may write to it. */
+void pins_change_backend(struct pins *pins, struct backend *backend)
+{
+	const struct backend_pinning *old = &backend_of(pins)->pinning;
+	struct backend_pinning *pinning = &backend->pinning;
+
+	assert(pins_are_off(pins));
+	if (pins->parts.slots != NULL)
+		backend_of(pins)->ops->unwatch(backend_of(pins), true);
+	if (pins->parts.slots != NULL && pinning->mode != PIN_NOTHING &&
+	    (pinning->mode != old->mode || pinning->is_writable != old->is_writable ||
+	     pinning->least_part_bytes > parts_part_bytes(&pins->parts)))
+		*pinning = (struct backend_pinning){
+			.why_staged = "it has moved to another kind of source; restart the server"};
+	pins->setup.backend = backend;
+}
+
 void pins_add_holder(struct pins *pins, struct pin_holder *holder)
 {
 	if (pins->parts.slots == NULL)
@@ -436,6 +454,11 @@ uint64_t pins_pinned_bytes(const struct pins *pins)
 		if (pins->parts.slots[slot].holder_count > 0)
 			bytes += pins->parts.slots[slot].bytes;
 	return bytes;
+}
+
+bool pins_are_off(const struct pins *pins)
+{
+	return pins->state == PINS_OFF;
 }
 
 bool pins_are_idle(const struct pins *pins)

@@ -90,6 +90,12 @@ void pins_review(struct pins *pins);
 /* Recalls every part while `why` is set. It is a clause that outlives the export, or NULL. */
 void pins_set_needs_cpu(struct pins *pins, const char *why);
 
+/* Whether nothing is pinned, and no one-sided write can land any more. */
+bool pins_are_off(const struct pins *pins);
+/* For a move, while they are off and no op is at the backend. It may take away `backend`'s pinning.
+ */
+void pins_change_backend(struct pins *pins, struct backend *backend);
+
 /* A clause that says why nothing can be pinned now; empty if something can. */
 const char *pins_why_staged(const struct pins *pins);
 bool pins_are_offered(const struct pins *pins);

@@ -1,7 +1,7 @@
 /* A connection's share of the server's memory: a staging area for each I/O queue. */
 #pragma once
 
-#include "server/env.h"
+#include "server/session/env.h"
 #include "server/session/export_view.h"
 
 /* What a client asks for in its OPEN, cut down to what this server supports. */

@@ -50,11 +50,6 @@ static struct part *part_of(const struct grants *grants, const struct grant *gra
 	return &grants->setup.pins->parts.slots[grant - grants->slots];
 }
 
-static bool is_writable(const struct grants *grants)
-{
-	return grants->setup.may_write && pinning_of(grants)->is_writable;
-}
-
 static void review_soon(struct grants *grants)
 {
 	loop_defer(loop_of(grants), &grants->review);
@@ -93,7 +88,7 @@ static int job_work(struct blocking_call *call, struct error *error)
 {
 	struct grants *grants = container_of(call, struct grants, call);
 	struct link_pd *pd = grants->setup.msgs->link->pd;
-	unsigned uses = LINK_USE_PEER_READS | (is_writable(grants) ? LINK_USE_PEER_WRITES : 0);
+	unsigned uses = LINK_USE_PEER_READS | (grants->is_writable ? LINK_USE_PEER_WRITES : 0);
 	int err = 0;
 
 	for (unsigned i = 0; i < grants->job_count; i++) {
@@ -214,11 +209,11 @@ static void send_changes(struct grants *grants, bool wants_parts)
 			enter(grants, grant, GRANT_RECALLED);
 		else
 			continue;
-		grants->was_writable |= is_writable(grants);
+		grants->was_writable |= grants->is_writable;
 		message.grants[count++] = encode_grant(grants, grant);
 	}
 	message.head = (struct wire_grants){
-		.header = wire_header(WIRE_GRANTS, is_writable(grants) ? WIRE_GRANTS_WRITABLE : 0),
+		.header = wire_header(WIRE_GRANTS, grants->is_writable ? WIRE_GRANTS_WRITABLE : 0),
 		.offer.part_shift = to_le32(grants->setup.pins->parts.part_shift),
 		.count = to_le32(count),
 	};
@@ -305,7 +300,7 @@ static bool count_transfers(struct grants *grants, const struct wire_totals *tot
 		uint64_t earlier_bytes = from_le64(grants->totals.bytes[command]);
 
 		if (count < earlier_count || bytes < earlier_bytes ||
-		    (command == DISK_WRITE && (count | bytes) != 0 && !is_writable(grants)))
+		    (command == DISK_WRITE && (count | bytes) != 0 && !grants->is_writable))
 			return false;
 		counter_add(&stats->op_counts[command], count - earlier_count);
 		counter_add(&stats->byte_counts[command], bytes - earlier_bytes);
@@ -365,6 +360,7 @@ void grants_start(struct grants *grants, const struct grants_setup *setup)
 	*grants = (struct grants){
 		.setup = *setup,
 		.state = GRANTS_OPENING,
+		.is_writable = setup->may_write && setup->pins->setup.backend->pinning.is_writable,
 		.holder.review = &grants->review,
 		.slots = allocate(WIRE_SLOT_COUNT * sizeof(*grants->slots)),
 		.review.run = review,

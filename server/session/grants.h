@@ -58,6 +58,7 @@ struct grants {
 
 	bool awaits_answer;
 	bool was_full;     /* the latest message, so more of the same recall may be to come */
+	bool is_writable;  /* as the client is told; a move of the export does not change it */
 	bool was_writable; /* the client may have written one-sided since its last report */
 	struct timer recall_deadline;
 	struct wire_offer offer;   /* as last sent */

@@ -22,8 +22,8 @@ struct request {
 	bool is_inline;
 	uint32_t buffer_key;
 	uint64_t buffer_address;
-	uint64_t arrived; /* at the backend */
-	uint64_t disk_time;
+	uint64_t arrived; /* at the filters, and then at the backend */
+	uint64_t limit_time, disk_time;
 	struct pin_wait drop;
 };
 
@@ -37,7 +37,9 @@ enum io_queue_state {
 struct io_queue {
 	struct io_queue_setup setup;
 	enum io_queue_state state;
+	struct backend *backend; /* the stack's, but for a moment after a move */
 	struct disk *backend_disk, *top_filter;
+	struct disk_hints hints;
 	struct filter_disks filters;
 	struct disk below_filters; /* where they hand a request back to us */
 	struct packer packer;
@@ -59,11 +61,6 @@ struct io_queue {
 
 	struct request requests[]; /* by tag */
 };
-
-static struct backend *backend_of(const struct io_queue *io_queue)
-{
-	return io_queue->setup.disks->backend;
-}
 
 static void break_io_queue(void *context, int code, const struct error *error)
 {
@@ -97,7 +94,7 @@ static void answer(struct request *request, enum wire_status status)
 static enum wire_status status_of(struct io_queue *io_queue, int result)
 {
 	enum backend_fatal_error fatal_error =
-		result < 0 ? backend_of(io_queue)->fatal_error : BACKEND_OK;
+		result < 0 ? io_queue->backend->fatal_error : BACKEND_OK;
 
 	if (fatal_error == BACKEND_OK)
 		return wire_status_of(result);
@@ -121,6 +118,7 @@ static void on_disk_done(struct disk_op *op, int result)
 		loop_note_load(io_queue->setup.worker, disk_op_load(op));
 		io_stats_count(&io_queue->stats, op, result);
 		histogram_add(&io_queue->stats.disk_time, request->disk_time);
+		filter_disks_note_done(&io_queue->filters, op);
 	}
 	if (op->command != DISK_READ)
 		io_queue->has_unchecked_changes = true;
@@ -207,7 +205,7 @@ static void send_replies(struct io_queue *io_queue)
 {
 	list_for_each(request, &io_queue->answered, struct request, node) {
 		/* The end of a recall may have shown that writes were lost. */
-		if (backend_of(io_queue)->fatal_error == BACKEND_PAGES_DROPPED)
+		if (io_queue->backend->fatal_error == BACKEND_PAGES_DROPPED)
 			request->status = status_of(io_queue, -EIO);
 		if (!send_reply(io_queue, request))
 			break;
@@ -230,8 +228,9 @@ static void pump(struct task *task)
 	if (io_queue->state == IO_QUEUE_FINISHING && !atomic_exchange(&io_queue->is_idle, true))
 		loop_post(io_queue->setup.main_loop, &io_queue->changed);
 	if (io_queue->state == IO_QUEUE_STOPPING) {
+		/* The backend's first: a move closes its old one once the filters know no user. */
+		io_queue->backend->ops->close_disk(io_queue->backend_disk);
 		filter_disks_close(&io_queue->filters);
-		backend_of(io_queue)->ops->close_disk(io_queue->backend_disk);
 		loop_post(io_queue->setup.main_loop, &io_queue->stopped);
 	}
 }
@@ -254,7 +253,7 @@ static enum wire_status check_command(const struct io_queue *io_queue, const str
 		return op->offset == 0 && op->length == 0 ? WIRE_OK : WIRE_INVALID;
 	if (op->length == 0)
 		return WIRE_INVALID;
-	if (!range_fits(op->offset, op->length, backend_of(io_queue)->size))
+	if (!range_fits(op->offset, op->length, io_queue->backend->size))
 		return op->command == DISK_WRITE || op->command == DISK_ZERO ? WIRE_NO_SPACE
 									     : WIRE_INVALID;
 	return WIRE_OK;
@@ -293,7 +292,7 @@ static void decode_request(struct request *request, const struct wire_request *r
 	request->is_inline = record->flags & WIRE_REQUEST_INLINE;
 	request->buffer_key = from_le32(record->buffer_key);
 	request->buffer_address = from_le64(record->buffer_address);
-	request->disk_time = 0;
+	request->limit_time = request->disk_time = 0;
 }
 
 static void submit_to_backend(struct io_queue *io_queue, struct request *request)
@@ -332,6 +331,9 @@ static void on_filters_passed(struct disk *disk, struct disk_op *op)
 {
 	struct request *request = container_of(op, struct request, op);
 
+	request->limit_time = loop_now(request->io_queue->setup.worker) - request->arrived;
+	if (request->limit_time > 0)
+		histogram_add(&request->io_queue->stats.limit_time, request->limit_time);
 	list_remove(&request->node);
 	submit_below_filters(request->io_queue, request);
 	schedule_pump(request->io_queue);
@@ -344,6 +346,7 @@ static void submit(struct io_queue *io_queue, struct request *request)
 		return;
 	}
 	request->state = REQUEST_FILTERED;
+	request->arrived = loop_now(io_queue->setup.worker);
 	list_append(&io_queue->held, &request->node);
 	disk_submit(io_queue->top_filter, &request->op);
 }
@@ -406,6 +409,32 @@ static void on_received(void *context, void *bytes, size_t size)
 
 /* Orders from the main loop, carried out on the worker. */
 
+static bool is_busy_below_filters(void *context)
+{
+	struct io_queue *io_queue = context;
+
+	list_for_each(request, &io_queue->held, struct request, node)
+		if (request->state == REQUEST_RECALLING)
+			return true;
+	return !list_is_empty(&io_queue->on_disk);
+}
+
+static void follow_backend(void *context)
+{
+	struct io_queue *io_queue = context;
+	const struct io_queue_setup *setup = &io_queue->setup;
+	struct backend *backend = setup->disks->backend;
+
+	if (backend == io_queue->backend)
+		return;
+	if (io_queue->backend != NULL)
+		io_queue->backend->ops->close_disk(io_queue->backend_disk);
+	io_queue->backend = backend;
+	io_queue->backend_disk = backend->ops->open_disk(backend, setup->worker);
+	if (backend->ops->advise_disk != NULL)
+		backend->ops->advise_disk(io_queue->backend_disk, &io_queue->hints);
+}
+
 static void on_start(struct task *task)
 {
 	static const struct link_user user = {
@@ -415,19 +444,18 @@ static void on_start(struct task *task)
 	};
 	struct io_queue *io_queue = container_of(task, struct io_queue, start);
 	const struct io_queue_setup *setup = &io_queue->setup;
-	struct backend *backend = backend_of(io_queue);
-	const struct disk_hints hints = {
+	const struct filter_user filter_user = {setup->worker, setup->session, io_queue,
+						is_busy_below_filters, follow_backend};
+
+	io_queue->hints = (struct disk_hints){
 		.buffer = setup->staging,
 		.buffer_bytes = setup->staging_bytes,
 		.copies_payloads = setup->link->info.kind == LINK_TCP || setup->staging_mr == NULL,
 	};
-
-	io_queue->backend_disk = backend->ops->open_disk(backend, setup->worker);
-	if (backend->ops->advise_disk != NULL)
-		backend->ops->advise_disk(io_queue->backend_disk, &hints);
-	io_queue->top_filter =
-		filter_disks_open(&io_queue->filters, setup->disks, &io_queue->below_filters,
-				  &(struct filter_user){setup->worker, setup->session});
+	/* The filters first, so that a move which ends meanwhile knows of this queue. */
+	io_queue->top_filter = filter_disks_open(&io_queue->filters, setup->disks,
+						 &io_queue->below_filters, &filter_user);
+	follow_backend(io_queue);
 	link_start(io_queue->setup.link, io_queue->setup.worker, &user, io_queue);
 }
 

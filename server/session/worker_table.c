@@ -104,3 +104,11 @@ void worker_table_init(struct worker_table *table, struct loop *const *loops, un
 	for (unsigned i = 0; i < count; i++)
 		table->workers[i].loop = loops[i];
 }
+
+void worker_table_follow(struct worker_table *table, const struct backend *old,
+			 const struct backend *backend)
+{
+	for (unsigned i = 0; i < table->count; i++)
+		if (table->workers[i].backend == old)
+			table->workers[i].backend = backend;
+}

@@ -44,5 +44,8 @@ void worker_table_init(struct worker_table *table, struct loop *const *loops, un
 int worker_table_take(struct worker_table *table, const struct backend *backend,
 		      struct worker *const *siblings, unsigned sibling_count, uint64_t now,
 		      struct worker **worker, struct error *error);
+/* For a move: the workers that serve `old` serve `backend` from now on. */
+void worker_table_follow(struct worker_table *table, const struct backend *old,
+			 const struct backend *backend);
 /* Once the queue has stopped, so that the worker cannot be waiting for its disk. */
 void worker_table_give_back(struct worker_table *table, struct worker *worker);

@@ -1,7 +1,7 @@
 /* A server's config file. It is refused with its place, or is fit to run. */
 #include <string.h>
 
-#include "server/config.h"
+#include "server/daemon/config.h"
 #include "tests/fuzz/fuzz.h"
 
 #define PATH "/etc/rdma-nbd/server.conf"
@@ -10,16 +10,14 @@ static void check_exports(const struct config *config)
 {
 	struct error error;
 
-	for (unsigned i = 0; i < config->export_count; i++) {
-		const struct export_settings *export = &config->exports[i];
+	config_for_each_export(export, config) {
+		const struct export_settings *settings = &export->settings;
 
-		assert(export->backend.source[0] == '/' ||
-		       source_is_memory(export->backend.source));
-		assert(export_name_check(export->name, &error) == 0);
-		assert(config_find_export(config, export->name) == export);
+		assert(settings->source[0] == '/' || source_is_memory(settings->source));
+		assert(export_name_check(settings->name, &error) == 0);
+		assert(config_find_export(config, settings->name) == export);
+		assert(config_check_export(config, settings, &error) == 0);
 	}
-	assert(settings_check(&config->settings, config->exports, config->export_count, &error) ==
-	       0);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

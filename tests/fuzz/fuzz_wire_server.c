@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "server/backend/source.h"
-#include "server/settings.h"
+#include "server/daemon/settings.h"
 #include "tests/fuzz/puppet.h"
 
 enum {
@@ -50,23 +50,35 @@ static void connect_puppet(unsigned number)
 		request_link(listener_context, &puppet->link, (const uint8_t *)&private_data);
 }
 
-static struct backend *add_export(const char *name, const char *rule)
-{
+struct served {
 	struct export_settings settings;
+	struct export_entry entry;
+};
+
+static struct backend *add_export(struct served *served, const char *name, const char *rule)
+{
+	struct export_settings *settings = &served->settings;
 	struct export *export;
 	struct backend *backend;
 	struct error error;
 
-	export_settings_init(&settings);
-	settings.name = name;
-	settings.backend.source = "memory:64K";
-	settings.backend.pinnable_bytes = UINT64_MAX;
-	if (access_add_rule(&settings.access, rule, &error) < 0 ||
-	    backend_open(&settings.backend, &backend, &error) < 0 ||
-	    export_open(&server.env, &settings, backend, &export, &error) < 0)
+	export_settings_init(settings, name);
+	text_copy(settings->source, sizeof(settings->source), "memory:64K");
+
+	struct backend_settings backend_settings = export_backend_settings(settings);
+
+	if (access_add_rule(&settings->access, rule, &error) < 0 ||
+	    backend_open(&backend_settings, &backend, &error) < 0 ||
+	    export_open(&server.env, settings, backend, &export, &error) < 0)
 		abort();
-	export_start(export, &server.exports);
+	served->entry = (struct export_entry){.settings = settings};
+	list_append(&server.exports, &served->entry.node);
+	export_start(export, &served->entry);
 	return backend;
+}
+
+static void on_retired(void *context, int result, const struct error *error)
+{
 }
 
 static void start_server(bool has_key)
@@ -93,15 +105,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static struct task stopped = {.run = note_stop};
 	static const uint8_t zeroes[EXPORT_BYTES];
+	static struct served exports[2];
 	struct input input = {data, size};
 	bool has_key = input_byte(&input) & 1;
 
 	troupe = (struct troupe){0};
 	has_stopped = false;
 	start_server(has_key);
-	add_export("rw", "0.0.0.0/0");
+	add_export(&exports[0], "rw", "0.0.0.0/0");
 
-	struct backend *guarded = add_export("ro", "0.0.0.0/0,ro");
+	struct backend *guarded = add_export(&exports[1], "ro", "0.0.0.0/0,ro");
 
 	while (input.size > 0) {
 		troupe_step(&troupe, &input, connect_puppet);
@@ -110,6 +123,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		assert(!has_key || server.env.connected_count == 0);
 	}
 	assert(memcmp(source_of(guarded)->mapping.base, zeroes, EXPORT_BYTES) == 0);
+	export_table_for_each(export, &server.exports)
+		export_retire(export, EXPORT_STOPPED, on_retired, NULL);
 	server_stop(&server, &stopped);
 	troupe_hang_up(&troupe);
 	fuzz_loop_wait(SECOND);

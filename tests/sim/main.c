@@ -11,13 +11,15 @@
 
 #include "common/base/host.h"
 #include "common/cli/options.h"
+#include "tests/sim/records/scenario.h"
 #include "tests/sim/scenario.h"
 #include "tests/sim/tally.h"
 #include "tests/sim/world/world.h"
 
 enum {
 	JOBS_MAX = 64,
-	REPLAY_EVERY = 64,
+	REPLAY_EVERY = 63,
+	RECORDS_EVERY = 8,
 	SEEDS_PER_CHILD = 5000, /* bounds what killed processes leave behind */
 	SEED_SECONDS_MAX = 60,
 	SEEDS_TO_COVER_ALL = 1000,
@@ -58,6 +60,11 @@ void tally(enum tally_kind kind, uint64_t count)
 		board->tallies[kind] += count;
 }
 
+static uint64_t run_seed(uint64_t seed, bool is_traced)
+{
+	return (seed % RECORDS_EVERY == 0 ? records_scenario_run : scenario_run)(seed, is_traced);
+}
+
 static pid_t start_child(unsigned job, uint64_t end)
 {
 	pid_t child = fork();
@@ -70,9 +77,9 @@ static pid_t start_child(unsigned job, uint64_t end)
 		board->running_seeds[job] = seed;
 		alarm(SEED_SECONDS_MAX);
 
-		uint64_t fingerprint = scenario_run(seed, false);
+		uint64_t fingerprint = run_seed(seed, false);
 
-		require(seed % REPLAY_EVERY != 0 || scenario_run(seed, false) == fingerprint,
+		require(seed % REPLAY_EVERY != 0 || run_seed(seed, false) == fingerprint,
 			"the seed does not replay");
 	}
 	exit(EXIT_OK);
@@ -135,6 +142,9 @@ static bool print_tallies(void)
 		[TALLY_GRANTS_ORPHANED] = "grants whose pages were dropped",
 		[TALLY_ORPHANS_WRITTEN] = "one-sided writes to dropped pages",
 		[TALLY_TARGETS_REMOVED] = "targets removed from a running client",
+		[TALLY_MOVES] = "exports moved under writes",
+		[TALLY_CHANGES_UNSAVED] = "changes that were not saved",
+		[TALLY_COMMANDS_CUT_OFF] = "commands cut off by the server's end",
 	};
 	bool has_all = true;
 
@@ -177,7 +187,7 @@ static int replay_seed(const struct command *command, int argc, char **argv)
 {
 	struct operands operands = command_parse(command, argc, argv, NULL, 1, 1);
 
-	scenario_run(strtoull(operands.values[0], NULL, 10), true);
+	run_seed(strtoull(operands.values[0], NULL, 10), true);
 	return EXIT_OK;
 }
 

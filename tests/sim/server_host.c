@@ -23,6 +23,9 @@ static struct {
 
 	struct process *process; /* NULL while it is down */
 	struct server server;
+	struct export_settings settings, other_settings;
+	struct export_entry entry, other_entry;
+	int stop_result;
 	struct keyring *keyring;
 	bool is_serving; /* it has started, and has not been asked to stop */
 	enum mishap mishap;
@@ -45,9 +48,16 @@ struct keyring *cluster_keyring(void)
 	return keyring;
 }
 
+static void start_export(struct export *export, struct export_entry *entry,
+			 const struct export_settings *settings)
+{
+	*entry = (struct export_entry){.settings = settings};
+	list_append(&host.server.exports, &entry->node);
+	export_start(export, entry);
+}
+
 static void add_export(void)
 {
-	struct export_settings settings = {.name = EXPORT_NAME, .writers = host.plan.writers};
 	struct backend *backend;
 	struct export *export;
 	struct error error;
@@ -55,28 +65,29 @@ static void add_export(void)
 	host.was_closed_cleanly = false;
 	host.needs_cpu = host.expects_no_grants = false;
 	host.state_store.full_until = 0;
+	host.settings = (struct export_settings){EXPORT_NAME, .writers = host.plan.writers};
 	model_forget_orphans();
 	for (;;) {
 		backend = sim_backend_open(&host.export_id, &host.plan.pinning, &host.faults);
-		if (export_open(&host.server.env, &settings, backend, &export, &error) == 0)
+		if (export_open(&host.server.env, &host.settings, backend, &export, &error) == 0)
 			break;
 		require(world_now() < shortage_until, "%s", error.text);
 	}
-	export_start(export, &host.server.exports);
+	start_export(export, &host.entry, &host.settings);
 }
 
 static void on_add_other(struct task *task)
 {
-	struct export_settings settings = {.name = OTHER_EXPORT_NAME, .writers = 1};
 	struct id id = id_random();
 	struct backend *backend = sim_backend_open(&id, &(struct backend_pinning){0}, &host.faults);
 	struct export *export;
 	struct error error;
 
+	host.other_settings = (struct export_settings){OTHER_EXPORT_NAME, .writers = 1};
 	backend->is_read_only = true;
-	require(export_open(&host.server.env, &settings, backend, &export, &error) == 0, "%s",
-		error.text);
-	export_start(export, &host.server.exports);
+	require(export_open(&host.server.env, &host.other_settings, backend, &export, &error) == 0,
+		"%s", error.text);
+	start_export(export, &host.other_entry, &host.other_settings);
 }
 
 static uint64_t available_ram(void)
@@ -87,13 +98,14 @@ static uint64_t available_ram(void)
 static void on_start(struct task *task)
 {
 	struct process *process = host.process;
-	struct server_world world = {process->main_loop,
-				     process->workers,
-				     process->worker_count,
-				     &host.state_store.state_store,
-				     host.boot,
-				     NULL,
-				     available_ram};
+	struct server_world world = {
+		.main_loop = process->main_loop,
+		.workers = process->workers,
+		.worker_count = process->worker_count,
+		.state_store = &host.state_store.state_store,
+		.boot = host.boot,
+		.available_ram = available_ram,
+	};
 	struct server_settings settings = {
 		.keyring = host.keyring = cluster_keyring(),
 		.encrypt = host.plan.encrypt,
@@ -110,8 +122,17 @@ static void on_start(struct task *task)
 	server_listen(&host.server, &sim_tcp_transport, &any, &error);
 }
 
+static void on_export_stopped(void *context, int result, const struct error *error)
+{
+	host.stop_result = result < 0 ? result : host.stop_result;
+}
+
 static void on_stop(struct task *task)
 {
+	host.stop_result = 0;
+	export_table_for_each(export, &host.server.exports)
+		if (export_is_serving(export))
+			export_retire(export, EXPORT_STOPPED, on_export_stopped, NULL);
 	server_stop(&host.server, &host.stopped);
 }
 
@@ -122,9 +143,9 @@ static void on_stopped(struct task *task)
 	require(host.server.env.pin_budget.taken_bytes == 0 && total->pinned_bytes == 0 &&
 			total->buffer_bytes == 0 && total->grant_bytes == 0,
 		"leak: the server stops with part of its budget taken");
-	require(host.server.stop_result == 0 || host.is_damaged || shortage_until > 0,
+	require(host.stop_result == 0 || host.is_damaged || shortage_until > 0,
 		"the server's stop fails");
-	host.was_closed_cleanly = host.server.stop_result == 0;
+	host.was_closed_cleanly = host.stop_result == 0;
 	keyring_destroy(host.keyring);
 	world_schedule(&host.exit_timer, MICROSECOND);
 }
@@ -145,6 +166,7 @@ static void drop_failed_pages(uint64_t hindered_until)
 
 static void on_export_removed(void *context, int result, const struct error *error)
 {
+	list_remove(&host.entry.node);
 	drop_failed_pages(0);
 	if (host.server.stopped == NULL)
 		add_export();
@@ -160,7 +182,7 @@ static struct export *serving_export(void)
 static void on_reopen(struct task *task)
 {
 	if (serving_export() != NULL)
-		export_retire(serving_export(), on_export_removed, NULL);
+		export_retire(serving_export(), EXPORT_REMOVED, on_export_removed, NULL);
 }
 
 static void on_evict(struct task *task)
@@ -188,7 +210,6 @@ static void on_switch_cpu(struct task *task)
 {
 	struct export *export = serving_export();
 	struct rate_limits limits = {.burst = 10 * MILLISECOND};
-	struct error error;
 
 	if (export == NULL)
 		return;
@@ -198,7 +219,8 @@ static void on_switch_cpu(struct task *task)
 		*(chance_one_in(2) ? &limits.export : &limits.client) = choose_rate();
 	trace("world", "one-sided access is %s", host.needs_cpu ? "withdrawn" : "allowed");
 	tally(TALLY_LIMITS_ON_GRANTS, host.needs_cpu && server_host_pinned_bytes() > 0);
-	require(export_set_limits(export, &limits, &error) == 0, "%s", error.text);
+	host.settings.limits = limits;
+	export_apply_settings(export, &host.settings);
 }
 
 void server_host_note_remote_write(void *data, size_t size)

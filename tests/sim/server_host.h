@@ -1,7 +1,7 @@
 /* The server's machine: it runs the real server, and starts it again after every end. */
 #pragma once
 
-#include "server/server.h"
+#include "server/daemon/server.h"
 #include "tests/sim/world/backend.h"
 #include "tests/sim/world/state_store.h"
 

@@ -6,7 +6,7 @@
 
 #include <cmocka.h>
 
-#include "server/access.h"
+#include "server/export/access.h"
 
 static struct error error;
 

@@ -97,8 +97,8 @@ static struct queue *start_queue(uint8_t session, unsigned depth, uint32_t lengt
 	struct queue *queue = &queues[queue_count++];
 
 	*queue = (struct queue){.in_flight = depth};
-	queue->disk =
-		filter->ops->open_disk(filter, &below, &(struct filter_user){&loop, {{session}}});
+	queue->disk = filter->ops->open_disk(filter, &below,
+					     &(struct filter_user){&loop, .session = {{session}}});
 	for (unsigned i = 0; i < depth; i++) {
 		queue->requests[i] = (struct request){
 			.op = {.command = DISK_WRITE, .length = length, .done = on_done},

@@ -104,6 +104,15 @@ static void display_latency(json_object *part, const char *name, const char *lab
 			     duration_text(report_duration(marks, "p999")).text);
 }
 
+json_object *display_earlier_export(const struct display *display, json_object *export)
+{
+	report_for_each(earlier, display->earlier, "exports")
+		if (json_object_equal(report_part(earlier.part, "name"),
+				      report_part(export, "name")))
+			return earlier.part;
+	return NULL;
+}
+
 void display_io(const struct display *display, json_object *part, json_object *earlier_part)
 {
 	struct traffic traffic = {
@@ -119,6 +128,7 @@ void display_io(const struct display *display, json_object *part, json_object *e
 	display_latency(part, "total", "latency");
 	display_latency(part, "disk", "disk time");
 	display_latency(part, "network", "network time");
+	display_latency(part, "limit", "limit delay");
 	if (report_has(part, "oldest_request_seconds"))
 		display_line("in flight", "the oldest request for %s",
 			     duration_text(report_duration(part, "oldest_request_seconds")).text);

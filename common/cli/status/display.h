@@ -19,6 +19,8 @@ struct report_text display_state(const struct display *display, json_object *par
 /* "staged, mlx5_0, MTU 4096, 4 queues" */
 struct report_text display_link(json_object *path);
 
+/* The export of that name in the earlier report, or NULL. */
+json_object *display_earlier_export(const struct display *display, json_object *export);
 /* Counters, latencies and the oldest request; and rates, unless `earlier_part` is NULL. */
 void display_io(const struct display *display, json_object *part, json_object *earlier_part);
 /* The process's own facts. */

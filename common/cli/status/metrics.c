@@ -132,6 +132,7 @@ void metrics_add_io(struct metrics *metrics, const struct labels *labels, json_o
 	add_latency(metrics, labels, part, "total");
 	add_latency(metrics, labels, part, "disk");
 	add_latency(metrics, labels, part, "network");
+	add_latency(metrics, labels, part, "limit");
 	metrics_add(metrics, "oldest_request_seconds", "Age of the oldest request in flight.",
 		    labels, report_real(part, "oldest_request_seconds"));
 }

@@ -35,6 +35,7 @@ struct round {
 	const struct status_style *style;
 	json_object *reports, *earlier_reports; /* by control socket */
 	struct metrics metrics;
+	unsigned answer_count;
 	bool is_healthy;
 };
 
@@ -68,11 +69,20 @@ static void measure(struct round *round, const char *path, json_object *report)
 	round->style->measure(metrics, &labels, report);
 }
 
+/* With --watch, the percentiles are those of the last interval. */
+static void narrow_latencies(const struct display *display)
+{
+	report_narrow_latencies(display->report, display->earlier);
+	report_for_each(export, display->report, "exports")
+		report_narrow_latencies(export.part, display_earlier_export(display, export.part));
+}
+
 /* Prints the report, and keeps it under `path` for the next round's rates. */
 static void show(struct round *round, const char *path, json_object *report)
 {
 	struct display display = {report, report_part(round->earlier_reports, path)};
 
+	narrow_latencies(&display);
 	if (round->settings->is_json) {
 		puts(json_object_to_json_string_ext(report, JSON_C_TO_STRING_NOSLASHESCAPE));
 	} else if (!round->settings->is_prometheus) {
@@ -86,6 +96,7 @@ static void show(struct round *round, const char *path, json_object *report)
 static void look_at(struct round *round, const char *path)
 {
 	const struct caller *caller = &round->settings->caller;
+	const char *export = round->settings->export;
 	json_object *report;
 	struct error error;
 	int err = caller_ask_at(path, request_create("status"), caller->timeout, &report, &error);
@@ -97,6 +108,11 @@ static void look_at(struct round *round, const char *path)
 		json_object_put(report);
 		report = NULL;
 	}
+	if (err == 0 && export != NULL && !round->settings->narrow(report, export)) {
+		json_object_put(report);
+		return;
+	}
+	round->answer_count++;
 	if (err < 0) {
 		command_failed(&error);
 	} else {
@@ -151,8 +167,14 @@ static void look_at_all(struct round *round)
 	int err = caller_find_all(&round->settings->caller, &list, &error);
 
 	round->is_healthy = err == 0;
+	round->answer_count = 0;
 	for (unsigned i = 0; i < list.count; i++)
 		look_at(round, list.paths[i].text);
+	if (err == 0 && round->answer_count == 0) {
+		round->is_healthy = false;
+		err = error_set(&error, -ENOENT, "there is no export '%s'; see '%s list'",
+				round->settings->export, program_invocation_short_name);
+	}
 	if (look_for_dead(round) > 0 && err == -ENOENT)
 		err = 0;
 	if (err < 0)

@@ -9,6 +9,9 @@ struct status_settings {
 	struct caller caller;
 	bool is_json, is_prometheus, is_watching;
 	uint64_t interval;
+	const char *export; /* show only this one; or NULL */
+	/* Leaves only that export in the report. False if it has none of that name. */
+	bool (*narrow)(json_object *report, const char *export);
 	/*
 	 * Returns a report, with a "device" field, for each dead program that matches the selector.
 	 * May be NULL.

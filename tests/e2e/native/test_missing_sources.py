@@ -131,6 +131,18 @@ def test_a_server_with_nothing_to_serve_fails_or_waits_for_a_lock(native):
     assert exports_of(server.wait_until_ready())["second"]["state"] == "serving"
 
 
+def test_with_wait_the_only_source_may_come_late(native):
+    server = configured(native, late="source = late")
+    server.options["wait"] = "1ms"
+    assert exports_of(server.start())["late"]["state"] == "failed"
+    by_hand = Server(native, native.path("later"), wait="10m").spawn()
+    by_hand.wait_for_log("waiting: ")
+    for name in "late", "later":
+        os.rename(native.image(MiB), native.path(name))
+    wait_until_served(server, "late")
+    by_hand.wait_until_ready()
+
+
 def test_a_refusal_lists_as_many_exports_as_fit(native):
     names = [f"volume{number}" for number in range(1000, 1100)]
     native.image(KiB)

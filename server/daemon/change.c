@@ -1,0 +1,221 @@
+#include "server/daemon/change.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/base/log.h"
+#include "server/daemon/drop_in.h"
+
+/* For conditions that depend on more than the records. */
+#define POLL_INTERVAL (10 * MILLISECOND)
+
+static struct loop *loop_of(const struct manager *manager)
+{
+	return manager->server->env.world.main_loop;
+}
+
+static void fail(struct change *change, int result)
+{
+	change_step *undo = change->undo;
+
+	change->result = result;
+	change->undo = NULL;
+	change_unlock_config(change);
+	if (undo == NULL || undo(change) < 0)
+		change_end(change);
+}
+
+void change_start(struct change *change, change_step *first)
+{
+	int err = first(change);
+
+	if (err < 0)
+		fail(change, err);
+}
+
+/* Waiting. */
+
+static void check_wait(struct change *change)
+{
+	uint64_t now = loop_now(loop_of(change->manager));
+
+	if (now < change->deadline && (change->condition == NULL || !change->condition(change))) {
+		timer_start(&change->timer, loop_of(change->manager),
+			    min_u64(change->deadline - now, POLL_INTERVAL));
+		return;
+	}
+	timer_stop(&change->timer);
+	change_start(change, change->next);
+}
+
+static void on_timer(struct timer *timer)
+{
+	check_wait(container_of(timer, struct change, timer));
+}
+
+static void review_changes(struct task *task)
+{
+	list_for_each(change, &container_of(task, struct manager, review)->changes, struct change,
+		      node)
+		if (timer_is_running(&change->timer))
+			check_wait(change);
+}
+
+int change_await(struct change *change, change_condition *condition, uint64_t timeout,
+		 change_step *next)
+{
+	struct loop *loop = loop_of(change->manager);
+
+	change->condition = condition;
+	change->next = next;
+	change->deadline = time_add(loop_now(loop), timeout);
+	timer_start(&change->timer, loop, POLL_INTERVAL);
+	loop_defer(loop, &change->manager->review);
+	return 0;
+}
+
+static int run_work(struct blocking_call *call, struct error *error)
+{
+	struct change *change = container_of(call, struct change, call);
+
+	return change->work(change);
+}
+
+static void on_worked(struct blocking_call *call, int result, const struct error *error)
+{
+	struct change *change = container_of(call, struct change, call);
+
+	if (result < 0)
+		fail(change, result);
+	else
+		change_start(change, change->next);
+}
+
+int change_offload(struct change *change, change_step *work, change_step *next)
+{
+	change->work = work;
+	change->next = next;
+	blocking_call_start(&change->call, loop_of(change->manager), run_work, on_worked);
+	return 0;
+}
+
+/* The config files. */
+
+static bool has_config_lock(struct change *change)
+{
+	return change->manager->config_queue.next == &change->queue_node;
+}
+
+int change_lock_config(struct change *change, change_step *next)
+{
+	list_append(&change->manager->config_queue, &change->queue_node);
+	return change_await(change, has_config_lock, FOREVER, next);
+}
+
+void change_unlock_config(struct change *change)
+{
+	list_remove(&change->queue_node);
+	loop_defer(loop_of(change->manager), &change->manager->review);
+}
+
+int change_load_config(struct change *change, struct config **config)
+{
+	const struct manager *manager = change->manager;
+
+	config_destroy(*config);
+	*config = config_create(manager->origin);
+
+	int err = manager->ops->read_config(*config, &change->error);
+
+	if (err == 0)
+		err = config_interpret(*config, &change->error);
+	if (err == 0 && manager->has_main_section && !(*config)->has_main_section)
+		err = config_refuse_empty(*config, &change->error);
+	return err;
+}
+
+int change_save_export(struct change *change, struct config *config,
+		       const struct config_export *export)
+{
+	struct file_path path = config_drop_in_path(config->origin, export->settings.name);
+	const char *text;
+	int err = drop_in_compose(config, export, &text, &change->error);
+
+	if (err < 0 || (text == NULL && export->saved == NULL))
+		return err;
+	return change->manager->ops->write_drop_in(path.text, text, &change->error);
+}
+
+void change_update_drop_ins(struct change *change, struct config *config)
+{
+	config_for_each_export(export, config)
+		if (export->is_outdated && change_save_export(change, config, export) < 0)
+			log_warning(
+				"%s: undoing the edit of its config would bring back what it has "
+				"replaced: %s",
+				export->settings.name, change->error.text);
+}
+
+/* Its life. */
+
+void change_note(struct change *change, const char *format, ...)
+{
+	struct error note;
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(note.text, sizeof(note.text), format, arguments);
+	va_end(arguments);
+	log_warning("%s", note.text);
+	report_put_text(report_add_item(report_part(change->answer, "notes")), "text", note.text);
+}
+
+void change_hold_record(struct change *change, struct record *record)
+{
+	if (record != NULL)
+		record_hold(record);
+	if (change->record != NULL)
+		record_release(change->record);
+	change->record = record;
+}
+
+void *change_create(struct manager *manager, size_t size, change_done_fn *done, void *context)
+{
+	struct change *change = allocate(size);
+
+	change->manager = manager;
+	change->done = done;
+	change->context = context;
+	change->timer.expired = on_timer;
+	change->answer = json_object_new_object();
+	report_add_list(change->answer, "notes");
+	list_append(&manager->changes, &change->node);
+	server_env_hold(&manager->server->env);
+	return change;
+}
+
+int change_end(struct change *change)
+{
+	list_remove(&change->node);
+	change_unlock_config(change);
+	if (change->destroy != NULL)
+		change->destroy(change);
+	change_hold_record(change, NULL);
+	if (change->done != NULL)
+		change->done(change->context,
+			     change->result == 0 ? json_object_get(change->answer) : NULL,
+			     change->result, &change->error);
+	json_object_put(change->answer);
+	server_env_release(&change->manager->server->env);
+	free(change);
+	return 0;
+}
+
+void manager_init(struct manager *manager)
+{
+	list_init(&manager->records);
+	list_init(&manager->changes);
+	list_init(&manager->config_queue);
+	manager->review.run = review_changes;
+}

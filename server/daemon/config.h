@@ -1,0 +1,84 @@
+/*
+ * The exports that a start gives: those of the command line, or of the config file and its
+ * drop-ins.
+ *
+ * The server keeps each export that a command has touched in a drop-in of its own. If another file
+ * defines that export too, the drop-in has a second section, with what that file said at the time.
+ * So a later edit of the file can be told from the rest, and wins.
+ */
+#pragma once
+
+#include "common/base/file.h"
+#include "common/cli/config/apply.h"
+#include "server/daemon/settings.h"
+
+enum {
+	/* Each that a server may have, and as many that have been removed. */
+	CONFIG_EXPORTS_MAX = 2 * DAEMON_EXPORTS_MAX
+};
+
+/* What stays the same from one reading to the next. */
+struct config_origin {
+	const char *path; /* absolute; NULL for a server without a config file */
+	struct command_words flags;
+	struct daemon_settings settings; /* the defaults, with those flags */
+};
+
+/* What a command has done to an export that another file defines. It names the second section. */
+enum override {
+	OVERRIDE_NONE,
+	OVERRIDE_CHANGED,
+	OVERRIDE_REPLACED, /* by another source, which stays if the definition goes */
+	OVERRIDE_REMOVED,
+	OVERRIDE_COUNT
+};
+
+extern const char *const override_headings[OVERRIDE_COUNT];
+
+struct config_export {
+	struct list node;
+	struct export_settings settings; /* the outcome */
+	struct id id;                    /* unset without an --id */
+	struct config_place place;
+	enum override override;
+	bool is_outdated; /* its drop-in has yet to take in an edit of the definition */
+	/* As the sections have them; NULL for one that is missing. */
+	struct export_settings *definition, *saved, *overridden;
+};
+
+struct config {
+	const struct config_origin *origin;
+	struct config_files files;
+	struct daemon_settings settings;
+	struct list exports;
+	bool has_main_section; /* the file itself has one, not only its drop-ins */
+};
+
+#define config_for_each_export(item, config)                                                       \
+	list_for_each(item, &(config)->exports, struct config_export, node)
+
+struct config *config_create(const struct config_origin *origin);
+/* Takes NULL. */
+void config_destroy(struct config *config);
+
+/* Blocks. Reads the files into config->files. */
+int config_read(struct config *config, struct error *error);
+/* Turns config->files into settings, and looks at nothing else. */
+int config_interpret(struct config *config, struct error *error);
+/* For the command line, in place of those two. */
+int config_add_export(struct config *config, const struct export_settings *settings,
+		      struct error *error);
+
+/* NULL if there is none. */
+struct config_export *config_find_export(const struct config *config, const char *name);
+/* Checks an export against the server, and against the config's exports of other names. */
+int config_check_export(const struct config *config, const struct export_settings *settings,
+			struct error *error);
+/* The error for a file that has lost all its sections. */
+int config_refuse_empty(const struct config *config, struct error *error);
+struct file_path config_drop_in_path(const struct config_origin *origin, const char *export_name);
+
+static inline bool config_export_is_wanted(const struct config_export *export)
+{
+	return export != NULL && export->override != OVERRIDE_REMOVED;
+}

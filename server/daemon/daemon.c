@@ -1,0 +1,355 @@
+#include "server/daemon/daemon.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/base/quantity.h"
+#include "common/cli/log_output.h"
+#include "common/cli/placement.h"
+#include "server/backend/ram.h"
+#include "server/daemon/banner.h"
+#include "server/daemon/changes.h"
+#include "server/daemon/drop_in.h"
+
+enum {
+	/* A pin costs page tables of about 0.2% of its size, so this limit costs 3% of RAM. */
+	GRANT_LIMIT_IN_RAMS = 16,
+};
+
+static int check_memlock(const struct daemon *daemon, struct error *error)
+{
+	if (!daemon_settings_use_rdma(&daemon->settings) ||
+	    host_pinnable_bytes() >= least_client_bytes())
+		return 0;
+	return error_set(
+		error, -ENOMEM,
+		"RDMA needs %s of locked memory and the memlock limit is %s; " MEMLOCK_ADVICE,
+		size_text(least_client_bytes() + MEMLOCK_RESERVE_BYTES).text,
+		size_text(host_memlock_limit()).text);
+}
+
+static_assert((int)DAEMON_EXPORTS_MAX + WORKER_PRODUCT_MAX <= WORKER_TABLE_SIZE,
+	      "each export must find a worker");
+
+struct further_worker {
+	struct list node;
+	struct loop *loop;
+	pthread_t thread;
+};
+
+/* There may be hundreds of these, so even with --poll they do not spin while idle. */
+static int start_further_worker(struct worker_starter *starter, struct loop **loop,
+				struct error *error)
+{
+	struct daemon *daemon = container_of(starter, struct daemon, worker_starter);
+	enum spin_policy spin = spin_policy_of(daemon->settings.poll);
+	struct further_worker *worker = allocate(sizeof(*worker));
+	int err = worker_start(&worker->loop, &worker->thread,
+			       spin == SPIN_ALWAYS ? SPIN_BRIEFLY : spin, error);
+
+	if (err < 0) {
+		free(worker);
+		return err;
+	}
+	list_append(&daemon->further_workers, &worker->node);
+	*loop = worker->loop;
+	return 0;
+}
+
+static void stop_workers(struct daemon *daemon)
+{
+	workers_stop(&daemon->workers);
+	list_for_each(worker, &daemon->further_workers, struct further_worker, node) {
+		worker_stop(worker->loop, worker->thread);
+		free(worker);
+	}
+}
+
+static int create_server(struct daemon *daemon, struct error *error)
+{
+	const struct daemon_settings *given = &daemon->settings;
+	uint64_t ram = host_ram_bytes();
+	struct server_settings settings = {
+		.keyring = daemon->manager.keyring,
+		.encrypt = given->security.encrypt,
+		.max_clients = given->max_clients,
+		.limits.memlock_bytes = host_pinnable_bytes(),
+		.limits.buffer_bytes = given->max_buffers > 0 ? given->max_buffers : ram / 4,
+		.limits.grant_bytes = GRANT_LIMIT_IN_RAMS * ram,
+		.pin_budget_bytes =
+			given->pin_budget != PIN_BUDGET_DEFAULT ? given->pin_budget : ram / 8,
+	};
+	struct server_world world = {
+		.main_loop = daemon->service.main_loop,
+		.workers = daemon->workers.loops,
+		.worker_count = given->worker_count,
+		.state_store = &daemon->service.state.state_store,
+		.worker_starter = &daemon->worker_starter,
+		.available_ram = ram_available_bytes,
+		.open_backend = backend_open,
+		.remove_source = unlink,
+	};
+	int err = host_boot_id(&world.boot, error);
+
+	if (err == 0)
+		err = workers_start(&daemon->workers, world.worker_count,
+				    spin_policy_of(given->poll), error);
+	if (err == 0)
+		server_init(&daemon->server, &world, &settings);
+	return err;
+}
+
+/* Listeners. */
+
+static int try_listener(struct daemon *daemon, const struct address *address, struct error *error)
+{
+	const struct transport *transport = transport_of(address->kind);
+	struct resolved resolved = {0};
+	int err = transport->resolve(address, &resolved, error);
+
+	/* Of a name's addresses, only some may be ours, or have an RDMA device. */
+	for (unsigned i = 0, count = err == 0 ? resolved.count : 0; i < count; i++) {
+		err = server_listen(&daemon->server, transport, &resolved.sockets[i], error);
+		if (err != -EADDRNOTAVAIL && err != -ENODEV)
+			break;
+	}
+	return daemon->service.stop_count > 0 ? -ECANCELED : err;
+}
+
+/* An earlier listener of the other kind, with the port that listener `index` wants. */
+static const struct link_listener *port_rival(const struct daemon *daemon, unsigned index)
+{
+	const struct address *addresses = daemon->settings.listen.addresses;
+
+	for (unsigned i = 0; i < index; i++)
+		if (addresses[i].kind != addresses[index].kind && addresses[i].port != 0 &&
+		    addresses[i].port == addresses[index].port)
+			return daemon->server.listeners[i].listener;
+	return NULL;
+}
+
+/* iWARP's ports are TCP's own. Soft-iWARP refuses to share one, and a card may just take it. */
+static int check_shared_port(const struct daemon *daemon, unsigned index, int err,
+			     struct error *error)
+{
+	const struct link_listener *rival = port_rival(daemon, index);
+	const struct address *address = &daemon->settings.listen.addresses[index];
+	const char *advice = "give one --listen another port";
+
+	if (rival == NULL)
+		return err;
+	if (err == -EADDRINUSE && rival->takes_tcp_port)
+		return error_set(
+			error, err,
+			"rdma:// and tcp:// both claim port %u, which iWARP cannot share; %s",
+			address->port, advice);
+	if (err == 0 &&
+	    (rival->takes_tcp_port || daemon->server.listeners[index].listener->takes_tcp_port))
+		log_warning(
+			"rdma:// and tcp:// both claim port %u, so an iWARP card may take TCP's "
+			"connections; %s",
+			address->port, advice);
+	return err;
+}
+
+static int add_listener(struct daemon *daemon, unsigned index, struct error *error)
+{
+	const struct address *address = &daemon->settings.listen.addresses[index];
+	struct manager *manager = &daemon->manager;
+	struct patience patience = {.began = clock_now()};
+	int err;
+
+	while ((err = try_listener(daemon, address, error)) < 0 &&
+	       patience_lasts(manager, &patience, patience_limit(manager, err), err, error))
+		if (!service_pause(&daemon->service, START_RETRY_PAUSE))
+			return -ECANCELED;
+	return check_shared_port(daemon, index, err, error);
+}
+
+/* Starting and stopping. */
+
+static int announce(struct daemon *daemon, struct error *error)
+{
+	const struct list *table = &daemon->server.exports;
+	bool has_one_export = table->next == table->prev;
+	const struct export *only = NULL;
+	char target[1024];
+
+	export_table_for_each(export, table) {
+		banner_log(daemon, export);
+		only = has_one_export ? export : NULL;
+	}
+	banner_log_listeners(daemon);
+	if (daemon->manager.keyring == NULL)
+		log_warning("with --no-auth, anybody who can reach this host can open its exports");
+	if (command_prints_json())
+		command_print_json(daemon_report(daemon));
+	/* With several exports, --run gets the address alone. */
+	banner_target(daemon, only, target, sizeof(target));
+	return service_ready(&daemon->service, "target", target, error);
+}
+
+static void on_stopped(struct task *task)
+{
+	loop_stop(container_of(task, struct daemon, stopped)->service.main_loop);
+}
+
+static void on_stop_asked(struct service *service)
+{
+	struct daemon *daemon = container_of(service, struct daemon, service);
+
+	if (service->stop_count == 1)
+		daemon->since = clock_now();
+	manager_stop(&daemon->manager);
+	if (!daemon->manager.is_ready)
+		return;
+	if (!server_is_stopping(&daemon->server))
+		server_stop(&daemon->server, &daemon->stopped);
+	else
+		log_info("still waiting for the disks; SIGKILL ends that, and loses no flushed "
+			 "write");
+}
+
+static void on_exports_opened(void *context, json_object *answer, int result,
+			      const struct error *error)
+{
+	struct daemon *daemon = context;
+
+	daemon->start_result = result;
+	daemon->start_error = *error;
+	json_object_put(answer);
+	loop_stop(daemon->service.main_loop);
+}
+
+static int start(struct daemon *daemon, struct config *config, struct error *error)
+{
+	manager_start(&daemon->manager, config, on_exports_opened, daemon);
+	loop_run(daemon->service.main_loop);
+	*error = daemon->start_error;
+
+	int err = daemon->start_result;
+
+	for (unsigned i = 0; i < daemon->settings.listen.count && err == 0; i++)
+		err = add_listener(daemon, i, error);
+	if (err == 0 && daemon->manager.is_stopping)
+		err = -ECANCELED;
+	daemon->manager.is_ready = err == 0;
+	daemon->manager.obstacle.text[0] = '\0';
+	daemon->since = clock_now();
+	return err < 0 ? err : announce(daemon, error);
+}
+
+static void fail(struct daemon *daemon, const struct error *error)
+{
+	service_fail(&daemon->service, error);
+	command_print_failure(error);
+}
+
+static void serve(struct daemon *daemon, struct config *config)
+{
+	struct error error;
+	int err = start(daemon, config, &error);
+
+	if (err < 0 && err != -ECANCELED)
+		fail(daemon, &error);
+	log_forget_problem();
+	daemon->manager.is_ready = true;
+	if (err < 0) {
+		manager_stop(&daemon->manager);
+		server_stop(&daemon->server, &daemon->stopped);
+	}
+	loop_run(daemon->service.main_loop);
+	if (daemon->manager.stop_result < 0 && daemon->service.exit_status == EXIT_OK)
+		daemon->service.exit_status = EXIT_FAILED;
+}
+
+static void on_export_started(struct manager *manager, const struct export *export)
+{
+	banner_log(container_of(manager, struct daemon, manager), export);
+}
+
+/* The control socket. */
+
+static void on_changed(void *call, json_object *answer, int result, const struct error *error)
+{
+	if (result < 0)
+		control_refuse(call, error);
+	else
+		control_answer(call, answer);
+}
+
+static void handle_change(void *daemon, struct control_call *call, json_object *request)
+{
+	manager_request(&((struct daemon *)daemon)->manager, request, on_changed, call);
+}
+
+static void handle_reload(void *daemon, struct control_call *call, json_object *request)
+{
+	struct manager *manager = &((struct daemon *)daemon)->manager;
+	struct error error;
+
+	if (manager_check_serving(manager, &error) < 0)
+		control_refuse(call, &error);
+	else
+		manager_reload(manager, on_changed, call);
+}
+
+static void handle_status(void *daemon, struct control_call *call, json_object *request)
+{
+	control_answer_status(call, daemon_report(daemon));
+}
+
+static void on_reload_asked(struct service *service)
+{
+	struct manager *manager = &container_of(service, struct daemon, service)->manager;
+
+	if (!manager->is_stopping)
+		manager_reload(manager, NULL, NULL);
+}
+
+int daemon_run(struct config *config)
+{
+	static const struct control_handler handlers[] = {
+		{"status", handle_status}, {"reload", handle_reload}, {"add", handle_change},
+		{"remove", handle_change}, {"set", handle_change},    {"resize", handle_change},
+		{"evict", handle_change},  {"move", handle_change},   {0},
+	};
+	static const struct manager_ops ops = {config_read, drop_in_write, security_load,
+					       on_export_started};
+	const struct daemon_settings *settings = &config->settings;
+	const struct service_events events = {
+		.stop = on_stop_asked,
+		.reload = config->origin->path != NULL ? on_reload_asked : NULL};
+	struct daemon daemon = {
+		.settings = *settings,
+		.manager = {&ops, &daemon.server, config->origin, .settings = &daemon.settings},
+		.since = clock_now(),
+		.worker_starter.start = start_further_worker,
+		.stopped.run = on_stopped,
+	};
+	struct error error;
+
+	placement_apply(settings->cpus, daemon_settings_use_rdma(settings));
+	daemon_settings_fill_in(&daemon.settings);
+	manager_init(&daemon.manager);
+	list_init(&daemon.further_workers);
+
+	int err = service_open(&daemon.service, &settings->service, &events, &error);
+
+	if (err == 0)
+		err = service_listen(&daemon.service, "server", handlers, &daemon, &error);
+	if (err == 0)
+		err = check_memlock(&daemon, &error);
+	if (err == 0)
+		err = security_load(&settings->security, true, &daemon.manager.keyring, &error);
+	if (err == 0)
+		err = create_server(&daemon, &error);
+	if (err == 0)
+		serve(&daemon, config);
+	else
+		fail(&daemon, &error);
+	stop_workers(&daemon);
+	keyring_destroy(daemon.manager.keyring);
+	return service_close(&daemon.service);
+}

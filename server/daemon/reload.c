@@ -1,0 +1,486 @@
+/*
+ * A reload reads the files, checks them and opens the new exports. Only then does it change
+ * anything, so a bad one changes nothing. While it waits for a disk, commands may use the config
+ * files, so it reads them again afterwards.
+ *
+ * A setting that cannot change live gets a note. If applying only the rest could admit a client
+ * that neither the old file nor the new one admits, the whole reload is refused.
+ */
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/base/log.h"
+#include "server/daemon/changes.h"
+
+struct reload {
+	struct change change;
+	struct config *config; /* NULL for a server without a config file */
+	struct keyring *keyring;
+	bool has_waited; /* for new sources to open, and for those of dropped exports to be found */
+};
+
+static struct reload *reload_of(struct change *change)
+{
+	return container_of(change, struct reload, change);
+}
+
+/* The server's own settings. */
+
+struct difference {
+	const char *name;
+	bool is_there;
+};
+
+static bool texts_differ(const char *a, const char *b)
+{
+	return a == NULL || b == NULL ? a != b : strcmp(a, b) != 0;
+}
+
+static bool addresses_differ(const struct listen_addresses *a, const struct listen_addresses *b)
+{
+	bool differ = a->count != b->count;
+
+	for (unsigned i = 0; i < a->count && !differ; i++)
+		differ = texts_differ(address_text(&a->addresses[i]).text,
+				      address_text(&b->addresses[i]).text);
+	return differ;
+}
+
+static int check_daemon(const struct daemon_settings *now, const struct daemon_settings *wish,
+			struct error *error)
+{
+	const struct difference differences[] = {
+		{"listen", addresses_differ(&now->listen, &wish->listen)},
+		{"no-auth", now->security.no_auth != wish->security.no_auth},
+		{"encrypt", now->security.encrypt != wish->security.encrypt},
+	};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(differences); i++)
+		if (differences[i].is_there)
+			return error_set(error, -EINVAL,
+					 "%s has changed, and the other settings may rely on that; "
+					 "restart the server, or undo the change",
+					 differences[i].name);
+	return 0;
+}
+
+static void apply_daemon(struct change *change, const struct daemon_settings *wish)
+{
+	const struct daemon_settings *now = change->manager->settings;
+	const struct difference differences[] = {
+		{"workers", now->worker_count != wish->worker_count},
+		{"max-buffers", now->max_buffers != wish->max_buffers},
+		{"pin-budget", now->pin_budget != wish->pin_budget},
+		{"poll", now->poll != wish->poll},
+		{"cpus", texts_differ(now->cpus, wish->cpus)},
+		{"run", texts_differ(now->service.run, wish->service.run)},
+		{"pidfile", texts_differ(now->service.pidfile, wish->service.pidfile)},
+		{"control", texts_differ(now->service.control, wish->service.control)},
+		{"state-dir", texts_differ(now->service.state_dir, wish->service.state_dir)},
+	};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(differences); i++)
+		if (differences[i].is_there)
+			change_note(change,
+				    "%s keeps its old value; restart the server to change it",
+				    differences[i].name);
+	change->manager->server->env.settings.max_clients = wish->max_clients;
+}
+
+/* What the files mean for a record. */
+
+static bool is_dropped(const struct reload *reload, const struct record *record)
+{
+	return record->goal == GOAL_SERVED && !record->is_added &&
+	       !config_export_is_wanted(config_find_export(reload->config, record->wanted.name));
+}
+
+/* The options that were set with --temporary stay, unless the files have changed them since. */
+static unsigned merge(const struct record *record, const struct export_settings *configured,
+		      struct export_settings *merged)
+{
+	unsigned temporary = record->temporary;
+
+	if (record->goal == GOAL_GONE)
+		temporary &= export_options_with(OPTION_LIVE);
+	if (temporary != 0)
+		temporary &=
+			~(record->kept != NULL ? export_settings_differ(record->kept, configured)
+					       : export_settings_given(configured));
+	*merged = *configured;
+	export_settings_copy(merged, &record->wanted, temporary);
+	return temporary;
+}
+
+/* Checking. */
+
+static bool has_rule_for(const struct access_rules *access, const char *identity)
+{
+	for (unsigned i = 0; i < access->count; i++)
+		if (strcmp(access->rules[i].identity, identity) == 0)
+			return true;
+	return false;
+}
+
+/*
+ * A new rule for an unknown identity is a mistake. An old one gets only a note, since it must not
+ * prevent withdrawing that identity's key.
+ */
+static int check_rules(struct reload *reload, const struct export_settings *settings,
+		       const struct record *record)
+{
+	struct access_rules one = {.count = 1};
+
+	for (unsigned i = 0; i < settings->access.count; i++) {
+		one.rules[0] = settings->access.rules[i];
+		if (access_check_rules(&one, reload->keyring, &reload->change.error) == 0)
+			continue;
+		if (!has_rule_for(&(record->kept ?: &record->wanted)->access,
+				  one.rules[0].identity))
+			return -EINVAL;
+		if (reload->has_waited)
+			change_note(&reload->change,
+				    "%s: the key of '%s' is gone; remove its rule, or the next "
+				    "start fails",
+				    settings->name, one.rules[0].identity);
+	}
+	return 0;
+}
+
+static int check_source(const struct export_settings *now, const struct export_settings *wish,
+			struct error *error)
+{
+	/* After a `resize` of a memory export, the file may rightly give the new size. */
+	if (strcmp(now->source, wish->source) == 0 ||
+	    (source_is_memory(now->source) && source_is_memory(wish->source)))
+		return 0;
+	return error_set(error, -EINVAL,
+			 "'%s' serves another source, %.300s; if it is the same, write it so; else "
+			 "'move' it, or 'remove' it and reload, or restart the server",
+			 now->name, now->source);
+}
+
+static int check_export(struct reload *reload, const struct export_settings *configured)
+{
+	struct error *error = &reload->change.error;
+	const struct record *record = record_get(reload->change.manager, configured->name);
+	struct export_settings merged;
+
+	merge(record, configured, &merged);
+	if (check_rules(reload, configured, record) < 0)
+		return -EINVAL;
+	if (record->goal == GOAL_OPEN && record->is_added)
+		return error_set(error, -EAGAIN, "export '%s' is being added; try again after that",
+				 configured->name);
+	if (record->goal == GOAL_OPEN && record->state == RECORD_UNAVAILABLE)
+		return error_set(error, record->result, "%s", record->problem.text);
+	if (record->goal == GOAL_SERVED && record->export != NULL)
+		return check_source(record_settings(record), &merged, error);
+	return 0;
+}
+
+static int check_drop(const struct record *record, struct error *error)
+{
+	const struct export *export = record->entry.export;
+	const char *user = export != NULL ? session_table_any_user(export_sessions(export)) : NULL;
+
+	if (user != NULL && source_is_memory(record_settings(record)->source))
+		return error_set(error, -EBUSY,
+				 "it would erase the memory export '%s', which %s uses; detach "
+				 "that client, or use 'remove --force' first",
+				 record->wanted.name, user);
+	if (export != NULL && !record->locating.is_running && record->place.kind == BACKEND_DELETED)
+		return error_set(error, -EBUSY, "it would erase '%s': %s, and use 'remove --force'",
+				 record->wanted.name, record->place.problem.text);
+	return 0;
+}
+
+static int check_all(struct reload *reload)
+{
+	struct error *error = &reload->change.error;
+
+	config_for_each_export(export, reload->config) {
+		if (config_export_is_wanted(export) && check_export(reload, &export->settings) < 0)
+			return config_blame(&export->place, error);
+	}
+	record_for_each(record, reload->change.manager) {
+		if (is_dropped(reload, record) && check_drop(record, error) < 0)
+			return -EBUSY;
+		/* The config has checked its own exports against each other. */
+		if (record->goal != GOAL_GONE && record->is_added &&
+		    config_check_export(reload->config, &record->wanted, error) < 0)
+			return -EINVAL;
+	}
+	return 0;
+}
+
+/* Ending. */
+
+static void destroy(struct change *change)
+{
+	config_destroy(reload_of(change)->config);
+	keyring_destroy(reload_of(change)->keyring);
+}
+
+static void announce_end(struct change *change)
+{
+	struct manager *manager = change->manager;
+
+	manager->obstacle.text[0] = '\0';
+	if (change->result < 0) {
+		error_prefix(&change->error, change->result, "not reloaded");
+		log_error("%s", change->error.text);
+		manager->obstacle = change->error;
+	} else {
+		log_info("reloaded");
+	}
+	if (!manager->is_stopping)
+		service_notify("READY=1");
+	manager->is_reloading = false;
+	change_unlock_config(change);
+}
+
+/* Those that the reload has closed are held, so that it can tell how that went. */
+static bool have_closed(struct change *change)
+{
+	record_for_each(record, change->manager)
+		if (record->closer == change && record->state == RECORD_CLOSING)
+			return false;
+	return true;
+}
+
+static int finish(struct change *change)
+{
+	record_for_each(record, change->manager) {
+		if (record->closer != change)
+			continue;
+		if (record->state == RECORD_CLOSING)
+			change_note(change, "%s is still being closed; see 'status'",
+				    record->wanted.name);
+		else if (record->state == RECORD_CLOSED && record->result < 0 &&
+			 !record->has_failed)
+			change_note(change, "%s", record->problem.text);
+		record->closer = NULL;
+		record_release(record);
+	}
+	return change_end(change);
+}
+
+static void close_record(struct change *change, struct record *record)
+{
+	if (record->closer == NULL)
+		record_hold(record);
+	record->closer = change;
+	record_want(record, GOAL_GONE, NULL);
+}
+
+static int await_closings(struct change *change)
+{
+	record_for_each(record, change->manager)
+		if (record->goal == GOAL_OPEN && !record->is_added)
+			close_record(change, record);
+	announce_end(change);
+	return change_await(change, have_closed, SOURCE_PATIENCE, finish);
+}
+
+/* Applying. It cannot fail. */
+
+static void note_what_stays(struct change *change, const struct record *record)
+{
+	const char *name = record->wanted.name;
+	unsigned left = export_settings_differ(record_settings(record), &record->wanted);
+	struct error error;
+
+	export_options_for_each(spec, left & export_options_with(OPTION_REOPEN))
+		change_note(change,
+			    "%s: %s keeps its old value; remove the export and reload, or restart "
+			    "the server",
+			    name, spec->name);
+	if (export_check_settings(record->export, &record->wanted, left, &error) < 0)
+		change_note(change, "%s", error.text);
+	if (record->wanted.size > atomic_load(&export_backend(record->export)->size))
+		change_note(change, "%s: size only creates a missing file; use 'resize' to grow it",
+			    name);
+}
+
+static void apply_export(struct change *change, const struct config_export *export)
+{
+	const struct export_settings *configured = &export->settings;
+	struct record *record = record_get(change->manager, configured->name);
+	struct export_settings merged;
+
+	record->temporary = merge(record, configured, &merged);
+	record->is_forwarded &= (record->temporary & export_option_named("source")) != 0;
+	record->is_added &= (record->temporary & export_option_named("source")) != 0;
+	record->is_defined = export->definition != NULL;
+	record_set_kept(record, configured);
+	record_want(record, GOAL_SERVED, &merged);
+	if (record->export != NULL && record->entry.export != NULL)
+		note_what_stays(change, record);
+	else
+		change_note(change, "%s is not served yet; see 'status'", configured->name);
+}
+
+static void apply_config(struct reload *reload)
+{
+	struct change *change = &reload->change;
+
+	apply_daemon(change, &reload->config->settings);
+	change->manager->has_main_section = reload->config->has_main_section;
+	record_for_each(record, change->manager) {
+		const struct config_export *export =
+			config_find_export(reload->config, record->wanted.name);
+
+		if (config_export_is_wanted(export))
+			continue;
+		if (is_dropped(reload, record))
+			close_record(change, record);
+		record_set_kept(record, NULL);
+		record->is_defined = export != NULL && export->definition != NULL;
+		if (record->is_defined && record->goal == GOAL_GONE) {
+			record_want(record, GOAL_GONE, &export->settings);
+			log_info("%s: it stays removed; 'add' brings it back", record->wanted.name);
+		}
+		record_review(record);
+	}
+	config_for_each_export(export, reload->config)
+		if (config_export_is_wanted(export))
+			apply_export(change, export);
+}
+
+static int update_drop_ins(struct change *change)
+{
+	if (reload_of(change)->config != NULL)
+		change_update_drop_ins(change, reload_of(change)->config);
+	return 0;
+}
+
+static int apply(struct change *change)
+{
+	struct reload *reload = reload_of(change);
+	struct manager *manager = change->manager;
+
+	if (reload->config != NULL)
+		apply_config(reload);
+	server_recheck_clients(manager->server, reload->keyring);
+	keyring_destroy(manager->keyring);
+	manager->keyring = reload->keyring;
+	reload->keyring = NULL;
+	return change_offload(change, update_drop_ins, await_closings);
+}
+
+/* Reading, and trying the new sources. */
+
+static bool have_been_tried(struct change *change)
+{
+	record_for_each(record, change->manager)
+		if (record->locating.is_running ||
+		    (record->goal == GOAL_OPEN && !record->is_added && !record_is_settled(record)))
+			return false;
+	return true;
+}
+
+/* A source may have been deleted since its last check, and then its export is the only copy. */
+static void try_sources(struct reload *reload)
+{
+	struct manager *manager = reload->change.manager;
+
+	config_for_each_export(export, reload->config) {
+		struct record *record = record_get(manager, export->settings.name);
+
+		if (config_export_is_wanted(export) && record->goal == GOAL_GONE) {
+			struct export_settings merged;
+
+			record->is_added = record->is_forwarded = false;
+			record->temporary = merge(record, &export->settings, &merged);
+			record_want(record, GOAL_OPEN, &merged);
+		}
+	}
+	record_for_each(record, manager)
+		if (is_dropped(reload, record))
+			record_locate(record);
+}
+
+static int read_files(struct change *change)
+{
+	struct reload *reload = reload_of(change);
+	const struct manager *manager = change->manager;
+	const struct daemon_settings *settings = manager->settings;
+
+	keyring_destroy(reload->keyring);
+	reload->keyring = NULL;
+	if (manager->origin->path != NULL) {
+		if (change_load_config(change, &reload->config) < 0)
+			return -EINVAL;
+		daemon_settings_fill_in(&reload->config->settings);
+		settings = &reload->config->settings;
+	}
+
+	int err = check_daemon(manager->settings, settings, &change->error);
+
+	return err < 0 ? err
+		       : manager->ops->load_keys(&settings->security, false, &reload->keyring,
+						 &change->error);
+}
+
+static int lock_files(struct change *change);
+
+static int plan(struct change *change)
+{
+	struct reload *reload = reload_of(change);
+	int err = manager_check_serving(change->manager, &change->error);
+
+	if (err < 0 || reload->config == NULL)
+		return err < 0 ? err : apply(change);
+	err = check_all(reload);
+	if (err < 0 || reload->has_waited)
+		return err < 0 ? err : apply(change);
+	try_sources(reload);
+	reload->has_waited = true;
+	change_unlock_config(change);
+	return change_await(change, have_been_tried, SOURCE_PATIENCE, lock_files);
+}
+
+static int start_reading(struct change *change)
+{
+	return change_offload(change, read_files, plan);
+}
+
+static int lock_files(struct change *change)
+{
+	return change_lock_config(change, start_reading);
+}
+
+static bool may_begin(struct change *change)
+{
+	const struct manager *manager = change->manager;
+
+	return manager->is_stopping || (manager->is_ready && !manager->is_reloading);
+}
+
+static int begin(struct change *change)
+{
+	char state[64];
+
+	if (manager_check_serving(change->manager, &change->error) < 0)
+		return -EAGAIN;
+	change->manager->is_reloading = true;
+	change->undo = await_closings;
+	text_format(state, sizeof(state), "RELOADING=1\nMONOTONIC_USEC=%" PRIu64,
+		    clock_now() / MICROSECOND);
+	service_notify(state);
+	return lock_files(change);
+}
+
+void manager_reload(struct manager *manager, change_done_fn *done, void *context)
+{
+	/* Signals need no answer, so one reload that has yet to begin serves them all. */
+	list_for_each(other, &manager->changes, struct change, node)
+		if (done == NULL && other->next == begin)
+			return;
+
+	struct reload *reload = change_create(manager, sizeof(*reload), done, context);
+
+	reload->change.destroy = destroy;
+	change_await(&reload->change, may_begin, FOREVER, begin);
+}
