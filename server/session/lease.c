@@ -156,8 +156,8 @@ static bool may_replace_own(const struct lease *own, const struct lease_claim *c
 }
 
 /*
- * Returns NULL if there is room for another writer. Otherwise returns the lease with the least time
- * left, and of several such the oldest.
+ * Returns NULL if there is room for another writer, which for a takeover means no other lease.
+ * Otherwise returns the lease with the least time left, and of several such the oldest.
  */
 static struct lease *surplus_lease(struct lease_table *table, const struct lease_terms *terms)
 {
@@ -172,7 +172,7 @@ static struct lease *surplus_lease(struct lease_table *table, const struct lease
 		    lease_time_left(lease, terms->now) < lease_time_left(weakest, terms->now))
 			weakest = lease;
 	}
-	return count >= terms->writers ? weakest : NULL;
+	return terms->is_takeover || count >= terms->writers ? weakest : NULL;
 }
 
 /* Whether `lease` would count against the limit of writers once `own` is removed. */
@@ -182,6 +182,13 @@ static bool is_in_the_way(const struct lease *lease, const struct lease *own, ui
 			   (own != NULL && lease->displaced_by == own->claim.epoch);
 
 	return lease != own && is_in_place && lease_time_left(lease, now) > 0;
+}
+
+/* If that takeover is refused after all, the holder gets its place back. */
+static bool is_being_taken_over(const struct lease *lease, const struct lease *own, uint64_t now)
+{
+	return lease->displaced_by != 0 && lease != own && lease_time_left(lease, now) > 0 &&
+	       !is_in_the_way(lease, own, now);
 }
 
 /*
@@ -197,6 +204,9 @@ static int make_room(struct lease_table *table, struct lease *own, const struct 
 		if (is_in_the_way(&table->leases[i], own, terms->now) &&
 		    ++held_count == terms->writers)
 			return refuse_as_held(&table->leases[i], terms->now, error);
+	for (unsigned i = 0; i < table->count && !terms->is_takeover; i++)
+		if (is_being_taken_over(&table->leases[i], own, terms->now))
+			return refuse_as_changing(error);
 	if (own == NULL && table->count == LEASES_MAX)
 		return refuse_as_changing(error);
 	if (own != NULL)

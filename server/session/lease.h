@@ -5,7 +5,7 @@
 
 enum {
 	WRITERS_MAX = 64,
-	LEASES_MAX = WRITERS_MAX + 1, /* with one that is being displaced */
+	LEASES_MAX = WRITERS_MAX + 1, /* with one that displaces others */
 	LEASE_HOLDERS_KEPT = 64,
 };
 
@@ -41,6 +41,7 @@ struct lease_table {
 	unsigned count;
 	uint64_t epoch;         /* the last one given */
 	uint64_t damaged_epoch; /* writers with epochs up to this one may have lost writes */
+	uint64_t admissions;    /* counts the writers that were let in while none was there */
 	/* The latest sessions to have had a confirmed lease, in a ring. It is not saved. */
 	struct id holders[LEASE_HOLDERS_KEPT];
 	unsigned holder_count;

@@ -178,7 +178,8 @@ void model_ready(struct life *life)
 {
 	life->became_ready = world_now();
 	FOR_EACH_LIFE(other) {
-		bool is_rival = model.writers == 1 || other->host == life->host;
+		bool is_rival =
+			model.writers == 1 || life->is_takeover || other->host == life->host;
 
 		if (!life->is_writer || !other->is_writer || !is_rival ||
 		    other->became_ready >= life->began)

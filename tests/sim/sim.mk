@@ -40,6 +40,8 @@ MUTANT_earlier-checkpoint := server/export/export_state.c 4
 EDIT_earlier-checkpoint := s/checkpoint->serial <= state->branches\[i\].serial/true/
 MUTANT_refused-takeover := server/session/lease.c 3
 EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/
+MUTANT_partial-takeover := server/session/lease.c [24]
+EDIT_partial-takeover := s/terms->is_takeover || count/count/
 MUTANT_two-disks := client/lib/survey.c 4
 EDIT_two-disks := s/= path_count > 1/= false/
 MUTANT_limited-grants := server/pins/pins.c 6
@@ -60,7 +62,7 @@ MUTANT_memory-pressure := server/pins/pins.c 7
 EDIT_memory-pressure := s/pin_budget_shed(budget);/;/
 MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease other-branch \
 	earlier-checkpoint refused-takeover two-disks limited-grants trim-recall whole-folios \
-	pin-under-trim early-answer dropped-writes early-return memory-pressure
+	pin-under-trim early-answer dropped-writes early-return memory-pressure partial-takeover
 MUTANT_DIRECTORY := $(BUILD)/obj/mutants
 
 $(MUTANTS:%=$(MUTANT_DIRECTORY)/%.c): $(MUTANT_DIRECTORY)/%.c: $$(firstword $$(MUTANT_$$*)) tests/sim/sim.mk

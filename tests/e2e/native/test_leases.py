@@ -139,6 +139,21 @@ def test_writers_admits_that_many(native):
     assert second.connect().pread(len(FIRST), 0) == FIRST
 
 
+def test_a_takeover_ends_every_other_writer_whatever_the_limit(native):
+    image = native.image(MiB)
+    server = native.start_server(image, writers=3)
+    losers = [native.start_client(server) for _ in range(2)]
+    disks = [loser.connect() for loser in losers]
+    losers[1].pause()
+    winner = native.start_client(server, takeover=True)
+    winner.connect().pwrite(SECOND, 0)
+    losers[1].resume()
+    for loser, disk in zip(losers, disks):
+        assert_fails_for_good(loser, disk, because("lease-lost"), name_of(winner))
+    assert native.read(image, 0, len(SECOND)) == SECOND
+    native.start_client(server).connect().pwrite(FIRST, 0)
+
+
 def test_a_lower_limit_after_a_restart_admits_no_former_writer_afresh(native):
     server = native.start_server(native.image(MiB), writers=2)
     former, holder = native.start_client(server), native.start_client(server)
