@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "client/lib/address_check.h"
 #include "client/lib/conn_buffers.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
@@ -12,11 +13,14 @@
 enum conn_state {            /* what it waits for */
 	CONN_CONNECTING,     /* the control connection */
 	CONN_LOOKING_UP,     /* EXPORT */
+	CONN_COMPARING,      /* the answers of the name's other addresses */
 	CONN_FOUND,          /* the session to open it */
 	CONN_OPENING,        /* OPENED */
 	CONN_REGISTERING,    /* the queues' pools to be registered */
 	CONN_JOINING,        /* a link for each queue */
 	CONN_ADDING_BUFFERS, /* the caller's buffers to be registered */
+	CONN_CHECKING,       /* the samples to be read */
+	CONN_DOUBTING,       /* a PONG, after any news of a writer that would explain them */
 	CONN_UP,
 	CONN_DETACHING,     /* its I/O queues to leave their links */
 	CONN_DESTROYING,    /* those links to be destroyed */
@@ -27,12 +31,15 @@ enum conn_state {            /* what it waits for */
 
 static const unsigned may_follow[] = {
 	[CONN_CONNECTING] = BIT(CONN_LOOKING_UP) | BIT(CONN_DETACHING),
-	[CONN_LOOKING_UP] = BIT(CONN_FOUND) | BIT(CONN_DETACHING),
+	[CONN_LOOKING_UP] = BIT(CONN_COMPARING) | BIT(CONN_DETACHING),
+	[CONN_COMPARING] = BIT(CONN_FOUND) | BIT(CONN_DETACHING),
 	[CONN_FOUND] = BIT(CONN_OPENING) | BIT(CONN_DETACHING),
 	[CONN_OPENING] = BIT(CONN_REGISTERING) | BIT(CONN_DETACHING),
 	[CONN_REGISTERING] = BIT(CONN_JOINING) | BIT(CONN_DETACHING),
 	[CONN_JOINING] = BIT(CONN_ADDING_BUFFERS) | BIT(CONN_DETACHING),
-	[CONN_ADDING_BUFFERS] = BIT(CONN_UP) | BIT(CONN_DETACHING),
+	[CONN_ADDING_BUFFERS] = BIT(CONN_CHECKING) | BIT(CONN_UP) | BIT(CONN_DETACHING),
+	[CONN_CHECKING] = BIT(CONN_DOUBTING) | BIT(CONN_UP) | BIT(CONN_DETACHING),
+	[CONN_DOUBTING] = BIT(CONN_UP) | BIT(CONN_DETACHING),
 	[CONN_UP] = BIT(CONN_DETACHING),
 	[CONN_DETACHING] = BIT(CONN_DESTROYING),
 	[CONN_DESTROYING] = BIT(CONN_DEREGISTERING),
@@ -45,9 +52,13 @@ struct client_conn {
 	struct client_conn_setup setup;
 	enum conn_state state;
 	struct ctrl_conn ctrl;
+	struct found_export found;
+	struct address_check addresses;
 	struct open_request request;
 	struct opened_export opened; /* with no queues until the session has accepted it */
-	bool awaits_closed;
+	uint64_t first_writer_mark;
+	struct sample_check check;
+	bool was_up, awaits_closed;
 
 	struct link_mr *pool_mrs[WIRE_QUEUES_MAX];
 	struct link *links[WIRE_QUEUES_MAX];
@@ -125,8 +136,45 @@ static void on_io_queue_detached(void *context)
 
 static void come_up(struct client_conn *conn)
 {
+	for (unsigned i = 0; i < conn->attached_count; i++)
+		client_io_queue_join(conn->io_queues[i]);
+	enter(conn, CONN_UP);
+	conn->was_up = true;
+	conn->setup.events->up(conn->setup.context, conn->setup.path);
+}
+
+static void end_check(struct client_conn *conn)
+{
+	struct error error;
+	int err = conn->setup.events->checked(conn->setup.context, &conn->check, &error);
+
+	if (is_closing(conn))
+		return;
+	if (err < 0)
+		fail(conn, err, &error);
+	else
+		come_up(conn);
+}
+
+static void on_io_queue_checked(void *context)
+{
+	struct client_conn *conn = context;
+
+	if (is_closing(conn))
+		return;
+	if (conn->check.different_count == 0) {
+		end_check(conn);
+		return;
+	}
+	enter(conn, CONN_DOUBTING);
+	ctrl_conn_ping(&conn->ctrl, 0);
+}
+
+static void attach_io_queues(struct client_conn *conn)
+{
 	static const struct client_io_queue_events events = {
-		on_io_queue_broken, on_io_queue_drained, on_io_queue_detached};
+		on_io_queue_broken, on_io_queue_drained, on_io_queue_checked, on_io_queue_detached};
+	bool needs_check = conn->setup.events->plan_check(conn->setup.context, &conn->check);
 	unsigned count = conn->opened.queue_count;
 	struct client_io_queue_setup setup = {
 		.path = conn->setup.path,
@@ -141,12 +189,15 @@ static void come_up(struct client_conn *conn)
 		setup.link = conn->links[i];
 		setup.pool_mr = conn->pool_mrs[i];
 		setup.staging = conn->opened.staging[i];
+		setup.check = needs_check && i == 0 ? &conn->check : NULL;
 		conn->io_queues[i] = client_io_queue_attach(&setup);
 		conn->grants.usages[conn->grants.usage_count++] = &conn->io_queues[i]->usage;
 	}
 	conn->attached_count = count;
-	enter(conn, CONN_UP);
-	conn->setup.events->up(conn->setup.context, conn->setup.path);
+	if (needs_check)
+		enter(conn, CONN_CHECKING);
+	else
+		come_up(conn);
 }
 
 /* Registering and joining. */
@@ -278,7 +329,8 @@ static void deregister_done(struct blocking_call *call, int result, const struct
 static bool is_done_with(const struct client_conn *conn, enum conn_state state)
 {
 	return conn->state == state && !conn->call.is_running && conn->attached_count == 0 &&
-	       conn->destroying.count == 0 && conn_buffers_is_idle(&conn->buffers);
+	       conn->destroying.count == 0 && conn_buffers_is_idle(&conn->buffers) &&
+	       address_check_has_ended(&conn->addresses);
 }
 
 static void advance_closing(struct client_conn *conn)
@@ -290,6 +342,8 @@ static void advance_closing(struct client_conn *conn)
 	}
 	if (is_done_with(conn, CONN_DESTROYING)) {
 		enter(conn, CONN_DEREGISTERING);
+		for (unsigned i = 0; i < WIRE_QUEUES_MAX && conn->io_queues[i] != NULL; i++)
+			client_io_queue_forget_link(conn->io_queues[i]);
 		if (client_conn_was_opened(conn))
 			blocking_call_start(&conn->call, conn->setup.main_loop, deregister_work,
 					    deregister_done);
@@ -304,6 +358,20 @@ static void advance_closing(struct client_conn *conn)
 	}
 }
 
+static void report_found(struct client_conn *conn)
+{
+	struct error error = conn->addresses.error;
+	int err = conn->addresses.result;
+
+	if (err == 0)
+		err = conn->setup.events->found(conn->setup.context, conn->setup.path, &conn->found,
+						&error);
+	if (err < 0)
+		fail(conn, err, &error);
+	else if (!is_closing(conn))
+		enter(conn, CONN_FOUND);
+}
+
 /* Runs whenever something that the present state waits for may be done. */
 static void advance(struct task *task)
 {
@@ -313,11 +381,15 @@ static void advance(struct task *task)
 		advance_closing(conn);
 		return;
 	}
+	if (conn->state == CONN_COMPARING) {
+		report_found(conn);
+		return;
+	}
 	conn_buffers_update(&conn->buffers, conn->setup.buffers);
 	if (!conn_buffers_match(&conn->buffers, conn->setup.buffers))
 		return;
 	if (conn->state == CONN_ADDING_BUFFERS)
-		come_up(conn);
+		attach_io_queues(conn);
 	else
 		conn->setup.events->buffers_updated(conn->setup.context);
 }
@@ -331,6 +403,7 @@ void client_conn_close(struct client_conn *conn)
 		ctrl_msg_flush(&conn->ctrl.msgs);
 	}
 	enter(conn, CONN_DETACHING);
+	address_check_cancel(&conn->addresses);
 	conn_buffers_stop(&conn->buffers);
 	for (unsigned i = 0; i < conn->attached_count; i++)
 		client_io_queue_detach(conn->io_queues[i]);
@@ -342,6 +415,7 @@ void client_conn_release(struct client_conn *conn)
 	assert(conn->state == CONN_CLOSED);
 	for (unsigned i = 0; i < WIRE_QUEUES_MAX && conn->io_queues[i] != NULL; i++)
 		client_io_queue_release(conn->io_queues[i]);
+	address_check_destroy(&conn->addresses);
 	client_grants_destroy(&conn->grants);
 	task_cancel(&conn->advance);
 	free(conn);
@@ -351,15 +425,16 @@ void client_conn_release(struct client_conn *conn)
 
 static int on_export(struct client_conn *conn, const void *message, struct error *error)
 {
-	struct found_export found;
-	int err = opening_read_export(message, &found, error);
+	int err = opening_read_export(message, &conn->found, error);
 
-	if (err == 0)
-		err = conn->setup.events->found(conn->setup.context, conn->setup.path, &found,
-						error);
-	if (err == 0 && !is_closing(conn))
-		enter(conn, CONN_FOUND);
-	return err;
+	if (err < 0)
+		return err;
+	enter(conn, CONN_COMPARING);
+	if (conn->setup.events->is_choosing(conn->setup.context))
+		address_check_start(&conn->addresses, &conn->ctrl, &conn->found, &conn->advance);
+	if (address_check_has_ended(&conn->addresses))
+		report_found(conn);
+	return 0;
 }
 
 static int on_opened(struct client_conn *conn, const void *message, size_t size,
@@ -370,6 +445,7 @@ static int on_opened(struct client_conn *conn, const void *message, size_t size,
 	int err = opening_read_opened(message, size, &conn->request, is_authenticated, &opened,
 				      error);
 
+	opened.writer_mark = conn->first_writer_mark;
 	if (err == 0)
 		err = conn->setup.events->opened(conn->setup.context, &conn->request, &opened,
 						 error);
@@ -406,6 +482,10 @@ static int on_grants(struct client_conn *conn, const void *message, size_t size,
 
 static void on_pong(struct client_conn *conn, uint64_t export_size)
 {
+	if (conn->state == CONN_DOUBTING && !client_conn_awaits_pong(conn))
+		end_check(conn);
+	if (conn->state != CONN_UP)
+		return;
 	client_conn_report_usage(conn);
 	conn->setup.events->pong(conn->setup.context, export_size);
 }
@@ -417,7 +497,7 @@ static int on_received(void *context, enum wire_type type, const void *message, 
 	const struct client_conn_events *events = conn->setup.events;
 	const struct wire_number *number = message;
 
-	if (is_closing(conn) || (type == WIRE_PONG && conn->state != CONN_UP))
+	if (is_closing(conn))
 		return 0;
 	if (type == WIRE_EXPORT && conn->state == CONN_LOOKING_UP)
 		return on_export(conn, message, error);
@@ -429,6 +509,10 @@ static int on_received(void *context, enum wire_type type, const void *message, 
 		on_pong(conn, from_le64(number->value));
 	else if (type == WIRE_CHECKPOINT && client_conn_was_opened(conn))
 		on_checkpoint(conn, message);
+	else if (type == WIRE_WRITERS && conn->state == CONN_OPENING)
+		conn->first_writer_mark = from_le64(number->value);
+	else if (type == WIRE_WRITERS && client_conn_was_opened(conn))
+		events->writer_mark(conn->setup.context, from_le64(number->value));
 	else if (type == WIRE_FENCED && conn->state == CONN_UP)
 		events->fenced(conn->setup.context, from_le64(number->value));
 	else if (type == WIRE_CLOSED && conn->awaits_closed)
@@ -568,5 +652,5 @@ bool client_conn_was_opened(const struct client_conn *conn)
 
 bool client_conn_was_up(const struct client_conn *conn)
 {
-	return conn->io_queues[0] != NULL;
+	return conn->was_up;
 }

@@ -13,15 +13,21 @@ struct client_conn;
 
 /* Called on the main loop, with the number of the connection's path. */
 struct client_conn_events {
+	/* Whether the session has yet to choose its export, so that every address is asked. */
+	bool (*is_choosing)(void *context);
 	/* An error from these two fails the connection. After found(), it waits to be opened. */
 	int (*found)(void *context, unsigned path, const struct found_export *found,
 		     struct error *error);
 	int (*opened)(void *context, const struct open_request *request,
 		      const struct opened_export *opened, struct error *error);
+	/* Returns whether samples must be read before it is up. If so, checked() judges them. */
+	bool (*plan_check)(void *context, struct sample_check *check);
+	int (*checked)(void *context, const struct sample_check *check, struct error *error);
 	void (*up)(void *context, unsigned path);
 
 	void (*pong)(void *context, uint64_t export_size);
 	void (*checkpoint)(void *context, const struct checkpoint *checkpoint);
+	void (*writer_mark)(void *context, uint64_t mark);
 	void (*fenced)(void *context, uint64_t generation);
 	void (*lease_freed)(void *context);
 	/* A reply has told of lost writes. That holds whatever has become of the connection. */

@@ -16,6 +16,7 @@ struct lookup {
 	const struct transport *transport;
 	struct address address;
 	struct resolved resolved;
+	struct keyring *old_keyring, *new_keyring; /* NULL unless the key is read again */
 	int result;
 	struct error error;
 };
@@ -371,6 +372,19 @@ static void adopt_addresses(struct ctrl_conn *ctrl, const struct resolved *resol
 	}
 }
 
+static void adopt_key(struct destination *destination, struct keyring *keyring)
+{
+	const struct key *old = keyring_first(destination->keyring), *new = keyring_first(keyring);
+
+	if (strcmp(old->identity, new->identity) == 0 &&
+	    strcmp(old->fingerprint, new->fingerprint) == 0)
+		return;
+	log_info("%s has changed, and now gives the key %s of '%s'", keyring_path(keyring),
+		 new->fingerprint, new->identity);
+	keyring_destroy(destination->reloaded);
+	destination->keyring = destination->reloaded = keyring_share(keyring);
+}
+
 static void use_lookup(struct ctrl_conn *ctrl, struct lookup *lookup)
 {
 	struct sockaddr_storage *peer = &ctrl->destination->route.peer;
@@ -378,6 +392,8 @@ static void use_lookup(struct ctrl_conn *ctrl, struct lookup *lookup)
 
 	ctrl->lookup = NULL;
 	timer_stop(&ctrl->timer);
+	if (lookup->new_keyring != NULL)
+		adopt_key(ctrl->destination, lookup->new_keyring);
 	if (err == 0) {
 		adopt_addresses(ctrl, &lookup->resolved);
 		err = connect_next_address(ctrl, &lookup->error);
@@ -393,7 +409,12 @@ static void use_lookup(struct ctrl_conn *ctrl, struct lookup *lookup)
 static void lookup_work(struct job *job)
 {
 	struct lookup *lookup = container_of(job, struct lookup, job);
+	struct error ignored;
 
+	/* If the file has gone, or is being written, the old key may still work. */
+	if (lookup->old_keyring != NULL && keyring_load(keyring_path(lookup->old_keyring), false,
+							&lookup->new_keyring, &ignored) < 0)
+		lookup->new_keyring = NULL;
 	lookup->result =
 		lookup->transport->resolve(&lookup->address, &lookup->resolved, &lookup->error);
 }
@@ -406,6 +427,8 @@ static void lookup_done(struct job *job)
 		use_lookup(lookup->ctrl, lookup);
 	else if (lookup->ctrl != NULL)
 		lookup->ctrl->lookup = NULL;
+	keyring_destroy(lookup->old_keyring);
+	keyring_destroy(lookup->new_keyring);
 	free(lookup);
 }
 
@@ -433,6 +456,10 @@ void ctrl_conn_start(struct ctrl_conn *ctrl, struct loop *main_loop,
 	lookup->ctrl = ctrl;
 	lookup->transport = destination->transport;
 	lookup->address = destination->address;
+	/* A key that came from no file has no absolute path. */
+	if (destination->reloads_key && destination->keyring != NULL &&
+	    keyring_path(destination->keyring)[0] == '/')
+		lookup->old_keyring = keyring_share(destination->keyring);
 	loop_offload(main_loop, &lookup->job);
 	/* A silent name server takes many seconds to give up on, which I/O should not wait for. */
 	enter(ctrl, CTRL_CONN_RESOLVING,

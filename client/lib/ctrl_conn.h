@@ -11,6 +11,8 @@ struct destination {
 	struct address address;
 	const struct transport *transport;
 	const struct keyring *keyring; /* NULL for no authentication */
+	bool reloads_key;              /* each connect first reads the key file again */
+	struct keyring *reloaded;      /* what `keyring` then is; for the owner to destroy */
 	struct link_route route;       /* the peer is the last address that the name had */
 	struct sockaddr_storage last_reached;
 };

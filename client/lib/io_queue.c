@@ -80,6 +80,10 @@ static void take_request(struct client_io_queue *io_queue, struct io_request *re
 	io_request_enter(req, state);
 	req->io_queue = io_queue;
 	req->sent = loop_now(io_queue->setup.queue->loop);
+	req->sampled.command = req->op->command;
+	req->sampled.offset = request_offset(req);
+	req->sampled.length = req->length;
+	sampler_note_send(&io_queue->setup.queue->sampler, &req->sampled, req->sent);
 	list_remove(&req->node);
 	list_append(state == REQUEST_DIRECT ? &io_queue->direct : &io_queue->staged, &req->node);
 	io_queue->request_count++;
@@ -178,7 +182,7 @@ static void on_transferred(void *context)
 		grant_usage_add(&io_queue->usage, req->op->command, req->place.slot, req->length);
 		if (io_queue->draining_count > 0 && --io_queue->draining_count == 0)
 			loop_post(io_queue->setup.queue->main_loop, &io_queue->drained);
-		queue_complete(io_queue->setup.queue, req, 0, 0);
+		queue_complete(io_queue->setup.queue, req, 0, 0, 0);
 	}
 }
 
@@ -334,6 +338,21 @@ void client_io_queue_flush(struct client_io_queue *io_queue)
 	packer_flush(&io_queue->packer);
 }
 
+bool client_io_queue_let_go(struct client_io_queue *io_queue, const struct io_request *req)
+{
+	struct error error;
+
+	if (io_queue->is_link_gone || !disk_op_has_payload(req->op) || req->is_inline ||
+	    req->bounce != NULL)
+		return true;
+	if (io_queue->setup.queue->io_queues[io_queue->setup.path] == io_queue)
+		break_io_queue(io_queue,
+			       error_set(&error, -ECANCELED,
+					 "a call was given up while the connection had its buffer"),
+			       &error);
+	return false;
+}
+
 /* Gives the number of extents, or 0 if they are not a valid answer to the operation. */
 static uint32_t decode_extents(struct disk_op *op, const struct wire_extent *from, size_t bytes)
 {
@@ -360,6 +379,8 @@ static bool take_payload(struct client_io_queue *io_queue, struct io_request *re
 	struct disk_op *op = req->op;
 
 	return_staging(io_queue, req);
+	if (req->is_abandoned)
+		return true;
 	if (result == 0 && op->command == DISK_EXTENTS) {
 		uint32_t count = decode_extents(op, payload, bytes);
 
@@ -395,6 +416,8 @@ static int take_reply(struct client_io_queue *io_queue, struct unpacker *message
 
 	if (reply == NULL || payload == NULL)
 		return wire_violation(error, "a reply that is cut short");
+	if (io_queue->setup.check != NULL)
+		return sample_check_take_reply(io_queue->setup.check, reply, payload, error);
 
 	unsigned status = from_le16(reply->status);
 	struct io_request *req = find_staged(io_queue, from_le16(reply->tag));
@@ -412,8 +435,22 @@ static int take_reply(struct client_io_queue *io_queue, struct unpacker *message
 		return wire_violation(error, "a reply whose payload does not fit its request");
 	io_queue->request_count--;
 	queue_complete(queue, req, wire_status_code(status),
-		       from_le32(reply->disk_us) * MICROSECOND);
+		       from_le32(reply->disk_us) * MICROSECOND,
+		       from_le32(reply->limit_us) * MICROSECOND);
 	return 0;
+}
+
+static void advance_check(struct client_io_queue *io_queue)
+{
+	struct sample_check *check = io_queue->setup.check;
+
+	if (check == NULL || io_queue->failure != 0)
+		return;
+	sample_check_send(check, &io_queue->packer);
+	if (sample_check_is_done(check)) {
+		io_queue->setup.check = NULL;
+		loop_post(io_queue->setup.queue->main_loop, &io_queue->checked);
+	}
 }
 
 static void on_received(void *context, void *bytes, size_t size)
@@ -428,12 +465,14 @@ static void on_received(void *context, void *bytes, size_t size)
 		if (err < 0)
 			break_io_queue(io_queue, err, &error);
 	}
+	advance_check(io_queue);
 }
 
 static void on_writable(void *context)
 {
 	struct client_io_queue *io_queue = context;
 
+	advance_check(io_queue);
 	queue_schedule(io_queue->setup.queue);
 }
 
@@ -447,12 +486,21 @@ static void on_attach(struct task *task)
 					      .broken = break_io_queue,
 					      .locate = locate};
 	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, attach);
+
+	link_start(io_queue->setup.link, io_queue->setup.queue->loop, &user, io_queue);
+	io_queue->idle_room = link_room(io_queue->setup.link);
+	advance_check(io_queue);
+}
+
+static void on_join(struct task *task)
+{
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, join);
 	struct queue *queue = io_queue->setup.queue;
 
+	if (io_queue->failure != 0)
+		return;
 	queue->io_queues[io_queue->setup.path] = io_queue;
 	queue->path_count = (unsigned)max_u64(queue->path_count, io_queue->setup.path + 1);
-	link_start(io_queue->setup.link, queue->loop, &user, io_queue);
-	io_queue->idle_room = link_room(io_queue->setup.link);
 	queue_schedule(queue);
 }
 
@@ -488,6 +536,14 @@ static void on_detach(struct task *task)
 	loop_post(queue->main_loop, &io_queue->detached);
 }
 
+static void on_forget_link(struct task *task)
+{
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, forget_link);
+
+	io_queue->is_link_gone = true;
+	queue_review_abandoned(io_queue->setup.queue);
+}
+
 static void on_release(struct task *task)
 {
 	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, release);
@@ -504,6 +560,13 @@ static void report_broken(struct task *task)
 
 	io_queue->setup.events->broken(io_queue->setup.context, io_queue->failure,
 				       &io_queue->error);
+}
+
+static void report_checked(struct task *task)
+{
+	struct client_io_queue *io_queue = container_of(task, struct client_io_queue, checked);
+
+	io_queue->setup.events->checked(io_queue->setup.context);
 }
 
 static void report_answer(struct task *task)
@@ -534,11 +597,14 @@ struct client_io_queue *client_io_queue_attach(const struct client_io_queue_setu
 	io_queue->setup = *setup;
 	io_queue->packer.link = setup->link;
 	io_queue->attach.run = on_attach;
+	io_queue->join.run = on_join;
+	io_queue->checked.run = report_checked;
 	io_queue->set_buffers.run = on_set_buffers;
 	io_queue->answer.run = report_answer;
 	io_queue->drain.run = on_drain;
 	io_queue->drained.run = report_drained;
 	io_queue->detach.run = on_detach;
+	io_queue->forget_link.run = on_forget_link;
 	io_queue->release.run = on_release;
 	io_queue->broken.run = report_broken;
 	io_queue->detached.run = report_detached;
@@ -547,6 +613,11 @@ struct client_io_queue *client_io_queue_attach(const struct client_io_queue_setu
 	list_init(&io_queue->direct);
 	loop_post(setup->queue->loop, &io_queue->attach);
 	return io_queue;
+}
+
+void client_io_queue_join(struct client_io_queue *io_queue)
+{
+	loop_post(io_queue->setup.queue->loop, &io_queue->join);
 }
 
 void client_io_queue_set_buffers(struct client_io_queue *io_queue, const struct buffer_mrs *buffers,
@@ -566,6 +637,11 @@ void client_io_queue_drain_direct(struct client_io_queue *io_queue)
 void client_io_queue_detach(struct client_io_queue *io_queue)
 {
 	loop_post(io_queue->setup.queue->loop, &io_queue->detach);
+}
+
+void client_io_queue_forget_link(struct client_io_queue *io_queue)
+{
+	loop_post(io_queue->setup.queue->loop, &io_queue->forget_link);
 }
 
 void client_io_queue_release(struct client_io_queue *io_queue)

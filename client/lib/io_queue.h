@@ -15,6 +15,8 @@ struct client_io_queue_events {
 	void (*broken)(void *context, int code, const struct error *error);
 	/* Answers client_io_queue_drain_direct(), unless the link has ended first. */
 	void (*drained)(void *context);
+	/* Every read of its check has been answered. */
+	void (*checked)(void *context);
 	/* It has left its link, and still holds the requests that were in flight. */
 	void (*detached)(void *context);
 };
@@ -27,6 +29,7 @@ struct client_io_queue_setup {
 	struct buffer_mrs buffers;
 	struct remote_region staging;
 	const struct client_grants *grants;
+	struct sample_check *check; /* to run once it is attached; or NULL */
 	const struct client_io_queue_events *events;
 	void *context;
 };
@@ -51,8 +54,10 @@ struct client_io_queue {
 	struct wait_group *answers;
 	bool owes_answer;
 
-	struct task attach, set_buffers, drain, detach, release; /* posted to the worker */
-	struct task broken, answer, drained, detached;           /* posted to the main loop */
+	/* Posted to the worker, and to the main loop. */
+	struct task attach, join, set_buffers, drain, detach, forget_link, release;
+	struct task broken, checked, answer, drained, detached;
+	bool is_link_gone;
 	int failure;
 	struct error error;
 };
@@ -60,13 +65,17 @@ struct client_io_queue {
 /* For the main loop, in this order. */
 
 struct client_io_queue *client_io_queue_attach(const struct client_io_queue_setup *setup);
+/* From now on its queue gives it requests. Not while its check runs. */
+void client_io_queue_join(struct client_io_queue *io_queue);
 /* The group counts it until it has read `buffers`, and uses no other. One change at a time. */
 void client_io_queue_set_buffers(struct client_io_queue *io_queue, const struct buffer_mrs *buffers,
 				 struct wait_group *answers);
 /* Waits for the one-sided transfers that have begun. One such wait at a time. */
 void client_io_queue_drain_direct(struct client_io_queue *io_queue);
 void client_io_queue_detach(struct client_io_queue *io_queue);
-/* Once its link is destroyed and fenced: hands its requests back to the queue, and frees it. */
+/* Once its link is destroyed. */
+void client_io_queue_forget_link(struct client_io_queue *io_queue);
+/* Once it is fenced too: hands its requests back to the queue, and frees it. */
 void client_io_queue_release(struct client_io_queue *io_queue);
 
 /* For the queue. */
@@ -74,3 +83,5 @@ void client_io_queue_release(struct client_io_queue *io_queue);
 /* Takes the request from its list, or gives false: then the queue is scheduled when it might. */
 bool client_io_queue_send(struct client_io_queue *io_queue, struct io_request *req);
 void client_io_queue_flush(struct client_io_queue *io_queue);
+/* Whether the link cannot reach the request's data. If it can, this ends the connection. */
+bool client_io_queue_let_go(struct client_io_queue *io_queue, const struct io_request *req);

@@ -19,6 +19,8 @@ static void take_done(struct blocking_call *call, int result, const struct error
 	struct resume_check *check = file->check;
 
 	file->is_taken = result == 0;
+	if (file->is_taken)
+		resume_check_note_run(check, file->state.run);
 	if (file->is_taken && file->setup.is_resume) {
 		/* Nobody knows whether the earlier client had flushed. */
 		flush_tracker_note_write(&check->flush_tracker);

@@ -50,6 +50,7 @@ int multipath_add(struct multipath *multipath, const struct target *target,
 
 	destination.address = target->address;
 	destination.transport = transport;
+	destination.reloads_key = true;
 	if (find_path(multipath, target) != NULL ||
 	    start_path(multipath, &destination, target->export_name))
 		return 0;
@@ -105,13 +106,13 @@ bool multipath_is_stopped(const struct multipath *multipath)
 	return true;
 }
 
-bool multipath_is_hopeless(const struct multipath *multipath, bool may_wait)
+bool multipath_is_hopeless(const struct multipath *multipath, unsigned passing)
 {
 	for_each_path(path, multipath) {
 		const struct error *failure = path_last_failure(path);
 
-		if (failure == NULL || (may_wait && failure->verdict != VERDICT_DENIED &&
-					failure->verdict != VERDICT_LOST))
+		if (!path_is_removed(path) &&
+		    (failure == NULL || (passing & BIT(failure->verdict))))
 			return false;
 	}
 	return true;

@@ -24,8 +24,9 @@ void multipath_status(const struct multipath *multipath, struct path_status *sta
 
 unsigned multipath_up_count(const struct multipath *multipath);
 bool multipath_is_stopped(const struct multipath *multipath);
-/* Whether every path has failed. While `may_wait`, a failure that can pass does not count. */
-bool multipath_is_hopeless(const struct multipath *multipath, bool may_wait);
+/* Whether every path has failed. A failure whose verdict has its bit in `passing` does not count.
+ */
+bool multipath_is_hopeless(const struct multipath *multipath, unsigned passing);
 /* A path whose connection has been opened and is not yet closed, or NULL. */
 const struct path *multipath_find_opened(const struct multipath *multipath);
 

@@ -6,7 +6,8 @@ void negotiation_start(struct negotiation *negotiation, const struct lease_file_
 	const struct client_session_settings *settings = negotiation->settings;
 
 	negotiation->session_id = id_random();
-	negotiation->resume_check.export = settings->resume;
+	resume_check_init(&negotiation->resume_check, &settings->resume, settings->record,
+			  settings->queue_count * settings->queue_depth, settings->is_shared);
 	negotiation->resume_check.size = settings->resume_size;
 	negotiation->volume->size = settings->resume_size;
 	lease_file_init(&negotiation->lease_file, lease_setup, &negotiation->resume_check);
@@ -27,6 +28,8 @@ static void describe_volume(struct negotiation *negotiation, const struct found_
 	if (id_is_set(&settings->resume))
 		volume->is_read_only = settings->resume_epoch == 0;
 	volume->is_read_only |= settings->is_read_only;
+	negotiation->resume_check.samples.is_reader = volume->is_read_only;
+	negotiation->resume_check.record->excludes_writers &= volume->is_read_only;
 }
 
 int negotiation_note_found(struct negotiation *negotiation, unsigned index,
@@ -68,6 +71,8 @@ static void open_export(struct negotiation *negotiation, unsigned path, struct c
 		.holder = settings->holder,
 		.is_writer = lease != NULL,
 		.is_takeover = settings->is_takeover && is_first_open(negotiation),
+		.excludes_writers = negotiation->resume_check.record->excludes_writers,
+		.writer_mark = negotiation->resume_check.record->writer_mark,
 		.lease_token = lease != NULL ? lease->token : (struct id){{0}},
 		.run = lease != NULL ? lease->run : 0,
 		.epoch = negotiation->resume_check.epoch,

@@ -61,6 +61,7 @@ static uint32_t open_flags(const struct open_request *request)
 {
 	return (request->is_writer ? WIRE_OPEN_WRITE : 0) |
 	       (request->is_takeover ? WIRE_OPEN_TAKEOVER : 0) |
+	       (request->excludes_writers ? WIRE_OPEN_NO_WRITER : 0) |
 	       (request->needs_all_queues ? WIRE_OPEN_ALL_QUEUES : 0) |
 	       (request->encrypt == TOGGLE_ON ? WIRE_OPEN_ENCRYPT : 0) |
 	       (request->encrypt == TOGGLE_OFF ? WIRE_OPEN_PLAIN : 0);
@@ -76,7 +77,7 @@ struct wire_open opening_write_open(const struct open_request *request)
 		.generation = to_le64(request->generation),
 		.lease_token = request->lease_token,
 		.run = to_le64(request->run),
-		.epoch = to_le64(request->epoch),
+		.epoch = to_le64(request->excludes_writers ? request->writer_mark : request->epoch),
 		.lease_ms = to_le64(wire_ms_of(request->lease_time)),
 		.path = to_le32(request->path),
 		.queue_count = to_le32(base_count),

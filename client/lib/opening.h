@@ -24,8 +24,10 @@ struct open_request {
 	const char *holder;
 	bool is_writer;
 	bool is_takeover;
+	bool excludes_writers;
 	struct id lease_token;
 	uint64_t run, epoch;
+	uint64_t writer_mark;
 	uint64_t lease_time;
 	struct checkpoint checkpoint;
 	enum toggle encrypt;
@@ -46,6 +48,7 @@ struct opened_export {
 	uint64_t features;
 	struct id instance, cache;
 	uint64_t epoch, size;
+	uint64_t writer_mark; /* from the WRITERS before it */
 	struct checkpoint checkpoint;
 	bool is_encrypted;
 	unsigned queue_count;

@@ -55,6 +55,8 @@ static void enter(struct path *path, enum path_state state)
 	}
 	if (state == PATH_CLOSING || state == PATH_STOPPING)
 		client_conn_close(path->conn);
+	if (state == PATH_STOPPED)
+		keyring_destroy(path->destination.reloaded);
 }
 
 static uint64_t short_timeout(const struct path *path)
@@ -90,6 +92,7 @@ static void dial(struct timer *timer)
 	enter(path, PATH_CONNECTING);
 	path->dialled = now_of(path);
 	path->conn = client_conn_start(&path->conn_setup, connect_timeout(path));
+	path->destination.reloads_key = true;
 	client_conn_set_heartbeat(path->conn, path->heartbeat);
 }
 

@@ -99,26 +99,34 @@ static void finish_request(struct queue *queue, struct io_request *req, int resu
 		note_durability(queue, req);
 	else if (progress->result == 0)
 		progress->result = result;
+	if (req->sampled.is_watched)
+		sampler_note_end(&queue->sampler, &req->sampled, result < 0 || req->is_abandoned,
+				 disk_op_has_payload(op) ? io_request_data(req) : NULL);
 	list_remove(&req->node);
 	queue_return_bounce(queue, req);
 	io_request_enter(req, REQUEST_FREE);
 	req->io_queue = NULL;
+	req->is_abandoned = false;
 	list_insert_after(&queue->free_requests, &req->node);
 	if (--progress->request_count == 0 && !list_is_linked(&op->node))
 		finish_op(queue, op);
 }
 
-void queue_complete(struct queue *queue, struct io_request *req, int result, uint64_t disk_time)
+void queue_complete(struct queue *queue, struct io_request *req, int result, uint64_t disk_time,
+		    uint64_t limit_time)
 {
 	uint64_t round_trip = loop_now(queue->loop) - req->sent;
-	uint64_t network_time = round_trip - min_u64(round_trip, disk_time);
+	uint64_t network_time = round_trip - min_u64(round_trip, disk_time + limit_time);
 
 	if (req->state == REQUEST_DIRECT)
 		counter_add(&queue->stats.one_sided_count, 1);
 	else
 		histogram_add(&queue->stats.disk_time, disk_time);
+	if (limit_time > 0)
+		histogram_add(&queue->stats.limit_time, limit_time);
 	histogram_add(&queue->stats.network_time, network_time);
-	if (req->bounce != NULL && req->op->command == DISK_READ && result == 0)
+	if (req->bounce != NULL && req->op->command == DISK_READ && result == 0 &&
+	    !req->is_abandoned)
 		memcpy(io_request_data(req), req->bounce, req->length);
 	finish_request(queue, req, result);
 	queue_schedule(queue);
@@ -130,9 +138,45 @@ void queue_replay(struct queue *queue, struct list *requests)
 		io_request_enter(req, REQUEST_UNSENT);
 		queue_return_bounce(queue, req);
 		req->io_queue = NULL;
-		counter_add(&queue->stats.replay_count, !queue->has_failed);
+		if (req->is_abandoned)
+			finish_request(queue, req, -ECANCELED);
+		else
+			counter_add(&queue->stats.replay_count, !queue->has_failed);
 	}
 	list_splice(&queue->unsent, requests);
+	queue_schedule(queue);
+}
+
+void queue_review_abandoned(struct queue *queue)
+{
+	struct task *released = queue->released;
+
+	if (released == NULL)
+		return;
+	for (struct io_request *req = queue->requests; req < queue->requests + queue->depth; req++)
+		if (req->is_abandoned && !client_io_queue_let_go(req->io_queue, req))
+			return;
+	queue->released = NULL;
+	released->run(released);
+}
+
+void queue_abandon(struct disk *disk, struct disk_op *op, struct task *released)
+{
+	struct queue *queue = container_of(disk, struct queue, disk);
+
+	progress_of(op)->result = -ECANCELED;
+	if (list_is_linked(&op->node))
+		list_remove(&op->node);
+	if (progress_of(op)->request_count == 0)
+		finish_op(queue, op);
+	for (struct io_request *req = queue->requests; req < queue->requests + queue->depth;
+	     req++) {
+		req->is_abandoned = req->state != REQUEST_FREE && req->op == op;
+		if (req->is_abandoned && req->state == REQUEST_UNSENT)
+			finish_request(queue, req, -ECANCELED);
+	}
+	queue->released = released;
+	queue_review_abandoned(queue);
 	queue_schedule(queue);
 }
 
@@ -266,6 +310,7 @@ int queue_init(struct queue *queue, const struct queue_setup *setup, struct erro
 	queue->loop = setup->loop;
 	queue->policy = setup->policy;
 	queue->flush_tracker = setup->flush_tracker;
+	queue->sampler = setup->sampler;
 	queue->pool_bytes = pool_bytes;
 	queue->depth = depth;
 	queue->requests = allocate(depth * sizeof(*queue->requests));
@@ -278,8 +323,10 @@ int queue_init(struct queue *queue, const struct queue_setup *setup, struct erro
 	list_init(&queue->unsent);
 	list_init(&queue->uncut);
 	list_init(&queue->active);
-	for (unsigned tag = 0; tag < depth; tag++)
+	for (unsigned tag = 0; tag < depth; tag++) {
+		queue->requests[tag].sampled.tag = tag;
 		list_append(&queue->free_requests, &queue->requests[tag].node);
+	}
 	return 0;
 }
 

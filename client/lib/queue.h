@@ -6,6 +6,7 @@
 
 #include "client/lib/flush_tracker.h"
 #include "client/lib/grants.h"
+#include "client/lib/samples.h"
 #include "common/base/arena.h"
 #include "common/stats.h"
 #include "common/wire/wire.h"
@@ -39,6 +40,8 @@ struct io_request {
 	uint64_t flush_period;    /* what a flush covers */
 	struct remote_place place; /* of a direct request's data */
 	bool ends_batch;           /* a direct request whose transfer notifies */
+	bool is_abandoned;         /* its data is no longer ours to touch */
+	struct sampled_request sampled;
 };
 
 /* Where the operation has the request's data. */
@@ -54,6 +57,7 @@ struct queue_setup {
 	unsigned depth;
 	enum path_policy policy;
 	struct flush_tracker *flush_tracker;
+	struct sampler sampler;
 };
 
 struct queue {
@@ -64,6 +68,7 @@ struct queue {
 	struct arena bounces; /* divides the pool, for a front end whose data lies elsewhere */
 	enum path_policy policy;
 	struct flush_tracker *flush_tracker;
+	struct sampler sampler;
 	unsigned depth;
 	struct io_request *requests;
 	struct list free_requests;
@@ -77,6 +82,7 @@ struct queue {
 	unsigned next_path;
 	bool has_failed;
 	struct task pump;
+	struct task *released; /* see queue_abandon() */
 
 	struct task fail, stop; /* posted from the main loop */
 	struct loop *main_loop;
@@ -101,15 +107,25 @@ void queue_fail(struct queue *queue);
 void queue_stop(struct queue *queue, struct task *stopped);
 void queue_destroy(struct queue *queue);
 
+/*
+ * On the worker, for one operation at a time: nothing more of it is sent, and it fails once what
+ * was sent has ended or been fenced. Runs `released` as soon as no link can reach its data, which
+ * may cost a connection. A stop need not wait for it.
+ */
+void queue_abandon(struct disk *disk, struct disk_op *op, struct task *released);
+
 /* For its I/O queues, on the worker. */
 
 void queue_schedule(struct queue *queue);
+/* For when a link is gone. */
+void queue_review_abandoned(struct queue *queue);
 /* The only writer of a request's state. */
 void io_request_enter(struct io_request *req, enum io_request_state state);
 /* Gives the request a bounce. False means wait. */
 bool queue_take_bounce(struct queue *queue, struct io_request *req);
 /* Harmless if it has none. */
 void queue_return_bounce(struct queue *queue, struct io_request *req);
-void queue_complete(struct queue *queue, struct io_request *req, int result, uint64_t disk_time);
+void queue_complete(struct queue *queue, struct io_request *req, int result, uint64_t disk_time,
+		    uint64_t limit_time);
 /* Takes requests that the server is known to be done with, to send them again. */
 void queue_replay(struct queue *queue, struct list *requests);

@@ -24,6 +24,8 @@ struct rdma_nbd_queue; /* belongs to its handle */
 
 /* The calling thread's latest failure. It holds until that thread's next one. */
 const char *rdma_nbd_last_error(void);
+/* Its reason code, such as "lease-held"; or "" if the errno says all. It holds as long. */
+const char *rdma_nbd_last_reason(void);
 const char *rdma_nbd_version(void);
 
 /* Opening and closing. */
@@ -44,6 +46,7 @@ enum rdma_nbd_open_flag {
 	RDMA_NBD_NO_SPIN = 1 << 7,      /* a call that waits goes to sleep at once */
 	RDMA_NBD_USE_TOS = 1 << 8,      /* `tos` is set */
 	RDMA_NBD_OPEN_ASYNC = 1 << 9,   /* return from the open without waiting for the server */
+	RDMA_NBD_SHARED = 1 << 10,      /* as a reader, accept that another client writes */
 };
 
 enum rdma_nbd_state {
@@ -121,7 +124,21 @@ int rdma_nbd_get_status(struct rdma_nbd *handle, char **json);
 /* Here 0 means that requests fail as soon as no path is up, also in an outage under way. */
 int rdma_nbd_set_reconnect_timeout(struct rdma_nbd *handle, uint64_t timeout_ms);
 
-/* Calls that wait, one at a time for each handle. They take any buffer, offset and length. */
+/* A further path to the same export. It is checked as any other, and connects in the background. */
+int rdma_nbd_add_target(struct rdma_nbd *handle, const char *target);
+/* Its requests go to the other paths. The last target cannot be removed. */
+int rdma_nbd_remove_target(struct rdma_nbd *handle, const char *target);
+
+/*
+ * Calls that wait, one at a time for each handle. They take any buffer, offset and length.
+ *
+ * One that has waited for 0.1 s fails with -EINTR at a signal whose handler lacks SA_RESTART; with
+ * a time-out, at any handler. After that or -ETIMEDOUT the buffer is the caller's again, and the
+ * handle works on. A change may still land, whole or in part, but not after the next such call.
+ */
+
+/* From now on each fails with -ETIMEDOUT after so long, as does the close. Default: FOREVER. */
+int rdma_nbd_set_timeout(struct rdma_nbd *handle, uint64_t timeout_ms);
 
 enum rdma_nbd_request_flag {
 	RDMA_NBD_FUA = 1 << 0,       /* write, trim, zero: end only once it is durable */
@@ -156,6 +173,7 @@ int rdma_nbd_extents(struct rdma_nbd *handle, uint64_t length, uint64_t offset,
  * From now on, a request whose data lies within this memory is not copied, unless the connection
  * is encrypted. The memory must be writable; over RDMA it is pinned. Until rdma_nbd_unregister()
  * or the close has returned, trust the server with all of it: it can write to any byte at any time.
+ * Until then, do not unmap or remap it, or drop it with madvise(): the card keeps the old pages.
  */
 int rdma_nbd_register(struct rdma_nbd *handle, void *base, size_t size);
 /* Ends the server's access. A request that has not ended still needs the memory, and is copied. */
@@ -200,6 +218,7 @@ int rdma_nbd_submit(struct rdma_nbd_queue *queue, struct rdma_nbd_request *const
 /*
  * Returns how many requests have ended, at most `room`, and puts them in `ended`. While there is
  * none but some are in flight, it waits for up to `timeout_ms`, which is without limit if negative.
+ * A signal can end an unlimited wait with -EINTR, as it can the calls that wait.
  */
 int rdma_nbd_poll(struct rdma_nbd_queue *queue, struct rdma_nbd_request **ended, uint32_t room,
 		  int timeout_ms);

@@ -173,11 +173,20 @@ static enum log_level level_of(const struct error *error)
 	return error->verdict == VERDICT_STOPPED ? LOG_LEVEL_INFO : LOG_LEVEL_WARNING;
 }
 
+/* A successor's users are waiting, so like a reconnect it waits for a setting to be mended. */
+static bool is_start_hopeless(const struct client_session *session)
+{
+	unsigned passing = BIT(VERDICT_RETRY) | BIT(VERDICT_STOPPED) |
+			   (session->settings.is_successor ? BIT(VERDICT_DENIED) : 0);
+
+	return multipath_is_hopeless(&session->multipath, is_overdue(session) ? 0 : passing);
+}
+
 static void review_starting(struct client_session *session)
 {
 	if (is_up(session))
 		enter(session, CLIENT_SESSION_LIVE);
-	else if (multipath_is_hopeless(&session->multipath, !is_overdue(session)))
+	else if (is_start_hopeless(session))
 		client_session_fail(session, session->last_code, &session->last_error);
 }
 
@@ -277,6 +286,13 @@ static void review(struct task *task)
 
 /* The events of connections. */
 
+static bool is_choosing(void *context)
+{
+	const struct client_session *session = context;
+
+	return !id_is_set(&session->negotiation.resume_check.export);
+}
+
 static int on_found(void *context, unsigned index, const struct found_export *found,
 		    struct error *error)
 {
@@ -325,6 +341,31 @@ static int on_opened(void *context, const struct open_request *request,
 	return err;
 }
 
+static void on_writer_mark(void *context, uint64_t mark)
+{
+	struct client_session *session = context;
+
+	resume_check_note_writer_mark(&session->negotiation.resume_check, mark);
+}
+
+static bool plan_check(void *context, struct sample_check *reads)
+{
+	struct client_session *session = context;
+
+	return resume_check_plan_reads(&session->negotiation.resume_check, reads,
+				       session->settings.queue_depth);
+}
+
+static int on_checked(void *context, const struct sample_check *reads, struct error *error)
+{
+	struct client_session *session = context;
+	int err = resume_check_accept_contents(&session->negotiation.resume_check, reads, error);
+
+	if (err < 0 && error->verdict == VERDICT_LOST)
+		client_session_fail(session, err, error);
+	return err;
+}
+
 static void on_up(void *context, unsigned index)
 {
 	struct client_session *session = context;
@@ -342,7 +383,8 @@ static void log_path_failure(const struct client_session *session,
 	const struct error *error = &failure->error;
 
 	if (session->state == CLIENT_SESSION_STARTING) {
-		if (failure->is_news && !is_overdue(session) && error->verdict != VERDICT_DENIED)
+		if (failure->is_news && !is_overdue(session) &&
+		    (error->verdict != VERDICT_DENIED || session->settings.is_successor))
 			log_limited(LOG_LEVEL_INFO, "waiting for %s", error->text);
 	} else if (is_up(session)) {
 		if (failure->was_up || failure->is_news)
@@ -474,12 +516,14 @@ static int start_queues(struct client_session *session, struct error *error)
 		.depth = settings->queue_depth,
 		.policy = settings->policy,
 		.flush_tracker = &session->negotiation.resume_check.flush_tracker,
+		.sampler.samples = &session->negotiation.resume_check.samples,
 	};
 	int err = 0;
 
 	queue_set_init(&session->queues, setup.main_loop, &events, session);
 	for (unsigned i = 0; i < settings->queue_count && err == 0; i++) {
 		setup.loop = session->world.workers[i];
+		setup.sampler.writes = &setup.sampler.samples->table->writes[i * setup.depth];
 		err = queue_set_add(&session->queues, &setup, &session->volume, error);
 	}
 	return err;
@@ -488,11 +532,15 @@ static int start_queues(struct client_session *session, struct error *error)
 static void start_paths(struct client_session *session)
 {
 	static const struct client_conn_events events = {
+		.is_choosing = is_choosing,
 		.found = on_found,
 		.opened = on_opened,
+		.plan_check = plan_check,
+		.checked = on_checked,
 		.up = on_up,
 		.pong = on_size,
 		.checkpoint = on_checkpoint,
+		.writer_mark = on_writer_mark,
 		.fenced = on_fenced,
 		.lease_freed = on_lease_freed,
 		.writes_lost = on_writes_lost,
@@ -532,7 +580,8 @@ int client_session_start(const struct client_session_settings *settings,
 		client_session_destroy(session, error);
 		return err;
 	}
-	set_deadline(session, session->since, settings->wait);
+	set_deadline(session, session->since,
+		     settings->is_successor ? settings->reconnect_timeout : settings->wait);
 	start_paths(session);
 	review_soon(session);
 	*started = session;
@@ -544,17 +593,23 @@ struct volume *client_session_volume(struct client_session *session)
 	return &session->volume;
 }
 
+static const char *export_name_of(const struct client_session *session)
+{
+	const char *name = session->volume.name;
+
+	return name[0] != '\0' ? name : session->settings.export_names[0];
+}
+
 struct client_session_status client_session_status(const struct client_session *session)
 {
 	const struct lease_state *lease = lease_file_state(&session->negotiation.lease_file);
-	const char *name = session->volume.name;
 	struct client_session_status status = {
 		.state = session->shown_state,
 		.since = session->since,
 		.last_code = session->last_code,
 		.last_error = &session->last_error,
 		.id = session->negotiation.session_id,
-		.export_name = name[0] != '\0' ? name : session->settings.export_names[0],
+		.export_name = export_name_of(session),
 		.epoch = session->negotiation.resume_check.epoch,
 		.lease_file = lease != NULL ? lease->file->place : NULL,
 		.is_dirty = is_dirty(session),
@@ -578,18 +633,20 @@ void client_session_sum_io(const struct client_session *session, struct queue_to
 void client_session_set_reconnect_timeout(struct client_session *session, uint64_t timeout)
 {
 	session->settings.reconnect_timeout = timeout;
-	if (session->state == CLIENT_SESSION_RECONNECTING)
+	if (session->state == CLIENT_SESSION_RECONNECTING ||
+	    (session->state == CLIENT_SESSION_STARTING && session->settings.is_successor))
 		set_deadline(session, session->since, timeout);
 	review_soon(session);
 }
 
-/* At the start, the survey counts on its targets. */
+/* The comparison of targets at the start counts on having them all. */
 static int check_targets_may_change(const struct client_session *session, struct error *error)
 {
 	if (session->shown_state == CLIENT_SESSION_FAILED)
 		return error_set(error, -EIO, "I/O has failed for good already: %s",
 				 session->last_error.text);
-	if (session->state == CLIENT_SESSION_STARTING || !may_connect(session))
+	if (!may_connect(session) ||
+	    (session->state == CLIENT_SESSION_STARTING && !id_is_set(&session->settings.resume)))
 		return error_set(error, -EBUSY,
 				 "the client is %s; start another with the right targets",
 				 may_connect(session) ? "still starting" : "stopping");
@@ -603,7 +660,7 @@ int client_session_add_target(struct client_session *session, const struct targe
 	int err = check_targets_may_change(session, error);
 
 	if (named.export_name[0] == '\0')
-		text_copy(named.export_name, sizeof(named.export_name), session->volume.name);
+		text_copy(named.export_name, sizeof(named.export_name), export_name_of(session));
 	review_soon(session);
 	return err < 0 ? err : multipath_add(&session->multipath, &named, transport, error);
 }
@@ -666,6 +723,7 @@ int client_session_destroy(struct client_session *session, struct error *error)
 		*error = session->last_error;
 	lease_file_close(&session->negotiation.lease_file, session->is_lease_free);
 	queue_set_destroy(&session->queues);
+	resume_check_destroy(&session->negotiation.resume_check);
 	task_cancel(&session->review);
 	free(session);
 	return result;

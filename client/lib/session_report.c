@@ -92,6 +92,7 @@ static void put_io(json_object *report, const struct client_session *session,
 	state_json_put_number(counters, "copied_bytes", totals.copied_bytes);
 	report_put_latency(report, "total", &sum->total_time);
 	report_put_latency(report, "disk", &sum->disk_time);
+	report_put_latency(report, "limit", &sum->limit_time);
 	report_put_latency(report, "network", &sum->network_time);
 	report_put_age(report, "oldest_request_seconds", totals.oldest_request);
 }

@@ -19,6 +19,7 @@ void client_session_settings_init(struct client_session_settings *settings)
 
 	*settings = (struct client_session_settings){
 		.reconnect_timeout = RECONNECT_TIMEOUT_DEFAULT,
+		.is_shared = true,
 		.queue_count = 1,
 		.queue_depth = QUEUE_DEPTH_DEFAULT,
 		.queue_params = wire_io_queue_params,
@@ -104,4 +105,11 @@ int client_session_settings_fit_memlock(struct client_session_settings *settings
 		settings->queue_count, size_text(settings->pool_bytes).text,
 		size_text(wished_bytes + extra_bytes).text, size_text(host_memlock_limit()).text);
 	return 0;
+}
+
+int client_session_settings_keep_record(struct client_session_settings *settings, const char *path,
+					struct error *error)
+{
+	return resume_record_map(path, settings->queue_count * settings->queue_depth,
+				 &settings->record, error);
 }

@@ -3,6 +3,7 @@
 
 #include "client/lib/ctrl_conn.h"
 #include "client/lib/queue.h"
+#include "client/lib/resume_check.h"
 #include "common/base/toggle.h"
 
 #define RECONNECT_TIMEOUT_DEFAULT (600 * SECOND)
@@ -18,10 +19,13 @@ struct client_session_settings {
 	enum path_policy policy;
 	char holder[WIRE_HOLDER_BYTES]; /* our name, for the server's messages */
 	bool is_read_only;
+	bool is_shared; /* as a reader, it accepts that another client writes */
 	bool is_takeover;
 	/* If set: carry on the session that an earlier client had with this export, or fail. */
 	struct id resume;
 	uint64_t resume_epoch, resume_size; /* with that: its lease, and the size of its device */
+	struct resume_record *record;       /* NULL if no successor is to resume this session */
+	bool is_successor; /* with `resume`: its users wait, so it starts as it would reconnect */
 	uint64_t wait;
 	uint64_t reconnect_timeout;
 	enum toggle encrypt;
@@ -43,4 +47,11 @@ int destination_init(struct destination *destination, const struct address *addr
 
 /* Shrinks the queues until they fit into what is left of the memlock limit, with a warning. */
 int client_session_settings_fit_memlock(struct client_session_settings *settings,
+					struct error *error);
+
+/*
+ * Blocks. Keeps the session's samples in that file, which should be in memory, for a successor that
+ * gives the same path. Only for the session's one running process, once it has sized its queues.
+ */
+int client_session_settings_keep_record(struct client_session_settings *settings, const char *path,
 					struct error *error);

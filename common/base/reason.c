@@ -14,6 +14,7 @@ static const struct {
 	[REASON_SOURCE_MISSING] = {"source-missing", VERDICT_RETRY},
 	[REASON_EXPORT_CLOSING] = {"export-closing", VERDICT_RETRY},
 	[REASON_LEASE_HELD] = {"lease-held", VERDICT_RETRY},
+	[REASON_WRITER_PRESENT] = {"writer-present", VERDICT_RETRY},
 	[REASON_TAKEOVER_PENDING] = {"takeover-pending", VERDICT_RETRY},
 	[REASON_REPLACED] = {"replaced", VERDICT_RETRY},
 	[REASON_KEYS_RELOADED] = {"keys-reloaded", VERDICT_RETRY},
@@ -30,12 +31,15 @@ static const struct {
 	[REASON_EXPORT_UNNAMED] = {"export-unnamed", VERDICT_DENIED},
 	[REASON_SERVER_TOO_OLD] = {"server-too-old", VERDICT_DENIED},
 	[REASON_LEASE_LOST] = {"lease-lost", VERDICT_LOST},
+	[REASON_WRITER_ADMITTED] = {"writer-admitted", VERDICT_LOST},
 	[REASON_EVICTED] = {"evicted", VERDICT_LOST},
 	[REASON_WRITES_LOST] = {"writes-lost", VERDICT_LOST},
 	[REASON_EXPORT_SHRUNK] = {"export-shrunk", VERDICT_LOST},
 	[REASON_DIFFERENT_EXPORT] = {"different-export", VERDICT_LOST},
+	[REASON_CONTENTS_CHANGED] = {"contents-changed", VERDICT_LOST},
 	[REASON_STALE_HISTORY] = {"stale-history", VERDICT_LOST},
 	[REASON_TARGETS_DIFFER] = {"targets-differ", VERDICT_LOST},
+	[REASON_CREDENTIALS_CHANGED] = {"credentials-changed", VERDICT_LOST},
 	[REASON_EXPORT_CLOSED] = {"export-closed", VERDICT_STOPPED},
 };
 

@@ -51,6 +51,7 @@ static const struct {
 	[WIRE_CHECKPOINT] = {sizeof(struct wire_checkpoint_message), 0},
 	[WIRE_GRANTS] = {sizeof(struct wire_grants), END_OF(struct wire_grants, offer.why_staged)},
 	[WIRE_USAGE] = {sizeof(struct wire_usage), 0},
+	[WIRE_WRITERS] = {sizeof(struct wire_number), 0},
 };
 
 int wire_violation(struct error *error, const char *what)
@@ -74,6 +75,13 @@ int wire_check_control(void *message, size_t size, struct error *error)
 	if (layouts[type].text_end > 0)
 		((char *)message)[layouts[type].text_end - 1] = '\0';
 	return 0;
+}
+
+int wire_explain_risen_mark(struct error *error)
+{
+	return error_set_reason(error, REASON_WRITER_ADMITTED,
+				"a writer has been admitted, so reads could mix old and new data; "
+				"start again once it has left, or give --shared");
 }
 
 enum wire_reason wire_reason_of(enum verdict verdict)

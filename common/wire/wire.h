@@ -51,8 +51,10 @@ enum wire_feature {
 	WIRE_FEATURE_CHECKPOINTS = BIT(1), /* the export's history is named, and checked at OPEN */
 	WIRE_FEATURE_GRANTS = BIT(2),      /* GRANTS and USAGE; without them all I/O is staged */
 	WIRE_FEATURE_MORE_QUEUES = BIT(3),
+	WIRE_FEATURE_WRITERS = BIT(4), /* the message WRITERS, and WIRE_OPEN_NO_WRITER */
 	WIRE_FEATURES_REQUIRED = WIRE_FEATURE_ADDRESSES | WIRE_FEATURE_CHECKPOINTS,
-	WIRE_FEATURES = WIRE_FEATURE_GRANTS | WIRE_FEATURE_MORE_QUEUES | WIRE_FEATURES_REQUIRED,
+	WIRE_FEATURES = WIRE_FEATURE_GRANTS | WIRE_FEATURE_MORE_QUEUES | WIRE_FEATURE_WRITERS |
+			WIRE_FEATURES_REQUIRED,
 };
 
 static inline uint64_t wire_common_features(le64 theirs)
@@ -99,6 +101,7 @@ enum wire_type {
 	WIRE_CHECKPOINT = 19,
 	WIRE_GRANTS = 20,
 	WIRE_USAGE = 21,
+	WIRE_WRITERS = 22,
 	WIRE_TYPE_COUNT
 };
 
@@ -137,11 +140,18 @@ struct wire_refusal {
 
 /*
  * PING, PONG, FENCE and FENCED: a lease in ms, the export's size, and a generation. TEST_WRITTEN:
- * the first wrong byte that the peer's WRITEs left, or all ones.
+ * the first wrong byte that the peer's WRITEs left, or all ones. WRITERS: a writer mark.
  */
 struct wire_number {
 	struct wire_header header;
 	le64 value;
+};
+
+/* A writer mark stays the same for as long as no other session writes, and then it rises. */
+enum {
+	WIRE_MARK_SHARED = 0,    /* another session may be writing now */
+	WIRE_MARK_STATELESS = 1, /* the export is read-only, and knows nothing of earlier writers */
+	WIRE_MARK_FIRST = 2,
 };
 
 enum {
@@ -222,6 +232,7 @@ enum {
 	WIRE_OPEN_ENCRYPT = BIT(2),
 	WIRE_OPEN_PLAIN = BIT(3),      /* with neither, the server's setting holds */
 	WIRE_OPEN_ALL_QUEUES = BIT(4), /* fewer will not do */
+	WIRE_OPEN_NO_WRITER = BIT(5),  /* a reader that will not share the export with one */
 };
 
 /* Opens the export of the last LOOKUP. */
@@ -232,7 +243,7 @@ struct wire_open {
 	le64 generation; /* counts the session's OPENs, from 1 */
 	struct id lease_token;
 	le64 run;   /* counts the starts of clients with this token */
-	le64 epoch; /* 0, or the one to resume */
+	le64 epoch; /* 0, or the one to resume; with WIRE_OPEN_NO_WRITER, the writer mark */
 	le64 lease_ms;
 	le32 path;
 	le32 queue_count; /* up to WIRE_BASE_QUEUES */
@@ -389,7 +400,7 @@ struct wire_reply {
 	le16 status;
 	le32 inline_bytes;
 	le32 disk_us;
-	le32 reserved;
+	le32 limit_us; /* held back by a rate limit or a move */
 };
 
 struct wire_extent {
@@ -417,6 +428,14 @@ int wire_check_control(void *message, size_t size, struct error *error);
 
 /* Gives -EPROTO, with a sentence that blames the peer for having sent `what`. */
 int wire_violation(struct error *error, const char *what);
+
+/* Whether a reader that would not share has missed a writer. */
+static inline bool wire_mark_has_risen(uint64_t earlier, uint64_t mark)
+{
+	return earlier >= WIRE_MARK_FIRST && mark > earlier;
+}
+
+int wire_explain_risen_mark(struct error *error);
 
 enum wire_reason wire_reason_of(enum verdict verdict);
 /* Unavailable is -EAGAIN, denied -EACCES, lost -ESTALE and stopped -ESHUTDOWN. */

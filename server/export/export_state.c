@@ -99,17 +99,18 @@ json_object *export_state_fields(const struct export_state *state)
 
 	state_json_put_id(fields, "boot", &state->boot);
 	state_json_put_number(fields, "clean", state->is_clean);
-	state_json_put_number(fields, "size", state->stamp.size);
-	state_json_put_number(fields, "modified_ns", state->stamp.modified);
+	/* Release 0.2.0 takes a file without these two for damaged. */
+	state_json_put_number(fields, "size", 0);
+	state_json_put_number(fields, "modified_ns", 0);
 	state_json_put_id(fields, "cache", &state->cache);
 	state_json_put_number(fields, "epoch", state->writers.epoch);
 	state_json_put_number(fields, "damaged_epoch", state->writers.damaged_epoch);
+	state_json_put_number(fields, "admissions", state->writers.admissions);
 	for (unsigned i = 0; i < state->writers.count; i++)
 		if (state->writers.leases[i].displaced_by == 0)
 			json_object_array_add(leases,
 					      lease_fields(&state->writers.leases[i].claim));
 	json_object_object_add(fields, "leases", leases);
-	state_json_put_number(fields, "synced_ns", state->synced_time);
 	json_object_object_add(fields, "branches", branch_list(state));
 	history_put(fields, &state->history);
 	return fields;
@@ -126,6 +127,8 @@ static bool read_writers(json_object *fields, struct lease_table *writers)
 	for (unsigned i = 0; i < writers->count; i++)
 		if (!read_lease(json_object_array_get_idx(leases, i), &writers->leases[i]))
 			return false;
+	/* A file that release 0.2.0 wrote has none. */
+	state_json_get_number(fields, "admissions", &writers->admissions);
 	return state_json_get_number(fields, "epoch", &writers->epoch) &&
 	       state_json_get_number(fields, "damaged_epoch", &writers->damaged_epoch);
 }
@@ -137,10 +140,7 @@ static bool read_state(json_object *fields, struct export_state *state)
 	if (!state_json_get_number(fields, "clean", &clean))
 		return false;
 	state->is_clean = clean == 1;
-	state_json_get_number(fields, "synced_ns", &state->synced_time);
 	return state_json_get_id(fields, "boot", &state->boot) &&
-	       state_json_get_number(fields, "size", &state->stamp.size) &&
-	       state_json_get_number(fields, "modified_ns", &state->stamp.modified) &&
 	       state_json_get_id(fields, "cache", &state->cache) &&
 	       read_writers(fields, &state->writers) && read_branches(fields, state) &&
 	       history_get(fields, &state->history);

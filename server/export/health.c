@@ -73,22 +73,16 @@ static void add_op_counts(struct io_stats *sum, const struct io_stats *part)
 		counter_add(&sum->op_counts[command], counter_get(&part->op_counts[command]));
 }
 
-static struct export_activity count_activity(const struct health *health)
+static uint64_t count_changes(const struct health *health)
 {
 	struct io_stats sum = {0};
 	const counter *counts = sum.op_counts;
 
 	session_table_add_stats(health->sessions, &sum, add_op_counts);
-	return (struct export_activity){
-		.changes = counts[DISK_WRITE] + counts[DISK_ZERO] + counts[DISK_TRIM],
-		.flushes = counts[DISK_FLUSH],
-	};
+	return counts[DISK_WRITE] + counts[DISK_ZERO] + counts[DISK_TRIM];
 }
 
-/*
- * Checkpoints tell an export that has been written to from an earlier copy of itself. A stamp costs
- * a sync, so one is taken only if clients have asked for syncs anyway.
- */
+/* Checkpoints tell an export that has been written to from an earlier copy of itself. */
 static void plan_checkpoint(struct health *health)
 {
 	uint64_t now = loop_now(health->loop);
@@ -97,14 +91,12 @@ static void plan_checkpoint(struct health *health)
 	if (health->state_writer->branch_version == 0 || !is_due)
 		return;
 
-	struct export_activity activity = count_activity(health);
-	bool was_flushed = activity.flushes != health->checkpointed.flushes;
+	uint64_t changes = count_changes(health);
 
-	if (!was_flushed && activity.changes == health->checkpointed.changes)
+	if (changes == health->checkpointed_changes)
 		return;
 	health->job.adds_checkpoint = true;
-	health->job.takes_stamp = was_flushed && backend_of(health)->first_stamp.modified != 0;
-	health->checkpointed = activity;
+	health->checkpointed_changes = changes;
 	health->next_checkpoint_time = now + CHECKPOINT_INTERVAL;
 }
 
@@ -120,8 +112,6 @@ static int job_work(struct blocking_call *call, struct error *error)
 	backend->ops->check_size(backend);
 	if (job->syncs)
 		backend->ops->sync(backend);
-	if (job->takes_stamp)
-		job->stamp = backend->ops->durable_stamp(backend);
 	source_locate(backend, &job->place);
 	job->space = measure_space(backend);
 	return 0;
@@ -132,8 +122,6 @@ static void job_done(struct blocking_call *call, int result, const struct error 
 	struct health *health = container_of(call, struct health, job.call);
 	const struct health_job *job = &health->job;
 
-	if (job->takes_stamp)
-		health->state_writer->state.synced_time = job->stamp.modified;
 	if (job->adds_checkpoint)
 		state_writer_add_checkpoint(health->state_writer, &health->export->instance);
 	update_place(health, &job->place);
@@ -179,7 +167,7 @@ static void on_timer(struct timer *timer)
 static bool has_new_writes(struct health *health)
 {
 	return health->state_writer->branch_version != 0 &&
-	       count_activity(health).changes != health->checkpointed.changes;
+	       count_changes(health) != health->checkpointed_changes;
 }
 
 static void keep_timer_running(struct health *health)

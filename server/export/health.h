@@ -12,16 +12,10 @@ struct source_place {
 	struct error problem; /* unless it is in place */
 };
 
-/* Counts of requests. */
-struct export_activity {
-	uint64_t changes, flushes;
-};
-
 /* One round of blocking work: what to do beyond the usual, and what was found. */
 struct health_job {
 	struct blocking_call call;
-	bool syncs, adds_checkpoint, takes_stamp;
-	struct backend_stamp stamp;
+	bool syncs, adds_checkpoint;
 	struct source_place place;
 	struct backend_space space;
 };
@@ -46,7 +40,7 @@ struct health {
 	struct health_job job;
 	bool wants_sync, is_sync_final;
 	uint64_t known_size;
-	struct export_activity checkpointed; /* as of the last checkpoint */
+	uint64_t checkpointed_changes; /* the writes, trims and zeroes as of the last checkpoint */
 	uint64_t next_checkpoint_time;
 };
 

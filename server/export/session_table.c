@@ -110,6 +110,25 @@ static int check_checkpoint(const struct session_table *table,
 		"which image the server has, then unmount and attach afresh");
 }
 
+/* After a restart every lease has time left, so a reader that resumes goes by its mark instead. */
+static int check_no_writer(const struct session_table *table, const struct session_request *request,
+			   struct error *error)
+{
+	const struct lease *held = lease_find_held(table->host.leases, now(table));
+	uint64_t mark = session_host_reader_mark(&table->host);
+
+	if (wire_mark_has_risen(request->claim.epoch, mark))
+		return wire_explain_risen_mark(error);
+	if (held == NULL ||
+	    (request->claim.epoch == mark && table->host.leases->connected_count == 0))
+		return 0;
+	return error_set_reason(
+		error, REASON_WRITER_PRESENT,
+		"%s writes to this export, so reads could mix old and new data; stop it or read a "
+		"snapshot, or use --wait or --shared",
+		held->claim.holder);
+}
+
 static int take_lease(struct session_table *table, struct session_request *request,
 		      unsigned writers_max, struct error *error)
 {
@@ -120,6 +139,9 @@ static int take_lease(struct session_table *table, struct session_request *reque
 	struct lease_terms terms = {writers_max, is_takeover, now(table)};
 	const struct lease *held = lease_find(leases, &request->claim);
 	bool is_saved = held != NULL && held->claim.duration == request->claim.duration;
+	/* Only then can a reader have been given the present mark. */
+	bool is_admission =
+		state_writer->branch_version == 0 || lease_find_held(leases, now(table)) == NULL;
 	int err = lease_grant(leases, &request->claim, &terms, error);
 
 	if (err < 0)
@@ -127,14 +149,17 @@ static int take_lease(struct session_table *table, struct session_request *reque
 
 	struct lease *lease = lease_find(leases, &request->claim);
 
+	leases->admissions += is_admission;
 	/* The first writer starts a branch of the history, which any older copy of it lacks. */
 	if (state_writer->branch_version == 0)
 		state_writer_add_checkpoint(state_writer, &table->host.export->instance);
-	else if (!is_saved)
+	else if (!is_saved || is_admission)
 		state_writer_save(state_writer);
 	if (!is_saved)
 		lease->version = state_writer->version;
-	request->state_version = max_u64(lease->version, state_writer->branch_version);
+	if (is_admission)
+		table->admission_version = state_writer->version;
+	request->state_version = max_u64(lease->version, table->admission_version);
 	return 0;
 }
 
@@ -150,6 +175,8 @@ int session_table_admit(struct session_table *table, struct session_request *req
 		err = check_client_limit(table, request, error);
 	if (err == 0)
 		err = check_checkpoint(table, request, error);
+	if (err == 0 && request->excludes_writers)
+		err = check_no_writer(table, request, error);
 	if (err == 0 && request->is_writer)
 		err = take_lease(table, request, writers_max, error);
 	if (err < 0)
@@ -160,12 +187,12 @@ int session_table_admit(struct session_table *table, struct session_request *req
 	return 0;
 }
 
-/* Closes the writers whose place `session` takes. Returns true once all their I/O has ended. */
-static bool fence_displaced_writers(struct session_table *table, const struct session *session)
+/* Closes the sessions that must give way to this one. Returns true once all their I/O has ended. */
+static bool fence_displaced(struct session_table *table, const struct session *session)
 {
 	bool are_gone = true;
 
-	if (!session_info(session)->is_writer)
+	if (!session_info(session)->is_writer && !session_info(session)->excludes_writers)
 		return true;
 	session_for_each(other, &table->sessions)
 		if (other != session && session_yield_to(other, session))
@@ -179,7 +206,7 @@ void session_table_review(struct session_table *table)
 		session_review(session);
 		/* Durable first: a takeover that cannot be saved must not disturb anybody. */
 		if (session_is_ready_to_open(session, table->state_writer->saved_version) &&
-		    fence_displaced_writers(table, session))
+		    fence_displaced(table, session))
 			session_open_conns(session);
 		if (session_info(session)->state == SESSION_ENDED) {
 			session_add_stats(session, &table->ended_stats, io_stats_merge);
@@ -223,15 +250,12 @@ bool session_table_has_conns(const struct session_table *table)
 
 const char *session_table_any_user(const struct session_table *table)
 {
-	const struct lease_table *writers = table->host.leases;
+	const struct lease *held = lease_find_held(table->host.leases, now(table));
 
 	session_for_each(session, &table->sessions)
 		if (session_info(session)->state == SESSION_CONNECTED)
 			return session_info(session)->claim.holder;
-	for (unsigned i = 0; i < writers->count; i++)
-		if (is_held(table, &writers->leases[i]))
-			return writers->leases[i].claim.holder;
-	return NULL;
+	return held != NULL ? held->claim.holder : NULL;
 }
 
 uint64_t session_table_oldest_request(const struct session_table *table)
@@ -255,6 +279,8 @@ void session_table_start(struct session_table *table)
 {
 	struct lease_table *writers = table->host.leases;
 
+	writers->confirmed_epoch = writers->epoch;
+	writers->confirmed_admissions = writers->admissions;
 	for (unsigned i = 0; i < writers->count; i++)
 		session_restore(&table->host, &table->sessions, &writers->leases[i]);
 }

@@ -14,7 +14,8 @@ struct session_table {
 	struct state_writer *state_writer;
 	struct list sessions;
 
-	struct io_stats ended_stats;       /* of the sessions that are gone */
+	uint64_t admission_version;  /* of the state, when its count of admissions last changed */
+	struct io_stats ended_stats; /* of the sessions that are gone */
 	struct id evicted[EVICTIONS_KEPT]; /* these may not come back; the oldest is overwritten */
 	unsigned eviction_count;
 };

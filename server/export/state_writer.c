@@ -130,45 +130,18 @@ void state_writer_check(struct state_writer *writer)
 
 /* Opening and closing. */
 
-/* Growth changes the time of modification too, so the time proves a write only at equal size. */
-static bool was_written(const struct backend_stamp *left, const struct backend_stamp *found)
-{
-	return left->modified != 0 && found->modified != 0 && found->size == left->size &&
-	       found->modified != left->modified;
-}
-
-/* Returns NULL if nothing shows that the source has changed since the state was saved. */
-static const char *describe_change(const struct export_state *state, const struct backend *backend)
-{
-	if (backend->was_created)
-		return "was missing, and is now a new, empty file";
-	if (backend->first_stamp.modified != 0 &&
-	    backend->first_stamp.modified < state->synced_time)
-		return "is older than when it was last exported, like a snapshot";
-	if (was_written(&state->stamp, &backend->first_stamp))
-		return "was written to while it was not exported";
-	return NULL;
-}
-
-/* No lock keeps other programs off a source while it is not exported. */
-static void check_for_change(struct state_writer *writer, const struct backend *backend,
-			     const char *source)
+/* With --id, a file that --size has made anew has the identity of the one that is gone. */
+static void end_history(struct state_writer *writer, const char *source)
 {
 	struct export_state *state = &writer->state;
-	const char *change = describe_change(state, backend);
 
-	state->stamp = (struct backend_stamp){0};
-	if (change == NULL)
-		return;
 	if (state->writers.count > 0)
-		log_warning("%s: %s %s, so its waiting writers cannot resume; check that it is the "
-			    "right file, then attach them afresh",
-			    writer->settings->name, source, change);
-	else if (state->branch_count > 0)
-		log_info("%s: %s %s", writer->settings->name, source, change);
+		log_warning(
+			"%s: %s was missing, and is now a new, empty file, so its waiting writers "
+			"cannot resume; check that it is the right file, then attach them afresh",
+			writer->settings->name, source);
 	state->writers.count = 0;
 	state->branch_count = 0;
-	state->synced_time = 0;
 }
 
 static int open_file(const struct state_store *store, const struct id *id, unsigned flags,
@@ -304,7 +277,8 @@ int state_writer_load(struct state_writer *writer, const struct server_world *wo
 		err = load_for(state, writer->file, world, backend, writer->settings, error);
 	if (err < 0)
 		return err;
-	check_for_change(writer, backend, writer->settings->source);
+	if (backend->was_created)
+		end_history(writer, writer->settings->source);
 	state->is_clean = state->history.are_samples_current = false;
 	writer->saved_checkpoint = export_state_latest(state);
 	writer->has_saved_load = true;
@@ -318,9 +292,6 @@ int state_writer_save_last(struct state_writer *writer, struct backend *backend,
 
 	if (writer->file == NULL)
 		return 0;
-	if (backend->ops->durable_stamp != NULL)
-		state->stamp = backend->ops->durable_stamp(backend);
-	state->synced_time = state->stamp.modified;
 	state->is_clean = atomic_load(&backend->fatal_error) == BACKEND_OK;
 	state->history.size = atomic_load(&backend->size);
 	state->history.are_samples_current = state->is_clean;

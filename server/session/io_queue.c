@@ -165,6 +165,8 @@ static bool send_reply(struct io_queue *io_queue, const struct request *request)
 		.status = to_le16(request->status),
 		.inline_bytes = to_le32(inline_bytes),
 		.disk_us = to_le32((uint32_t)min_u64(request->disk_time / MICROSECOND, UINT32_MAX)),
+		.limit_us =
+			to_le32((uint32_t)min_u64(request->limit_time / MICROSECOND, UINT32_MAX)),
 	};
 	if (writes_data)
 		packer_write(&io_queue->packer, &(struct link_transfer){

@@ -40,6 +40,8 @@ void lease_confirm(struct lease_table *table, struct lease *lease)
 	if (!lease->is_confirmed)
 		table->holders[table->holder_count++ % LEASE_HOLDERS_KEPT] = lease->claim.session;
 	lease->is_confirmed = true;
+	table->confirmed_epoch = max_u64(table->confirmed_epoch, epoch);
+	table->confirmed_admissions = table->admissions;
 	for (unsigned i = table->count; i-- > 0;)
 		if (table->leases[i].displaced_by == epoch)
 			lease_remove(table, &table->leases[i]);
@@ -60,6 +62,14 @@ uint64_t lease_time_left(const struct lease *lease, uint64_t now)
 	return end == FOREVER ? FOREVER : end - min_u64(end, now);
 }
 
+const struct lease *lease_find_held(const struct lease_table *table, uint64_t now)
+{
+	for (unsigned i = 0; i < table->count; i++)
+		if (lease_time_left(&table->leases[i], now) > 0)
+			return &table->leases[i];
+	return NULL;
+}
+
 static int refuse_as_held(const struct lease *lease, uint64_t now, struct error *error)
 {
 	uint64_t left = lease_time_left(lease, now);
@@ -67,8 +77,8 @@ static int refuse_as_held(const struct lease *lease, uint64_t now, struct error 
 	if (lease->absent_since == FOREVER)
 		return error_set_reason(
 			error, REASON_LEASE_HELD,
-			"%s holds the writer's lease; stop that client, or use --read-only, "
-			"--wait or --takeover",
+			"%s holds the writer's lease; stop that client, or use --wait, --takeover, "
+			"or --read-only with --shared",
 			lease->claim.holder);
 	return error_set_reason(
 		error, REASON_LEASE_HELD,
@@ -103,7 +113,7 @@ static int refuse_as_lost(const struct lease_table *table, const struct lease_cl
 	return error_set_reason(
 		error, REASON_LEASE_LOST,
 		"the lease was lost: another writer took it, the client was evicted, or the "
-		"file was changed (the server's log says which); %s",
+		"file was replaced (the server's log says which); %s",
 		advice);
 }
 

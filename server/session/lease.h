@@ -42,6 +42,9 @@ struct lease_table {
 	uint64_t epoch;         /* the last one given */
 	uint64_t damaged_epoch; /* writers with epochs up to this one may have lost writes */
 	uint64_t admissions;    /* counts the writers that were let in while none was there */
+	/* The two as of the last confirmed lease, and so durable. These are not saved. */
+	uint64_t confirmed_epoch, confirmed_admissions;
+	unsigned connected_count; /* of writers with a connection in any state, lease or no lease */
 	/* The latest sessions to have had a confirmed lease, in a ring. It is not saved. */
 	struct id holders[LEASE_HOLDERS_KEPT];
 	unsigned holder_count;
@@ -78,3 +81,5 @@ void lease_remove(struct lease_table *table, struct lease *lease);
 
 /* FOREVER while the holder is connected. */
 uint64_t lease_time_left(const struct lease *lease, uint64_t now);
+/* Any lease that has time left, or NULL. */
+const struct lease *lease_find_held(const struct lease_table *table, uint64_t now);

@@ -27,6 +27,7 @@ struct session {
 	struct list node;
 	uint64_t state_version; /* see struct session_request */
 	uint64_t restart_expected_until;
+	uint64_t told_mark;
 	bool may_have_written; /* since it last had no connection */
 	struct fence fences[SESSION_FENCES_MAX];
 	unsigned fence_count;
@@ -104,7 +105,7 @@ static void set_lease_duration(struct session *session, uint64_t duration)
 	lease->version = session->host->events->save_leases(session->host);
 }
 
-/* A lease that its holder has heard of starts to run out. One that it has not is taken back. */
+/* If OPENED was sent, start the lease's expiry. Otherwise release it. */
 static void on_last_conn_closed(struct session *session)
 {
 	struct lease *lease = session_lease(session);
@@ -113,9 +114,53 @@ static void on_last_conn_closed(struct session *session)
 		lease->absent_since = now(session);
 	else
 		release_lease(session);
+	session->host->leases->connected_count -= session->info.is_writer;
 	if (session->may_have_written)
 		session->host->events->writer_left(session->host);
 	session->may_have_written = false;
+}
+
+/* Writer marks, by which a client knows whether others may have changed the export. */
+
+uint64_t session_host_reader_mark(const struct session_host *host)
+{
+	return host->export->disks.backend->is_read_only
+		       ? WIRE_MARK_STATELESS
+		       : WIRE_MARK_FIRST + host->leases->confirmed_admissions;
+}
+
+/* A lease that has run out can still be resumed, and that makes no new epoch. */
+static uint64_t writer_mark(const struct session *session)
+{
+	const struct session_host *host = session->host;
+
+	if (session->info.is_writer)
+		return host->leases->connected_count > 1 || host->leases->count > 1
+			       ? WIRE_MARK_SHARED
+			       : WIRE_MARK_FIRST + host->leases->confirmed_epoch;
+	if (!session->info.excludes_writers &&
+	    (host->leases->connected_count > 0 ||
+	     lease_find_held(host->leases, now(session)) != NULL))
+		return WIRE_MARK_SHARED;
+	return session_host_reader_mark(host);
+}
+
+static void send_mark(const struct session *session, struct conn *conn)
+{
+	if (conn->resources.params.features & WIRE_FEATURE_WRITERS)
+		conn_send_number(conn, WIRE_WRITERS, session->told_mark);
+}
+
+static void update_mark(struct session *session)
+{
+	uint64_t mark = writer_mark(session);
+
+	if (mark == session->told_mark)
+		return;
+	session->told_mark = mark;
+	session_for_each_conn(conn, session)
+		if (conn->state == CONN_OPEN || conn->state == CONN_FINISHING)
+			send_mark(session, conn);
 }
 
 /* Fences. */
@@ -171,6 +216,8 @@ static void on_ping(struct session *session, struct conn *conn, const struct wir
 {
 	if (wire_has_flag(&ping->header, WIRE_PING_RESTARTING))
 		session->restart_expected_until = now(session) + RESTART_GRACE;
+	/* A client that doubts the contents takes the PONG as proof that its mark is current. */
+	update_mark(session);
 	set_lease_duration(session, wire_ms_duration(from_le64(ping->value)));
 	conn_send_number(conn, WIRE_PONG, atomic_load(&session->host->export->disks.backend->size));
 }
@@ -244,6 +291,8 @@ static void on_conn_registered(struct conn *conn)
 	}
 	if (lease != NULL)
 		lease_confirm(session->host->leases, lease);
+	update_mark(session);
+	send_mark(session, conn);
 	conn_open(conn, session->info.is_writer ? session->info.claim.epoch : 0);
 }
 
@@ -303,7 +352,9 @@ void session_add_conn(struct session *session, const struct session_request *req
 	if (request->is_writer && request->claim.epoch != info->claim.epoch)
 		session_for_each_conn(conn, session)
 			conn_close(conn);
+	session->host->leases->connected_count += request->is_writer && list_is_empty(&info->conns);
 	info->is_writer = request->is_writer;
+	info->excludes_writers = request->excludes_writers;
 	info->claim = request->claim;
 	session->state_version = max_u64(session->state_version, request->state_version);
 	list_append(&info->conns, &request->conn->node);
@@ -359,21 +410,30 @@ void session_review(struct session *session)
 		if (conn->state == CONN_ADMITTED && has_lost_lease(session))
 			conn_close(conn);
 	answer_fences(session);
+	update_mark(session);
 	session_update_state(session);
 }
 
 /* Orders from the export. */
 
-bool session_yield_to(struct session *session, const struct session *writer)
+static bool must_yield(const struct session *session, const struct session_info *newcomer)
 {
 	const struct lease *lease = session_lease(session);
 
-	if (!session->info.is_writer ||
-	    (lease != NULL && lease->displaced_by != writer->info.claim.epoch))
+	if (!session->info.is_writer)
+		return session->info.excludes_writers && newcomer->is_writer;
+	return lease == NULL ||
+	       (newcomer->is_writer && lease->displaced_by == newcomer->claim.epoch);
+}
+
+bool session_yield_to(struct session *session, const struct session *newcomer)
+{
+	if (!must_yield(session, &newcomer->info))
 		return false;
 	if (session->info.state == SESSION_CONNECTED)
-		log_info("%s: %s takes over from %s", session->host->export->name,
-			 writer->info.claim.holder, session->info.claim.holder);
+		log_info("%s: %s takes over from %s%s", session->host->export->name,
+			 newcomer->info.claim.holder, session->info.is_writer ? "" : "the reader ",
+			 session->info.claim.holder);
 	session_for_each_conn(conn, session)
 		conn_close(conn);
 	return !list_is_empty(&session->info.conns);

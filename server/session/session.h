@@ -37,6 +37,9 @@ struct session_host {
 	const struct session_events *events;
 };
 
+/* The writer mark of a reader, for a time when there is no writer. */
+uint64_t session_host_reader_mark(const struct session_host *host);
+
 struct session;
 
 /* What others may know of a session. */
@@ -44,6 +47,7 @@ struct session_info {
 	enum session_state state;
 	uint64_t since;
 	bool is_writer;
+	bool excludes_writers;
 	struct lease_claim claim; /* with its id and names, as of its latest OPEN */
 	struct list conns;        /* of struct conn, oldest first */
 };
@@ -81,11 +85,11 @@ void session_add_conn(struct session *session, const struct session_request *req
 bool session_is_ready_to_open(const struct session *session, uint64_t saved_version);
 /* Opens those that wait, as far as the connections that they replace have closed. */
 void session_open_conns(struct session *session);
-/* Answers fences, and notices a lost lease. */
+/* Answers fences, notices a lost lease, and tells the client of other writers. */
 void session_review(struct session *session);
 
-/* Closes its connections if `writer` has taken its place. Returns true while any is left. */
-bool session_yield_to(struct session *session, const struct session *writer);
+/* Closes its connections if it may not stay beside `newcomer`. Returns true while any is left. */
+bool session_yield_to(struct session *session, const struct session *newcomer);
 /* Dismisses the connections that wait for a version of the state that could not be saved. */
 void session_refuse_unsaved(struct session *session, uint64_t saved_version,
 			    const struct error *error);

@@ -21,6 +21,8 @@ void session_request_decode(struct session_request *request, struct conn *conn,
 		.path = from_le32(open->path),
 		.generation = from_le64(open->generation),
 	};
+	request->excludes_writers =
+		!request->is_writer && wire_has_flag(&open->header, WIRE_OPEN_NO_WRITER);
 	text_escape(holder, sizeof(holder), open->holder);
 	text_format(claim->holder, sizeof(claim->holder), "%s at %s", holder, conn->name);
 	client_names_take_host(&claim->names, holder);

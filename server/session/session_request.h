@@ -9,6 +9,7 @@ struct session_request {
 	struct lease_claim claim; /* who it says that it is; a reader's lease fields mean nothing */
 	bool is_writer;
 	bool is_takeover;
+	bool excludes_writers; /* a reader that will not share; its epoch is its writer mark */
 	unsigned path;
 	uint64_t generation;
 	struct conn_params params;

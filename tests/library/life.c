@@ -3,7 +3,9 @@
 #include <malloc.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <signal.h>
 #include <stdio.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -207,7 +209,7 @@ static void in_the_child(struct rdma_nbd *inherited, struct rdma_nbd_queue *queu
 	refused(rdma_nbd_read(inherited, memory, 1, 0), EBADF);
 	refused(rdma_nbd_queue_fd(queue), EBADF);
 	refused(rdma_nbd_close(inherited), EBADF);
-	options.flags |= RDMA_NBD_READ_ONLY;
+	options.flags |= RDMA_NBD_READ_ONLY | RDMA_NBD_SHARED;
 	if (strncmp(targets[0], "tcp:", 4) != 0) {
 		refused(rdma_nbd_open(targets[0], &options, &own), EPERM);
 		return;
@@ -239,7 +241,181 @@ static void forks(void)
 	ok(rdma_nbd_close(handle));
 }
 
+static void on_alarm(int number)
+{
+}
+
+/* Every 30 ms, or never for -1. */
+static void set_alarms(int flags)
+{
+	struct timeval period = {.tv_usec = flags < 0 ? 0 : 30000};
+
+	if (flags >= 0)
+		sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_alarm, .sa_flags = flags},
+			  NULL);
+	setitimer(ITIMER_REAL, &(struct itimerval){period, period}, NULL);
+}
+
+static void ask_test(const char *word)
+{
+	announce(word);
+	require(getchar() == '\n');
+}
+
+/* The test pauses the server, so that the request is in flight. */
+static void give_up_in_flight(struct rdma_nbd *handle, bool is_registered, const char *round)
+{
+	const size_t size = 512 * KIB;
+	char *buffer = malloc(size), word[32];
+
+	fill(buffer, size, 0, 1);
+	if (is_registered)
+		ok(rdma_nbd_register(handle, buffer, size));
+	ok(rdma_nbd_write(handle, buffer, size, 0, 0));
+	snprintf(word, sizeof(word), "stall %s", round);
+	ask_test(word);
+	ok(rdma_nbd_set_timeout(handle, 50));
+	if (strstr(round, "read") != NULL)
+		refused(rdma_nbd_read(handle, buffer, size, 0), ETIMEDOUT);
+	else
+		refused(rdma_nbd_write(handle, buffer, size, 0, 0), ETIMEDOUT);
+	memset(buffer, 7, size);
+	refused(rdma_nbd_flush(handle), ETIMEDOUT);
+	ok(rdma_nbd_set_timeout(handle, RDMA_NBD_FOREVER));
+	snprintf(word, sizeof(word), "go on %s", round);
+	ask_test(word);
+	ok(rdma_nbd_read(handle, memory, size, 0));
+	require(is_filled(memory, size, 0, 1));
+	require(buffer[0] == 7 && memcmp(buffer, buffer + 1, size - 1) == 0);
+	if (is_registered)
+		ok(rdma_nbd_unregister(handle, buffer));
+	free(buffer);
+}
+
+static void deadlines(void)
+{
+	struct rdma_nbd *handle = open_with(default_options());
+
+	refused(rdma_nbd_set_timeout(handle, 0), EINVAL);
+	give_up_in_flight(handle, false, "read 1");
+	give_up_in_flight(handle, true, "write 1");
+	queue_of(handle, 0);
+	give_up_in_flight(handle, true, "read 2");
+	give_up_in_flight(handle, false, "write 2");
+	ask_test("stall close");
+	ok(rdma_nbd_set_timeout(handle, 50));
+	refused(rdma_nbd_write(handle, memory, 1, 0, 0), ETIMEDOUT);
+
+	int result = rdma_nbd_close(handle);
+
+	require(result == 0 || result == -ETIMEDOUT);
+}
+
+/* The test starts the server late, kills it, starts it again, and kills it for good. */
+static void signals(void)
+{
+	struct rdma_nbd_options options = default_options();
+	struct rdma_nbd_request *ended;
+	struct rdma_nbd *handle;
+	struct batch batch;
+
+	options.wait_ms = RDMA_NBD_FOREVER;
+	set_alarms(0);
+	refused(rdma_nbd_open(targets[0], &options, &handle), EINTR);
+	set_alarms(SA_RESTART);
+	announce("starting");
+	handle = open_with(options);
+	ask_test("live");
+	set_alarms(0);
+	refused(rdma_nbd_read(handle, memory, 1, 0), EINTR);
+	batch_submit(&batch, queue_of(handle, 0), RDMA_NBD_CMD_WRITE, memory, KIB, 0);
+	refused(rdma_nbd_poll(queue_of(handle, 0), &ended, 1, -1), EINTR);
+	set_alarms(SA_RESTART);
+	announce("waiting");
+	batch_await(queue_of(handle, 0), -1, 0);
+	ok(rdma_nbd_read(handle, memory, 1, 0));
+	ask_test("back");
+	batch_submit(&batch, queue_of(handle, 0), RDMA_NBD_CMD_WRITE, memory, KIB, 0);
+	set_alarms(0);
+	refused(rdma_nbd_close(handle), EINTR);
+	set_alarms(-1);
+}
+
+static void refusals(void)
+{
+	struct rdma_nbd_options options = default_options();
+	struct rdma_nbd *writer = open_with(options), *other;
+
+	refused(rdma_nbd_open(targets[0], &options, &other), EAGAIN);
+	require(strcmp(rdma_nbd_last_reason(), "lease-held") == 0);
+	options.flags |= RDMA_NBD_READ_ONLY;
+	refused(rdma_nbd_open(targets[0], &options, &other), EAGAIN);
+	require(strcmp(rdma_nbd_last_reason(), "writer-present") == 0);
+	refused(rdma_nbd_read(writer, NULL, 1, 0), EINVAL);
+	require(strcmp(rdma_nbd_last_reason(), "") == 0);
+	ok(rdma_nbd_close(writer));
+
+	other = open_with(options);
+	writer = open_with(default_options());
+	refused(rdma_nbd_read(other, memory, 1, 0), EIO);
+	require(strcmp(rdma_nbd_last_reason(), "writer-admitted") == 0);
+	refused(rdma_nbd_close(other), ESTALE);
+	ok(rdma_nbd_close(writer));
+}
+
+/* The second target is another way to the same export. */
+static void new_target(void)
+{
+	struct rdma_nbd *handle = open_with(default_options());
+
+	refused(rdma_nbd_remove_target(handle, targets[0]), EINVAL);
+	refused(rdma_nbd_remove_target(handle, targets[1]), ENOENT);
+	refused(rdma_nbd_add_target(handle, "ftp://x"), EINVAL);
+	refused(rdma_nbd_add_target(handle, NULL), EINVAL);
+	ok(rdma_nbd_add_target(handle, targets[1]));
+	require(info_of(handle).paths == 2);
+	ok(rdma_nbd_remove_target(handle, targets[0]));
+	ask_test("moved");
+	round_trip(queue_of(handle, 0), memory, 4 * KIB, 0, 0);
+	require(info_of(handle).paths == 1);
+	ok(rdma_nbd_close(handle));
+}
+
+/* The test restarts the server. Either all goes on, or the failure names its cause. */
+static void dropped_privileges(void)
+{
+	struct rdma_nbd *handle = open_with(default_options());
+
+	require(setgid(65534) == 0 && setuid(65534) == 0);
+	ask_test("dropped");
+	if (rdma_nbd_read(handle, memory, 1, 0) < 0)
+		require(strncmp(targets[0], "tcp:", 4) != 0 &&
+			strcmp(rdma_nbd_last_reason(), "credentials-changed") == 0);
+	rdma_nbd_close(handle);
+}
+
+/* SIGPIPE keeps its default action. The test kills the server again and again. */
+static void write_on(void)
+{
+	struct rdma_nbd *handle = open_with(default_options());
+
+	require(nice(19) > 0);
+	for (uint64_t told = UINT64_MAX;;) {
+		ok(rdma_nbd_write(handle, memory, 2 * MIB, 0, 0));
+		if (told != info_of(handle).reconnects) {
+			told = info_of(handle).reconnects;
+			announce("writing");
+		}
+	}
+}
+
 const struct scenario life_scenarios[] = {
+	{"deadlines", deadlines},
+	{"signals", signals},
+	{"refusals", refusals},
+	{"new-target", new_target},
+	{"dropped-privileges", dropped_privileges},
+	{"write-on", write_on},
 	{"two-handles", two_handles},
 	{"close-in-flight", close_in_flight},
 	{"open-and-close", open_and_close},

@@ -1,9 +1,16 @@
 #include "tests/sim/client_host.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "tests/sim/server_host.h"
 #include "tests/sim/tally.h"
+
+enum {
+	DEPTH_MAX = 16,
+	RECORD_BYTES = sizeof(struct resume_record) +
+		       sizeof(struct sent_write) * PROCESS_WORKERS_MAX * DEPTH_MAX,
+};
 
 /* Inside the process. */
 
@@ -13,6 +20,7 @@ static void on_started(void *context, int result, const struct error *error)
 
 	trace(host->life->name, "%s", result == 0 ? "is ready" : error->text);
 	if (result < 0) {
+		model_refused(host->life, error->text);
 		client_host_stop(host, false);
 		return;
 	}
@@ -63,11 +71,13 @@ static void choose_settings(const struct client_host *host,
 	text_copy(settings->holder, sizeof(settings->holder), host->life->name);
 	settings->policy = chance_one_in(3) ? PATH_FAILOVER : PATH_LEAST_BUSY;
 	settings->is_read_only = !plan->is_writer;
+	settings->is_shared = plan->is_shared;
+	settings->record = host->record;
 	settings->is_takeover = host->life->is_takeover;
 	settings->wait = host->wait;
 	settings->reconnect_timeout = plan->timeout;
 	settings->queue_count = plan->queue_count;
-	settings->queue_depth = (unsigned)CHANCE_PICK(1, 2, 16, 16);
+	settings->queue_depth = (unsigned)CHANCE_PICK(1, 2, DEPTH_MAX, DEPTH_MAX);
 	settings->pool_bytes = max_u64(VOLUME_POOL_BYTES_MIN, CALLERS_MAX * buffer_bytes);
 	settings->queue_params = chance_one_in(2) ? wire_io_queue_params : wire_io_queue_params_min;
 	if (host->life->resumed != NULL) {
@@ -162,6 +172,10 @@ void client_host_kill(struct client_host *host, enum ending ending)
 	process_end(host->process, ending);
 	model_end_life(host->life);
 	timer_stop(&host->exit_timer);
+	if (ending == ENDING_POWER_LOSS) {
+		memset(host->record, 0, RECORD_BYTES);
+		host->is_detached |= host->life->excludes_writers;
+	}
 	host->state = CLIENT_DOWN;
 	host->process = NULL;
 	host->session = NULL;
@@ -188,6 +202,7 @@ void client_host_start(struct client_host *host, enum start_kind kind, uint64_t 
 		.host = host->index,
 		.is_writer = host->plan.is_writer,
 		.is_takeover = kind == START_TAKEOVER && host->plan.is_writer,
+		.excludes_writers = !host->plan.is_writer && !host->plan.is_shared,
 		.timeout = host->plan.timeout,
 		.resumed = kind == START_RESUME && can_resume ? host->life : NULL,
 	};
@@ -239,6 +254,7 @@ void client_host_begin(struct client_host *host, unsigned index, const struct cl
 	*host = (struct client_host){
 		.index = index,
 		.plan = *plan,
+		.record = world_allocate(RECORD_BYTES),
 		.exit_timer.expired = exit_when_idle,
 	};
 	state_store_init(&host->state_store);
@@ -247,4 +263,5 @@ void client_host_begin(struct client_host *host, unsigned index, const struct cl
 void client_host_end(struct client_host *host)
 {
 	state_store_wipe(&host->state_store);
+	free(host->record);
 }

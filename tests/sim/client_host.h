@@ -11,7 +11,7 @@ enum {
 };
 
 struct client_plan {
-	bool is_writer;
+	bool is_writer, is_shared;
 	unsigned path_count, queue_count;
 	enum link_kind kinds[CABLES_MAX];
 	uint64_t timeout;
@@ -55,6 +55,7 @@ struct client_host {
 	bool is_detached; /* its session is not to be resumed */
 	bool has_two_disks;
 	bool has_lost_targets;
+	struct resume_record *record; /* in memory that a power loss clears */
 
 	enum client_state state;
 	struct process *process;
@@ -68,6 +69,7 @@ struct client_host {
 	struct caller callers[CALLERS_MAX];
 	unsigned caller_count, busy_count;
 	unsigned operations_left;
+	struct disk_op chosen; /* the next operation, if it has a length; else chance decides */
 	/* The callers' own memory, which is registered now and then. NULL if they use the pools. */
 	struct buffer memory;
 	bool is_registered, is_registering;
@@ -93,5 +95,7 @@ bool client_host_is_working(const struct client_host *host);
 void workload_begin(struct client_host *host);
 void workload_end(struct client_host *host);
 void workload_on_registered(void *context, int result, const struct error *error);
+/* For a client that is idle: one operation, on that block. */
+void workload_add_one(struct client_host *host, enum disk_command command, unsigned block);
 /* The operations are made as soon as the client is ready. */
 void workload_add(struct client_host *host, unsigned operation_count);

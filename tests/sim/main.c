@@ -145,6 +145,8 @@ static bool print_tallies(void)
 		[TALLY_MOVES] = "exports moved under writes",
 		[TALLY_CHANGES_UNSAVED] = "changes that were not saved",
 		[TALLY_COMMANDS_CUT_OFF] = "commands cut off by the server's end",
+		[TALLY_CONTENTS_REFUSED] = "resumes refused for the export's contents",
+		[TALLY_READERS_ENDED] = "readers ended by a writer",
 	};
 	bool has_all = true;
 

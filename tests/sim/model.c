@@ -103,6 +103,9 @@ static void on_written(unsigned block, uint64_t value)
 	uint64_t index = (value >> BLOCK_BITS) - 1;
 
 	trace("medium", "block %u takes #%" PRIu64, block, index + 1);
+	FOR_EACH_LIFE(life)
+		if (life->excludes_writers && life->became_ready != FOREVER)
+			life->overwritten = min_u64(life->overwritten, world_now());
 	if (value == 0) {
 		on_zeroed(block);
 		return;
@@ -131,7 +134,7 @@ struct life *model_begin_life(const struct life *given)
 
 	*life = *given;
 	life->began = life->last_served = world_now();
-	life->became_ready = life->ended = life->doomed = FOREVER;
+	life->became_ready = life->ended = life->doomed = life->overwritten = FOREVER;
 	return life;
 }
 
@@ -191,12 +194,37 @@ void model_ready(struct life *life)
 	}
 }
 
+static bool may_have_met_writer(const struct life *reader)
+{
+	FOR_EACH_LIFE(writer)
+		if (reader->excludes_writers && writer->is_writer &&
+		    time_add(writer->ended, LINGER_TIME) > reader->began)
+			return true;
+	return false;
+}
+
+/* No other excuse covers a refusal of contents that are right. */
+void model_refused(struct life *life, const char *why)
+{
+	const struct life *member = life;
+
+	tally(TALLY_READERS_ENDED, strstr(why, "[writer-admitted]") != NULL);
+	if (strstr(why, "[contents-changed]") == NULL)
+		return;
+	tally(TALLY_CONTENTS_REFUSED, 1);
+	while (member != NULL && !member->may_doubt_contents)
+		member = member->resumed;
+	require(member != NULL, "promise 3: %s refuses a good resume: %s", life->name, why);
+	life->may_fear_loss = true;
+}
+
 void model_failed(struct life *life, const char *why)
 {
 	life->has_failed = true;
 	tally(TALLY_CLIENTS_FAILED, 1);
+	model_refused(life, why);
 	require(life->is_excused || life->may_fear_loss || has_timed_out(life) ||
-			may_be_taken_over(life),
+			may_be_taken_over(life) || may_have_met_writer(life),
 		"promise 3: %s fails with no cause: %s", life->name, why);
 }
 
@@ -239,6 +267,11 @@ struct operation *model_submit(struct life *life, struct disk_op *op)
 
 static void check_read(const struct operation *read, const struct disk_op *op)
 {
+	for (const struct life *member = read->life; member != NULL && !member->is_excused;
+	     member = member->resumed)
+		require(read->submitted <= member->overwritten,
+			"promise 5: #%u of %s reads after a writer was let in", read->number,
+			read->life->name);
 	for (unsigned i = 0; i < read->block_count; i++) {
 		uint64_t value = block_value(block_in(op, i));
 
@@ -370,8 +403,29 @@ static void lose_block(unsigned block, moment survivor)
 
 void model_lose_cache(void)
 {
-	for (unsigned block = 0; block < medium.block_count; block++)
+	for (unsigned block = 0; block < medium.block_count; block++) {
+		bool was_durable = medium_is_durable(block);
+
 		lose_block(block, medium_forget(block));
+		FOR_EACH_OPERATION(operation)
+			operation->life->may_doubt_contents |=
+				!was_durable && covers(operation, block);
+	}
+}
+
+void model_lose_state(void)
+{
+	model_excuse_all();
+	FOR_EACH_LIFE(life)
+		life->may_doubt_contents = true;
+}
+
+void model_change_contents(struct life *witness)
+{
+	FOR_EACH_LIFE(life)
+		life->may_doubt_contents = true;
+	if (witness != NULL)
+		doom(witness, "the image has other contents");
 }
 
 void model_replace_export(void)

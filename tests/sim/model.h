@@ -16,7 +16,7 @@ struct life {
 	/* Given to model_begin_life(). */
 	char name[16];
 	unsigned host;
-	bool is_writer, is_takeover;
+	bool is_writer, is_takeover, excludes_writers;
 	uint64_t timeout;
 	struct life *resumed; /* the run whose session it carries on, or NULL */
 
@@ -25,9 +25,11 @@ struct life {
 	uint64_t doomed; /* no operation submitted later may succeed */
 	const char *doom;
 
-	uint64_t last_served; /* when the latest successful operation was submitted */
-	bool is_excused;      /* it may fail, and lose its lease */
-	bool may_fear_loss;   /* it may fail */
+	uint64_t overwritten;    /* when a writer's data first landed under this reader */
+	uint64_t last_served;    /* when the latest successful operation was submitted */
+	bool is_excused;         /* it may fail, and lose its lease */
+	bool may_fear_loss;      /* it may fail */
+	bool may_doubt_contents; /* data that it has seen may be gone */
 	bool has_landed, is_superseded, is_leaving, has_failed;
 };
 
@@ -51,6 +53,8 @@ void model_begin(uint32_t block_bytes, uint32_t block_count, unsigned writers);
 struct life *model_begin_life(const struct life *given);
 void model_ready(struct life *life);
 void model_failed(struct life *life, const char *why);
+/* For a start that has failed. */
+void model_refused(struct life *life, const char *why);
 void model_end_life(struct life *life);
 
 /* Fills in the data of a write. */
@@ -70,6 +74,10 @@ void model_lose_cache(void);
 /* The export is opened anew, so a flush may succeed whatever went to dropped pages. */
 void model_forget_orphans(void);
 void model_replace_export(void);
+/* Somebody has changed the image, and the session of `witness`, if any, must notice. */
+void model_change_contents(struct life *witness);
+/* The server no longer knows who has written. */
+void model_lose_state(void);
 /* The server's history no longer has what this run has seen. */
 void model_fork_history(struct life *life);
 /* Whether it has submitted a write after that time, and had it acknowledged. */

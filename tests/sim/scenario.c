@@ -12,6 +12,12 @@
 static struct client_host clients[HOSTS_MAX];
 static unsigned client_count;
 static uint64_t faults_end;
+/* What a rollback takes from which client, at least. */
+static struct {
+	moment to;
+	struct life *witness;
+	unsigned block;
+} rollback;
 
 #define FOR_EACH_CLIENT(item) FOR_EACH_IN(item, clients, client_count)
 
@@ -21,6 +27,7 @@ static struct client_plan plan_client(bool is_writer)
 {
 	struct client_plan plan = {
 		.is_writer = is_writer,
+		.is_shared = chance_one_in(2),
 		.path_count = (unsigned)CHANCE_PICK(1, 1, 2, 2, CABLES_MAX),
 		.queue_count = (unsigned)CHANCE_PICK(1, 1, 2, PROCESS_WORKERS_MAX),
 		.timeout =
@@ -35,7 +42,7 @@ static struct client_plan plan_client(bool is_writer)
 /* A writer that has written since the copy was made must notice. The operator detaches the rest. */
 static void on_state_restored(uint64_t copied)
 {
-	model_excuse_all();
+	model_lose_state();
 	FOR_EACH_CLIENT(client) {
 		client->is_detached = true;
 		if (client->state != CLIENT_DOWN && model_has_written_since(client->life, copied))
@@ -43,6 +50,13 @@ static void on_state_restored(uint64_t copied)
 		else
 			client_host_kill(client, ENDING_KILL);
 	}
+}
+
+static void roll_back(void)
+{
+	trace("world", "the image is rolled back");
+	model_change_contents(medium_roll_back(rollback.to, rollback.block) ? rollback.witness
+									    : NULL);
 }
 
 static struct backend_pinning plan_pinning(uint32_t block_bytes)
@@ -60,7 +74,8 @@ static struct backend_pinning plan_pinning(uint32_t block_bytes)
 
 static void build(void)
 {
-	struct server_plan server = {.buffer_bytes = GIB, .state_restored = on_state_restored};
+	struct server_plan server = {
+		.buffer_bytes = GIB, .state_restored = on_state_restored, .roll_back = roll_back};
 	uint32_t block_bytes = chance_one_in(16) ? 32768 : (uint32_t)CHANCE_PICK(512, 2048, 4096);
 
 	server.pinning = plan_pinning(block_bytes);
@@ -459,6 +474,51 @@ static void check_restored_state(void)
 	await(server_host_is_healthy, "the server does not come back");
 }
 
+/* The image goes back by one write. A writer has just made that, and a reader has just read it. */
+static void check_rollback(struct client_host *client)
+{
+	struct client_host *writer = &clients[0];
+
+	if (!client_host_is_working(writer) || writer->plan.timeout < RECOVERY_TIME)
+		return;
+	FOR_EACH_CLIENT(other)
+		if (other != writer)
+			client_host_stop(other, false);
+	work_and_settle();
+	/* The lease of a writer that has failed or died would leave the samples in doubt. */
+	client_host_kill(writer, ENDING_KILL);
+	client_host_start(writer, START_TAKEOVER, 0);
+	work_and_settle();
+	world_run_for(6 * SECOND);
+	rollback.to = medium.now;
+	rollback.block = (unsigned)chance_below(medium.block_count);
+	workload_add_one(writer, DISK_WRITE, rollback.block);
+	await(clients_are_settled, "a write does not end");
+	if (client->plan.is_writer) {
+		client = writer;
+	} else {
+		client_host_stop(writer, false);
+		await(clients_are_down, "a client does not stop");
+		/* One that shares has no use for samples until the writer's connections have
+		 * closed. */
+		world_run_for(client->plan.is_shared ? 5 * SECOND : 0);
+		client_host_start(client, START_FRESH, 0);
+		workload_add_one(client, DISK_READ, rollback.block);
+		await(clients_are_settled, "a read does not end");
+	}
+	require(client_host_is_working(client), "promise 5: %s is not let in", client->life->name);
+	rollback.witness = client->life;
+	if (chance_one_in(3))
+		client_host_kill(client, ENDING_KILL);
+	server_host_restart(CHANCE_PICK(ENDING_EXIT, ENDING_KILL), MISHAP_ROLLED_BACK, MILLISECOND);
+	await(server_host_is_healthy, "the server does not come back");
+	client_host_start(client, START_RESUME, 0);
+	/* A write that went to the dead server would void the sample, and later replace its block.
+	 */
+	world_run_for(5 * SECOND);
+	work_and_settle();
+}
+
 static void check_two_disks(struct client_host *client)
 {
 	if (client->plan.path_count == 1)
@@ -548,6 +608,8 @@ static void check_in_calm(void)
 		check_refused_takeover(&clients[0], &clients[1]);
 	if (chance_one_in(6))
 		check_restored_state();
+	else if (chance_one_in(4))
+		check_rollback(&clients[chance_below(client_count)]);
 	if (chance_one_in(6))
 		check_two_disks(&clients[0]);
 }

@@ -309,8 +309,10 @@ static void end_process(enum ending ending)
 	if (host.mishap == MISHAP_STATE_LOST) {
 		trace("world", "the server's state is deleted");
 		state_store_wipe(&host.state_store);
-		model_excuse_all();
+		model_lose_state();
 	}
+	if (host.mishap == MISHAP_ROLLED_BACK)
+		host.plan.roll_back();
 	if (host.mishap == MISHAP_STATE_FORKED)
 		fork_state();
 	if (!host.is_retired)

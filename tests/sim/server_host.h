@@ -17,6 +17,7 @@ struct server_plan {
 	enum toggle encrypt;
 	/* The state directory is now as it was at that time. */
 	void (*state_restored)(uint64_t copied);
+	void (*roll_back)(void);
 };
 
 /* What else happens while the server is down. */
@@ -24,6 +25,7 @@ enum mishap {
 	MISHAP_NONE,
 	MISHAP_REBOOT,
 	MISHAP_OTHER_FILE,
+	MISHAP_ROLLED_BACK, /* the image alone */
 	MISHAP_STATE_LOST,
 	MISHAP_STATE_FORKED, /* it changes places with its copy; without one, it is copied */
 };

@@ -60,9 +60,27 @@ MUTANT_early-return := client/lib/conn.c 6
 EDIT_early-return := s/recalls ? conn->attached_count : 0/0/
 MUTANT_memory-pressure := server/pins/pins.c 7
 EDIT_memory-pressure := s/pin_budget_shed(budget);/;/
+MUTANT_contents := client/lib/resume_check.c 4
+EDIT_contents := s/reads->different_count > 0/false/
+MUTANT_lost-record := client/lib/resume_check.c 4
+EDIT_lost-record := s/run != check->record->run + 1/true/
+MUTANT_other-writer := client/lib/resume_check.c 3
+EDIT_other-writer := s/mark > record->writer_mark/false/
+MUTANT_write-in-flight := client/lib/samples.c 3
+EDIT_write-in-flight := s/sample->is_known && !may_be_overwritten(sample, samples->table)/sample->is_known/
+MUTANT_killed-write := client/lib/samples.c 3
+EDIT_killed-write := s/sample->is_known && may_be_overwritten(sample, table)/false/
+MUTANT_overlapping-writes := client/lib/samples.c 3
+EDIT_overlapping-writes := s/sample->changed <= request->sent/true/
+MUTANT_reader-fence := server/session/session.c 5
+EDIT_reader-fence := s/session->info.excludes_writers && newcomer->is_writer/false/
+MUTANT_missed-writer := server/export/session_table.c 5
+EDIT_missed-writer := s/leases->admissions += is_admission;//
 MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease other-branch \
-	earlier-checkpoint refused-takeover two-disks limited-grants trim-recall whole-folios \
-	pin-under-trim early-answer dropped-writes early-return memory-pressure partial-takeover
+	earlier-checkpoint refused-takeover partial-takeover two-disks limited-grants trim-recall \
+	whole-folios pin-under-trim early-answer dropped-writes early-return memory-pressure contents \
+	lost-record other-writer write-in-flight killed-write overlapping-writes reader-fence \
+	missed-writer
 MUTANT_DIRECTORY := $(BUILD)/obj/mutants
 
 $(MUTANTS:%=$(MUTANT_DIRECTORY)/%.c): $(MUTANT_DIRECTORY)/%.c: $$(firstword $$(MUTANT_$$*)) tests/sim/sim.mk

@@ -88,9 +88,17 @@ static void on_done(struct disk_op *op, int result)
 static void on_submit(struct task *task)
 {
 	struct caller *caller = container_of(task, struct caller, submit);
+	struct disk_op *chosen = &caller->host->chosen;
 
 	caller->op = (struct disk_op){.data = caller->buffer, .done = on_done};
-	choose_op(&caller->op, caller->host->plan.is_writer);
+	if (chosen->length > 0) {
+		caller->op.command = chosen->command;
+		caller->op.offset = chosen->offset;
+		caller->op.length = chosen->length;
+		chosen->length = 0;
+	} else {
+		choose_op(&caller->op, caller->host->plan.is_writer);
+	}
 	caller->operation = model_submit(caller->host->life, &caller->op);
 	disk_submit(caller->queue->disk, &caller->op);
 }
@@ -102,6 +110,14 @@ void workload_add(struct client_host *host, unsigned operation_count)
 	host->operations_left += operation_count;
 	for (unsigned i = 0; i < host->caller_count; i++)
 		wake(&host->callers[i]);
+}
+
+void workload_add_one(struct client_host *host, enum disk_command command, unsigned block)
+{
+	host->chosen = (struct disk_op){.command = command,
+					.offset = (uint64_t)block * medium.block_bytes,
+					.length = medium.block_bytes};
+	workload_add(host, 1);
 }
 
 void workload_begin(struct client_host *host)

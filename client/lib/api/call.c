@@ -1,11 +1,29 @@
 #include "client/lib/api/call.h"
 
+#include <string.h>
+
+/* So that on a working disk, as on a local one, a signal does not fail a request. */
+#define SIGNAL_GRACE (100 * MILLISECOND)
+
 static _Thread_local struct error last_error;
 static _Thread_local bool is_in_callback;
 
 const char *rdma_nbd_last_error(void)
 {
 	return last_error.text;
+}
+
+/* The server's own reasons come only as text, and a newer server may have more of them. */
+const char *rdma_nbd_last_reason(void)
+{
+	static _Thread_local char code[32];
+	const char *bracket = strrchr(last_error.text, '[');
+	size_t length = bracket != NULL ? strspn(bracket + 1, "abcdefghijklmnopqrstuvwxyz-") : 0;
+
+	if (length == 0 || length >= sizeof(code) || strcmp(bracket + 1 + length, "]") != 0)
+		return "";
+	text_copy(code, length + 1, bracket + 1);
+	return code;
 }
 
 const char *rdma_nbd_version(void)
@@ -93,6 +111,59 @@ int call_end(struct call *call, int result)
 		text_escape(last_error.text, sizeof(last_error.text), call->error.text);
 	return result;
 }
+
+/* Waiting. */
+
+void call_start_clock(struct call *call, uint64_t timeout)
+{
+	uint64_t now = clock_now();
+
+	call->deadline = time_add(now, timeout);
+	call->grace_end = min_u64(now + SIGNAL_GRACE, call->deadline);
+}
+
+/* ThreadSanitizer does not know sem_clockwait(). */
+static int wait_until(sem_t *semaphore, uint64_t deadline)
+{
+	struct timespec time;
+
+	if (deadline == FOREVER)
+		return sem_wait(semaphore) == 0 ? 0 : -errno;
+	clock_gettime(CLOCK_REALTIME, &time);
+
+	uint64_t left = deadline - min_u64(deadline, clock_now()) + (uint64_t)time.tv_nsec;
+
+	time.tv_sec += (time_t)(left / SECOND);
+	time.tv_nsec = (long)(left % SECOND);
+	return sem_timedwait(semaphore, &time) == 0 ? 0 : -errno;
+}
+
+int call_await(struct call *call, sem_t *semaphore)
+{
+	int err = sem_trywait(semaphore) == 0 ? 0 : -EINTR;
+
+	while (err == -EINTR)
+		err = wait_until(semaphore, call->grace_end);
+	if (err < 0)
+		err = wait_until(semaphore, call->deadline);
+	if (err == -EINTR)
+		return error_set(&call->error, err,
+				 "a signal has ended the wait for the server; try again");
+	if (err < 0)
+		return error_set(
+			&call->error, -ETIMEDOUT,
+			"the server has not answered within the call's time-out; try again, "
+			"or see the handle's state");
+	return 0;
+}
+
+void await_regardless(sem_t *semaphore)
+{
+	while (sem_wait(semaphore) != 0)
+		continue;
+}
+
+/* Arguments. */
 
 int check_pointer(const void *pointer, const char *name, struct error *error)
 {

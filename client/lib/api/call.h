@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #include "common/base/log.h"
 
@@ -27,6 +28,10 @@ void callbacks_tell_change(struct callbacks *callbacks, const struct rdma_nbd_in
 struct call {
 	const struct log_sink *earlier_sink;
 	struct error error; /* filled by whatever fails */
+
+	/* For a call that waits. */
+	uint64_t grace_end; /* until then it takes no notice of signals */
+	uint64_t deadline;
 };
 
 /*
@@ -36,6 +41,16 @@ struct call {
 int call_begin(struct call *call, struct callbacks *callbacks);
 /* Returns `result`. If that is a failure, the call's error becomes the thread's last. */
 int call_end(struct call *call, int result);
+
+/* The time-out may be FOREVER. */
+void call_start_clock(struct call *call, uint64_t timeout);
+/*
+ * Fails with -ETIMEDOUT at the deadline. After the grace it fails with -EINTR as a socket would: at
+ * a signal handler that lacks SA_RESTART, or at any if there is a deadline.
+ */
+int call_await(struct call *call, sem_t *semaphore);
+/* For a wait that must not be cut short. */
+void await_regardless(sem_t *semaphore);
 
 /* Fails with -EINVAL if the argument of that name is NULL. */
 int check_pointer(const void *pointer, const char *name, struct error *error);

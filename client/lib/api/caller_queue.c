@@ -1,13 +1,13 @@
 #include "client/lib/api/caller_queue.h"
 
 #include <inttypes.h>
-#include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include "client/lib/api/request.h"
+#include "client/lib/queue.h"
 
 enum {
 	ARM_TURNS_MAX = 4
@@ -34,7 +34,7 @@ static void end_op(struct rdma_nbd_queue *queue)
 
 /* The descriptor. */
 
-/* It rings again each time, since an edge-triggered caller may have used up the last ring. */
+/* Write the eventfd each time: an edge-triggered caller may have consumed the last event. */
 static void ring(struct rdma_nbd_queue *queue, bool has_work)
 {
 	eventfd_t count;
@@ -164,17 +164,27 @@ static int submit(struct rdma_nbd_queue *queue, struct rdma_nbd_request *const *
 	return taken > 0 ? (int)taken : err;
 }
 
-static void await_ended(struct rdma_nbd_queue *queue, int timeout_ms)
+/* epoll cannot tell which signals ask for a restart, so an endless wait moves to a semaphore. */
+static int await_ended(struct rdma_nbd_queue *queue, struct call *call, int timeout_ms)
 {
 	struct loop *loop = queue->shared.loop;
-	uint64_t deadline = FOREVER;
+	int err = 0;
 
-	if (timeout_ms > 0)
-		deadline = clock_now() + (uint64_t)timeout_ms * MILLISECOND;
+	call_start_clock(call, timeout_ms > 0 ? (uint64_t)timeout_ms * MILLISECOND : FOREVER);
+
+	uint64_t end = timeout_ms > 0 ? call->deadline : call->grace_end;
+
 	loop_set_spin(loop, queue->epoll_fd < 0 ? queue->wait_spin : SPIN_NEVER);
 	do
-		shared_loop_turn(&queue->shared, deadline);
-	while (list_is_empty(&queue->ended) && loop_now(loop) < deadline);
+		shared_loop_turn(&queue->shared, end);
+	while (list_is_empty(&queue->ended) && loop_now(loop) < end);
+	while (timeout_ms < 0 && list_is_empty(&queue->ended) && err == 0) {
+		loop_set_spin(loop, SPIN_NEVER);
+		shared_loop_turn(&queue->shared, 0);
+		if (list_is_empty(&queue->ended) && !loop_has_tasks(loop))
+			err = call_await(call, shared_loop_ask_for_wake_up(&queue->shared));
+	}
+	return err;
 }
 
 /* With no descriptor the caller will poll again, so the links need never ask for a wake-up. */
@@ -184,21 +194,22 @@ static void look_for_ended(struct rdma_nbd_queue *queue)
 	shared_loop_turn(&queue->shared, 0);
 }
 
-static int poll_queue(struct rdma_nbd_queue *queue, struct rdma_nbd_request **ended, uint32_t room,
-		      int timeout_ms)
+static int poll_queue(struct rdma_nbd_queue *queue, struct call *call,
+		      struct rdma_nbd_request **ended, uint32_t room, int timeout_ms)
 {
 	struct caller_slot *slot;
 	uint32_t count = 0;
+	int err = 0;
 
 	if (list_is_empty(&queue->ended) && timeout_ms != 0 && queue->submitted_count > 0)
-		await_ended(queue, timeout_ms);
+		err = await_ended(queue, call, timeout_ms);
 	else if (list_is_empty(&queue->ended))
 		look_for_ended(queue);
 	while (count < room && (slot = list_pop(&queue->ended, struct caller_slot, node)) != NULL) {
 		ended[count++] = slot->request;
 		list_insert_after(&queue->free_slots, &slot->node);
 	}
-	return (int)count;
+	return err < 0 ? err : (int)count;
 }
 
 /* On success, end it with leave_queue(). */
@@ -245,7 +256,7 @@ int rdma_nbd_poll(struct rdma_nbd_queue *queue, struct rdma_nbd_request **ended,
 		result = error_set(&call.error, -EINVAL,
 				   "there is no room for the requests that end; give room for one");
 	else
-		result = poll_queue(queue, ended, room, timeout_ms);
+		result = poll_queue(queue, &call, ended, room, timeout_ms);
 	return leave_queue(&call, queue, result);
 }
 
@@ -263,80 +274,110 @@ int rdma_nbd_queue_fd(struct rdma_nbd_queue *queue)
 
 /* The operations of calls that wait. */
 
-struct waiter {
-	struct rdma_nbd_queue *queue;
-	struct disk_op op;
-	struct task start;
-	int result;
-	sem_t done;
-};
+static void stop_counting_waiter(struct rdma_nbd_queue *queue)
+{
+	if (queue->waiter.is_running)
+		end_op(queue);
+	queue->waiter.is_running = false;
+}
 
 static void on_waiter_ended(struct disk_op *op, int result)
 {
-	struct waiter *waiter = container_of(op, struct waiter, op);
+	struct rdma_nbd_queue *queue = container_of(op, struct rdma_nbd_queue, waiter.op);
 
-	end_op(waiter->queue);
-	waiter->result = result;
-	sem_post(&waiter->done);
+	stop_counting_waiter(queue);
+	queue->waiter.result = result;
+	sem_post(&queue->waiter.done);
 }
 
 static void start_waiter(struct task *task)
 {
-	struct waiter *waiter = container_of(task, struct waiter, start);
+	struct rdma_nbd_queue *queue = container_of(task, struct rdma_nbd_queue, waiter.start);
 
-	if (waiter->queue->is_closed) {
-		waiter->result = -ESHUTDOWN;
-		sem_post(&waiter->done);
+	if (queue->is_closed) {
+		on_waiter_ended(&queue->waiter.op, -ESHUTDOWN);
 		return;
 	}
-	waiter->queue->busy_count++;
-	disk_submit(waiter->queue->disk, &waiter->op);
+	queue->waiter.is_running = true;
+	queue->busy_count++;
+	disk_submit(queue->disk, &queue->waiter.op);
 }
 
-static void waiter_init(struct waiter *waiter, struct rdma_nbd_queue *queue,
-			const struct disk_op *op)
+static void report_released(struct task *task)
 {
-	*waiter = (struct waiter){.queue = queue, .op = *op, .start.run = start_waiter};
-	waiter->op.done = on_waiter_ended;
-	sem_init(&waiter->done, 0, 0);
+	sem_post(&container_of(task, struct waiter, report_released)->released);
 }
 
-static int waiter_finish(struct waiter *waiter, struct disk_op *op)
+static void abandon_waiter(struct task *task)
 {
-	sem_destroy(&waiter->done);
-	op->extent_count = waiter->op.extent_count;
-	return waiter->result;
+	struct rdma_nbd_queue *queue = container_of(task, struct rdma_nbd_queue, waiter.abandon);
+	struct waiter *waiter = &queue->waiter;
+
+	waiter->is_abandoned = waiter->is_running;
+	stop_counting_waiter(queue);
+	if (waiter->is_abandoned)
+		queue_abandon(queue->disk, &waiter->op, &waiter->report_released);
+	else
+		report_released(&waiter->report_released);
 }
 
-int caller_queue_run(struct rdma_nbd_queue *queue, struct disk_op *op)
+/* Returns whether it has ended within the call's grace. */
+static bool run_waiter_here(struct rdma_nbd_queue *queue, struct call *call)
 {
 	struct loop *loop = queue->shared.loop;
-	struct waiter waiter;
-	struct error error;
-	int err = shared_loop_enter(&queue->shared, &error);
+	int err = shared_loop_enter(&queue->shared, &call->error);
 
 	assert(err == 0);
-	waiter_init(&waiter, queue, op);
 	loop_set_spin(loop, queue->wait_spin);
 	loop_begin_turn(loop);
-	start_waiter(&waiter.start);
+	start_waiter(&queue->waiter.start);
 	loop_end_turn(loop);
-	while (sem_trywait(&waiter.done) != 0)
-		shared_loop_turn(&queue->shared, FOREVER);
+	while (queue->waiter.is_running && loop_now(loop) < call->grace_end)
+		shared_loop_turn(&queue->shared, call->grace_end);
+
+	bool has_ended = !queue->waiter.is_running;
+
 	leave(queue);
-	return waiter_finish(&waiter, op);
+	return has_ended;
 }
 
-int caller_queue_delegate(struct rdma_nbd_queue *queue, struct disk_op *op)
+static int await_waiter(struct rdma_nbd_queue *queue, struct call *call)
 {
-	struct waiter waiter;
+	struct waiter *waiter = &queue->waiter;
+	int err = call_await(call, &waiter->done);
 
-	waiter_init(&waiter, queue, op);
-	loop_post(queue->shared.loop, &waiter.start);
-	loop_post(queue->shared.main_loop, &queue->step_in);
-	while (sem_wait(&waiter.done) != 0)
-		continue;
-	return waiter_finish(&waiter, op);
+	if (err == 0)
+		return 0;
+	loop_post(queue->shared.loop, &waiter->abandon);
+	await_regardless(&waiter->released);
+	if (waiter->is_abandoned)
+		return err;
+	await_regardless(&waiter->done);
+	return 0;
+}
+
+int caller_queue_run(struct rdma_nbd_queue *queue, struct call *call, bool is_given,
+		     struct disk_op *op, int *result)
+{
+	struct waiter *waiter = &queue->waiter;
+	/* A write that was given up must not land after this one. */
+	int err = waiter->is_abandoned ? call_await(call, &waiter->done) : 0;
+
+	if (err < 0)
+		return err;
+	waiter->is_abandoned = false;
+	waiter->op = *op;
+	waiter->op.done = on_waiter_ended;
+	if (is_given)
+		loop_post(queue->shared.loop, &waiter->start);
+	if (is_given || !run_waiter_here(queue, call))
+		loop_post(queue->shared.main_loop, &queue->step_in);
+	err = await_waiter(queue, call);
+	if (err < 0)
+		return err;
+	op->extent_count = waiter->op.extent_count;
+	*result = waiter->result;
+	return 0;
 }
 
 /* Life cycle. */
@@ -392,6 +433,11 @@ int caller_queue_init(struct rdma_nbd_queue *queue, struct callbacks *callbacks,
 	queue->step_in.run = step_in;
 	queue->close.run = on_close;
 	queue->report_idle.run = report_idle;
+	queue->waiter.start.run = start_waiter;
+	queue->waiter.abandon.run = abandon_waiter;
+	queue->waiter.report_released.run = report_released;
+	sem_init(&queue->waiter.done, 0, 0);
+	sem_init(&queue->waiter.released, 0, 0);
 	queue->slots = allocate(depth * sizeof(*queue->slots));
 	list_init(&queue->free_slots);
 	list_init(&queue->ended);
@@ -408,5 +454,7 @@ void caller_queue_destroy(struct rdma_nbd_queue *queue)
 	fd_close(&queue->epoll_fd);
 	fd_close(&queue->ended_fd);
 	shared_loop_destroy(&queue->shared);
+	sem_destroy(&queue->waiter.done);
+	sem_destroy(&queue->waiter.released);
 	free(queue->slots);
 }

@@ -7,6 +7,16 @@
 
 struct caller_slot;
 
+/* The operation of the call that waits. If that call gives up, this outlives it. */
+struct waiter {
+	struct disk_op op;
+	struct task start, abandon, report_released;
+	bool is_running;   /* the loop's: it counts as busy */
+	bool is_abandoned; /* and `done` has not been taken since */
+	int result;
+	sem_t done, released;
+};
+
 struct rdma_nbd_queue {
 	struct callbacks *callbacks; /* the handle's */
 	struct shared_loop shared;
@@ -19,7 +29,8 @@ struct rdma_nbd_queue {
 	struct list free_slots;
 	struct list ended;
 	unsigned submitted_count; /* slots in flight */
-	unsigned busy_count;      /* those, and the operations of calls that wait */
+	unsigned busy_count;      /* those, and the waiter */
+	struct waiter waiter;
 
 	int epoll_fd;    /* the caller's descriptor, or -1; it watches the loop and ended_fd */
 	int ended_fd;    /* an eventfd, for what the loop's descriptor does not show */
@@ -42,13 +53,11 @@ void caller_queue_start(struct rdma_nbd_queue *queue, const struct volume *volum
 void caller_queue_close(struct rdma_nbd_queue *queue, struct wait_group *group);
 
 /*
- * Both run one operation to its end, and return its result, or -ESHUTDOWN if the queue is closed.
- * They write no error.
+ * Runs one operation, for one thread at a time, and gives its `result`: -ESHUTDOWN if the queue is
+ * closed. Fails only as call_await() does. Unless the queue `is_given` to the program, which may be
+ * using it, this thread turns its loop.
  */
-
-/* For a queue that the caller has not been given: this thread turns its loop. */
-int caller_queue_run(struct rdma_nbd_queue *queue, struct disk_op *op);
-/* For one that another thread may be using: whoever turns its loop runs the operation. */
-int caller_queue_delegate(struct rdma_nbd_queue *queue, struct disk_op *op);
+int caller_queue_run(struct rdma_nbd_queue *queue, struct call *call, bool is_given,
+		     struct disk_op *op, int *result);
 
 int caller_queue_refuse_closed(struct error *error);

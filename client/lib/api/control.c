@@ -6,20 +6,20 @@
 #include "client/lib/session_report.h"
 
 static int open_handle(const char *target, const struct rdma_nbd_options *options,
-		       struct rdma_nbd **opened, struct error *error)
+		       struct rdma_nbd **opened, struct call *call)
 {
 	struct rdma_nbd *handle;
-	struct error ignored;
+	struct call ignored;
 
 	if (opened == NULL)
-		return check_pointer(opened, "handle", error);
+		return check_pointer(opened, "handle", &call->error);
 
-	int err = handle_create(target, options, &handle, error);
+	int err = handle_create(target, options, &handle, &call->error);
 
 	if (err < 0)
 		return err;
 	if (!(options->flags & RDMA_NBD_OPEN_ASYNC))
-		err = handle_await_start(handle, error);
+		err = handle_await_start(handle, call);
 	if (err < 0) {
 		handle_shut_down(handle, &ignored);
 		handle_destroy(handle);
@@ -50,7 +50,7 @@ int rdma_nbd_open(const char *target, const struct rdma_nbd_options *options,
 	if (err == 0 && options_err < 0)
 		err = error_set(&call.error, options_err, "%s", error.text);
 	if (err == 0)
-		err = open_handle(target, options, handle, &call.error);
+		err = open_handle(target, options, handle, &call);
 	err = call_end(&call, err);
 	callbacks_destroy(&callbacks);
 	return err;
@@ -61,7 +61,7 @@ int rdma_nbd_shutdown(struct rdma_nbd *handle)
 	struct call call;
 	int err = call_begin(&call, handle_callbacks(handle));
 
-	return call_end(&call, err < 0 ? err : handle_shut_down(handle, &call.error));
+	return call_end(&call, err < 0 ? err : handle_shut_down(handle, &call));
 }
 
 int rdma_nbd_close(struct rdma_nbd *handle)
@@ -75,7 +75,7 @@ int rdma_nbd_close(struct rdma_nbd *handle)
 
 	if (err < 0)
 		return call_end(&call, err);
-	err = call_end(&call, handle_shut_down(handle, &call.error));
+	err = call_end(&call, handle_shut_down(handle, &call));
 	handle_destroy(handle);
 	return err;
 }
@@ -152,6 +152,49 @@ static int set_reconnect_timeout(struct main_call *call)
 int rdma_nbd_set_reconnect_timeout(struct rdma_nbd *handle, uint64_t timeout_ms)
 {
 	return call_main(handle, set_reconnect_timeout, &timeout_ms, NULL);
+}
+
+int rdma_nbd_set_timeout(struct rdma_nbd *handle, uint64_t timeout_ms)
+{
+	struct call call;
+	int err = call_begin(&call, handle_callbacks(handle));
+
+	if (err == 0 && timeout_ms == 0)
+		err = error_set(
+			&call.error, -EINVAL,
+			"no call could end within 0 ms; for no limit, give RDMA_NBD_FOREVER");
+	if (err == 0)
+		handle->timeout = wire_ms_duration(timeout_ms);
+	return call_end(&call, err);
+}
+
+static int add_target(struct main_call *call)
+{
+	struct target target;
+	int err = open_plan_parse_target(call->argument, &target, call->error);
+
+	return err < 0 ? err
+		       : client_session_add_target(call->handle->session, &target,
+						   transport_of(target.address.kind), call->error);
+}
+
+int rdma_nbd_add_target(struct rdma_nbd *handle, const char *target)
+{
+	return call_main(handle, add_target, (void *)target, "target");
+}
+
+static int remove_target(struct main_call *call)
+{
+	struct target target;
+	int err = target_parse(call->argument, &target, call->error);
+
+	return err < 0 ? err
+		       : client_session_remove_target(call->handle->session, &target, call->error);
+}
+
+int rdma_nbd_remove_target(struct rdma_nbd *handle, const char *target)
+{
+	return call_main(handle, remove_target, (void *)target, "target");
 }
 
 int rdma_nbd_register(struct rdma_nbd *handle, void *base, size_t size)

@@ -24,17 +24,46 @@ static void run_main_call(struct task *task)
 		main_call_finish(call, result, call->error);
 }
 
+static void main_call_post(struct main_call *call)
+{
+	call->task.run = run_main_call;
+	sem_init(&call->done, 0, 0);
+	loop_post(call->handle->main_loop, &call->task);
+}
+
 int handle_run(struct rdma_nbd *handle, int (*run)(struct main_call *call), void *argument,
 	       struct error *error)
 {
-	struct main_call call = {handle, run, argument, error, .task.run = run_main_call};
+	struct main_call call = {handle, run, argument, .error = error};
 
-	sem_init(&call.done, 0, 0);
-	loop_post(handle->main_loop, &call.task);
-	while (sem_wait(&call.done) != 0)
-		continue;
+	main_call_post(&call);
+	await_regardless(&call.done);
 	sem_destroy(&call.done);
 	return call.result;
+}
+
+/* The argument of a call that may end another early. Its error says why. */
+struct interruption {
+	struct main_call *waiting;
+	int code;
+};
+
+static int run_interruptibly(struct rdma_nbd *handle, int (*run)(struct main_call *call),
+			     int (*interrupt)(struct main_call *call), struct call *call)
+{
+	struct error error = {0};
+	struct main_call waiting = {handle, run, .error = &error};
+	struct interruption interruption = {.waiting = &waiting};
+
+	main_call_post(&waiting);
+	while ((interruption.code = call_await(call, &waiting.done)) < 0) {
+		handle_run(handle, interrupt, &interruption, &call->error);
+		if (interruption.code == -ETIMEDOUT)
+			call->deadline = FOREVER;
+	}
+	sem_destroy(&waiting.done);
+	call->error = error;
+	return waiting.result;
 }
 
 static int run_exclusive(struct rdma_nbd *handle, int (*run)(struct main_call *call),
@@ -153,9 +182,23 @@ static int await_start(struct main_call *call)
 	return handle->start_result;
 }
 
-int handle_await_start(struct rdma_nbd *handle, struct error *error)
+static int interrupt_start(struct main_call *call)
 {
-	return atomic_load(&handle->has_started) ? 0 : handle_run(handle, await_start, NULL, error);
+	const struct interruption *interruption = call->argument;
+
+	if (list_is_linked(&interruption->waiting->node)) {
+		list_remove(&interruption->waiting->node);
+		main_call_finish(interruption->waiting, interruption->code, call->error);
+	}
+	return 0;
+}
+
+int handle_await_start(struct rdma_nbd *handle, struct call *call)
+{
+	call_start_clock(call, handle->timeout);
+	if (atomic_load(&handle->has_started))
+		return 0;
+	return run_interruptibly(handle, await_start, interrupt_start, call);
 }
 
 /* Registering. */
@@ -263,9 +306,34 @@ static int shut_down(struct main_call *call)
 	return -EINPROGRESS;
 }
 
-int handle_shut_down(struct rdma_nbd *handle, struct error *error)
+/* A close cannot be made again, so it aborts. A stray signal must not do that to a working flush.
+ */
+static int interrupt_shutdown(struct main_call *call)
 {
-	return run_exclusive(handle, shut_down, NULL, error);
+	const struct interruption *interruption = call->argument;
+	struct rdma_nbd *handle = call->handle;
+	struct client_session_status status = client_session_status(handle->session);
+	bool needs_server = status.is_dirty || handle->closing_queues.count > 0;
+
+	if (!needs_server || (interruption->code == -EINTR && status.state == CLIENT_SESSION_LIVE))
+		return 0;
+	error_set(call->error, interruption->code,
+		  "%s has cut the close short, so unflushed writes may be lost; check the data "
+		  "before you rely on it",
+		  interruption->code == -EINTR ? "a signal" : "the time-out");
+	client_session_fail(handle->session, interruption->code, call->error);
+	return 0;
+}
+
+int handle_shut_down(struct rdma_nbd *handle, struct call *call)
+{
+	call_start_clock(call, handle->timeout);
+	pthread_mutex_lock(&handle->exclusive_lock);
+
+	int result = run_interruptibly(handle, shut_down, interrupt_shutdown, call);
+
+	pthread_mutex_unlock(&handle->exclusive_lock);
+	return result;
 }
 
 /* Life cycle. */
@@ -290,7 +358,7 @@ static void free_handle(struct rdma_nbd *handle)
 		caller_queue_destroy(&handle->queues[i]);
 	loop_destroy(handle->main_loop);
 	open_plan_destroy(&handle->plan);
-	pthread_mutex_destroy(&handle->io_lock);
+	sem_destroy(&handle->io_turn);
 	pthread_mutex_destroy(&handle->exclusive_lock);
 	callbacks_destroy(&handle->callbacks);
 	pages_unmap(handle, sizeof(*handle));
@@ -322,7 +390,8 @@ static int create_loops(struct rdma_nbd *handle, struct error *error)
 static void init_handle(struct rdma_nbd *handle, const struct rdma_nbd_options *options)
 {
 	callbacks_init(&handle->callbacks, options);
-	pthread_mutex_init(&handle->io_lock, NULL);
+	handle->timeout = FOREVER;
+	sem_init(&handle->io_turn, 0, 1);
 	pthread_mutex_init(&handle->exclusive_lock, NULL);
 	handle->start_result = -EINPROGRESS;
 	list_init(&handle->start_waiters);

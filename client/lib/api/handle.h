@@ -4,8 +4,6 @@
  */
 #pragma once
 
-#include <semaphore.h>
-
 #include "client/lib/api/caller_queue.h"
 #include "client/lib/api/options.h"
 #include "client/lib/session.h"
@@ -34,7 +32,8 @@ struct rdma_nbd {
 	unsigned queue_count;
 	atomic_bool has_started; /* and so the volume is valid */
 
-	pthread_mutex_t io_lock; /* one call that waits at a time */
+	_Atomic uint64_t timeout; /* of each call that waits */
+	sem_t io_turn;            /* one such call makes a request at a time */
 	atomic_bool is_first_queue_given;
 	pthread_mutex_t exclusive_lock; /* one registration or shutdown at a time */
 
@@ -59,8 +58,9 @@ static inline struct callbacks *handle_callbacks(struct rdma_nbd *handle)
 /* On failure there is no handle, and nothing is left running. */
 int handle_create(const char *target, const struct rdma_nbd_options *options,
 		  struct rdma_nbd **created, struct error *error);
-int handle_await_start(struct rdma_nbd *handle, struct error *error);
-int handle_shut_down(struct rdma_nbd *handle, struct error *error);
+/* These two start the call's clock. */
+int handle_await_start(struct rdma_nbd *handle, struct call *call);
+int handle_shut_down(struct rdma_nbd *handle, struct call *call);
 /* After handle_shut_down(). */
 void handle_destroy(struct rdma_nbd *handle);
 

@@ -32,19 +32,22 @@ int rdma_nbd_check(struct rdma_nbd *handle, const struct rdma_nbd_request *reque
 }
 
 static int get_queue(struct rdma_nbd *handle, uint32_t index, struct rdma_nbd_queue **queue,
-		     struct error *error)
+		     struct call *call)
 {
 	unsigned count = client_session_volume(handle->session)->queue_count;
 
 	if (index >= count)
-		return error_set(error, -EINVAL,
+		return error_set(&call->error, -EINVAL,
 				 "there is no queue %u, since the handle has %u; ask for more in "
 				 "the options",
 				 index, count);
 	if (index == 0 && !atomic_load(&handle->is_first_queue_given)) {
-		pthread_mutex_lock(&handle->io_lock);
+		int err = call_await(call, &handle->io_turn);
+
+		if (err < 0)
+			return err;
 		atomic_store(&handle->is_first_queue_given, true);
-		pthread_mutex_unlock(&handle->io_lock);
+		sem_post(&handle->io_turn);
 	}
 	*queue = &handle->queues[index];
 	return 0;
@@ -58,38 +61,39 @@ int rdma_nbd_get_queue(struct rdma_nbd *handle, uint32_t index, struct rdma_nbd_
 	if (err == 0)
 		err = check_pointer(queue, "queue", &call.error);
 	if (err == 0)
-		err = handle_await_start(handle, &call.error);
-	return call_end(&call, err < 0 ? err : get_queue(handle, index, queue, &call.error));
+		err = handle_await_start(handle, &call);
+	return call_end(&call, err < 0 ? err : get_queue(handle, index, queue, &call));
 }
 
 /* These calls use the first queue, but never get in the way of a thread that has been given it. */
-static int run_part(struct rdma_nbd *handle, struct rdma_nbd_request *part, struct error *error)
+static int run_part(struct rdma_nbd *handle, struct rdma_nbd_request *part, struct call *call)
 {
 	struct disk_op op = {0};
+	int err = call_await(call, &handle->io_turn);
 
+	if (err < 0)
+		return err;
 	request_to_op(part, &op);
-	pthread_mutex_lock(&handle->io_lock);
-	part->result = atomic_load(&handle->is_first_queue_given)
-			       ? caller_queue_delegate(&handle->queues[0], &op)
-			       : caller_queue_run(&handle->queues[0], &op);
-	pthread_mutex_unlock(&handle->io_lock);
+	err = caller_queue_run(&handle->queues[0], call, atomic_load(&handle->is_first_queue_given),
+			       &op, &part->result);
+	sem_post(&handle->io_turn);
 	part->extent_count = op.extent_count;
-	return result_of(handle, *part, error);
+	return err < 0 ? err : result_of(handle, *part, &call->error);
 }
 
-static int run_parts(struct rdma_nbd *handle, struct rdma_nbd_request request, struct error *error)
+static int run_parts(struct rdma_nbd *handle, struct rdma_nbd_request request, struct call *call)
 {
 	int err = 0;
 
 	if (request.command == RDMA_NBD_CMD_FLUSH)
-		return run_part(handle, &request, error);
+		return run_part(handle, &request, call);
 	for (uint64_t done = 0; done < request.length && err == 0; done += RDMA_NBD_LENGTH_MAX) {
 		struct rdma_nbd_request part = request;
 
 		part.offset += done;
 		part.length = min_u64(request.length - done, RDMA_NBD_LENGTH_MAX);
 		part.data = request.data != NULL ? (uint8_t *)request.data + done : NULL;
-		err = run_part(handle, &part, error);
+		err = run_part(handle, &part, call);
 		if (err == 0 && request.command == RDMA_NBD_CMD_EXTENTS)
 			return (int)part.extent_count;
 	}
@@ -103,10 +107,10 @@ static int run_request(struct rdma_nbd *handle, struct rdma_nbd_request request,
 
 	request.flags = (uint16_t)min_u64(flags, UINT16_MAX);
 	if (err == 0)
-		err = handle_await_start(handle, &call.error);
+		err = handle_await_start(handle, &call);
 	if (err == 0)
 		err = request_check(&request, client_session_volume(handle->session), &call.error);
-	return call_end(&call, err < 0 ? err : run_parts(handle, request, &call.error));
+	return call_end(&call, err < 0 ? err : run_parts(handle, request, &call));
 }
 
 static struct rdma_nbd_request request_of(enum rdma_nbd_command command, const void *data,

@@ -9,7 +9,7 @@ static_assert(RDMA_NBD_TARGETS_MAX == WIRE_PATHS_MAX && RDMA_NBD_QUEUES_MAX == V
 	      "the header states the true limits");
 
 enum {
-	KNOWN_FLAGS = 2 * RDMA_NBD_OPEN_ASYNC - 1,
+	KNOWN_FLAGS = 2 * RDMA_NBD_SHARED - 1,
 	/* Only data in no registered buffer passes through it. Two queues fit a limit of 8 MiB. */
 	POOL_BYTES = 2 << 20,
 };
@@ -68,6 +68,7 @@ static void apply_options(struct client_session_settings *settings,
 	client_session_settings_init(settings);
 	settings->policy = flags & RDMA_NBD_FAILOVER ? PATH_FAILOVER : PATH_LEAST_BUSY;
 	settings->is_read_only = flags & RDMA_NBD_READ_ONLY;
+	settings->is_shared = flags & RDMA_NBD_SHARED;
 	settings->is_takeover = flags & RDMA_NBD_TAKEOVER;
 	settings->wait = wire_ms_duration(options->wait_ms);
 	if (options->reconnect_timeout_ms != 0)
@@ -93,6 +94,13 @@ static int claim_rdma(struct error *error)
 			 "work; fork before the first open, or exec");
 }
 
+int open_plan_parse_target(const char *text, struct target *target, struct error *error)
+{
+	int err = target_parse(text, target, error);
+
+	return err == 0 && target->address.kind == LINK_RDMA ? claim_rdma(error) : err;
+}
+
 static int add_target(struct open_plan *plan, const char *text,
 		      const struct rdma_nbd_options *options, struct error *error)
 {
@@ -106,10 +114,8 @@ static int add_target(struct open_plan *plan, const char *text,
 				 "with NULL",
 				 WIRE_PATHS_MAX);
 
-	int err = target_parse(text, &target, error);
+	int err = open_plan_parse_target(text, &target, error);
 
-	if (err == 0 && target.address.kind == LINK_RDMA)
-		err = claim_rdma(error);
 	if (err < 0)
 		return err;
 	/* Over TCP each look for a reply is a system call, which makes a spin too costly. */

@@ -17,3 +17,5 @@ struct open_plan {
 int open_plan_make(struct open_plan *plan, const char *target,
 		   const struct rdma_nbd_options *options, struct error *error);
 void open_plan_destroy(struct open_plan *plan);
+/* Also checks that this process can use a link of that kind. */
+int open_plan_parse_target(const char *text, struct target *target, struct error *error);

@@ -23,8 +23,16 @@ static enum shared_loop_state try_enter(struct shared_loop *shared, enum shared_
 
 /* The handle's thread. */
 
+static void wake_caller(struct shared_loop *shared)
+{
+	if (shared->owes_wake_up)
+		sem_post(&shared->wake_up);
+	shared->owes_wake_up = false;
+}
+
 static void watch_caller(struct shared_loop *shared)
 {
+	wake_caller(shared);
 	watch_stop(&shared->watch);
 	task_cancel(&shared->turn);
 	shared->seen_visit_count = counter_get(&shared->visit_count);
@@ -66,7 +74,18 @@ static void turn_if_watched(struct task *task)
 
 static void on_events(struct watch *watch, unsigned events)
 {
-	turn_if_watched(&container_of(watch, struct shared_loop, watch)->turn);
+	struct shared_loop *shared = container_of(watch, struct shared_loop, watch);
+
+	wake_caller(shared);
+	turn_if_watched(&shared->turn);
+}
+
+static void on_caller_sleeps(struct task *task)
+{
+	struct shared_loop *shared = container_of(task, struct shared_loop, caller_sleeps);
+
+	shared->owes_wake_up = true;
+	watch_start(&shared->watch, shared->main_loop, loop_fd(shared->loop), POLLIN);
 }
 
 static void on_tick(struct timer *timer)
@@ -112,6 +131,12 @@ void shared_loop_turn(struct shared_loop *shared, uint64_t deadline)
 	counter_add(&shared->visit_count, 1);
 }
 
+sem_t *shared_loop_ask_for_wake_up(struct shared_loop *shared)
+{
+	loop_post(shared->main_loop, &shared->caller_sleeps);
+	return &shared->wake_up;
+}
+
 void shared_loop_leave(struct shared_loop *shared)
 {
 	try_enter(shared, SHARED_LOOP_FREE);
@@ -130,6 +155,8 @@ int shared_loop_init(struct shared_loop *shared, struct loop *main_loop,
 	shared->watch.ready = on_events;
 	shared->turn.run = turn_if_watched;
 	shared->caller_returned.run = on_caller_returned;
+	shared->caller_sleeps.run = on_caller_sleeps;
+	sem_init(&shared->wake_up, 0, 0);
 	pthread_mutex_init(&shared->background_lock, NULL);
 	return 0;
 }
@@ -139,6 +166,7 @@ void shared_loop_destroy(struct shared_loop *shared)
 	watch_stop(&shared->watch);
 	timer_stop(&shared->tick);
 	task_cancel(&shared->turn);
+	sem_destroy(&shared->wake_up);
 	pthread_mutex_destroy(&shared->background_lock);
 	loop_destroy(shared->loop);
 }

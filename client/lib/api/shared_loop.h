@@ -6,6 +6,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #include "common/loop/embedded.h"
 #include "common/stats.h"
@@ -25,12 +26,14 @@ struct shared_loop {
 	_Atomic enum shared_loop_state state;
 	counter visit_count;
 	pthread_mutex_t background_lock; /* held in that state, so that a caller can wait it out */
+	sem_t wake_up;
 
 	/* The main loop's. */
 	uint64_t seen_visit_count;
 	struct timer tick;
 	struct watch watch;
-	struct task turn, caller_returned;
+	struct task turn, caller_returned, caller_sleeps;
+	bool owes_wake_up;
 };
 
 int shared_loop_init(struct shared_loop *shared, struct loop *main_loop,
@@ -45,4 +48,6 @@ void shared_loop_step_in(struct shared_loop *shared);
 int shared_loop_enter(struct shared_loop *shared, struct error *error);
 /* As loop_turn_until(). Only this looks at the links, so only this shows that it is not away. */
 void shared_loop_turn(struct shared_loop *shared, uint64_t deadline);
+/* The semaphore is posted when the loop has events, and at the latest after a tick. */
+sem_t *shared_loop_ask_for_wake_up(struct shared_loop *shared);
 void shared_loop_leave(struct shared_loop *shared);

@@ -10,6 +10,7 @@
 
 static struct rdma_event_channel *create_channel(void)
 {
+	strerror_note_credentials();
 	errno = 0;
 	struct rdma_event_channel *channel = rdma_create_event_channel();
 

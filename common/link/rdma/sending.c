@@ -3,6 +3,7 @@
  * since a card frees slots only at a completion, we count them ourselves.
  */
 #include <endian.h>
+#include <signal.h>
 #include <stdlib.h>
 
 #include "common/link/rdma/connection.h"
@@ -231,6 +232,29 @@ static void stamp_credits(struct connection *connection)
 	connection->sender.queued_header = NULL;
 }
 
+/*
+ * Soft-iWARP writes to its socket within the post, and raises SIGPIPE if the peer has gone. In the
+ * library this is the program's thread, so the signal is blocked, and taken if it is new.
+ */
+static int post_without_sigpipe(struct ibv_qp *qp, struct ibv_send_wr *chain)
+{
+	struct ibv_send_wr *refused;
+	sigset_t sigpipe, earlier, pending;
+
+	sigemptyset(&sigpipe);
+	sigaddset(&sigpipe, SIGPIPE);
+	pthread_sigmask(SIG_BLOCK, &sigpipe, &earlier);
+
+	bool was_pending = sigismember(&earlier, SIGPIPE) && sigpending(&pending) == 0 &&
+			   sigismember(&pending, SIGPIPE);
+	int err = ibv_post_send(qp, chain, &refused);
+
+	if (!was_pending)
+		sigtimedwait(&sigpipe, NULL, &(struct timespec){0});
+	pthread_sigmask(SIG_SETMASK, &earlier, NULL);
+	return err;
+}
+
 void sender_flush(struct link *link)
 {
 	struct connection *connection = connection_of(link);
@@ -247,8 +271,10 @@ void sender_flush(struct link *link)
 	stamp_credits(connection);
 	signal_last_to_notify(sender);
 
-	int err = ibv_post_send(connection->queues.qp, &slot_at(sender, sender->posted)->request,
-				&refused);
+	struct ibv_send_wr *chain = &slot_at(sender, sender->posted)->request;
+	int err = connection->is_soft_iwarp && loop_is_embedded(connection->main_loop)
+			  ? post_without_sigpipe(connection->queues.qp, chain)
+			  : ibv_post_send(connection->queues.qp, chain, &refused);
 
 	sender->posted = sender->queued;
 	if (err != 0)

@@ -2,6 +2,7 @@
 
 #include <endian.h>
 #include <glob.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -27,10 +28,42 @@ static struct address_text socket_text(const struct sockaddr_storage *socket)
 	return address_text(&address);
 }
 
+/* The user and group of the first use of RDMA, plus one. */
+static _Atomic uint64_t first_credentials;
+
+static uint64_t credentials(void)
+{
+	return ((uint64_t)geteuid() << 32 | getegid()) + 1;
+}
+
+void strerror_note_credentials(void)
+{
+	atomic_compare_exchange_strong(&first_credentials, &(uint64_t){0}, credentials());
+}
+
+/* The kernel takes commands on an RDMA descriptor only from the very credentials that opened it. */
+static int explain_denial(const char *action, struct error *error)
+{
+	if (first_credentials != 0 && first_credentials != credentials())
+		return error_set_reason(
+			error, REASON_CREDENTIALS_CHANGED,
+			"cannot %s, since this program has changed its user or group after it "
+			"began "
+			"to use RDMA; drop privileges before the first open, or use tcp://",
+			action);
+	return error_set(
+		error, -EACCES,
+		"cannot %s: Permission denied; if this program changes its groups or other "
+		"privileges, do that before it uses RDMA, and else see 'dmesg'",
+		action);
+}
+
 int strerror_call(int err, const char *action, struct error *error)
 {
 	const char *advice = "run 'doctor', and see 'dmesg'";
 
+	if (err == -EACCES)
+		return explain_denial(action, error);
 	if (err == -ENOMEM && host_memlock_limit() != UINT64_MAX)
 		advice = "if the memlock limit is the cause, " MEMLOCK_ADVICE;
 	return error_set(error, err, "cannot %s: %s; %s", action, strerror(-err), advice);
@@ -230,6 +263,8 @@ int strerror_resolution(int err, const struct link_route *route, struct error *e
 	bool has_source = source.ss_family != AF_UNSPEC;
 	struct interface interface;
 
+	if (err == -EACCES)
+		return explain_denial("resolve an RDMA address", error);
 	if (socket_is_loopback(&route->peer))
 		return error_set(error, -ENODEV,
 				 "RDMA cannot reach the loopback address; even on one host, use an "

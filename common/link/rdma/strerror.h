@@ -12,6 +12,8 @@ static inline int verbs_errno(void)
 	return errno > 0 ? -errno : -EIO;
 }
 
+/* Before each use of RDMA, so that a later refusal can be traced to a change of user. */
+void strerror_note_credentials(void);
 /* `action` follows "cannot". */
 int strerror_call(int err, const char *action, struct error *error);
 

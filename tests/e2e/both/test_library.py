@@ -1,12 +1,13 @@
 """librdma-nbd, through the scenarios of tests/library and through fio."""
 
+import signal
 from itertools import product
 
 import pytest
 
 from harness import KiB, MiB, Server, pattern, wait_for
 from harness.library import Engine, Scenario, built
-from harness.outage import one_sided_in_soak
+from harness.outage import one_sided_in_soak, short_and_long
 from harness.relay import Relay
 from harness.strict_card import StrictCard
 
@@ -102,6 +103,68 @@ def test_callbacks_tell_of_outages_and_buffers_stay_registered(node):
     scenario.finish()
 
 
+def act(scenario, word, action):
+    scenario.wait_for(word)
+    action()
+    scenario.process.feed(b"\n")
+
+
+@everywhere("mode", [("staged",), ("encrypted",)], quick=[("staged",)])
+def test_a_call_ends_at_its_deadline_and_gives_its_buffer_back(node, mode):
+    server = start_server(node, **mode)
+    scenario = Scenario(node, "deadlines", server)
+    for name in "read 1", "write 1", "read 2", "write 2":
+        act(scenario, f"stall {name}", server.pause)
+        act(scenario, f"go on {name}", server.resume)
+    act(scenario, "stall close", server.pause)
+    scenario.finish()
+    server.resume()
+
+
+def test_a_signal_ends_a_wait_unless_it_asks_for_a_restart(native):
+    server = Server(native, native.image(SIZE))
+    scenario = Scenario(native, "signals", server)
+    scenario.wait_for("starting")
+    server.start()
+    act(scenario, "live", server.kill)
+    scenario.wait_for("waiting")
+    server.start()
+    act(scenario, "back", server.kill)
+    scenario.finish()
+
+
+def test_each_refusal_has_its_code(native):
+    Scenario(native, "refusals", start_server(native)).finish()
+
+
+def test_a_program_changes_its_targets(native):
+    server = start_server(native)
+    relay = Relay(server)
+    scenario = Scenario(native, "new-target", server, server.target(), target=relay.target)
+    act(scenario, "moved", relay.cut)
+    scenario.finish()
+
+
+@pytest.mark.parametrize("link", ["rdma", "tcp"])
+def test_a_program_that_drops_its_privileges_goes_on_or_is_told_why(guest, link):
+    server = start_server(guest, link=link)
+    scenario = Scenario(guest, "dropped-privileges", server)
+    act(scenario, "dropped", lambda: (server.kill(), server.start()))
+    scenario.finish()
+
+
+@short_and_long("count", 3, 40)
+def test_a_server_that_dies_raises_no_signal_in_the_program(siw_guest, count):
+    server = start_server(siw_guest, data_path="staged", no_auth=True, wait="20s")
+    scenario = Scenario(siw_guest, "write-on", server)
+    for kills in range(count):
+        scenario.wait_for("writing\n" * (kills + 1))
+        server.kill()
+        server.start()
+    scenario.wait_for("writing\n" * (count + 1))
+    scenario.process.kill()
+
+
 def test_it_can_be_unloaded_once_closed(node):
     node.run([built(node, "tests/unload_library"), built(node, "lib/librdma-nbd.so.0"), node.key,
               start_server(node).target()])
@@ -192,3 +255,45 @@ def test_fio_flushes_trims_and_gives_the_lease_back(native):
                 "--buffer_pattern=0x07"], env=engine.env)
     assert native.read(image, 0, 3 * MiB) == bytes(2 * MiB) + b"\7" * MiB
     native.start_client(server)
+
+
+def fio_command(engine, *jobs):
+    return ["fio", "--thread", "--size=1M",
+            *(f"--{name}={value}" for name, value in engine.options.items()), *jobs]
+
+
+def test_a_handle_is_fitted_to_its_own_jobs(native):
+    server = native.start_server(*(native.image(MiB, name) for name in "ab"))
+    engine = Engine(native, server, server.target("a"))
+    native.start_client(server, export="a")
+    log = native.path("log")
+    native.write(log, "fio version 2 iolog\nx add\nx open\nx read 0 4096\nx close\n")
+    said = native.run(fio_command(
+        engine, "--name=reads", "--numjobs=2", "--name=mix", "--rw=rw", "--rwmixread=100",
+        "--name=b", f"--target={server.target('b')}", "--rw=write", "--numjobs=5",
+        "--name=other", "--ioengine=null", "--rw=write", "--numjobs=70",
+        "--name=log", "--stonewall", f"--read_iolog={log}"), env=engine.env).stderr
+    a, b = (line for line in said.splitlines() if " from " in line)
+    assert "read-only" in a and "3 queues" in a and "read-write" in b and "5 queues" in b
+
+
+@pytest.mark.parametrize("memory", ["malloc", "mmap", "mmapshared"])
+def test_fio_brings_its_own_memory(native, memory):
+    engine = Engine(native, start_server(native))
+    native.run(fio_command(engine, "--name=job", "--rw=write", "--verify=crc32c", "--iodepth=4",
+                           "--verify_state_save=0", f"--iomem={memory}"), env=engine.env)
+
+
+@pytest.mark.parametrize("job", [["--rw=randread"], ["--rw=write", "--thinktime=10s"]],
+                         ids=["reading", "unflushed"])
+def test_a_signal_ends_fio_in_an_outage(native, job):
+    server = start_server(native)
+    engine = Engine(native, server)
+    fio = native.spawn(fio_command(engine, "--name=job", "--time_based", "--runtime=600", *job),
+                       env=engine.env)
+    wait_for(lambda: any(server.status()["exports"][0]["counters"][name]
+                         for name in ("reads", "writes")), "a request")
+    server.kill()
+    wait_for(lambda: "reconnecting" in fio.stderr, "the outage")
+    fio.signal(signal.SIGTERM)
+    assert fio.wait() != 0 and "aborted" in fio.stderr

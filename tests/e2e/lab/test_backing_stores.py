@@ -174,5 +174,5 @@ def test_a_writer_does_not_resume_on_a_file_that_was_changed_behind_the_server(g
 
     client.server.stop()
     guest.write(image, b"restored", offset=0)
-    assert "was written to" in client.server.start().log
-    assert_fails_for_good(client, disk, because("lease-lost"))
+    client.server.start()
+    assert_fails_for_good(client, disk, because("contents-changed"))

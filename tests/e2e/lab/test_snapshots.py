@@ -1,9 +1,7 @@
 """A snapshot of an image has the image's own inode, and so its identity."""
 
-import json
-
 from harness import KiB, MiB, because, pattern
-from harness.outage import assert_fails_for_good, state_files
+from harness.outage import assert_fails_for_good
 
 OLD, NEW = pattern(4 * KiB, 1), pattern(4 * KiB, 2)
 
@@ -19,14 +17,12 @@ def test_no_writer_resumes_on_a_snapshot_after_the_server_was_killed(guest):
     client = guest.serve(image)
     server, disk = client.server, client.connect()
     identity = server.status()["exports"][0]["id"]
-    state, = state_files(server)
     disk.pwrite(NEW, 0)
     disk.flush()
-    server.wait_for(lambda: json.loads(guest.read_text(state))["synced_ns"], "a checkpoint")
     server.kill()
 
     server.arguments = [f"{guest.mount(guest.loop(snapshot))}/disk"]
-    assert "like a snapshot" in server.start().log
+    server.start()
     assert server.status()["exports"][0]["id"] == identity
-    assert_fails_for_good(client, disk, because("lease-lost"))
+    assert_fails_for_good(client, disk, because("contents-changed"))
     server.stop()

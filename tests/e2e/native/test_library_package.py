@@ -11,6 +11,8 @@ from harness.library import stranger_env
 from harness.node import CHECKOUT
 
 FUNCTIONS = set(re.findall(r"\b(rdma_nbd_\w+)\(", (CHECKOUT / "client/lib/rdma-nbd.h").read_text()))
+NEW_IN_0_3 = {f"rdma_nbd_{name}" for name in
+              ("add_target", "last_reason", "remove_target", "set_timeout")}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +29,8 @@ def symbols(which, *files):
 
 def test_it_exports_the_header_with_versions_and_nothing_else(root):
     exported = symbols("--dynamic --defined-only", root / "opt/x/lib/librdma-nbd.so.0")
-    assert exported == {"RDMA_NBD_0.1", *(f"{name}@@RDMA_NBD_0.1" for name in FUNCTIONS)}
+    versions = {name: "RDMA_NBD_0.3" if name in NEW_IN_0_3 else "RDMA_NBD_0.1" for name in FUNCTIONS}
+    assert exported == {*versions.values(), *map("@@".join, versions.items())}
     page = (root / "opt/x/share/man/man3/librdma-nbd.3").read_text()
     assert [name for name in FUNCTIONS if f"{name}(" not in page] == []
 

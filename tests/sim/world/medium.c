@@ -77,6 +77,11 @@ void medium_make_durable(unsigned first_block, unsigned block_count, moment as_o
 		medium.durable[block] = (moment)max_u64(medium.durable[block], as_of);
 }
 
+bool medium_is_durable(unsigned block)
+{
+	return medium.durable[block] >= latest[block];
+}
+
 bool medium_held_since(unsigned block, uint64_t value, moment since)
 {
 	for (moment at = latest[block]; changes[at].value != value; at = changes[at].previous)
@@ -93,6 +98,20 @@ moment medium_forget(unsigned block)
 		survivor = changes[survivor].previous;
 	overwrite(block, changes[survivor].value);
 	return survivor;
+}
+
+bool medium_roll_back(moment to, unsigned watched)
+{
+	uint64_t before = changes[latest[watched]].value;
+
+	for (unsigned block = 0; block < medium.block_count; block++) {
+		moment at = latest[block];
+
+		while (at > to)
+			at = changes[at].previous;
+		overwrite(block, changes[at].value);
+	}
+	return changes[latest[watched]].value != before;
 }
 
 void medium_erase(void)

@@ -38,8 +38,11 @@ uint64_t block_value(const void *block);
 /* For after a write to any memory; it ignores what lies outside the medium. */
 void medium_note_write(void *data, size_t size);
 void medium_make_durable(unsigned first_block, unsigned block_count, moment as_of);
+bool medium_is_durable(unsigned block);
 bool medium_held_since(unsigned block, uint64_t value, moment since);
 
 /* Puts a block back to some value not older than its durable one. Gives that value's moment. */
 moment medium_forget(unsigned block);
+/* Puts every block back as it was at that moment. Returns whether `block` has changed. */
+bool medium_roll_back(moment to, unsigned block);
 void medium_erase(void);
