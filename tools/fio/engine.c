@@ -1,9 +1,13 @@
 /* An I/O engine for fio on librdma-nbd: each job has a queue. See docs/library.md. */
-#include <sys/mman.h>
-
 #include "tools/fio/sessions.h"
 
 #include <optgroup.h>
+
+enum {
+	POLL_MS = 200,
+	/* How long a job that is told to end still waits for a server that is away. */
+	LAST_WAIT_MS = 2000,
+};
 
 struct job {
 	struct rdma_nbd *handle;
@@ -11,8 +15,8 @@ struct job {
 	unsigned queue_index;
 	struct rdma_nbd_request *requests; /* one for each io_u, by its index */
 	struct rdma_nbd_request **queued, **ended;
-	unsigned queued_count;
-	size_t memory_bytes;
+	unsigned queued_count, sent_count;
+	void *registered; /* or NULL */
 };
 
 #define OPTION(option_name, option_type, field, ...)                                               \
@@ -101,12 +105,81 @@ static int init(struct thread_data *td)
 	return err < 0 ? fail(td, err) : 0;
 }
 
+/* fio's signal handler only marks the jobs as ended. */
+static void give_up_if_ended(struct thread_data *td)
+{
+	const struct job *job = td->io_ops_data;
+	struct rdma_nbd_info info;
+
+	if (!td->terminate || mtime_since_now(&td->terminate_time) < LAST_WAIT_MS)
+		return;
+	info = (struct rdma_nbd_info){.struct_size = sizeof(info)};
+	if (rdma_nbd_get_info(job->handle, &info) == 0 && info.state == RDMA_NBD_RECONNECTING)
+		rdma_nbd_abort(job->handle);
+}
+
+/* Takes at least `least` requests that have ended, into job->ended. */
+static int reap(struct thread_data *td, unsigned least, unsigned most)
+{
+	const struct engine_options *given = td->eo;
+	struct job *job = td->io_ops_data;
+	unsigned count = 0;
+
+	/* A submit has failed, so fio waits for what was never sent. */
+	if (least > job->sent_count)
+		return -EIO;
+	do {
+		int more = rdma_nbd_poll(job->queue, job->ended + count, most - count,
+					 least > 0 && !given->spins ? POLL_MS : 0);
+
+		if (more < 0)
+			return fail(td, more);
+		if (more > 0)
+			count += (unsigned)more;
+		else
+			give_up_if_ended(td);
+	} while (count < least);
+	job->sent_count -= count;
+	return (int)count;
+}
+
+/* The close would do this, but could not hear of a signal meanwhile. */
+static void flush_at_end(struct thread_data *td)
+{
+	struct job *job = td->io_ops_data;
+
+	job->requests[0] = (struct rdma_nbd_request){.struct_size = sizeof(job->requests[0]),
+						     .command = RDMA_NBD_CMD_FLUSH};
+	if (rdma_nbd_submit(job->queue, &job->requests, 1) == 1) {
+		job->sent_count++;
+		reap(td, 1, 1);
+	}
+}
+
+/* fio has no word for "about to free the buffers", but it frees each io_u just before. */
+static void release_buffers(struct thread_data *td, struct io_u *io_u)
+{
+	struct job *job = td->io_ops_data;
+
+	if (job == NULL)
+		return;
+	/* A job that fails may leave requests behind, and the queue goes to the next job. */
+	if (job->sent_count > 0)
+		reap(td, job->sent_count, job->sent_count);
+	if (job->registered != NULL)
+		rdma_nbd_unregister(job->handle, job->registered);
+	job->registered = NULL;
+}
+
 static void cleanup(struct thread_data *td)
 {
 	struct job *job = td->io_ops_data;
 
 	if (job == NULL)
 		return;
+	release_buffers(td, NULL);
+	if (job->queue != NULL && session_needs_last_flush(job->handle))
+		flush_at_end(td);
 	if (job->queue != NULL)
 		session_return_queue(job->handle, job->queue_index);
 
@@ -120,36 +193,20 @@ static void cleanup(struct thread_data *td)
 	free(job);
 }
 
-static int allocate_memory(struct thread_data *td, size_t size)
+/* The buffers are fio's own, so that iomem= works. It moves them as it reads a log in chunks. */
+static int register_buffers(struct thread_data *td)
 {
 	const struct engine_options *given = td->eo;
 	struct job *job = td->io_ops_data;
-	void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	const struct io_u *first = td->io_u_all.io_us[0];
 
-	if (memory == MAP_FAILED)
-		return 1;
-	td->orig_buffer = memory;
-	job->memory_bytes = size;
-
-	int err = given->registers_buffers ? rdma_nbd_register(job->handle, memory, size) : 0;
-
-	return err < 0 ? fail(td, err) : 0;
-}
-
-static void free_memory(struct thread_data *td)
-{
-	const struct engine_options *given = td->eo;
-	struct job *job = td->io_ops_data;
-
-	if (job == NULL || job->memory_bytes == 0)
-		return;
-	/* A job that fails may leave requests behind, and the queue goes to the next job. */
-	while (rdma_nbd_poll(job->queue, job->ended, td->o.iodepth, -1) > 0)
-		continue;
-	if (given->registers_buffers)
-		rdma_nbd_unregister(job->handle, td->orig_buffer);
-	munmap(td->orig_buffer, job->memory_bytes);
-	job->memory_bytes = 0;
+	if (!given->registers_buffers || td->o.read_iolog_chunked || first->buf == NULL)
+		return 0;
+	if (rdma_nbd_register(job->handle, first->buf, (size_t)td_max_bs(td) * td->o.iodepth) == 0)
+		job->registered = first->buf;
+	else
+		log_err("rdma-nbd: this job's data is copied: %s\n", rdma_nbd_last_error());
+	return 0;
 }
 
 static enum rdma_nbd_command command_of(const struct io_u *io_u)
@@ -201,6 +258,7 @@ static int commit(struct thread_data *td)
 			return fail(td, taken);
 		io_u_mark_submit(td, (unsigned)taken);
 		sent += (unsigned)taken;
+		job->sent_count += (unsigned)taken;
 	}
 	return 0;
 }
@@ -209,22 +267,7 @@ static int commit(struct thread_data *td)
 static int get_events(struct thread_data *td, unsigned min, unsigned max,
 		      const struct timespec *timeout)
 {
-	const struct engine_options *given = td->eo;
-	struct job *job = td->io_ops_data;
-	bool may_sleep = min > 0 && !given->spins;
-	unsigned count = 0;
-
-	do {
-		int more = rdma_nbd_poll(job->queue, job->ended + count, max - count,
-					 may_sleep ? -1 : 0);
-
-		if (more < 0)
-			return fail(td, more);
-		if (more == 0 && may_sleep)
-			return -EIO; /* a submit has failed, so fio waits for what was never sent */
-		count += (unsigned)more;
-	} while (count < min);
-	return (int)count;
+	return reap(td, min, max);
 }
 
 static struct io_u *event(struct thread_data *td, int index)
@@ -254,8 +297,8 @@ __attribute__((visibility("default"))) struct ioengine_ops ioengine = {
 	.setup = setup,
 	.init = init,
 	.cleanup = cleanup,
-	.iomem_alloc = allocate_memory,
-	.iomem_free = free_memory,
+	.post_init = register_buffers,
+	.io_u_free = release_buffers,
 	.queue = queue,
 	.commit = commit,
 	.getevents = get_events,

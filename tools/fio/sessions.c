@@ -1,9 +1,21 @@
 #include "tools/fio/sessions.h"
 
+#include <sys/stat.h>
+
+enum {
+	EXIT_TIMEOUT_MS = 5000
+};
+
+/* One for each target that a job names. */
 struct session {
 	struct flist_head node;
 	char *target;
-	struct rdma_nbd *handle;
+	/* What its jobs need. Those between two stonewalls run at the same time. */
+	unsigned queues, queue_depth;
+	bool writes;
+	unsigned last_stage, stage_job_count;
+
+	struct rdma_nbd *handle; /* NULL while no job has it */
 	unsigned job_count;
 	uint64_t taken_queues; /* a bit for each */
 };
@@ -15,45 +27,6 @@ static void on_log(void *context, enum rdma_nbd_log_level level, const char *lin
 {
 	/* Not log_info(), which would end up within fio's JSON. */
 	log_err("rdma-nbd: %s\n", line);
-}
-
-/* The handle is opened once, so it is sized for all jobs: a queue for each that runs at a time. */
-static void fit_all_jobs(struct rdma_nbd_options *options)
-{
-	unsigned running = 0;
-
-	options->flags |= RDMA_NBD_READ_ONLY;
-	for (unsigned i = 0; i < thread_number; i++) {
-		const struct thread_data *td = tnumber_to_td(i);
-
-		running = td->o.stonewall ? 1 : running + 1;
-		if (running > options->queues)
-			options->queues = running;
-		if (td->o.iodepth > options->queue_depth)
-			options->queue_depth = td->o.iodepth;
-		if (td_write(td) || td_trim(td))
-			options->flags &= ~RDMA_NBD_READ_ONLY;
-	}
-}
-
-static int open_handle(const struct engine_options *given, struct rdma_nbd **handle)
-{
-	const char *more_targets[RDMA_NBD_TARGETS_MAX + 1] = {0};
-	char *words = strdupa(given->more_targets ?: "");
-	struct rdma_nbd_options options = {
-		.struct_size = sizeof(options),
-		.flags = given->encrypt | (given->no_auth ? RDMA_NBD_NO_AUTH : 0),
-		.more_targets = more_targets,
-		.key_file = given->key_file,
-		.state_dir = given->state_dir,
-		.log = on_log,
-	};
-
-	/* One too many gets the library's refusal. */
-	for (unsigned i = 0; i < RDMA_NBD_TARGETS_MAX; i++)
-		more_targets[i] = strtok_r(words, " \t", &words);
-	fit_all_jobs(&options);
-	return rdma_nbd_open(given->target, &options, handle);
 }
 
 /* By its target, or if that is NULL by its handle. */
@@ -69,36 +42,119 @@ static struct session *find(const char *target, const struct rdma_nbd *handle)
 	return NULL;
 }
 
-static int destroy(struct session *session)
+/* fio itself reads the log only after the engine's set-up. Any but a plain text file may write. */
+static bool log_may_write(const char *path)
+{
+	struct stat status;
+	FILE *file = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? fopen(path, "re") : NULL;
+	char line[PATH_MAX + 128];
+	bool may_write = file == NULL || fgets(line, sizeof(line), file) == NULL ||
+			 strncmp(line, "fio version ", strlen("fio version ")) != 0;
+
+	while (!may_write && fgets(line, sizeof(line), file) != NULL)
+		may_write = strstr(line, "write") != NULL || strstr(line, "trim") != NULL;
+	if (file != NULL)
+		fclose(file);
+	return may_write;
+}
+
+static bool will_write(const struct thread_data *td)
+{
+	if (read_only || td->o.verify_only)
+		return false;
+	if (td->o.read_iolog_file != NULL)
+		return log_may_write(td->o.read_iolog_file);
+	return td_trim(td) || (td_write(td) && (!td_rw(td) || td->o.rwmix[DDIR_WRITE] > 0));
+}
+
+static bool count_job(const struct thread_data *td, unsigned stage)
+{
+	const char *target = ((const struct engine_options *)td->eo)->target;
+	struct session *session = target != NULL ? find(target, NULL) : NULL;
+
+	if (target == NULL)
+		return true;
+	if (session == NULL) {
+		session = calloc(1, sizeof(*session));
+		if (session == NULL || (session->target = strdup(target)) == NULL) {
+			free(session);
+			return false;
+		}
+		flist_add(&session->node, &sessions);
+	}
+	session->stage_job_count = session->last_stage == stage ? session->stage_job_count + 1 : 1;
+	session->last_stage = stage;
+	session->queues = max(session->queues, session->stage_job_count);
+	session->queue_depth = max(session->queue_depth, td->o.iodepth);
+	session->writes |= will_write(td);
+	return true;
+}
+
+/* Once, before any job of this engine has run, since fio frees the options of one that has. */
+static bool count_jobs(const struct ioengine_ops *engine)
+{
+	unsigned stage = 0;
+
+	for (unsigned i = 0; i < thread_number; i++) {
+		const struct thread_data *td = tnumber_to_td(i);
+
+		stage += td->o.stonewall != 0;
+		if (td->io_ops == engine && td->eo != NULL && !count_job(td, stage))
+			return false;
+	}
+	return true;
+}
+
+static int open_handle(struct session *session, const struct engine_options *given)
+{
+	const char *more_targets[RDMA_NBD_TARGETS_MAX + 1] = {0};
+	char *words = strdupa(given->more_targets ?: "");
+	struct rdma_nbd_options options = {
+		.struct_size = sizeof(options),
+		.flags = given->encrypt | (given->no_auth ? RDMA_NBD_NO_AUTH : 0) |
+			 (session->writes ? 0 : RDMA_NBD_READ_ONLY) | RDMA_NBD_SHARED,
+		.more_targets = more_targets,
+		.key_file = given->key_file,
+		.state_dir = given->state_dir,
+		.queues = session->queues,
+		.queue_depth = session->queue_depth,
+		.log = on_log,
+	};
+
+	/* One too many gets the library's refusal. */
+	for (unsigned i = 0; i < RDMA_NBD_TARGETS_MAX; i++)
+		more_targets[i] = strtok_r(words, " \t", &words);
+	return rdma_nbd_open(given->target, &options, &session->handle);
+}
+
+static int close_handle(struct session *session)
 {
 	int err = rdma_nbd_close(session->handle);
 
-	flist_del(&session->node);
-	free(session->target);
-	free(session);
+	session->handle = NULL;
 	return err;
 }
 
-static struct session *create(struct thread_data *td)
+static struct rdma_nbd *join(struct thread_data *td)
 {
 	const struct engine_options *given = td->eo;
-	struct session *session = calloc(1, sizeof(*session));
+	bool is_counted = !flist_empty(&sessions) || count_jobs(td->io_ops);
+	struct session *session = is_counted ? find(given->target, NULL) : NULL;
 
-	if (session == NULL || (session->target = strdup(given->target)) == NULL) {
+	if (session == NULL) {
 		td_verror(td, ENOMEM, "calloc");
-		free(session);
 		return NULL;
 	}
-	flist_add(&session->node, &sessions);
 
-	int err = open_handle(given, &session->handle);
+	int err = session->handle != NULL ? 0 : open_handle(session, given);
 
-	if (err == 0)
-		return session;
-	log_err("rdma-nbd: %s\n", rdma_nbd_last_error());
-	td_verror(td, -err, "rdma_nbd_open");
-	destroy(session);
-	return NULL;
+	if (err < 0) {
+		log_err("rdma-nbd: %s\n", rdma_nbd_last_error());
+		td_verror(td, -err, "rdma_nbd_open");
+		return NULL;
+	}
+	session->job_count++;
+	return session->handle;
 }
 
 static const char *misuse_of(const struct thread_data *td)
@@ -118,7 +174,6 @@ static const char *misuse_of(const struct thread_data *td)
 
 struct rdma_nbd *session_join(struct thread_data *td)
 {
-	const struct engine_options *given = td->eo;
 	const char *misuse = misuse_of(td);
 
 	if (misuse != NULL) {
@@ -128,12 +183,21 @@ struct rdma_nbd *session_join(struct thread_data *td)
 	}
 	pthread_mutex_lock(&lock);
 
-	struct session *session = find(given->target, NULL) ?: create(td);
+	struct rdma_nbd *handle = join(td);
 
-	if (session != NULL)
-		session->job_count++;
 	pthread_mutex_unlock(&lock);
-	return session != NULL ? session->handle : NULL;
+	return handle;
+}
+
+bool session_needs_last_flush(struct rdma_nbd *handle)
+{
+	pthread_mutex_lock(&lock);
+
+	const struct session *session = find(NULL, handle);
+	bool is_needed = session->writes && session->job_count == 1;
+
+	pthread_mutex_unlock(&lock);
+	return is_needed;
 }
 
 int session_leave(struct rdma_nbd *handle)
@@ -141,7 +205,7 @@ int session_leave(struct rdma_nbd *handle)
 	pthread_mutex_lock(&lock);
 
 	struct session *session = find(NULL, handle);
-	int err = --session->job_count == 0 ? destroy(session) : 0;
+	int err = --session->job_count == 0 ? close_handle(session) : 0;
 
 	pthread_mutex_unlock(&lock);
 	return err;
@@ -180,8 +244,14 @@ __attribute__((destructor)) static void close_idle_sessions(void)
 		struct session *session = flist_entry(node, struct session, node);
 
 		next = node->next;
-		if (session->taken_queues == 0)
-			destroy(session);
+		if (session->taken_queues != 0)
+			continue;
+		if (session->handle != NULL)
+			rdma_nbd_set_timeout(session->handle, EXIT_TIMEOUT_MS);
+		close_handle(session);
+		flist_del(node);
+		free(session->target);
+		free(session);
 	}
 	pthread_mutex_unlock(&lock);
 }

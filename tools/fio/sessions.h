@@ -20,6 +20,8 @@ struct engine_options {
 
 /* The first job opens the handle, with its own options. NULL means that the job has failed. */
 struct rdma_nbd *session_join(struct thread_data *td);
+/* Whether the handle is a writer, and no other job has it. */
+bool session_needs_last_flush(struct rdma_nbd *handle);
 /* The last one closes it, and gets the result of that. */
 int session_leave(struct rdma_nbd *handle);
 
