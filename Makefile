@@ -67,7 +67,7 @@ $(BUILD)/bin/rdma-nbd-%: $(BUILD)/obj/%/main.o $(BUILD)/lib%.a $(BUILD)/libcommo
 	@mkdir -p $(@D)
 	$(link)
 
-$(SHARED_LIBRARY): $(call objects,$(call sources,client/lib)) $(BUILD)/libcommon.a \
+$(SHARED_LIBRARY): $(call objects,$(call sources,client/lib client/session)) $(BUILD)/libcommon.a \
 		client/lib/librdma-nbd.map
 	@mkdir -p $(@D)
 	$(CC) $(ALL_CFLAGS) $(SHARED_LDFLAGS) -o $@ $(filter-out %.map,$^) \

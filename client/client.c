@@ -3,7 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/lib/session_report.h"
+#include "client/session/session.h"
 #include "common/base/log.h"
 
 /* How long a stop waits for a server that is away. */

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/lib/session_report.h"
+#include "client/session/session.h"
 #include "common/base/file.h"
 #include "common/base/log.h"
 #include "common/link/rdma/abandoned.h"

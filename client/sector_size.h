@@ -1,7 +1,7 @@
 /* --sector-size: the logical block size that a block device shows. */
 #pragma once
 
-#include "client/lib/volume.h"
+#include "client/session/volume.h"
 #include "common/cli/options.h"
 
 enum {

@@ -1,8 +1,8 @@
 /* The options of the commands that hold a session, and how they become a session's settings. */
 #pragma once
 
-#include "client/lib/session.h"
 #include "client/sector_size.h"
+#include "client/session/session.h"
 #include "common/cli/security.h"
 #include "common/cli/service.h"
 

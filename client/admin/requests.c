@@ -1,6 +1,6 @@
 #include "client/admin/admin.h"
 #include "client/admin/set_request.h"
-#include "client/lib/session_report.h"
+#include "client/session/session.h"
 #include "common/base/log.h"
 #include "common/report.h"
 

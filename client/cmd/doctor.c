@@ -3,7 +3,7 @@
 
 #include "client/cmd/commands.h"
 #include "client/device/orphans.h"
-#include "client/lib/discovery.h"
+#include "client/session/discovery.h"
 #include "client/settings.h"
 #include "client/slips.h"
 #include "common/base/quantity.h"

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "client/cmd/commands.h"
-#include "client/lib/discovery.h"
+#include "client/session/discovery.h"
 #include "client/settings.h"
 #include "client/slips.h"
 #include "common/base/log.h"

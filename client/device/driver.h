@@ -1,7 +1,7 @@
 /* A kernel driver that makes a volume a block device of this host: NBD or ublk. */
 #pragma once
 
-#include "client/lib/volume.h"
+#include "client/session/volume.h"
 
 enum {
 	SECTOR_BYTES = 512 /* the kernel's unit, whatever the device's logical block size */

@@ -1,8 +1,8 @@
 /* Accepts NBD connections and runs their handshakes, on the main loop. */
 #pragma once
 
-#include "client/lib/volume.h"
 #include "client/nbd/protocol.h"
+#include "client/session/volume.h"
 #include "common/base/unix_socket.h"
 #include "common/loop/accept.h"
 

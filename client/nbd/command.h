@@ -1,8 +1,8 @@
 /* Requests and replies of the transmission phase, on plain bytes: nothing here does I/O. */
 #pragma once
 
-#include "client/lib/volume.h"
 #include "client/nbd/protocol.h"
+#include "client/session/volume.h"
 
 struct nbd_command {
 	__be64 cookie;

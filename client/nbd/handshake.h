@@ -1,8 +1,8 @@
 /* The fixed newstyle handshake, on plain bytes: it does no I/O. */
 #pragma once
 
-#include "client/lib/volume.h"
 #include "client/nbd/protocol.h"
+#include "client/session/volume.h"
 
 enum nbd_handshake_state {
 	NBD_HANDSHAKE_AWAITS_FLAGS,

@@ -1,8 +1,8 @@
 /* The NBD front end: serves a volume on a Unix socket. All calls are made on the main loop. */
 #pragma once
 
-#include "client/lib/volume.h"
 #include "client/nbd/peers.h"
+#include "client/session/volume.h"
 #include "common/base/unix_socket.h"
 
 struct nbd_listener;

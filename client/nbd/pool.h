@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "client/lib/volume.h"
+#include "client/session/volume.h"
 #include "common/base/arena.h"
 
 /* Whole pages of the pool, and the disk operation that uses them. Even a flush takes one page. */

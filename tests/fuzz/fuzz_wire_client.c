@@ -6,7 +6,7 @@
 #include <netinet/in.h>
 #include <stdlib.h>
 
-#include "client/lib/session.h"
+#include "client/session/session.h"
 #include "tests/fuzz/puppet.h"
 
 static const struct disk_op examples[] = {

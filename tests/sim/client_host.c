@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/session/resume.h"
 #include "tests/sim/server_host.h"
 #include "tests/sim/tally.h"
 

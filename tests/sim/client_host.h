@@ -1,7 +1,7 @@
 /* A client's machine: it runs the real session, under an application that the model watches. */
 #pragma once
 
-#include "client/lib/session.h"
+#include "client/session/session.h"
 #include "tests/sim/model.h"
 #include "tests/sim/world/network.h"
 #include "tests/sim/world/state_store.h"

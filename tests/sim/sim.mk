@@ -20,13 +20,13 @@ sim: $(SIM)
 
 # A mutant is the simulation with one safeguard taken out of a copy of one source file. Each has the
 # file, the edit, and the promise that the simulation must then report as broken.
-MUTANT_client-fence := client/lib/fences.c 2
+MUTANT_client-fence := client/session/path.c 2
 EDIT_client-fence := s/if (!client_conn_was_up(closed))/if (true)/
 MUTANT_server-fence := server/session/session.c 2
 EDIT_server-fence := s/close_generation(session, fence->generation)/(& || true)/
 MUTANT_takeover-fence := server/export/session_table.c 2
 EDIT_takeover-fence := s/are_gone = false;/;/
-MUTANT_fua := client/lib/io_queue.c 1
+MUTANT_fua := client/session/io_queue.c 1
 EDIT_fua := s/: op->flags & DISK_FUA)/: 0)/
 MUTANT_power-loss := server/export/export_state.c 4
 EDIT_power-loss := s/!state->is_clean && !id_equal(&state->boot, boot)/false/
@@ -42,7 +42,7 @@ MUTANT_refused-takeover := server/session/lease.c 3
 EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/
 MUTANT_partial-takeover := server/session/lease.c [24]
 EDIT_partial-takeover := s/terms->is_takeover || count/count/
-MUTANT_two-disks := client/lib/survey.c 4
+MUTANT_two-disks := client/session/resume.c 4
 EDIT_two-disks := s/= path_count > 1/= false/
 MUTANT_limited-grants := server/pins/pins.c 6
 EDIT_limited-grants := s/ && pins->needs_cpu == NULL//
@@ -56,21 +56,21 @@ MUTANT_early-answer := server/pins/pins.c [14]
 EDIT_early-answer := s/!atomic_load(&pins->is_active) || /true || /
 MUTANT_dropped-writes := server/pins/pins.c 4
 EDIT_dropped-writes := s/pins->has_unsure_writes = may_have_been_opened(pins);/;/
-MUTANT_early-return := client/lib/conn.c 6
+MUTANT_early-return := client/session/conn.c 6
 EDIT_early-return := s/recalls ? conn->attached_count : 0/0/
 MUTANT_memory-pressure := server/pins/pins.c 7
 EDIT_memory-pressure := s/pin_budget_shed(budget);/;/
-MUTANT_contents := client/lib/resume_check.c 4
+MUTANT_contents := client/session/resume.c 4
 EDIT_contents := s/reads->different_count > 0/false/
-MUTANT_lost-record := client/lib/resume_check.c 4
+MUTANT_lost-record := client/session/resume.c 4
 EDIT_lost-record := s/run != check->record->run + 1/true/
-MUTANT_other-writer := client/lib/resume_check.c 3
+MUTANT_other-writer := client/session/resume.c 3
 EDIT_other-writer := s/mark > record->writer_mark/false/
-MUTANT_write-in-flight := client/lib/samples.c 3
+MUTANT_write-in-flight := client/session/samples.c 3
 EDIT_write-in-flight := s/sample->is_known && !may_be_overwritten(sample, samples->table)/sample->is_known/
-MUTANT_killed-write := client/lib/samples.c 3
+MUTANT_killed-write := client/session/samples.c 3
 EDIT_killed-write := s/sample->is_known && may_be_overwritten(sample, table)/false/
-MUTANT_overlapping-writes := client/lib/samples.c 3
+MUTANT_overlapping-writes := client/session/samples.c 3
 EDIT_overlapping-writes := s/sample->changed <= request->sent/true/
 MUTANT_reader-fence := server/session/session.c 5
 EDIT_reader-fence := s/session->info.excludes_writers && newcomer->is_writer/false/

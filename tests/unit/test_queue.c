@@ -7,8 +7,8 @@
 
 #include <cmocka.h>
 
-#include "client/lib/io_queue.h"
-#include "client/lib/volume.h"
+#include "client/session/io_queue.h"
+#include "client/session/volume.h"
 #include "common/loop/driver.h"
 
 enum {

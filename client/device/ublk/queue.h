@@ -5,7 +5,7 @@
 #pragma once
 
 #include "client/device/ublk/abi.h"
-#include "client/lib/volume.h"
+#include "client/session/volume.h"
 
 struct ublk_queue {
 	/* Set by the owner. ended() is called last, on the queue's loop. */

@@ -1,0 +1,73 @@
+/*
+ * A handle: a session, the thread that runs its main loop, and the caller's queues. The caller's
+ * threads reach the session only through handle_run().
+ */
+#pragma once
+
+#include "client/lib/caller_queue.h"
+#include "client/lib/options.h"
+#include "client/session/session.h"
+
+/* A piece of work for the main loop, which a caller's thread waits for. */
+struct main_call {
+	struct rdma_nbd *handle;
+	/* -EINPROGRESS means that main_call_finish() follows. */
+	int (*run)(struct main_call *call);
+	void *argument;
+	struct error *error;
+
+	struct task task;
+	struct list node; /* while it waits for an event */
+	int result;
+	sem_t done;
+};
+
+struct rdma_nbd {
+	struct callbacks callbacks;
+	struct open_plan plan;
+	struct loop *main_loop;
+	pthread_t thread;
+	struct rdma_nbd_queue queues[VOLUME_QUEUES_MAX];
+	struct loop *loops[VOLUME_QUEUES_MAX]; /* those of the queues */
+	unsigned queue_count;
+	atomic_bool has_started; /* and so the volume is valid */
+
+	_Atomic uint64_t timeout; /* of each call that waits */
+	sem_t io_turn;            /* one such call makes a request at a time */
+	atomic_bool is_first_queue_given;
+	pthread_mutex_t exclusive_lock; /* one registration or shutdown at a time */
+
+	/* The main loop's. */
+	struct client_session *session;
+	int start_result; /* -EINPROGRESS until it is known */
+	struct error start_error;
+	struct list start_waiters;
+	struct main_call *exclusive; /* the registration or shutdown that is under way */
+	bool is_shut_down;
+	struct wait_group closing_queues;
+	struct task queues_closed, session_stopped;
+};
+
+static inline struct callbacks *handle_callbacks(struct rdma_nbd *handle)
+{
+	return handle != NULL ? &handle->callbacks : NULL;
+}
+
+/* For the caller's threads. Each blocks. */
+
+/* On failure there is no handle, and nothing is left running. */
+int handle_create(const char *target, const struct rdma_nbd_options *options,
+		  struct rdma_nbd **created, struct error *error);
+/* These two start the call's clock. */
+int handle_await_start(struct rdma_nbd *handle, struct call *call);
+int handle_shut_down(struct rdma_nbd *handle, struct call *call);
+/* After handle_shut_down(). */
+void handle_destroy(struct rdma_nbd *handle);
+
+int handle_run(struct rdma_nbd *handle, int (*run)(struct main_call *call), void *argument,
+	       struct error *error);
+int handle_register(struct rdma_nbd *handle, struct buffer buffer, struct error *error);
+int handle_unregister(struct rdma_nbd *handle, void *base, struct error *error);
+
+/* For the main loop. */
+void handle_describe(struct rdma_nbd *handle, struct rdma_nbd_info *info);

@@ -1,0 +1,335 @@
+#include "client/session/samples.h"
+
+enum {
+	/* The first samples stay for good: they tend to be partition tables and superblocks. */
+	FIRST_READ_PLACE = 8,
+	FIRST_WRITE_PLACE = 24,
+	STRETCH_BYTES = 16 * KIB,
+};
+
+static_assert((int)SAMPLE_BYTES_MAX <= (int)WIRE_INLINE_BYTES &&
+		      CONTENT_SAMPLES_MAX * SAMPLE_BYTES_MAX <= WIRE_IO_BYTES_MAX &&
+		      CONTENT_SAMPLES_MAX <= 64,
+	      "a check's reads are inline, fit any staging area, and have a bit each");
+
+/* A slow queue has every request sampled. A fast one has one each `interval`, and one in `share`.
+ */
+static const struct sample_rate {
+	uint64_t interval;
+	unsigned burst, share;
+} write_rate = {4 * MILLISECOND, 16, 64}, read_rate = {20 * MILLISECOND, 32, 1024};
+
+#define for_each_sample(item, table)                                                               \
+	for (struct content_sample *item = (table)->samples;                                       \
+	     item < (table)->samples + CONTENT_SAMPLES_MAX; item++)
+
+static uint64_t mix(uint64_t state, const uint8_t *bytes)
+{
+	uint64_t word;
+
+	memcpy(&word, bytes, sizeof(word));
+	state = (state ^ word) * UINT64_C(0x9e3779b97f4a7c15);
+	return state << 31 | state >> 33;
+}
+
+/* Against accidents only. Four lanes keep the multiplier busy. */
+static uint64_t checksum(const uint8_t *data, size_t length)
+{
+	uint64_t lanes[4] = {1, 2, 3, 4}, sum = 0;
+	uint8_t tail[sizeof(lanes)] = {0};
+
+	for (; length >= sizeof(lanes); data += sizeof(lanes), length -= sizeof(lanes)) {
+		lanes[0] = mix(lanes[0], data);
+		lanes[1] = mix(lanes[1], data + 8);
+		lanes[2] = mix(lanes[2], data + 16);
+		lanes[3] = mix(lanes[3], data + 24);
+	}
+	memcpy(tail, data, length);
+	for (size_t i = 0; i < ARRAY_LENGTH(lanes); i++)
+		sum = mix(mix(sum, (const uint8_t *)&lanes[i]), tail + 8 * i);
+	return sum;
+}
+
+static bool overlaps(const struct content_sample *sample, uint64_t offset, uint32_t length)
+{
+	return max_u64(sample->offset, offset) <
+	       min_u64(sample->offset + sample->length, offset + length);
+}
+
+/* The filter. */
+
+static _Atomic uint8_t *filter_entry(struct sample_set *samples, uint64_t offset)
+{
+	return &samples->filter[offset / STRETCH_BYTES % SAMPLE_FILTER_SIZE];
+}
+
+static void count_in_filter(struct sample_set *samples, uint64_t offset, uint32_t length,
+			    int change)
+{
+	if (length == 0)
+		return;
+	*filter_entry(samples, offset) += change;
+	*filter_entry(samples, offset + length - 1) += change;
+}
+
+static bool may_meet_sample(struct sample_set *samples, uint64_t offset, uint32_t length)
+{
+	if (length > WIRE_IO_BYTES_MAX)
+		return true;
+	for (uint64_t at = round_down(offset, STRETCH_BYTES); at < offset + length;
+	     at += STRETCH_BYTES)
+		if (*filter_entry(samples, at) != 0)
+			return true;
+	return false;
+}
+
+/* Changes of samples, under the lock. */
+
+/* The new range is counted first, so that no write misses a sample that only shrinks. */
+static void set_range(struct sample_set *samples, struct content_sample *sample, uint64_t offset,
+		      uint32_t length)
+{
+	sample->is_known = false;
+	if (sample->offset == offset && sample->length == length)
+		return;
+	count_in_filter(samples, offset, length, 1);
+	count_in_filter(samples, sample->offset, sample->length, -1);
+	sample->offset = offset;
+	sample->length = length;
+}
+
+/* The oldest, unless that would leave under half of these places known. */
+static struct content_sample *choose_place(struct content_sample *first,
+					   const struct content_sample *end)
+{
+	struct content_sample *oldest = first, *oldest_unknown = NULL;
+	ptrdiff_t unknown_count = 0;
+
+	for (struct content_sample *sample = first; sample < end; sample++) {
+		if (sample->length == 0)
+			return sample;
+		if (sample->changed < oldest->changed)
+			oldest = sample;
+		if (sample->is_known)
+			continue;
+		unknown_count++;
+		if (oldest_unknown == NULL || sample->changed < oldest_unknown->changed)
+			oldest_unknown = sample;
+	}
+	return unknown_count >= (end - first) / 2 ? oldest_unknown : oldest;
+}
+
+/* Makes an unknown sample at the request's start, for its end to fill in. */
+static void watch(struct sampler *sampler, const struct sampled_request *request)
+{
+	struct sample_table *table = sampler->samples->table;
+	struct content_sample *all = table->samples, *place;
+	uint32_t length = (uint32_t)min_u64(request->length, SAMPLE_BYTES_MAX);
+
+	if (may_meet_sample(sampler->samples, request->offset, length))
+		for_each_sample(sample,
+				table) if (overlaps(sample, request->offset, length)) return;
+	if (all[FIRST_READ_PLACE - 1].length == 0)
+		place = choose_place(all, all + FIRST_READ_PLACE);
+	else if (request->command != DISK_READ)
+		place = choose_place(all + FIRST_WRITE_PLACE, all + CONTENT_SAMPLES_MAX);
+	else
+		place = choose_place(all + FIRST_READ_PLACE,
+				     all + (sampler->samples->is_reader ? CONTENT_SAMPLES_MAX
+									: FIRST_WRITE_PLACE));
+	set_range(sampler->samples, place, request->offset, length);
+	place->changed = ++table->clock;
+}
+
+/* The sample shrinks to the part that the request has covered. */
+static void renew(struct sample_set *samples, struct content_sample *sample,
+		  const struct sampled_request *request, const uint8_t *data)
+{
+	static const uint8_t zeroes[SAMPLE_BYTES_MAX];
+	uint64_t start = max_u64(sample->offset, request->offset);
+	uint64_t end = min_u64(sample->offset + sample->length, request->offset + request->length);
+
+	set_range(samples, sample, start, (uint32_t)(end - start));
+	sample->checksum =
+		checksum(request->command == DISK_ZERO ? zeroes : data + (start - request->offset),
+			 sample->length);
+	sample->is_known = true;
+}
+
+static void apply_end(struct sample_set *samples, const struct sampled_request *request,
+		      bool has_failed, const uint8_t *data)
+{
+	for_each_sample(sample, samples->table)
+	{
+		if (!overlaps(sample, request->offset, request->length))
+			continue;
+
+		/* Else another write has ended since it was sent, or might have unnoticed. */
+		bool is_latest = sample->changed <= request->sent;
+
+		if (is_latest && !has_failed && request->command != DISK_TRIM)
+			renew(samples, sample, request, data);
+		else if (request->command != DISK_READ)
+			sample->is_known = false;
+		if (request->command != DISK_READ)
+			sample->changed = ++samples->table->clock;
+	}
+}
+
+/* The data path. */
+
+static bool spend(struct sample_budget *budget, const struct sample_rate *rate, uint64_t now)
+{
+	if (budget->spent_until < now + rate->burst * rate->interval)
+		budget->spent_until = max_u64(budget->spent_until, now) + rate->interval;
+	else if (++budget->passed_count < rate->share)
+		return false;
+	budget->passed_count = 0;
+	return true;
+}
+
+static bool is_chosen(struct sampler *sampler, enum disk_command command, uint64_t now)
+{
+	if (command == DISK_READ)
+		return spend(&sampler->read_budget, &read_rate, now);
+	if (command == DISK_WRITE || command == DISK_ZERO)
+		return spend(&sampler->write_budget, &write_rate, now);
+	/* The write after a flush is often a commit. */
+	if (command == DISK_FLUSH)
+		sampler->write_budget.passed_count = write_rate.share;
+	return false;
+}
+
+void sampler_note_send(struct sampler *sampler, struct sampled_request *request, uint64_t now)
+{
+	struct sample_set *samples = sampler->samples;
+
+	request->is_watched = is_chosen(sampler, request->command, now);
+	if (request->is_watched) {
+		pthread_mutex_lock(&samples->lock);
+		watch(sampler, request);
+		pthread_mutex_unlock(&samples->lock);
+	}
+	if (disk_command_modifies(request->command)) {
+		struct sent_write *write = &sampler->writes[request->tag];
+
+		atomic_store_explicit(&write->offset, request->offset, memory_order_relaxed);
+		atomic_store_explicit(&write->length, request->length, memory_order_release);
+		request->is_watched = true;
+	}
+	if (request->is_watched)
+		request->sent = samples->table->clock;
+}
+
+void sampler_note_end(struct sampler *sampler, struct sampled_request *request, bool has_failed,
+		      const uint8_t *data)
+{
+	struct sample_set *samples = sampler->samples;
+
+	request->is_watched = false;
+	if (may_meet_sample(samples, request->offset, request->length)) {
+		pthread_mutex_lock(&samples->lock);
+		apply_end(samples, request, has_failed, data);
+		pthread_mutex_unlock(&samples->lock);
+	}
+	atomic_store_explicit(&sampler->writes[request->tag].length, 0, memory_order_release);
+}
+
+/* The main loop's calls. */
+
+static bool may_be_overwritten(const struct content_sample *sample,
+			       const struct sample_table *table)
+{
+	for (uint32_t i = 0; i < table->write_count; i++) {
+		uint32_t length = table->writes[i].length;
+
+		if (length > 0 && overlaps(sample, table->writes[i].offset, length))
+			return true;
+	}
+	return false;
+}
+
+void samples_init(struct sample_set *samples, struct sample_table *table, uint32_t write_count)
+{
+	samples->table = table;
+	pthread_mutex_init(&samples->lock, NULL);
+	for_each_sample(sample, table)
+	{
+		count_in_filter(samples, sample->offset, sample->length, 1);
+		if (sample->is_known && may_be_overwritten(sample, table))
+			sample->is_known = false;
+	}
+	for (uint32_t i = 0; i < max_u64(table->write_count, write_count); i++)
+		table->writes[i].length = 0;
+	table->write_count = write_count;
+}
+
+void samples_forget(struct sample_set *samples)
+{
+	pthread_mutex_lock(&samples->lock);
+	for_each_sample(sample, samples->table)
+	{
+		sample->is_known = false;
+		sample->changed = ++samples->table->clock;
+	}
+	pthread_mutex_unlock(&samples->lock);
+}
+
+/* The check. */
+
+bool sample_check_init(struct sample_check *check, struct sample_set *samples, unsigned depth)
+{
+	*check = (struct sample_check){.clock = samples->table->clock, .depth = depth};
+	pthread_mutex_lock(&samples->lock);
+	for_each_sample(sample, samples->table) if (sample->is_known &&
+						    !may_be_overwritten(sample, samples->table))
+		check->samples[check->count++] = *sample;
+	pthread_mutex_unlock(&samples->lock);
+	return check->count > 0;
+}
+
+void sample_check_send(struct sample_check *check, struct packer *packer)
+{
+	struct wire_request *record;
+
+	if (check->awaited_tags == 0)
+		check->round_start = check->sent_count;
+	while (check->sent_count < min_u64(check->count, check->round_start + check->depth) &&
+	       (record = packer_add(packer, sizeof(*record))) != NULL) {
+		unsigned tag = check->sent_count - check->round_start;
+		const struct content_sample *sample = &check->samples[check->sent_count++];
+
+		*record = (struct wire_request){
+			.command = DISK_READ,
+			.flags = WIRE_REQUEST_INLINE,
+			.tag = to_le16((uint16_t)tag),
+			.length = to_le32(sample->length),
+			.offset = to_le64(sample->offset),
+			.staging_offset = to_le32(tag * SAMPLE_BYTES_MAX),
+		};
+		check->awaited_tags |= UINT64_C(1) << tag;
+	}
+	packer_flush(packer);
+}
+
+int sample_check_take_reply(struct sample_check *check, const struct wire_reply *reply,
+			    const void *payload, struct error *error)
+{
+	unsigned tag = from_le16(reply->tag);
+	bool is_read = from_le16(reply->status) == WIRE_OK;
+
+	if (tag >= CONTENT_SAMPLES_MAX || !(check->awaited_tags >> tag & 1))
+		return wire_violation(error, "a reply to no request");
+
+	const struct content_sample *sample = &check->samples[check->round_start + tag];
+
+	if (from_le32(reply->inline_bytes) != (is_read ? sample->length : 0))
+		return wire_violation(error, "a reply whose payload does not fit its request");
+	check->awaited_tags &= ~(UINT64_C(1) << tag);
+	check->unread_count += !is_read;
+	if (is_read && checksum(payload, sample->length) != sample->checksum) {
+		check->different_count++;
+		check->different_offset = sample->offset;
+	}
+	return 0;
+}
