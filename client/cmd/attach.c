@@ -1,16 +1,14 @@
 /* `attach`: the session as a block device of this host. */
+#include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
-#include "client/admin/admin.h"
 #include "client/cmd/commands.h"
-#include "client/config.h"
+#include "client/daemon/config.h"
 #include "client/device/attachment.h"
-#include "client/device/choice.h"
 #include "client/device/drivers.h"
-#include "client/environment.h"
 #include "common/base/log.h"
-#include "common/cli/log_output.h"
 
 enum frontend_choice {
 	FRONTEND_NBD,
@@ -43,38 +41,27 @@ static const struct option_spec attach_options[] = {
 	{0},
 };
 
-static const struct block_driver *automatic_driver(const struct attach_settings *settings)
+/* Leaves the driver NULL if the choice is ours. */
+static int parse_device(struct attachment *attachment, const struct attach_settings *own,
+			struct error *error)
 {
-	struct device named;
-
-	/* A device that has our name keeps its driver, so that a new client can take it back. */
-	if (settings->name != NULL && device_of_name(settings->name, &named))
-		return named.driver;
-	if (settings->frontend == FRONTEND_UNSAID && settings->connection_count > 0)
-		return &nbd_driver;
-	return block_driver_choose();
-}
-
-static int choose_device(struct attachment *attachment, const struct attach_settings *settings,
-			 struct error *error)
-{
-	const struct block_driver *driver =
-		settings->frontend == FRONTEND_UBLK ? &ublk_driver : &nbd_driver;
-	bool is_named = settings->frontend == FRONTEND_NBD || settings->frontend == FRONTEND_UBLK;
+	const struct client *client = &attachment->client;
+	const char *path = client->is_successor ? client->handover.subject : own->device;
+	const struct block_driver *named = own->frontend == FRONTEND_UBLK  ? &ublk_driver
+					   : own->frontend == FRONTEND_NBD ? &nbd_driver
+									   : NULL;
 	struct device *device = &attachment->kdev.device;
 
-	attachment->has_index = settings->device != NULL;
-	if (!attachment->has_index) {
-		device->driver = is_named ? driver : automatic_driver(settings);
+	attachment->has_index = path != NULL;
+	device->driver = named;
+	if (path == NULL)
 		return 0;
-	}
 
-	int err = device_parse(settings->device, device, error);
+	int err = device_parse(path, device, error);
 
-	if (err == 0 && is_named && device->driver != driver)
+	if (err == 0 && named != NULL && device->driver != named && !client->is_successor)
 		return error_set(error, -EINVAL,
-				 "%s belongs to the other front end; drop --frontend",
-				 settings->device);
+				 "%s belongs to the other front end; drop --frontend", path);
 	return err;
 }
 
@@ -110,84 +97,89 @@ static void choose_queues(struct attachment *attachment, const struct attach_set
 	attachment->kdev.connection_count = count;
 }
 
-static void inherit(struct attachment *attachment, struct attach_settings *own)
+static int prepare_device(struct attachment *attachment, const struct attach_settings *own,
+			  struct error *error)
 {
-	static struct handover handover;
-	struct kernel_device *kdev = &attachment->kdev;
+	struct device *device = &attachment->kdev.device;
+	bool wants_nbd = own->frontend == FRONTEND_UNSAID && own->connection_count > 0;
+	int err = attachment->client.is_successor || geteuid() != 0
+			  ? 0
+			  : attachment_find_orphan(attachment, error);
 
-	attachment->is_restarted = process_inherit(&handover);
-	attachment->lockfile_fd = handover.lockfile_fd;
-	if (!attachment->is_restarted)
-		return;
-	own->device = handover.subject;
-	kdev->socket_count = (unsigned)min_u64(handover.socket_count, VOLUME_QUEUES_MAX);
-	memcpy(kdev->socket_fds, handover.socket_fds, sizeof(kdev->socket_fds));
-	if (attachment->is_background)
-		log_use_syslog();
-}
-
-static int prepare_process(struct attachment *attachment, struct config_files *files,
-			   struct error *error)
-{
-	struct client_settings *settings = &attachment->client.settings;
-	int err = block_driver_prepare(attachment->kdev.device.driver, error);
-
-	if (err == 0 && attachment->is_background && !attachment->is_restarted) {
-		environment_check_control_group("rdma-nbd-disk@.service");
-		err = process_fork(&attachment->process, error);
-	}
 	if (err < 0)
 		return err;
+	if (device->driver == NULL)
+		device->driver = wants_nbd ? &nbd_driver : block_driver_choose();
+	choose_queues(attachment, own);
+	attachment->client.pool_bytes = device->driver->pool_bytes(
+		client_settings_queue_count(&attachment->client.settings),
+		attachment->client.settings.queue_depth);
+	return block_driver_prepare(device->driver, error);
+}
+
+/*
+ * The last process of a mount namespace unmounts its file systems as it exits, before the kernel
+ * releases its files. With our own device mounted there, the unmount would wait for I/O that ublk
+ * still thinks we will serve, and nothing could end that. A descriptor of the namespace puts the
+ * unmount after the release of the other files. It stays open for good.
+ */
+static void hold_mount_namespace(void)
+{
+	if (open("/proc/self/ns/mnt", O_RDONLY | O_CLOEXEC) < 0)
+		log_warning("cannot open /proc/self/ns/mnt (%s), so killing the client in a "
+			    "container may hang its device until a reboot; mount /proc",
+			    strerror(errno));
+}
+
+static void prepare_process(struct client *client)
+{
+	int err = process_protect_from_oom(&client->process);
+
+	if (err < 0)
+		log_warning(
+			"cannot protect the client from the OOM killer and from reclaim (%s), "
+			"so a shortage of memory may stall the device; give it CAP_SYS_RESOURCE",
+			strerror(-err));
 	/* A --run command starts where its user is. */
-	if (settings->service.run == NULL)
-		environment_leave_directory(settings, NULL, &attachment->process, files);
-	environment_hold_mount_namespace();
-	attachment->client.needs_shield = true;
+	if (client->settings.service.run == NULL)
+		process_leave_directory(&client->settings, NULL);
+	hold_mount_namespace();
 	/* Under memory pressure, getting a page back could wait for write-back through us. */
 	if (host_pinnable_bytes() != UINT64_MAX ||
 	    mlockall(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT) < 0)
 		log_warning("cannot lock the client in memory, so a shortage of memory may stall "
 			    "the device; give it CAP_IPC_LOCK");
-	return 0;
 }
 
 static int run_attach(const struct command *command, int argc, char **argv)
 {
-	static struct attachment attachment;
-	static struct client_config config;
+	static struct attachment attachment = {.client.front_end = &attachment_front_end};
 	struct attach_settings own = {.frontend = FRONTEND_UNSAID};
-	struct client_settings *settings = &attachment.client.settings;
-	const struct option_group groups[] = {{client_config_options, &config},
+	struct client *client = &attachment.client;
+	struct client_settings *settings = &client->settings;
+	const struct option_group groups[] = {{client_config_options, settings},
 					      {attach_options, &own},
-					      {sector_size_options, &settings->sector_bytes},
+					      {sector_size_options, settings},
 					      CLIENT_OPTION_GROUPS(settings),
 					      {0}};
+	int status = client_parse(client, command, argc, argv, groups);
 	struct error error;
 
-	client_settings_init(settings);
-	config_files_init(&config.files);
-	if (client_config_expand(&config.files, groups + 1, &argc, &argv, &error) < 0)
-		return command_failed(&error);
-	process_init(&attachment.process, argc, argv);
-
-	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
-
-	/* To choose a driver would load its module. */
-	if (config.only_checks && own.device == NULL)
-		own.frontend = FRONTEND_NBD;
+	if (status != EXIT_OK)
+		return status;
 	attachment.name = own.name;
-	attachment.is_background = !own.is_foreground && settings->service.run == NULL;
-	inherit(&attachment, &own);
-	if (client_settings_finish(settings, targets, &error) < 0 ||
-	    choose_device(&attachment, &own, &error) < 0)
+	if (parse_device(&attachment, &own, &error) < 0)
 		return command_misused(command, &error);
-	if (config.only_checks)
-		return client_config_check(&config, settings);
-	choose_queues(&attachment, &own);
-	if (prepare_process(&attachment, &config.files, &error) < 0)
+	if (settings->only_checks)
+		return client_check(settings);
+
+	bool is_background = !own.is_foreground && settings->service.run == NULL;
+
+	if ((is_background && process_fork(&client->process, client->is_successor, &error) < 0) ||
+	    prepare_device(&attachment, &own, &error) < 0)
 		return command_failed(&error);
-	attachment.client.handlers = client_handlers;
-	return attachment_run(&attachment);
+	prepare_process(client);
+	return client_run(client);
 }
 
 const struct command attach_command = {

@@ -1,7 +1,6 @@
-/* `bench`: load straight on the library, with no NBD and no kernel device before it. */
-#include "client/bench/run.h"
+/* `bench`: load straight on the session's queues, with no NBD and no kernel device before it. */
+#include "client/bench/bench.h"
 #include "client/cmd/commands.h"
-#include "client/settings.h"
 #include "common/base/quantity.h"
 
 enum pattern {
@@ -13,13 +12,13 @@ enum pattern {
 
 static const struct {
 	const char *name;
-	enum rdma_nbd_command command;
+	enum disk_command command;
 	bool is_random;
 } patterns[] = {
-	[PATTERN_RANDREAD] = {"randread", RDMA_NBD_CMD_READ, true},
-	[PATTERN_RANDWRITE] = {"randwrite", RDMA_NBD_CMD_WRITE, true},
-	[PATTERN_READ] = {"read", RDMA_NBD_CMD_READ, false},
-	[PATTERN_WRITE] = {"write", RDMA_NBD_CMD_WRITE, false},
+	[PATTERN_RANDREAD] = {"randread", DISK_READ, true},
+	[PATTERN_RANDWRITE] = {"randwrite", DISK_WRITE, true},
+	[PATTERN_READ] = {"read", DISK_READ, false},
+	[PATTERN_WRITE] = {"write", DISK_WRITE, false},
 };
 
 struct bench_settings {
@@ -46,7 +45,7 @@ static const struct option_spec bench_options[] = {
 	{0},
 };
 
-static enum rdma_nbd_command command_of(const struct bench_settings *settings)
+static enum disk_command command_of(const struct bench_settings *settings)
 {
 	return patterns[settings->pattern].command;
 }
@@ -54,7 +53,7 @@ static enum rdma_nbd_command command_of(const struct bench_settings *settings)
 static int check_settings(const struct bench_settings *settings,
 			  const struct client_settings *client, struct error *error)
 {
-	bool is_write = command_of(settings) == RDMA_NBD_CMD_WRITE;
+	bool is_write = command_of(settings) == DISK_WRITE;
 
 	if (settings->block_bytes == 0 || settings->block_bytes > BENCH_QUEUE_BYTES_MAX)
 		return error_set(error, -EINVAL, "--block-size is out of range; give 1 to %s",
@@ -74,91 +73,52 @@ static int check_settings(const struct bench_settings *settings,
 	return 0;
 }
 
-static uint32_t open_flags(const struct client_settings *client)
+static int measure(struct bench *bench, const struct bench_settings *settings)
 {
-	const struct security_settings *security = &client->route.security;
-
-	return RDMA_NBD_FEWER_QUEUES | (client->is_read_only ? RDMA_NBD_READ_ONLY : 0) |
-	       (client->is_takeover ? RDMA_NBD_TAKEOVER : 0) |
-	       (client->policy == PATH_FAILOVER ? RDMA_NBD_FAILOVER : 0) |
-	       (client->poll == TOGGLE_OFF ? RDMA_NBD_NO_SPIN : 0) |
-	       (client->route.tos != TOS_DEFAULT ? RDMA_NBD_USE_TOS : 0) |
-	       (security->no_auth ? RDMA_NBD_NO_AUTH : 0) |
-	       (security->encrypt == TOGGLE_ON ? RDMA_NBD_ENCRYPT : 0) |
-	       (security->encrypt == TOGGLE_OFF ? RDMA_NBD_NO_ENCRYPT : 0);
-}
-
-static struct rdma_nbd_options open_options(const struct client_settings *client)
-{
-	uint64_t wait = client->service.wait;
-
-	return (struct rdma_nbd_options){
-		.struct_size = sizeof(struct rdma_nbd_options),
-		.flags = open_flags(client),
-		.key_file = client->route.security.key,
-		.state_dir = client->service.state_dir,
-		.source = client->route.source,
-		.tos = client->route.tos != TOS_DEFAULT ? client->route.tos : 0,
-		.wait_ms = wait == FOREVER ? RDMA_NBD_FOREVER : wait / MILLISECOND,
-		.queues = client_settings_queue_count(client),
-		.queue_depth = client_settings_queue_depth(client),
-	};
-}
-
-static int measure(const struct bench_settings *settings, const struct client_settings *client,
-		   struct operands targets)
-{
-	struct bench_plan plan = {
-		.options = open_options(client),
-		.reconnect_timeout = client->reconnect_timeout,
-		.service = client->service,
-		.load.command = command_of(settings),
-		.load.is_random = patterns[settings->pattern].is_random,
-		.load.always_spins = client->poll == TOGGLE_ON,
-		.load.block_bytes = (uint32_t)settings->block_bytes,
-		.load.depth = settings->depth,
+	bench->plan = (struct bench_plan){
+		.command = command_of(settings),
+		.is_random = patterns[settings->pattern].is_random,
+		.block_bytes = (uint32_t)settings->block_bytes,
+		.depth = settings->depth,
 		.duration = settings->duration,
 	};
-	struct bench_result result = {.pattern = patterns[settings->pattern].name,
-				      .block_bytes = settings->block_bytes,
-				      .depth = settings->depth};
+	bench->result.pattern = patterns[settings->pattern].name;
+	bench->result.block_bytes = settings->block_bytes;
+	bench->result.depth = settings->depth;
 
-	for (unsigned i = 0; i < targets.count; i++)
-		plan.targets[i] = targets.values[i];
+	int status = client_run(&bench->client);
 
-	int status = bench_run(&plan, &result);
-
-	if (status != EXIT_OK || result.queue_count == 0)
+	if (status != EXIT_OK || bench->result.queue_count == 0)
 		return status;
 	if (settings->is_json)
-		bench_print_json(&result);
+		bench_print_json(&bench->result);
 	else
-		bench_print_text(&result);
+		bench_print_text(&bench->result);
 	return EXIT_OK;
 }
 
 static int run_bench(const struct command *command, int argc, char **argv)
 {
+	static struct bench bench;
 	struct bench_settings settings = {
 		.block_bytes = 4 * KIB, .depth = 32, .duration = 10 * SECOND};
-	struct client_settings client;
+	struct client_settings *client = &bench.client.settings;
 	const struct option_group groups[] = {
-		{bench_options, &settings}, CLIENT_OPTION_GROUPS(&client), {0}};
+		{bench_options, &settings}, CLIENT_OPTION_GROUPS(client), {0}};
 	struct error error;
 
-	client_settings_init(&client);
+	bench.client.front_end = &bench_front_end;
+	bench.client.pool_bytes = BENCH_QUEUE_BYTES_MAX;
+	client_settings_init(client);
 
-	struct operands targets =
-		command_parse(command, argc, argv, groups, 1, RDMA_NBD_TARGETS_MAX);
-	int err = check_settings(&settings, &client, &error);
+	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
+	int err = check_settings(&settings, client, &error);
 
-	client.is_read_only = command_of(&settings) == RDMA_NBD_CMD_READ;
+	client->is_read_only = command_of(&settings) == DISK_READ;
+	client->is_shared = true;
 	if (err == 0)
-		err = client_settings_finish(&client, targets, &error);
-	if (err < 0)
-		return command_misused(command, &error);
-	client_settings_place(&client);
-	return measure(&settings, &client, targets);
+		err = client_settings_finish(client, targets, &error);
+	return err < 0 ? command_misused(command, &error) : measure(&bench, &settings);
 }
 
 const struct command bench_command = {

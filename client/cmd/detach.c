@@ -1,12 +1,13 @@
 /* `detach`: removes a device that `attach` made, and waits for its client to exit. */
+#include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "client/cmd/commands.h"
-#include "client/device/caller.h"
-#include "client/device/deadline.h"
 #include "client/device/lockfile.h"
 #include "client/device/names.h"
 #include "client/device/users.h"
@@ -128,7 +129,7 @@ static void ask_client_to_detach(struct device device, pid_t client)
 
 	if (!device_client_takes_requests(device, client, ANSWER_TIMEOUT) ||
 	    device_client_ask(device, "force-detach", ANSWER_TIMEOUT, &ignored) < 0)
-		kill(client, SIGNAL_FORCE_DETACH);
+		kill(client, SIGNAL_FORCE_STOP);
 }
 
 static void end_client(struct device device, pid_t client)
@@ -175,21 +176,64 @@ static int detach(const char *path, bool is_forced, struct error *error)
 	return err;
 }
 
-static int force(const void *path, struct error *error)
+struct outcome {
+	int result;
+	struct error error;
+};
+
+/* Whoever started us may wait for our output to end, so the child keeps none of it open. */
+static _Noreturn void run_child(const char *path, int fd)
 {
-	return detach(path, true, error);
+	int outcome_fd = STDERR_FILENO + 1, null_fd = open("/dev/null", O_RDWR);
+	struct outcome outcome = {0};
+
+	for (int standard = STDIN_FILENO; standard <= STDERR_FILENO; standard++)
+		dup2(null_fd, standard);
+	dup2(fd, outcome_fd);
+	fcntl(outcome_fd, F_SETFD, FD_CLOEXEC);
+	closefrom(outcome_fd + 1);
+	outcome.result = detach(path, true, &outcome.error);
+	_exit(write(outcome_fd, &outcome, sizeof(outcome)) < 0);
 }
 
+static int await_outcome(pid_t child, int fd, const char *path, struct error *error)
+{
+	struct outcome outcome;
+
+	if (poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, FORCE_SECONDS_MAX * 1000) <= 0)
+		return error_set(
+			error, -ETIME,
+			"the kernel has not removed %s within %ds, and the removal goes on in "
+			"the background; if the device stays, only a reboot frees it",
+			path, FORCE_SECONDS_MAX);
+
+	ssize_t count = read(fd, &outcome, sizeof(outcome));
+
+	waitpid(child, NULL, 0);
+	if (count != sizeof(outcome))
+		return error_set(error, -ECHILD,
+				 "a helper process was killed; see dmesg, and try again");
+	*error = outcome.error;
+	return outcome.result;
+}
+
+/* In a process of its own, since a thread that is stuck in the kernel would block our exit. */
 static int force_in_time(const char *path, struct error *error)
 {
-	int err = deadline_run(force, path, FORCE_SECONDS_MAX, error);
+	int fds[2] = {-1, -1};
+	pid_t child = pipe2(fds, O_CLOEXEC) == 0 ? fork() : -1;
+	int err = child < 0 ? -errno : 0;
 
-	if (err != -ETIME)
-		return err;
-	return error_set(error, err,
-			 "the kernel has not removed %s within %ds, and the removal goes on in "
-			 "the background; if the device stays, only a reboot frees it",
-			 path, FORCE_SECONDS_MAX);
+	if (child == 0)
+		run_child(path, fds[1]);
+	fd_close(&fds[1]);
+	if (err < 0)
+		error_set(error, err, "cannot start a helper process: %s; check 'ulimit -%c'",
+			  strerror(-err), err == -EMFILE ? 'n' : 'u');
+	else
+		err = await_outcome(child, fds[0], path, error);
+	fd_close(&fds[0]);
+	return err;
 }
 
 static int run_detach(const struct command *command, int argc, char **argv)

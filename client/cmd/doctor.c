@@ -2,10 +2,9 @@
 #include <stdlib.h>
 
 #include "client/cmd/commands.h"
+#include "client/daemon/targets.h"
 #include "client/device/orphans.h"
 #include "client/session/discovery.h"
-#include "client/settings.h"
-#include "client/slips.h"
 #include "common/base/quantity.h"
 #include "common/cli/doctor/host_checks.h"
 #include "common/cli/doctor/loopback.h"
@@ -100,7 +99,7 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	struct error error;
 
 	if ((operands.count > 0 &&
-	     slips_parse_address(command->name, operands.values[0], &address, &error) < 0) ||
+	     address_parse_with_hints(command->name, operands.values[0], &address, &error) < 0) ||
 	    security_check(&route.security, &error) < 0)
 		return command_misused(command, &error);
 

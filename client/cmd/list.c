@@ -3,9 +3,7 @@
 #include <stdio.h>
 
 #include "client/cmd/commands.h"
-#include "client/session/discovery.h"
-#include "client/settings.h"
-#include "client/slips.h"
+#include "client/daemon/targets.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/state/state_json.h"
@@ -51,25 +49,6 @@ static void show_export(void *context, const struct wire_export *export)
 	json_object_array_add(listing->exports, fields);
 }
 
-static int fetch(struct listing *listing, const struct address *address, struct error *error)
-{
-	struct destination destination;
-	struct keyring *keyring;
-	struct loop *loop = NULL;
-	int err = security_load(&listing->route.security, false, &keyring, error);
-
-	if (err == 0)
-		err = route_destination(&destination, address, &listing->route, keyring, error);
-	if (err == 0)
-		err = loop_create(&loop, error);
-	if (err == 0)
-		err = discovery_list(loop, &destination, listing->wait, show_export, listing,
-				     error);
-	loop_destroy(loop);
-	keyring_destroy(keyring);
-	return err;
-}
-
 static int run_list(const struct command *command, int argc, char **argv)
 {
 	struct listing listing = {.route = ROUTE_SETTINGS_DEFAULT};
@@ -79,7 +58,7 @@ static int run_list(const struct command *command, int argc, char **argv)
 	struct address address;
 	struct error error;
 
-	if (slips_parse_address(command->name, operands.values[0], &address, &error) < 0 ||
+	if (address_parse_with_hints(command->name, operands.values[0], &address, &error) < 0 ||
 	    security_check(&listing.route.security, &error) < 0)
 		return command_misused(command, &error);
 
@@ -88,7 +67,7 @@ static int run_list(const struct command *command, int argc, char **argv)
 	listing.exports = json_object_new_array();
 	json_object_object_add(whole, "exports", listing.exports);
 
-	int err = fetch(&listing, &address, &error);
+	int err = route_list(&listing.route, &address, listing.wait, show_export, &listing, &error);
 
 	if (err == 0 && listing.as_json)
 		puts(json_object_to_json_string_ext(whole, JSON_C_TO_STRING_PRETTY));

@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include "client/cmd/commands.h"
-#include "client/device/caller.h"
 #include "client/device/drivers.h"
 #include "client/device/lockfile.h"
 #include "client/device/names.h"

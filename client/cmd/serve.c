@@ -5,20 +5,17 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/admin/admin.h"
 #include "client/cmd/commands.h"
-#include "client/config.h"
-#include "client/environment.h"
-#include "client/serve/serve.h"
+#include "client/daemon/config.h"
+#include "client/nbd/serve.h"
 #include "common/base/quantity.h"
-#include "common/cli/log_output.h"
 
 #define MODE_DEFAULT ((mode_t)-1)
 #define GROUP_DEFAULT ((gid_t)-1)
 
 /* For --run without --socket. */
 struct private_socket {
-	char directory[64]; /* empty if there is none */
+	char directory[64];
 	char path[96];
 };
 
@@ -61,6 +58,8 @@ static const struct option_spec socket_options[] = {
 static const struct option_spec serve_options[] = {
 	{"background", NULL, "return once the socket serves, and log to syslog", option_switch,
 	 .offset = offsetof(struct serve, is_background)},
+	{"fresh", NULL, "do not resume what a killed or failed client left on the socket",
+	 option_switch, .offset = offsetof(struct serve, is_fresh)},
 	{0},
 };
 
@@ -72,20 +71,6 @@ static int choose_private_socket(struct private_socket *socket, struct error *er
 				 "cannot create a directory in /tmp: %s; give --socket",
 				 strerror(errno));
 	text_format(socket->path, sizeof(socket->path), "%s/nbd.sock", socket->directory);
-	return 0;
-}
-
-static int inherit(struct serve *serve, const struct handover *handover, struct error *error)
-{
-	struct serve_inheritance *inheritance = &serve->inheritance;
-	int err = serve_inheritance_unpack(handover, inheritance, error);
-
-	if (err < 0)
-		return err;
-	serve->listening =
-		nbd_socket_inherit(inheritance->listening_fd, inheritance->owns_socket_name);
-	if (serve->is_background)
-		log_use_syslog();
 	return 0;
 }
 
@@ -107,12 +92,10 @@ static int take_activated_socket(struct serve *serve, struct error *error)
 static int take_socket(struct serve *serve, struct error *error)
 {
 	static struct sockaddr_un address;
-	struct handover handover;
 	int err = 0;
 
-	serve->is_restarted = process_inherit(&handover);
-	if (serve->is_restarted)
-		err = inherit(serve, &handover, error);
+	if (serve->client.is_successor)
+		err = serve_inherit(serve, error);
 	else if (serve->socket.path == NULL)
 		err = take_activated_socket(serve, error);
 	if (serve->listening.fd >= 0) {
@@ -122,13 +105,12 @@ static int take_socket(struct serve *serve, struct error *error)
 	return err;
 }
 
-static int check_usage(const struct serve *serve, const struct client_config *config,
-		       struct error *error)
+static int check_usage(const struct serve *serve, struct error *error)
 {
 	bool has_command = serve->client.settings.service.run != NULL;
 
 	/* A file that is only checked may be meant for socket activation. */
-	if (serve->socket.path == NULL && !has_command && !config->only_checks)
+	if (serve->socket.path == NULL && !has_command && !serve->client.settings.only_checks)
 		return error_set(error, -EINVAL, "there is no socket to serve; give --socket PATH");
 	if (serve->is_background && has_command)
 		return error_set(error, -EINVAL,
@@ -136,17 +118,10 @@ static int check_usage(const struct serve *serve, const struct client_config *co
 	return 0;
 }
 
-static int fork_to_background(struct serve *serve, struct config_files *texts, struct error *error)
-{
-	environment_check_control_group("rdma-nbd-serve@.socket");
-	environment_leave_directory(&serve->client.settings, &serve->socket.path, &serve->process,
-				    texts);
-	return process_fork(&serve->process, error);
-}
-
-static int launch(struct serve *serve, struct config_files *texts)
+static int launch(struct serve *serve)
 {
 	static struct private_socket private;
+	struct client *client = &serve->client;
 	struct error error;
 	int err = 0;
 
@@ -155,47 +130,44 @@ static int launch(struct serve *serve, struct config_files *texts)
 	if (serve->socket.path == NULL) {
 		err = choose_private_socket(&private, &error);
 		serve->socket.path = private.path;
-	} else if (serve->is_background && !serve->is_restarted) {
-		err = fork_to_background(serve, texts, &error);
+		serve->is_private = true;
+	} else if (serve->is_background) {
+		if (!client->is_successor)
+			process_leave_directory(&client->settings, &serve->socket.path);
+		err = process_fork(&client->process, client->is_successor, &error);
 	}
 	if (err < 0)
 		return command_failed(&error);
+	process_protect_from_oom(&client->process);
 
-	int status = serve_run(serve);
+	int status = client_run(client);
 
-	if (private.directory[0] != '\0')
+	if (serve->is_private)
 		rmdir(private.directory);
 	return status;
 }
 
 static int run_serve(const struct command *command, int argc, char **argv)
 {
-	static struct client_config config;
 	static struct serve serve = {
-		.client.handlers = client_handlers,
+		.client.front_end = &serve_front_end,
+		.client.pool_bytes = CLIENT_POOL_BYTES_DEFAULT,
 		.listening.fd = -1,
 		.socket = {.mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
 	};
 	struct client_settings *settings = &serve.client.settings;
 	const struct option_group groups[] = {
-		{client_config_options, &config}, {socket_options, &serve.socket},
-		{serve_options, &serve},          {sector_size_options, &settings->sector_bytes},
-		CLIENT_OPTION_GROUPS(settings),   {0}};
+		{client_config_options, settings}, {socket_options, &serve.socket},
+		{serve_options, &serve},           {sector_size_options, settings},
+		CLIENT_OPTION_GROUPS(settings),    {0}};
+	int status = client_parse(&serve.client, command, argc, argv, groups);
 	struct error error;
 
-	client_settings_init(settings);
-	config_files_init(&config.files);
-	if (client_config_expand(&config.files, groups + 1, &argc, &argv, &error) < 0)
-		return command_failed(&error);
-	process_init(&serve.process, argc, argv);
-
-	struct operands targets = command_parse(command, argc, argv, groups, 1, WIRE_PATHS_MAX);
-
-	if (client_settings_finish(settings, targets, &error) < 0 ||
-	    take_socket(&serve, &error) < 0 || check_usage(&serve, &config, &error) < 0)
+	if (status != EXIT_OK)
+		return status;
+	if (take_socket(&serve, &error) < 0 || check_usage(&serve, &error) < 0)
 		return command_misused(command, &error);
-	return config.only_checks ? client_config_check(&config, settings)
-				  : launch(&serve, &config.files);
+	return settings->only_checks ? client_check(settings) : launch(&serve);
 }
 
 const struct command serve_command = {

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "client/cmd/commands.h"
-#include "client/slips.h"
+#include "client/daemon/targets.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/cli/control/caller.h"
@@ -33,7 +33,7 @@ static int parse_target(const struct option_spec *spec, const char *text, void *
 	if (*kept != NULL)
 		return error_set(error, -EINVAL, "it is given twice; run 'set' for each target");
 	*kept = text;
-	return slips_parse_target(text, NULL, &target, error);
+	return target_parse_with_hints(text, NULL, &target, error);
 }
 
 #define FIELD(name) .offset = offsetof(struct changes, name)

@@ -1,509 +1,590 @@
 #include "client/device/attachment.h"
 
+#include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
-#include <sys/signalfd.h>
 #include <unistd.h>
 
+#include "client/daemon/sectors.h"
+#include "client/daemon/targets.h"
+#include "client/device/orphans.h"
+#include "client/device/users.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/cli/log_output.h"
 #include "common/report.h"
 
-#define USER_CHECK_INTERVAL (500 * MILLISECOND)
-/* In a forced detach, the time that a healthy server gets to flush and free the lease. */
-#define FORCE_TIMEOUT SECOND
+enum {
+	DEVICES_MAX = 1024,
+	LOOK_UP_PAUSE_US = 250 * 1000,
+};
 
 static struct attachment *attachment_of(struct client *client)
 {
 	return container_of(client, struct attachment, client);
 }
 
-static struct device_text path_of(const struct attachment *attachment)
+/* Finding the device of a client that has died. */
+
+/* Through whichever target answers. What it takes of --wait is not left for the session. */
+static int look_up_export(struct client_settings *settings, struct listed_export *found,
+			  struct error *error)
 {
-	return device_path(attachment->kdev.device);
-}
+	uint64_t deadline = time_add(clock_now(), settings->service.wait);
+	int err;
 
-static uint64_t usable_size(const struct attachment *attachment)
-{
-	return round_down(attachment->kdev.volume->size, attachment->kdev.sector_bytes);
-}
-
-static bool has_session_failed(const struct attachment *attachment)
-{
-	return client_session_status(attachment->client.session).state == CLIENT_SESSION_FAILED;
-}
-
-static void give_up(struct attachment *attachment, const struct error *error)
-{
-	service_fail(&attachment->client.service, error);
-	attachment->is_forced = true;
-	client_stop(&attachment->client);
-}
-
-/* The steps, and what follows each. An on_*() function takes the outcome and picks the next state.
- */
-
-static enum attachment_state on_bound(struct attachment *attachment, int result,
-				      const struct error *error)
-{
-	struct kernel_device *kdev = &attachment->kdev;
-
-	/* The device must stay for another try, and only our exit frees it without removing it. */
-	if (result < 0 && kdev->is_taken_back && kdev->state != NULL) {
-		log_error("%s", error->text);
-		workers_stop(&attachment->client.workers);
-		log_flush();
-		_exit(EXIT_FAILED);
+	for (unsigned i = 0; (err = target_look_up(settings, i, found, error)) < 0;) {
+		i = (i + 1) % settings->target_count;
+		if (i == 0 && (clock_now() >= deadline || error->verdict == VERDICT_DENIED))
+			return err;
+		usleep(LOOK_UP_PAUSE_US);
 	}
-	if (kdev->state != NULL) {
-		client_own_lease(&attachment->client);
-		kdev->device.driver->serve(kdev);
+	if (settings->service.wait != FOREVER)
+		settings->service.wait = deadline - min_u64(deadline, clock_now());
+	return 0;
+}
+
+static void choose(struct attachment *attachment, struct device device)
+{
+	attachment->kdev.device = device;
+	attachment->has_index = true;
+}
+
+static int match_by_export(struct attachment *attachment, const struct orphan *orphans,
+			   size_t count, struct error *error)
+{
+	struct client_settings *settings = &attachment->client.settings;
+	struct listed_export found;
+	int err = look_up_export(settings, &found, error);
+
+	if (err < 0)
+		return err;
+
+	bool is_writer = !settings->is_read_only && !found.is_read_only;
+
+	for (const struct orphan *orphan = orphans; orphan < orphans + count; orphan++) {
+		struct device_text path = device_path(orphan->device);
+
+		if (!id_equal(&orphan->export, &found.id) || orphan->is_writer != is_writer)
+			continue;
+		if (!attachment->has_index && attachment->name == NULL) {
+			choose(attachment, orphan->device);
+			return 0;
+		}
+		if (is_writer)
+			return error_set(
+				error, -EBUSY,
+				"this export is %s already, which has lost its client, and a "
+				"new device would end its session; take it back with --device "
+				"%s, or give it up with 'detach --force %s'",
+				path.text, path.text, path.text);
 	}
-	if (result == 0)
-		return ATTACHMENT_PUBLISHING;
-	give_up(attachment, error);
-	return kdev->state != NULL ? ATTACHMENT_REMOVING : ATTACHMENT_UNBOUND;
+	/* The device's name must be known to be free before a takeover. */
+	if (settings->is_takeover && attachment->name == NULL)
+		return device_name_check(found.name, NULL, error);
+	return 0;
 }
 
-static void announce_ready(struct attachment *attachment)
+int attachment_find_orphan(struct attachment *attachment, struct error *error)
 {
-	struct device_text path = path_of(attachment);
+	struct orphan *orphans;
+	bool is_chosen = false;
+	struct device named;
 
-	attachment->is_ready = true;
-	log_info("%s %s", attachment->kdev.is_taken_back ? "took back" : "attached", path.text);
-	if (!attachment->is_restarted)
-		dprintf(STDOUT_FILENO, "%s\n", path.text);
-	if (attachment->is_background)
-		process_enter_background(&attachment->process);
-	client_release_stop(&attachment->client);
+	orphans_await_killed_clients();
+	if (!attachment->has_index && attachment->name != NULL &&
+	    device_of_name(attachment->name, &named) && lockfile_holder(named) == 0)
+		choose(attachment, named);
+
+	size_t count = orphans_find(&orphans);
+	int err = 0;
+
+	for (size_t i = 0; i < count && attachment->has_index; i++)
+		is_chosen |= device_equal(orphans[i].device, attachment->kdev.device);
+	if (!is_chosen &&
+	    (count > 0 || (attachment->client.settings.is_takeover && attachment->name == NULL)))
+		err = match_by_export(attachment, orphans, count, error);
+	free(orphans);
+	return err;
 }
 
-static enum attachment_state on_published(struct attachment *attachment, int result,
-					  const struct error *error)
+/* Before connecting. */
+
+/* Without the link, `restart` and `detach --force` use signals. */
+static void link_control_socket(const struct attachment *attachment)
 {
-	if (result < 0) {
-		give_up(attachment, error);
-		return ATTACHMENT_REMOVING;
-	}
-	attachment->is_published = true;
-	attachment->device_size = attachment->requested_size;
-	client_ready(&attachment->client, "device", path_of(attachment).text);
-	if (!attachment->client.is_stopping)
-		announce_ready(attachment);
-	return ATTACHMENT_SERVING;
-}
-
-static int grow(struct attachment *attachment, struct error *error)
-{
-	return attachment->kdev.device.driver->grow(&attachment->kdev, attachment->requested_size,
-						    error);
-}
-
-static enum attachment_state on_grown(struct attachment *attachment, int result,
-				      const struct error *error)
-{
-	if (result < 0) {
-		log_warning("%s", error->text);
-		return ATTACHMENT_SERVING;
-	}
-	attachment->device_size = attachment->requested_size;
-	log_info("%s has grown to %s", path_of(attachment).text,
-		 size_text(attachment->device_size).text);
-	return ATTACHMENT_SERVING;
-}
-
-static int set_timeout(struct attachment *attachment, struct error *error)
-{
-	return attachment->kdev.device.driver->update_timeout(&attachment->kdev, error);
-}
-
-static enum attachment_state on_timeout_set(struct attachment *attachment, int result,
-					    const struct error *error)
-{
-	if (result < 0)
-		log_warning("%s", error->text);
-	return ATTACHMENT_SERVING;
-}
-
-static int check_successor(struct attachment *attachment, struct error *error)
-{
-	return restart_check_successor(&attachment->client, &attachment->process, error);
-}
-
-static enum attachment_state on_successor_checked(struct attachment *attachment, int result,
-						  const struct error *cause)
-{
-	struct error error = *cause;
-
-	if (result < 0 || restart_check_session(&attachment->client, &error) < 0) {
-		restart_requests_answer(&attachment->restart, &error);
-		return ATTACHMENT_SERVING;
-	}
-	restart_requests_answer(&attachment->restart, NULL);
-	return ATTACHMENT_SUSPENDING;
-}
-
-static enum attachment_state on_removed(struct attachment *attachment, int result,
-					const struct error *error)
-{
-	if (result < 0)
-		service_fail(&attachment->client.service, error);
-	else
-		log_info("detached %s", path_of(attachment).text);
-	return ATTACHMENT_RELEASED;
-}
-
-static enum attachment_state on_removed_if_unused(struct attachment *attachment, int result,
-						  const struct error *error)
-{
-	if (result != -EBUSY && result != -EAGAIN)
-		return on_removed(attachment, result, error);
-	if (result == -EBUSY && !attachment->has_logged_user) {
-		log_warning("%s, so the stop waits; release it, or use 'detach --force'",
-			    error->text);
-		attachment->has_logged_user = true;
-	}
-	timer_start(&attachment->user_timer, attachment->kdev.main_loop, USER_CHECK_INTERVAL);
-	return ATTACHMENT_AWAITING_USERS;
-}
-
-/* The state machine. */
-
-static void suspend(struct attachment *attachment)
-{
-	attachment->kdev.device.driver->suspend(&attachment->kdev, &attachment->suspended);
-}
-
-static void release(struct attachment *attachment)
-{
-	struct kernel_device *kdev = &attachment->kdev;
-
-	if (kdev->state != NULL)
-		kdev->device.driver->release(kdev, attachment->stopped);
-	else
-		loop_post(kdev->main_loop, attachment->stopped);
-}
-
-static const struct state_spec {
-	unsigned may_follow;
-	/* May be NULL. Runs on the main loop when the state is entered. */
-	void (*begin)(struct attachment *attachment);
-	/* May be NULL. The state lasts until the step has run, and then done() picks the next. */
-	int (*step)(struct attachment *attachment, struct error *error);
-	enum attachment_state (*done)(struct attachment *attachment, int result,
-				      const struct error *error);
-} states[ATTACHMENT_STATE_COUNT] = {
-	/* clang-format off */
-	[ATTACHMENT_UNBOUND] = {
-		.may_follow = BIT(ATTACHMENT_BINDING) | BIT(ATTACHMENT_RELEASED)},
-	[ATTACHMENT_BINDING] = {
-		.may_follow = BIT(ATTACHMENT_PUBLISHING) | BIT(ATTACHMENT_UNBOUND) |
-			BIT(ATTACHMENT_REMOVING),
-		.step = attachment_bind, .done = on_bound},
-	[ATTACHMENT_PUBLISHING] = {
-		.may_follow = BIT(ATTACHMENT_SERVING) | BIT(ATTACHMENT_REMOVING),
-		.step = attachment_publish, .done = on_published},
-	[ATTACHMENT_SERVING] = {
-		.may_follow = BIT(ATTACHMENT_GROWING) | BIT(ATTACHMENT_SETTING_TIMEOUT) |
-			BIT(ATTACHMENT_CHECKING_SUCCESSOR) |
-			BIT(ATTACHMENT_REMOVING_IF_UNUSED) | BIT(ATTACHMENT_REMOVING)},
-	[ATTACHMENT_GROWING] = {
-		.may_follow = BIT(ATTACHMENT_SERVING),
-		.step = grow, .done = on_grown},
-	[ATTACHMENT_SETTING_TIMEOUT] = {
-		.may_follow = BIT(ATTACHMENT_SERVING),
-		.step = set_timeout, .done = on_timeout_set},
-	[ATTACHMENT_CHECKING_SUCCESSOR] = {
-		.may_follow = BIT(ATTACHMENT_SUSPENDING) | BIT(ATTACHMENT_SERVING),
-		.step = check_successor, .done = on_successor_checked},
-	[ATTACHMENT_SUSPENDING] = {
-		.begin = suspend},
-	[ATTACHMENT_REMOVING_IF_UNUSED] = {
-		.may_follow = BIT(ATTACHMENT_RELEASED) | BIT(ATTACHMENT_AWAITING_USERS),
-		.step = attachment_remove_if_unused, .done = on_removed_if_unused},
-	[ATTACHMENT_AWAITING_USERS] = {
-		.may_follow = BIT(ATTACHMENT_REMOVING_IF_UNUSED) | BIT(ATTACHMENT_REMOVING)},
-	[ATTACHMENT_REMOVING] = {
-		.may_follow = BIT(ATTACHMENT_RELEASED),
-		.step = attachment_remove, .done = on_removed},
-	[ATTACHMENT_RELEASED] = {
-		.begin = release},
-	/* clang-format on */
-};
-
-static int run_step(struct blocking_call *call, struct error *error)
-{
-	struct attachment *attachment = container_of(call, struct attachment, step);
-
-	return states[attachment->state].step(attachment, error);
-}
-
-static void on_step_done(struct blocking_call *call, int result, const struct error *error);
-
-static void enter(struct attachment *attachment, enum attachment_state next)
-{
-	assert(states[attachment->state].may_follow & BIT(next));
-	attachment->state = next;
-	if (states[next].begin != NULL)
-		states[next].begin(attachment);
-	if (states[next].step != NULL)
-		blocking_call_start(&attachment->step, attachment->kdev.main_loop, run_step,
-				    on_step_done);
-}
-
-static void review_stop(struct attachment *attachment)
-{
-	struct error refusal;
-
-	if (attachment->restart.is_pending &&
-	    restart_check_session(&attachment->client, &refusal) < 0)
-		restart_requests_answer(&attachment->restart, &refusal);
-	if (attachment->is_forced || has_session_failed(attachment))
-		enter(attachment, ATTACHMENT_REMOVING);
-	else if (!timer_is_running(&attachment->user_timer))
-		enter(attachment, ATTACHMENT_REMOVING_IF_UNUSED);
-}
-
-static void review_serving(struct attachment *attachment)
-{
-	uint64_t timeout = attachment->client.settings.reconnect_timeout;
-
-	if (attachment->kdev.timeout != timeout) {
-		attachment->kdev.timeout = timeout;
-		enter(attachment, ATTACHMENT_SETTING_TIMEOUT);
-	} else if (attachment->restart.is_pending) {
-		enter(attachment, ATTACHMENT_CHECKING_SUCCESSOR);
-	} else if (usable_size(attachment) > attachment->requested_size) {
-		attachment->requested_size = usable_size(attachment);
-		enter(attachment, ATTACHMENT_GROWING);
-	}
-}
-
-/* Called after every event. During a step it does nothing, and the step's end calls it again. */
-static void review(struct attachment *attachment)
-{
-	enum attachment_state state = attachment->state;
-
-	if (attachment->stopped == NULL && state == ATTACHMENT_SERVING)
-		review_serving(attachment);
-	else if (state == ATTACHMENT_SERVING || state == ATTACHMENT_AWAITING_USERS)
-		review_stop(attachment);
-	else if (attachment->stopped != NULL && state == ATTACHMENT_UNBOUND)
-		enter(attachment, ATTACHMENT_RELEASED);
-}
-
-/* Events. */
-
-static void on_step_done(struct blocking_call *call, int result, const struct error *error)
-{
-	struct attachment *attachment = container_of(call, struct attachment, step);
-
-	enter(attachment, states[attachment->state].done(attachment, result, error));
-	review(attachment);
-}
-
-static void on_suspended(struct task *task)
-{
-	struct attachment *attachment = container_of(task, struct attachment, suspended);
-
-	client_session_announce_restart(attachment->client.session, &attachment->announced);
-}
-
-static void on_announced(struct task *task)
-{
-	struct attachment *attachment = container_of(task, struct attachment, announced);
-	const struct kernel_device *kdev = &attachment->kdev;
-	struct handover handover = {.lockfile_fd = attachment->lockfile_fd,
-				    .socket_count = kdev->socket_count};
+	const char *socket = attachment->client.service.control.socket.address.sun_path;
 	struct error error;
 
-	/* A failed session must stay failed, and the successor would not know of the failure. */
-	if (has_session_failed(attachment)) {
-		log_error("not restarting: %s",
-			  client_session_status(attachment->client.session).last_error->text);
-		attachment_remove(attachment, &error);
-		log_flush();
-		_exit(EXIT_FAILED);
-	}
-	/* The signal is blocked, so it stays pending until the successor reads it. */
-	if (attachment->stopped != NULL)
-		kill(getpid(), attachment->is_forced ? SIGNAL_FORCE_DETACH : SIGTERM);
-	text_copy(handover.subject, sizeof(handover.subject), path_of(attachment).text);
-	memcpy(handover.socket_fds, kdev->socket_fds, sizeof(kdev->socket_fds));
-	restart_exec(&attachment->client, &attachment->process, &handover);
+	if (lockfile_link_control(attachment->kdev.device, socket, &error) < 0)
+		log_warning("%s", error.text);
 }
 
-static void on_user_timer(struct timer *timer)
+static int keep_sector_size(struct attachment *attachment, struct error *error)
 {
-	review(container_of(timer, struct attachment, user_timer));
+	struct kernel_device *kdev = &attachment->kdev;
+	uint32_t given = attachment->client.settings.sector_bytes;
+
+	kdev->sector_bytes = (uint32_t)max_u64(
+		device_attribute(kdev->device, "queue/logical_block_size"), SECTOR_BYTES);
+	if (given == 0 || given == kdev->sector_bytes)
+		return 0;
+	return error_set(error, -EINVAL,
+			 "%s has %u-byte sectors, which cannot change while it is attached; drop "
+			 "--sector-size, or detach it first",
+			 device_path(kdev->device).text, kdev->sector_bytes);
 }
 
-static void stop_by_force(struct attachment *attachment)
+static int plan_take_back(struct attachment *attachment, const struct device_info *info,
+			  struct client_session_settings *settings, struct error *error)
 {
-	attachment->is_forced = true;
-	client_stop(&attachment->client);
-	review(attachment);
+	struct device device = attachment->kdev.device;
+
+	attachment->lockfile = lockfile_read(attachment->lockfile_fd);
+	if (info->mark != device_mark(&attachment->lockfile.export))
+		return error_set(error, -EBUSY,
+				 "%s is in use by another program; pick another device",
+				 device_path(device).text);
+	attachment->kdev.is_taken_back = true;
+	text_copy(attachment->client.record_path, PATH_MAX,
+		  device_run_path(device, ".record").text);
+	attachment->linked_name = device_name(device);
+	link_control_socket(attachment);
+	settings->resume = attachment->lockfile.export;
+	settings->resume_epoch = attachment->lockfile.epoch;
+	settings->resume_size = device_size(device);
+	settings->needs_all_queues = device.driver->needs_all_queues;
+	if (settings->needs_all_queues || settings->queue_count > info->queue_count)
+		settings->queue_count = info->queue_count;
+	settings->pool_bytes = info->pool_bytes ?: settings->pool_bytes;
+	attachment->kdev.connection_count = info->queue_count;
+	return keep_sector_size(attachment, error);
+}
+
+static bool is_index_taken(struct device device)
+{
+	struct error ignored;
+	int fd;
+	int err = device_claim(device, &fd, &ignored);
+
+	fd_close(&fd);
+	return err == -EBUSY || device.driver->inspect(device.index).is_deleted;
+}
+
+/* Runs before a takeover, so that no client loses its lease to one that then cannot attach. */
+static int check_index_free(struct device device, struct error *error)
+{
+	struct user_wait wait = {0};
+
+	while (is_index_taken(device))
+		if (!device_wait_for_user(device, &wait))
+			return error_set(error, -EBUSY, "%s is in use; pick another device",
+					 device_path(device).text);
+	return 0;
 }
 
 static void on_device_ended(struct task *task)
 {
-	stop_by_force(container_of(task, struct attachment, kdev.ended));
-}
-
-static void on_force_timer(struct timer *timer)
-{
-	struct attachment *attachment = container_of(timer, struct attachment, force_timer);
-	struct error error;
-
-	error_set(&error, -ECANCELED,
-		  "detached by force, so writes may be lost; check the file system");
-	client_session_fail(attachment->client.session, -ECANCELED, &error);
-}
-
-static void force_detach(struct client *client)
-{
-	struct attachment *attachment = attachment_of(client);
-
-	timer_start(&attachment->force_timer, attachment->kdev.main_loop, FORCE_TIMEOUT);
-	stop_by_force(attachment);
-}
-
-static void restart(struct client *client, struct control_call *call)
-{
-	struct attachment *attachment = attachment_of(client);
-
-	restart_requests_add(&attachment->restart, call);
-	if (attachment->state == ATTACHMENT_SUSPENDING)
-		restart_requests_answer(&attachment->restart, NULL);
-	review(attachment);
-}
-
-static void on_signals(struct watch *watch, unsigned events)
-{
-	struct attachment *attachment = container_of(watch, struct attachment, signals);
-	struct signalfd_siginfo info;
-
-	while (read(attachment->signal_fd, &info, sizeof(info)) == sizeof(info)) {
-		bool is_restart = info.ssi_signo == SIGNAL_RESTART;
-
-		log_info("SIG%s asks for a %s", sigabbrev_np((int)info.ssi_signo),
-			 is_restart ? "restart" : "forced detach");
-		if (is_restart)
-			restart(&attachment->client, NULL);
-		else
-			force_detach(&attachment->client);
-	}
-}
-
-static int catch_signals(struct attachment *attachment, struct error *error)
-{
-	sigset_t caught;
-
-	sigemptyset(&caught);
-	sigaddset(&caught, SIGNAL_RESTART);
-	sigaddset(&caught, SIGNAL_FORCE_DETACH);
-	pthread_sigmask(SIG_BLOCK, &caught, NULL);
-	attachment->signal_fd = signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
-	if (attachment->signal_fd < 0)
-		return error_set(error, -errno, "cannot catch signals: %s; check 'ulimit -n'",
-				 strerror(errno));
-	watch_start(&attachment->signals, attachment->kdev.main_loop, attachment->signal_fd,
-		    POLLIN);
-	return 0;
+	client_abort(&container_of(task, struct attachment, kdev.ended)->client, NULL);
 }
 
 static int prepare(struct client *client, struct client_session_settings *settings,
 		   struct error *error)
 {
 	struct attachment *attachment = attachment_of(client);
+	struct kernel_device *kdev = &attachment->kdev;
+	struct device device = kdev->device;
 
-	attachment->kdev.main_loop = client->service.main_loop;
-	attachment->kdev.timeout = settings->reconnect_timeout;
+	attachment->lockfile_fd = client->handover.lockfile_fd;
+	attachment->claim_fd = -1;
+	kdev->main_loop = client->service.main_loop;
+	kdev->ended.run = on_device_ended;
+	kdev->socket_count = (unsigned)min_u64(client->handover.socket_count, VOLUME_QUEUES_MAX);
+	memcpy(kdev->socket_fds, client->handover.socket_fds, sizeof(kdev->socket_fds));
 
-	int err = catch_signals(attachment, error);
+	/* bind_new() renames it once the device's index is known. */
+	text_format(client->record_path, PATH_MAX, DEVICE_RUN_DIRECTORY "/%d.record", getpid());
 
-	return err < 0 ? err : attachment_plan(attachment, settings, error);
+	int err = lockfile_check_directory(error);
+
+	if (err == 0 && attachment->name != NULL)
+		err = device_name_check(attachment->name, attachment->has_index ? &device : NULL,
+					error);
+	if (err < 0 || !attachment->has_index)
+		return err;
+	err = lockfile_lock(device, &attachment->lockfile_fd, error);
+	if (err < 0)
+		return err;
+
+	struct device_info info = device.driver->inspect(device.index);
+
+	if (info.is_attached)
+		return plan_take_back(attachment, &info, settings, error);
+	if (client->is_successor)
+		return error_set(error, -ENODEV, "%s went away during the restart; attach it again",
+				 device_path(device).text);
+	return settings->is_takeover ? check_index_free(device, error) : 0;
 }
 
-static int start(struct client *client, struct error *error)
-{
-	struct attachment *attachment = attachment_of(client);
+/* Starting. */
 
-	attachment->kdev.volume = client_session_volume(client->session);
-	attachment->epoch = client_session_status(client->session).epoch;
-	enter(attachment, ATTACHMENT_BINDING);
+/* Removes what is left of the device if an earlier client was killed while creating it. */
+static int remove_incomplete(const struct attachment *attachment, struct error *error)
+{
+	struct device device = attachment->kdev.device;
+	struct device_info info = device.driver->inspect(device.index);
+	struct device_lockfile earlier = lockfile_read(attachment->lockfile_fd);
+
+	if (!info.is_incomplete || info.mark != device_mark(&earlier.export))
+		return 0;
+	log_info("removing what an earlier client left of %s", device_path(device).text);
+	return device.driver->remove(device.index, error);
+}
+
+static void move_record(struct attachment *attachment)
+{
+	struct device_text path = device_run_path(attachment->kdev.device, ".record");
+
+	if (rename(attachment->client.record_path, path.text) == 0)
+		text_copy(attachment->client.record_path, PATH_MAX, path.text);
+}
+
+/* Writes the lock file first, so that a device can be taken back from the moment it exists. */
+static int bind_new(struct attachment *attachment, struct error *error)
+{
+	struct kernel_device *kdev = &attachment->kdev;
+	int err = remove_incomplete(attachment, error);
+
+	if (err < 0)
+		return err;
+	attachment->lockfile = (struct device_lockfile){.export = kdev->volume->id,
+							.epoch = attachment->client.snapshot.epoch};
+	/* A name that an earlier device of this number left must never lead to the new one. */
+	device_name_remove(kdev->device);
+	link_control_socket(attachment);
+	move_record(attachment);
+	err = lockfile_write(attachment->lockfile_fd, &attachment->lockfile, error);
+	return err < 0 ? err : kdev->device.driver->bind(kdev, error);
+}
+
+/* udev probes an NBD device again after a detach, and the device is busy until it has finished. */
+static int bind_chosen(struct attachment *attachment, struct error *error)
+{
+	struct user_wait wait = {0};
+	int err;
+
+	do
+		err = bind_new(attachment, error);
+	while (err == -EBUSY && device_wait_for_user(attachment->kdev.device, &wait) &&
+	       !attachment->kdev.device.driver->inspect(attachment->kdev.device.index).is_attached);
+	return err;
+}
+
+static int bind_any(struct attachment *attachment, struct error *error)
+{
+	struct device *device = &attachment->kdev.device;
+
+	for (device->index = 0; device->index < DEVICES_MAX; device->index++) {
+		int err = lockfile_lock(*device, &attachment->lockfile_fd, error);
+
+		if (err == 0)
+			err = device->driver->inspect(device->index).is_attached
+				      ? -EBUSY
+				      : bind_new(attachment, error);
+		if (err != -EBUSY)
+			return err;
+		fd_close(&attachment->lockfile_fd);
+	}
+	return error_set(error, -EBUSY,
+			 "the first %d devices are in use; detach one, or give --device",
+			 DEVICES_MAX);
+}
+
+/* Another device of the same export may have the export's name, which then leads to this disk. */
+static bool is_named_elsewhere(const struct attachment *attachment)
+{
+	const struct volume *volume = attachment->kdev.volume;
+	struct device owner;
+
+	return attachment->name == NULL && device_of_name(volume->name, &owner) &&
+	       owner.driver->inspect(owner.index).mark == device_mark(&volume->id);
+}
+
+static int open_new(struct attachment *attachment, struct error *error)
+{
+	struct kernel_device *kdev = &attachment->kdev;
+	struct sector_choice sectors = {.bytes = attachment->client.settings.sector_bytes};
+	int err = 0;
+
+	if (!is_named_elsewhere(attachment))
+		err = device_name_check(attachment->name ?: kdev->volume->name, NULL, error);
+	if (err == 0 && sectors.bytes == 0)
+		err = sectors_choose(kdev->volume, &attachment->client.service.state.state_store,
+				     &sectors, error);
+	if (err < 0)
+		return err;
+	kdev->sector_bytes = sectors.bytes;
+	return attachment->has_index ? bind_chosen(attachment, error) : bind_any(attachment, error);
+}
+
+static int open_device(struct client *client, struct error *error)
+{
+	struct kernel_device *kdev = &attachment_of(client)->kdev;
+
+	kdev->volume = client->volume;
+	kdev->timeout = client->snapshot.reconnect_timeout;
+	if (!kdev->is_taken_back)
+		return open_new(attachment_of(client), error);
+	if (kdev->volume->is_read_only && device_attribute(kdev->device, "ro") == 0)
+		return error_set(error, -EROFS,
+				 "%s is writable, but this session is read-only; drop --read-only",
+				 device_path(kdev->device).text);
+	return kdev->device.driver->bind(kdev, error);
+}
+
+static void start(struct client *client)
+{
+	struct kernel_device *kdev = &attachment_of(client)->kdev;
+
+	kdev->device.driver->serve(kdev);
+}
+
+static int read_first_sector(struct device device, struct error *error)
+{
+	_Alignas(SECTOR_SIZE_MAX) char sector[SECTOR_SIZE_MAX];
+	int fd = open(device_path(device).text, O_RDONLY | O_DIRECT | O_CLOEXEC);
+	int err = fd < 0 || read(fd, sector, sizeof(sector)) < 0 ? -errno : 0;
+
+	fd_close(&fd);
+	if (err < 0)
+		return error_set(error, err, "cannot read %s: %s; see dmesg and the server's log",
+				 device_path(device).text, strerror(-err));
 	return 0;
 }
 
-static void on_session_changed(struct client *client)
+/* If a name vanishes even for a moment, systemd may unmount what was mounted by that name. */
+static bool has_other_name(const struct attachment *attachment)
+{
+	struct device named;
+
+	return attachment->name != NULL && !(device_of_name(attachment->name, &named) &&
+					     device_equal(named, attachment->kdev.device));
+}
+
+/* A new device fails rather than leave its name to another disk. */
+static int give_name(struct attachment *attachment, struct error *error)
+{
+	const struct kernel_device *kdev = &attachment->kdev;
+	struct device device = kdev->device;
+
+	if (kdev->is_taken_back && !attachment->client.is_successor && has_other_name(attachment))
+		device_name_remove(device);
+	if (device_name(device).text[0] != '\0')
+		return 0;
+
+	int err = device_name_add(device, attachment->name ?: kdev->volume->name, error);
+
+	if (err == -EEXIST && !kdev->is_taken_back && !is_named_elsewhere(attachment))
+		return err;
+	if (err < 0)
+		log_warning("%s has no stable name: %s", device_path(device).text, error->text);
+	device_announce(device, !kdev->is_taken_back);
+	return 0;
+}
+
+static int check_new_device(const struct kernel_device *kdev, struct error *error)
+{
+	unsigned odd_bytes = kdev->volume->size % kdev->sector_bytes;
+
+	device_drop_default_scheduler(kdev->device);
+	if (odd_bytes > 0)
+		log_warning("a device holds only whole sectors, so it leaves out the export's last "
+			    "%u bytes; use 'serve' if they matter",
+			    odd_bytes);
+	return read_first_sector(kdev->device, error);
+}
+
+static int publish(struct client *client, struct error *error)
+{
+	struct attachment *attachment = attachment_of(client);
+	const struct kernel_device *kdev = &attachment->kdev;
+	int err = kdev->is_taken_back ? 0 : check_new_device(kdev, error);
+
+	if (err == 0)
+		err = give_name(attachment, error);
+	if (err < 0)
+		return err;
+	if (!client->is_successor)
+		attachment->linked_name = device_name(kdev->device);
+	sectors_remember(kdev->volume, &client->service.state.state_store, kdev->sector_bytes);
+	text_copy(client->address, sizeof(client->address), device_path(kdev->device).text);
+	log_info("%s %s", kdev->is_taken_back ? "took back" : "attached", client->address);
+	if (!client->is_successor)
+		dprintf(STDOUT_FILENO, "%s\n", client->address);
+	return 0;
+}
+
+/* Serving. */
+
+static int grow(struct client *client, uint64_t size, struct error *error)
+{
+	struct kernel_device *kdev = &attachment_of(client)->kdev;
+	uint64_t usable_size = round_down(size, kdev->sector_bytes);
+
+	if (usable_size <= client->size)
+		return 0;
+
+	int err = kdev->device.driver->grow(kdev, usable_size, error);
+
+	if (err == 0)
+		log_info("%s has grown to %s", client->address, size_text(usable_size).text);
+	return err;
+}
+
+static int tune(struct client *client, struct error *error)
+{
+	struct kernel_device *kdev = &attachment_of(client)->kdev;
+
+	if (kdev->timeout == client->snapshot.reconnect_timeout)
+		return 0;
+	kdev->timeout = client->snapshot.reconnect_timeout;
+	return kdev->device.driver->update_timeout(kdev, error);
+}
+
+static void on_changed(struct client *client)
 {
 	attachment_of(client)->kdev.is_in_outage =
 		client_session_status(client->session).state != CLIENT_SESSION_LIVE;
-	review(attachment_of(client));
 }
 
 static void describe(struct client *client, json_object *report)
 {
 	struct attachment *attachment = attachment_of(client);
 
-	report_put_flag(report, "ready",
-			attachment->is_ready && attachment->state != ATTACHMENT_SUSPENDING);
-	if (!attachment->is_published)
+	if (!client->is_published && !client->is_successor)
 		return;
-	report_put_text(report, "device", path_of(attachment).text);
-	state_json_put_number(report, "device_size_bytes", attachment->device_size);
+	report_put_text(report, "device", device_path(attachment->kdev.device).text);
+	state_json_put_number(report, "device_size_bytes",
+			      round_down(client->size, attachment->kdev.sector_bytes));
 	state_json_put_number(report, "sector_bytes", attachment->kdev.sector_bytes);
 	if (attachment->linked_name.text[0] != '\0')
 		report_put_text(report, "name", attachment->linked_name.text);
 }
 
-static void stop(struct client *client, struct task *stopped)
+static void suspend(struct client *client, struct task *done)
 {
-	attachment_of(client)->stopped = stopped;
-	review(attachment_of(client));
+	struct kernel_device *kdev = &attachment_of(client)->kdev;
+
+	kdev->device.driver->suspend(kdev, done);
 }
 
-/* For a successor that was stopped before it could serve. The device's users would wait forever. */
-static void remove_unserved(struct attachment *attachment)
+static void save(struct client *client, struct handover *handover)
 {
-	struct error error;
+	const struct attachment *attachment = attachment_of(client);
 
-	for (unsigned i = 0; i < attachment->kdev.socket_count; i++)
-		fd_close(&attachment->kdev.socket_fds[i]);
-	if (attachment_remove(attachment, &error) < 0)
-		log_error("%s", error.text);
-	else
-		log_info("detached %s", path_of(attachment).text);
+	text_copy(handover->subject, sizeof(handover->subject), client->address);
+	handover->lockfile_fd = attachment->lockfile_fd;
+	handover->socket_count = attachment->kdev.socket_count;
+	memcpy(handover->socket_fds, attachment->kdev.socket_fds,
+	       sizeof(attachment->kdev.socket_fds));
 }
 
-int attachment_run(struct attachment *attachment)
+/* Stopping. */
+
+/* A device that cannot be opened has no user to wait for. */
+static int claim(struct client *client, enum stop_cause cause, struct error *error)
 {
-	const struct client_settings *settings = &attachment->client.settings;
+	struct attachment *attachment = attachment_of(client);
 
-	attachment->front_end = (struct front_end){
-		.pool_bytes = attachment->kdev.device.driver->pool_bytes(
-			client_settings_queue_count(settings), settings->queue_depth),
-		.prepare = prepare,
-		.start = start,
-		.changed = on_session_changed,
-		.describe = describe,
-		.stop = stop,
-		.restart = restart,
-		.force_detach = force_detach,
-	};
-	attachment->client.front_end = &attachment->front_end;
-	attachment->kdev.ended.run = on_device_ended;
-	attachment->suspended.run = on_suspended;
-	attachment->announced.run = on_announced;
-	attachment->signals.ready = on_signals;
-	attachment->user_timer.expired = on_user_timer;
-	attachment->force_timer.expired = on_force_timer;
+	fd_close(&attachment->claim_fd);
 
-	int status = client_run(&attachment->client);
+	int err =
+		device_claim_for_stop(attachment->kdev.device, cause, &attachment->claim_fd, error);
 
-	if (attachment->is_restarted && attachment->client.is_abandoned &&
-	    attachment->stopped == NULL)
-		remove_unserved(attachment);
-	return status;
+	return err == -EBUSY || err == -EAGAIN ? err : 0;
 }
+
+static int remove_device(struct attachment *attachment, struct error *error)
+{
+	struct device device = attachment->kdev.device;
+
+	device_name_remove(device);
+	/* Once detached, the index may have gone to another program. */
+	if (device.driver->inspect(device.index).mark != device_mark(&attachment->lockfile.export))
+		return 0;
+	return device.driver->remove(device.index, error);
+}
+
+/* A device that could not be taken back stays for another try, unless a restart was stopped. */
+static bool must_stay(const struct attachment *attachment)
+{
+	const struct client *client = &attachment->client;
+
+	return attachment->kdev.is_taken_back && !client->has_started &&
+	       !(client->is_successor && client->is_stop_asked);
+}
+
+static int close_device(struct client *client, struct error *error)
+{
+	struct attachment *attachment = attachment_of(client);
+	struct kernel_device *kdev = &attachment->kdev;
+	struct device device = kdev->device;
+	bool is_claimed = client->has_started && attachment->claim_fd >= 0;
+
+	if (must_stay(attachment) ||
+	    (!client->has_started && !kdev->is_taken_back && kdev->state == NULL))
+		return 0;
+	/* The kernel's removal would wait for requests in sockets that nobody reads. */
+	while (!client->has_started && kdev->socket_count > 0)
+		fd_close(&kdev->socket_fds[--kdev->socket_count]);
+
+	int written = is_claimed ? device_write_back(device, attachment->claim_fd) : 0;
+	int err = remove_device(attachment, error);
+
+	fd_close(&attachment->claim_fd);
+	if (is_claimed)
+		device_await_removal(device, device_mark(&attachment->lockfile.export));
+	device.driver->reset(device.index);
+	if (err == 0 && written < 0)
+		return error_set(error, -EIO,
+				 "%s is detached, but its last writes failed (%s); check the file "
+				 "system",
+				 device_path(device).text, strerror(-written));
+	if (err == 0)
+		log_info("detached %s", device_path(device).text);
+	return err;
+}
+
+static void stop(struct client *client, struct task *done)
+{
+	struct kernel_device *kdev = &attachment_of(client)->kdev;
+
+	if (kdev->state == NULL) {
+		loop_post(client->service.main_loop, done);
+	} else if (!must_stay(attachment_of(client))) {
+		kdev->device.driver->release(kdev, done);
+	} else {
+		/* Only our exit frees the device without removing it. */
+		workers_stop(&client->workers);
+		log_flush();
+		_exit(EXIT_FAILED);
+	}
+}
+
+const struct front_end attachment_front_end = {
+	.prepare = prepare,
+	.open = open_device,
+	.publish = publish,
+	.grow = grow,
+	.tune = tune,
+	.claim = claim,
+	.close = close_device,
+	.start = start,
+	.changed = on_changed,
+	.describe = describe,
+	.stop = stop,
+	.suspend = suspend,
+	.save = save,
+	.variable = "device",
+};

@@ -5,14 +5,9 @@
  */
 #pragma once
 
-#include <signal.h>
 #include <sys/types.h>
 
 #include "client/device/device.h"
-
-/* These do what the control requests do. */
-#define SIGNAL_RESTART SIGUSR1
-#define SIGNAL_FORCE_DETACH SIGUSR2
 
 /* Programs of different releases share the file, so only ever add fields at the end. */
 struct device_lockfile {
@@ -43,3 +38,14 @@ struct device_lockfile lockfile_of(struct device device);
 pid_t lockfile_holder(struct device device);
 /* The devices that have had a lock file since boot: their number, and an array to be freed. */
 size_t lockfile_list(struct device **devices);
+
+/*
+ * Whether the process `client` answers on the device's control socket, and takes the requests
+ * "restart" and "force-detach" there. If not, only signals reach it: it may have no control
+ * socket, or hang.
+ */
+bool device_client_takes_requests(struct device device, pid_t client, uint64_t timeout);
+
+/* Fails as caller_ask_at() does. */
+int device_client_ask(struct device device, const char *request, uint64_t timeout,
+		      struct error *error);

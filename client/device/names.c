@@ -79,10 +79,15 @@ int device_find(const char *path_or_name, struct device *device, struct error *e
 	return err;
 }
 
-/* Triggers our udev rule, which tells systemd of the name and makes the partitions' links. */
-static void announce(struct device device)
+/*
+ * Triggers our udev rule, which tells systemd of the name and makes the partitions' links. An NBD
+ * disk was added while it was empty, and rules such as LVM's look only at a disk that is added.
+ */
+void device_announce(struct device device, bool is_new)
 {
-	int err = host_write_text(device_sysfs_path(device, "uevent").text, "change");
+	bool is_added = is_new && device.driver == &nbd_driver;
+	int err = host_write_text(device_sysfs_path(device, "uevent").text,
+				  is_added ? "add" : "change");
 	glob_t partitions;
 
 	if (err < 0)
@@ -101,6 +106,10 @@ int device_name_check(const char *name, const struct device *own, struct error *
 	struct name_path path = path_of_name(name);
 	struct device owner;
 
+	/* udev's link to a partition of another disk. */
+	if (!device_of_link(name, &owner) && access(path.text, F_OK) == 0)
+		return error_set(error, -EEXIST, "%s is taken; give --name another name",
+				 path.text);
 	if (!device_of_name(name, &owner) || (own != NULL && device_equal(owner, *own)))
 		return 0;
 	return error_set(error, -EEXIST, "%s already names %s; give --name another name", path.text,
@@ -118,19 +127,23 @@ int device_name_add(struct device device, const char *name, struct error *error)
 {
 	struct name_path path = path_of_name(name);
 	char target[32];
-	int err = device_name_check(name, &device, error);
 
-	if (err < 0)
-		return err;
 	text_format(target, sizeof(target), TO_DEV "%s%u", device.driver->node_prefix,
 		    device.index);
 	make_public_directory("/dev/disk");
 	make_public_directory(NAME_DIRECTORY);
+	/* Of two clients that want one name, only one gets it. */
+	if (symlink(target, path.text) == 0)
+		return 0;
+
+	int err = device_name_check(name, &device, error);
+
+	if (err < 0)
+		return err;
 	unlink(path.text);
 	if (symlink(target, path.text) < 0)
 		return error_set(error, -errno, "cannot create %s: %s; use %s instead", path.text,
 				 strerror(errno), device_path(device).text);
-	announce(device);
 	return 0;
 }
 

@@ -17,7 +17,10 @@ bool device_of_name(const char *name, struct device *device);
 
 /* Fails if one of our devices other than `own` has the name. `own` may be NULL. */
 int device_name_check(const char *name, const struct device *own, struct error *error);
+/* Fails with -EEXIST if the name is taken. */
 int device_name_add(struct device device, const char *name, struct error *error);
+/* Tells udev of the device, and of its name. */
+void device_announce(struct device device, bool is_new);
 /* Empty if the device has no name. */
 struct device_name device_name(struct device device);
 void device_name_remove(struct device device);

@@ -1,8 +1,43 @@
 #include "client/device/orphans.h"
 
+#include <signal.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "client/device/lockfile.h"
+
+#define EXIT_TIMEOUT (10 * SECOND)
+#define PENDING_SIGNALS "ShdPnd:"
+
+enum {
+	PAUSE_US = 20 * 1000
+};
+
+static bool is_being_killed(pid_t process)
+{
+	char path[48], status[4096] = "";
+
+	text_format(path, sizeof(path), "/proc/%d/status", process);
+	host_read_text(path, status, sizeof(status));
+
+	const char *line = strstr(status, PENDING_SIGNALS);
+
+	return line != NULL &&
+	       (strtoull(line + strlen(PENDING_SIGNALS), NULL, 16) & BIT(SIGKILL - 1));
+}
+
+void orphans_await_killed_clients(void)
+{
+	uint64_t deadline = clock_now() + EXIT_TIMEOUT;
+	struct device *devices;
+	size_t count = lockfile_list(&devices);
+
+	for (size_t i = 0; i < count; i++)
+		while (is_being_killed(lockfile_holder(devices[i])) && clock_now() < deadline)
+			usleep(PAUSE_US);
+	free(devices);
+}
 
 /* Checks the lock twice, so that a client that is starting or exiting is not reported as dead. */
 static bool is_orphan(struct device device, struct id *export)
@@ -21,6 +56,7 @@ static void describe(struct orphan *orphan)
 	struct device_text path = device_path(orphan->device);
 
 	orphan->name = device_name(orphan->device);
+	orphan->is_writer = lockfile_of(orphan->device).epoch != 0;
 	orphan->size = device_size(orphan->device);
 	error_set(&orphan->advice, -ESRCH,
 		  "%s has lost its client, so its I/O waits or fails; start its unit again or run "

@@ -4,13 +4,17 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <glob.h>
+#include <linux/dm-ioctl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
 #include "common/base/mounts.h"
 
+#define HOLDERS "{.,*p[0-9]*}/holders/*"
 #define USER_TIMEOUT SECOND
 #define UDEV_NOTICE_TIME (3 * SECOND)
 #define UDEV_TIMEOUT (60 * SECOND)
@@ -48,8 +52,7 @@ static bool find_holder(struct device device, struct error *error)
 {
 	glob_t holders;
 
-	if (glob(device_sysfs_path(device, "{.,*p[0-9]*}/holders/*").text, GLOB_BRACE, NULL,
-		 &holders) != 0)
+	if (glob(device_sysfs_path(device, HOLDERS).text, GLOB_BRACE, NULL, &holders) != 0)
 		return false;
 	error_set(error, -EBUSY, "%s is held by /dev/%s", device_path(device).text,
 		  strrchr(holders.gl_pathv[0], '/') + 1);
@@ -111,7 +114,7 @@ static bool find_process(const char *node, const char *pattern, struct error *er
 }
 
 /* A udev worker keeps the disk open throughout an event, even while it runs other programs. */
-bool device_is_open_in_udev(struct device device)
+static bool device_is_open_in_udev(struct device device)
 {
 	struct error ignored;
 
@@ -182,6 +185,68 @@ int device_claim(struct device device, int *fd, struct error *error)
 				 "namespace",
 				 node.text);
 	return error_set(error, -errno, "cannot open %s: %s", node.text, strerror(errno));
+}
+
+/* The kernel refuses to remove a device that is open, so these never cut a user off. */
+
+static bool stop_md(const char *name)
+{
+	char path[96];
+
+	text_format(path, sizeof(path), "/sys/block/%s/md/array_state", name);
+	return host_write_text(path, "clear") == 0;
+}
+
+static bool remove_dm(const char *name)
+{
+	struct dm_ioctl request = {.version = {DM_VERSION_MAJOR}, .data_size = sizeof(request)};
+	char path[96];
+
+	text_format(path, sizeof(path), "/sys/block/%s/dm/name", name);
+	if (host_read_text(path, request.name, sizeof(request.name)) < 0)
+		return false;
+
+	int fd = open("/dev/mapper/control", O_RDWR | O_CLOEXEC);
+	bool is_removed = fd >= 0 && ioctl(fd, DM_DEV_REMOVE, &request) == 0;
+
+	fd_close(&fd);
+	return is_removed;
+}
+
+/* From the top down. `name` is a whole disk's, such as "md0". */
+/* NOLINTNEXTLINE(misc-no-recursion): as deep as the devices are stacked */
+static void remove_idle_users(const char *name, bool may_unmount)
+{
+	char node[48], pattern[96];
+	struct mount_entry mount;
+	glob_t holders;
+
+	text_format(node, sizeof(node), "/dev/%s", name);
+	while (may_unmount && mount_find(is_mount_of, node, &mount) &&
+	       umount2(mount.directory, UMOUNT_NOFOLLOW) == 0)
+		log_info("unmounted %s", mount.directory);
+	text_format(pattern, sizeof(pattern), "/sys/block/%s/" HOLDERS, name);
+	if (glob(pattern, GLOB_BRACE, NULL, &holders) != 0)
+		return;
+	for (size_t i = 0; i < holders.gl_pathc; i++) {
+		const char *holder = strrchr(holders.gl_pathv[i], '/') + 1;
+
+		remove_idle_users(holder, may_unmount);
+		if (remove_dm(holder) || stop_md(holder))
+			log_info("removed /dev/%s, which was idle on top of %s", holder, node);
+	}
+	globfree(&holders);
+}
+
+int device_claim_for_stop(struct device device, enum stop_cause cause, int *fd, struct error *error)
+{
+	if (cause >= STOP_BY_SYSTEMD)
+		remove_idle_users(device_path(device).text + strlen("/dev/"),
+				  cause == STOP_BY_SHUTDOWN);
+
+	int err = device_claim(device, fd, error);
+
+	return err == -EBUSY && device_is_open_in_udev(device) ? -EAGAIN : err;
 }
 
 static int write_back(int fd)

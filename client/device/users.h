@@ -1,6 +1,7 @@
 /* Who uses a device or one of its partitions, and what they have left unwritten. These block. */
 #pragma once
 
+#include "client/daemon/client.h"
 #include "client/device/device.h"
 
 /* Looks for a mount, a holder or a process, and names it in `user`. */
@@ -10,7 +11,12 @@ bool device_find_user(struct device device, struct error *user);
  * names the user, without a next step.
  */
 int device_claim(struct device device, int *fd, struct error *error);
-bool device_is_open_in_udev(struct device device);
+/*
+ * The same, after removing from the device what `cause` allows, as far as that is idle. Fails with
+ * -EAGAIN while udev has it open.
+ */
+int device_claim_for_stop(struct device device, enum stop_cause cause, int *fd,
+			  struct error *error);
 
 /* Starts zeroed. */
 struct user_wait {

@@ -92,6 +92,11 @@ void nbd_listener_list_peers(struct nbd_listener *listener, struct nbd_peer_list
 	nbd_peer_table_copy(&listener->peers, list);
 }
 
+void nbd_listener_hang_up(struct nbd_listener *listener, pid_t pid)
+{
+	nbd_peer_table_hang_up(&listener->peers, pid);
+}
+
 void nbd_listener_report_new_peers(struct nbd_listener *listener, struct task *task)
 {
 	listener->new_peers = task;

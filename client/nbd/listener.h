@@ -17,7 +17,7 @@ struct nbd_listener *nbd_listener_start(struct loop *main_loop, struct volume *v
 /* Takes over a socket that is past its handshake. */
 void nbd_listener_adopt(struct nbd_listener *listener, int fd,
 			const struct nbd_negotiated *negotiated, unsigned queue_index);
-/* The descriptors in the list stay the listener's, and may be closed at any time. */
+/* From any thread. The descriptors in the list stay the listener's, and may close at any time. */
 void nbd_listener_list_peers(struct nbd_listener *listener, struct nbd_peer_list *list);
 
 /*
@@ -29,6 +29,8 @@ void nbd_listener_report_new_peers(struct nbd_listener *listener, struct task *t
 bool nbd_listener_take_new_peer(struct nbd_listener *listener, struct nbd_peer *peer);
 /* Sets `is_kernel` for a peer that was taken in this turn. */
 void nbd_listener_note_kernel(struct nbd_listener *listener, const struct nbd_peer *peer);
+/* Ends every connection that the process made. */
+void nbd_listener_hang_up(struct nbd_listener *listener, pid_t pid);
 
 /* Includes closed connections whose operations have not ended yet. */
 unsigned nbd_listener_conn_count(const struct nbd_listener *listener);

@@ -13,19 +13,32 @@ void nbd_peer_table_destroy(struct nbd_peer_table *table)
 	pthread_mutex_destroy(&table->lock);
 }
 
-void nbd_peer_table_add(struct nbd_peer_table *table, int fd,
-			const struct nbd_negotiated *negotiated, bool is_adopted)
+struct nbd_peer nbd_peer_of(int fd, const struct nbd_negotiated *negotiated, bool is_adopted)
 {
 	struct ucred credentials = {0};
 	socklen_t size = sizeof(credentials);
 
 	getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+	return (struct nbd_peer){fd, *negotiated, credentials.pid, .is_adopted = is_adopted};
+}
+
+void nbd_peer_table_add(struct nbd_peer_table *table, int fd,
+			const struct nbd_negotiated *negotiated, bool is_adopted)
+{
+	struct nbd_peer peer = nbd_peer_of(fd, negotiated, is_adopted);
+
 	pthread_mutex_lock(&table->lock);
 	assert(table->list.count < NBD_CONNS_MAX);
-	table->list.peers[table->list.count++] = (struct nbd_peer){.fd = fd,
-								   .negotiated = *negotiated,
-								   .pid = credentials.pid,
-								   .is_adopted = is_adopted};
+	table->list.peers[table->list.count++] = peer;
+	pthread_mutex_unlock(&table->lock);
+}
+
+void nbd_peer_table_hang_up(struct nbd_peer_table *table, pid_t pid)
+{
+	pthread_mutex_lock(&table->lock);
+	for (unsigned i = 0; i < table->list.count; i++)
+		if (table->list.peers[i].pid == pid)
+			shutdown(table->list.peers[i].fd, SHUT_RDWR);
 	pthread_mutex_unlock(&table->lock);
 }
 

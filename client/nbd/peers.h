@@ -25,6 +25,8 @@ struct nbd_peer_table {
 	struct nbd_peer_list list;
 };
 
+struct nbd_peer nbd_peer_of(int fd, const struct nbd_negotiated *negotiated, bool is_adopted);
+
 void nbd_peer_table_init(struct nbd_peer_table *table);
 void nbd_peer_table_destroy(struct nbd_peer_table *table);
 
@@ -35,6 +37,8 @@ void nbd_peer_table_remove(struct nbd_peer_table *table, int fd);
 void nbd_peer_table_mark_new(struct nbd_peer_table *table, int fd);
 /* Harmless if it has been removed. */
 void nbd_peer_table_mark_kernel(struct nbd_peer_table *table, int fd);
+/* Shuts down every connection that the process made. */
+void nbd_peer_table_hang_up(struct nbd_peer_table *table, pid_t pid);
 /* Copies a peer that is new, which it then no longer is. False if there is none. */
 bool nbd_peer_table_take_new(struct nbd_peer_table *table, struct nbd_peer *peer);
 void nbd_peer_table_copy(struct nbd_peer_table *table, struct nbd_peer_list *copy);

@@ -129,8 +129,12 @@ static void on_signals(struct watch *watch, unsigned events)
 	struct signalfd_siginfo info;
 
 	while (read(service->signal_fd, &info, sizeof(info)) == sizeof(info)) {
+		service->is_stopped_by_init |= info.ssi_signo == SIGTERM && info.ssi_pid == 1;
 		if (info.ssi_signo == SIGCHLD)
 			reap_child(service);
+		else if (info.ssi_signo != SIGTERM && info.ssi_signo != SIGINT &&
+			 info.ssi_signo != SIGHUP)
+			service->other_signal(service, (int)info.ssi_signo);
 		else if (info.ssi_signo == SIGHUP && service->events->reload != NULL)
 			service->events->reload(service);
 		else if (service->child > 0)
@@ -149,23 +153,30 @@ static bool is_ignored(int signal_number)
 
 static int catch_signals(struct service *service, struct error *error)
 {
-	sigset_t caught;
+	sigset_t *caught = &service->caught;
 
-	sigemptyset(&caught);
-	sigaddset(&caught, SIGTERM);
-	sigaddset(&caught, SIGINT);
-	sigaddset(&caught, SIGCHLD);
+	sigemptyset(caught);
+	sigaddset(caught, SIGTERM);
+	sigaddset(caught, SIGINT);
+	sigaddset(caught, SIGCHLD);
 	if (service->events->reload != NULL || !is_ignored(SIGHUP)) /* nohup */
-		sigaddset(&caught, SIGHUP);
+		sigaddset(caught, SIGHUP);
 	signal(SIGCHLD, SIG_DFL);
-	pthread_sigmask(SIG_BLOCK, &caught, NULL);
-	service->signal_fd = signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
+	pthread_sigmask(SIG_BLOCK, caught, NULL);
+	service->signal_fd = signalfd(-1, caught, SFD_NONBLOCK | SFD_CLOEXEC);
 	if (service->signal_fd < 0)
 		return error_set(error, -errno, "cannot catch signals: %s; check 'ulimit -n'",
 				 strerror(errno));
 	service->signals.ready = on_signals;
 	watch_start(&service->signals, service->main_loop, service->signal_fd, POLLIN);
 	return 0;
+}
+
+void service_catch_signal(struct service *service, int number)
+{
+	sigaddset(&service->caught, number);
+	pthread_sigmask(SIG_BLOCK, &service->caught, NULL);
+	signalfd(service->signal_fd, &service->caught, 0);
 }
 
 static void raise_descriptor_limit(void)

@@ -1,6 +1,7 @@
 /* What every long-running command has: a main loop, signals, a control socket and a pid file. */
 #pragma once
 
+#include <signal.h>
 #include <sys/types.h>
 
 #include "common/cli/control/control.h"
@@ -49,11 +50,14 @@ struct service {
 	struct control control;
 	struct service_status status;
 	int signal_fd;
+	sigset_t caught;
 	struct watch signals;
+	void (*other_signal)(struct service *service, int number);
 	pid_t child;
 	bool has_pidfile;
 	unsigned stop_count;
-	int exit_status; /* the first that is not 0 */
+	bool is_stopped_by_init; /* process 1 has sent SIGTERM */
+	int exit_status;         /* the first that is not 0 */
 };
 
 /* The state directory that the settings name, with errors that name --state-dir. */
@@ -65,6 +69,9 @@ int service_open(struct service *service, const struct service_settings *setting
 		 const struct service_events *events, struct error *error);
 /* Returns the exit status. */
 int service_close(struct service *service);
+
+/* Has service->other_signal() called for this signal. */
+void service_catch_signal(struct service *service, int number);
 
 /* Opens the control socket of a "server" or a "client". Only a failed --control is fatal. */
 int service_listen(struct service *service, const char *role,

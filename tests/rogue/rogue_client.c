@@ -12,7 +12,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "client/settings.h"
+#include "client/daemon/settings.h"
 #include "common/cli/program.h"
 
 enum note_kind {       /* as an order; as an event */

@@ -6,7 +6,7 @@
 
 #include <cmocka.h>
 
-#include "client/settings.h"
+#include "client/daemon/settings.h"
 #include "common/base/cpus.h"
 
 static void queues_follow_the_cpus_as_far_as_memory_allows(void **state)

@@ -104,7 +104,7 @@ int nbd_netlink_reconnect(const struct nbd_netlink_device *device, int fd)
 	return call_finish(&call);
 }
 
-int nbd_netlink_resize(const struct nbd_netlink_device *device)
+static int reconfigure(const struct nbd_netlink_device *device, int attribute, uint64_t value)
 {
 	struct call call;
 	int err = call_begin(&call, NBD_CMD_RECONFIGURE, device->index);
@@ -112,20 +112,23 @@ int nbd_netlink_resize(const struct nbd_netlink_device *device)
 	if (err < 0)
 		return err;
 	nla_put_string(call.message, NBD_ATTR_BACKEND_IDENTIFIER, device->backend);
-	nla_put_u64(call.message, NBD_ATTR_SIZE_BYTES, device->size);
+	nla_put_u64(call.message, attribute, value);
 	return call_finish(&call);
+}
+
+int nbd_netlink_resize(const struct nbd_netlink_device *device)
+{
+	return reconfigure(device, NBD_ATTR_SIZE_BYTES, device->size);
 }
 
 int nbd_netlink_set_dead_timeout(const struct nbd_netlink_device *device)
 {
-	struct call call;
-	int err = call_begin(&call, NBD_CMD_RECONFIGURE, device->index);
+	return reconfigure(device, NBD_ATTR_DEAD_CONN_TIMEOUT, device->dead_seconds);
+}
 
-	if (err < 0)
-		return err;
-	nla_put_string(call.message, NBD_ATTR_BACKEND_IDENTIFIER, device->backend);
-	nla_put_u64(call.message, NBD_ATTR_DEAD_CONN_TIMEOUT, device->dead_seconds);
-	return call_finish(&call);
+int nbd_netlink_set_timeout(const struct nbd_netlink_device *device, uint64_t seconds)
+{
+	return reconfigure(device, NBD_ATTR_TIMEOUT, seconds);
 }
 
 int nbd_netlink_disconnect(unsigned index)

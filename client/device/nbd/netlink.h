@@ -19,4 +19,6 @@ int nbd_netlink_connect(const struct nbd_netlink_device *device, const int *fds,
 int nbd_netlink_reconnect(const struct nbd_netlink_device *device, int fd);
 int nbd_netlink_resize(const struct nbd_netlink_device *device);
 int nbd_netlink_set_dead_timeout(const struct nbd_netlink_device *device);
+/* For each request. 0 means none with one socket, and 30 s with several. */
+int nbd_netlink_set_timeout(const struct nbd_netlink_device *device, uint64_t seconds);
 int nbd_netlink_disconnect(unsigned index);

@@ -3,10 +3,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "client/daemon/sectors.h"
 #include "client/device/device.h"
 #include "client/device/ublk/control.h"
 #include "client/device/ublk/queue.h"
-#include "client/sector_size.h"
 #include "common/base/log.h"
 
 enum {

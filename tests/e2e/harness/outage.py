@@ -47,8 +47,10 @@ def wait_for_paths(client, *expected):
 
 
 def state_files(program):
+    """Those of its exports or its lease."""
     directory = program.options["state_dir"]
-    return [f"{directory}/{name}" for name in program.node.os("listdir", directory)]
+    return [f"{directory}/{name}" for name in program.node.os("listdir", directory)
+            if not name.startswith("socket-")]
 
 
 def fake_a_reboot(server):

@@ -198,6 +198,33 @@ def test_a_killed_client_takes_its_device_back(guest, frontend):
     guest.fsck(image)
 
 
+def test_the_same_attach_again_takes_the_device_back(guest, frontend):
+    image, server = start_server(guest)
+    client = guest.start_client(server, command="attach", frontend=frontend)
+    device, directory = client.device, guest.filesystem(device=client.device)
+    guest.write(f"{directory}/file", pattern(KiB))
+    guest.os("sync")
+    client.kill()
+    rival = Client(guest, server, command="attach", name="other",
+                   state_dir=client.options["state_dir"])
+    assert_explains(rival.refused(), f"--device {device}")
+    client.options["frontend"] = None
+    assert client.start().device == device
+    guest.unmount(directory)
+    client.stop()
+    guest.fsck(image)
+
+
+def test_no_device_is_made_while_its_name_leads_to_another_disk(guest):
+    first = guest.start_client(guest.start_server("disk=memory:1M"), command="attach")
+    server = guest.start_server("disk=memory:2M")
+    assert_explains(Client(guest, server, command="attach").refused(), first.device, "--name")
+    writer = guest.start_client(server)
+    assert_explains(Client(guest, server, command="attach", takeover=True).refused(), "--name")
+    writer.connect().pwrite(pattern(512), 0)
+    assert guest.os("readlink", LINK) == f"../..{first.device[4:]}"
+
+
 def test_no_device_is_taken_back_after_another_writer_on_its_host(guest):
     _, server = start_server(guest)
     client = guest.start_client(server, command="attach")
@@ -228,7 +255,7 @@ def test_a_stop_during_a_restart_leaves_no_user_hanging(guest):
     client = Client(guest, server, command="attach", binaries=guest.directory).start()
     directory = guest.filesystem(device=client.device)
     guest.os("unlink", binary)
-    guest.write(binary, f'#!/bin/sh\n[ "$2" = --help ] || kill -TERM $$\n'
+    guest.write(binary, f'#!/bin/sh\n[ "$2" = --check ] || kill -TERM $$\n'
                         f'exec {guest.client_binary} "$@"\n', mode=0o700)
     command(guest, "restart", client.device)
     client.wait_for_log("so the stop waits")

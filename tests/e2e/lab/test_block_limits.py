@@ -23,20 +23,71 @@ def queue(guest, device, *names):
     return [int(attribute(guest, device, f"queue/{name}")) for name in names]
 
 
-@both_frontends
-def test_a_4kn_disk_keeps_512_byte_sectors_with_a_warning_until_the_flag_is_given(guest, frontend):
-    server = guest.start_server(guest.loop(partitioned_image(guest, 4096), sector_size=4096))
-    client = guest.start_client(server, command="attach", frontend=frontend)
-    assert queue(guest, client.device, "logical_block_size") == [512]
-    assert "give --sector-size 4096" in client.log
+def sector_size_of(guest, server, **options):
+    client = guest.start_client(server, command="attach", **options)
+    size, = queue(guest, client.device, "logical_block_size")
     client.stop()
+    return size
+
+
+@both_frontends
+def test_a_partition_table_that_fits_both_sector_sizes_is_refused(guest, frontend):
+    server = guest.start_server(guest.loop(partitioned_image(guest, 4096), sector_size=4096))
+    client = Client(guest, server, command="attach", frontend=frontend)
+    assert_explains(client.refused(), "--sector-size 4096", "--sector-size 512")
 
     client.options["sector_size"] = 4096
     device = client.start().device
-    assert "warning" not in client.log
     assert attribute(guest, f"{device}p1", "start") == str(MiB // 512)
     client.connect().pwrite(pattern(8 * KiB), MiB)
     assert guest.read(f"{device}p1", 0, 8 * KiB) == pattern(8 * KiB)
+
+
+def test_a_device_has_the_sector_size_of_its_contents_or_else_the_servers(guest):
+    disk = guest.loop(guest.image(8 * MiB), sector_size=4096)
+    server = guest.start_server(disk)
+
+    def size_with(*parts, **options):
+        writer = guest.start_client(server)
+        handle = writer.connect()
+        handle.zero(2 * MiB, 0)
+        for offset, data in parts:
+            handle.pwrite(data, offset)
+        writer.stop()
+        return sector_size_of(guest, server, **options)
+
+    def table(kind, start, length):
+        return 446, struct.pack("<4xB3xII48xH", kind, start, length, 0xaa55)
+
+    def ext4(offset, block_size):
+        guest.run(["mkfs.ext4", "-qF", "-b", block_size, guest.path("fs"), "1M"])
+        return offset, guest.read(guest.path("fs"), 0, 8 * KiB)
+
+    assert size_with() == 4096
+    for size in 512, 4096:
+        assert size_with(table(0xee, 1, 2047), (size, b"EFI PART")) == size
+        assert size_with(table(0x83, 256, 1024), ext4(256 * size, 4096)) == size
+    assert size_with(table(0x83, 2048, 8192)) == 512
+    assert [size_with(ext4(0, block_size)) for block_size in (1024, 4096)] == [512, 4096]
+
+    state = guest.path("state")
+    assert size_with((0, pattern(KiB)), sector_size=512, state_dir=state) == 512
+    assert sector_size_of(guest, server, state_dir=state) == 512
+    assert_explains(Client(guest, server, command="attach").refused(), "--sector-size")
+
+
+def test_serve_prints_the_sector_size_and_hangs_up_on_a_device_with_another(guest):
+    client = guest.serve(guest.loop(partitioned_image(guest, 4096), sector_size=4096), {"queues": 2})
+    assert re.findall(r"/dev/nbd0 (-b \d+)", client.log) == ["-b 4096"] * 2
+    device = guest.attach(client)
+    guest.run(["dd", f"if={device}", "count=1", "of=/dev/null"], check=False)
+    client.wait_for_log("'-b 4096'")
+    assert guest.run(["dd", "if=/dev/zero", f"of={device}", "count=1", "oflag=direct"],
+                     check=False).status == 1
+    guest.detach(device)
+    device = guest.attach(client, "-b", 4096)
+    guest.read(device, 0, 4096)
+    assert attribute(guest, f"{device}p1", "start") == str(MiB // 512)
 
 
 @pytest.mark.soak
@@ -51,14 +102,6 @@ def test_a_device_that_is_taken_back_keeps_its_sector_size(guest, frontend):
     client.options["sector_size"] = None
     status = client.start().status()
     assert (status["sector_bytes"], status["device_size_bytes"]) == (4096, MiB)
-
-
-@pytest.mark.soak
-def test_serve_warns_of_a_4kn_disk_and_prints_the_block_size(guest):
-    server = guest.start_server(guest.loop(guest.image(MiB), sector_size=4096), read_only=True)
-    assert "give --sector-size 4096" in guest.start_client(server).log
-    client = guest.start_client(server, sector_size=4096, queues=2)
-    assert re.findall(r"/dev/nbd0 (-b \d+)", client.log) == ["-b 4096"] * 2
 
 
 @pytest.mark.soak

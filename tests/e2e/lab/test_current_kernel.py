@@ -135,7 +135,7 @@ def test_the_old_client_finishes_what_it_has_taken(current):
     client = Client(current, server, binaries=current.directory, **UBLK).start()
     current.os("mkfifo", gate)
     current.os("unlink", binary)
-    current.write(binary, f'#!/bin/sh\n[ "$2" = --help ] || read line <{gate}\n'
+    current.write(binary, f'#!/bin/sh\n[ "$2" = --check ] || read line <{gate}\n'
                           f'exec {current.client_binary} "$@"\n', mode=0o700)
     writer = start_stuck_write(current, client, disk)
     restarting = restart(client)

@@ -55,25 +55,23 @@ def test_no_descriptor_signal_mask_or_directory_matters(guest):
     assert not is_attached(guest, "/dev/nbd9")
 
 
-def test_attach_warns_in_the_control_group_of_a_service(guest):
-    server = guest.start_server("memory:1M")
-    groups = guest.mount("none", "-t", "cgroup2")
-    for group, warns in ("job.service", True), ("job.service/own.scope", False):
-        guest.os("mkdir", f"{groups}/{group}")
-        guest.hold(group, ["rmdir", f"{groups}/{group}"])
-        attach = guest.run(f"echo $$ >{groups}/{group}/cgroup.procs; {attach_line(guest, server)}")
-        command(guest, "detach", attach.stdout.strip())
-        guest.wait_for(lambda: not guest.read(f"{groups}/{group}/cgroup.procs"), "its end")
-        assert ("part of job.service" in attach.stderr) == warns
-
-
-@pytest.mark.soak
-def test_the_advice_for_a_job_keeps_the_client_alive(systemd_guest):
+def test_a_client_outlasts_the_job_that_started_it_unless_that_is_its_own_unit(systemd_guest):
     guest = systemd_guest
-    line = attach_line(guest, guest.start_server("memory:1M"), device="/dev/nbd0")
-    guest.run(f"systemd-run --wait -p Type=oneshot systemd-run --scope {line}")
-    command(guest, "status", "/dev/nbd0")
-    command(guest, "detach", "/dev/nbd0")
+    image, socket = guest.image(8 * MiB), guest.path("socket")
+    guest.mkfs(image)
+    attach = attach_line(guest, guest.start_server(image))
+    serve = f"{attach.replace(' attach ', ' serve ')} --socket {socket} --background"
+    guest.run("modprobe nbd")
+    for line in f"{attach} --device /dev/nbd0", f"{serve} && nbd-client -u {socket} /dev/nbd0":
+        guest.run(["systemd-run", "--wait", "-p", "Type=oneshot", "sh", "-c",
+                   f"{line} && mount /dev/nbd0 /mnt"])
+        guest.run("dd if=/dev/zero of=/mnt/file count=1 conv=fsync && umount /mnt")
+        command(guest, "stop", "/dev/nbd0")
+
+    guest.run(["systemd-run", "--unit", "own", "-p", "Type=forking", "sh", "-c", serve])
+    assert "own.service" in guest.read_text(f"/proc/{int(guest.read_text(guest.path('pid')))}/cgroup")
+    guest.run("systemctl stop own")
+    assert not guest.exists(socket)
 
 
 def kill_as_the_last_process_of_a_container(guest, frontend, binaries=None):

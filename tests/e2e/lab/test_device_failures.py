@@ -42,7 +42,7 @@ def test_an_attach_that_hangs_in_the_partition_scan_can_be_ended(guest, cure):
     source = guest.dm(f"0 2048 linear {guest.loop(guest.image(MiB))} 0")
     server = guest.start_server(source)
     guest.run(["dmsetup", "suspend", source])
-    client = Client(guest, server, command="attach", device="/dev/ublkb7").spawn()
+    client = Client(guest, server, command="attach", device="/dev/ublkb7", sector_size=512).spawn()
     client.wait_for(lambda: "read_part_sector" in guest.run(
         f"cat /proc/{client.pid}/task/*/stack", check=False).stdout, "the partition scan")
     if cure == "detach":
@@ -63,7 +63,7 @@ def restart_without_a_server(guest, frontend):
     client = Client(guest, server, command="attach", frontend=frontend,
                     binaries=guest.directory).start()
     guest.os("unlink", binary)
-    guest.write(binary, f'#!/bin/sh\n[ "$1 $2" = "attach {server.address}" ] && '
+    guest.write(binary, f'#!/bin/sh\n[ "$2" = --check ] || '
                         f'kill -KILL {server.pid}\nexec {guest.client_binary} "$@"\n', mode=0o700)
     guest.spawn([guest.client_binary, "restart", client.device])
     server.wait()
@@ -74,12 +74,14 @@ def restart_without_a_server(guest, frontend):
 
 @pytest.mark.soak
 @both_frontends
-def test_a_stop_during_a_restart_gives_up_on_a_server_that_is_away(guest, frontend):
+def test_a_stop_during_a_restart_waits_for_a_user_until_the_time_out(guest, frontend):
     client = restart_without_a_server(guest, frontend)
     reader = guest.spawn(["dd", f"if={client.device}", "of=/dev/null", "iflag=direct"])
+    guest.wait_for(lambda: guest.read_text(f"/proc/{reader.pid}/stat").split()[2] == "D", "a hang")
     client.signal(signal.SIGTERM)
+    client.wait_for_log("so the stop waits")
+    client.control("set", reconnect_timeout="0")
     assert client.wait(timeout=60) == 1
-    assert "while the server is away" in client.log
     assert reader.wait() != 0
     guest.wait_for(lambda: not is_attached(guest, client.device), "the device to go")
 

@@ -73,8 +73,8 @@ def test_the_readme_works_with_programs_installed_from_a_fresh_clone(prefix, sit
     server = start(export, "listening on")
     guest.run(shell(guest, use, prefix / "sbin"))
     guest.load("/mnt/file", size=4 * MiB)
-    guest.run("umount /mnt && nbd-client -d /dev/nbd0")
-    stop(guest, "/run/disk.pid")
+    guest.run(shell(guest, *blocks("README.md", "Undo"), prefix / "sbin"))
+    assert not guest.exists("/run/disk.pid") and not guest.exists("/sys/block/nbd0/pid")
 
     attach = re.search(r"rdma-nbd-client attach .*", server.log)[0]
     device = guest.run(shell(guest, attach, prefix / "sbin")).stdout.strip()

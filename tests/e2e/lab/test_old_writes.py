@@ -110,6 +110,9 @@ def test_when_the_kernel_resends_on_another_socket(guest, seconds):
     trap, client = serve_trap(guest)
     device = guest.attach(client, "-t", 5, connections=2)
     guest.read(device, 0, 512)  # the first open reads the partition table
+    timeout = f"/sys/block/{device[5:]}/queue/io_timeout"
+    wait_for(lambda: guest.read_text(timeout) != "5000\n", "the client to lift the time-out")
+    guest.write(timeout, "5000")
     source = guest.image(name="old", data=OLD)
     old = trap.catch(lambda: guest.spawn(f"dd if={source} of={device} bs=4k oflag=direct"))
     wait_for(lambda: "Connection timed out" in guest.kernel_messages(), "the kernel to resend")

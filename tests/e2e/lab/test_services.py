@@ -179,7 +179,7 @@ def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, pac
 
 
 @pytest.mark.soak
-def test_a_killed_client_comes_back_until_it_is_in_a_crash_loop(systemd_guest, package_directory):
+def test_a_killed_client_comes_back_each_time(systemd_guest, package_directory):
     guest, unit = systemd_guest, "rdma-nbd-disk@data"
     install(guest, package_directory)
     guest.write("/etc/rdma-nbd/key.psk", guest.trial.key_line, mode=0o600)
@@ -191,14 +191,9 @@ def test_a_killed_client_comes_back_until_it_is_in_a_crash_loop(systemd_guest, p
                 f"[Unit]\nRequires={unit}.service\nAfter={unit}.service\n"
                 f"[Mount]\nWhat={DISK}\nWhere=/mnt\nOptions=_netdev\n")
     guest.run("systemctl start mnt.mount")
-    for count in range(1, 6):
+    for count in range(1, 8):
         kill_and_await_successor(guest, unit)
         guest.run(["dd", "if=/dev/zero", f"of=/mnt/{count}", "count=1", "conv=fsync"])
-    guest.os("kill", main_pid(guest, unit), 9)
-    wait_for(lambda: unit_state(guest, "rdma-nbd-recover@data") == "failed", "the limit")
-    assert unit_state(guest, unit) == "failed"
-
-    guest.run(f"systemctl reset-failed; systemctl start {unit}; sync /mnt/5")
     assert unit_state(guest, "mnt.mount") == "active"
     assert "Unmount" not in journal(guest, "mnt.mount")
 
@@ -229,6 +224,53 @@ def test_a_socket_unit_starts_serve(systemd_guest, package_directory):
     assert main_pid(guest, unit) == 0 and server.status()["exports"][0]["sessions"] == []
 
 
+def test_a_failed_start_is_tried_again_and_a_stack_comes_and_goes_with_its_disks(
+        systemd_guest, package_directory):
+    guest, disks = systemd_guest, "rdma-nbd-disk@left rdma-nbd-disk@right"
+    install(guest, package_directory)
+    server = guest.start_server("left=memory:32M", "right=memory:32M")
+    guest.run("mkdir /run/systemd/system/rdma-nbd-recover@.service.d; modprobe -a raid1 dm_mod")
+    guest.write("/run/systemd/system/rdma-nbd-recover@.service.d/hasty.conf",
+                "[Service]\nRestartSec=1\n")
+    for side in "left", "right":
+        guest.write(f"/etc/rdma-nbd/disks/{side}.conf", f"target = {server.target(side)}\n")
+    assert guest.run(f"systemctl start {disks}", check=False).status == 1
+    wait_for(lambda: journal(guest, "rdma-nbd-disk@left").count("key.psk") > 1, "another try")
+    guest.write("/etc/rdma-nbd/key.psk", guest.trial.key_line, mode=0o600)
+    wait_for(lambda: unit_state(guest, "rdma-nbd-disk@left") == "active", "the disk")
+
+    guest.run("set -e; vgcreate group /dev/disk/by-id/rdma-nbd-left; lvcreate -yn lv -L8M group; "
+              "udevadm settle; systemctl stop rdma-nbd-disk@left; udevadm settle; "
+              "test ! -e /dev/group/lv; rm -f /run/lvm/*_online/*; "  # as a reboot does
+              f"systemctl start {disks}", timeout=200)
+    wait_for(lambda: guest.exists("/dev/group/lv"), "LVM to activate the volume", timeout=100)
+
+    guest.run("set -e; udevadm settle; vgremove -fy group; mdadm --create /dev/md0 --run -l1 -n2 "
+              "--metadata 1.2 --assume-clean /dev/disk/by-id/rdma-nbd-left "
+              "/dev/disk/by-id/rdma-nbd-right; udevadm settle; "
+              f"systemctl stop {disks}", timeout=200)
+    assert not guest.exists("/sys/block/md0/md/dev-nbd0")
+    assert "timed out" not in journal(guest, "rdma-nbd-disk@*")
+    assert server.status()["exports"][0]["sessions"] == []
+
+
+@pytest.mark.soak
+def test_a_reboot_unmounts_what_the_readmes_lines_have_mounted(systemd_pair):
+    host, client = systemd_pair.server, systemd_pair.client
+    server = host.start_server(host.image(64 * MiB))
+    client.write("/etc/systemd/system/cable.service",
+                 "[Unit]\nBefore=network.target\nWants=network.target\n[Service]\n"
+                 "RemainAfterExit=yes\nExecStop=/bin/ip link set lab0 down\n")
+    client.run("systemctl start cable; modprobe nbd; mkdir -p /etc/rdma-nbd")
+    client.write("/etc/rdma-nbd/key.psk", client.trial.key_line, mode=0o600)
+    lines = blocks("README.md", "Use", HOST=server.address)[1]
+    client.run(["systemd-run", "--wait", "-p", "Type=oneshot", "sh", "-ec",
+                f"PATH={client.binaries}:$$PATH; {lines}"], timeout=200)
+    client.write("/mnt/dirty", pattern(MiB))
+    reboot(client)
+    assert_cleanly_unmounted(server)
+
+
 def mount_through_units(pair, package_directory):
     """Gives the server, with a client that holds unwritten data and a network that will go."""
     server = pair.server.start_server("data=" + pair.server.image(64 * MiB))
@@ -254,10 +296,13 @@ def reboot(node):
 def test_a_reboot_unmounts_and_detaches_before_the_network_goes(systemd_pair, package_directory):
     server = mount_through_units(systemd_pair, package_directory)
     reboot(systemd_pair.client)
+    assert_cleanly_unmounted(server)
 
+
+def assert_cleanly_unmounted(server):
     server.wait_for_log("has left")
     server.stop()
-    host, image = systemd_pair.server, systemd_pair.server.path("disk")
+    host, image = server.node, server.node.path("disk")
     assert "needs_recovery" not in host.run(["dumpe2fs", "-h", image]).stdout
     host.fsck(image)
     host.run(["debugfs", "-R", f"dump dirty {host.path('dirty')}", image])

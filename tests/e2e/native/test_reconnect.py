@@ -149,6 +149,7 @@ def test_missing_server_state_refuses_a_resume_but_not_a_fresh_start(native, dat
         os.unlink(path)
     client.server.start()
     assert_fails_for_good(client, disk, because("stale-history"))
+    client.options["fresh"] = True
     assert client.start().connect().pread(len(DATA), 0) == DATA
 
 

@@ -93,3 +93,11 @@ def test_an_activated_socket_stays_its_owners(native):
 def test_activation_that_cannot_be_honoured_is_refused(native, listening, options, advice):
     server = native.start_server(native.image(MiB))
     assert_explains(activated(native, server, listening, **options).refused(2), advice)
+
+
+def test_the_uri_of_a_socket_in_a_deep_directory_works_from_anywhere(native):
+    deep = native.path("d" * 110)
+    os.mkdir(deep)
+    client = Client(native, native.start_server("memory:1M"), socket="disk.sock",
+                    run='cd /; nbdinfo --size "$uri"', wrapper=["env", "--chdir", deep])
+    assert client.spawn().wait() == 0 and client.process.stdout == f"{MiB}\n"

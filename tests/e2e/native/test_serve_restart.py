@@ -30,7 +30,7 @@ def restart(client, check=True):
 def before_successor(native, line):
     """Installs a script that runs the line once the old program has gone."""
     native.os("unlink", native.path("rdma-nbd-client"))
-    native.write(native.path("rdma-nbd-client"), f'#!/bin/sh\n[ "$2" = --help ] || {line}\n'
+    native.write(native.path("rdma-nbd-client"), f'#!/bin/sh\n[ "$2" = --check ] || {line}\n'
                  f'exec {native.client_binary} "$@"\n', mode=0o700)
 
 
@@ -145,6 +145,86 @@ def test_a_writer_never_carries_on_as_a_reader(native):
     before_successor(native, f"{server.binary} set disk --allow 127.0.0.1,ro "
                              f"--control {server.options['control']}")
     native.spawn([native.client_binary, "restart", "--control", client.options["control"]])
-    assert client.wait(timeout=30) == 1 and because("not-allowed") in client.log
-    with pytest.raises(nbd.Error):
-        disk.flush()
+    client.wait_for(lambda: because("not-allowed") in client.control(
+        "status", check=False).stdout, "the refusal")
+    server.control("set", "disk", allow_all=True)
+    disk.pwrite(pattern(512), 512)
+
+
+def test_a_successor_that_the_server_would_refuse_ends_nothing(native):
+    server = native.start_server(native.image(MiB))
+    key = native.path("own.psk")
+    shutil.copy(native.key, key)
+    client = start(native, server, key=key)
+    disk = client.connect()
+    identity = native.read_text(key).split(":")[0]
+    native.write(key, f"{identity}:{'ab' * 32}\n", mode=0o600)
+    assert_explains(restart(client, check=False).stderr, "carries on", because("key-rejected"))
+    disk.pwrite(pattern(512), 0)
+    shutil.copy(native.key, key)
+    restart(client)
+    assert disk.pread(512, 0) == pattern(512)
+
+
+def test_a_successor_finds_its_export_after_the_server_has_gained_another(native):
+    client = start(native, native.start_server(native.image(data=pattern(MiB))))
+    disk = client.connect()
+    client.server.control("add", "other=memory:1M")
+    restart(client)
+    assert disk.pread(512, 0) == pattern(MiB)[:512]
+
+
+def start_hanging_trial(native, client):
+    """Returns the command, and the id of the process that hangs."""
+    script, pidfile = native.path("rdma-nbd-client"), native.path("hung")
+    native.os("unlink", script)
+    native.write(script, f"#!/bin/sh\nsleep 600 & echo $! >{pidfile}.new; "
+                         f"mv {pidfile}.new {pidfile}; wait\n", mode=0o700)
+    command = native.spawn([native.client_binary, "restart", "--control",
+                            client.options["control"]])
+    native.wait_for(lambda: native.exists(pidfile), "the trial")
+    return command, int(native.read_text(pidfile))
+
+
+def has_ended(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().split()[2] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def test_a_successor_that_hangs_holds_up_neither_io_nor_a_stop(native):
+    client = start(native, native.start_server(native.image(MiB)))
+    command, hung = start_hanging_trial(native, client)
+    client.connect().pwrite(pattern(512), 0)
+    client.stop()
+    assert command.wait() == 1 and "stopping" in command.stderr
+    native.wait_for(lambda: has_ended(hung), "the trial's end")
+
+
+@pytest.mark.soak
+def test_a_successor_that_hangs_is_given_up(native):
+    client = start(native, native.start_server(native.image(MiB)))
+    command, hung = start_hanging_trial(native, client)
+    assert command.wait(timeout=60) == 1
+    assert_explains(command.stderr, "carries on", "within 20s")
+    native.wait_for(lambda: has_ended(hung), "the trial's end")
+    install(native, native.client_binary)
+    restart(client)
+
+
+def test_set_works_while_the_successor_waits_for_its_server(native):
+    server = native.start_server(native.image(data=pattern(MiB)))
+    client = start(native, server)
+    disk = client.connect()
+    before_successor(native, f"kill -KILL {server.pid}")
+    command = native.spawn([native.client_binary, "restart", "--control",
+                            client.options["control"]])
+    server.wait()
+    client.wait_for(lambda: '"starting"' in client.control("status", json=True, check=False).stdout,
+                    "the successor")
+    server.options["listen"] = address = f"tcp://127.0.0.1:{native.free_port()}"
+    client.control("set", reconnect_timeout="forever", add_target=address)
+    server.start()
+    assert command.wait() == 0 and disk.pread(512, 0) == pattern(MiB)[:512]

@@ -32,8 +32,11 @@ def test_a_name_that_no_device_has_is_explained(native):
     assert_explains(refusal(native, "detach", "no-such-disk"), "no-such-disk", "status")
 
 
-def test_an_export_given_as_a_second_target_is_pointed_out(native):
-    """The export's name is an address too, so that no name server is asked."""
-    server = native.start_server("127.0.0.2=memory:1M")
-    client = Client(native, server, f"tcp://127.0.0.2:{server.port}").start()
-    assert f"write {server.address}/127.0.0.2 as one word" in client.log
+def test_an_export_given_as_a_second_target_gets_no_other_export(native):
+    """The word is a host's name too, so that no name server is asked."""
+    server = native.start_server("payroll=memory:1M")
+    for targets in (server, "localhost"), ("localhost", server):
+        assert_explains(Client(native, *targets).refused(), f"{server.address}/localhost")
+    writer = native.start_client(server, "localhost", export="payroll")
+    assert_explains(Client(native, server, "localhost", takeover=True).refused(2), "takeover")
+    writer.connect().pwrite(bytes(512), 0)

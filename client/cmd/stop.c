@@ -1,0 +1,72 @@
+/* `stop`: ends a client that nothing uses, and waits for that. */
+#include <poll.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "client/cmd/commands.h"
+#include "common/cli/control/caller.h"
+#include "common/report.h"
+
+enum {
+	EXIT_TIMEOUT_MS = 10 * 1000
+};
+
+static const struct option_spec stop_options[] = {
+	{.name = "force",
+	 .help = "even if it is in use: its users' I/O fails, and unwritten data is lost",
+	 .parse = option_switch},
+	{0},
+};
+
+/* The client answers once it has flushed, just before it removes its last files and exits. */
+static int stop_client(const struct caller *caller, bool is_forced, struct error *error)
+{
+	struct socket_path socket;
+	json_object *status;
+	int err = caller_find(caller, &socket, error);
+
+	if (err == 0)
+		err = caller_ask_at(socket.text, request_create("status"), caller->timeout, &status,
+				    error);
+	if (err < 0)
+		return err;
+
+	int process_fd = (int)syscall(SYS_pidfd_open, (pid_t)report_number(status, "pid"), 0);
+	json_object *request = request_create("stop");
+
+	json_object_put(status);
+	report_put_flag(request, "force", is_forced);
+	err = caller_ask_at(socket.text, request, FOREVER, NULL, error);
+	if (err == 0 && process_fd >= 0)
+		poll(&(struct pollfd){.fd = process_fd, .events = POLLIN}, 1, EXIT_TIMEOUT_MS);
+	fd_close(&process_fd);
+	return err;
+}
+
+static int run_stop(const struct command *command, int argc, char **argv)
+{
+	struct caller caller = {.role = "client", .timeout = CALLER_STATUS_TIMEOUT};
+	bool is_forced = false;
+	const struct option_group groups[] = {
+		{stop_options, &is_forced}, {caller_options, &caller}, {0}};
+	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
+	struct error error;
+
+	if (operands.count == 0 && caller.control == NULL) {
+		error_set(&error, -EINVAL,
+			  "'stop' needs %s, or --control; see 'rdma-nbd-client status'",
+			  command->operands);
+		return command_misused(command, &error);
+	}
+	caller.selector = operands.count > 0 ? operands.values[0] : NULL;
+	return stop_client(&caller, is_forced, &error) < 0 ? command_failed(&error) : EXIT_OK;
+}
+
+const struct command stop_command = {
+	.name = "stop",
+	.operands = "SOCKET|DEV|EXPORT|PID",
+	.summary = "Flush and end a client, unless its socket or device is in use",
+	.examples = "rdma-nbd-client stop /run/disk.sock\n"
+		    "rdma-nbd-client stop /dev/nbd0 --force\n",
+	.run = run_stop,
+};

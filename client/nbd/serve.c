@@ -1,0 +1,323 @@
+#include "client/nbd/serve.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/log.h"
+#include "common/report.h"
+
+/*
+ * Programs of different releases must agree on the handover. Its subject is "EXPORT_ID EPOCH SIZE
+ * OWNS_NAME", the first socket is the listening one, and the others are connections with these
+ * flags.
+ */
+enum {
+	HAS_STRUCTURED_REPLIES = BIT(0),
+	HAS_ALLOCATION_CONTEXT = BIT(1),
+};
+
+static_assert(1 + NBD_CONNS_MAX <= HANDOVER_SOCKETS_MAX, "every connection must fit");
+
+static struct serve *serve_of(struct client *client)
+{
+	return container_of(client, struct serve, client);
+}
+
+static void find_devices(struct serve *serve, struct served_devices *found)
+{
+	struct nbd_peer_list peers;
+
+	if (serve->listener != NULL)
+		nbd_listener_list_peers(serve->listener, &peers);
+	served_devices_find(serve->listener != NULL ? &peers : &serve->handed, found);
+}
+
+/* A restart. */
+
+static void suspend(struct client *client, struct task *done)
+{
+	struct serve *serve = serve_of(client);
+
+	serve->handed.count = 0;
+	nbd_listener_hand_over(serve->listener, &serve->handed, done);
+	serve->listener = NULL;
+}
+
+static void save(struct client *client, struct handover *handover)
+{
+	struct serve *serve = serve_of(client);
+
+	text_format(handover->subject, sizeof(handover->subject), "%s %" PRIu64 " %" PRIu64 " %d",
+		    id_text(&client->volume->id).text, client->snapshot.epoch, client->size,
+		    nbd_socket_owns_name(&serve->listening));
+	handover->socket_fds[handover->socket_count++] = serve->listening.fd;
+	for (unsigned i = 0; i < serve->handed.count; i++) {
+		const struct nbd_peer *peer = &serve->handed.peers[i];
+
+		handover->socket_fds[handover->socket_count] = peer->fd;
+		handover->socket_flags[handover->socket_count++] =
+			(peer->negotiated.has_structured_replies ? HAS_STRUCTURED_REPLIES : 0) |
+			(peer->negotiated.has_allocation_context ? HAS_ALLOCATION_CONTEXT : 0);
+	}
+}
+
+/* Fills in what to resume, and returns whether the socket's name is ours to remove. */
+static bool read_subject(const struct handover *handover, struct client_session_settings *settings)
+{
+	struct id_text export;
+	char *rest;
+
+	text_copy(export.text, sizeof(export.text), handover->subject);
+	id_parse(export.text, &settings->resume);
+	settings->resume_epoch = strtoull(handover->subject + strlen(export.text), &rest, 10);
+	settings->resume_size = strtoull(rest, &rest, 10);
+	return strtoul(rest, NULL, 10) != 0;
+}
+
+int serve_inherit(struct serve *serve, struct error *error)
+{
+	const struct handover *handover = &serve->client.handover;
+	struct client_session_settings session = {0};
+	bool owns_name = read_subject(handover, &session);
+
+	if (handover->socket_count == 0 || handover->socket_count > 1 + NBD_CONNS_MAX ||
+	    !id_is_set(&session.resume))
+		return error_set(error, -EINVAL,
+				 "RDMA_NBD_RESTART was not set by a restart of 'serve'; unset it");
+	serve->listening = nbd_socket_inherit(handover->socket_fds[0], owns_name);
+	for (unsigned i = 1; i < handover->socket_count; i++) {
+		struct nbd_negotiated negotiated = {
+			.has_structured_replies =
+				handover->socket_flags[i] & HAS_STRUCTURED_REPLIES,
+			.has_allocation_context =
+				handover->socket_flags[i] & HAS_ALLOCATION_CONTEXT,
+		};
+
+		serve->handed.peers[serve->handed.count++] =
+			nbd_peer_of(handover->socket_fds[i], &negotiated, true);
+	}
+	return 0;
+}
+
+/* Starting. */
+
+static int prepare(struct client *client, struct client_session_settings *settings,
+		   struct error *error)
+{
+	struct serve *serve = serve_of(client);
+	const char *path = serve->socket.path;
+
+	serve->is_new_socket = serve->listening.fd < 0;
+	if (client->is_successor)
+		read_subject(&client->handover, settings);
+
+	int err = serve->is_new_socket ? nbd_socket_check(&serve->socket, error) : 0;
+
+	if (err < 0 || serve->is_private || path[0] == '\0')
+		return err;
+	return socket_session_open(&serve->saved, client, path, serve->is_fresh, settings, error);
+}
+
+/* Only a device of nbd-client's has sectors, so doubt about their size is no reason to refuse. */
+static void choose_sectors(struct serve *serve)
+{
+	struct client *client = &serve->client;
+	struct error ignored;
+
+	serve->sectors.bytes = SECTOR_SIZE_DEFAULT;
+	if (sectors_are_large(client->volume))
+		sectors_choose(client->volume, &client->service.state.state_store, &serve->sectors,
+			       &ignored);
+	serve->sectors.bytes = client->settings.sector_bytes ?: serve->sectors.bytes;
+}
+
+static int open_socket(struct client *client, struct error *error)
+{
+	struct serve *serve = serve_of(client);
+	int err = serve->is_new_socket ? nbd_socket_open(&serve->listening, &serve->socket, error)
+				       : 0;
+
+	if (err < 0)
+		return err;
+	choose_sectors(serve);
+	return socket_session_save(&serve->saved, client, error);
+}
+
+static void on_new_peers(struct task *task)
+{
+	struct serve *serve = container_of(task, struct serve, new_peers);
+
+	if (serve->listener != NULL && served_devices_welcome(serve->listener, &serve->sectors))
+		client_tune(&serve->client);
+}
+
+static void start(struct client *client)
+{
+	struct serve *serve = serve_of(client);
+
+	serve->listener =
+		nbd_listener_start(client->service.main_loop, client->volume, &serve->listening);
+	serve->new_peers.run = on_new_peers;
+	nbd_listener_report_new_peers(serve->listener, &serve->new_peers);
+	for (unsigned i = 0; i < serve->handed.count; i++)
+		nbd_listener_adopt(serve->listener, serve->handed.peers[i].fd,
+				   &serve->handed.peers[i].negotiated, i);
+}
+
+/* A socket's address is short, and a deep directory is then reached through our own. */
+static struct sockaddr_un reachable_address(const struct serve *serve)
+{
+	struct sockaddr_un address;
+	struct error ignored;
+	char detour[PATH_MAX];
+
+	text_format(detour, sizeof(detour), "/proc/%d/cwd/%s", getpid(), serve->socket.path);
+
+	const char *const paths[] = {serve->real_socket, detour, serve->socket.path};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(paths) && serve->socket.path[0] != '\0'; i++)
+		if (access(paths[i], F_OK) == 0 &&
+		    unix_socket_address(paths[i], &address, &ignored) == 0)
+			return address;
+	return (struct sockaddr_un){0};
+}
+
+/* With several connections the kernel has a time-out, which must never end a pause. */
+static void log_nbd_client_lines(const struct serve *serve, const char *path)
+{
+	unsigned queue_count = serve->client.volume->queue_count;
+	char block_size[16] = "";
+
+	if (serve->sectors.bytes != SECTOR_SIZE_DEFAULT)
+		text_format(block_size, sizeof(block_size), " -b %u", serve->sectors.bytes);
+	log_info("attach it with: nbd-client -u %s /dev/nbd0%s", shell_word(path).text, block_size);
+	if (queue_count > 1)
+		log_info("or, to use every queue: nbd-client -u %s /dev/nbd0%s -C %u -t %d",
+			 shell_word(path).text, block_size, queue_count, ENDLESS_TIMEOUT_SECONDS);
+}
+
+static int publish(struct client *client, struct error *error)
+{
+	struct serve *serve = serve_of(client);
+
+	if (realpath(serve->socket.path, serve->real_socket) == NULL)
+		text_copy(serve->real_socket, sizeof(serve->real_socket), serve->socket.path);
+
+	struct sockaddr_un address = reachable_address(serve);
+
+	text_copy(client->address, sizeof(client->address), "nbd+unix:///?socket=");
+	for (const unsigned char *next = (unsigned char *)address.sun_path; *next != '\0'; next++)
+		text_append(client->address, sizeof(client->address),
+			    isalnum(*next) || strchr("/-._~", *next) ? "%c" : "%%%02X", *next);
+	log_info("serving %s",
+		 address.sun_path[0] != '\0' ? client->address : "the socket that was passed in");
+	if (serve->is_new_socket)
+		log_nbd_client_lines(serve, address.sun_path);
+	return 0;
+}
+
+/* Serving. */
+
+static int grow(struct client *client, uint64_t size, struct error *error)
+{
+	struct served_devices found;
+
+	find_devices(serve_of(client), &found);
+	served_devices_grow(&found, client->size, size);
+	return socket_session_save(&serve_of(client)->saved, client, error);
+}
+
+static int tune(struct client *client, struct error *error)
+{
+	struct serve *serve = serve_of(client);
+	struct served_devices found;
+
+	find_devices(serve, &found);
+	served_devices_tune(&found, &serve->tuned);
+	serve->tuned = found;
+	if (client->snapshot.state != CLIENT_SESSION_FAILED)
+		return 0;
+	return socket_session_save(&serve->saved, client, error);
+}
+
+static void describe(struct client *client, json_object *report)
+{
+	struct serve *serve = serve_of(client);
+	json_object *list = report_add_list(report, "nbd_devices");
+	struct served_devices found = {0};
+
+	report_put_text(report, "socket",
+			client->is_published ? serve->real_socket : serve->socket.path);
+	if (serve->listener != NULL || !client->has_started)
+		find_devices(serve, &found);
+	for (unsigned i = 0; i < found.count; i++)
+		report_put_text(report_add_item(list), "device",
+				device_path(found.devices[i].device).text);
+}
+
+/* Stopping. */
+
+static int claim(struct client *client, enum stop_cause cause, struct error *error)
+{
+	struct serve *serve = serve_of(client);
+
+	served_devices_release(&serve->claimed);
+	find_devices(serve, &serve->claimed);
+	serve->is_stopped_by_command = cause == STOP_BY_COMMAND;
+	return served_devices_claim(&serve->claimed, cause, error);
+}
+
+static int close_devices(struct client *client, struct error *error)
+{
+	struct serve *serve = serve_of(client);
+	struct served_devices found;
+	int err = client->has_started ? served_devices_write_back(&serve->claimed, error) : 0;
+
+	if (serve->is_stopped_by_command)
+		served_devices_disconnect(&serve->claimed);
+	find_devices(serve, &found);
+	if (!serve->is_stopped_by_command || serve->claimed.count == 0)
+		served_devices_warn_of_stop(&found, &serve->claimed);
+	return err;
+}
+
+static void stop(struct client *client, struct task *done)
+{
+	struct serve *serve = serve_of(client);
+
+	if (serve->listener == NULL) {
+		loop_post(client->service.main_loop, done);
+		return;
+	}
+	nbd_listener_stop(serve->listener, done);
+	serve->listener = NULL;
+	serve->listening.fd = -1;
+}
+
+static void finish(struct client *client, bool has_ended)
+{
+	struct serve *serve = serve_of(client);
+
+	unix_socket_close(&serve->listening);
+	socket_session_close(&serve->saved, client, has_ended);
+}
+
+const struct front_end serve_front_end = {
+	.prepare = prepare,
+	.open = open_socket,
+	.publish = publish,
+	.grow = grow,
+	.tune = tune,
+	.claim = claim,
+	.close = close_devices,
+	.start = start,
+	.describe = describe,
+	.stop = stop,
+	.suspend = suspend,
+	.save = save,
+	.finish = finish,
+	.variable = "uri",
+};
