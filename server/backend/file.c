@@ -52,6 +52,12 @@ static int explain_failed_creation(int err, struct error *error)
 
 /* Creating. A new file gets its name only once it is whole, so no failure leaves half of one. */
 
+static int refuse_taken_name(struct error *error)
+{
+	return error_set(error, -EEXIST,
+			 "it is a link to nothing, or has only just appeared; check it");
+}
+
 /* `temporary` is left empty, unless the file system has no files without a name. */
 static int open_draft(struct source *source, char temporary[PATH_MAX], struct error *error)
 {
@@ -84,8 +90,7 @@ static int name_draft(struct source *source, const char *temporary, struct error
 	if (err == 0)
 		err = link_draft(source, temporary);
 	if (err == -EEXIST)
-		return error_set(error, err,
-				 "it is a link to nothing, or has only just appeared; check it");
+		return refuse_taken_name(error);
 	if (err < 0)
 		return explain_failed_creation(err, error);
 	source->backend.is_draft = false;
@@ -115,6 +120,11 @@ static int create(struct source *source, const struct backend_settings *settings
 		  struct error *error)
 {
 	char temporary[PATH_MAX];
+	struct stat status;
+
+	if (lstat(source->name, &status) == 0)
+		return refuse_taken_name(error);
+
 	int err = source->backend.is_read_only ? refuse_read_only_creation(error)
 					       : open_draft(source, temporary, error);
 

@@ -6,10 +6,8 @@ static int run_export(const struct command *command, int argc, char **argv)
 {
 	struct config_origin origin = {.settings = DAEMON_SETTINGS_DEFAULT};
 	struct export_settings settings;
-	const struct option_group groups[] = {{export_flag_options, &settings},
-					      DAEMON_OPTION_GROUPS(&origin.settings),
-					      JSON_OPTION_GROUP,
-					      {0}};
+	const struct option_group groups[] = {
+		{export_flag_options, &settings}, DAEMON_OPTION_GROUPS(&origin.settings), {0}};
 	struct error error;
 
 	export_settings_init(&settings, "");

@@ -283,8 +283,11 @@ static int follow_move(const struct caller *caller, json_object *request, json_o
 		if (err < 0 || !report_has(*result, "move"))
 			break;
 		show_progress(report_part(*result, "move"), &shown_percent);
+		/* Otherwise this request has cancelled another's move. */
+		if (strcmp(report_text(report_part(*result, "move"), "target").text,
+			   report_text(request, "source").text) == 0)
+			report_put_flag(request, "follows", true);
 		json_object_put(*result);
-		report_put_flag(request, "follows", true);
 		if (clock_now() >= deadline)
 			err = error_set(error, -ETIMEDOUT,
 					"the move has not ended within %s, and goes on; repeat the "

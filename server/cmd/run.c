@@ -160,10 +160,8 @@ static int run_configured(const struct command *command, int argc, char **argv)
 {
 	struct config_origin origin = {.flags = {argv, argc}, .settings = DAEMON_SETTINGS_DEFAULT};
 	struct run_settings own = {0};
-	const struct option_group groups[] = {{run_options, &own},
-					      DAEMON_OPTION_GROUPS(&origin.settings),
-					      JSON_OPTION_GROUP,
-					      {0}};
+	const struct option_group groups[] = {
+		{run_options, &own}, DAEMON_OPTION_GROUPS(&origin.settings), {0}};
 	struct error error;
 
 	command_parse(command, argc, argv, groups, 0, 0);

@@ -183,7 +183,7 @@ static int announce(struct daemon *daemon, struct error *error)
 	banner_log_listeners(daemon);
 	if (daemon->manager.keyring == NULL)
 		log_warning("with --no-auth, anybody who can reach this host can open its exports");
-	if (command_prints_json())
+	if (daemon->settings.prints_json)
 		command_print_json(daemon_report(daemon));
 	/* With several exports, --run gets the address alone. */
 	banner_target(daemon, only, target, sizeof(target));

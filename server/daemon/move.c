@@ -69,6 +69,22 @@ static uint64_t size_of(const struct backend *backend)
 
 /* The target. These run in the blocking pool. */
 
+/* A full file system would fail the writes of every export on it. */
+static int check_space(struct move *move, struct error *error)
+{
+	struct backend_space used = backend_measure_space(move->old);
+	struct backend_space room = backend_measure_space(move->new);
+
+	if (move->overwrites || !used.is_known || !room.is_known ||
+	    used.allocated_bytes <= room.free_bytes + room.allocated_bytes)
+		return 0;
+	return error_set(error, -ENOSPC,
+			 "the export takes %s, and only %s are free for %.300s; free some, or give "
+			 "--force if much of it is zeroes",
+			 size_text(used.allocated_bytes).text, size_text(room.free_bytes).text,
+			 move->progress.target);
+}
+
 static int check_target(struct move *move, struct error *error)
 {
 	const char *target = move->progress.target;
@@ -123,7 +139,7 @@ static int open_target(struct change *change)
 	}
 	move->was_created = move->new->was_created;
 	move->target_key = id_text(&move->new->source_id);
-	err = check_target(move, error);
+	err = check_target(move, error) ?: check_space(move, error);
 	if (err == 0 && !move->new->is_draft)
 		err = note_unfinished(move, error);
 	move->has_written = err == 0;

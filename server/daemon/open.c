@@ -207,6 +207,27 @@ static int follow_move(struct opening *opening, struct note *note, struct error 
 	return err == -ENOENT ? 0 : err;
 }
 
+/* With the id of the export that was being moved, its state file decides. */
+static int check_finished(const struct opening *opening, const struct backend *backend,
+			  struct error *error)
+{
+	const struct state_store *store = opening->env->world.state_store;
+	struct id_text key = id_text(&backend->source_id);
+	struct note note;
+
+	if (note_read(store, "unfinished", key.text, &note, error) < 0 || !note.exists)
+		return 0;
+	if (backend->was_created)
+		note_remove(store, "unfinished", key.text);
+	if (backend->was_created || id_equal(&note.id, &backend->id))
+		return 0;
+	return error_set(
+		error, -ESTALE,
+		"%.250s holds the copy of a move that did not end; repeat that move, or, to "
+		"use it all the same, remove %.250s",
+		opening->settings.source, note.place);
+}
+
 /* All of it. */
 
 void open_undo(const struct opening *opening)
@@ -238,7 +259,8 @@ static int open_source(struct opening *opening, struct backend **backend, struct
 		return err;
 	opening->has_created = (*backend)->was_created;
 	opening->has_noted_image = wants_note && !settings.must_exist;
-	if (opening->has_noted_image)
+	err = check_finished(opening, *backend, error);
+	if (err == 0 && opening->has_noted_image)
 		err = note_write(store, "image", settings.source, NULL, error);
 	if (err < 0)
 		(*backend)->ops->close(*backend);
@@ -263,5 +285,8 @@ int open_export(struct opening *opening, struct error *error)
 			  opening->settings.source, move.place);
 	if (err < 0)
 		open_undo(opening);
+	else if (opening->has_followed_move)
+		note_remove(opening->env->world.state_store, "unfinished",
+			    id_text(&backend->source_id).text);
 	return err;
 }

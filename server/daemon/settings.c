@@ -37,6 +37,8 @@ const struct option_spec daemon_options[] = {
 	 option_size, DAEMON_FIELD(pin_budget)},
 	{"poll", NULL, POLL_HELP, option_toggle, DAEMON_FIELD(poll)},
 	{"cpus", "LIST", CPUS_HELP, option_cpus, DAEMON_FIELD(cpus)},
+	{"json", NULL, "print the status once ready, or the failure, as JSON", option_switch,
+	 DAEMON_FIELD(prints_json)},
 	{0},
 };
 

@@ -21,6 +21,7 @@ struct daemon_settings {
 	uint64_t max_buffers; /* 0 for the default */
 	uint64_t pin_budget;
 	enum toggle poll;
+	bool prints_json;
 	const char *cpus; /* NULL for the default */
 	struct security_settings security;
 	struct service_settings service;

@@ -59,7 +59,7 @@ void source_locate(struct backend *backend, struct source_place *place)
 						   : BACKEND_IN_PLACE;
 }
 
-static struct backend_space measure_space(struct backend *backend)
+struct backend_space backend_measure_space(struct backend *backend)
 {
 	return backend->ops->measure_space != NULL ? backend->ops->measure_space(backend)
 						   : (struct backend_space){0};
@@ -113,7 +113,7 @@ static int job_work(struct blocking_call *call, struct error *error)
 	if (job->syncs)
 		backend->ops->sync(backend);
 	source_locate(backend, &job->place);
-	job->space = measure_space(backend);
+	job->space = backend_measure_space(backend);
 	return 0;
 }
 
@@ -197,7 +197,7 @@ void health_review(struct health *health)
 
 void health_init(struct health *health)
 {
-	health->space = measure_space(backend_of(health));
+	health->space = backend_measure_space(backend_of(health));
 	health->known_size = atomic_load(&backend_of(health)->size);
 	health->timer.expired = on_timer;
 }

@@ -55,5 +55,6 @@ void health_stop(struct health *health);
 void health_sync_soon(struct health *health, bool is_final);
 bool health_is_busy(const struct health *health);
 
-/* Blocks. */
+/* These block. */
 void source_locate(struct backend *backend, struct source_place *place);
+struct backend_space backend_measure_space(struct backend *backend);

@@ -5,6 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/report.h"
+#include "server/export/note.h"
 
 /* Saving. */
 
@@ -186,6 +187,24 @@ int state_writer_peek(const struct state_store *store, const struct id *id,
 	return err;
 }
 
+/* A move to another server takes the state file along, and leaves this note of its removal. */
+static int check_not_departed(const struct state_store *store, const struct backend *backend,
+			      const char *source, struct error *error)
+{
+	struct note note;
+
+	if (backend->was_created ||
+	    note_read(store, "closed", id_text(&backend->id).text, &note, error) < 0 ||
+	    !note.exists)
+		return 0;
+	return error_set(
+		error, -ESTALE,
+		"%.200s seems to be left behind by a move to another server, since its "
+		"state file has gone; bring that back with the latest copy, or, to use this "
+		"one all the same and fail all waiting clients, remove %.250s",
+		source, note.place);
+}
+
 static int check_new_source(const struct export_state *state, const struct server_world *world,
 			    struct backend *backend, const char *source, struct error *error)
 {
@@ -222,11 +241,14 @@ static int load_for(struct export_state *state, const struct state_file *file,
 
 	bool is_new = history_is_new_source(history, backend);
 
-	if (is_new && check_new_source(state, world, backend, settings->source, error) < 0)
+	if (is_new && check_new_source(state, world, backend, settings->source, error) < 0) {
+		/* Or it would refuse whoever follows this advice. */
+		note_remove(world->state_store, "closed", id_text(&backend->id).text);
 		return error_set(error, -ESTALE,
 				 "%s, or, to use it all the same and fail all waiting clients, "
 				 "remove %s",
 				 error->text, file->place);
+	}
 	if (is_new)
 		log_info("%s: the export has moved to %s", settings->name, settings->source);
 	history_note_source(history, backend, settings->source);
@@ -242,6 +264,9 @@ static int visit_file(const struct state_writer *writer, const struct server_wor
 	int err = open_file(world->state_store, &backend->id,
 			    is_removal ? STATE_FILE_CREATE : STATE_FILE_NO_WAIT, &file, error);
 
+	if (err == -ENOENT && !is_removal)
+		return check_not_departed(world->state_store, backend, writer->settings->source,
+					  error);
 	if (err < 0)
 		return is_removal ? err : 0;
 
@@ -273,6 +298,9 @@ int state_writer_load(struct state_writer *writer, const struct server_world *wo
 
 	int err = state_writer_open_file(world->state_store, &backend->id, &writer->file, error);
 
+	if (err == 0 && writer->file->text[0] == '\0')
+		err = check_not_departed(world->state_store, backend, writer->settings->source,
+					 error);
 	if (err == 0)
 		err = load_for(state, writer->file, world, backend, writer->settings, error);
 	if (err < 0)
@@ -282,6 +310,7 @@ int state_writer_load(struct state_writer *writer, const struct server_world *wo
 	state->is_clean = state->history.are_samples_current = false;
 	writer->saved_checkpoint = export_state_latest(state);
 	writer->has_saved_load = true;
+	note_remove(world->state_store, "closed", id_text(&backend->id).text);
 	return state_json_save(writer->file, fields_of(state, writer->settings), error);
 }
 
@@ -307,8 +336,10 @@ void state_writer_save_removal(struct state_writer *writer, const struct server_
 {
 	struct error error;
 
-	if (writer->file == NULL && !source_is_memory(writer->settings->source) &&
-	    visit_file(writer, world, backend, true, &error) < 0)
+	if (writer->file != NULL)
+		note_write(world->state_store, "closed", id_text(&backend->id).text, NULL, &error);
+	else if (!source_is_memory(writer->settings->source) &&
+		 visit_file(writer, world, backend, true, &error) < 0)
 		log_warning("%s: 'add --id' will need all its settings: %s", writer->settings->name,
 			    error.text);
 }

@@ -51,8 +51,7 @@ int state_writer_peek(const struct state_store *store, const struct id *id,
 /* Notes whether the backend, which has had its last sync, is whole; and saves that. */
 int state_writer_save_last(struct state_writer *writer, struct backend *backend,
 			   const struct byte_range *recent_writes, struct error *error);
-/* For a read-only export that is removed: leaves a state file, so that its settings follow a move.
- */
+/* Prepares for a move by hand. A read-only export gets a state file, to carry its settings. */
 void state_writer_save_removal(struct state_writer *writer, const struct server_world *world,
 			       struct backend *backend);
 /* With `undoes_load`, the file is as it was before state_writer_load(). */

@@ -76,11 +76,19 @@ MUTANT_reader-fence := server/session/session.c 5
 EDIT_reader-fence := s/session->info.excludes_writers && newcomer->is_writer/false/
 MUTANT_missed-writer := server/export/session_table.c 5
 EDIT_missed-writer := s/leases->admissions += is_admission;//
+MUTANT_move-changes := server/filter/write_tracker.c 1
+EDIT_move-changes := s/tracker->changes != NULL && op->offset < tracker->frontier/false/
+MUTANT_move-sync := server/daemon/move.c [19]
+EDIT_move-sync := s/move->new->ops->sync(move->new) < 0/false/
+MUTANT_move-note := server/daemon/open.c 9
+EDIT_move-note := s/err == 0 && has_moved_on(opening, history)/false/
+MUTANT_config-edits := server/daemon/config.c 9
+EDIT_config-edits := s/&export->settings, definition, edited/\&export->settings, definition, ~0U/
 MUTANTS := client-fence server-fence takeover-fence fua power-loss failed-sync lease other-branch \
 	earlier-checkpoint refused-takeover partial-takeover two-disks limited-grants trim-recall \
 	whole-folios pin-under-trim early-answer dropped-writes early-return memory-pressure contents \
 	lost-record other-writer write-in-flight killed-write overlapping-writes reader-fence \
-	missed-writer
+	missed-writer move-changes move-sync move-note config-edits
 MUTANT_DIRECTORY := $(BUILD)/obj/mutants
 
 $(MUTANTS:%=$(MUTANT_DIRECTORY)/%.c): $(MUTANT_DIRECTORY)/%.c: $$(firstword $$(MUTANT_$$*)) tests/sim/sim.mk

@@ -16,6 +16,7 @@ enum call_state { /* what it waits for */
 	CALL_READING,
 	CALL_WORKING, /* its handler's answer */
 	CALL_WRITING,
+	CALL_ABANDONED, /* its handler's answer, though its caller has gone; it takes no slot */
 };
 
 struct control_call {
@@ -40,17 +41,30 @@ static void call_free(struct control_call *call)
 	json_object_put(call->request);
 	json_object_put(call->reply);
 	list_remove(&call->node);
-	call->control->call_count--;
+	call->control->call_count -= call->state != CALL_ABANDONED;
 	free(call);
+}
+
+static void accept_again_if_full(struct control *control)
+{
+	if (control->call_count == CONTROL_CALLS_MAX)
+		accept_watch_start(&control->watch, control->main_loop, control->socket.fd);
 }
 
 static void call_end(struct control_call *call)
 {
-	struct control *control = call->control;
-
-	if (control->call_count == CONTROL_CALLS_MAX)
-		accept_watch_start(&control->watch, control->main_loop, control->socket.fd);
+	accept_again_if_full(call->control);
 	call_free(call);
+}
+
+/* Or commands that have timed out on a stalled disk would lock out all others. */
+static void call_abandon(struct control_call *call)
+{
+	accept_again_if_full(call->control);
+	watch_stop(&call->watch);
+	fd_close(&call->fd);
+	call->state = CALL_ABANDONED;
+	call->control->call_count--;
 }
 
 static void call_write(struct control_call *call)
@@ -73,6 +87,11 @@ static void call_reply(struct control_call *call, const char *name, json_object 
 	struct loop *main_loop = call->control->main_loop;
 
 	assert(call->state != CALL_WRITING);
+	if (call->state == CALL_ABANDONED) {
+		json_object_put(value);
+		call_free(call);
+		return;
+	}
 	call->state = CALL_WRITING;
 	call->reply = json_object_new_object();
 	json_object_object_add(call->reply, name, value);
@@ -157,7 +176,6 @@ static void call_dispatch(struct control_call *call)
 		return;
 	}
 	call->state = CALL_WORKING;
-	watch_stop(&call->watch);
 	timer_stop(&call->deadline);
 	handler->handle(call->control->context, call, call->request);
 }
@@ -194,8 +212,10 @@ static void on_call_ready(struct watch *watch, unsigned events)
 
 	if (call->state == CALL_READING)
 		call_read(call);
-	else
+	else if (call->state == CALL_WRITING)
 		call_write(call);
+	else if (events & POLLHUP)
+		call_abandon(call);
 }
 
 static void on_deadline(struct timer *timer)

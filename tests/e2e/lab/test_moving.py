@@ -1,6 +1,7 @@
 """The commands of docs/moving.md, as written, under a mounted disk."""
 
 import json
+import re
 
 import pytest
 
@@ -24,11 +25,11 @@ class Host:
             "spare=memory:1M", state_dir=None, control=None, env={"RDMA_NBD_RUNTIME_DIR": ""},
             wrapper=["unshare", "--mount", "sh", "-ec", mounts + 'exec "$@"', "sh"])
 
-    def run(self, commands):
+    def run(self, commands, check=True):
         path = f"{self.guest.directory}:{self.guest.binaries}"
         return self.guest.run(
             ["nsenter", "--mount", "--target", str(self.server.pid), "sh", "-ec",
-             f"export PATH={path}:$PATH RDMA_NBD_RUNTIME_DIR=\n{commands}"])
+             f"export PATH={path}:$PATH RDMA_NBD_RUNTIME_DIR=\n{commands}"], check=check)
 
 
 class MountedDisk:
@@ -50,9 +51,10 @@ class MountedDisk:
         self.guest.fsck(image)
 
 
-def test_a_mounted_disk_moves_to_another_disk(guest):
+@pytest.mark.parametrize("heading", ["While it is in use", "To another disk"])
+def test_a_mounted_disk_moves_to_another_disk(guest, heading):
     disk = MountedDisk(guest, guest.filesystem())
-    disk.host.run("mkdir /srv/big\n" + blocks(PAGE, "To another disk", ID=disk.id)[0])
+    disk.host.run("mkdir /srv/big\n" + blocks(PAGE, heading, ID=disk.id)[0])
     disk.check(f"{disk.host.root}/srv/big/vm.img")
 
 
@@ -70,7 +72,9 @@ def test_a_mounted_disk_moves_to_another_server_and_never_returns_to_the_old_cop
     old.run(on_server)
     disk.load.wait_for_progress()
 
-    old.run("rdma-nbd-server add vm=/srv/vm.img")
+    refusal = old.run("rdma-nbd-server add vm=/srv/vm.img", check=False).stderr
+    note = re.search(r"left behind.* remove (\S+)$", refusal)[1]
+    old.run(f"rm {note}; rdma-nbd-server add vm=/srv/vm.img")
     client.control("set", add_target=old.server.address, remove_target=new.server.address)
     client.wait_for(lambda: because("stale-history") in (client.status()["reason"] or ""),
                     "the old server's refusal")

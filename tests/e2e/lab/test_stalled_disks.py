@@ -5,7 +5,7 @@ import time
 import nbd
 import pytest
 
-from harness import KiB, MiB, finish, pattern, start_write
+from harness import KiB, MiB, Server, finish, pattern, start_write
 
 DATA = pattern(4 * KiB)
 
@@ -63,6 +63,29 @@ def test_a_blocked_worker_holds_up_no_other_export_and_shows_in_the_status(guest
     finish((disk, write))
     assert guest.read(stalled, 0, len(DATA)) == DATA
     assert "reconnecting" not in client.log
+
+
+def test_exports_that_cannot_close_hold_up_no_command_for_another(guest):
+    directory = guest.filesystem("ext4")
+    server = Server(guest, command="run", config=guest.path("server.conf"))
+    head = f"[server]\nlisten = {server.address}\n[export late]\nsource = late\n"
+    guest.write(server.options["config"], head + "[export other]\nsource = memory:1M\n")
+    server.start().control("add", guest.image(MiB, "stalled", directory=directory))
+    client = guest.start_client(server, export="stalled", queues=1)
+    disk = client.connect()
+    freeze(guest, directory)
+    write = start_write(disk, DATA, 0)
+    server.wait_for(lambda: request_ages(server)["stalled"], "the write")
+    for _ in range(17):  # more than may wait at once
+        assert "not answered" in server.refusal("remove", "stalled", force=True, timeout="100ms")
+
+    guest.image(MiB, "late")
+    server.control("set", "other", max_iops=100, save=True)
+    server.control("reload")
+    server.wait_for(lambda: server.control("status", "late", check=False).status == 0, "late")
+    guest.undo("frozen")
+    finish((disk, write))
+    server.control("remove", "stalled")
 
 
 def test_a_read_that_waits_for_a_stalled_trim_holds_up_no_other_export(guest):

@@ -77,6 +77,15 @@ def test_a_reload_applies_limits_that_the_file_has_changed(native):
     assert (limits["iops"], limits["bandwidth_bytes"], limits["burst_seconds"]) == (
         None, 10 * MiB, 2)
 
+    server.control("set", "vm", max_iops=50)
+    configure("max-bandwidth = 20M")
+    server.control("reload")
+    disk = native.start_client(server).connect()
+    for _ in range(10):
+        disk.pread(512, 0)
+    assert export_of(server)["latency_seconds"]["limit"]["p50"] > 0
+    assert "limit delay" in server.control("status").stdout
+
 
 def test_limits_that_cannot_work_are_refused(native):
     assert_explains(Server(native, "memory:1M", max_bandwidth=100).refused(2), "100M")

@@ -175,6 +175,8 @@ def test_the_settings_follow_a_move_by_hand(native, read_only, stays):
     for _ in range(2):
         added = json.loads(new.control("add", f"disk={copy}", id=export_id, json=True).stdout)
         assert added["settings"] == {**settings, "source": copy, "id": export_id}
+    if not read_only and not stays:
+        assert_explains(old.refusal("add", native.path("disk")), "left behind")
 
 
 @pytest.mark.parametrize("given_id", [None, "any text"])

@@ -114,6 +114,9 @@ def test_watch_shows_rates(native):
         disk.pread(4096, 0)
         return all(re.search(r"reads .*; now [1-9]\d*/s", each.stdout) for each in watchers)
     native.wait_for(all_show_a_rate, "a rate")
+    assert "latency" in client.control("status").stdout
+    native.wait_for(lambda: "latency" not in watchers[0].stdout.split("\n\n")[-2],
+                    "an interval with no request")
     for watcher in watchers:
         watcher.kill()
 

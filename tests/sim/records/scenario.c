@@ -256,6 +256,8 @@ static void on_answered(void *context, json_object *answer, int result, const st
 		"a command fails with no cause: %s", error->text);
 	if (result == 0)
 		note_success(tenant, answer);
+	else if (strstr(error->text, "removed, but not cleanly") != NULL)
+		tenant->live.is_there = tenant->kept.is_there = false;
 	else if (tenant->activity == MOVING)
 		require(!files_has_source(source_name(tenant, tenant->next_live.source).text),
 			"promise 9: a move that has failed leaves its copy");
@@ -523,7 +525,8 @@ static void boot(void)
 		tenant->stalled = NULL;
 	}
 	loop_post(host.process->main_loop, &host.start);
-	require(world_run_until(is_serving_all, 40 * SECOND), "liveness: an export is not served");
+	require(world_run_until(is_serving_all, 40 * SECOND),
+		"promise 9: an export is not served after a restart");
 	FOR_EACH_TENANT(tenant)
 		check_restart(tenant);
 }
