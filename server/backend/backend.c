@@ -1,10 +1,8 @@
 /* Chooses a source's type, opens it step by step, and makes a backend of the parts. */
 #include "server/backend/backend.h"
 
-#include <linux/magic.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
@@ -55,24 +53,6 @@ static struct source_backend *whole_of(struct backend *backend)
 	return container_of(backend, struct source_backend, source.backend);
 }
 
-/* Other file systems, such as NFS, may set the time late. In memory, a pin can change it. */
-static bool keeps_true_times(const struct source *source)
-{
-	return source->file_system == EXT4_SUPER_MAGIC || source->file_system == XFS_SUPER_MAGIC ||
-	       source->file_system == BTRFS_SUPER_MAGIC;
-}
-
-static struct backend_stamp read_stamp(const struct source *source)
-{
-	struct stat status;
-
-	if (!keeps_true_times(source) || fstat(source->fd, &status) != 0)
-		return (struct backend_stamp){0};
-	return (struct backend_stamp){(uint64_t)status.st_size,
-				      (uint64_t)status.st_mtim.tv_sec * SECOND +
-					      (uint64_t)status.st_mtim.tv_nsec};
-}
-
 /* The operations. */
 
 static struct disk *open_disk(struct backend *backend, struct loop *loop)
@@ -103,15 +83,6 @@ static int grow(struct backend *backend, uint64_t size, struct error *error)
 		return error_prefix(error, err, "cannot resize %s to %s", source_of(backend)->name,
 				    size_text(size).text);
 	return 0;
-}
-
-static struct backend_stamp durable_stamp(struct backend *backend)
-{
-	struct backend_stamp stamp = read_stamp(source_of(backend));
-
-	if (stamp.modified == 0 || sync_with_times(&whole_of(backend)->syncer) < 0)
-		return (struct backend_stamp){0};
-	return stamp;
 }
 
 static struct backend_space measure_space(struct backend *backend)
@@ -156,7 +127,6 @@ static const struct backend_ops source_backend_ops = {
 	.sync = sync_backend,
 	.check_size = size_check,
 	.grow = grow,
-	.durable_stamp = durable_stamp,
 	.locate = place_locate,
 	.measure_space = measure_space,
 	.perform = perform,
@@ -238,9 +208,6 @@ static int set_up(struct source_backend *whole, const struct backend_settings *s
 	source->backend.can_stall = !source_is_in_memory(source);
 	cache_preload_metadata(source);
 	format_warn(source, whole->bounce_buffers);
-	/* With --id the operator vouches for the contents, which may be a copy with other times. */
-	if (settings->id == NULL)
-		source->backend.first_stamp = read_stamp(source);
 	return 0;
 }
 

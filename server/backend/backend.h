@@ -73,12 +73,6 @@ enum backend_fatal_error {
 	BACKEND_PAGES_DROPPED, /* by another program, under one-sided writes */
 };
 
-/* Shows whether a file has been written to. All zeroes if its times cannot be trusted. */
-struct backend_stamp {
-	uint64_t size;
-	uint64_t modified; /* in nanoseconds */
-};
-
 /* Whether the path by which a source was opened still leads to it. */
 enum backend_place {
 	BACKEND_IN_PLACE,
@@ -116,8 +110,6 @@ struct backend_ops {
 	/* Adopts the size of a source that has grown; a shrink is a fatal error. */
 	void (*check_size)(struct backend *backend);
 	int (*grow)(struct backend *backend, uint64_t size, struct error *error);
-	/* Takes the stamp, and then syncs it with the data. May be NULL. */
-	struct backend_stamp (*durable_stamp)(struct backend *backend);
 	/* Unless the source is in place, says so and how to rescue it. May be NULL. */
 	enum backend_place (*locate)(struct backend *backend, struct error *trouble);
 	/* May be NULL. */
@@ -173,7 +165,6 @@ struct backend {
 	bool can_stall;   /* its I/O may block the loop that submits it */
 	bool was_created; /* under its name, so not while it is a draft */
 	bool is_draft;
-	struct backend_stamp first_stamp;
 	struct backend_pinning pinning;
 	atomic_bool was_opened; /* see watch() */
 };

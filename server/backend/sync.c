@@ -14,12 +14,12 @@ void sync_note_failure(struct source *source, int err)
 			  source->name, strerror(-err));
 }
 
-static int sync_in_turn(struct source *source, int (*sync_call)(int fd))
+static int sync_in_turn(struct source *source)
 {
 	if (source_has_failed(source))
 		return -EIO;
 
-	int err = source->backend.is_read_only ? 0 : errno_unless(sync_call(source->fd) == 0);
+	int err = source->backend.is_read_only ? 0 : errno_unless(fdatasync(source->fd) == 0);
 
 	if (err < 0)
 		sync_note_failure(source, err);
@@ -28,23 +28,13 @@ static int sync_in_turn(struct source *source, int (*sync_call)(int fd))
 }
 
 /* The kernel reports a write-back error once, so a sync beside the failing one would succeed. */
-static int sync_alone(struct syncer *syncer, int (*sync_call)(int fd))
+int sync_now(struct syncer *syncer)
 {
 	pthread_mutex_lock(&syncer->turn);
-	int err = sync_in_turn(syncer->source, sync_call);
+	int err = sync_in_turn(syncer->source);
 
 	pthread_mutex_unlock(&syncer->turn);
 	return err;
-}
-
-int sync_now(struct syncer *syncer)
-{
-	return sync_alone(syncer, fdatasync);
-}
-
-int sync_with_times(struct syncer *syncer)
-{
-	return sync_alone(syncer, fsync);
 }
 
 static void finish_follower(struct task *task)

@@ -18,9 +18,8 @@ struct syncer {
 void syncer_init(struct syncer *syncer, struct source *source);
 void syncer_destroy(struct syncer *syncer);
 
-/* These block. The second also syncs the file's times, which the data does not need. */
+/* Blocks. */
 int sync_now(struct syncer *syncer);
-int sync_with_times(struct syncer *syncer);
 
 /* For a sync, or a write that stood for one. From now on all I/O fails. */
 void sync_note_failure(struct source *source, int err);

@@ -90,10 +90,11 @@ static int check_target(struct move *move, struct error *error)
 	const char *target = move->progress.target;
 	struct note unfinished;
 
-	if (move->new->is_volatile)
+	if (move->new->is_volatile &&
+	    (!move->old->is_volatile || move->old->is_read_only || source_is_memory(target)))
 		return error_set(
 			error, -EINVAL,
-			"%.300s is in memory, where an export cannot keep its id; choose a "
+			"%.300s is in memory, which a restart or a reboot empties; choose a "
 			"file or device on a disk",
 			target);
 	if (move->new->is_device && size_of(move->new) < size_of(move->old))
@@ -528,6 +529,7 @@ void record_move(struct record *record, const char *target, bool overwrites)
 	move->old = export_backend(record->export);
 	move->opening.env = &manager->server->env;
 	move->opening.uses_rdma = daemon_settings_use_rdma(manager->settings);
+	move->opening.is_move = true;
 	move->overwrites = overwrites;
 	move->was_forwarded = record->is_forwarded;
 	move->quota_bytes = QUOTA_BYTES_FIRST;

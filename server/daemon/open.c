@@ -46,6 +46,19 @@ static int try_pin(struct backend *backend, bool is_demanded, struct error *erro
 	return 0;
 }
 
+/* A source in memory has another source_id once it has lost its contents. */
+static bool has_moved_here(const struct state_store *store, const struct id *id,
+			   const struct backend *backend)
+{
+	struct source_history *history = allocate(sizeof(*history));
+	struct error error;
+	bool is_here = state_writer_peek(store, id, history, NULL, &error) == 0 &&
+		       history_is_at(history, &backend->source_id);
+
+	free(history);
+	return is_here;
+}
+
 /*
  * An --id that is spelled like an export's id is that id, so that an export can be moved. Other
  * text is hashed. So is any text under whose hash an earlier release has left a state file.
@@ -57,6 +70,10 @@ static void take_literal_id(const struct state_store *store, const char *text,
 	bool is_literal = !id_equal(&id, &hash);
 	struct error error;
 
+	if (is_literal && backend->is_volatile && has_moved_here(store, &id, backend)) {
+		backend->id = id;
+		return;
+	}
 	if (is_literal && backend->is_volatile)
 		log_warning("a source in memory cannot take over the id %s, so no client of that "
 			    "export resumes on it; move the export to a disk",
@@ -87,7 +104,7 @@ int open_backend(const struct opening *opening, struct backend_settings settings
 
 	if (err < 0)
 		return err;
-	if (settings.id != NULL && !settings.is_draft)
+	if (settings.id != NULL && !opening->is_move)
 		take_literal_id(world->state_store, settings.id, *backend);
 	if (opening->uses_rdma)
 		err = try_pin(*backend, settings.data_path == DATA_PATH_ONE_SIDED, error);

@@ -4,13 +4,14 @@
 #include "server/daemon/settings.h"
 #include "server/export/note.h"
 
-/* The caller sets the first four, and keeps it until the export is started or discarded. */
+/* The caller sets those above `export`, and keeps it until the export is started or discarded. */
 struct opening {
 	struct server_env *env;
 	struct export_settings settings; /* `source`, `id` and `size` may follow a move */
 	bool uses_rdma;
 	bool is_remembered; /* a restart would open it so too, and must find what it left */
 	bool creates_once;
+	bool is_move; /* which gives the backend its id */
 
 	struct export *export;
 	bool has_created, has_noted_image, has_followed_move;

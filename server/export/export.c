@@ -438,7 +438,6 @@ void export_save_move(struct export *export, const struct backend *backend, cons
 	writer->state.history = *export->history_before_move;
 	if (backend != NULL)
 		history_note_source(&writer->state.history, backend, source);
-	writer->state.synced_time = 0;
 	writer->failure.text[0] = '\0';
 	export->move_version = state_writer_save(writer);
 }

@@ -9,10 +9,9 @@ enum {
 };
 
 struct export_state {
-	struct id boot;       /* of the host, when the export was last opened */
-	bool is_clean;        /* it has since been synced and closed */
-	struct id cache;      /* renewed when the page cache may have died with writes in it */
-	uint64_t synced_time; /* a lower bound on the file's durable mtime; or 0 */
+	struct id boot;  /* of the host, when the export was last opened */
+	bool is_clean;   /* it has since been synced and closed */
+	struct id cache; /* renewed when the page cache may have died with writes in it */
 	struct lease_table writers;
 	/* The last checkpoint of each instance that has had a writer, oldest first. */
 	struct checkpoint branches[EXPORT_STATE_BRANCHES_MAX];

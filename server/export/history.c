@@ -66,10 +66,15 @@ bool history_has_left(const struct source_history *history, const struct id *sou
 	return position_of(history, source_id) + 1 < history->count;
 }
 
+bool history_is_at(const struct source_history *history, const struct id *source_id)
+{
+	return position_of(history, source_id) + 1 == history->count;
+}
+
 bool history_is_new_source(const struct source_history *history, const struct backend *backend)
 {
 	return id_is_set(&backend->source_id) && history->count > 0 &&
-	       !id_equal(&history->ids[history->count - 1], &backend->source_id);
+	       !history_is_at(history, &backend->source_id);
 }
 
 void history_note_source(struct source_history *history, const struct backend *backend,

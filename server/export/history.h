@@ -28,6 +28,8 @@ bool history_get(json_object *fields, struct source_history *history);
 
 /* Whether the export has moved away from that source. */
 bool history_has_left(const struct source_history *history, const struct id *source_id);
+/* Whether that is its latest source. */
+bool history_is_at(const struct source_history *history, const struct id *source_id);
 /* Whether the export has had a source before, and this is another. */
 bool history_is_new_source(const struct source_history *history, const struct backend *backend);
 /* Makes it the latest source. */

@@ -30,17 +30,20 @@ def test_one_sided_writes_reach_a_device_and_come_back_as_a_sparse_file(guest):
     client = guest.serve(guest.pinnable_image(4 * MiB))
     server, churn = client.server, Churn(client)
     assert export_of(server)["data_path"] == "one-sided"
-    small = guest.loop(guest.image(MiB, "small"))
-    used = guest.loop(guest.image(name="used", data=pattern(8 * MiB)), sector_size=4 * KiB)
+    directory = guest.filesystem()
+    small = guest.loop(guest.image(MiB, "small", directory=directory))
+    used = guest.loop(guest.image(name="used", data=pattern(8 * MiB), directory=directory),
+                      sector_size=4 * KiB)
+    back = f"{directory}/back"
     assert_explains(server.refusal("move", "disk", small), "has only")
     assert_explains(server.refusal("move", "disk", used), "--force")
 
     server.control("move", "disk", used, force=True)
     churn.wait_for_progress()
-    server.control("move", "disk", guest.path("back"))
+    server.control("move", "disk", back)
     churn.wait_for_progress()
     assert client.status()["counters"]["reconnects"] == 0
-    assert churn.stop() + bytes(4 * MiB) == guest.read(guest.path("back"))
-    assert guest.stat(guest.path("back")).st_blocks * 512 < 5 * MiB
+    assert churn.stop() + bytes(4 * MiB) == guest.read(back)
+    assert guest.stat(back).st_blocks * 512 < 5 * MiB
     client.stop()
     server.stop()

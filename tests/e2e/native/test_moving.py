@@ -106,6 +106,16 @@ def test_a_live_move_leaves_holes_and_takes_an_odd_size(native, read_only):
     assert server.status()["exports"][0]["read_only"] == read_only
 
 
+def test_a_writer_resumes_after_a_move_within_tmpfs(native):
+    client = native.serve(native.image(MiB, directory=native.tmpfs))
+    server, disk = client.server, client.connect()
+    server.control("move", "disk", f"{native.tmpfs}/new")
+    disk.pwrite(NEW, 0)
+    server.kill()
+    server.start()
+    assert disk.pread(len(NEW), 0) == NEW
+
+
 def test_a_move_that_is_refused_changes_nothing(native):
     image, taken = native.image(data=OLD), native.image(name="taken", data=NEW * 2)
     server = native.start_server(image)
