@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 
 #include <cmocka.h>
 
@@ -20,6 +21,7 @@ static struct rig {
 	struct loop *loop;
 	struct queue queue;
 	struct flush_tracker flush_tracker;
+	struct sample_set samples;
 	struct client_io_queue *io_queue;
 	struct client_grants grants;
 	struct link link;
@@ -102,15 +104,22 @@ static int set_up(void **state)
 	rig.driver.wait = never_wait;
 	rig.loop->driver = &rig.driver;
 
-	struct queue_setup setup = {rig.loop, rig.loop, MIB, OPS_MAX,
-				    .flush_tracker = &rig.flush_tracker};
+	struct sample_table *table = allocate(sizeof(*table) + OPS_MAX * sizeof(table->writes[0]));
+	struct queue_setup setup = {rig.loop,
+				    rig.loop,
+				    MIB,
+				    OPS_MAX,
+				    .flush_tracker = &rig.flush_tracker,
+				    .sampler = {.samples = &rig.samples, .writes = table->writes}};
 
+	samples_init(&rig.samples, table, OPS_MAX);
 	assert_int_equal(queue_init(&rig.queue, &setup, &error), 0);
 	rig.io_queue = client_io_queue_attach(&(struct client_io_queue_setup){.queue = &rig.queue,
 									      .link = &rig.link,
 									      .staging.bytes = MIB,
 									      .grants = &rig.grants,
 									      .events = &events});
+	client_io_queue_join(rig.io_queue);
 	loop_turn(rig.loop);
 	return 0;
 }
@@ -129,6 +138,7 @@ static int tear_down(void **state)
 	loop_turn(rig.loop);
 	loop_turn(rig.loop);
 	queue_destroy(&rig.queue);
+	free(rig.samples.table);
 	loop_destroy(rig.loop);
 	return 0;
 }
