@@ -67,7 +67,7 @@ EDIT_lost-record := s/run != check->record->run + 1/true/
 MUTANT_other-writer := client/session/resume.c 3
 EDIT_other-writer := s/mark > record->writer_mark/false/
 MUTANT_write-in-flight := client/session/samples.c 3
-EDIT_write-in-flight := s/sample->is_known && !may_be_overwritten(sample, samples->table)/sample->is_known/
+EDIT_write-in-flight := s/!may_be_overwritten(sample, samples->table)/true/
 MUTANT_killed-write := client/session/samples.c 3
 EDIT_killed-write := s/sample->is_known && may_be_overwritten(sample, table)/false/
 MUTANT_overlapping-writes := client/session/samples.c 3
