@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from harness import Client, KiB, MiB, Server, assert_explains, because, pattern, wire
+from harness import Client, KiB, MiB, Server, assert_explains, because, nbd_error, pattern, wire
 from harness.outage import assert_fails_for_good, state_files
 from harness.rogue import CutOff, Rogue
 
@@ -26,7 +26,8 @@ def test_a_second_writer_is_refused_by_name_until_the_holder_leaves(native, serv
     second = Client(native, server)
     assert_explains(second.refused(), because("lease-held"), name_of(holder), "--takeover")
     holder.connect().pwrite(FIRST, 0)
-    assert native.start_client(server, read_only=True).connect().pread(len(FIRST), 0) == FIRST
+    reader = native.start_client(server, read_only=True, shared=True)
+    assert reader.connect().pread(len(FIRST), 0) == FIRST
     holder.stop()
     second.start().connect().pwrite(SECOND, 0)
 
@@ -163,6 +164,54 @@ def test_a_lower_limit_after_a_restart_admits_no_former_writer_afresh(native):
     server.start()
     holder.connect().pwrite(FIRST, 0)
     assert_explains(former.refused(), because("lease-held"), name_of(holder))
+
+
+def assert_reader_fails(reader, disk):
+    with nbd_error("EIO"):
+        disk.pread(512, 0)
+    assert_explains(reader.status()["reason"], because("writer-admitted"), "--shared")
+    reader.stop(status=1)
+
+
+def test_a_reader_is_refused_beside_a_writer_unless_it_shares(native, server):
+    writer, reader = native.start_client(server), Client(native, server, read_only=True)
+    assert_explains(reader.refused(), because("writer-present"), name_of(writer), "--shared")
+    sharing = native.start_client(server, read_only=True, shared=True).connect()
+    writer.kill()
+    assert_explains(reader.refused(), because("writer-present"))
+    writer.start().connect().pwrite(FIRST, 0)
+    writer.stop()
+    assert reader.start().connect().pread(len(FIRST), 0) == sharing.pread(len(FIRST), 0) == FIRST
+
+
+def test_a_reader_fails_before_a_new_writer_writes(native, data_path):
+    server = native.start_server(native.pinnable_image(MiB), data_path=data_path)
+    reader = native.start_client(server, read_only=True)
+    disk = reader.connect()
+    disk.pread(512, 0)
+    native.start_client(server).connect().pwrite(FIRST, 0)
+    assert_reader_fails(reader, disk)
+
+
+def test_a_reader_that_was_away_learns_of_a_writer_that_came_and_left(native, server):
+    reader = native.start_client(server, read_only=True)
+    disk = reader.connect()
+    reader.pause()
+    writer = native.start_client(server)
+    writer.connect().pwrite(FIRST, 0)
+    writer.stop()
+    server.kill()
+    server.start()
+    reader.resume()
+    assert_reader_fails(reader, disk)
+
+
+def test_a_lease_that_has_run_out_stops_no_reader_even_after_a_restart(native, server):
+    native.start_client(server, reconnect_timeout="300ms").kill()
+    disk = native.start_client(server, read_only=True, wait="60s").connect()
+    server.kill()
+    server.start()
+    assert disk.pread(512, 0) == bytes(512)
 
 
 def test_the_file_lock_stops_a_second_server_and_qemu(native, server):

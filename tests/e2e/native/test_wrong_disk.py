@@ -43,6 +43,22 @@ def test_targets_on_two_disks_fail_the_start_whichever_answers_first(native, ide
     assert [state_of(server)["epoch"] for server in (slow, quick)] == [0, 0]
 
 
+@pytest.mark.parametrize("is_one_server", [False, True])
+def test_every_address_of_a_name_must_lead_to_one_server(native, is_one_server):
+    native.write(native.path("hosts"), "127.0.0.2 two\n127.0.0.3 two\n")
+    wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c",
+               f'mount --bind {native.path("hosts")} /etc/hosts && exec "$@"', "sh"]
+    port = native.free_port()
+    addresses = [f"tcp://127.0.0.{last}:{port}" for last in (2, 3)]
+    for listen in [addresses] if is_one_server else addresses:
+        native.start_server("vm=memory:1M", listen=listen)
+    client = Client(native, f"tcp://two:{port}/vm", wrapper=wrapper)
+    if is_one_server:
+        client.start().connect().pwrite(NEW, 0)
+    else:
+        assert_explains(client.refused(), because("targets-differ"), "127.0.0.2", "127.0.0.3")
+
+
 def test_a_path_that_fails_during_the_start_is_logged(native):
     server, absent = native.start_server(native.image(MiB)), Server(native)
     client = native.start_client(absent.address, server)
@@ -67,7 +83,7 @@ def test_a_silent_target_only_delays_the_start(native):
 def test_no_client_resumes_on_the_copy_that_was_left_behind(native, has_moved_on):
     old = native.start_server(f"disk={native.image(MiB, 'old')}", id="chosen", writers=2)
     new = Server(native, f"disk={native.path('new')}", id="chosen", listen=old.address)
-    clients = [native.start_client(old), native.start_client(old, read_only=True)]
+    clients = [native.start_client(old), native.start_client(old, read_only=True, shared=True)]
     writer, reader = disks = [client.connect() for client in clients]
     write_durably(writer, OLD)
     old.stop()
