@@ -83,7 +83,6 @@ static void resume_check_init(struct resume_check *check, const struct id *expor
 
 void resume_check_destroy(struct resume_check *check)
 {
-	pthread_mutex_destroy(&check->samples.lock);
 	if (check->owns_record)
 		free(check->record);
 }

@@ -52,8 +52,12 @@ static uint64_t checksum(const uint8_t *data, size_t length)
 
 static bool overlaps(const struct content_sample *sample, uint64_t offset, uint32_t length)
 {
-	return max_u64(sample->offset, offset) <
-	       min_u64(sample->offset + sample->length, offset + length);
+	return sample->start < offset + length && offset < sample->end;
+}
+
+static bool is_known(const struct content_sample *sample)
+{
+	return sample->known != 0 && sample->known == sample->changed;
 }
 
 /* The filter. */
@@ -63,13 +67,12 @@ static _Atomic uint8_t *filter_entry(struct sample_set *samples, uint64_t offset
 	return &samples->filter[offset / STRETCH_BYTES % SAMPLE_FILTER_SIZE];
 }
 
-static void count_in_filter(struct sample_set *samples, uint64_t offset, uint32_t length,
-			    int change)
+static void count_in_filter(struct sample_set *samples, uint64_t start, uint64_t end, int change)
 {
-	if (length == 0)
+	if (end == 0)
 		return;
-	*filter_entry(samples, offset) += change;
-	*filter_entry(samples, offset + length - 1) += change;
+	*filter_entry(samples, start) += change;
+	*filter_entry(samples, end - 1) += change;
 }
 
 static bool may_meet_sample(struct sample_set *samples, uint64_t offset, uint32_t length)
@@ -83,19 +86,29 @@ static bool may_meet_sample(struct sample_set *samples, uint64_t offset, uint32_
 	return false;
 }
 
-/* Changes of samples, under the lock. */
+/* Changes of ranges and checksums, by one queue at a time. */
+
+static bool try_to_enter(struct sample_set *samples)
+{
+	return !atomic_exchange_explicit(&samples->is_busy, true, memory_order_acquire);
+}
+
+static void leave(struct sample_set *samples)
+{
+	atomic_store_explicit(&samples->is_busy, false, memory_order_release);
+}
 
 /* The new range is counted first, so that no write misses a sample that only shrinks. */
-static void set_range(struct sample_set *samples, struct content_sample *sample, uint64_t offset,
-		      uint32_t length)
+static void set_range(struct sample_set *samples, struct content_sample *sample, uint64_t start,
+		      uint64_t end)
 {
-	sample->is_known = false;
-	if (sample->offset == offset && sample->length == length)
+	sample->known = 0;
+	if (sample->start == start && sample->end == end)
 		return;
-	count_in_filter(samples, offset, length, 1);
-	count_in_filter(samples, sample->offset, sample->length, -1);
-	sample->offset = offset;
-	sample->length = length;
+	count_in_filter(samples, start, end, 1);
+	count_in_filter(samples, sample->start, sample->end, -1);
+	sample->start = start;
+	sample->end = end;
 }
 
 /* The oldest, unless that would leave under half of these places known. */
@@ -106,11 +119,11 @@ static struct content_sample *choose_place(struct content_sample *first,
 	ptrdiff_t unknown_count = 0;
 
 	for (struct content_sample *sample = first; sample < end; sample++) {
-		if (sample->length == 0)
+		if (sample->end == 0)
 			return sample;
 		if (sample->changed < oldest->changed)
 			oldest = sample;
-		if (sample->is_known)
+		if (is_known(sample))
 			continue;
 		unknown_count++;
 		if (oldest_unknown == NULL || sample->changed < oldest_unknown->changed)
@@ -129,7 +142,7 @@ static void watch(struct sampler *sampler, const struct sampled_request *request
 	if (may_meet_sample(sampler->samples, request->offset, length))
 		for_each_sample(sample,
 				table) if (overlaps(sample, request->offset, length)) return;
-	if (all[FIRST_READ_PLACE - 1].length == 0)
+	if (all[FIRST_READ_PLACE - 1].end == 0)
 		place = choose_place(all, all + FIRST_READ_PLACE);
 	else if (request->command != DISK_READ)
 		place = choose_place(all + FIRST_WRITE_PLACE, all + CONTENT_SAMPLES_MAX);
@@ -137,8 +150,8 @@ static void watch(struct sampler *sampler, const struct sampled_request *request
 		place = choose_place(all + FIRST_READ_PLACE,
 				     all + (sampler->samples->is_reader ? CONTENT_SAMPLES_MAX
 									: FIRST_WRITE_PLACE));
-	set_range(sampler->samples, place, request->offset, length);
-	place->changed = ++table->clock;
+	set_range(sampler->samples, place, request->offset, request->offset + length);
+	raise_to(&place->changed, ++table->clock);
 }
 
 /* The sample shrinks to the part that the request has covered. */
@@ -146,33 +159,31 @@ static void renew(struct sample_set *samples, struct content_sample *sample,
 		  const struct sampled_request *request, const uint8_t *data)
 {
 	static const uint8_t zeroes[SAMPLE_BYTES_MAX];
-	uint64_t start = max_u64(sample->offset, request->offset);
-	uint64_t end = min_u64(sample->offset + sample->length, request->offset + request->length);
+	uint64_t start = max_u64(sample->start, request->offset);
+	uint64_t end = min_u64(sample->end, request->offset + request->length);
 
-	set_range(samples, sample, start, (uint32_t)(end - start));
+	set_range(samples, sample, start, end);
 	sample->checksum =
 		checksum(request->command == DISK_ZERO ? zeroes : data + (start - request->offset),
-			 sample->length);
-	sample->is_known = true;
+			 end - start);
 }
 
 static void apply_end(struct sample_set *samples, const struct sampled_request *request,
-		      bool has_failed, const uint8_t *data)
+		      bool may_renew, const uint8_t *data)
 {
 	for_each_sample(sample, samples->table)
 	{
 		if (!overlaps(sample, request->offset, request->length))
 			continue;
 
-		/* Else another write has ended since it was sent, or might have unnoticed. */
-		bool is_latest = sample->changed <= request->sent;
+		uint64_t now = request->command == DISK_READ ? 0 : ++samples->table->clock;
+		uint64_t changed = raise_to(&sample->changed, now);
 
-		if (is_latest && !has_failed && request->command != DISK_TRIM)
+		/* Else another write has ended since it was sent, or might have unnoticed. */
+		if (may_renew && changed <= request->sent) {
 			renew(samples, sample, request, data);
-		else if (request->command != DISK_READ)
-			sample->is_known = false;
-		if (request->command != DISK_READ)
-			sample->changed = ++samples->table->clock;
+			sample->known = max_u64(changed, now);
+		}
 	}
 }
 
@@ -205,10 +216,9 @@ void sampler_note_send(struct sampler *sampler, struct sampled_request *request,
 	struct sample_set *samples = sampler->samples;
 
 	request->is_watched = is_chosen(sampler, request->command, now);
-	if (request->is_watched) {
-		pthread_mutex_lock(&samples->lock);
+	if (request->is_watched && try_to_enter(samples)) {
 		watch(sampler, request);
-		pthread_mutex_unlock(&samples->lock);
+		leave(samples);
 	}
 	if (disk_command_modifies(request->command)) {
 		struct sent_write *write = &sampler->writes[request->tag];
@@ -228,9 +238,12 @@ void sampler_note_end(struct sampler *sampler, struct sampled_request *request, 
 
 	request->is_watched = false;
 	if (may_meet_sample(samples, request->offset, request->length)) {
-		pthread_mutex_lock(&samples->lock);
-		apply_end(samples, request, has_failed, data);
-		pthread_mutex_unlock(&samples->lock);
+		bool may_renew =
+			!has_failed && request->command != DISK_TRIM && try_to_enter(samples);
+
+		apply_end(samples, request, may_renew, data);
+		if (may_renew)
+			leave(samples);
 	}
 	atomic_store_explicit(&sampler->writes[request->tag].length, 0, memory_order_release);
 }
@@ -252,12 +265,14 @@ static bool may_be_overwritten(const struct content_sample *sample,
 void samples_init(struct sample_set *samples, struct sample_table *table, uint32_t write_count)
 {
 	samples->table = table;
-	pthread_mutex_init(&samples->lock, NULL);
 	for_each_sample(sample, table)
 	{
-		count_in_filter(samples, sample->offset, sample->length, 1);
-		if (sample->is_known && may_be_overwritten(sample, table))
-			sample->is_known = false;
+		/* A kill may have come between the two halves of a new range. */
+		if (sample->end <= sample->start || sample->end - sample->start > SAMPLE_BYTES_MAX)
+			sample->start = sample->end = 0;
+		count_in_filter(samples, sample->start, sample->end, 1);
+		if (is_known(sample) && may_be_overwritten(sample, table))
+			sample->known = 0;
 	}
 	for (uint32_t i = 0; i < max_u64(table->write_count, write_count); i++)
 		table->writes[i].length = 0;
@@ -266,13 +281,9 @@ void samples_init(struct sample_set *samples, struct sample_table *table, uint32
 
 void samples_forget(struct sample_set *samples)
 {
-	pthread_mutex_lock(&samples->lock);
-	for_each_sample(sample, samples->table)
-	{
-		sample->is_known = false;
-		sample->changed = ++samples->table->clock;
-	}
-	pthread_mutex_unlock(&samples->lock);
+	uint64_t now = ++samples->table->clock;
+
+	for_each_sample(sample, samples->table) raise_to(&sample->changed, now);
 }
 
 /* The check. */
@@ -280,11 +291,10 @@ void samples_forget(struct sample_set *samples)
 bool sample_check_init(struct sample_check *check, struct sample_set *samples, unsigned depth)
 {
 	*check = (struct sample_check){.clock = samples->table->clock, .depth = depth};
-	pthread_mutex_lock(&samples->lock);
-	for_each_sample(sample, samples->table) if (sample->is_known &&
+	for_each_sample(sample, samples->table) if (is_known(sample) &&
 						    !may_be_overwritten(sample, samples->table))
-		check->samples[check->count++] = *sample;
-	pthread_mutex_unlock(&samples->lock);
+		check->reads[check->count++] = (struct expected_read){
+		sample->start, sample->checksum, (uint32_t)(sample->end - sample->start)};
 	return check->count > 0;
 }
 
@@ -297,14 +307,14 @@ void sample_check_send(struct sample_check *check, struct packer *packer)
 	while (check->sent_count < min_u64(check->count, check->round_start + check->depth) &&
 	       (record = packer_add(packer, sizeof(*record))) != NULL) {
 		unsigned tag = check->sent_count - check->round_start;
-		const struct content_sample *sample = &check->samples[check->sent_count++];
+		const struct expected_read *read = &check->reads[check->sent_count++];
 
 		*record = (struct wire_request){
 			.command = DISK_READ,
 			.flags = WIRE_REQUEST_INLINE,
 			.tag = to_le16((uint16_t)tag),
-			.length = to_le32(sample->length),
-			.offset = to_le64(sample->offset),
+			.length = to_le32(read->length),
+			.offset = to_le64(read->offset),
 			.staging_offset = to_le32(tag * SAMPLE_BYTES_MAX),
 		};
 		check->awaited_tags |= UINT64_C(1) << tag;
@@ -321,15 +331,15 @@ int sample_check_take_reply(struct sample_check *check, const struct wire_reply 
 	if (tag >= CONTENT_SAMPLES_MAX || !(check->awaited_tags >> tag & 1))
 		return wire_violation(error, "a reply to no request");
 
-	const struct content_sample *sample = &check->samples[check->round_start + tag];
+	const struct expected_read *read = &check->reads[check->round_start + tag];
 
-	if (from_le32(reply->inline_bytes) != (is_read ? sample->length : 0))
+	if (from_le32(reply->inline_bytes) != (is_read ? read->length : 0))
 		return wire_violation(error, "a reply whose payload does not fit its request");
 	check->awaited_tags &= ~(UINT64_C(1) << tag);
 	check->unread_count += !is_read;
-	if (is_read && checksum(payload, sample->length) != sample->checksum) {
+	if (is_read && checksum(payload, read->length) != read->checksum) {
 		check->different_count++;
-		check->different_offset = sample->offset;
+		check->different_offset = read->offset;
 	}
 	return 0;
 }

@@ -6,10 +6,10 @@
  * A wrong sample would refuse a good resume. So every write that meets a sample renews it, or
  * makes it unknown if the two may have landed in either order. Writes in flight are on record too,
  * and all of that holds at every instruction: a successor can use the table of a killed process.
+ * No queue ever waits for another: one that finds the table busy only makes samples unknown.
  */
 #pragma once
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 #include "common/disk.h"
@@ -22,11 +22,11 @@ enum {
 };
 
 struct content_sample {
-	uint64_t offset;
-	uint32_t length; /* 0 in a place that is still free */
-	atomic_bool is_known;
+	_Atomic uint64_t start, end; /* both 0 in a place that is still free */
+	/* By the table's clock: when it was made, or a write to it last ended. */
+	_Atomic uint64_t changed;
+	_Atomic uint64_t known; /* the checksum holds while this equals `changed` */
 	uint64_t checksum;
-	uint64_t changed; /* by the table's clock: when it was made, or a write to it last ended */
 };
 
 struct sent_write {
@@ -45,9 +45,9 @@ struct sample_table {
 /* One for a session. */
 struct sample_set {
 	struct sample_table *table;
-	bool is_reader;       /* set before the first request */
-	pthread_mutex_t lock; /* for table->samples; held for about a microsecond */
-	/* Counts the samples in each stretch of the export, so that most writes need no lock. */
+	bool is_reader;      /* set before the first request */
+	atomic_bool is_busy; /* a queue is changing ranges or checksums */
+	/* Counts the samples in each stretch of the export, so that most writes need no search. */
 	_Atomic uint8_t filter[SAMPLE_FILTER_SIZE];
 };
 
@@ -71,6 +71,16 @@ struct sampled_request {
 	bool is_watched; /* it needs sampler_note_end() */
 };
 
+/* Returns the value that it found. */
+static inline uint64_t raise_to(_Atomic uint64_t *value, uint64_t least)
+{
+	uint64_t seen = atomic_load(value);
+
+	while (seen < least && !atomic_compare_exchange_weak(value, &seen, least))
+		continue;
+	return seen;
+}
+
 /* For the main loop. */
 
 /* Takes over what a predecessor has left in the table, which must have room for `write_count`. */
@@ -88,7 +98,10 @@ void sampler_note_end(struct sampler *sampler, struct sampled_request *request, 
 
 /* Reads the samples again, over an I/O queue that carries nothing else meanwhile. */
 struct sample_check {
-	struct content_sample samples[CONTENT_SAMPLES_MAX];
+	struct expected_read {
+		uint64_t offset, checksum;
+		uint32_t length;
+	} reads[CONTENT_SAMPLES_MAX];
 	unsigned count;
 	uint64_t clock; /* the table's, when they were copied */
 	unsigned depth;

@@ -69,9 +69,9 @@ EDIT_other-writer := s/mark > record->writer_mark/false/
 MUTANT_write-in-flight := client/session/samples.c 3
 EDIT_write-in-flight := s/!may_be_overwritten(sample, samples->table)/true/
 MUTANT_killed-write := client/session/samples.c 3
-EDIT_killed-write := s/sample->is_known && may_be_overwritten(sample, table)/false/
+EDIT_killed-write := s/is_known(sample) && may_be_overwritten(sample, table)/false/
 MUTANT_overlapping-writes := client/session/samples.c 3
-EDIT_overlapping-writes := s/sample->changed <= request->sent/true/
+EDIT_overlapping-writes := s/changed <= request->sent/true/
 MUTANT_reader-fence := server/session/session.c 5
 EDIT_reader-fence := s/session->info.excludes_writers && newcomer->is_writer/false/
 MUTANT_missed-writer := server/export/session_table.c 5
