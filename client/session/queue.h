@@ -25,6 +25,14 @@ struct flush_tracker {
 	_Atomic uint64_t flushed; /* the latest for which one has succeeded */
 };
 
+static inline void raise_to(_Atomic uint64_t *value, uint64_t least)
+{
+	uint64_t seen = atomic_load(value);
+
+	while (seen < least && !atomic_compare_exchange_weak(value, &seen, least))
+		continue;
+}
+
 /* For a write that the server has answered, before its caller hears of that. */
 static inline void flush_tracker_note_write(struct flush_tracker *tracker)
 {

@@ -60,6 +60,18 @@ static bool is_known(const struct content_sample *sample)
 	return sample->known != 0 && sample->known == sample->changed;
 }
 
+/* Makes it unknown, from any thread. Returns when it had last changed, and gives the new time. */
+static uint64_t mark_changed(struct sample_table *table, struct content_sample *sample,
+			     uint64_t *now)
+{
+	uint64_t earlier = sample->changed;
+
+	do
+		*now = ++table->clock;
+	while (!atomic_compare_exchange_weak(&sample->changed, &earlier, *now));
+	return earlier;
+}
+
 /* The filter. */
 
 static _Atomic uint8_t *filter_entry(struct sample_set *samples, uint64_t offset)
@@ -151,7 +163,7 @@ static void watch(struct sampler *sampler, const struct sampled_request *request
 				     all + (sampler->samples->is_reader ? CONTENT_SAMPLES_MAX
 									: FIRST_WRITE_PLACE));
 	set_range(sampler->samples, place, request->offset, request->offset + length);
-	raise_to(&place->changed, ++table->clock);
+	mark_changed(table, place, &(uint64_t){0});
 }
 
 /* The sample shrinks to the part that the request has covered. */
@@ -176,13 +188,14 @@ static void apply_end(struct sample_set *samples, const struct sampled_request *
 		if (!overlaps(sample, request->offset, request->length))
 			continue;
 
-		uint64_t now = request->command == DISK_READ ? 0 : ++samples->table->clock;
-		uint64_t changed = raise_to(&sample->changed, now);
+		uint64_t changed = sample->changed, now = changed;
 
+		if (request->command != DISK_READ)
+			changed = mark_changed(samples->table, sample, &now);
 		/* Else another write has ended since it was sent, or might have unnoticed. */
 		if (may_renew && changed <= request->sent) {
 			renew(samples, sample, request, data);
-			sample->known = max_u64(changed, now);
+			sample->known = now;
 		}
 	}
 }
@@ -281,9 +294,8 @@ void samples_init(struct sample_set *samples, struct sample_table *table, uint32
 
 void samples_forget(struct sample_set *samples)
 {
-	uint64_t now = ++samples->table->clock;
-
-	for_each_sample(sample, samples->table) raise_to(&sample->changed, now);
+	for_each_sample(sample, samples->table)
+		mark_changed(samples->table, sample, &(uint64_t){0});
 }
 
 /* The check. */

@@ -71,16 +71,6 @@ struct sampled_request {
 	bool is_watched; /* it needs sampler_note_end() */
 };
 
-/* Returns the value that it found. */
-static inline uint64_t raise_to(_Atomic uint64_t *value, uint64_t least)
-{
-	uint64_t seen = atomic_load(value);
-
-	while (seen < least && !atomic_compare_exchange_weak(value, &seen, least))
-		continue;
-	return seen;
-}
-
 /* For the main loop. */
 
 /* Takes over what a predecessor has left in the table, which must have room for `write_count`. */

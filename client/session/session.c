@@ -23,7 +23,6 @@ void client_session_settings_init(struct client_session_settings *settings)
 
 	*settings = (struct client_session_settings){
 		.reconnect_timeout = RECONNECT_TIMEOUT_DEFAULT,
-		.is_shared = true,
 		.queue_count = 1,
 		.queue_depth = QUEUE_DEPTH_DEFAULT,
 		.queue_params = wire_io_queue_params,

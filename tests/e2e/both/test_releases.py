@@ -82,6 +82,7 @@ def test_a_release_works_with_todays_other_side(node, release, old_side, mode):
     assert node.read(image) == contents
     assert_in_use(writer, mode)
 
+    # An old reader always shares, and an old server lets any reader in.
     reader = node.start_client(server, binaries=binaries["client"], read_only=True)
     disk = reader.connect(strict=False)
     assert_reads(disk, contents)
@@ -103,6 +104,8 @@ def test_old_and_new_writers_resume_across_an_upgrade_of_the_server(node, releas
                for name, binaries in ages.items()}
     loads = {name: Churn(client) for name, client in clients.items()}
     leases = {name: lease_of(client) for name, client in clients.items()}
+    readers = [node.start_client(server, export=name, binaries=binaries, read_only=True)
+               for name, binaries in ages.items()]
 
     {"stop": server.stop, "kill": server.kill}[end]()
     server.binary = node.server_binary
@@ -112,6 +115,11 @@ def test_old_and_new_writers_resume_across_an_upgrade_of_the_server(node, releas
         assert load.stop() == node.read(images[name])
         assert_in_use(clients[name], mode, are_both_new=name == "new")
         assert lease_of(clients[name]) == leases[name]
+    for reader, image in zip(readers, images.values()):
+        assert reader.connect().pread(4 * KiB, 0) == node.read(image, 0, 4 * KiB)
+        reader.stop()
+    server.wait_for(lambda: all(len(export["sessions"]) == 1
+                                for export in server.status()["exports"]), "the readers to leave")
     assert_are_the_writers(server, clients.values())
 
 

@@ -106,7 +106,7 @@ def test_nothing_is_pinned_while_another_program_has_the_file_open(guest):
 
 def test_no_write_is_acknowledged_while_a_reader_holds_dropped_pages(guest):
     image, client, disk = serve_warm(guest)
-    reader = guest.start_client(client.server, read_only=True)
+    reader = guest.start_client(client.server, read_only=True, shared=True)
     reader_disk = reader.connect()
     warm(reader, reader_disk)
     reader.pause()
@@ -296,7 +296,7 @@ class Recalls:
 @pytest.mark.parametrize("kind", ["ext4", "xfs"])
 def test_reads_stay_right_through_recall_after_recall(guest, kind):
     image, client, disk = serve_warm(guest, kind)
-    reader = guest.start_client(client.server, read_only=True)
+    reader = guest.start_client(client.server, read_only=True, shared=True)
     background = guest.spawn(["fio", "--name=read", "--ioengine=nbd", f"--uri={reader.uri}",
                               "--rw=randread", "--bs=64k", "--iodepth=4", "--rate_iops=100",
                               "--time_based", "--runtime=1h"])

@@ -20,7 +20,7 @@ def test_encryption_is_optional_over_rdma(guest):
     image = guest.pinnable_image(4 * MiB)
     server = guest.start_server(image)
     sealed = guest.start_client(server, encrypt="on", queues=2)
-    plain = guest.start_client(server, read_only=True)
+    plain = guest.start_client(server, read_only=True, shared=True)
     sealed.wait_for_log("rules out the one-sided path")
     sealed.wait_for_log("staged, encrypted")
     plain.wait_for_log("one-sided")

@@ -56,7 +56,7 @@ def test_a_blocked_worker_holds_up_no_other_export_and_shows_in_the_status(guest
     assert ages["stalled"] and not ages["early"]
 
     before = server.status()["buffer_bytes"]
-    guest.start_client(server, export="stalled", read_only=True, queues=1).stop()
+    guest.start_client(server, export="stalled", read_only=True, shared=True, queues=1).stop()
     server.wait_for(lambda: server.status()["buffer_bytes"] == before, "a visitor's buffers to go")
 
     guest.undo("frozen")

@@ -58,7 +58,7 @@ def test_many_clients_of_many_exports_do_not_mix(native):
 def test_readers_see_what_the_writer_wrote(native, data_path):
     server = native.start_server(native.pinnable_image(MiB), data_path=data_path)
     writer = native.start_client(server).connect()
-    readers = [native.start_client(server, read_only=True).connect() for _ in range(2)]
+    readers = [native.start_client(server, read_only=True, shared=True).connect() for _ in range(2)]
     for seed in range(3):
         writer.pwrite(pattern(5000, seed), 100)
         assert all(reader.pread(5000, 100) == pattern(5000, seed) for reader in readers)

@@ -72,6 +72,7 @@ def test_a_client_that_lost_its_state_is_a_stranger(native, server):
     client.kill()
     for path in state_files(client):
         os.unlink(path)
+    client.options["fresh"] = True
     assert_explains(client.refused(), because("lease-held"), name, "--takeover")
 
 
@@ -163,6 +164,7 @@ def test_a_lower_limit_after_a_restart_admits_no_former_writer_afresh(native):
     server.options["writers"] = 1
     server.start()
     holder.connect().pwrite(FIRST, 0)
+    former.options["fresh"] = True
     assert_explains(former.refused(), because("lease-held"), name_of(holder))
 
 

@@ -44,12 +44,11 @@ def test_it_calls_nothing_that_belongs_to_the_program(root):
     assert [name for name in used if forbidden.match(name)] == []
 
 
-def test_bench_and_the_engine_use_only_the_public_functions():
+def test_the_engine_uses_only_the_public_functions():
     objects = CHECKOUT / "build/asan/obj"
     private = symbols("--extern-only --defined-only", *objects.glob("client/lib/*.o"),
                       *objects.glob("client/session/*.o"))
-    used = symbols("--undefined-only", objects / "client/cmd/bench.o",
-                   *objects.glob("client/bench/*.o"), *objects.glob("tools/fio/*.o"))
+    used = symbols("--undefined-only", *objects.glob("tools/fio/*.o"))
     assert "rdma_nbd_submit" in used and used & private <= FUNCTIONS
 
 

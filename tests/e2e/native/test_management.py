@@ -148,7 +148,7 @@ def test_an_evicted_writer_never_comes_back(native):
     image = native.image(MiB)
     writer = native.serve(image)
     server, disk = writer.server, writer.connect()
-    reader = native.start_client(server, read_only=True)
+    reader = native.start_client(server, read_only=True, shared=True)
     disk.pwrite(pattern(512), 0)
     session = writer.status()["session"][:8]
     assert_explains(server.refusal("evict", "disk", "tester"), "2 clients", session)

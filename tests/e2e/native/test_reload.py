@@ -113,7 +113,7 @@ def test_new_rules_bind_clients_that_are_connected(native):
     source = "source = disk.img\nsize = 1M\n"
     server = start_configured(native, {"a": source})
     writer = native.start_client(server)
-    reader = native.start_client(server, read_only=True)
+    reader = native.start_client(server, read_only=True, shared=True)
 
     configure(server, {"a": source + "read-only = on"})
     server.control("reload")

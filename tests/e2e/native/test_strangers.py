@@ -87,7 +87,8 @@ def test_an_oversized_message_ends_the_connection(native):
 def test_the_client_too_many_is_refused(native, limit, code, flag):
     server = native.start_server("memory:1M", **limit)
     first = native.start_client(server, queues=1)
-    assert_explains(Client(native, server, read_only=True).refused(), because(code), flag)
+    reader = Client(native, server, read_only=True, shared=True)
+    assert_explains(reader.refused(), because(code), flag)
     wait_for_explanation(server, because(code), flag)
     assert first.connect().pread(MiB, 0) == bytes(MiB)
     assert "reconnect" not in first.log
