@@ -47,38 +47,51 @@ struct file_path config_drop_in_path(const struct config_origin *origin, const c
 
 /* Checking. */
 
-int config_check_export(const struct config *config, const struct export_settings *settings,
-			struct error *error)
+static int refuse_too_many(struct error *error)
+{
+	return error_set(error, -E2BIG, "there are more than %d exports; run a second server",
+			 DAEMON_EXPORTS_MAX);
+}
+
+static int check_id(const struct config *config, const struct export_settings *settings,
+		    struct error *error)
 {
 	struct id id = export_id_of_text(settings->id);
-	unsigned other_count = 0;
 
-	config_for_each_export(other, config) {
-		if (!config_export_is_wanted(other) ||
-		    strcmp(other->settings.name, settings->name) == 0)
-			continue;
-		other_count++;
-		if (settings->id[0] != '\0' && id_equal(&other->id, &id))
+	config_for_each_export(other, config)
+		if (id_equal(&other->id, &id) && strcmp(other->settings.name, settings->name) != 0)
 			return error_set(
 				error, -EEXIST,
 				"'%s' and '%s' have the same --id; use it for one export only",
 				other->settings.name, settings->name);
-	}
-	if (other_count >= DAEMON_EXPORTS_MAX)
-		return error_set(error, -E2BIG,
-				 "there are more than %d exports; run a second server",
-				 DAEMON_EXPORTS_MAX);
-	return daemon_settings_check_export(&config->settings, settings, error);
+	return 0;
+}
+
+int config_check_export(const struct config *config, const struct export_settings *settings,
+			struct error *error)
+{
+	int err = settings->id[0] != '\0' ? check_id(config, settings, error) : 0;
+
+	return err < 0 ? err : daemon_settings_check_export(&config->settings, settings, error);
+}
+
+int config_check_room(const struct config *config, struct error *error)
+{
+	return config->wanted_count < DAEMON_EXPORTS_MAX ? 0 : refuse_too_many(error);
 }
 
 /* Each is checked against the earlier ones, whose ids are known by then. */
-static int admit(const struct config *config, struct config_export *export, struct error *error)
+static int admit(struct config *config, struct config_export *export, struct error *error)
 {
 	if (!config_export_is_wanted(export))
 		return 0;
+
+	int err = config_check_room(config, error);
+
+	config->wanted_count++;
 	if (export->settings.id[0] != '\0')
 		export->id = export_id_of_text(export->settings.id);
-	return config_check_export(config, &export->settings, error);
+	return err < 0 ? err : config_check_export(config, &export->settings, error);
 }
 
 static struct config_export *append_export(struct config *config, const char *name)
@@ -87,6 +100,7 @@ static struct config_export *append_export(struct config *config, const char *na
 
 	export_settings_init(&export->settings, name);
 	list_append(&config->exports, &export->node);
+	config->export_count++;
 	return export;
 }
 
@@ -171,14 +185,8 @@ static bool is_in_own_drop_in(const struct config *config, const struct config_s
 static int check_heading(const struct config *config, const struct config_section *section,
 			 struct error *error)
 {
-	unsigned count = 0;
-
-	config_for_each_export(export, config)
-		count++;
-	if (count > CONFIG_EXPORTS_MAX)
-		return error_set(error, -E2BIG,
-				 "there are more than %d exports; run a second server",
-				 DAEMON_EXPORTS_MAX);
+	if (config->export_count > CONFIG_EXPORTS_MAX)
+		return refuse_too_many(error);
 	if (export_name_check(section->name, error) < 0)
 		return error_set(error, -EINVAL,
 				 "'%.64s' cannot name an export; write [export NAME], with 1 to %d "

@@ -51,7 +51,8 @@ struct config {
 	struct config_files files;
 	struct daemon_settings settings;
 	struct list exports;
-	bool has_main_section; /* the file itself has one, not only its drop-ins */
+	unsigned export_count, wanted_count; /* the second leaves out those that were removed */
+	bool has_main_section;               /* the file itself has one, not only its drop-ins */
 };
 
 #define config_for_each_export(item, config)                                                       \
@@ -74,6 +75,8 @@ struct config_export *config_find_export(const struct config *config, const char
 /* Checks an export against the server, and against the config's exports of other names. */
 int config_check_export(const struct config *config, const struct export_settings *settings,
 			struct error *error);
+/* Fails if it cannot take another export. */
+int config_check_room(const struct config *config, struct error *error);
 /* The error for a file that has lost all its sections. */
 int config_refuse_empty(const struct config *config, struct error *error);
 struct file_path config_drop_in_path(const struct config_origin *origin, const char *export_name);

@@ -38,8 +38,11 @@ static int save_in(struct edit *edit, struct config *config)
 	struct config_export unlisted = {.settings = edit->settings, .override = OVERRIDE_REMOVED};
 	struct config_export *export = config_find_export(config, edit->settings.name) ?: &unlisted;
 	struct error *error = &edit->change.error;
-	int err = edit_export(edit, export, error);
+	bool is_new = edit->kind == EDIT_ADD && !config_export_is_wanted(export);
+	int err = is_new ? config_check_room(config, error) : 0;
 
+	if (err == 0)
+		err = edit_export(edit, export, error);
 	if (err == 0 && config_export_is_wanted(export))
 		err = config_check_export(config, &export->settings, error);
 	edit->is_defined = export->definition != NULL;

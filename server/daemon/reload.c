@@ -198,20 +198,26 @@ static int check_drop(const struct record *record, struct error *error)
 static int check_all(struct reload *reload)
 {
 	struct error *error = &reload->change.error;
+	unsigned count = reload->config->wanted_count;
 
-	config_for_each_export(export, reload->config) {
+	config_for_each_export(export, reload->config)
 		if (config_export_is_wanted(export) && check_export(reload, &export->settings) < 0)
 			return config_blame(&export->place, error);
-	}
 	record_for_each(record, reload->change.manager) {
 		if (is_dropped(reload, record) && check_drop(record, error) < 0)
 			return -EBUSY;
 		/* The config has checked its own exports against each other. */
-		if (record->goal != GOAL_GONE && record->is_added &&
-		    config_check_export(reload->config, &record->wanted, error) < 0)
+		if (record->goal == GOAL_GONE || !record->is_added)
+			continue;
+		if (config_check_export(reload->config, &record->wanted, error) < 0)
 			return -EINVAL;
+		count += !config_export_is_wanted(
+			config_find_export(reload->config, record->wanted.name));
 	}
-	return 0;
+	if (count <= DAEMON_EXPORTS_MAX)
+		return 0;
+	return error_set(error, -E2BIG, "the server would have %u exports; run a second one",
+			 count);
 }
 
 /* Ending. */

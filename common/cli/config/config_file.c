@@ -66,8 +66,8 @@ static int cannot_read(const char *path, struct error *error)
 			 strerror(errno));
 }
 
-/* `bytes` has room for one more than the limit. */
-static int read_whole(int fd, const char *path, char *bytes, size_t *size, struct error *error)
+/* The caller frees `bytes`. They are not zeroed first, which a thousand drop-ins would feel. */
+static int read_whole(int fd, const char *path, char **bytes, size_t *size, struct error *error)
 {
 	struct stat status;
 	ssize_t count;
@@ -77,7 +77,10 @@ static int read_whole(int fd, const char *path, char *bytes, size_t *size, struc
 	if (!S_ISREG(status.st_mode))
 		return error_set(error, -EINVAL, "%s is not a regular file; give a config file",
 				 path);
-	while ((count = read(fd, bytes + *size, CONFIG_FILE_BYTES_MAX + 1 - *size)) > 0)
+	*bytes = malloc(CONFIG_FILE_BYTES_MAX + 1);
+	if (*bytes == NULL)
+		return cannot_read(path, error);
+	while ((count = read(fd, *bytes + *size, CONFIG_FILE_BYTES_MAX + 1 - *size)) > 0)
 		*size += (size_t)count;
 	if (count < 0)
 		return cannot_read(path, error);
@@ -89,10 +92,10 @@ static int read_whole(int fd, const char *path, char *bytes, size_t *size, struc
 
 int config_files_read(struct config_files *files, const char *path, struct error *error)
 {
-	char *bytes = allocate(CONFIG_FILE_BYTES_MAX + 1);
+	char *bytes = NULL;
 	size_t size = 0;
 	int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-	int err = read_whole(fd, path, bytes, &size, error);
+	int err = read_whole(fd, path, &bytes, &size, error);
 
 	if (err == 0)
 		err = config_files_parse(files, path, bytes, size, error);
