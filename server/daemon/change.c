@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/base/log.h"
 #include "server/daemon/drop_in.h"
 
 /* For conditions that depend on more than the records. */
@@ -159,6 +158,12 @@ void change_update_drop_ins(struct change *change, struct config *config)
 
 /* Its life. */
 
+void change_add_note(struct change *change, enum log_level level, const char *text)
+{
+	log_line(level, "%s", text);
+	report_put_text(report_add_item(report_part(change->answer, "notes")), "text", text);
+}
+
 void change_note(struct change *change, const char *format, ...)
 {
 	struct error note;
@@ -167,8 +172,7 @@ void change_note(struct change *change, const char *format, ...)
 	va_start(arguments, format);
 	vsnprintf(note.text, sizeof(note.text), format, arguments);
 	va_end(arguments);
-	log_warning("%s", note.text);
-	report_put_text(report_add_item(report_part(change->answer, "notes")), "text", note.text);
+	change_add_note(change, LOG_LEVEL_WARNING, note.text);
 }
 
 void change_hold_record(struct change *change, struct record *record)

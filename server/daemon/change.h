@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "common/base/log.h"
 #include "common/report.h"
 #include "server/daemon/record.h"
 
@@ -47,6 +48,7 @@ void change_start(struct change *change, change_step *first);
 void change_hold_record(struct change *change, struct record *record);
 /* Something that did not go as asked: for the log and the answer. */
 void change_note(struct change *change, const char *format, ...) PRINTF_LIKE(2);
+void change_add_note(struct change *change, enum log_level level, const char *text);
 
 /* Steps. */
 

@@ -152,7 +152,11 @@ void edit_note_outcome(struct edit *edit)
 	bool is_kept = record_check_kept(change->record, &error) == 0;
 
 	report_put_flag(change->answer, "temporary", !is_kept && !edit->is_saved);
-	if (!is_kept && !edit->is_saved && edit->keeping != KEEP_NOT)
-		change_note(change, "%s: a restart will undo this change, since %s",
-			    edit->settings.name, edit->why_unsaved.text);
+	if (is_kept || edit->is_saved || edit->keeping == KEEP_NOT)
+		return;
+	error_set(&error, -EIO, "%s: a restart will undo this change, since %s",
+		  edit->settings.name, edit->why_unsaved.text);
+	/* To have no config file is no fault of the server's. */
+	change_add_note(change, origin->path != NULL ? LOG_LEVEL_WARNING : LOG_LEVEL_INFO,
+			error.text);
 }
