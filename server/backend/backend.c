@@ -1,6 +1,7 @@
 /* Chooses a source's type, opens it step by step, and makes a backend of the parts. */
 #include "server/backend/backend.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -104,6 +105,16 @@ static int perform(struct backend *backend, struct disk_op *op)
 	return err;
 }
 
+static const char *find_format(struct backend *backend)
+{
+	return format_find(source_of(backend), whole_of(backend)->bounce_buffers);
+}
+
+static void drop_cache(struct backend *backend)
+{
+	posix_fadvise(source_of(backend)->fd, 0, 0, POSIX_FADV_DONTNEED);
+}
+
 static void close_backend(struct backend *backend)
 {
 	struct source_backend *whole = whole_of(backend);
@@ -128,6 +139,9 @@ static const struct backend_ops source_backend_ops = {
 	.check_size = size_check,
 	.grow = grow,
 	.locate = place_locate,
+	.rescue = place_rescue,
+	.find_format = find_format,
+	.drop_cache = drop_cache,
 	.measure_space = measure_space,
 	.perform = perform,
 	.publish = file_publish,
@@ -207,7 +221,6 @@ static int set_up(struct source_backend *whole, const struct backend_settings *s
 	source->backend.is_device = source->kind == SOURCE_DEVICE;
 	source->backend.can_stall = !source_is_in_memory(source);
 	cache_preload_metadata(source);
-	format_warn(source, whole->bounce_buffers);
 	return 0;
 }
 

@@ -112,6 +112,12 @@ struct backend_ops {
 	int (*grow)(struct backend *backend, uint64_t size, struct error *error);
 	/* Unless the source is in place, says so and how to rescue it. May be NULL. */
 	enum backend_place (*locate)(struct backend *backend, struct error *trouble);
+	/* Copies a deleted source, with no I/O under way. Always fails, and says where it went. */
+	int (*rescue)(struct backend *backend, struct error *error);
+	/* With no I/O under way: the image format whose header it has, or NULL. May be NULL. */
+	const char *(*find_format)(struct backend *backend);
+	/* After a failed sync the page cache holds data that the disk lacks. May be NULL. */
+	void (*drop_cache)(struct backend *backend);
 	/* May be NULL. */
 	struct backend_space (*measure_space)(struct backend *backend);
 	/* Carries out one op here and now. A change needs the backend to have no open disk. */

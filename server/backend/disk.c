@@ -19,8 +19,8 @@
 
 #include "common/base/log.h"
 #include "server/backend/batch.h"
-#include "server/backend/range_lock.h"
 #include "server/backend/pinning.h"
+#include "server/backend/range_lock.h"
 #include "server/backend/size.h"
 #include "server/backend/space.h"
 #include "server/backend/sync.h"
@@ -102,8 +102,6 @@ static void conclude(struct request *request, int result)
 	struct source *source = request->disk->source;
 	const struct disk_op *op = op_of(request);
 	bool is_declined = result == -ENOTSUP && (op->flags & DISK_FAST_ZERO);
-	bool needs_sync = op->command == DISK_FLUSH ||
-			  (disk_command_modifies(op->command) && (op->flags & DISK_FUA));
 
 	range_lock_leave(request->disk->range_lock, request);
 	if (result < 0 && !is_declined) {
@@ -111,7 +109,7 @@ static void conclude(struct request *request, int result)
 		if (!source_has_failed(source))
 			log_failure(source, op, result);
 	}
-	if (result == 0 && needs_sync && !request->carries_fua && !source_is_in_memory(source))
+	if (result == 0 && needs_sync(op) && !request->carries_fua && !source_is_in_memory(source))
 		sync_and_finish(request);
 	else
 		request_finish(request, result);

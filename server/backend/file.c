@@ -17,6 +17,7 @@
 #include "server/backend/identity.h"
 #include "server/backend/lock.h"
 #include "server/backend/path.h"
+#include "server/backend/place.h"
 #include "server/backend/sysfs.h"
 
 static int open_existing(struct source *source, int path_fd, struct error *error)
@@ -35,11 +36,32 @@ static int open_existing(struct source *source, int path_fd, struct error *error
 	return err == -EBUSY ? lock_explain_holder(path_fd, error) : err;
 }
 
-static int refuse_read_only_creation(struct error *error)
+/* /dev/shm and /dev/hugepages are file systems of their own, and are meant for files. */
+static bool is_among_devices(const char *directory)
 {
-	return error_set(error, -ENOENT,
-			 "it does not exist, and a read-only export creates nothing; check the "
-			 "path, or leave out --read-only");
+	char real[PATH_MAX];
+	struct stat found, devices;
+
+	return realpath(directory, real) != NULL &&
+	       (strcmp(real, "/dev") == 0 || strncmp(real, "/dev/", strlen("/dev/")) == 0) &&
+	       stat(real, &found) == 0 && stat("/dev", &devices) == 0 &&
+	       found.st_dev == devices.st_dev;
+}
+
+static int check_may_create(const struct backend_settings *settings, struct error *error)
+{
+	char copy[PATH_MAX];
+
+	text_copy(copy, sizeof(copy), settings->source);
+	if (settings->is_read_only)
+		return error_set(error, -ENOENT,
+				 "it does not exist, and a read-only export creates nothing; check "
+				 "the path, or leave out --read-only");
+	if (is_among_devices(dirname(copy)))
+		return error_set(error, -ENOENT,
+				 "there is no such device, and no image is created in /dev, which "
+				 "ends at the next boot; check the name with 'lsblk'");
+	return 0;
 }
 
 static int explain_failed_creation(int err, struct error *error)
@@ -94,6 +116,7 @@ static int name_draft(struct source *source, const char *temporary, struct error
 	if (err < 0)
 		return explain_failed_creation(err, error);
 	source->backend.is_draft = false;
+	source->had_name = true;
 	source->backend.was_created = true;
 	err = file_sync_directory(source->name);
 	if (err < 0 && err != -EINVAL) /* some file systems cannot sync a directory */
@@ -125,9 +148,10 @@ static int create(struct source *source, const struct backend_settings *settings
 	if (lstat(source->name, &status) == 0)
 		return refuse_taken_name(error);
 
-	int err = source->backend.is_read_only ? refuse_read_only_creation(error)
-					       : open_draft(source, temporary, error);
+	int err = check_may_create(settings, error);
 
+	if (err == 0)
+		err = open_draft(source, temporary, error);
 	if (err < 0)
 		return err;
 	if (ftruncate(source->fd, (off_t)settings->size) != 0)
@@ -189,6 +213,7 @@ static int examine(struct source *source, struct error *error)
 				 strerror(-err));
 	source->backend.size = size;
 	source->backend.limits.discard_granularity = (uint32_t)getpagesize();
+	source->had_name = place_has_name(source);
 	source->file_system = (uint32_t)file_system.f_type;
 	if (source->file_system == TMPFS_MAGIC)
 		source->kind = SOURCE_TMPFS;
@@ -221,8 +246,8 @@ static int check_creation(const struct backend_settings *settings, struct error 
 {
 	char copy[PATH_MAX];
 
-	if (settings->is_read_only)
-		return refuse_read_only_creation(error);
+	if (check_may_create(settings, error) < 0)
+		return -ENOENT;
 	text_copy(copy, sizeof(copy), settings->source);
 	if (faccessat(AT_FDCWD, dirname(copy), W_OK | X_OK, AT_EACCESS) != 0)
 		return explain_failed_creation(-errno, error);

@@ -1,7 +1,7 @@
-/* Knows other programs' image formats by their first bytes. We serve those bytes as they are. */
+/* Knows other programs' image formats by their headers. We would serve those bytes as they are. */
 #pragma once
 
 #include "server/backend/source.h"
 
-/* Warns of a source that begins like one of them. */
-void format_warn(const struct source *source, uint8_t *bounce);
+/* The format's name, or NULL. */
+const char *format_find(const struct source *source, uint8_t *bounce);

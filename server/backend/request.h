@@ -1,7 +1,7 @@
 /* An operation on its way through a backend. The outline is at the top of disk.c. */
 #pragma once
 
-#include "server/backend/source.h"
+#include "server/backend/place.h"
 
 /* The requests of one disk that hold a range as RANGE_SHARED. */
 struct shared_ranges {
@@ -69,10 +69,20 @@ static inline void request_post(struct request *request, void (*run)(struct task
 	loop_post(request->disk->loop, &request->task);
 }
 
-/* Hands the op back to its caller. */
+static inline bool needs_sync(const struct disk_op *op)
+{
+	return op->command == DISK_FLUSH ||
+	       (disk_command_modifies(op->command) && (op->flags & DISK_FUA));
+}
+
+/* Hands the op back to its caller. Nothing is durable in a file that has been deleted. */
 static inline void request_finish(struct request *request, int result)
 {
 	struct disk_op *op = op_of(request);
+	const struct source *source = request->disk->source;
+	bool has_failed =
+		source_has_failed(source) ||
+		(needs_sync(op) && !source->backend.is_read_only && place_is_deleted(source));
 
-	op->done(op, source_has_failed(request->disk->source) ? -EIO : result);
+	op->done(op, has_failed ? -EIO : result);
 }

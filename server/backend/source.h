@@ -69,7 +69,9 @@ struct source {
 	unsigned long file_system; /* its magic number */
 	size_t page_bytes;         /* the huge page, on hugetlbfs */
 	int fd;                    /* holds the locks */
-	int tail_fd;               /* buffered, for the partial last block of an O_DIRECT file */
+	atomic_bool had_name;      /* not so a memfd, or a draft */
+	atomic_bool is_hidden; /* place.c's: deleted, on a file system that renames it for that */
+	int tail_fd;           /* buffered, for the partial last block of an O_DIRECT file */
 	/* Of the disk below O_DIRECT. They may go out of date, so only speed depends on them. */
 	bool has_cheap_fua, has_no_cache;
 	uint32_t part_bytes;         /* the most that it takes in one request, or 0 */

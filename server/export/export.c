@@ -120,6 +120,14 @@ static int sync_and_save(struct export *export, struct error *error)
 
 	int save_err = state_writer_save_last(&export->state_writer, backend,
 					      write_tracker_recent(export->tracker), error);
+	struct source_place place;
+
+	/* `remove` drops a deleted source only with --force. A stop cannot be refused. */
+	source_locate(backend, &place);
+	if (place.kind == BACKEND_DELETED && export->end == EXPORT_STOPPED &&
+	    !backend->is_read_only)
+		return backend->ops->rescue(backend, error);
+
 	int err = export_check_intact(export, error);
 
 	return err < 0 ? err : save_err;
@@ -145,9 +153,6 @@ static void close_done(struct blocking_call *call, int result, const struct erro
 {
 	struct export *export = container_of(call, struct export, close_call);
 
-	if (export->health.place.kind == BACKEND_DELETED)
-		log_error("%s: its source had been deleted, so its data is gone now; use a copy",
-			  export_name(export));
 	server_env_release(export->env);
 	export->retired(export->retired_context, result, error);
 	export_free(export);

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "common/report.h"
+
 struct checkpoint export_state_latest(const struct export_state *state)
 {
 	return state->branch_count > 0 ? state->branches[state->branch_count - 1]
@@ -102,6 +104,7 @@ json_object *export_state_fields(const struct export_state *state)
 	/* Release 0.2.0 takes a file without these two for damaged. */
 	state_json_put_number(fields, "size", 0);
 	state_json_put_number(fields, "modified_ns", 0);
+	state_json_put_number(fields, "foreign_header", state->is_header_foreign);
 	state_json_put_id(fields, "cache", &state->cache);
 	state_json_put_number(fields, "epoch", state->writers.epoch);
 	state_json_put_number(fields, "damaged_epoch", state->writers.damaged_epoch);
@@ -140,6 +143,7 @@ static bool read_state(json_object *fields, struct export_state *state)
 	if (!state_json_get_number(fields, "clean", &clean))
 		return false;
 	state->is_clean = clean == 1;
+	state->is_header_foreign = report_number(fields, "foreign_header") == 1;
 	return state_json_get_id(fields, "boot", &state->boot) &&
 	       state_json_get_id(fields, "cache", &state->cache) &&
 	       read_writers(fields, &state->writers) && read_branches(fields, state) &&
@@ -152,6 +156,7 @@ int export_state_load(struct export_state *state, const struct state_file *file,
 	json_object *fields;
 	int err = state_json_load(file, &fields, error);
 
+	state->is_header_foreign = true;
 	if (err == 0 && fields != NULL && !read_state(fields, state))
 		err = state_json_damaged(file, error);
 	json_object_put(fields);

@@ -12,6 +12,8 @@ struct export_state {
 	struct id boot;  /* of the host, when the export was last opened */
 	bool is_clean;   /* it has since been synced and closed */
 	struct id cache; /* renewed when the page cache may have died with writes in it */
+	/* If the source has another image format's header, no client of ours has written that. */
+	bool is_header_foreign;
 	struct lease_table writers;
 	/* The last checkpoint of each instance that has had a writer, oldest first. */
 	struct checkpoint branches[EXPORT_STATE_BRANCHES_MAX];

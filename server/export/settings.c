@@ -74,6 +74,8 @@ const struct option_spec export_options[] = {
 	 FIELD(writers, LIVE), 1, WRITERS_MAX},
 	{"size", "SIZE", "create the file if it is missing; in a config file, only once",
 	 option_size, FIELD(size, 0)},
+	{"raw", NULL, "serve a qcow2, VMDK, VHDX, VDI or VHD file's own bytes", option_switch,
+	 FIELD(is_raw, OPTION_CARRIED)},
 	{"id", "TEXT", "any text, or an id from 'status', in place of the source's identity",
 	 parse_text, FIELD(id, OPTION_REOPEN)},
 	{"data-path", "auto|one-sided|staged", "how data travels (default: auto)", option_choice,

@@ -18,6 +18,7 @@ struct export_settings {
 	char id[PATH_MAX]; /* empty for the source's own */
 	uint64_t size;
 	bool is_read_only;
+	bool is_raw; /* whatever header it has */
 	enum data_path data_path;
 	enum backend_cache cache;
 	unsigned writers;

@@ -21,11 +21,27 @@ static json_object *fields_of(const struct export_state *state,
 	return fields;
 }
 
+/* The disk that has lost writes may hold the state file too. Then the spare store keeps that. */
+static int save_fields(const struct state_writer *writer, json_object *fields, bool tell_of_loss,
+		       struct error *error)
+{
+	const struct state_store *spare = tell_of_loss ? writer->spare_store : NULL;
+
+	if (spare != NULL && note_write(spare, "lost", id_text(&writer->id).text, NULL, error) < 0)
+		spare = NULL;
+
+	int err = state_json_save(writer->file, fields, error);
+
+	if (err == 0 && spare != NULL)
+		note_remove(spare, "lost", id_text(&writer->id).text);
+	return err;
+}
+
 static int save_work(struct blocking_call *call, struct error *error)
 {
 	struct state_writer *writer = container_of(call, struct state_writer, call);
 
-	return state_json_save(writer->file, writer->saving_fields, error);
+	return save_fields(writer, writer->saving_fields, writer->is_saving_loss, error);
 }
 
 static void save_done(struct blocking_call *call, int result, const struct error *error);
@@ -33,6 +49,7 @@ static void save_done(struct blocking_call *call, int result, const struct error
 static void start_save(struct state_writer *writer)
 {
 	writer->saving_version = writer->version;
+	writer->is_saving_loss = writer->has_lost_writes;
 	writer->saving_checkpoint = export_state_latest(&writer->state);
 	writer->saving_fields = fields_of(&writer->state, writer->settings);
 	blocking_call_start(&writer->call, writer->loop, save_work, save_done);
@@ -97,6 +114,7 @@ static void void_leases(struct export_state *state)
 void state_writer_note_lost_writes(struct state_writer *writer)
 {
 	void_leases(&writer->state);
+	writer->has_lost_writes = true;
 	state_writer_save(writer);
 }
 
@@ -286,6 +304,48 @@ static int visit_file(const struct state_writer *writer, const struct server_wor
 	return err;
 }
 
+static const char *find_format(struct backend *backend)
+{
+	return backend->ops->find_format != NULL ? backend->ops->find_format(backend) : NULL;
+}
+
+/* A client would see a blank disk, and its first write would destroy the image. */
+static int check_format(const struct state_writer *writer, struct backend *backend,
+			struct error *error)
+{
+	const struct export_settings *settings = writer->settings;
+	const char *format = settings->is_raw ? NULL : find_format(backend);
+
+	if (format != NULL && backend->is_read_only)
+		log_info("%s is a %s image, so clients get that container, and not the disk in it",
+			 settings->source, format);
+	else if (format != NULL && writer->state.is_header_foreign)
+		return error_set(error, -EMEDIUMTYPE,
+				 "%.250s is a %s image, which a client's writes would destroy; "
+				 "convert it with 'qemu-img convert -O raw', or give --raw if the "
+				 "client reads that format itself",
+				 settings->source, format);
+	return 0;
+}
+
+/* Returns whether the spare store tells of lost writes. */
+static bool recall_loss(struct state_writer *writer, struct backend *backend)
+{
+	const struct lease_table *writers = &writer->state.writers;
+	struct note note = {0};
+	struct error ignored;
+
+	if (writer->spare_store != NULL)
+		note_read(writer->spare_store, "lost", id_text(&writer->id).text, &note, &ignored);
+	if (note.exists)
+		void_leases(&writer->state);
+	/* What the page cache still has of them would pass a check, and vanish later. */
+	if ((note.exists || (writers->epoch > 0 && writers->damaged_epoch == writers->epoch)) &&
+	    backend->ops->drop_cache != NULL)
+		backend->ops->drop_cache(backend);
+	return note.exists;
+}
+
 int state_writer_load(struct state_writer *writer, const struct server_world *world,
 		      struct backend *backend, struct error *error)
 {
@@ -293,8 +353,12 @@ int state_writer_load(struct state_writer *writer, const struct server_world *wo
 
 	if (source_is_memory(writer->settings->source))
 		return 0;
-	if (backend->is_read_only)
+	if (backend->is_read_only) {
+		check_format(writer, backend, error);
 		return visit_file(writer, world, backend, false, error);
+	}
+	writer->id = backend->id;
+	writer->spare_store = world->spare_store;
 
 	int err = state_writer_open_file(world->state_store, &backend->id, &writer->file, error);
 
@@ -303,15 +367,21 @@ int state_writer_load(struct state_writer *writer, const struct server_world *wo
 					 error);
 	if (err == 0)
 		err = load_for(state, writer->file, world, backend, writer->settings, error);
+	if (err >= 0)
+		err = check_format(writer, backend, error);
 	if (err < 0)
 		return err;
 	if (backend->was_created)
 		end_history(writer, writer->settings->source);
+	state->is_header_foreign = false;
+
+	bool has_lost_writes = recall_loss(writer, backend);
+
 	state->is_clean = state->history.are_samples_current = false;
 	writer->saved_checkpoint = export_state_latest(state);
 	writer->has_saved_load = true;
 	note_remove(world->state_store, "closed", id_text(&backend->id).text);
-	return state_json_save(writer->file, fields_of(state, writer->settings), error);
+	return save_fields(writer, fields_of(state, writer->settings), has_lost_writes, error);
 }
 
 int state_writer_save_last(struct state_writer *writer, struct backend *backend,
@@ -328,7 +398,8 @@ int state_writer_save_last(struct state_writer *writer, struct backend *backend,
 		void_leases(state);
 	else if (id_is_set(&backend->source_id))
 		contents_sample(backend, recent_writes, &state->history.samples);
-	return state_json_save(writer->file, fields_of(state, writer->settings), error);
+	state->is_header_foreign = state->is_clean && find_format(backend) == NULL;
+	return save_fields(writer, fields_of(state, writer->settings), !state->is_clean, error);
 }
 
 void state_writer_save_removal(struct state_writer *writer, const struct server_world *world,

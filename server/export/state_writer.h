@@ -21,6 +21,9 @@ struct state_writer {
 	struct error failure; /* why the last save failed; empty if it did not */
 
 	struct state_file *file;
+	struct id id;
+	const struct state_store *spare_store;
+	bool has_lost_writes, is_saving_loss;
 	bool has_saved_load;
 	struct blocking_call call;
 	uint64_t saving_version;

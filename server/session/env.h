@@ -14,6 +14,8 @@ struct server_world {
 	struct loop *const *workers;
 	unsigned worker_count;
 	const struct state_store *state_store;
+	/* Lasts until the next boot at least, even if the first one's disk fails. May be NULL. */
+	const struct state_store *spare_store;
 	struct id boot;
 	struct worker_starter *worker_starter;
 	uint64_t (*available_ram)(void); /* blocks; counts the page cache in */

@@ -159,6 +159,28 @@ def test_a_failed_sync_is_never_forgotten(guest, front_end, data_path):
     present.start().connect().pwrite(DATA, 0, nbd.CMD_FLAG_FUA)
 
 
+def test_a_failed_sync_is_remembered_even_if_the_state_file_cannot_be_saved(guest):
+    healthy = f"0 {SECTORS} linear {guest.disk} 0"
+    device, state = guest.dm(healthy), f"{guest.tmpfs}/state"
+    guest.run(["mount", "--mkdir", "-t", "tmpfs", "tmpfs", state])
+    guest.hold(state, ["umount", "--lazy", state])
+    server = guest.start_server(device, cache="writeback", id="flaky", state_dir=state)
+    client = guest.start_client(server)
+    disk = client.connect()
+    guest.dm_reload(device, f"0 {SECTORS} flakey {guest.disk} 0 0 1 1 error_writes")
+    guest.run(f"chattr +i {state}")
+    disk.pwrite(DATA, 0)
+    client.pause()
+    server.wait_for_log("no new writer can connect")
+    server.kill()
+    guest.dm_reload(device, healthy)
+    guest.run(f"chattr -i {state}")
+    server.start()
+    server.wait_for_log("a sync failed")
+    client.resume()
+    assert_fails_for_good(client, disk, because("writes-lost"), "sync")
+
+
 def test_a_ublk_write_with_fua_waits_for_the_disk(guest):
     """Asynchronous, since the kernel follows any other FUA write with a flush."""
     device = guest.dm(f"0 {SECTORS} flakey {guest.disk} 0 0 1 1 error_writes")

@@ -78,7 +78,6 @@ def test_a_qcow2_image_is_exported_raw_or_as_it_is(native, site):
     site.stop(server)
 
     server = site.export(export)
-    assert "qcow2 image" in server.log
     site.run(use)
     site.run(f"qemu-io -f qcow2 nbd+unix:///?socket={native.tmpfs}/vm.sock -c 'write -P 2 19G 1M'")
     site.stop(server)

@@ -5,9 +5,10 @@ import re
 import shutil
 import time
 
+import nbd
 import pytest
 
-from harness import Client, KiB, MiB, assert_explains, because, pattern
+from harness import Client, KiB, MiB, assert_explains, because, nbd_error, pattern
 from harness.outage import assert_fails_for_good, state_files
 
 DATA = pattern(4 * KiB)
@@ -30,10 +31,29 @@ def test_a_deleted_source_is_served_reported_and_can_be_rescued(native):
     assert_explains(server.refusal("status", safe_to_restart=True), "deleted")
 
     disk.pwrite(DATA, 0)
-    client.stop()
+    with nbd_error("EIO"):
+        disk.flush()
+    client.stop(status=1)
     native.run(re.search("'(cp .*)'", reason)[1].replace("NEW-FILE", native.path("rescued")))
     assert native.read(native.path("rescued"), 0, len(DATA)) == DATA
     assert_explains(server.refusal("remove", "disk", force=True), "removed", "data is gone")
+
+
+@pytest.mark.parametrize("place, cache", [("directory", "none"), ("tmpfs", None)])
+def test_a_stop_saves_a_deleted_source_and_fails(native, place, cache):
+    directory = f"{getattr(native, place)}/images"
+    os.mkdir(directory)
+    client = native.serve(native.image(64 * MiB, directory=directory), cache=cache)
+    disk = client.connect()
+    disk.pwrite(DATA, MiB, nbd.CMD_FLAG_FUA)
+    shutil.rmtree(directory)
+    with nbd_error("EIO"):
+        disk.pwrite(DATA, 0, nbd.CMD_FLAG_FUA)
+    client.kill()
+    client.server.stop(status=1)
+    copy = re.search(r"saved as (\S+);", client.server.log)[1]
+    assert native.read(copy) == DATA + bytes(MiB - len(DATA)) + DATA + bytes(63 * MiB - len(DATA))
+    assert os.stat(copy).st_blocks * 512 < 8 * MiB
 
 
 def test_a_source_that_was_moved_is_noticed_without_any_client(native):

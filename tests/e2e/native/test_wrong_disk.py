@@ -1,6 +1,7 @@
 """When in doubt about which disk this is, stop and say so."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -158,10 +159,37 @@ def test_a_start_that_admits_no_writer_takes_no_place_in_the_history(native):
 
 
 @pytest.mark.parametrize("kind, name, cache", [
-    ("qcow2", "qcow2", None), ("vmdk", "VMDK", "none"), ("vhdx", "VHDX", None)])
-def test_another_programs_image_format_gets_a_warning(native, kind, name, cache):
+    ("qcow2", "qcow2", None), ("vmdk", "VMDK", "none"), ("vhdx", "VHDX", None),
+    ("vdi", "VDI", None), ("vpc", "VHD", None), ("vpc -o subformat=fixed", "VHD", "none")])
+def test_another_programs_image_format_is_written_only_with_a_flag(native, kind, name, cache):
     image = native.path("image")
-    native.run(["qemu-img", "create", "-f", kind, image, "1M"])
-    server = native.start_server(image, native.image(MiB, "raw"), cache=cache)
-    warning, = (line for line in server.log.splitlines() if "begins like" in line)
-    assert_explains(warning, image, name, "qemu-img convert", "Other image formats")
+    native.run(f"qemu-img create -f {kind} {image} 1M")
+    server = native.start_server(image, cache=cache, read_only=True)
+    assert f"is a {name} image" in server.log
+    server.control("remove", "image")
+    for _ in range(2):
+        assert_explains(server.refusal("add", image, cache=cache, read_only="off"), image, name,
+                        "qemu-img convert", "--raw")
+    server.control("add", image, cache=cache, read_only="off", raw=True)
+
+
+def test_a_header_blocks_a_restart_only_if_no_client_has_written_it(native):
+    image = native.image(MiB)
+    server = native.start_server(image)
+    for header in b"QFI\xfb", bytes(4):
+        client = native.start_client(server)
+        client.connect().pwrite(header, 0)
+        client.stop()
+        for end in server.kill, server.stop:
+            end()
+            server.start()
+    server.stop()
+    native.run(["qemu-img", "create", "-f", "qcow2", image, "1M"])
+    assert_explains(server.refused(), "qcow2", "--raw")
+
+
+def test_no_image_is_created_among_the_devices(native):
+    os.symlink("/dev", native.path("link"))
+    for path in "/dev/rdma-nbd-test-sdq1", native.path("link/rdma-nbd-test-sdq1"):
+        assert_explains(Server(native, path, size="1M").refused(), "no such device", "lsblk")
+        assert not os.path.exists(path)
