@@ -157,7 +157,7 @@ int open_plan_make(struct open_plan *plan, const char *target,
 	if (err == 0)
 		err = client_session_settings_fit_memlock(settings, error);
 	if (err == 0 && !(options->flags & RDMA_NBD_NO_AUTH))
-		err = keyring_load(options->key_file, false, &plan->keyring, error);
+		err = keyring_load(options->key_file, &plan->keyring, error);
 	for (unsigned i = 0; i < settings->path_count; i++)
 		settings->destinations[i].keyring = plan->keyring;
 	return err;

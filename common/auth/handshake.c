@@ -32,6 +32,7 @@ struct handshake {
 	struct keyring *keyring;
 	SSL *tls;
 	unsigned step_count;
+	unsigned key_index;           /* on a server, among the keys of the client's identity */
 	const struct key *key;        /* on a server, NULL until the client names a known one */
 	char claimed[IDENTITY_BYTES]; /* the identity that the client sent */
 	bool has_answered;
@@ -67,7 +68,8 @@ static int offer_key(SSL *tls, const EVP_MD *digest, const unsigned char **ident
 static int find_key(SSL *tls, const unsigned char *identity, size_t size, SSL_SESSION **session)
 {
 	struct handshake *handshake = SSL_get_app_data(tls);
-	const struct key *key = keyring_find(handshake->keyring, (const char *)identity, size);
+	const struct key *key = keyring_find(handshake->keyring, (const char *)identity, size,
+					     handshake->key_index);
 	uint8_t decoy[32];
 
 	random_fill(decoy, sizeof(decoy));
@@ -138,27 +140,37 @@ static SSL *tls_create(const struct keyring *keyring)
 	return NULL;
 }
 
-int handshake_create(const struct keyring *keyring, enum handshake_role role,
-		     struct handshake **handshake, struct error *error)
+/* Begins afresh. Returns false, and changes nothing, if OpenSSL fails. */
+static bool start_tls(struct handshake *handshake)
 {
-	SSL *tls = tls_create(keyring);
+	SSL *tls = tls_create(handshake->keyring);
 
 	if (tls == NULL)
-		return library_failed(error);
-
-	struct handshake *created = allocate(sizeof(*created));
-
-	created->role = role;
-	created->keyring = keyring_share(keyring);
-	created->tls = tls;
-	SSL_set_app_data(tls, created);
-	if (role == HANDSHAKE_CLIENT) {
-		created->key = keyring_first(keyring);
+		return false;
+	SSL_free(handshake->tls);
+	handshake->tls = tls;
+	SSL_set_app_data(tls, handshake);
+	if (handshake->role == HANDSHAKE_CLIENT) {
+		handshake->key = keyring_key(handshake->keyring, 0);
 		/* No certificate is trusted, so none can stand in for the key. */
 		SSL_set_verify(tls, SSL_VERIFY_PEER, NULL);
 		SSL_set_connect_state(tls);
 	} else {
 		SSL_set_accept_state(tls);
+	}
+	return true;
+}
+
+int handshake_create(const struct keyring *keyring, enum handshake_role role,
+		     struct handshake **handshake, struct error *error)
+{
+	struct handshake *created = allocate(sizeof(*created));
+
+	created->role = role;
+	created->keyring = keyring_share(keyring);
+	if (!start_tls(created)) {
+		handshake_destroy(created);
+		return library_failed(error);
 	}
 	*handshake = created;
 	return 0;
@@ -173,14 +185,43 @@ void handshake_destroy(struct handshake *handshake)
 	free(handshake);
 }
 
-static void explain_for_client(const char *file, struct error *error)
+static bool is_wrong_key(void)
 {
+	return ERR_GET_REASON(ERR_peek_error()) == SSL_R_BINDER_DOES_NOT_VERIFY;
+}
+
+struct file_description {
+	char text[sizeof(((struct error *)NULL)->text) / 2];
+};
+
+/* Its path, and the fingerprints of that identity's keys. */
+static struct file_description describe_file(const struct keyring *keyring, const char *identity)
+{
+	struct file_description file;
+	const struct key *key;
+	unsigned count = 0;
+
+	text_format(file.text, sizeof(file.text), "key file %s", keyring_path(keyring));
+	for (; (key = keyring_find(keyring, identity, strlen(identity), count)) != NULL; count++) {
+		if (count == 0)
+			text_append(file.text, sizeof(file.text), " (identity '%s', fingerprint %s",
+				    identity, key->fingerprint);
+		else
+			text_append(file.text, sizeof(file.text), " or %s", key->fingerprint);
+	}
+	text_append(file.text, sizeof(file.text), "%s", count > 0 ? ")" : "");
+	return file;
+}
+
+static void explain_for_client(const struct handshake *handshake, struct error *error)
+{
+	struct file_description description =
+		describe_file(handshake->keyring, handshake->key->identity);
+	const char *file = description.text;
+
 	if (ERR_GET_REASON(ERR_peek_error()) >= SSL_AD_REASON_OFFSET)
-		error_set_reason(
-			error, REASON_KEY_REJECTED,
-			"the server does not accept the key in %s; copy the server's key file "
-			"here, or add this key to it",
-			file);
+		error_set_reason(error, REASON_KEY_REJECTED,
+				 "the server does not accept the key in %s; " KEY_ADVICE, file);
 	else
 		error_set_reason(
 			error, REASON_KEY_REJECTED,
@@ -189,21 +230,25 @@ static void explain_for_client(const char *file, struct error *error)
 			file, library_reason());
 }
 
-static void explain_for_server(const struct handshake *handshake, const char *file,
-			       struct error *error)
+static void explain_for_server(const struct handshake *handshake, struct error *error)
 {
-	if (handshake->key == NULL && handshake->claimed[0] != '\0')
-		error_set_reason(
-			error, REASON_KEY_REJECTED,
-			"the client's identity '%s' is not in %s; add the client's key to that "
-			"file, or copy the file to the client",
-			handshake->claimed, file);
-	else if (ERR_GET_REASON(ERR_peek_error()) == SSL_R_BINDER_DOES_NOT_VERIFY)
-		error_set_reason(
-			error, REASON_KEY_REJECTED,
-			"the client's key differs from the one in %s; copy that key to the "
-			"client",
-			file);
+	const char *identity = handshake->claimed;
+	bool is_known = keyring_has_identity(handshake->keyring, identity);
+	const struct key *first = keyring_key(handshake->keyring, 0);
+	struct file_description description = describe_file(
+		handshake->keyring, is_known || first == NULL ? identity : first->identity);
+	const char *file = description.text;
+
+	if (!is_known && identity[0] != '\0')
+		error_set_reason(error, REASON_KEY_REJECTED,
+				 "the client's identity '%s' is not in %s; if it should have "
+				 "access, make its key with 'rdma-nbd-server add-key'",
+				 identity, file);
+	else if (is_wrong_key())
+		error_set_reason(error, REASON_KEY_REJECTED,
+				 "the client's key differs from the one in %s; give the client "
+				 "that key, or a new one from 'rdma-nbd-server add-key'",
+				 file);
 	else
 		error_set_reason(
 			error, REASON_KEY_REJECTED,
@@ -215,16 +260,10 @@ static void explain_for_server(const struct handshake *handshake, const char *fi
 
 static int handshake_fail(struct handshake *handshake, struct error *error)
 {
-	const struct key *key =
-		handshake->key != NULL ? handshake->key : keyring_first(handshake->keyring);
-	char file[sizeof(error->text) / 2];
-
-	text_format(file, sizeof(file), "key file %s (identity '%s', fingerprint %s)",
-		    keyring_path(handshake->keyring), key->identity, key->fingerprint);
 	if (handshake->role == HANDSHAKE_CLIENT)
-		explain_for_client(file, error);
+		explain_for_client(handshake, error);
 	else
-		explain_for_server(handshake, file, error);
+		explain_for_server(handshake, error);
 	ERR_clear_error();
 	handshake->state = HANDSHAKE_FAILED;
 	return -EACCES;
@@ -235,7 +274,7 @@ static enum handshake_state handshake_advance(struct handshake *handshake, const
 {
 	SSL *tls = handshake->tls;
 
-	if (handshake->state != HANDSHAKE_RUNNING || ++handshake->step_count > STEPS_MAX ||
+	if (handshake->state != HANDSHAKE_RUNNING || handshake->step_count > STEPS_MAX ||
 	    size > HANDSHAKE_FLIGHT_BYTES)
 		return HANDSHAKE_FAILED;
 	if (size > 0 && BIO_write(SSL_get_rbio(tls), input, (int)size) != (int)size)
@@ -254,11 +293,30 @@ static enum handshake_state handshake_advance(struct handshake *handshake, const
 	return HANDSHAKE_RUNNING;
 }
 
+/*
+ * A client names only its identity, so its first message is tried with each key of that. All
+ * identities get as many tries, so that the time taken tells a stranger nothing.
+ */
+static bool start_with_next_key(struct handshake *handshake)
+{
+	if (handshake->role != HANDSHAKE_SERVER || handshake->step_count > 1 || !is_wrong_key() ||
+	    ++handshake->key_index >= keyring_most_keys(handshake->keyring))
+		return false;
+	ERR_clear_error();
+	return start_tls(handshake);
+}
+
 int handshake_step(struct handshake *handshake, const void *input, size_t input_size,
 		   struct handshake_flight *output, struct error *error)
 {
+	enum handshake_state state;
+
 	ERR_clear_error();
-	handshake->state = handshake_advance(handshake, input, input_size);
+	handshake->step_count++;
+	do
+		state = handshake_advance(handshake, input, input_size);
+	while (state == HANDSHAKE_FAILED && start_with_next_key(handshake));
+	handshake->state = state;
 
 	int size = BIO_read(SSL_get_wbio(handshake->tls), output->bytes, sizeof(output->bytes));
 
@@ -274,10 +332,10 @@ bool handshake_is_done(const struct handshake *handshake)
 	return handshake->state == HANDSHAKE_DONE;
 }
 
-const char *handshake_identity(const struct handshake *handshake)
+const struct key *handshake_key(const struct handshake *handshake)
 {
 	assert(handshake_is_done(handshake));
-	return handshake->key->identity;
+	return handshake->key;
 }
 
 int handshake_derive(struct handshake *handshake, uint32_t stream, struct cipher_keys *keys,

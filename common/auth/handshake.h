@@ -35,7 +35,7 @@ bool handshake_is_done(const struct handshake *handshake);
 
 /* The rest is for a handshake that is done. */
 
-const char *handshake_identity(const struct handshake *handshake);
+const struct key *handshake_key(const struct handshake *handshake);
 /* Derives a stream's keys with the TLS exporter. Our `send` key is the peer's `receive` key. */
 int handshake_derive(struct handshake *handshake, uint32_t stream, struct cipher_keys *keys,
 		     struct error *error);

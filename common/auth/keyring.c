@@ -17,7 +17,7 @@ struct keyring {
 	atomic_uint reference_count;
 	_Atomic(SSL_CTX *) tls_context;
 	char path[PATH_MAX];
-	unsigned count;
+	unsigned count, most_keys;
 	struct key *keys[KEYRING_KEYS_MAX];
 };
 
@@ -132,9 +132,16 @@ static int keyring_add(struct keyring *keyring, struct span identity, struct spa
 
 	if (code < 0)
 		return code;
-	if (keyring_find(keyring, identity.start, span_size(identity)) != NULL)
-		return error_set(error, -EINVAL,
-				 "an earlier line has the same identity; remove or rename one");
+
+	unsigned earlier_count = 0;
+
+	while (keyring_find(keyring, identity.start, span_size(identity), earlier_count) != NULL)
+		earlier_count++;
+	if (earlier_count == IDENTITY_KEYS_MAX)
+		return error_set(error, -E2BIG,
+				 "an identity may have %d keys, and this is one more; revoke one",
+				 IDENTITY_KEYS_MAX);
+	keyring->most_keys = (unsigned)max_u64(keyring->most_keys, earlier_count + 1);
 	if (keyring->count == KEYRING_KEYS_MAX)
 		return error_set(error, -E2BIG, "there are more than %d keys; remove some",
 				 KEYRING_KEYS_MAX);
@@ -173,20 +180,23 @@ static int keyring_parse_line(struct keyring *keyring, struct span line, struct 
 	return keyring_add(keyring, span_trim(identity), span_trim(hex), error);
 }
 
-static int keyring_parse_lines(struct keyring *keyring, struct span rest, struct error *error)
+static int keyring_parse_lines(struct keyring *keyring, struct span text, struct error *error)
 {
+	struct span rest = text;
+
 	for (unsigned number = 1; span_size(rest) > 0; number++) {
-		int code = keyring_parse_line(keyring, span_take_line(&rest), error);
+		struct span line = span_take_line(&rest);
+		unsigned index = keyring->count;
+		int code = keyring_parse_line(keyring, line, error);
 
 		if (code < 0)
 			return error_prefix(error, code, "key file %s, line %u", keyring->path,
 					    number);
+		if (index < keyring->count) {
+			keyring->keys[index]->line_start = (size_t)(line.start - text.start);
+			keyring->keys[index]->line_end = (size_t)(line.end - text.start);
+		}
 	}
-	if (keyring->count == 0)
-		return error_set(error, -EINVAL,
-				 "key file %s holds no key; copy it again, or make one with "
-				 "'rdma-nbd-server keygen'",
-				 keyring->path);
 	return 0;
 }
 
@@ -246,23 +256,43 @@ const char *keyring_path(const struct keyring *keyring)
 	return keyring->path;
 }
 
-const struct key *keyring_find(const struct keyring *keyring, const char *identity, size_t size)
+const struct key *keyring_key(const struct keyring *keyring, unsigned index)
+{
+	return index < keyring->count ? keyring->keys[index] : NULL;
+}
+
+const struct key *keyring_find(const struct keyring *keyring, const char *identity, size_t size,
+			       unsigned index)
 {
 	for (unsigned i = 0; i < keyring->count; i++) {
 		const struct key *key = keyring->keys[i];
 
-		if (strlen(key->identity) == size && memcmp(key->identity, identity, size) == 0)
+		if (strlen(key->identity) == size && memcmp(key->identity, identity, size) == 0 &&
+		    index-- == 0)
 			return key;
 	}
 	return NULL;
 }
 
-const struct key *keyring_first(const struct keyring *keyring)
+unsigned keyring_most_keys(const struct keyring *keyring)
 {
-	return keyring->keys[0];
+	return keyring->most_keys;
 }
 
 bool keyring_has_identity(const struct keyring *keyring, const char *identity)
 {
-	return keyring_find(keyring, identity, strlen(identity)) != NULL;
+	return keyring_find(keyring, identity, strlen(identity), 0) != NULL;
+}
+
+bool keyring_has_key(const struct keyring *keyring, const struct key *key)
+{
+	for (unsigned i = 0; i < keyring->count; i++) {
+		const struct key *held = keyring->keys[i];
+
+		if (strcmp(held->identity, key->identity) == 0 &&
+		    held->secret_size == key->secret_size &&
+		    memcmp(held->secret, key->secret, key->secret_size) == 0)
+			return true;
+	}
+	return false;
 }

@@ -21,15 +21,29 @@ int security_check(const struct security_settings *settings, struct error *error
 	return 0;
 }
 
-int security_load(const struct security_settings *settings, bool may_create,
-		  struct keyring **keyring, struct error *error)
+static int suggest_flag(int err, struct error *error)
 {
-	*keyring = NULL;
-
-	int err = settings->no_auth ? 0 : keyring_load(settings->key, may_create, keyring, error);
-
 	if (err == -ENOENT || err == -EACCES || err == -EROFS)
 		text_append(error->text, sizeof(error->text),
 			    " (--key FILE names another key file)");
 	return err;
+}
+
+int security_load(const struct security_settings *settings, bool may_create,
+		  struct keyring **keyring, struct error *error)
+{
+	*keyring = NULL;
+	if (settings->no_auth)
+		return 0;
+	return suggest_flag(keyring_load(settings->key, keyring, error), error);
+}
+
+int security_load_for_server(const struct security_settings *settings, bool may_create,
+			     struct keyring **keyring, struct error *error)
+{
+	*keyring = NULL;
+	if (settings->no_auth)
+		return 0;
+	return suggest_flag(keyring_load_for_server(settings->key, may_create, keyring, error),
+			    error);
 }

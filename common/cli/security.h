@@ -18,3 +18,5 @@ int security_check(const struct security_settings *settings, struct error *error
 /* *keyring is NULL with --no-auth. */
 int security_load(const struct security_settings *settings, bool may_create,
 		  struct keyring **keyring, struct error *error);
+int security_load_for_server(const struct security_settings *settings, bool may_create,
+			     struct keyring **keyring, struct error *error);

@@ -93,7 +93,7 @@ static int check_surroundings(const struct config *config, struct error *error)
 	const struct security_settings *security = &config->settings.security;
 	struct source_key *keys = allocate((CONFIG_EXPORTS_MAX + 1) * sizeof(*keys));
 	struct keyring *keyring;
-	int err = security_load(security, false, &keyring, error);
+	int err = security_load_for_server(security, false, &keyring, error);
 	bool will_make_key = err == -ENOENT && security->key == NULL;
 
 	if (will_make_key)
@@ -101,8 +101,8 @@ static int check_surroundings(const struct config *config, struct error *error)
 	config_for_each_export(export, config)
 		if (err == 0 && config_export_is_wanted(export) &&
 		    (check_source(config, export, keys, error) < 0 ||
-		     (!will_make_key &&
-		      access_check_rules(&export->settings.access, keyring, error) < 0)))
+		     (!will_make_key && access_check_old_rules(&export->settings.access, keyring,
+							       export->settings.name, error) < 0)))
 			err = config_blame(&export->place, error);
 	keyring_destroy(keyring);
 	free(keys);

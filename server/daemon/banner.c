@@ -76,6 +76,14 @@ static void log_facts(const struct daemon *daemon, const struct export *export)
 		 why_staged);
 }
 
+/* A file with several keys is for the server alone. */
+static const char *client_key_path(const struct keyring *keyring)
+{
+	bool has_one_key = keyring_key(keyring, 0) != NULL && keyring_key(keyring, 1) == NULL;
+
+	return has_one_key ? keyring_path(keyring) : "CLIENT.psk";
+}
+
 void banner_log(const struct daemon *daemon, const struct export *export)
 {
 	const struct keyring *keyring = daemon->manager.keyring;
@@ -88,7 +96,7 @@ void banner_log(const struct daemon *daemon, const struct export *export)
 	banner_target(daemon, export, target, sizeof(target));
 	text_format(arguments, sizeof(arguments), "%s %s%s%s", shell_word(target).text,
 		    keyring != NULL ? "--key " : "--no-auth",
-		    keyring != NULL ? shell_word(keyring_path(keyring)).text : "",
+		    keyring != NULL ? shell_word(client_key_path(keyring)).text : "",
 		    is_plain ? " --encrypt=off" : "");
 	log_info("for a block device, run as root on the client: rdma-nbd-client attach %s",
 		 arguments);

@@ -12,6 +12,8 @@ void manager_start(struct manager *manager, struct config *config, change_done_f
 
 /* reload.c: reads the config files and the key file again. It waits for the server to be ready. */
 void manager_reload(struct manager *manager, change_done_fn *done, void *context);
+/* The same for the key file alone, of a server that has one. */
+void manager_reload_keys(struct manager *manager, change_done_fn *done, void *context);
 
 /* requests.c: add, remove, set, resize, move and evict. It borrows `request` until its end. */
 void manager_request(struct manager *manager, json_object *request, change_done_fn *done,

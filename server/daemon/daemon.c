@@ -1,5 +1,6 @@
 #include "server/daemon/daemon.h"
 
+#include <libgen.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -66,6 +67,20 @@ static void stop_workers(struct daemon *daemon)
 	}
 }
 
+/* The control socket is in /run, unless the operator has chosen another place. */
+static const struct state_store *open_spare_store(struct daemon *daemon)
+{
+	struct file_path socket;
+	struct error ignored;
+
+	text_copy(socket.text, sizeof(socket.text),
+		  daemon->service.control.socket.address.sun_path);
+	if (daemon->service.control.main_loop == NULL ||
+	    state_directory_init(&daemon->spare_state, dirname(socket.text), &ignored) < 0)
+		return NULL;
+	return &daemon->spare_state.state_store;
+}
+
 static int create_server(struct daemon *daemon, struct error *error)
 {
 	const struct daemon_settings *given = &daemon->settings;
@@ -85,6 +100,7 @@ static int create_server(struct daemon *daemon, struct error *error)
 		.workers = daemon->workers.loops,
 		.worker_count = given->worker_count,
 		.state_store = &daemon->service.state.state_store,
+		.spare_store = open_spare_store(daemon),
 		.worker_starter = &daemon->worker_starter,
 		.available_ram = ram_available_bytes,
 		.open_backend = backend_open,
@@ -295,6 +311,16 @@ static void handle_reload(void *daemon, struct control_call *call, json_object *
 		manager_reload(manager, on_changed, call);
 }
 
+static void handle_keys(void *daemon, struct control_call *call, json_object *request)
+{
+	struct manager *manager = &((struct daemon *)daemon)->manager;
+
+	if (report_flag(request, "reload") && manager->keyring != NULL && !manager->is_stopping)
+		manager_reload_keys(manager, on_changed, call);
+	else
+		control_answer(call, daemon_report_keys(daemon));
+}
+
 static void handle_status(void *daemon, struct control_call *call, json_object *request)
 {
 	control_answer_status(call, daemon_report(daemon));
@@ -311,11 +337,13 @@ static void on_reload_asked(struct service *service)
 int daemon_run(struct config *config)
 {
 	static const struct control_handler handlers[] = {
-		{"status", handle_status}, {"reload", handle_reload}, {"add", handle_change},
-		{"remove", handle_change}, {"set", handle_change},    {"resize", handle_change},
-		{"evict", handle_change},  {"move", handle_change},   {0},
+		{"status", handle_status}, {"reload", handle_reload},
+		{"add", handle_change},    {"remove", handle_change},
+		{"set", handle_change},    {"resize", handle_change},
+		{"evict", handle_change},  {"move", handle_change},
+		{"keys", handle_keys},     {0},
 	};
-	static const struct manager_ops ops = {config_read, drop_in_write, security_load,
+	static const struct manager_ops ops = {config_read, drop_in_write, security_load_for_server,
 					       on_export_started};
 	const struct daemon_settings *settings = &config->settings;
 	const struct service_events events = {
@@ -342,7 +370,8 @@ int daemon_run(struct config *config)
 	if (err == 0)
 		err = check_memlock(&daemon, &error);
 	if (err == 0)
-		err = security_load(&settings->security, true, &daemon.manager.keyring, &error);
+		err = security_load_for_server(&settings->security, true, &daemon.manager.keyring,
+					       &error);
 	if (err == 0)
 		err = create_server(&daemon, &error);
 	if (err == 0)

@@ -7,6 +7,7 @@
 struct daemon {
 	struct daemon_settings settings;
 	struct service service;
+	struct state_directory spare_state;
 	struct workers workers;
 	struct worker_starter worker_starter;
 	struct list further_workers;
@@ -24,3 +25,5 @@ int daemon_run(struct config *config);
 
 /* report.c */
 json_object *daemon_report(struct daemon *daemon);
+/* Its key file, the keys in use, and the exports that any key opens. */
+json_object *daemon_report_keys(struct daemon *daemon);

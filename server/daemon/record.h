@@ -13,7 +13,7 @@ struct manager;
 
 /* What records need of their surroundings: the real ones, or a simulation. */
 struct manager_ops {
-	/* These block. As config_read(), drop_in_write() and security_load(). */
+	/* These block. As config_read(), drop_in_write() and security_load_for_server(). */
 	int (*read_config)(struct config *config, struct error *error);
 	int (*write_drop_in)(const char *path, const char *text, struct error *error);
 	int (*load_keys)(const struct security_settings *settings, bool may_create,

@@ -122,10 +122,7 @@ static bool has_rule_for(const struct access_rules *access, const char *identity
 	return false;
 }
 
-/*
- * A new rule for an unknown identity is a mistake. An old one gets only a note, since it must not
- * prevent withdrawing that identity's key.
- */
+/* A new rule for an unknown identity is a mistake. An old one may outlast a revoked key. */
 static int check_rules(struct reload *reload, const struct export_settings *settings,
 		       const struct record *record)
 {
@@ -139,10 +136,11 @@ static int check_rules(struct reload *reload, const struct export_settings *sett
 				  one.rules[0].identity))
 			return -EINVAL;
 		if (reload->has_waited)
-			change_note(&reload->change,
-				    "%s: the key of '%s' is gone; remove its rule, or the next "
-				    "start fails",
-				    settings->name, one.rules[0].identity);
+			change_note(
+				&reload->change,
+				"%s: the key of '%s' is gone, so its rule admits nobody; keep the "
+				"rule unless others remain",
+				settings->name, one.rules[0].identity);
 	}
 	return 0;
 }
@@ -361,17 +359,23 @@ static int update_drop_ins(struct change *change)
 	return 0;
 }
 
-static int apply(struct change *change)
+static void apply_keys(struct reload *reload)
 {
-	struct reload *reload = reload_of(change);
-	struct manager *manager = change->manager;
+	struct manager *manager = reload->change.manager;
 
-	if (reload->config != NULL)
-		apply_config(reload);
 	server_recheck_clients(manager->server, reload->keyring);
 	keyring_destroy(manager->keyring);
 	manager->keyring = reload->keyring;
 	reload->keyring = NULL;
+}
+
+static int apply(struct change *change)
+{
+	struct reload *reload = reload_of(change);
+
+	if (reload->config != NULL)
+		apply_config(reload);
+	apply_keys(reload);
 	return change_offload(change, update_drop_ins, await_closings);
 }
 
@@ -489,4 +493,34 @@ void manager_reload(struct manager *manager, change_done_fn *done, void *context
 
 	reload->change.destroy = destroy;
 	change_await(&reload->change, may_begin, FOREVER, begin);
+}
+
+/* The key file alone. Neither a faulty config nor a stalled disk may hold up a revocation. */
+
+static int read_keys(struct change *change)
+{
+	const struct security_settings settings = {.key = keyring_path(change->manager->keyring)};
+
+	return change->manager->ops->load_keys(&settings, false, &reload_of(change)->keyring,
+					       &change->error);
+}
+
+static int take_keys(struct change *change)
+{
+	apply_keys(reload_of(change));
+	log_info("reloaded the keys");
+	return change_end(change);
+}
+
+static int start_reading_keys(struct change *change)
+{
+	return change_offload(change, read_keys, take_keys);
+}
+
+void manager_reload_keys(struct manager *manager, change_done_fn *done, void *context)
+{
+	struct reload *reload = change_create(manager, sizeof(*reload), done, context);
+
+	reload->change.destroy = destroy;
+	change_lock_config(&reload->change, start_reading_keys);
 }

@@ -283,3 +283,33 @@ json_object *daemon_report(struct daemon *daemon)
 			put_record(report_add_item(exports), record);
 	return report;
 }
+
+static void put_keys_in_use(json_object *list, const struct export *export)
+{
+	session_for_each(session, &export_sessions(export)->sessions) {
+		session_for_each_conn(conn, session) {
+			if (conn_is_live(conn))
+				report_put_text(report_add_item(list), "fingerprint",
+						handshake_key(conn->msgs.handshake)->fingerprint);
+		}
+	}
+}
+
+json_object *daemon_report_keys(struct daemon *daemon)
+{
+	json_object *report = json_object_new_object();
+	json_object *connections = report_add_list(report, "connections");
+	json_object *open_exports = report_add_list(report, "open_exports");
+
+	if (daemon->manager.keyring == NULL)
+		return report;
+	state_json_put_text(report, "key_file", keyring_path(daemon->manager.keyring));
+	record_for_each(record, &daemon->manager) {
+		if (record->goal == GOAL_SERVED &&
+		    !access_names_an_identity(&record->wanted.access))
+			report_put_text(report_add_item(open_exports), "name", record->wanted.name);
+		if (record->export != NULL)
+			put_keys_in_use(connections, record->export);
+	}
+	return report;
+}

@@ -276,8 +276,9 @@ static int open_for_add(struct change *change)
 
 	if (err < 0 || record->goal == GOAL_SERVED)
 		return err < 0 ? err : repeat_add(change);
-	carry_settings(request, record);
+	/* A rule that is carried over may be for a key that has been revoked. */
 	err = access_check_rules(&settings->access, change->manager->keyring, &change->error);
+	carry_settings(request, record);
 	if (err == 0)
 		err = record_check_new(change->manager, settings, &change->error);
 	if (err < 0)

@@ -68,16 +68,6 @@ int server_listen(struct server *server, const struct transport *transport,
 
 /* New keys and rules. */
 
-static bool keeps_key(const struct keyring *before, const struct keyring *after,
-		      const char *identity)
-{
-	const struct key *was = keyring_find(before, identity, strlen(identity));
-	const struct key *is = keyring_find(after, identity, strlen(identity));
-
-	return was != NULL && is != NULL && was->secret_size == is->secret_size &&
-	       memcmp(was->secret, is->secret, was->secret_size) == 0;
-}
-
 static void recheck_key(struct conn *conn, const struct keyring *before,
 			const struct keyring *after)
 {
@@ -91,10 +81,9 @@ static void recheck_key(struct conn *conn, const struct keyring *before,
 		err = error_set_reason(&error, REASON_KEYS_RELOADED,
 				       "the server has reloaded its keys; try again");
 	else if (conn->is_authenticated && after != NULL &&
-		 !keeps_key(before, after, conn->identity))
-		err = error_set_reason(
-			&error, REASON_KEY_REJECTED,
-			"the server no longer accepts this key; get a new one from it");
+		 !keyring_has_key(after, handshake_key(conn->msgs.handshake)))
+		err = error_set_reason(&error, REASON_KEY_REJECTED,
+				       "the server no longer accepts this key; " KEY_ADVICE);
 	if (err < 0)
 		conn_dismiss(conn, &error);
 }

@@ -204,8 +204,8 @@ static int begin(struct change *change)
 {
 	config_for_each_export(export, startup_of(change)->config)
 		if (config_export_is_wanted(export) &&
-		    access_check_rules(&export->settings.access, change->manager->keyring,
-				       &change->error) < 0)
+		    access_check_old_rules(&export->settings.access, change->manager->keyring,
+					   export->settings.name, &change->error) < 0)
 			return -EINVAL;
 	return open_next(change);
 }

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <string.h>
 
+#include "common/base/log.h"
 #include "common/base/quantity.h"
 
 #define READ_ONLY_SUFFIX ",ro"
@@ -142,6 +143,24 @@ int access_check_rules(const struct access_rules *rules, const struct keyring *k
 				rule->identity, keyring_path(keyring));
 	}
 	return 0;
+}
+
+int access_check_old_rules(const struct access_rules *rules, const struct keyring *keyring,
+			   const char *export_name, struct error *error)
+{
+	int err = access_check_rules(rules, keyring, error);
+
+	if (err < 0 && keyring != NULL)
+		log_warning("%s: a rule admits nobody for now: %s", export_name, error->text);
+	return keyring != NULL ? 0 : err;
+}
+
+bool access_names_an_identity(const struct access_rules *rules)
+{
+	for (unsigned i = 0; i < rules->count; i++)
+		if (is_for_identity(&rules->rules[i]))
+			return true;
+	return false;
 }
 
 static enum access_grade lower_grade(enum access_grade a, enum access_grade b)

@@ -42,6 +42,11 @@ void access_print_rule(const struct access_rule *rule, char *text, size_t size);
 int access_check_rules(const struct access_rules *rules, const struct keyring *keyring,
 		       struct error *error);
 
+/* For a start, which a revoked key must not stop: such a rule is only logged. */
+int access_check_old_rules(const struct access_rules *rules, const struct keyring *keyring,
+			   const char *export_name, struct error *error);
+bool access_names_an_identity(const struct access_rules *rules);
+
 /*
  * No rules admit everybody. If there are rules for identities one must match, and likewise for
  * networks, where the narrowest decides; the lower of the two grades holds. `identity` is empty

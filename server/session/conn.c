@@ -423,14 +423,13 @@ static int on_tls(struct conn *conn, const void *message, size_t size, struct er
 
 	/* The cause names our key file, so it goes only to the log. */
 	if (err < 0 && !handshake_is_done(handshake)) {
-		struct error denial = {
-			"authentication failed; copy the server's key file to this host",
-			VERDICT_DENIED};
+		struct error denial = {"authentication failed; " KEY_ADVICE, VERDICT_DENIED};
 
 		log_refusal(conn, error);
 		send_refusal(conn, &denial);
 	} else if (err == 0 && handshake_is_done(handshake)) {
-		text_copy(conn->identity, sizeof(conn->identity), handshake_identity(handshake));
+		text_copy(conn->identity, sizeof(conn->identity),
+			  handshake_key(handshake)->identity);
 		text_append(conn->name, sizeof(conn->name), " as %s", conn->identity);
 		conn_set_state(conn, CONN_NEGOTIATING);
 	}

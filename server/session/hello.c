@@ -16,8 +16,8 @@ static int check_hello(const struct wire_hello *hello, bool has_keys, struct err
 	if (has_keys && !offers_key)
 		return error_set_reason(
 			error, REASON_AUTH_MISMATCH,
-			"the server requires a key and the client runs with --no-auth; copy "
-			"the server's key file to the client, and drop --no-auth");
+			"the server requires a key and the client runs with --no-auth; " KEY_ADVICE
+			", and drop --no-auth");
 	if (!has_keys && offers_key)
 		return error_set_reason(
 			error, REASON_AUTH_MISMATCH,

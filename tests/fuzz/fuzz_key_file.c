@@ -14,10 +14,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		return 0;
 	}
 
-	const struct key *key = keyring_first(keyring);
+	const struct key *key;
 
-	assert(key->secret_size >= KEY_BYTES_MIN && key->secret_size <= KEY_BYTES_MAX);
-	assert(keyring_has_identity(keyring, key->identity));
+	for (unsigned i = 0; (key = keyring_key(keyring, i)) != NULL; i++) {
+		assert(key->secret_size >= KEY_BYTES_MIN && key->secret_size <= KEY_BYTES_MAX);
+		assert(key->line_start < key->line_end && key->line_end <= size);
+		assert(keyring_has_identity(keyring, key->identity));
+	}
 	keyring_destroy(keyring);
 	return 0;
 }

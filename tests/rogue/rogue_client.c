@@ -202,7 +202,7 @@ int main(int argc, char **argv)
 	if (argc < 3)
 		errx(2, "usage: rogue_client SOCKET ADDRESS [KEY_FILE]");
 	if (argc > 3)
-		check(keyring_load(argv[3], false, &keyring, &error), &error);
+		check(keyring_load(argv[3], &keyring, &error), &error);
 	check(address_parse(argv[2], &address, &error), &error);
 	check(route_destination(&rogue.destination, &address, &ROUTE_SETTINGS_DEFAULT, keyring,
 				&error),

@@ -27,7 +27,7 @@ static struct side side_create(enum handshake_role role, const char *keys)
 
 	assert_int_equal(keyring_parse(path, keys, strlen(keys), &keyring, &side.error), 0);
 	assert_int_equal(handshake_create(keyring, role, &side.handshake, &side.error), 0);
-	text_copy(side.fingerprint, sizeof(side.fingerprint), keyring_first(keyring)->fingerprint);
+	text_copy(side.fingerprint, sizeof(side.fingerprint), keyring_key(keyring, 0)->fingerprint);
 	keyring_destroy(keyring);
 	if (role == HANDSHAKE_CLIENT)
 		assert_int_equal(handshake_step(side.handshake, NULL, 0, &side.flight, &side.error),
@@ -82,7 +82,7 @@ static void keys_differ_by_direction_stream_and_connection(void **state)
 		struct side server = side_create(HANDSHAKE_SERVER, SERVER_KEYS);
 
 		shake_hands(&client, &server);
-		assert_string_equal(handshake_identity(server.handshake), "bob");
+		assert_string_equal(handshake_key(server.handshake)->identity, "bob");
 		for (uint32_t stream = 0; stream < 2; stream++) {
 			struct cipher_keys ours = side_derive(&client, stream);
 			struct cipher_keys theirs = side_derive(&server, stream);
@@ -99,6 +99,29 @@ static void keys_differ_by_direction_stream_and_connection(void **state)
 		for (size_t j = 0; j < i; j++)
 			assert_memory_not_equal(seen[i].key, seen[j].key, sizeof(seen[i].key));
 	}
+}
+
+static void each_key_of_an_identity_is_accepted_and_no_other(void **state)
+{
+	static const char keys[] = "alice:" KEY_A "\nbob:" KEY_A KEY_A "\nalice:" KEY_B "\n";
+	static const char *const accepted[] = {"alice:" KEY_A, "alice:" KEY_B, "bob:" KEY_A KEY_A};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(accepted); i++) {
+		struct side client = side_create(HANDSHAKE_CLIENT, accepted[i]);
+		struct side server = side_create(HANDSHAKE_SERVER, keys);
+
+		shake_hands(&client, &server);
+		assert_string_equal(handshake_key(server.handshake)->fingerprint,
+				    client.fingerprint);
+		handshake_destroy(client.handshake);
+		handshake_destroy(server.handshake);
+	}
+
+	struct side client = side_create(HANDSHAKE_CLIENT, "alice:" KEY_A KEY_A);
+	struct side server = side_create(HANDSHAKE_SERVER, keys);
+
+	expect_refusal(&server, &client.flight, "key differs");
+	expect_refusal(&client, &server.flight, "does not accept the key");
 }
 
 static struct handshake_flight refuse_client(const char *keys, const char *server_words)
@@ -151,6 +174,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(keys_differ_by_direction_stream_and_connection),
 		cmocka_unit_test(a_wrong_key_and_an_unknown_identity_look_alike_to_the_client),
+		cmocka_unit_test(each_key_of_an_identity_is_accepted_and_no_other),
 		cmocka_unit_test(a_replay_fails_on_either_side),
 		cmocka_unit_test(a_cut_flight_fails_at_once),
 	};

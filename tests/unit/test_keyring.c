@@ -38,9 +38,9 @@ static void files_as_people_save_them_read_the_same(void **state)
 
 		assert_int_equal(keyring_parse("/k", texts[i], strlen(texts[i]), &keyring, &error),
 				 0);
-		assert_string_equal(keyring_first(keyring)->identity, "alice");
-		assert_int_equal(keyring_first(keyring)->secret_size, 16);
-		assert_memory_equal(keyring_first(keyring)->secret, SECRET, 16);
+		assert_string_equal(keyring_key(keyring, 0)->identity, "alice");
+		assert_int_equal(keyring_key(keyring, 0)->secret_size, 16);
+		assert_memory_equal(keyring_key(keyring, 0)->secret, SECRET, 16);
 		assert_false(keyring_has_identity(keyring, "alic"));
 		keyring_destroy(keyring);
 	}
@@ -58,7 +58,6 @@ static void expect_fault(const char *text, size_t size, const char *words)
 static void a_fault_gives_file_line_and_cause_but_no_secret(void **state)
 {
 	static const char *const cases[][2] = {
-		{"# nothing\n", "/k holds no key"},
 		{"\r\n" HEX, "/k, line 2: there is no ':'"},
 		{":" HEX, "line 1: the identity has 0"},
 		{"a\033b:" HEX, "character 2 of the identity"},
@@ -66,7 +65,8 @@ static void a_fault_gives_file_line_and_cause_but_no_secret(void **state)
 		{"a:0x" HEX, "character 2 of the key"},
 		{"a:" HEX "0", "33 hex digits"},
 		{"a:00112233", "8 hex digits"},
-		{"a:" HEX "\na:" HEX, "line 2: an earlier line"},
+		{"a:" HEX "\na:" HEX "\na:" HEX "\na:" HEX "\na:" HEX,
+		 "line 5: an identity may have"},
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(cases); i++)
@@ -94,9 +94,9 @@ static struct key load_first(const char *path)
 {
 	struct keyring *keyring;
 
-	assert_int_equal(keyring_load(path, false, &keyring, &error), 0);
+	assert_int_equal(keyring_load(path, &keyring, &error), 0);
 
-	struct key key = *keyring_first(keyring);
+	struct key key = *keyring_key(keyring, 0);
 
 	keyring_destroy(keyring);
 	return key;
@@ -108,7 +108,7 @@ static void a_file_is_private_bounded_and_never_overwritten(void **state)
 	struct keyring *keyring;
 
 	text_format(path, sizeof(path), "%s/k", mkdtemp(directory));
-	assert_int_equal(keyring_load(path, true, &keyring, &error), -ENOENT);
+	assert_int_equal(keyring_load_for_server(path, true, &keyring, &error), -ENOENT);
 	assert_int_equal(key_file_create(path, "alice", &error), 0);
 
 	struct key key = load_first(path);
@@ -118,11 +118,11 @@ static void a_file_is_private_bounded_and_never_overwritten(void **state)
 	assert_memory_equal(load_first(path).secret, key.secret, key.secret_size);
 
 	assert_int_equal(truncate(path, KEY_FILE_BYTES_MAX + 1), 0);
-	assert_int_equal(keyring_load(path, false, &keyring, &error), -EFBIG);
+	assert_int_equal(keyring_load(path, &keyring, &error), -EFBIG);
 	assert_int_equal(chmod(path, 0640), 0);
-	assert_int_equal(keyring_load(path, false, &keyring, &error), -EPERM);
+	assert_int_equal(keyring_load(path, &keyring, &error), -EPERM);
 	expect_words("chmod 600");
-	assert_int_equal(keyring_load(directory, false, &keyring, &error), -EINVAL);
+	assert_int_equal(keyring_load(directory, &keyring, &error), -EINVAL);
 	assert_int_equal(unlink(path), 0);
 	assert_int_equal(rmdir(directory), 0); /* no draft is left */
 }

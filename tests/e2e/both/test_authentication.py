@@ -65,11 +65,17 @@ def test_a_key_holder_on_another_network_is_denied(native):
 @pytest.mark.parametrize("options, status, words", [
     ({"allow": "192.0.2.5/24"}, 2, "192.0.2.0/24"),
     ({"allow": "tester,rw"}, 2, "only 'ro'"),
-    ({"allow": "testre"}, 1, "names no identity"),
     ({"allow": "tester", "no_auth": True}, 1, "--no-auth"),
 ])
 def test_a_doubtful_rule_stops_the_server(native, options, status, words):
     assert words in Server(native, "memory:1M", **options).refused(status)
+
+
+def test_a_rule_for_an_unknown_identity_admits_nobody_and_is_not_set_live(native):
+    server = native.start_server("memory:1M", allow="testre")
+    wait_for_explanation(server, "admits nobody", "'testre' names no identity")
+    assert_explains(Client(native, server, export="memory").refused(), because("no-such-export"))
+    assert_explains(server.refusal("set", "memory", allow="tsetre"), "names no identity")
 
 
 def test_no_secret_is_logged(native):

@@ -50,7 +50,6 @@ def test_other_ways_to_save_a_file_read_the_same(native):
     ("[export a]\nsource = memory:1M\nalow = 10.0.0.1", 3, "did you mean 'allow'"),
     ("[export a]\r\nsource = memory:1M\r\nallow =", 3, "allow"),
     ("[export a]\nsource = memory:1M\nallow = 10.0.0.0/33", 3, "allow"),
-    ("[export a]\nsource = memory:1M\nallow = nobody", 1, "nobody"),
     ("[export a]\nsource = memory:1M\n[server]\nallow = 10.0.0.1", 4, "[export NAME]"),
     ("[export a]\nsource = memory:1M\nread-only\nsize = '1", 3, "not a setting"),
     ("[export a]\nread-only = on\nread-only = off", 3, "line 2"),
