@@ -32,7 +32,8 @@ def test_a_mounted_device_is_found_restarted_grown_and_waited_for(guest):
     assert_explains(refusal(guest, "stop", device), f"mounted on {directory}", "--force")
     client.signal(signal.SIGTERM)
     client.wait_for_log("so the stop waits")
-    assert client.status()["reconnect_timeout_seconds"] == 600
+    status = json.loads(command(guest, "status", "--json", device, check=False).stdout)
+    assert status["reconnect_timeout_seconds"] == 600
     guest.write(f"{directory}/late", pattern(MiB))
     guest.unmount(directory)
     assert client.wait() == 0 and f"warning: stopping while {device} is connected" in client.log
