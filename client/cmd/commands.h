@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/cli/options.h"
+#include "common/cli/control/caller.h"
 
 extern const struct command serve_command;
 extern const struct command client_status_command;
@@ -12,3 +12,16 @@ extern const struct command restart_command;
 extern const struct command list_command;
 extern const struct command bench_command;
 extern const struct command client_doctor_command;
+
+/* For `stop` and `restart`, which act on one client that the user must name. */
+struct running_client {
+	struct socket_path socket;
+	int process_fd; /* readable once it has ended; -1 if that cannot be known */
+	bool serves;    /* a device or a socket */
+};
+
+int running_client_parse(const struct command *command, int argc, char **argv,
+			 const struct option_group *groups, struct caller *caller,
+			 struct error *error);
+int running_client_find(const struct caller *caller, struct running_client *client,
+			struct error *error);

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "client/cmd/commands.h"
-#include "common/cli/control/caller.h"
 #include "common/report.h"
 
 enum {
@@ -18,28 +17,53 @@ static const struct option_spec stop_options[] = {
 	{0},
 };
 
+int running_client_parse(const struct command *command, int argc, char **argv,
+			 const struct option_group *groups, struct caller *caller,
+			 struct error *error)
+{
+	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
+
+	caller->selector = operands.count > 0 ? operands.values[0] : NULL;
+	if (caller->selector != NULL || caller->control != NULL)
+		return 0;
+	return error_set(error, -EINVAL,
+			 "'%s' needs %s, or --control; see 'rdma-nbd-client status'", command->name,
+			 command->operands);
+}
+
+int running_client_find(const struct caller *caller, struct running_client *client,
+			struct error *error)
+{
+	json_object *status;
+	int err = caller_find(caller, &client->socket, error);
+
+	if (err == 0)
+		err = caller_ask_at(client->socket.text, request_create("status"), caller->timeout,
+				    &status, error);
+	if (err < 0)
+		return err;
+	client->process_fd = (int)syscall(SYS_pidfd_open, (pid_t)report_number(status, "pid"), 0);
+	client->serves = report_has(status, "ready");
+	json_object_put(status);
+	return 0;
+}
+
 /* The client answers once it has flushed, just before it removes its last files and exits. */
 static int stop_client(const struct caller *caller, bool is_forced, struct error *error)
 {
-	struct socket_path socket;
-	json_object *status;
-	int err = caller_find(caller, &socket, error);
+	struct running_client client;
+	int err = running_client_find(caller, &client, error);
 
-	if (err == 0)
-		err = caller_ask_at(socket.text, request_create("status"), caller->timeout, &status,
-				    error);
 	if (err < 0)
 		return err;
 
-	int process_fd = (int)syscall(SYS_pidfd_open, (pid_t)report_number(status, "pid"), 0);
 	json_object *request = request_create("stop");
 
-	json_object_put(status);
 	report_put_flag(request, "force", is_forced);
-	err = caller_ask_at(socket.text, request, FOREVER, NULL, error);
-	if (err == 0 && process_fd >= 0)
-		poll(&(struct pollfd){.fd = process_fd, .events = POLLIN}, 1, EXIT_TIMEOUT_MS);
-	fd_close(&process_fd);
+	err = caller_ask_at(client.socket.text, request, FOREVER, NULL, error);
+	if (err == 0 && client.process_fd >= 0)
+		poll(&(struct pollfd){.fd = client.process_fd, .events = POLLIN}, 1,
+		     EXIT_TIMEOUT_MS);
 	return err;
 }
 
@@ -49,16 +73,10 @@ static int run_stop(const struct command *command, int argc, char **argv)
 	bool is_forced = false;
 	const struct option_group groups[] = {
 		{stop_options, &is_forced}, {caller_options, &caller}, {0}};
-	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
 	struct error error;
 
-	if (operands.count == 0 && caller.control == NULL) {
-		error_set(&error, -EINVAL,
-			  "'stop' needs %s, or --control; see 'rdma-nbd-client status'",
-			  command->operands);
+	if (running_client_parse(command, argc, argv, groups, &caller, &error) < 0)
 		return command_misused(command, &error);
-	}
-	caller.selector = operands.count > 0 ? operands.values[0] : NULL;
 	return stop_client(&caller, is_forced, &error) < 0 ? command_failed(&error) : EXIT_OK;
 }
 

@@ -329,7 +329,12 @@ static int claim(struct client *client, struct error *error)
 	}
 	if (client->front_end->claim == NULL)
 		return 0;
-	return client->front_end->claim(client, client->stop_cause, error);
+
+	int err = client->front_end->claim(client, client->stop_cause, error);
+
+	if (err == -EBUSY && client->stop_cause == STOP_BY_SYSTEMD)
+		process_escape_kill();
+	return err;
 }
 
 static void report_user(struct client *client, const struct error *user)
@@ -596,6 +601,8 @@ static int plan(struct client *client, struct client_session_settings *settings,
 					   settings, error);
 	if (err == 0 && client->front_end->prepare != NULL)
 		err = client->front_end->prepare(client, settings, error);
+	if (err == 0 && !id_is_set(&settings->resume))
+		err = targets_check_takeover(&client->settings, error);
 	if (err < 0)
 		return err;
 	client->is_resumed = id_is_set(&settings->resume);

@@ -23,6 +23,7 @@
 
 #define SYSTEMD "org.freedesktop.systemd1"
 #define SYSTEMD_PATH "/org/freedesktop/systemd1"
+#define SCOPE_PREFIX "rdma-nbd-client-"
 #define SCOPE_START_TIMEOUT (25 * SECOND)
 #define SCOPE_STOP_TIMEOUT (60 * SECOND)
 
@@ -65,15 +66,22 @@ bool process_host_is_shutting_down(void)
 	return is_stopping;
 }
 
-/* Such a unit lasts as long as its daemon, and would count as stopped without us. */
-static bool is_forking_service(sd_bus *bus, const char *unit)
+/* A unit's main process is killed wherever it is, and a forking unit lasts only as long as that. */
+static bool is_main_process(sd_bus *bus, const char *unit)
 {
 	char *path = NULL;
-	bool is_forking = sd_bus_path_encode(SYSTEMD_PATH "/unit", unit, &path) >= 0 &&
-			  property_is(bus, path, SYSTEMD ".Service", "Type", "forking");
+	uint32_t main_pid = 0;
+
+	if (sd_bus_path_encode(SYSTEMD_PATH "/unit", unit, &path) < 0)
+		return false;
+	sd_bus_get_property_trivial(bus, SYSTEMD, path, SYSTEMD ".Service", "MainPID", NULL, 'u',
+				    &main_pid);
+
+	bool is_main = (pid_t)main_pid == getpid() ||
+		       property_is(bus, path, SYSTEMD ".Service", "Type", "forking");
 
 	free(path);
-	return is_forking;
+	return is_main;
 }
 
 static bool is_in_unit(const char *pattern)
@@ -92,7 +100,7 @@ static int enter_own_scope(sd_bus *bus)
 	uint64_t deadline = clock_now() + SCOPE_START_TIMEOUT;
 	char name[64];
 
-	text_format(name, sizeof(name), "rdma-nbd-client-%.8s.scope", id_text(&unique).text);
+	text_format(name, sizeof(name), SCOPE_PREFIX "%.8s.scope", id_text(&unique).text);
 
 	/* clang-format off */
 	int err = sd_bus_call_method(
@@ -109,7 +117,6 @@ static int enter_own_scope(sd_bus *bus)
 	for (; err >= 0 && !is_in_unit(name); usleep(SCOPE_PAUSE_US))
 		if (clock_now() > deadline)
 			err = -ETIMEDOUT;
-	unsetenv("NOTIFY_SOCKET");
 	return err;
 }
 
@@ -126,7 +133,7 @@ static int leave_job(struct error *error)
 
 	if (err >= 0)
 		err = connect_to_systemd(&bus);
-	if (err >= 0 && !is_forking_service(bus, unit))
+	if (err >= 0 && !is_main_process(bus, unit))
 		err = enter_own_scope(bus);
 	if (err < 0)
 		error_set(
@@ -137,6 +144,14 @@ static int leave_job(struct error *error)
 	sd_bus_close_unref(bus);
 	free(unit);
 	return err < 0 ? err : 0;
+}
+
+void process_escape_kill(void)
+{
+	struct error error;
+
+	if (leave_job(&error) < 0)
+		log_limited(LOG_LEVEL_WARNING, "%s", error.text);
 }
 
 /* The background. */
@@ -181,7 +196,12 @@ int process_fork(struct process *process, bool is_successor, struct error *error
 	if (geteuid() != 0 && is_in_unit("!(user@*).service"))
 		log_warning("only root's client can leave the systemd service that starts it, and "
 			    "this one ends with it; use rdma-nbd-serve@.socket to outlast that");
-	return leave_job(error);
+
+	int err = leave_job(error);
+
+	if (is_in_unit(SCOPE_PREFIX "*"))
+		unsetenv("NOTIFY_SOCKET");
+	return err;
 }
 
 static void enter_background(struct process *process)

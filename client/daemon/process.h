@@ -31,5 +31,8 @@ int process_protect_from_oom(struct process *process);
 int process_ready(struct process *process, struct service *service, const char *variable,
 		  const char *value, struct error *error);
 
-/* Blocks, to ask systemd. */
+/* These block, to ask systemd. */
+
 bool process_host_is_shutting_down(void);
+/* Leaves a job that has ended, in which systemd would follow its SIGTERM with SIGKILL. */
+void process_escape_kill(void);

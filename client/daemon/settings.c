@@ -94,10 +94,7 @@ int client_settings_finish(struct client_settings *settings, struct operands tar
 	if (settings->is_read_only && settings->is_takeover)
 		return error_set(error, -EINVAL,
 				 "a --read-only client takes no lease; drop --takeover");
-
-	int err = targets_check_takeover(settings, error);
-
-	return err < 0 ? err : security_check(&settings->route.security, error);
+	return security_check(&settings->route.security, error);
 }
 
 size_t words_count(char *const *words)

@@ -396,7 +396,16 @@ static int give_name(struct attachment *attachment, struct error *error)
 static int check_new_device(const struct kernel_device *kdev, struct error *error)
 {
 	unsigned odd_bytes = kdev->volume->size % kdev->sector_bytes;
+	struct device_text cache = device_sysfs_path(kdev->device, "queue/write_cache");
+	char mode[16] = "";
 
+	host_read_text(cache.text, mode, sizeof(mode));
+	if (!kdev->volume->is_read_only && strcmp(mode, "write through") == 0)
+		return error_set(
+			error, -EROFS,
+			"%s is 'write through', so the kernel would drop every flush; make "
+			"/sys writable, or pick another device",
+			cache.text);
 	device_drop_default_scheduler(kdev->device);
 	if (odd_bytes > 0)
 		log_warning("a device holds only whole sectors, so it leaves out the export's last "

@@ -1,7 +1,9 @@
 /* Spreads connections over the volume's queues, and passes events between their threads. */
 #include "client/nbd/listener.h"
 
+#include <pthread.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 
 #include "client/nbd/acceptor.h"
 #include "client/nbd/conn.h"
@@ -27,8 +29,9 @@ struct nbd_listener {
 	struct loop *main_loop;
 	struct nbd_acceptor acceptor;
 	struct nbd_hangup_fence fence;
-	struct nbd_peer_table peers;
-	struct task *new_peers; /* may be NULL */
+	pthread_mutex_t peers_lock;
+	struct nbd_peer_list peers; /* a descriptor leaves it before it is closed */
+	struct task *new_peers;     /* may be NULL */
 
 	struct task *stopped;
 	bool is_handing_over;
@@ -39,6 +42,24 @@ struct nbd_listener {
 	unsigned shard_count;
 	struct shard shards[VOLUME_QUEUES_MAX];
 };
+
+struct nbd_peer nbd_peer_of(int fd, const struct nbd_negotiated *negotiated, bool is_adopted)
+{
+	struct ucred credentials = {0};
+	socklen_t size = sizeof(credentials);
+
+	getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+	return (struct nbd_peer){fd, *negotiated, credentials.pid, .is_adopted = is_adopted};
+}
+
+/* With the lock held. NULL if it has been removed. */
+static struct nbd_peer *find_peer(struct nbd_listener *listener, int fd)
+{
+	for (unsigned i = 0; i < listener->peers.count; i++)
+		if (listener->peers.peers[i].fd == fd)
+			return &listener->peers.peers[i];
+	return NULL;
+}
 
 unsigned nbd_listener_conn_count(const struct nbd_listener *listener)
 {
@@ -58,8 +79,13 @@ static bool is_full(struct nbd_acceptor *acceptor)
 static void start_conn(struct shard *shard, int fd, const struct nbd_negotiated *negotiated,
 		       bool is_adopted)
 {
+	struct nbd_listener *listener = shard->listener;
+
 	shard->conn_count++;
-	nbd_peer_table_add(&shard->listener->peers, fd, negotiated, is_adopted);
+	pthread_mutex_lock(&listener->peers_lock);
+	assert(listener->peers.count < NBD_CONNS_MAX);
+	listener->peers.peers[listener->peers.count++] = nbd_peer_of(fd, negotiated, is_adopted);
+	pthread_mutex_unlock(&listener->peers_lock);
 	nbd_conn_start(&shard->worker, fd, negotiated);
 }
 
@@ -89,12 +115,18 @@ void nbd_listener_adopt(struct nbd_listener *listener, int fd,
 
 void nbd_listener_list_peers(struct nbd_listener *listener, struct nbd_peer_list *list)
 {
-	nbd_peer_table_copy(&listener->peers, list);
+	pthread_mutex_lock(&listener->peers_lock);
+	*list = listener->peers;
+	pthread_mutex_unlock(&listener->peers_lock);
 }
 
 void nbd_listener_hang_up(struct nbd_listener *listener, pid_t pid)
 {
-	nbd_peer_table_hang_up(&listener->peers, pid);
+	pthread_mutex_lock(&listener->peers_lock);
+	for (unsigned i = 0; i < listener->peers.count; i++)
+		if (listener->peers.peers[i].pid == pid)
+			shutdown(listener->peers.peers[i].fd, SHUT_RDWR);
+	pthread_mutex_unlock(&listener->peers_lock);
 }
 
 void nbd_listener_report_new_peers(struct nbd_listener *listener, struct task *task)
@@ -108,19 +140,36 @@ static void on_conn_spoke(struct nbd_worker *worker, int fd)
 
 	if (listener->new_peers == NULL)
 		return;
-	nbd_peer_table_mark_new(&listener->peers, fd);
+	pthread_mutex_lock(&listener->peers_lock);
+	find_peer(listener, fd)->is_new = true;
+	pthread_mutex_unlock(&listener->peers_lock);
 	loop_post(listener->main_loop, listener->new_peers);
 }
 
 bool nbd_listener_take_new_peer(struct nbd_listener *listener, struct nbd_peer *peer)
 {
-	return nbd_peer_table_take_new(&listener->peers, peer);
+	bool is_found = false;
+
+	pthread_mutex_lock(&listener->peers_lock);
+	for (unsigned i = 0; i < listener->peers.count && !is_found; i++) {
+		*peer = listener->peers.peers[i];
+		is_found = peer->is_new;
+		listener->peers.peers[i].is_new = false;
+	}
+	pthread_mutex_unlock(&listener->peers_lock);
+	return is_found;
 }
 
 /* Only the main loop adds peers, so within its turn a descriptor cannot come to mean another. */
 void nbd_listener_note_kernel(struct nbd_listener *listener, const struct nbd_peer *peer)
 {
-	nbd_peer_table_mark_kernel(&listener->peers, peer->fd);
+	pthread_mutex_lock(&listener->peers_lock);
+
+	struct nbd_peer *listed = find_peer(listener, peer->fd);
+
+	if (listed != NULL)
+		listed->negotiated.is_kernel = true;
+	pthread_mutex_unlock(&listener->peers_lock);
 	for (unsigned i = 0; i < listener->shard_count; i++)
 		loop_post(listener->shards[i].loop, &listener->shards[i].find_kernels);
 }
@@ -130,19 +179,24 @@ static void on_find_kernels(struct task *task)
 	struct shard *shard = container_of(task, struct shard, find_kernels);
 	struct nbd_peer_list list;
 
-	nbd_peer_table_copy(&shard->listener->peers, &list);
+	nbd_listener_list_peers(shard->listener, &list);
 	for (unsigned i = 0; i < list.count; i++)
 		if (list.peers[i].negotiated.is_kernel)
 			nbd_worker_note_kernel(&shard->worker, list.peers[i].fd);
 }
 
-/* What is left in the table at the end is what was handed over. */
+/* What is left in the list at the end is what was handed over. */
 static void on_conn_closed(struct nbd_worker *worker, int fd, bool is_handed_over)
 {
 	struct nbd_listener *listener = container_of(worker, struct shard, worker)->listener;
 
 	if (!is_handed_over || listener->handed == NULL) {
-		nbd_peer_table_remove(&listener->peers, fd);
+		pthread_mutex_lock(&listener->peers_lock);
+
+		struct nbd_peer *peer = find_peer(listener, fd);
+
+		*peer = listener->peers.peers[--listener->peers.count];
+		pthread_mutex_unlock(&listener->peers_lock);
 		fd_close(&fd);
 	}
 	for (unsigned i = 0; i < listener->shard_count; i++)
@@ -208,9 +262,9 @@ static void on_retired(struct task *task)
 	if (--listener->awaited_count > 0)
 		return;
 	if (listener->handed != NULL)
-		nbd_peer_table_copy(&listener->peers, listener->handed);
+		*listener->handed = listener->peers;
 	loop_post(listener->main_loop, listener->stopped);
-	nbd_peer_table_destroy(&listener->peers);
+	pthread_mutex_destroy(&listener->peers_lock);
 	free(listener);
 }
 
@@ -284,7 +338,7 @@ struct nbd_listener *nbd_listener_start(struct loop *main_loop, struct volume *v
 		.admit = admit,
 	};
 	nbd_hangup_fence_init(&listener->fence);
-	nbd_peer_table_init(&listener->peers);
+	pthread_mutex_init(&listener->peers_lock, NULL);
 	for (unsigned i = 0; i < volume->queue_count; i++)
 		add_shard(listener, volume, &volume->queues[i]);
 	nbd_acceptor_open(&listener->acceptor, listening);

@@ -1,9 +1,25 @@
 /* The NBD front end: serves a volume on a Unix socket. All calls are made on the main loop. */
 #pragma once
 
-#include "client/nbd/peers.h"
+#include "client/nbd/hangup_fence.h"
+#include "client/nbd/protocol.h"
 #include "client/session/volume.h"
 #include "common/base/unix_socket.h"
+
+struct nbd_peer {
+	int fd;
+	struct nbd_negotiated negotiated;
+	pid_t pid;       /* of the process that connected, even if that has ended; 0 if unknown */
+	bool is_adopted; /* it did not connect to this listener */
+	bool is_new;     /* it has sent its first request, and nobody has taken note yet */
+};
+
+struct nbd_peer_list {
+	unsigned count;
+	struct nbd_peer peers[NBD_CONNS_MAX];
+};
+
+struct nbd_peer nbd_peer_of(int fd, const struct nbd_negotiated *negotiated, bool is_adopted);
 
 struct nbd_listener;
 

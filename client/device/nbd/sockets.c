@@ -46,6 +46,8 @@ struct nbd_sockets {
 	struct blocking_call replacement;
 	struct slot *replaced;
 	int new_fd, new_listener_fd;
+	bool is_slow;           /* its request has timed out although the server is there */
+	uint64_t lengthened_at; /* when the time-out was last doubled */
 
 	struct task *done; /* set once it is to end */
 	bool is_handed_over;
@@ -147,6 +149,21 @@ int nbd_sockets_reconnect(struct kernel_device *kdev, const struct nbd_netlink_d
 
 /* Replacing a socket. */
 
+/*
+ * Requests that always need longer, as under a rate limit, would be sent again for ever. The
+ * time-out starts short, since it is also how long I/O stalls after the client is killed.
+ */
+static void lengthen_timeout(struct nbd_sockets *sockets)
+{
+	uint64_t timeout =
+		device_attribute(sockets->kdev->device, "queue/io_timeout") * MILLISECOND;
+
+	/* Until then, the requests that time out were sent with the old one. */
+	if (clock_now() - sockets->lengthened_at >= timeout &&
+	    nbd_netlink_set_timeout(&sockets->device, max_u64(2 * timeout / SECOND, 1)) == 0)
+		sockets->lengthened_at = clock_now();
+}
+
 /* Fails with -EINVAL if the device has been disconnected. */
 static int replace(struct blocking_call *call, struct error *error)
 {
@@ -158,6 +175,8 @@ static int replace(struct blocking_call *call, struct error *error)
 	if (device.driver->inspect(device.index).mark != device_mark(&sockets->kdev->volume->id))
 		return -EINVAL;
 
+	if (sockets->is_slow)
+		lengthen_timeout(sockets);
 	change.dead_seconds = 0;
 	return offer_socket(&change, &sockets->new_fd, &sockets->new_listener_fd);
 }
@@ -225,6 +244,7 @@ static void start_replacing(struct nbd_sockets *sockets, struct slot *slot)
 	}
 	enter(slot, SLOT_REPLACING);
 	sockets->replaced = slot;
+	sockets->is_slow = !kdev->is_in_outage;
 	sockets->new_listener_fd = -1;
 	blocking_call_start(&sockets->replacement, kdev->main_loop, replace, on_replaced);
 }

@@ -68,6 +68,12 @@ def test_a_client_outlasts_the_job_that_started_it_unless_that_is_its_own_unit(s
         guest.run("dd if=/dev/zero of=/mnt/file count=1 conv=fsync && umount /mnt")
         command(guest, "stop", "/dev/nbd0")
 
+    guest.run(["systemd-run", "--wait", "-p", "Type=oneshot", "sh", "-c",
+               f"{attach} --foreground --device /dev/nbd0 & until [ -e {guest.path('pid')} ]; "
+               "do sleep 1; done; mount /dev/nbd0 /mnt"], timeout=80)
+    guest.run("dd if=/dev/zero of=/mnt/file count=1 conv=fsync && umount /mnt")
+    guest.wait_for(lambda: not guest.exists(guest.path("pid")), "the client to end")
+
     guest.run(["systemd-run", "--unit", "own", "-p", "Type=forking", "sh", "-c", serve])
     assert "own.service" in guest.read_text(f"/proc/{int(guest.read_text(guest.path('pid')))}/cgroup")
     guest.run("systemctl stop own")

@@ -38,5 +38,5 @@ def test_an_export_given_as_a_second_target_gets_no_other_export(native):
     for targets in (server, "localhost"), ("localhost", server):
         assert_explains(Client(native, *targets).refused(), f"{server.address}/localhost")
     writer = native.start_client(server, "localhost", export="payroll")
-    assert_explains(Client(native, server, "localhost", takeover=True).refused(2), "takeover")
+    assert_explains(Client(native, server, "localhost", takeover=True).refused(), "takeover")
     writer.connect().pwrite(bytes(512), 0)
