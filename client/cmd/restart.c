@@ -74,7 +74,7 @@ static int restart_client(struct caller *caller, struct error *error)
 		err = find_by_device(device, caller, error);
 	if (err == 0)
 		err = running_client_find(caller, &client, error);
-	if (err < 0)
+	if (err != 0)
 		return err;
 	if (!client.serves)
 		return error_set(error, -EOPNOTSUPP,

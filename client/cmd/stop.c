@@ -34,7 +34,7 @@ int running_client_parse(const struct command *command, int argc, char **argv,
 int running_client_find(const struct caller *caller, struct running_client *client,
 			struct error *error)
 {
-	json_object *status;
+	json_object *status = NULL;
 	int err = caller_find(caller, &client->socket, error);
 
 	if (err == 0)

@@ -410,18 +410,19 @@ static const struct {
 	int (*step)(struct client *client, struct error *error);
 	enum client_state (*after)(struct client *client, int result, const struct error *error);
 } states[CLIENT_STATE_COUNT] = {
-	[CLIENT_CONNECTING] = {TO(OPENING) | TO(CLAIMING) | TO(CLOSING)},
+	[CLIENT_CONNECTING] = {.may_follow = TO(OPENING) | TO(CLAIMING) | TO(CLOSING)},
 	[CLIENT_OPENING] = {TO(PUBLISHING) | TO(CLOSING), NULL, open_front_end, after_open},
 	[CLIENT_PUBLISHING] = {TO(SERVING), NULL, publish, after_publish},
-	[CLIENT_SERVING] = {TO(GROWING) | TO(TUNING) | TO(CLAIMING) | TO(SUSPENDING) | TO(CLOSING)},
+	[CLIENT_SERVING] = {.may_follow = TO(GROWING) | TO(TUNING) | TO(CLAIMING) | TO(SUSPENDING) |
+					  TO(CLOSING)},
 	[CLIENT_GROWING] = {TO(SERVING), begin_growing, grow, after_change},
 	[CLIENT_TUNING] = {TO(SERVING), begin_tuning, tune, after_change},
 	[CLIENT_CLAIMING] = {TO(SERVING) | TO(CONNECTING), begin_claiming, claim, after_claim},
-	[CLIENT_SUSPENDING] = {TO(ANNOUNCING), suspend},
-	[CLIENT_ANNOUNCING] = {0, announce_restart},
+	[CLIENT_SUSPENDING] = {TO(ANNOUNCING), .begin = suspend},
+	[CLIENT_ANNOUNCING] = {.begin = announce_restart},
 	[CLIENT_CLOSING] = {TO(DRAINING), NULL, close_front_end, after_close},
-	[CLIENT_DRAINING] = {TO(LEAVING), drain},
-	[CLIENT_LEAVING] = {0, leave},
+	[CLIENT_DRAINING] = {TO(LEAVING), .begin = drain},
+	[CLIENT_LEAVING] = {.begin = leave},
 };
 
 static int run_step(struct blocking_call *call, struct error *error)
@@ -620,7 +621,7 @@ static int start(struct client *client, struct error *error)
 	static const struct service_events service_events = {.stop = on_stop_signal};
 	static const struct client_session_events session_events = {.started = on_session_started,
 								    .changed = on_session_changed};
-	struct client_session_settings settings;
+	struct client_session_settings settings = {0};
 	int err = service_open(&client->service, &client->settings.service, &service_events, error);
 
 	if (err < 0)

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <signal.h>
+#include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -93,7 +94,7 @@ static bool is_in_unit(const char *pattern)
 	return is_match;
 }
 
-/* At shutdown the scope stops before the network does, and is not killed under its users. */
+/* At shutdown the scope stops after remote disks' users and before the network, with no kill. */
 static int enter_own_scope(sd_bus *bus)
 {
 	struct id unique = id_random();
@@ -105,10 +106,11 @@ static int enter_own_scope(sd_bus *bus)
 	/* clang-format off */
 	int err = sd_bus_call_method(
 		bus, SYSTEMD, SYSTEMD_PATH, SYSTEMD ".Manager", "StartTransientUnit", NULL, NULL,
-		"ssa(sv)a(sa(sv))", name, "fail", 6,
+		"ssa(sv)a(sa(sv))", name, "fail", 7,
 		"Description", "s", "rdma-nbd client",
 		"PIDs", "au", 1, (uint32_t)getpid(),
 		"After", "as", 2, "network.target", "rdma-nbd-server.service",
+		"Before", "as", 2, "remote-fs-pre.target", "remote-fs.target",
 		"SendSIGKILL", "b", false,
 		"TimeoutStopUSec", "t", (uint64_t)(SCOPE_STOP_TIMEOUT / MICROSECOND),
 		"CollectMode", "s", "inactive-or-failed", 0);
@@ -152,6 +154,16 @@ void process_escape_kill(void)
 
 	if (leave_job(&error) < 0)
 		log_limited(LOG_LEVEL_WARNING, "%s", error.text);
+}
+
+bool process_run_program(const char *const *arguments)
+{
+	pid_t child;
+	int status = -1;
+
+	if (posix_spawn(&child, arguments[0], NULL, NULL, (char *const *)arguments, environ) == 0)
+		waitpid(child, &status, 0);
+	return status == 0;
 }
 
 /* The background. */

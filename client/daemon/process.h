@@ -36,3 +36,6 @@ int process_ready(struct process *process, struct service *service, const char *
 bool process_host_is_shutting_down(void);
 /* Leaves a job that has ended, in which systemd would follow its SIGTERM with SIGKILL. */
 void process_escape_kill(void);
+
+/* Blocks. `arguments` begins with the program's path. Returns whether it exited with 0. */
+bool process_run_program(const char *const *arguments);

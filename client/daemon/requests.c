@@ -23,7 +23,7 @@ static void handle_set(void *context, struct control_call *call, json_object *re
 	struct client_session_status status = client_session_status(client->session);
 	struct error error;
 	const char *text;
-	uint64_t timeout;
+	uint64_t timeout = 0;
 	int err = control_argument(request, "reconnect-timeout", &text, &error);
 
 	if (err == 0)

@@ -94,7 +94,7 @@ static int run_trial(struct blocking_call *call, struct error *error)
 {
 	struct trial *trial = container_of(call, struct trial, call);
 	siginfo_t end = {0};
-	pid_t child;
+	pid_t child = 0;
 
 	if (trial->lease_file != NULL && eaccess(trial->lease_file, W_OK) < 0)
 		return error_set(
@@ -200,7 +200,7 @@ static int try_saving(const struct client_settings *settings, struct error *erro
 	if (err == 0)
 		err = directory.state_store.open(&directory.state_store, name, STATE_FILE_CREATE,
 						 &file, error);
-	if (err < 0)
+	if (err != 0)
 		return err;
 	err = state_json_save(file, state_json_create(), error);
 	file->close(file, true);

@@ -2,13 +2,12 @@
 
 #include <limits.h>
 #include <mntent.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
+#include "client/daemon/process.h"
 #include "client/device/ublk/control.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
@@ -48,15 +47,6 @@ int device_parse(const char *path, struct device *device, struct error *error)
 		path);
 }
 
-static void load_module(const char *module)
-{
-	const char *const arguments[] = {"/sbin/modprobe", "-q", module, NULL};
-	pid_t child;
-
-	if (posix_spawn(&child, arguments[0], NULL, NULL, (char *const *)arguments, environ) == 0)
-		waitpid(child, NULL, 0);
-}
-
 int block_driver_prepare(const struct block_driver *driver, struct error *error)
 {
 	if (geteuid() != 0)
@@ -65,7 +55,7 @@ int block_driver_prepare(const struct block_driver *driver, struct error *error)
 				 "NBD socket");
 	if (driver->probe(error) == 0)
 		return 0;
-	load_module(driver->module);
+	process_run_program((const char *[]){"/sbin/modprobe", "-q", driver->module, NULL});
 	return driver->probe(error);
 }
 

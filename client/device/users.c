@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/mount.h>
 #include <unistd.h>
 
 #include "common/base/log.h"
@@ -213,6 +212,17 @@ static bool remove_dm(const char *name)
 	return is_removed;
 }
 
+/*
+ * systemd takes a mount without _netdev for a local one, and would unmount it only after we have
+ * stopped. A unit's client has a mount namespace of its own, so it cannot do that itself.
+ */
+static bool unmount(const char *directory)
+{
+	return process_run_program((const char *[]){"/bin/systemctl", "stop", "--quiet",
+						    "--job-mode=ignore-dependencies", directory,
+						    NULL});
+}
+
 /* From the top down. `name` is a whole disk's, such as "md0". */
 /* NOLINTNEXTLINE(misc-no-recursion): as deep as the devices are stacked */
 static void remove_idle_users(const char *name, bool may_unmount)
@@ -222,8 +232,7 @@ static void remove_idle_users(const char *name, bool may_unmount)
 	glob_t holders;
 
 	text_format(node, sizeof(node), "/dev/%s", name);
-	while (may_unmount && mount_find(is_mount_of, node, &mount) &&
-	       umount2(mount.directory, UMOUNT_NOFOLLOW) == 0)
+	if (may_unmount && mount_find(is_mount_of, node, &mount) && unmount(mount.directory))
 		log_info("unmounted %s", mount.directory);
 	text_format(pattern, sizeof(pattern), "/sys/block/%s/" HOLDERS, name);
 	if (glob(pattern, GLOB_BRACE, NULL, &holders) != 0)

@@ -77,7 +77,8 @@ def test_a_device_has_the_sector_size_of_its_contents_or_else_the_servers(guest)
 
 
 def test_serve_prints_the_sector_size_and_hangs_up_on_a_device_with_another(guest):
-    client = guest.serve(guest.loop(partitioned_image(guest, 4096), sector_size=4096), {"queues": 2})
+    disk = guest.loop(partitioned_image(guest, 4096), sector_size=4096)
+    client = guest.serve(disk, {"queues": 2})
     assert re.findall(r"/dev/nbd0 (-b \d+)", client.log) == ["-b 4096"] * 2
     device = guest.attach(client)
     guest.run(["dd", f"if={device}", "count=1", "of=/dev/null"], check=False)

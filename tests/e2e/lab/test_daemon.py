@@ -75,7 +75,8 @@ def test_a_client_outlasts_the_job_that_started_it_unless_that_is_its_own_unit(s
     guest.wait_for(lambda: not guest.exists(guest.path("pid")), "the client to end")
 
     guest.run(["systemd-run", "--unit", "own", "-p", "Type=forking", "sh", "-c", serve])
-    assert "own.service" in guest.read_text(f"/proc/{int(guest.read_text(guest.path('pid')))}/cgroup")
+    pid = int(guest.read_text(guest.path("pid")))
+    assert "own.service" in guest.read_text(f"/proc/{pid}/cgroup")
     guest.run("systemctl stop own")
     assert not guest.exists(socket)
 

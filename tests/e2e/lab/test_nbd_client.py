@@ -50,7 +50,8 @@ def test_a_stop_waits_for_a_device_that_cannot_be_identified(guest):
     guest.wait_for(lambda: is_attached(guest, "/dev/nbd5"), "the device")
     client.signal(signal.SIGTERM)
     client.wait_for_log("so the stop waits")
-    guest.run("dd if=/dev/zero of=/dev/nbd5 count=1 oflag=direct; nbd-client -nonetlink -d /dev/nbd5")
+    guest.run("dd if=/dev/zero of=/dev/nbd5 count=1 oflag=direct")
+    guest.run("nbd-client -nonetlink -d /dev/nbd5")
     assert client.wait() == 0
 
 

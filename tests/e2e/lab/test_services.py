@@ -271,6 +271,17 @@ def test_a_reboot_unmounts_what_the_readmes_lines_have_mounted(systemd_pair):
     assert_cleanly_unmounted(server)
 
 
+@pytest.mark.soak
+def test_a_reboot_is_prompt_with_a_stack_that_was_mounted_by_hand(systemd_pair, package_directory):
+    client, server = systemd_pair.client, mount_through_units(systemd_pair, package_directory)
+    client.run("set -e; systemctl stop /mnt/data; modprobe dm_mod; "
+               f"dmsetup create top --table \"0 {64 * MiB // 512} linear {DISK} 0\"; "
+               "mount /dev/mapper/top /mnt/data; touch /mnt/data/more")
+    reboot(client)
+    assert "timed out" not in client.kernel_messages()
+    assert_cleanly_unmounted(server)
+
+
 def mount_through_units(pair, package_directory):
     """Gives the server, with a client that holds unwritten data and a network that will go."""
     server = pair.server.start_server("data=" + pair.server.image(64 * MiB))
