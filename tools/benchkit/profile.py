@@ -62,7 +62,9 @@ def parse_stops(script: str, symbols: KernelSymbols) -> Iterator[Stop]:
                 frames.append(Frame(function, Path(file.strip("()")).name, is_kernel=False))
                 break
             frames.append(symbols.frame(int(address, 16)))
-        yield Stop(float(match["time"]), int(match["pid"]), match["thread"], frames)
+        # Now and then the kernel cannot record a stack.
+        yield Stop(float(match["time"]), int(match["pid"]), match["thread"],
+                   frames or [Frame("[unknown]", "kernel")])
 
 
 def read_stops(data: Path, symbols: KernelSymbols) -> list[Stop]:
