@@ -124,6 +124,9 @@ static void job_done(struct blocking_call *call, int result, const struct error 
 		was_last_holder |= part_of(grants, grant)->holder_count == 0;
 	}
 	grants->job_count = 0;
+	/* Its writes go unreported, and could land until now. */
+	if (grants->state == GRANTS_CLOSED && grants->was_writable)
+		pins_note_writes(grants->setup.pins);
 	if (result < 0)
 		note_obstacle(grants, error);
 	else if (has_pinned && loop_now(loop_of(grants)) >= grants->retry_time)
