@@ -374,7 +374,8 @@ static void adopt_addresses(struct ctrl_conn *ctrl, const struct resolved *resol
 
 static void adopt_key(struct destination *destination, struct keyring *keyring)
 {
-	const struct key *old = keyring_key(destination->keyring, 0), *new = keyring_key(keyring, 0);
+	const struct key *old = keyring_key(destination->keyring, 0),
+			 *new = keyring_key(keyring, 0);
 
 	if (strcmp(old->identity, new->identity) == 0 &&
 	    strcmp(old->fingerprint, new->fingerprint) == 0)
@@ -412,8 +413,8 @@ static void lookup_work(struct job *job)
 	struct error ignored;
 
 	/* If the file has gone, or is being written, the old key may still work. */
-	if (lookup->old_keyring != NULL && keyring_load(keyring_path(lookup->old_keyring),
-							&lookup->new_keyring, &ignored) < 0)
+	if (lookup->old_keyring != NULL &&
+	    keyring_load(keyring_path(lookup->old_keyring), &lookup->new_keyring, &ignored) < 0)
 		lookup->new_keyring = NULL;
 	lookup->result =
 		lookup->transport->resolve(&lookup->address, &lookup->resolved, &lookup->error);

@@ -207,10 +207,8 @@ static void take_request(struct client_io_queue *io_queue, struct io_request *re
 	io_request_enter(req, state);
 	req->io_queue = io_queue;
 	req->sent = loop_now(io_queue->setup.queue->loop);
-	req->sampled.command = req->op->command;
-	req->sampled.offset = request_offset(req);
-	req->sampled.length = req->length;
-	sampler_note_send(&io_queue->setup.queue->sampler, &req->sampled, req->sent);
+	sampler_note_send(&io_queue->setup.queue->sampler, &req->sampled, req->op->command,
+			  request_offset(req), req->length, req->sent);
 	list_remove(&req->node);
 	list_append(state == REQUEST_DIRECT ? &io_queue->direct : &io_queue->staged, &req->node);
 	io_queue->request_count++;

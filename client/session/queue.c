@@ -326,7 +326,7 @@ int queue_init(struct queue *queue, const struct queue_setup *setup, struct erro
 	list_init(&queue->uncut);
 	list_init(&queue->active);
 	for (unsigned tag = 0; tag < depth; tag++) {
-		queue->requests[tag].sampled.tag = tag;
+		queue->requests[tag].sampled.write = &setup->sampler.writes[tag];
 		list_append(&queue->free_requests, &queue->requests[tag].node);
 	}
 	return 0;

@@ -4,7 +4,7 @@ enum {
 	/* The first samples stay for good: they tend to be partition tables and superblocks. */
 	FIRST_READ_PLACE = 8,
 	FIRST_WRITE_PLACE = 24,
-	STRETCH_BYTES = 16 * KIB,
+	BURST = 16, /* after a pause, so many requests in a row are sampled */
 };
 
 static_assert((int)SAMPLE_BYTES_MAX <= (int)WIRE_INLINE_BYTES &&
@@ -12,12 +12,9 @@ static_assert((int)SAMPLE_BYTES_MAX <= (int)WIRE_INLINE_BYTES &&
 		      CONTENT_SAMPLES_MAX <= 64,
 	      "a check's reads are inline, fit any staging area, and have a bit each");
 
-/* A slow queue has every request sampled. A fast one has one each `interval`, and one in `share`.
- */
-static const struct sample_rate {
-	uint64_t interval;
-	unsigned burst, share;
-} write_rate = {4 * MILLISECOND, 16, 64}, read_rate = {20 * MILLISECOND, 32, 1024};
+/* A queue samples one request in each such time, whatever its speed. */
+#define WRITE_INTERVAL (4 * MILLISECOND)
+#define READ_INTERVAL (50 * MILLISECOND)
 
 #define for_each_sample(item, table)                                                               \
 	for (struct content_sample *item = (table)->samples;                                       \
@@ -72,30 +69,12 @@ static uint64_t mark_changed(struct sample_table *table, struct content_sample *
 	return earlier;
 }
 
-/* The filter. */
-
-static _Atomic uint8_t *filter_entry(struct sample_set *samples, uint64_t offset)
-{
-	return &samples->filter[offset / STRETCH_BYTES % SAMPLE_FILTER_SIZE];
-}
-
 static void count_in_filter(struct sample_set *samples, uint64_t start, uint64_t end, int change)
 {
 	if (end == 0)
 		return;
-	*filter_entry(samples, start) += change;
-	*filter_entry(samples, end - 1) += change;
-}
-
-static bool may_meet_sample(struct sample_set *samples, uint64_t offset, uint32_t length)
-{
-	if (length > WIRE_IO_BYTES_MAX)
-		return true;
-	for (uint64_t at = round_down(offset, STRETCH_BYTES); at < offset + length;
-	     at += STRETCH_BYTES)
-		if (*filter_entry(samples, at) != 0)
-			return true;
-	return false;
+	*sample_filter_entry(samples, start) += change;
+	*sample_filter_entry(samples, end - 1) += change;
 }
 
 /* Changes of ranges and checksums, by one queue at a time. */
@@ -200,65 +179,28 @@ static void apply_end(struct sample_set *samples, const struct sampled_request *
 	}
 }
 
-/* The data path. */
-
-static bool spend(struct sample_budget *budget, const struct sample_rate *rate, uint64_t now)
+void sampler_choose(struct sampler *sampler, const struct sampled_request *request, uint64_t now)
 {
-	if (budget->spent_until < now + rate->burst * rate->interval)
-		budget->spent_until = max_u64(budget->spent_until, now) + rate->interval;
-	else if (++budget->passed_count < rate->share)
-		return false;
-	budget->passed_count = 0;
-	return true;
+	bool is_read = request->command == DISK_READ;
+	uint64_t *next = is_read ? &sampler->next_read : &sampler->next_write;
+	uint64_t interval = is_read ? READ_INTERVAL : WRITE_INTERVAL;
+
+	if (request->command == DISK_TRIM || !try_to_enter(sampler->samples))
+		return;
+	*next = max_u64(*next, now - min_u64(now, (BURST - 1) * interval)) + interval;
+	watch(sampler, request);
+	leave(sampler->samples);
 }
 
-static bool is_chosen(struct sampler *sampler, enum disk_command command, uint64_t now)
+void sampler_apply(struct sampler *sampler, const struct sampled_request *request, bool has_failed,
+		   const uint8_t *data)
 {
-	if (command == DISK_READ)
-		return spend(&sampler->read_budget, &read_rate, now);
-	if (command == DISK_WRITE || command == DISK_ZERO)
-		return spend(&sampler->write_budget, &write_rate, now);
-	/* The write after a flush is often a commit. */
-	if (command == DISK_FLUSH)
-		sampler->write_budget.passed_count = write_rate.share;
-	return false;
-}
+	bool may_renew =
+		!has_failed && request->command != DISK_TRIM && try_to_enter(sampler->samples);
 
-void sampler_note_send(struct sampler *sampler, struct sampled_request *request, uint64_t now)
-{
-	struct sample_set *samples = sampler->samples;
-
-	request->is_watched = is_chosen(sampler, request->command, now);
-	if (request->is_watched && try_to_enter(samples)) {
-		watch(sampler, request);
-		leave(samples);
-	}
-	if (disk_command_modifies(request->command)) {
-		struct sent_write *write = &sampler->writes[request->tag];
-
-		atomic_store_explicit(&write->offset, request->offset, memory_order_relaxed);
-		atomic_store_explicit(&write->length, request->length, memory_order_release);
-		request->is_watched = true;
-	}
-	if (request->is_watched)
-		request->sent = samples->table->clock;
-}
-
-void sampler_note_end(struct sampler *sampler, struct sampled_request *request, bool has_failed,
-		      const uint8_t *data)
-{
-	struct sample_set *samples = sampler->samples;
-
-	request->is_watched = false;
-	if (may_meet_sample(samples, request->offset, request->length)) {
-		bool may_renew =
-			!has_failed && request->command != DISK_TRIM && try_to_enter(samples);
-
-		apply_end(samples, request, may_renew, data);
-		if (may_renew)
-			leave(samples);
-	}
-	atomic_store_explicit(&sampler->writes[request->tag].length, 0, memory_order_release);
+	apply_end(sampler->samples, request, may_renew, data);
+	if (may_renew)
+		leave(sampler->samples);
 }
 
 /* The main loop's calls. */

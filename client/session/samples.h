@@ -18,6 +18,7 @@
 enum {
 	CONTENT_SAMPLES_MAX = 64,
 	SAMPLE_BYTES_MAX = 4096,
+	SAMPLE_STRETCH_BYTES = 16 * 1024,
 	SAMPLE_FILTER_SIZE = 4096,
 };
 
@@ -54,19 +55,16 @@ struct sample_set {
 /* One for a queue: it chooses which of its requests to sample. */
 struct sampler {
 	struct sample_set *samples;
-	struct sent_write *writes; /* by tag */
-	struct sample_budget {
-		uint64_t spent_until;
-		unsigned passed_count;
-	} write_budget, read_budget;
+	struct sent_write *writes;      /* by tag */
+	uint64_t next_write, next_read; /* when it may sample one again */
 };
 
 /* What the sampler needs of a request. */
 struct sampled_request {
+	struct sent_write *write; /* its own entry in the table */
 	enum disk_command command;
-	unsigned tag;
-	uint64_t offset;
 	uint32_t length;
+	uint64_t offset;
 	uint64_t sent;   /* by the table's clock */
 	bool is_watched; /* it needs sampler_note_end() */
 };
@@ -78,13 +76,63 @@ void samples_init(struct sample_set *samples, struct sample_table *table, uint32
 /* For when somebody else may have written. */
 void samples_forget(struct sample_set *samples);
 
-/* For a queue's worker. */
+/* For a queue's worker. Most requests need only the two inline functions at the end of this part.
+ */
+
+void sampler_choose(struct sampler *sampler, const struct sampled_request *request, uint64_t now);
+void sampler_apply(struct sampler *sampler, const struct sampled_request *request, bool has_failed,
+		   const uint8_t *data);
+
+static inline _Atomic uint8_t *sample_filter_entry(struct sample_set *samples, uint64_t offset)
+{
+	return &samples->filter[offset / SAMPLE_STRETCH_BYTES % SAMPLE_FILTER_SIZE];
+}
+
+static inline bool may_meet_sample(struct sample_set *samples, uint64_t offset, uint32_t length)
+{
+	if (length > WIRE_IO_BYTES_MAX)
+		return true;
+	for (uint64_t at = round_down(offset, SAMPLE_STRETCH_BYTES); at < offset + length;
+	     at += SAMPLE_STRETCH_BYTES)
+		if (*sample_filter_entry(samples, at) != 0)
+			return true;
+	return false;
+}
 
 /* Before each sending of the request. */
-void sampler_note_send(struct sampler *sampler, struct sampled_request *request, uint64_t now);
+static inline void sampler_note_send(struct sampler *sampler, struct sampled_request *request,
+				     enum disk_command command, uint64_t offset, uint32_t length,
+				     uint64_t now)
+{
+	bool is_read = command == DISK_READ;
+
+	/* The write after a flush is often a commit. */
+	if (command == DISK_FLUSH)
+		sampler->next_write = min_u64(sampler->next_write, now);
+	request->is_watched = is_read ? now >= sampler->next_read : disk_command_modifies(command);
+	if (!request->is_watched)
+		return;
+	request->command = command;
+	request->offset = offset;
+	request->length = length;
+	if (is_read || now >= sampler->next_write)
+		sampler_choose(sampler, request, now);
+	if (!is_read) {
+		atomic_store_explicit(&request->write->offset, offset, memory_order_relaxed);
+		atomic_store_explicit(&request->write->length, length, memory_order_release);
+	}
+	request->sent = sampler->samples->table->clock;
+}
+
 /* Once it can land no more. `data` is what its range held then, unless it has failed. */
-void sampler_note_end(struct sampler *sampler, struct sampled_request *request, bool has_failed,
-		      const uint8_t *data);
+static inline void sampler_note_end(struct sampler *sampler, struct sampled_request *request,
+				    bool has_failed, const uint8_t *data)
+{
+	request->is_watched = false;
+	if (may_meet_sample(sampler->samples, request->offset, request->length))
+		sampler_apply(sampler, request, has_failed, data);
+	atomic_store_explicit(&request->write->length, 0, memory_order_release);
+}
 
 /* Reads the samples again, over an I/O queue that carries nothing else meanwhile. */
 struct sample_check {
