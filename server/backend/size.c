@@ -1,8 +1,10 @@
 #include "server/backend/size.h"
 
 #include <inttypes.h>
+#include <linux/futex.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -20,7 +22,8 @@
 int size_set_canary(struct source *source, struct error *error)
 {
 	struct canary *canary = &source->canary;
-	uint64_t size = atomic_load(&source->backend.size), value = random_u64() | 1;
+	uint64_t size = atomic_load(&source->backend.size);
+	uint32_t value = (uint32_t)random_u64() | 1;
 
 	if ((source->kind != SOURCE_FILE && source->kind != SOURCE_TMPFS) || size == 0)
 		return 0;
@@ -58,17 +61,16 @@ void size_free_canary(struct source *source)
 
 static bool has_lost_canary(struct source *source)
 {
-	uint64_t value = atomic_load(&source->canary.value), found = 0;
+	uint32_t value = atomic_load(&source->canary.value);
 
-	if (value == 0)
-		return false;
-
-	struct iovec to = {&found, sizeof(found)}, from = {source->canary.page, sizeof(found)};
-
-	if (process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno != EFAULT)
+	/* With nobody to wake this only compares, for a fraction of process_vm_readv's cost. */
+	if (value == 0 ||
+	    syscall(SYS_futex, source->canary.page, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0L,
+		    source->canary.page, value) == 0 ||
+	    (errno != EAGAIN && errno != EFAULT))
 		return false;
 	/* It may have been cleared, and set anew, meanwhile. */
-	return found != value && atomic_load(&source->canary.value) == value;
+	return atomic_load(&source->canary.value) == value;
 }
 
 void size_detect_shrink(struct source *source)

@@ -57,8 +57,8 @@ struct source_watch {
 
 /* A private copy of a file's last page. The kernel takes it away if the file is ever truncated. */
 struct canary {
-	uint64_t *page;
-	_Atomic uint64_t value; /* that it holds; 0 while it is not set */
+	uint32_t *page;
+	_Atomic uint32_t value; /* that it holds; 0 while it is not set */
 };
 
 struct source {
