@@ -28,7 +28,8 @@ struct attach_settings {
 #define FIELD(field) .offset = offsetof(struct attach_settings, field)
 
 static const struct option_spec attach_options[] = {
-	{"frontend", "nbd|ublk|auto", "the kernel driver (default: auto, ublk from Linux 6.16)",
+	{"frontend", "nbd|ublk|auto",
+	 "the kernel driver (default: ublk from Linux 6.16; nbd before, or with --connections)",
 	 option_choice, FIELD(frontend)},
 	{"device", "DEV", "this device, which is taken back if its client has died", option_text,
 	 FIELD(device)},

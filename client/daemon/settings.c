@@ -38,8 +38,10 @@ const struct option_spec session_options[] = {
 	 FIELD(is_takeover)},
 	{"reconnect-timeout", "TIME", "how long I/O waits in an outage (default: 10m)",
 	 option_duration, FIELD(reconnect_timeout)},
-	{"queues", "N", "queues, each with a thread (default: by CPUs and RAM)", option_number,
-	 FIELD(queue_count), 1, VOLUME_QUEUES_MAX},
+	{"queues", "N",
+	 "queues, each with a thread (default: by CPUs and RAM; an attached NBD device has one for "
+	 "each connection)",
+	 option_number, FIELD(queue_count), 1, VOLUME_QUEUES_MAX},
 	{"queue-depth", "N", "requests in flight on each queue (default: 128)", option_number,
 	 FIELD(queue_depth), 1, UINT_MAX},
 	{"path-policy", "least-busy|failover", "how several targets share the work", option_choice,

@@ -22,6 +22,9 @@ int option_cpus(const struct option_spec *spec, const char *text, void *field, s
 {
 	cpu_set_t cpus = {0};
 
+	if (strchr(text, ' ') != NULL)
+		return error_set(error, -EINVAL,
+				 "'%s' has a space in it; write a list such as 0-7,16", text);
 	if (strcmp(text, "all") != 0 && !cpus_add_list(&cpus, text))
 		return error_set(error, -EINVAL,
 				 "'%s' is not a list of CPUs; give one such as 0-7,16, or all",

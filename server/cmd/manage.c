@@ -22,18 +22,23 @@ enum {
 
 /* What a command says of its result, unless it prints JSON. */
 struct wording {
-	const char *done;      /* goes before the export's name; NULL to say nothing */
+	const char *done;      /* goes before the export's name */
 	const char *unchanged; /* goes after it */
+	bool tells_size;
 };
 
 static void print_words(const struct wording *wording, json_object *result)
 {
 	struct report_text name = report_text(result, "export");
 
-	if (report_flag(result, "changed"))
+	if (!report_has(result, "export"))
+		printf("%s.", wording->done);
+	else if (report_flag(result, "changed"))
 		printf("%s '%s'.", wording->done, name.text);
 	else
 		printf("'%s' %s.", name.text, wording->unchanged);
+	if (wording->tells_size)
+		printf(" Its size is %s.", size_text(report_number(result, "size_bytes")).text);
 	if (report_has(result, "id"))
 		printf(" Its id is %s.", report_text(result, "id").text);
 	if (report_has(result, "saved"))
@@ -48,7 +53,7 @@ static int print_result(const struct wording *wording, json_object *result)
 		log_warning("%s", report_text(note.part, "text").text);
 	if (command_prints_json())
 		command_print_json(json_object_get(result));
-	else if (wording->done != NULL)
+	else
 		print_words(wording, result);
 	json_object_put(result);
 	return EXIT_OK;
@@ -167,7 +172,8 @@ static int put_source(json_object *request, const char *source, struct error *er
 
 static int run_add(const struct command *command, int argc, char **argv)
 {
-	static const struct wording wording = {"Added", "has these settings already"};
+	static const struct wording wording = {.done = "Added",
+					       .unchanged = "has these settings already"};
 	struct caller caller = SERVER_CALLER;
 	struct edit_flags flags = {0};
 	struct option_recorder recorder;
@@ -190,7 +196,8 @@ static int run_add(const struct command *command, int argc, char **argv)
 
 static int run_remove(const struct command *command, int argc, char **argv)
 {
-	static const struct wording wording = {"Removed", "has been removed already"};
+	static const struct wording wording = {.done = "Removed",
+					       .unchanged = "has been removed already"};
 	static const struct option_spec options[] = {
 		{"force", NULL, "even if it is in use: its clients wait for it to come back",
 		 FLAG(is_forced)},
@@ -209,27 +216,54 @@ static int run_remove(const struct command *command, int argc, char **argv)
 			    &wording, &(struct error){0});
 }
 
+/* Adds nothing for an unknown export, which the server then reports. */
+static int add_present_size(const struct caller *caller, const char *export_name, uint64_t *size,
+			    struct error *error)
+{
+	json_object *status;
+	int err = caller_ask(caller, request_create("status"), &status, error);
+
+	if (err < 0)
+		return err;
+
+	uint64_t present = 0;
+
+	report_for_each(export, status, "exports")
+		if (strcmp(report_text(export.part, "name").text, export_name) == 0)
+			present = report_number(export.part, "size_bytes");
+	json_object_put(status);
+	*size += present;
+	return 0;
+}
+
 static int run_resize(const struct command *command, int argc, char **argv)
 {
+	static const struct wording wording = {
+		.done = "Resized", .unchanged = "has not grown", .tells_size = true};
 	static const struct option_spec size_spec = {.lowest = 1};
 	struct caller caller = SERVER_CALLER;
 	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 1, 2);
+	const char *text = operands.count == 2 ? operands.values[1] : NULL;
+	bool is_relative = text != NULL && text[0] == '+';
 	struct error error;
 	uint64_t size = 0;
 
-	if (operands.count == 2 && option_size(&size_spec, operands.values[1], &size, &error) < 0)
+	if (text != NULL && option_size(&size_spec, text + is_relative, &size, &error) < 0)
 		return command_misused(command, &error);
+	if (is_relative && add_present_size(&caller, operands.values[0], &size, &error) < 0)
+		return command_failed(&error);
 
 	json_object *request = request_about(command, operands.values[0]);
 
 	state_json_put_number(request, "size", size);
-	return ask(&caller, request, &(struct wording){0});
+	return ask(&caller, request, &wording);
 }
 
 static int run_set(const struct command *command, int argc, char **argv)
 {
-	static const struct wording wording = {"Changed", "has these settings already"};
+	static const struct wording wording = {.done = "Changed",
+					       .unchanged = "has these settings already"};
 	struct caller caller = SERVER_CALLER;
 	struct edit_flags flags = {0};
 	struct option_recorder recorder;
@@ -302,7 +336,7 @@ static int follow_move(const struct caller *caller, json_object *request, json_o
 
 static int run_move(const struct command *command, int argc, char **argv)
 {
-	static const struct wording wording = {"Moved", "is at that source"};
+	static const struct wording wording = {.done = "Moved", .unchanged = "is at that source"};
 	static const struct option_spec options[] = {
 		{"force", NULL, "overwrite a new source that holds data", FLAG(is_forced)},
 		{0},
@@ -367,6 +401,8 @@ static int choose_session(json_object *status, const char *export_name, const ch
 
 static int run_evict(const struct command *command, int argc, char **argv)
 {
+	static const struct wording wording = {.done = "Evicted the client of",
+					       .unchanged = "has lost that client already"};
 	struct caller caller = SERVER_CALLER;
 	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 2, 2);
@@ -390,7 +426,7 @@ static int run_evict(const struct command *command, int argc, char **argv)
 	state_json_put_text(request, "client", operands.values[1]);
 	if (caller_ask(&caller, request, &result, &error) < 0)
 		return command_failed(err < 0 ? &mismatch : &error);
-	return print_result(&(struct wording){0}, result);
+	return print_result(&wording, result);
 }
 
 static int run_reload(const struct command *command, int argc, char **argv)
@@ -399,7 +435,7 @@ static int run_reload(const struct command *command, int argc, char **argv)
 	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
 
 	command_parse(command, argc, argv, groups, 0, 0);
-	return ask(&caller, request_create("reload"), &(struct wording){0});
+	return ask(&caller, request_create("reload"), &(struct wording){.done = "Reloaded"});
 }
 
 const struct command add_command = {
@@ -421,9 +457,10 @@ const struct command remove_command = {
 
 const struct command resize_command = {
 	.name = "resize",
-	.operands = "EXPORT [SIZE]",
-	.summary = "Grow an export to SIZE, or to the size of its source",
+	.operands = "EXPORT [[+]SIZE]",
+	.summary = "Grow an export to SIZE, by +SIZE, or to the size of its source",
 	.examples = "rdma-nbd-server resize disk.img 20G\n"
+		    "rdma-nbd-server resize disk.img +1.5G\n"
 		    "lvextend -L +10G vg0/vm && rdma-nbd-server resize vm\n",
 	.run = run_resize,
 };

@@ -27,8 +27,8 @@ static int parse_listen(const struct option_spec *spec, const char *text, void *
 const struct option_spec daemon_options[] = {
 	{"listen", "ADDRESS", "repeatable (default: RDMA on every address)", parse_listen,
 	 DAEMON_FIELD(listen)},
-	{"workers", "N", "threads for an export's I/O (default: one a CPU)", option_number,
-	 DAEMON_FIELD(worker_count), 1, WORKERS_MAX},
+	{"workers", "N", "threads for an export's I/O (default: one a CPU; at most 8 with --poll)",
+	 option_number, DAEMON_FIELD(worker_count), 1, WORKERS_MAX},
 	{"max-clients", "N", "refuse clients past this many (default: 256)", option_number,
 	 DAEMON_FIELD(max_clients), 1, CLIENTS_MAX},
 	{"max-buffers", "SIZE", "memory for all clients' buffers (default: a quarter of RAM)",

@@ -64,6 +64,11 @@ static int refuse_host_bits(const struct access_rule *rule, unsigned implied_bit
 
 static int parse_network(struct access_rule *rule, char *text, struct error *error)
 {
+	if (strchr(text, ' ') != NULL)
+		return error_set(error, -EINVAL,
+				 "there is a space in the network; write one like 192.0.2.0/24 or "
+				 "192.0.2.0/24,ro, and give each a rule of its own");
+
 	const char *host = strsep(&text, "/");
 	unsigned implied_bits = 0;
 	struct in_addr ipv4;
@@ -91,6 +96,11 @@ static int parse_rule(struct access_rule *rule, const char *text, struct error *
 	char subject[IDENTITY_BYTES];
 
 	*rule = (struct access_rule){.grade = text[size] == '\0' ? ACCESS_WRITE : ACCESS_READ};
+	/* An identity may have a space in it, though hardly beside the comma. */
+	if (strstr(text, ", ") != NULL || strstr(text, " ,") != NULL)
+		return error_set(error, -EINVAL,
+				 "there is a space beside the comma; write NAME,ro without it, and "
+				 "give each identity or network a rule of its own");
 	if (text[size] != '\0' && strcmp(text + size, READ_ONLY_SUFFIX) != 0)
 		return error_set(error, -EINVAL,
 				 "only 'ro' may follow a comma; give each identity or network a "

@@ -80,7 +80,9 @@ const struct option_spec export_options[] = {
 	 parse_text, FIELD(id, OPTION_REOPEN)},
 	{"data-path", "auto|one-sided|staged", "how data travels (default: auto)", option_choice,
 	 FIELD(data_path, REOPEN)},
-	{"cache", "writeback|none", "none is O_DIRECT (default: for a staged block device)",
+	{"cache", "writeback|none",
+	 "none is O_DIRECT (default: none for a block device unless it is one-sided, else "
+	 "writeback)",
 	 option_choice, FIELD(cache, REOPEN)},
 	{"allow", "CIDR|IDENTITY[,ro]", "repeatable (default: every key holder)", parse_allow,
 	 FIELD(access, LIVE)},

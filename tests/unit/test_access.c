@@ -61,6 +61,18 @@ static void rules_give_these_grades(void **state)
 	}
 }
 
+static void a_stray_space_is_named(void **state)
+{
+	static const char *const texts[] = {"alice, ro", "alice ,ro", "192.0.2.0/24 ro"};
+	struct access_rules rules = {0};
+
+	for (size_t i = 0; i < ARRAY_LENGTH(texts); i++) {
+		assert_int_equal(access_add_rule(&rules, texts[i], &error), -EINVAL);
+		assert_non_null(strstr(error.text, "a space"));
+	}
+	assert_int_equal(access_add_rule(&rules, "alice smith,ro", &error), 0);
+}
+
 static void a_mistyped_rule_is_refused(void **state)
 {
 	static const char *const texts[] = {
@@ -101,6 +113,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(rules_give_these_grades),
+		cmocka_unit_test(a_stray_space_is_named),
 		cmocka_unit_test(a_mistyped_rule_is_refused),
 		cmocka_unit_test(an_identity_must_have_a_key),
 	};

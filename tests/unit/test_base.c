@@ -96,6 +96,11 @@ static void quantities_parse(void **state)
 	expect_parsed(duration_parse, "500ms", 500 * MILLISECOND);
 	expect_parsed(duration_parse, "10m", 600 * SECOND);
 	expect_parsed(duration_parse, "Forever", FOREVER);
+	expect_parsed(size_parse, "1.5G", 1536 * MIB);
+	expect_parsed(size_parse, "1.1G", 1181118464); /* the next multiple of 4 KiB */
+	expect_parsed(size_parse, "0.5K", 512);
+	expect_parsed(duration_parse, "10min", 600 * SECOND);
+	expect_parsed(duration_parse, "0.25", 250 * MILLISECOND);
 	expect_parsed(port_parse, "1", 1);
 	expect_parsed(port_parse, "65535", 65535);
 }
@@ -103,7 +108,8 @@ static void quantities_parse(void **state)
 static void bad_quantities_are_quoted_back(void **state)
 {
 	static const char *const never_valid[] = {
-		"", "-1", "+1", " 1", "1 ", "1.5", "0x10", "K", "10GG", "18446744073709551616",
+		"",   "-1",  "+1",   " 1", "1 ",   "1.",
+		".5", "1,5", "0x10", "K",  "10GG", "18446744073709551616",
 	};
 
 	for (size_t i = 0; i < ARRAY_LENGTH(never_valid); i++) {
@@ -114,6 +120,10 @@ static void bad_quantities_are_quoted_back(void **state)
 	expect_refusal(size_parse, "8388608T");
 	expect_refusal(size_parse, "16777216T");
 	expect_refusal(duration_parse, "18446744074s");
+	expect_refusal(size_parse, "1.5");
+	expect_refusal(size_parse, "1.5GB");
+	expect_refusal(size_parse, "16777215.999999999T");
+	expect_refusal(port_parse, "1.0");
 	expect_refusal(port_parse, "0");
 	expect_refusal(port_parse, "65536");
 }
@@ -128,6 +138,13 @@ static void quantities_print(void **state)
 	assert_string_equal(duration_text(0).text, "0 s");
 	assert_string_equal(duration_text(90 * SECOND).text, "1.5 min");
 	assert_string_equal(duration_text(FOREVER).text, "forever");
+
+	/* What a message prints can be given to an option. */
+	for (uint64_t bytes = 768; bytes < KIB * KIB * GIB; bytes *= 2)
+		expect_parsed(size_parse, size_text(bytes).text, bytes);
+	for (uint64_t duration = 1500; duration <= 1500 * SECOND; duration *= 1000)
+		expect_parsed(duration_parse, duration_text(duration).text, duration);
+	expect_parsed(duration_parse, duration_text(5400 * SECOND).text, 5400 * SECOND);
 }
 
 struct item {

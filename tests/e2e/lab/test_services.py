@@ -178,6 +178,24 @@ def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, pac
     wait_for(lambda: guest.run(["test", "-e", DISK], check=False).status == 1, "the disk to go")
 
 
+def test_a_unit_takes_a_disks_name_plain_or_escaped(systemd_guest, package_directory):
+    guest, disk = systemd_guest, "/dev/disk/by-id/rdma-nbd-my-vm"
+    install(guest, package_directory)
+    guest.write("/etc/rdma-nbd/key.psk", guest.trial.key_line, mode=0o600)
+    server = guest.start_server(guest.image(MiB))
+    guest.write("/etc/rdma-nbd/disks/my-vm.conf", f"target = {server.address}\n")
+    escaped = guest.run(["systemd-escape", "my-vm"]).stdout.strip()
+    assert escaped != "my-vm"
+    for unit in "rdma-nbd-disk@my-vm", f"rdma-nbd-disk@{escaped}":
+        guest.run(["systemctl", "start", unit])
+        guest.run(["systemctl", "reload", unit])
+        if escaped in unit:
+            kill_and_await_successor(guest, unit)
+        assert len(guest.read(disk, 0, 512)) == 512
+        guest.run(["systemctl", "stop", unit])
+        assert not guest.exists(disk)
+
+
 @pytest.mark.soak
 def test_a_killed_client_comes_back_each_time(systemd_guest, package_directory):
     guest, unit = systemd_guest, "rdma-nbd-disk@data"

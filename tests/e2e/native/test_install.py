@@ -1,9 +1,11 @@
 """`make install`, and the man pages and completion that it brings."""
 
+import os
 import re
 
 import pytest
 
+from harness import CHECKOUT
 from harness.install import make, output
 
 PROGRAMS = ["rdma-nbd-server", "rdma-nbd-client"]
@@ -49,3 +51,23 @@ def test_completion(prefix, line, offers):
               f"COMP_WORDS=({line}); COMP_CWORD={len(words) - 1}; "
               f"_rdma_nbd {words[0]} {words[-1]} {words[-2]}; echo ${{COMPREPLY[*]}}")
     assert sorted(output("bash", "-c", script).split()) == offers
+
+
+@pytest.mark.parametrize("is_searched", [False, True])
+def test_ldconfig_runs_only_for_a_directory_that_the_loader_searches(tmp_path, is_searched):
+    stand_in = tmp_path / "ldconfig"
+    listed = tmp_path / "lib" if is_searched else "/usr/lib"
+    stand_in.write_text(f'#!/bin/sh\nif [ $# = 0 ]; then touch "$0.ran"; '
+                        f'else echo "{listed}: (from a file)"; fi\n')
+    stand_in.chmod(0o755)
+    said = output("env", f"PATH={tmp_path}:{os.environ['PATH']}", "flock", CHECKOUT / "Makefile",
+                  "make", "-sC", CHECKOUT, "install-library", "VARIANT=asan", f"PREFIX={tmp_path}")
+    assert (tmp_path / "ldconfig.ran").exists() == is_searched
+    assert ("LD_LIBRARY_PATH" in said) != is_searched
+
+
+def test_metrics_are_written_before_node_exporter_has_made_its_directory(native, prefix):
+    directory = native.path("node/exporter")
+    native.run([prefix / "share/rdma-nbd/write-metrics", directory],
+               env={"PATH": f"{prefix}/sbin:/usr/bin:/bin"})
+    assert sorted(os.listdir(directory)) == ["rdma-nbd-client.prom", "rdma-nbd-server.prom"]

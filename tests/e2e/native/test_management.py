@@ -76,7 +76,11 @@ def test_growth_lasts_through_a_load_and_a_restart_and_a_shrink_is_reported(nati
     server = client.server
     load = native.start_load(client)
     load.wait_for_progress()
-    server.control("resize", "disk", "20M")
+    assert server.control("resize", "disk", "18.5M").stdout == (
+        "Resized 'disk'. Its size is 18.5 MiB.\n")
+    assert "Its size is 20 MiB" in server.control("resize", "disk", "+1.5M").stdout
+    assert "has not grown" in server.control("resize", "disk", "20M").stdout
+    assert_explains(server.refusal("resize", "dusk", "+1M"), "dusk")
     assert_explains(server.refusal("resize", "disk", "18M"), "never shrinks")
     native.os("truncate", image, 24 * MiB)
     server.control("resize", "disk")

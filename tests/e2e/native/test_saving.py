@@ -230,6 +230,7 @@ def test_each_command_answers_in_json_and_can_be_repeated(native, server):
         assert [change(server, *words)["changed"] for _ in range(2)] == [True, False], words
     assert not change(restart(server), "remove", "vm")["changed"]
     assert change(server, "reload") == {"notes": []}
+    assert server.control("reload").stdout == "Reloaded.\n"
     assert [export["name"] for export in change(server, "list")["exports"]] == ["fixed"]
     assert server.control("list").stdout.split()[:2] == ["fixed", "serving"]
 
