@@ -64,7 +64,7 @@ static void check_server(struct findings *findings, struct route_settings *route
 	struct keyring *keyring;
 	struct loop *loop = NULL;
 	struct error error;
-	int err = security_load(&route->security, false, &keyring, &error);
+	int err = security_load(&route->security, &keyring, &error);
 
 	if (err == 0)
 		err = route_destination(&destination, address, route, keyring, &error);

@@ -595,7 +595,7 @@ int client_spare_successor(const struct client *client, int err, const struct er
 static int plan(struct client *client, struct client_session_settings *settings,
 		struct error *error)
 {
-	int err = security_load(&client->settings.route.security, false, &client->keyring, error);
+	int err = security_load(&client->settings.route.security, &client->keyring, error);
 
 	if (err == 0)
 		err = client_settings_plan(&client->settings, client->keyring, client->pool_bytes,

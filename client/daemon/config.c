@@ -173,7 +173,7 @@ int client_check(const struct client_settings *settings)
 {
 	struct keyring *keyring;
 	struct error error;
-	int err = security_load(&settings->route.security, false, &keyring, &error);
+	int err = security_load(&settings->route.security, &keyring, &error);
 
 	keyring_destroy(keyring);
 	if (err == 0)

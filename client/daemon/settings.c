@@ -181,7 +181,7 @@ int route_list(const struct route_settings *route, const struct address *address
 	struct destination destination;
 	struct keyring *keyring;
 	struct loop *loop = NULL;
-	int err = security_load(&route->security, false, &keyring, error);
+	int err = security_load(&route->security, &keyring, error);
 
 	if (err == 0)
 		err = route_destination(&destination, address, route, keyring, error);

@@ -29,8 +29,8 @@ static int suggest_flag(int err, struct error *error)
 	return err;
 }
 
-int security_load(const struct security_settings *settings, bool may_create,
-		  struct keyring **keyring, struct error *error)
+int security_load(const struct security_settings *settings, struct keyring **keyring,
+		  struct error *error)
 {
 	*keyring = NULL;
 	if (settings->no_auth)

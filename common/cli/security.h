@@ -16,7 +16,7 @@ extern const struct option_spec security_options[];
 int security_check(const struct security_settings *settings, struct error *error);
 
 /* *keyring is NULL with --no-auth. */
-int security_load(const struct security_settings *settings, bool may_create,
-		  struct keyring **keyring, struct error *error);
+int security_load(const struct security_settings *settings, struct keyring **keyring,
+		  struct error *error);
 int security_load_for_server(const struct security_settings *settings, bool may_create,
 			     struct keyring **keyring, struct error *error);

@@ -69,8 +69,9 @@ int identity_from_facts(struct source *source, const struct identity_facts *fact
 						     chosen_id, &boot_id)
 					: backend->source_id;
 	if (chosen_id == NULL && !facts->is_stable)
-		log_warning("%s has no uuid, serial number or the like, so clients know it by its "
-			    "path and would not notice another disk there; give it an --id",
-			    source->name);
+		log_info(
+			"%s has no uuid, serial number or the like, so clients know it by its path "
+			"and its contents; with an --id, the path may change",
+			source->name);
 	return err;
 }

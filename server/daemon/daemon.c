@@ -151,21 +151,15 @@ static int check_shared_port(const struct daemon *daemon, unsigned index, int er
 {
 	const struct link_listener *rival = port_rival(daemon, index);
 	const struct address *address = &daemon->settings.listen.addresses[index];
-	const char *advice = "give one --listen another port";
 
-	if (rival == NULL)
+	if (rival == NULL || (err < 0 && err != -EADDRINUSE))
 		return err;
-	if (err == -EADDRINUSE && rival->takes_tcp_port)
-		return error_set(
-			error, err,
-			"rdma:// and tcp:// both claim port %u, which iWARP cannot share; %s",
-			address->port, advice);
-	if (err == 0 &&
-	    (rival->takes_tcp_port || daemon->server.listeners[index].listener->takes_tcp_port))
-		log_warning(
-			"rdma:// and tcp:// both claim port %u, so an iWARP card may take TCP's "
-			"connections; %s",
-			address->port, advice);
+	if (rival->takes_tcp_port ||
+	    (err == 0 && daemon->server.listeners[index].listener->takes_tcp_port))
+		return error_set(error, -EADDRINUSE,
+				 "rdma:// and tcp:// both claim port %u, which iWARP cannot share; "
+				 "give one --listen another port",
+				 address->port);
 	return err;
 }
 

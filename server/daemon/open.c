@@ -59,36 +59,40 @@ static bool has_moved_here(const struct state_store *store, const struct id *id,
 	return is_here;
 }
 
+static bool has_state_file(const struct state_store *store, const struct id *id)
+{
+	struct error ignored;
+	int err = state_writer_peek(store, id, NULL, NULL, &ignored);
+
+	return err == 0 || err == -EBUSY;
+}
+
 /*
  * An --id that is spelled like an export's id is that id, so that an export can be moved. Other
  * text is hashed. So is any text under whose hash an earlier release has left a state file.
  */
-static void take_literal_id(const struct state_store *store, const char *text,
-			    struct backend *backend)
+static int take_literal_id(const struct state_store *store, const char *text,
+			   struct backend *backend, struct error *error)
 {
 	struct id id = export_id_of_text(text), hash = backend_hash_id(text);
 	bool is_literal = !id_equal(&id, &hash);
-	struct error error;
 
 	if (is_literal && backend->is_volatile && has_moved_here(store, &id, backend)) {
 		backend->id = id;
-		return;
+		return 0;
 	}
-	if (is_literal && backend->is_volatile)
-		log_warning("a source in memory cannot take over the id %s, so no client of that "
-			    "export resumes on it; move the export to a disk",
-			    text);
+	if (is_literal && backend->is_volatile && has_state_file(store, &id))
+		return error_set(error, -EINVAL,
+				 "a source in memory cannot take over the id %s, so that export's "
+				 "clients would fail; put the copy on a disk, or leave out --id",
+				 text);
 	/* Such a device is what a text id is for: its path may change, and it has not moved. */
 	if (backend->is_volatile ||
 	    (!is_literal && backend->is_device && backend->is_known_by_path))
 		backend->source_id = (struct id){0};
-	if (!is_literal || backend->is_volatile)
-		return;
-
-	int err = state_writer_peek(store, &hash, NULL, NULL, &error);
-
-	if (err != 0 && err != -EBUSY)
+	if (is_literal && !backend->is_volatile && !has_state_file(store, &hash))
 		backend->id = id;
+	return 0;
 }
 
 int open_backend(const struct opening *opening, struct backend_settings settings,
@@ -105,8 +109,8 @@ int open_backend(const struct opening *opening, struct backend_settings settings
 	if (err < 0)
 		return err;
 	if (settings.id != NULL && !opening->is_move)
-		take_literal_id(world->state_store, settings.id, *backend);
-	if (opening->uses_rdma)
+		err = take_literal_id(world->state_store, settings.id, *backend, error);
+	if (err == 0 && opening->uses_rdma)
 		err = try_pin(*backend, settings.data_path == DATA_PATH_ONE_SIDED, error);
 	else if ((*backend)->pinning.mode == PIN_HOT_PARTS)
 		give_up_pins(*backend, WHY_STAGED_OVER_TCP);

@@ -293,6 +293,19 @@ static const char *why_no_grants(const struct conn *conn)
 	return conn_params_why_staged(&conn->resources.params);
 }
 
+/*
+ * TCP and iWARP place data as it arrives, so the death of a client could end its write in the
+ * middle of a sector. They write one-sided only if the server's operator has asked for that.
+ */
+static bool may_grant_writes(const struct conn *conn)
+{
+	bool may_tear_sectors = conn->info.kind == LINK_TCP || conn->info.is_iwarp;
+
+	return conn->resources.params.may_write &&
+	       conn->resources.export->disks.backend->pinning.is_writable &&
+	       (!may_tear_sectors || conn->resources.export->demands_one_sided);
+}
+
 /* An export that is pinned whole is one-sided from the first request, or the client hears why. */
 static void finish_registering(struct conn *conn)
 {
@@ -336,7 +349,7 @@ static void start_grants(struct conn *conn)
 						    .msgs = &conn->msgs,
 						    .account = &conn->account,
 						    .totals = conn->queues.totals,
-						    .may_write = resources->params.may_write,
+						    .is_writable = may_grant_writes(conn),
 						    .events = &events,
 					    });
 }
@@ -599,7 +612,6 @@ void conn_add_stats(const struct conn *conn, struct io_stats *sum, io_stats_adde
 struct conn_summary conn_summarize(const struct conn *conn)
 {
 	const struct conn_params *params = &conn->resources.params;
-	const struct backend *backend = conn->resources.export->disks.backend;
 	const char *why_staged = grants_why_staged(&conn->grants);
 
 	if (may_pin(conn, PIN_HOT_PARTS))
@@ -607,7 +619,7 @@ struct conn_summary conn_summarize(const struct conn *conn)
 	return (struct conn_summary){
 		.data_path =
 			wire_data_path_name(may_pin(conn, PIN_HOT_PARTS) && why_staged[0] == '\0',
-					    backend->pinning.is_writable || !params->may_write),
+					    may_grant_writes(conn) || !params->may_write),
 		.why_staged = why_staged,
 		.is_encrypted = params->is_encrypted,
 		.io_queue_count = params->plan.count,

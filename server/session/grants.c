@@ -363,7 +363,7 @@ void grants_start(struct grants *grants, const struct grants_setup *setup)
 	*grants = (struct grants){
 		.setup = *setup,
 		.state = GRANTS_OPENING,
-		.is_writable = setup->may_write && setup->pins->setup.backend->pinning.is_writable,
+		.is_writable = setup->is_writable,
 		.holder.review = &grants->review,
 		.slots = allocate(WIRE_SLOT_COUNT * sizeof(*grants->slots)),
 		.review.run = review,

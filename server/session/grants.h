@@ -26,7 +26,7 @@ struct grants_setup {
 	struct ctrl_msgs *msgs;
 	struct mem_account *account;
 	struct io_stats *totals; /* what the client reports is added here */
-	bool may_write;
+	bool is_writable;
 	const struct grants_events *events;
 };
 

@@ -15,7 +15,7 @@ def test_a_limit_moves_a_busy_one_sided_client_to_the_staged_path(node):
     server = client.server
     load = node.start_load(client)
     load.wait_for_progress()
-    assert client.status()["paths"][0]["data_path"] == "one-sided"
+    assert client.status()["paths"][0]["data_path"].startswith("one-sided")
 
     server.control("set", "memory", max_bandwidth="1G")
     client.wait_for(lambda: client.status()["paths"][0]["data_path"] == "staged", "the new path")
@@ -29,6 +29,14 @@ def test_a_limit_moves_a_busy_one_sided_client_to_the_staged_path(node):
     client.wait_for(lambda: client.status()["counters"]["one_sided_transfers"] > before, "grants")
     load.stop()
     assert client.status()["counters"]["reconnects"] == 0 and server.status()["last_error"] is None
+
+
+def test_writes_are_one_sided_by_default_only_where_no_sector_can_tear(node):
+    client = node.serve("memory:1M", encrypt="off")
+    client.connect().pwrite(bytes(4096), 0)
+    status = client.status()
+    assert (status["paths"][0]["data_path"], status["counters"]["one_sided_transfers"]) == {
+        "rdma": ("one-sided", 1), "tcp": ("one-sided reads", 0)}[node.link]
 
 
 def test_a_client_that_does_not_answer_a_recall_is_cut_off(native):
@@ -64,7 +72,7 @@ def test_a_report_that_cannot_be_true_is_refused(native):
 
 
 def test_the_server_counts_one_sided_transfers_to_the_last(node):
-    client = node.serve("memory:16M", encrypt="off")
+    client = node.serve("memory:16M", data_path="one-sided")
     disk = client.connect()
     for number in range(30):
         disk.pread(4096, number * 4096)

@@ -14,7 +14,7 @@ JUNK = b"\xee" * 4 * KiB
 def start(node, **options):
     """Exports "a" and "b", one-sided, and "c" for a bystander. Returns the server and the files."""
     images = [node.pinnable_image(name=name, data=CONTENTS) for name in "abc"]
-    return node.start_server(*images, encrypt="off", **options), images
+    return node.start_server(*images, data_path="one-sided", **options), images
 
 
 def contents(node, image):

@@ -75,12 +75,8 @@ def test_a_guid_of_0_on_the_client_is_explained(guest):
 @pytest.mark.parametrize("profile, words", [
     ("reported-region-limit", "limits one region to 16 MiB"),
     ("hidden-region-limit", "refuses a region of 32 MiB")])
-def test_an_export_past_the_limit_of_a_region(guest, profile, words):
-    image = guest.pinnable_image(32 * MiB)
-    demanding = Server(guest, image, data_path="one-sided", **on_card(guest, profile))
-    assert_explains(demanding.refused(), words, "--data-path staged")
-
-    client = guest.serve(image, **on_card(guest, profile))
+def test_a_part_past_the_limit_of_a_region(guest, profile, words):
+    client = guest.serve(guest.pinnable_image(32 * MiB), **on_card(guest, profile))
     verify(client)
     wait_for_explanation(client, "the data path is staged", words)
     assert "free memory" not in client.log

@@ -114,3 +114,8 @@ def test_ports_are_those_of_tcp(siw_guest):
     guest.start_server("memory:1M", listen=tcp)
     for listen in rdma, f":{port}":
         assert_explains(Server(guest, "memory:1M", listen=listen).refused(), "for TCP", "ss -ltnp")
+
+
+def test_writes_are_staged_by_default_so_that_no_sector_can_tear(siw_guest):
+    client = siw_guest.serve("memory:1M")
+    assert client.status()["paths"][0]["data_path"] == "one-sided reads"

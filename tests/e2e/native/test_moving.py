@@ -51,6 +51,16 @@ def test_a_writer_follows_a_move_and_the_old_copy_is_refused(native, with_id):
     assert disk.pread(8 * KiB, 0) == OLD + NEW
 
 
+def test_a_copy_in_memory_cannot_take_over_an_id(native):
+    old, new = native.image(MiB), f"{native.tmpfs}/copy"
+    server = native.serve(old).server
+    export_id = id_of(server)
+    server.control("remove", "disk", force=True)
+    shutil.copy(old, new)
+    assert_explains(server.refusal("add", f"disk={new}", id=export_id), "in memory", "on a disk")
+    server.control("add", f"disk={old}")
+
+
 def settings_of(server):
     return server.status()["exports"][0]["settings"]
 
