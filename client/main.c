@@ -1,5 +1,5 @@
 #include "client/cmd/commands.h"
-#include "common/cli/program.h"
+#include "common/cli/service.h"
 
 int main(int argc, char **argv)
 {

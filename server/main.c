@@ -1,4 +1,4 @@
-#include "common/cli/program.h"
+#include "common/cli/service.h"
 #include "server/cmd/commands.h"
 
 int main(int argc, char **argv)

@@ -1,9 +1,26 @@
-/* The front end of `bench`: a synthetic load on each queue, whose requests are renewed as they end.
- */
+/* The front end of `bench`: a synthetic load on each queue, and its report. */
 #pragma once
 
-#include "client/bench/report.h"
 #include "client/daemon/client.h"
+#include "common/disk/stats.h"
+
+/* What `bench` prints. */
+
+struct bench_result {
+	const char *pattern;
+	uint64_t block_bytes;
+	unsigned depth;
+	unsigned queue_count;
+	uint64_t duration;
+	uint64_t request_count;
+	struct histogram latency;
+};
+
+void bench_print_text(const struct bench_result *result);
+void bench_print_json(const struct bench_result *result);
+
+/* The front end of `bench`: a synthetic load on each queue, whose requests are renewed as they end.
+ */
 
 #define BENCH_QUEUE_BYTES_MAX ((uint64_t)CLIENT_POOL_BYTES_DEFAULT)
 

@@ -7,7 +7,7 @@
 #include "client/cmd/commands.h"
 #include "client/daemon/config.h"
 #include "client/device/attachment.h"
-#include "client/device/drivers.h"
+#include "client/device/names.h"
 #include "common/base/log.h"
 
 enum frontend_choice {

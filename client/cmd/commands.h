@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/cli/control/caller.h"
+#include "common/cli/control_client.h"
 
 extern const struct command serve_command;
 extern const struct command client_status_command;

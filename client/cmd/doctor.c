@@ -3,13 +3,10 @@
 
 #include "client/cmd/commands.h"
 #include "client/daemon/targets.h"
-#include "client/device/orphans.h"
+#include "client/device/lockfile.h"
 #include "client/session/discovery.h"
 #include "common/base/quantity.h"
-#include "common/cli/doctor/host_checks.h"
-#include "common/cli/doctor/loopback.h"
-#include "common/cli/doctor/output.h"
-#include "common/link/rdma/doctor.h"
+#include "common/cli/doctor/doctor.h"
 
 static const struct option_spec doctor_options[] = {
 	{"json", NULL, "print JSON", option_switch,

@@ -6,7 +6,7 @@
 #include "client/daemon/targets.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/state/state_json.h"
+#include "common/json/json.h"
 
 struct listing {
 	struct route_settings route;

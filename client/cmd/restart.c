@@ -4,7 +4,7 @@
 #include "client/cmd/commands.h"
 #include "client/device/lockfile.h"
 #include "client/device/names.h"
-#include "common/report.h"
+#include "common/json/report.h"
 
 enum {
 	PAUSE_MS = 20

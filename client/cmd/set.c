@@ -5,8 +5,8 @@
 #include "client/daemon/targets.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/cli/control/caller.h"
-#include "common/report.h"
+#include "common/cli/control_client.h"
+#include "common/json/report.h"
 
 /* Checked here but kept as text, which the running client parses itself. NULL if not given. */
 struct changes {

@@ -5,10 +5,10 @@
 #include <string.h>
 
 #include "client/cmd/commands.h"
-#include "client/device/drivers.h"
-#include "client/device/orphans.h"
+#include "client/device/lockfile.h"
+#include "client/device/names.h"
 #include "common/base/quantity.h"
-#include "common/cli/status/status.h"
+#include "common/cli/status.h"
 
 static bool is_up(json_object *path)
 {

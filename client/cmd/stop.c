@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "client/cmd/commands.h"
-#include "common/report.h"
+#include "common/json/report.h"
 
 enum {
 	EXIT_TIMEOUT_MS = 10 * 1000

@@ -6,7 +6,7 @@
 #include "client/daemon/targets.h"
 #include "common/base/log.h"
 #include "common/cli/log_output.h"
-#include "common/link/rdma/abandoned.h"
+#include "common/link/rdma/cm.h"
 
 /* How long a stop waits for a server that is away, once no user is left. */
 #define STOP_TIMEOUT (10 * SECOND)

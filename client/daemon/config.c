@@ -5,7 +5,7 @@
 
 #include "client/daemon/targets.h"
 #include "common/base/log.h"
-#include "common/cli/config/apply.h"
+#include "common/cli/config.h"
 
 enum {
 	GROUPS_MAX = 16

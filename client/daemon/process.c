@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
-#include "common/cli/config/apply.h"
+#include "common/cli/config.h"
 #include "common/cli/log_output.h"
 
 #define RUNTIME_VARIABLE "RDMA_NBD_RUNTIME_DIR"

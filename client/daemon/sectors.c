@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "common/state/state_json.h"
+#include "common/json/json.h"
 
 enum {
 	TABLE_BYTES = 2 * SECTOR_SIZE_MAX, /* reaches the header of any GPT */

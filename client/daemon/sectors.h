@@ -5,7 +5,7 @@
 #pragma once
 
 #include "client/session/volume.h"
-#include "common/state/state_store.h"
+#include "common/state/store.h"
 
 enum {
 	SECTOR_SIZE_DEFAULT = 512,

@@ -10,7 +10,7 @@
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/base/thread.h"
-#include "common/cli/placement.h"
+#include "common/cli/service.h"
 
 enum {
 	FEW_QUEUES = 4,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/session/session.h"
-#include "common/cli/config/config_file.h"
+#include "common/cli/config.h"
 #include "common/cli/security.h"
 #include "common/cli/service.h"
 

@@ -6,8 +6,8 @@
 
 #include "common/base/file.h"
 #include "common/base/log.h"
-#include "common/cli/control/directory.h"
-#include "common/report.h"
+#include "common/cli/control.h"
+#include "common/json/report.h"
 
 /* A reader needs no state directory otherwise, so it may keep the file beside the socket. */
 static int open_file(struct socket_session *saved, const struct client *client, const char *socket,

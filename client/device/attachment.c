@@ -8,12 +8,12 @@
 
 #include "client/daemon/sectors.h"
 #include "client/daemon/targets.h"
-#include "client/device/orphans.h"
+#include "client/device/lockfile.h"
 #include "client/device/users.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 #include "common/cli/log_output.h"
-#include "common/report.h"
+#include "common/json/report.h"
 
 enum {
 	DEVICES_MAX = 1024,

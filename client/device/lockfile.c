@@ -3,13 +3,14 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "client/device/drivers.h"
-#include "common/cli/control/caller.h"
-#include "common/report.h"
+#include "client/device/names.h"
+#include "common/cli/control_client.h"
+#include "common/json/report.h"
 
 static int open_lockfile(struct device device, int flags)
 {
@@ -81,7 +82,7 @@ int lockfile_link_control(struct device device, const char *socket, struct error
 	return 0;
 }
 
-struct device_lockfile lockfile_of(struct device device)
+static struct device_lockfile lockfile_of(struct device device)
 {
 	int fd = open_lockfile(device, O_RDONLY);
 	struct device_lockfile lockfile = fd >= 0 ? lockfile_read(fd) : (struct device_lockfile){0};
@@ -102,7 +103,8 @@ pid_t lockfile_holder(struct device device)
 	return lock.l_pid > 0 ? lock.l_pid : -1;
 }
 
-size_t lockfile_list(struct device **devices)
+/* The devices that have had a lock file since boot: their number, and an array to be freed. */
+static size_t lockfile_list(struct device **devices)
 {
 	size_t count = 0;
 	glob_t lockfiles;
@@ -143,4 +145,83 @@ int device_client_ask(struct device device, const char *request, uint64_t timeou
 {
 	return caller_ask_at(lockfile_control(device).text, request_create(request), timeout, NULL,
 			     error);
+}
+
+/* Attached devices whose client has died. Only root can find them. */
+
+#define EXIT_TIMEOUT (10 * SECOND)
+#define PENDING_SIGNALS "ShdPnd:"
+
+enum {
+	PAUSE_US = 20 * 1000
+};
+
+static bool is_being_killed(pid_t process)
+{
+	char path[48], status[4096] = "";
+
+	text_format(path, sizeof(path), "/proc/%d/status", process);
+	host_read_text(path, status, sizeof(status));
+
+	const char *line = strstr(status, PENDING_SIGNALS);
+
+	return line != NULL &&
+	       (strtoull(line + strlen(PENDING_SIGNALS), NULL, 16) & BIT(SIGKILL - 1));
+}
+
+void orphans_await_killed_clients(void)
+{
+	uint64_t deadline = clock_now() + EXIT_TIMEOUT;
+	struct device *devices;
+	size_t count = lockfile_list(&devices);
+
+	for (size_t i = 0; i < count; i++)
+		while (is_being_killed(lockfile_holder(devices[i])) && clock_now() < deadline)
+			usleep(PAUSE_US);
+	free(devices);
+}
+
+/* Checks the lock twice, so that a client that is starting or exiting is not reported as dead. */
+static bool is_orphan(struct device device, struct id *export)
+{
+	if (lockfile_holder(device) != 0)
+		return false;
+	*export = lockfile_of(device).export;
+
+	struct device_info info = device.driver->inspect(device.index);
+
+	return info.is_attached && info.mark == device_mark(export) && lockfile_holder(device) == 0;
+}
+
+static void describe(struct orphan *orphan)
+{
+	struct device_text path = device_path(orphan->device);
+
+	orphan->name = device_name(orphan->device);
+	orphan->is_writer = lockfile_of(orphan->device).epoch != 0;
+	orphan->size = device_size(orphan->device);
+	error_set(&orphan->advice, -ESRCH,
+		  "%s has lost its client, so its I/O waits or fails; start its unit again or run "
+		  "'rdma-nbd-client attach TARGET --device %s', or give it up with "
+		  "'rdma-nbd-client detach --force %s' and unmount it",
+		  path.text, path.text, path.text);
+}
+
+size_t orphans_find(struct orphan **orphans)
+{
+	struct device *devices;
+	size_t device_count = lockfile_list(&devices), count = 0;
+
+	*orphans = allocate((device_count + 1) * sizeof(**orphans));
+	for (size_t i = 0; i < device_count; i++) {
+		struct orphan *orphan = &(*orphans)[count];
+
+		orphan->device = devices[i];
+		if (is_orphan(orphan->device, &orphan->export)) {
+			describe(orphan);
+			count++;
+		}
+	}
+	free(devices);
+	return count;
 }

@@ -7,7 +7,7 @@
 
 #include <sys/types.h>
 
-#include "client/device/device.h"
+#include "client/device/names.h"
 
 /* Programs of different releases share the file, so only ever add fields at the end. */
 struct device_lockfile {
@@ -33,11 +33,8 @@ struct device_text lockfile_control(struct device device);
 
 /* The device's client must not call these: closing any descriptor of the file drops its lock. */
 
-struct device_lockfile lockfile_of(struct device device);
 /* The client's process, or 0 if there is none, or -1 if it is in another PID namespace. */
 pid_t lockfile_holder(struct device device);
-/* The devices that have had a lock file since boot: their number, and an array to be freed. */
-size_t lockfile_list(struct device **devices);
 
 /*
  * Whether the process `client` answers on the device's control socket, and takes the requests
@@ -49,3 +46,19 @@ bool device_client_takes_requests(struct device device, pid_t client, uint64_t t
 /* Fails as caller_ask_at() does. */
 int device_client_ask(struct device device, const char *request, uint64_t timeout,
 		      struct error *error);
+
+/* Attached devices whose client has died. Only root can find them. */
+
+struct orphan {
+	struct device device;
+	struct device_name name;
+	struct id export;
+	bool is_writer;
+	uint64_t size;
+	struct error advice;
+};
+
+/* Blocks until each client that has been killed is gone, for a few seconds at most. */
+void orphans_await_killed_clients(void);
+/* Blocks. Returns their number, and an array to be freed. A device's client must not call it. */
+size_t orphans_find(struct orphan **orphans);

@@ -1,10 +1,26 @@
+/* Finds devices by path or by stable name, and chooses their driver. These calls may block. */
+#pragma once
+
+#include "client/device/device.h"
+
+/* The kernel drivers that `attach` can use. These calls may block. */
+
+/* Takes /dev/nbdN, /dev/ublkbN, or a link to one. The device need not exist. */
+int device_parse(const char *path, struct device *device, struct error *error);
+
+/* Checks for privilege, and loads the driver if it is missing. Call it before any thread starts. */
+int block_driver_prepare(const struct block_driver *driver, struct error *error);
+
+/*
+ * What `--frontend auto` means: ublk if its devices can grow and be quiesced here, and
+ * otherwise NBD, with the reason in the log. Blocks, and may load ublk's module.
+ */
+const struct block_driver *block_driver_choose(void);
+
 /*
  * Stable names for attached devices: the links /dev/disk/by-id/rdma-nbd-NAME. The client makes them
  * itself, so they need no udev rule. These calls may block.
  */
-#pragma once
-
-#include "client/device/device.h"
 
 struct device_name {
 	char text[EXPORT_NAME_BYTES];

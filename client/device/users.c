@@ -10,8 +10,8 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "common/base/host.h"
 #include "common/base/log.h"
-#include "common/base/mounts.h"
 
 #define HOLDERS "{.,*p[0-9]*}/holders/*"
 #define USER_TIMEOUT SECOND

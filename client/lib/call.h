@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <semaphore.h>
 
+#include "client/session/volume.h"
 #include "common/base/log.h"
 
 /* All else is hidden, and librdma-nbd.map gives these their version. */
@@ -59,3 +60,13 @@ int check_pointer(const void *pointer, const char *name, struct error *error);
  * program is accepted if it leaves the fields that we lack at 0.
  */
 int check_struct(const void *pointer, size_t known_size, const char *name, struct error *error);
+
+/* Checks a caller's request, and turns it into a disk operation. */
+
+/* All but the limit on its length, which the calls that wait do not have. */
+int request_check(const struct rdma_nbd_request *request, const struct volume *volume,
+		  struct error *error);
+/* For one that has been checked, and is no longer than RDMA_NBD_LENGTH_MAX. Leaves op->done. */
+void request_to_op(const struct rdma_nbd_request *request, struct disk_op *op);
+/* Puts the sentence for its result into `error`. `cause` is the session's failure, or NULL. */
+int request_explain(const struct rdma_nbd_request *request, const char *cause, struct error *error);

@@ -1,9 +1,50 @@
 /* A queue as the caller sees it: submit, poll and a descriptor, over one queue of the session. */
 #pragma once
 
+#include <pthread.h>
+#include <semaphore.h>
+
 #include "client/lib/call.h"
-#include "client/lib/shared_loop.h"
 #include "client/session/volume.h"
+#include "common/disk/stats.h"
+#include "common/loop/loop.h"
+
+/*
+ * A queue's loop, which two threads share. The caller turns it from within the library's calls, so
+ * that a request never changes threads. While the caller stays away the handle's own thread turns
+ * it, so that replies are taken, reconnects go on, and a slow caller does not pass for a dead one.
+ */
+
+enum shared_loop_state {        /* who may touch the loop, and all that runs on it */
+	SHARED_LOOP_FREE,       /* nobody; the caller has left, and may be back soon */
+	SHARED_LOOP_CALLER,     /* the caller */
+	SHARED_LOOP_WATCHED,    /* nobody; the handle's thread turns it when it has events */
+	SHARED_LOOP_BACKGROUND, /* the handle's thread, for one turn */
+};
+
+struct shared_loop {
+	struct loop *loop;
+	struct loop *main_loop;
+	/* At the end of each turn in the background, before the caller can come in. */
+	void (*turned)(struct shared_loop *shared);
+	_Atomic enum shared_loop_state state;
+	counter visit_count;
+	pthread_mutex_t background_lock; /* held in that state, so that a caller can wait it out */
+	sem_t wake_up;
+
+	/* The main loop's. */
+	uint64_t seen_visit_count;
+	struct timer tick;
+	struct watch watch;
+	struct task turn, caller_returned, caller_sleeps;
+	bool owes_wake_up;
+};
+
+/* On the main loop: turns the loop from now on, or if the caller is inside, once it has stayed away
+ * a while. */
+void shared_loop_step_in(struct shared_loop *shared);
+
+/* A queue as the caller sees it: submit, poll and a descriptor, over one queue of the session. */
 
 struct caller_slot;
 

@@ -1,9 +1,180 @@
 #include "client/lib/handle.h"
 
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "client/session/session.h"
+#include "client/session/volume.h"
 #include "common/base/thread.h"
+
+/* Turns what the caller gives to rdma_nbd_open() into what a session is started with. */
+
+static_assert(RDMA_NBD_TARGETS_MAX == WIRE_PATHS_MAX && RDMA_NBD_QUEUES_MAX == VOLUME_QUEUES_MAX &&
+		      RDMA_NBD_QUEUE_DEPTH_MAX == WIRE_DEPTH_MAX,
+	      "the header states the true limits");
+
+enum {
+	KNOWN_FLAGS = 2 * RDMA_NBD_SHARED - 1,
+	/* Only data in no registered buffer passes through it. Two queues fit a limit of 8 MiB. */
+	POOL_BYTES = 2 << 20,
+};
+
+static const struct {
+	uint32_t flags;
+	const char *names;
+} contradictions[] = {
+	{RDMA_NBD_READ_ONLY | RDMA_NBD_TAKEOVER, "RDMA_NBD_READ_ONLY and RDMA_NBD_TAKEOVER"},
+	{RDMA_NBD_ENCRYPT | RDMA_NBD_NO_ENCRYPT, "RDMA_NBD_ENCRYPT and RDMA_NBD_NO_ENCRYPT"},
+	{RDMA_NBD_ENCRYPT | RDMA_NBD_NO_AUTH, "RDMA_NBD_ENCRYPT and RDMA_NBD_NO_AUTH"},
+};
+
+static int check_flags(const struct rdma_nbd_options *options, struct error *error)
+{
+	if ((options->flags & ~(uint32_t)KNOWN_FLAGS) || options->reserved != 0)
+		return error_set(error, -EINVAL,
+				 "the options set a flag or field that librdma-nbd " VERSION
+				 " lacks; zero the struct, or upgrade the library");
+	for (size_t i = 0; i < ARRAY_LENGTH(contradictions); i++)
+		if ((options->flags & contradictions[i].flags) == contradictions[i].flags)
+			return error_set(error, -EINVAL, "%s contradict; drop one of them",
+					 contradictions[i].names);
+	if ((options->flags & RDMA_NBD_NO_AUTH) && options->key_file != NULL)
+		return error_set(error, -EINVAL,
+				 "key_file and RDMA_NBD_NO_AUTH contradict; drop one of them");
+	if (options->tos != 0 && !(options->flags & RDMA_NBD_USE_TOS))
+		return error_set(error, -EINVAL, "tos would be ignored; add RDMA_NBD_USE_TOS");
+	return 0;
+}
+
+static int check_limit(const char *name, uint32_t value, uint32_t limit, struct error *error)
+{
+	return value <= limit
+		       ? 0
+		       : error_set(error, -EINVAL, "%s is %u; give at most %u", name, value, limit);
+}
+
+static int check_options(const struct rdma_nbd_options *options, struct error *error)
+{
+	int err = check_flags(options, error);
+
+	if (err == 0)
+		err = check_limit("queues", options->queues, RDMA_NBD_QUEUES_MAX, error);
+	if (err == 0)
+		err = check_limit("queue_depth", options->queue_depth, RDMA_NBD_QUEUE_DEPTH_MAX,
+				  error);
+	return err < 0 ? err : check_limit("tos", options->tos, UINT8_MAX, error);
+}
+
+static void apply_options(struct client_session_settings *settings,
+			  const struct rdma_nbd_options *options)
+{
+	uint32_t flags = options->flags;
+
+	client_session_settings_init(settings);
+	settings->policy = flags & RDMA_NBD_FAILOVER ? PATH_FAILOVER : PATH_LEAST_BUSY;
+	settings->is_read_only = flags & RDMA_NBD_READ_ONLY;
+	settings->is_shared = flags & RDMA_NBD_SHARED;
+	settings->is_takeover = flags & RDMA_NBD_TAKEOVER;
+	settings->wait = wire_ms_duration(options->wait_ms);
+	if (options->reconnect_timeout_ms != 0)
+		settings->reconnect_timeout = wire_ms_duration(options->reconnect_timeout_ms);
+	if (flags & (RDMA_NBD_ENCRYPT | RDMA_NBD_NO_ENCRYPT))
+		settings->encrypt = flags & RDMA_NBD_ENCRYPT ? TOGGLE_ON : TOGGLE_OFF;
+	settings->queue_count = options->queues ?: settings->queue_count;
+	settings->needs_all_queues = !(flags & RDMA_NBD_FEWER_QUEUES);
+	settings->queue_depth = options->queue_depth ?: settings->queue_depth;
+	settings->pool_bytes = POOL_BYTES;
+}
+
+/* librdmacm keeps its devices open for the whole process, and they are of no use after a fork. */
+static int claim_rdma(struct error *error)
+{
+	static _Atomic pid_t user;
+	pid_t found = 0;
+
+	if (atomic_compare_exchange_strong(&user, &found, getpid()) || found == getpid())
+		return 0;
+	return error_set(error, -EPERM,
+			 "this process was forked from one that had used RDMA, which then does not "
+			 "work; fork before the first open, or exec");
+}
+
+/* Also checks that this process can use a link of that kind. */
+static int open_plan_parse_target(const char *text, struct target *target, struct error *error)
+{
+	int err = target_parse(text, target, error);
+
+	return err == 0 && target->address.kind == LINK_RDMA ? claim_rdma(error) : err;
+}
+
+static int plan_target(struct open_plan *plan, const char *text,
+		       const struct rdma_nbd_options *options, struct error *error)
+{
+	struct client_session_settings *settings = &plan->settings;
+	int tos = options->flags & RDMA_NBD_USE_TOS ? (int)options->tos : -1;
+	struct target target;
+
+	if (settings->path_count == WIRE_PATHS_MAX)
+		return error_set(error, -EINVAL,
+				 "there are more than %d targets; give fewer, and end more_targets "
+				 "with NULL",
+				 WIRE_PATHS_MAX);
+
+	int err = open_plan_parse_target(text, &target, error);
+
+	if (err < 0)
+		return err;
+	/* Over TCP each look for a reply is a system call, which makes a spin too costly. */
+	if (target.address.kind == LINK_TCP)
+		plan->wait_spin = SPIN_NEVER;
+	text_copy(settings->export_names[settings->path_count], EXPORT_NAME_BYTES,
+		  target.export_name);
+	err = destination_init(&settings->destinations[settings->path_count++], &target.address,
+			       options->source, tos, NULL, error);
+	return err < 0 ? error_prefix(error, err, "source") : 0;
+}
+
+static int plan_targets(struct open_plan *plan, const char *first,
+			const struct rdma_nbd_options *options, struct error *error)
+{
+	const char *const *more = options->more_targets;
+	int err = check_pointer(first, "target", error);
+
+	if (err == 0)
+		err = plan_target(plan, first, options, error);
+	while (err == 0 && more != NULL && *more != NULL)
+		err = plan_target(plan, *more++, options, error);
+	return err;
+}
+
+/* Blocks. On failure there is nothing to destroy. */
+static int open_plan_make(struct open_plan *plan, const char *target,
+			  const struct rdma_nbd_options *options, struct error *error)
+{
+	struct client_session_settings *settings = &plan->settings;
+	int err = check_options(options, error);
+
+	if (err < 0)
+		return err;
+	apply_options(settings, options);
+	plan->wait_spin = options->flags & RDMA_NBD_NO_SPIN ? SPIN_NEVER : SPIN_BRIEFLY;
+	err = plan_targets(plan, target, options, error);
+	if (err == 0 && !settings->is_read_only)
+		err = state_directory_init(&plan->state_directory, options->state_dir, error);
+	if (err == 0)
+		err = client_session_settings_fit_memlock(settings, error);
+	if (err == 0 && !(options->flags & RDMA_NBD_NO_AUTH))
+		err = keyring_load(options->key_file, &plan->keyring, error);
+	for (unsigned i = 0; i < settings->path_count; i++)
+		settings->destinations[i].keyring = plan->keyring;
+	return err;
+}
+
+static void open_plan_destroy(struct open_plan *plan)
+{
+	keyring_destroy(plan->keyring);
+}
 
 /* Calls from the caller's threads. */
 
@@ -79,7 +250,8 @@ static int run_exclusive(struct rdma_nbd *handle, int (*run)(struct main_call *c
 
 /* The session's events. */
 
-void handle_describe(struct rdma_nbd *handle, struct rdma_nbd_info *info)
+/* For the main loop. */
+static void handle_describe(struct rdma_nbd *handle, struct rdma_nbd_info *info)
 {
 	static const enum rdma_nbd_state states[] = {
 		[CLIENT_SESSION_STARTING] = RDMA_NBD_STARTING,
@@ -244,12 +416,12 @@ static int remove_buffer(struct main_call *call)
 								  call->argument, call->error));
 }
 
-int handle_unregister(struct rdma_nbd *handle, void *base, struct error *error)
+static int handle_unregister(struct rdma_nbd *handle, void *base, struct error *error)
 {
 	return run_exclusive(handle, remove_buffer, base, error);
 }
 
-int handle_register(struct rdma_nbd *handle, struct buffer buffer, struct error *error)
+static int handle_register(struct rdma_nbd *handle, struct buffer buffer, struct error *error)
 {
 	struct registration registration = {buffer, false};
 	struct error ignored;
@@ -325,7 +497,7 @@ static int interrupt_shutdown(struct main_call *call)
 	return 0;
 }
 
-int handle_shut_down(struct rdma_nbd *handle, struct call *call)
+static int handle_shut_down(struct rdma_nbd *handle, struct call *call)
 {
 	call_start_clock(call, handle->timeout);
 	pthread_mutex_lock(&handle->exclusive_lock);
@@ -364,7 +536,8 @@ static void free_handle(struct rdma_nbd *handle)
 	pages_unmap(handle, sizeof(*handle));
 }
 
-void handle_destroy(struct rdma_nbd *handle)
+/* After handle_shut_down(). */
+static void handle_destroy(struct rdma_nbd *handle)
 {
 	loop_stop(handle->main_loop);
 	pthread_join(handle->thread, NULL);
@@ -400,8 +573,9 @@ static void init_handle(struct rdma_nbd *handle, const struct rdma_nbd_options *
 	handle->session_stopped.run = on_session_stopped;
 }
 
-int handle_create(const char *target, const struct rdma_nbd_options *options,
-		  struct rdma_nbd **created, struct error *error)
+/* On failure there is no handle, and nothing is left running. */
+static int handle_create(const char *target, const struct rdma_nbd_options *options,
+			 struct rdma_nbd **created, struct error *error)
 {
 	struct rdma_nbd *handle = pages_map_wiped_on_fork(sizeof(*handle));
 
@@ -425,4 +599,222 @@ int handle_create(const char *target, const struct rdma_nbd_options *options,
 	else
 		*created = handle;
 	return err;
+}
+
+/* The public functions that open, ask about, change and close a handle. */
+
+static int open_handle(const char *target, const struct rdma_nbd_options *options,
+		       struct rdma_nbd **opened, struct call *call)
+{
+	struct rdma_nbd *handle = NULL;
+	struct call ignored;
+
+	if (opened == NULL)
+		return check_pointer(opened, "handle", &call->error);
+
+	int err = handle_create(target, options, &handle, &call->error);
+
+	if (err < 0)
+		return err;
+	if (!(options->flags & RDMA_NBD_OPEN_ASYNC))
+		err = handle_await_start(handle, call);
+	if (err < 0) {
+		handle_shut_down(handle, &ignored);
+		handle_destroy(handle);
+		return err;
+	}
+	*opened = handle;
+	return 0;
+}
+
+int rdma_nbd_open(const char *target, const struct rdma_nbd_options *options,
+		  struct rdma_nbd **handle)
+{
+	static const struct rdma_nbd_options defaults = {.struct_size = sizeof(defaults)};
+	struct callbacks callbacks; /* for this thread, until the handle has its own */
+	struct error error;
+	struct call call;
+
+	if (handle != NULL)
+		*handle = NULL;
+	options = options ?: &defaults;
+
+	int options_err = check_struct(options, sizeof(*options), "options", &error);
+
+	callbacks_init(&callbacks, options_err == 0 ? options : &defaults);
+
+	int err = call_begin(&call, &callbacks);
+
+	if (err == 0 && options_err < 0)
+		err = error_set(&call.error, options_err, "%s", error.text);
+	if (err == 0)
+		err = open_handle(target, options, handle, &call);
+	err = call_end(&call, err);
+	callbacks_destroy(&callbacks);
+	return err;
+}
+
+int rdma_nbd_shutdown(struct rdma_nbd *handle)
+{
+	struct call call;
+	int err = call_begin(&call, handle_callbacks(handle));
+
+	return call_end(&call, err < 0 ? err : handle_shut_down(handle, &call));
+}
+
+int rdma_nbd_close(struct rdma_nbd *handle)
+{
+	struct call call;
+
+	if (handle == NULL)
+		return 0;
+
+	int err = call_begin(&call, &handle->callbacks);
+
+	if (err < 0)
+		return call_end(&call, err);
+	err = call_end(&call, handle_shut_down(handle, &call));
+	handle_destroy(handle);
+	return err;
+}
+
+/* The whole of a public function whose work is `run`. A `name` means that it needs `argument`. */
+static int call_main(struct rdma_nbd *handle, int (*run)(struct main_call *call), void *argument,
+		     const char *name)
+{
+	struct call call;
+	int err = call_begin(&call, handle_callbacks(handle));
+
+	if (err == 0 && name != NULL)
+		err = check_pointer(argument, name, &call.error);
+	return call_end(&call, err < 0 ? err : handle_run(handle, run, argument, &call.error));
+}
+
+static int abort_session(struct main_call *call)
+{
+	struct error error;
+	int code = error_set(&error, -ECANCELED,
+			     "the session was aborted, so unflushed writes may be lost; check the "
+			     "data before you rely on it");
+
+	client_session_fail(call->handle->session, code, &error);
+	return 0;
+}
+
+int rdma_nbd_abort(struct rdma_nbd *handle)
+{
+	return call_main(handle, abort_session, NULL, NULL);
+}
+
+static int get_info(struct main_call *call)
+{
+	struct rdma_nbd_info *info = call->argument;
+
+	/* A newer program's further fields are left as they are, and struct_size says so. */
+	if (info->struct_size < sizeof(*info))
+		return check_struct(info, sizeof(*info), "info", call->error);
+	handle_describe(call->handle, info);
+	return 0;
+}
+
+int rdma_nbd_get_info(struct rdma_nbd *handle, struct rdma_nbd_info *info)
+{
+	return call_main(handle, get_info, info, "info");
+}
+
+static int get_status(struct main_call *call)
+{
+	json_object *report =
+		client_session_report(call->handle->session, call->handle->is_shut_down);
+	const char *text = json_object_to_json_string_ext(report, JSON_C_TO_STRING_NOSLASHESCAPE);
+	char **json = call->argument;
+
+	*json = text != NULL ? strdup(text) : NULL;
+	json_object_put(report);
+	return *json != NULL ? 0 : error_set(call->error, -ENOMEM, "out of memory; free some");
+}
+
+int rdma_nbd_get_status(struct rdma_nbd *handle, char **json)
+{
+	return call_main(handle, get_status, json, "json");
+}
+
+static int set_reconnect_timeout(struct main_call *call)
+{
+	const uint64_t *timeout_ms = call->argument;
+
+	client_session_set_reconnect_timeout(call->handle->session, wire_ms_duration(*timeout_ms));
+	return 0;
+}
+
+int rdma_nbd_set_reconnect_timeout(struct rdma_nbd *handle, uint64_t timeout_ms)
+{
+	return call_main(handle, set_reconnect_timeout, &timeout_ms, NULL);
+}
+
+int rdma_nbd_set_timeout(struct rdma_nbd *handle, uint64_t timeout_ms)
+{
+	struct call call;
+	int err = call_begin(&call, handle_callbacks(handle));
+
+	if (err == 0 && timeout_ms == 0)
+		err = error_set(
+			&call.error, -EINVAL,
+			"no call could end within 0 ms; for no limit, give RDMA_NBD_FOREVER");
+	if (err == 0)
+		handle->timeout = wire_ms_duration(timeout_ms);
+	return call_end(&call, err);
+}
+
+static int add_target(struct main_call *call)
+{
+	struct target target;
+	int err = open_plan_parse_target(call->argument, &target, call->error);
+
+	return err < 0 ? err
+		       : client_session_add_target(call->handle->session, &target,
+						   transport_of(target.address.kind), call->error);
+}
+
+int rdma_nbd_add_target(struct rdma_nbd *handle, const char *target)
+{
+	return call_main(handle, add_target, (void *)target, "target");
+}
+
+static int remove_target(struct main_call *call)
+{
+	struct target target;
+	int err = target_parse(call->argument, &target, call->error);
+
+	return err < 0 ? err
+		       : client_session_remove_target(call->handle->session, &target, call->error);
+}
+
+int rdma_nbd_remove_target(struct rdma_nbd *handle, const char *target)
+{
+	return call_main(handle, remove_target, (void *)target, "target");
+}
+
+int rdma_nbd_register(struct rdma_nbd *handle, void *base, size_t size)
+{
+	struct call call;
+	int err = call_begin(&call, handle_callbacks(handle));
+
+	if (err == 0)
+		err = check_pointer(base, "base", &call.error);
+	if (err == 0 && (size == 0 || size > UINTPTR_MAX - (uintptr_t)base))
+		err = error_set(&call.error, -EINVAL,
+				"a buffer of %zu bytes cannot be at %p; give its true size", size,
+				base);
+	if (err == 0)
+		err = handle_register(handle, (struct buffer){base, size}, &call.error);
+	return call_end(&call, err);
+}
+
+int rdma_nbd_unregister(struct rdma_nbd *handle, void *base)
+{
+	struct call call;
+	int err = call_begin(&call, handle_callbacks(handle));
+
+	return call_end(&call, err < 0 ? err : handle_unregister(handle, base, &call.error));
 }

@@ -4,9 +4,20 @@
  */
 #pragma once
 
+#include "client/lib/call.h"
 #include "client/lib/caller_queue.h"
-#include "client/lib/options.h"
 #include "client/session/session.h"
+#include "common/loop/spinner.h"
+#include "common/state/store.h"
+
+/* Turns what the caller gives to rdma_nbd_open() into what a session is started with. */
+
+struct open_plan {
+	struct client_session_settings settings;
+	struct keyring *keyring; /* the plan's own; NULL for no authentication */
+	struct state_directory state_directory;
+	enum spin_policy wait_spin;
+};
 
 /* A piece of work for the main loop, which a caller's thread waits for. */
 struct main_call {
@@ -55,19 +66,8 @@ static inline struct callbacks *handle_callbacks(struct rdma_nbd *handle)
 
 /* For the caller's threads. Each blocks. */
 
-/* On failure there is no handle, and nothing is left running. */
-int handle_create(const char *target, const struct rdma_nbd_options *options,
-		  struct rdma_nbd **created, struct error *error);
 /* These two start the call's clock. */
 int handle_await_start(struct rdma_nbd *handle, struct call *call);
-int handle_shut_down(struct rdma_nbd *handle, struct call *call);
-/* After handle_shut_down(). */
-void handle_destroy(struct rdma_nbd *handle);
 
 int handle_run(struct rdma_nbd *handle, int (*run)(struct main_call *call), void *argument,
 	       struct error *error);
-int handle_register(struct rdma_nbd *handle, struct buffer buffer, struct error *error);
-int handle_unregister(struct rdma_nbd *handle, void *base, struct error *error);
-
-/* For the main loop. */
-void handle_describe(struct rdma_nbd *handle, struct rdma_nbd_info *info);

@@ -1,6 +1,6 @@
 /* The public functions that wait for one request, and those that lead to a handle's queues. */
+#include "client/lib/call.h"
 #include "client/lib/handle.h"
-#include "client/lib/request.h"
 
 static int explain(struct main_call *call)
 {

@@ -4,7 +4,7 @@
 #include "client/nbd/protocol.h"
 #include "client/session/volume.h"
 #include "common/base/unix_socket.h"
-#include "common/loop/accept.h"
+#include "common/loop/loop.h"
 
 struct nbd_acceptor {
 	/* Set by the owner. admit() takes over the descriptor. */

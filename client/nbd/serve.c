@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "common/base/log.h"
-#include "common/report.h"
+#include "common/json/report.h"
 
 /*
  * Programs of different releases must agree on the handover. Its subject is "EXPORT_ID EPOCH SIZE

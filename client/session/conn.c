@@ -5,9 +5,9 @@
 
 #include "client/session/buffers.h"
 #include "client/session/ctrl_conn.h"
-#include "common/base/escape.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
+#include "common/base/util.h"
 
 /* The messages that open an export. */
 

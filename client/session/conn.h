@@ -7,7 +7,7 @@
 #include "client/session/ctrl_conn.h"
 #include "client/session/io_queue.h"
 #include "client/session/volume.h"
-#include "common/base/toggle.h"
+#include "common/base/util.h"
 #include "common/wire/wire.h"
 
 /* What a look-up has found. */

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "common/stats.h"
+#include "common/disk/stats.h"
 
 #define RETRY_PAUSE (250 * MILLISECOND)
 

@@ -6,7 +6,7 @@
 
 #include "client/session/buffers.h"
 #include "client/session/queue.h"
-#include "common/stats.h"
+#include "common/disk/stats.h"
 #include "common/wire/ctrl_msg.h"
 #include "common/wire/records.h"
 

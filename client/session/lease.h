@@ -1,7 +1,7 @@
 /* A writer's state file, which gets it its own lease back after a restart. */
 #pragma once
 
-#include "common/state/state_json.h"
+#include "common/json/json.h"
 #include "common/wire/wire.h"
 
 struct lease_state {

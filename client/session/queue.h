@@ -10,7 +10,7 @@
 #include "client/session/volume.h"
 #include "common/base/arena.h"
 #include "common/base/util.h"
-#include "common/stats.h"
+#include "common/disk/stats.h"
 #include "common/wire/wire.h"
 
 /*

@@ -12,7 +12,7 @@
 
 #include <stdatomic.h>
 
-#include "common/disk.h"
+#include "common/disk/disk.h"
 #include "common/wire/records.h"
 
 enum {

@@ -8,9 +8,9 @@
 #include "client/session/ctrl_conn.h"
 #include "client/session/path.h"
 #include "client/session/queue.h"
-#include "common/base/toggle.h"
-#include "common/report.h"
-#include "common/state/state_store.h"
+#include "common/base/util.h"
+#include "common/json/report.h"
+#include "common/state/store.h"
 
 /* What a session is started with. */
 

@@ -4,8 +4,7 @@
 #include <stdatomic.h>
 
 #include "common/base/host.h"
-#include "common/block_limits.h"
-#include "common/disk.h"
+#include "common/disk/disk.h"
 #include "common/link/address.h"
 #include "common/loop/loop.h"
 

@@ -6,8 +6,60 @@
  */
 #pragma once
 
-#include "common/base/reason.h"
 #include "common/base/util.h"
+
+/*
+ * Why a session is refused, interrupted or ended. Each reason has a short code, which ends its
+ * message in brackets, for scripts and tests to match. docs/troubleshooting.md lists the codes.
+ */
+
+/* What a failure means for a session. An errno cannot say that: any system call may return it. */
+enum verdict {
+	VERDICT_RETRY,   /* it may pass by itself */
+	VERDICT_DENIED,  /* somebody must change a setting */
+	VERDICT_LOST,    /* this session can never go on */
+	VERDICT_STOPPED, /* the export is closing, and every answered write is synced */
+};
+
+enum reason {
+	REASON_SERVER_STOPPING,
+	REASON_SERVER_BUSY,
+	REASON_NO_SERVER_MEMORY,
+	REASON_TOO_MANY_CLIENTS,
+	REASON_NO_SUCH_EXPORT,
+	REASON_SOURCE_MISSING,
+	REASON_EXPORT_CLOSING,
+	REASON_LEASE_HELD,
+	REASON_WRITER_PRESENT,
+	REASON_TAKEOVER_PENDING,
+	REASON_REPLACED,
+	REASON_KEYS_RELOADED,
+	REASON_DATA_PATH_CHANGED,
+	REASON_OTHER_SERVER,
+	REASON_NO_ANSWER,
+	REASON_NO_HEARTBEAT,
+	REASON_RECONNECT_TIMEOUT,
+	REASON_VERSION_MISMATCH,
+	REASON_AUTH_MISMATCH,
+	REASON_KEY_REJECTED,
+	REASON_ENCRYPT_MISMATCH,
+	REASON_NOT_ALLOWED,
+	REASON_EXPORT_UNNAMED,
+	REASON_SERVER_TOO_OLD,
+	REASON_LEASE_LOST,
+	REASON_WRITER_ADMITTED,
+	REASON_EVICTED,
+	REASON_WRITES_LOST,
+	REASON_EXPORT_SHRUNK,
+	REASON_DIFFERENT_EXPORT,
+	REASON_CONTENTS_CHANGED,
+	REASON_STALE_HISTORY,
+	REASON_TARGETS_DIFFER,
+	REASON_CREDENTIALS_CHANGED,
+	REASON_EXPORT_CLOSED,
+};
+
+int verdict_errno(enum verdict verdict);
 
 struct error {
 	char text[768];

@@ -1,6 +1,10 @@
 /* Facts about this machine and this process. */
 #pragma once
 
+#include <limits.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
 #include "common/base/error.h"
 
 /* Names an export, a boot, a lease or a session. All zeroes means none. */
@@ -50,3 +54,16 @@ int host_write_text(const char *path, const char *text);
 
 /* Like mkdir -p, with the last directory private. */
 int host_make_directory(const char *path, struct error *error);
+
+/* The block devices that are mounted in this process's mount namespace. */
+
+struct mount_entry {
+	char source[PATH_MAX]; /* the device's node, with links resolved */
+	dev_t device;
+	char directory[PATH_MAX];
+};
+
+typedef bool mount_filter_fn(const struct mount_entry *mount, const void *context);
+
+/* Blocks. Finds the first mount that `is_wanted` accepts. */
+bool mount_find(mount_filter_fn *is_wanted, const void *context, struct mount_entry *mount);

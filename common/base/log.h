@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "common/base/error.h"
-#include "common/base/escape.h"
+#include "common/base/util.h"
 
 enum log_level {
 	LOG_LEVEL_INFO,

@@ -69,3 +69,16 @@ void text_append(char *to, size_t size, const char *format, ...) PRINTF_LIKE(3);
 
 /* Closes *fd unless it is negative, and sets it to -1. */
 void fd_close(int *fd);
+
+/* A switch that may be left unset, so that a default can apply. */
+
+enum toggle {
+	TOGGLE_DEFAULT,
+	TOGGLE_ON,
+	TOGGLE_OFF,
+};
+
+/* Makes a peer's text safe to show in a log or on a terminal. */
+
+/* Copies as much as fits, writing control characters and bytes that are not UTF-8 as \xNN. */
+void text_escape(char *to, size_t size, const char *from);

@@ -11,9 +11,131 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "common/cli/help.h"
-#include "common/cli/suggest.h"
-#include "common/report.h"
+#include "common/base/util.h"
+#include "common/json/report.h"
+
+struct suggestion {
+	const char *typed;
+	const char *best; /* NULL while no candidate is close */
+	unsigned distance;
+};
+
+/* Finds the word that was probably meant. */
+
+enum {
+	WORD_BYTES_MAX = 40
+};
+
+/* How many letters must be added, dropped, changed or swapped with a neighbour. */
+static unsigned edit_distance(const char *a, size_t a_length, const char *b, size_t b_length)
+{
+	uint8_t cost[WORD_BYTES_MAX + 1][WORD_BYTES_MAX + 1];
+
+	for (size_t i = 0; i <= a_length; i++) {
+		for (size_t j = 0; j <= b_length; j++) {
+			uint64_t best = i + j;
+
+			if (i > 0 && j > 0)
+				best = min_u64(min_u64(cost[i - 1][j], cost[i][j - 1]) + 1,
+					       cost[i - 1][j - 1] + (a[i - 1] != b[j - 1]));
+			if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+				best = min_u64(best, cost[i - 2][j - 2] + 1);
+			cost[i][j] = (uint8_t)best;
+		}
+	}
+	return cost[a_length][b_length];
+}
+
+static void suggestion_consider(struct suggestion *suggestion, const char *candidate)
+{
+	size_t typed_length = strlen(suggestion->typed), length = strlen(candidate);
+
+	if (typed_length > WORD_BYTES_MAX || length > WORD_BYTES_MAX)
+		return;
+
+	unsigned distance = edit_distance(suggestion->typed, typed_length, candidate, length);
+	bool is_part = typed_length >= 3 && strstr(candidate, suggestion->typed) != NULL;
+	bool is_close = is_part || distance <= (length + 1) / 3;
+
+	if (is_close && (suggestion->best == NULL || distance < suggestion->distance)) {
+		suggestion->best = candidate;
+		suggestion->distance = distance;
+	}
+}
+
+/* The text of --help, on stdout. */
+
+enum {
+	/* argp sorts its entries by name within a group, so each entry gets a group of its own. */
+	FIRST_GROUP = 1,
+	LAST_GROUP = -1,
+};
+
+static void print_examples(const char *lines)
+{
+	printf("\nExamples:\n");
+	while (*lines != '\0') {
+		int length = (int)strcspn(lines, "\n");
+
+		printf("  %.*s\n", length, lines);
+		lines += length + (lines[length] == '\n');
+	}
+}
+
+/* The examples do not go through argp, which would wrap them. */
+static void print_help(const struct argp *argp, char *name, const char *examples)
+{
+	argp_help(argp, stdout, ARGP_HELP_SHORT_USAGE | ARGP_HELP_PRE_DOC | ARGP_HELP_LONG, name);
+	if (examples != NULL)
+		print_examples(examples);
+}
+
+static void help_print_command(const struct command *command, const struct option_group *groups)
+{
+	struct argp_option options[OPTIONS_MAX + 2] = {0};
+	int count = 0;
+	char name[128];
+
+	for (; groups != NULL && groups->specs != NULL; groups++) {
+		for (const struct option_spec *spec = groups->specs; spec->name != NULL; spec++) {
+			bool is_toggle = spec->parse == option_toggle;
+
+			assert(count < OPTIONS_MAX);
+			options[count] = (struct argp_option){
+				.name = spec->name,
+				.arg = is_toggle ? "on|off" : spec->value,
+				.flags = is_toggle ? OPTION_ARG_OPTIONAL : 0,
+				.doc = spec->help,
+				.group = FIRST_GROUP + count,
+			};
+			count++;
+		}
+	}
+	options[count] = (struct argp_option){"help", .doc = "show this text", .group = LAST_GROUP};
+	text_format(name, sizeof(name), "%s %s", program_invocation_short_name, command->name);
+	print_help(&(struct argp){options, .args_doc = command->operands, .doc = command->summary},
+		   name, command->examples);
+}
+
+static void help_print_program(const char *summary, const struct command *const *commands)
+{
+	struct argp_option entries[OPTIONS_MAX + 3] = {0};
+	int count = 0;
+
+	for (; commands[count] != NULL; count++) {
+		assert(count < OPTIONS_MAX);
+		entries[count] = (struct argp_option){commands[count]->name, .flags = OPTION_DOC,
+						      .doc = commands[count]->summary,
+						      .group = FIRST_GROUP + count};
+	}
+	entries[count] = (struct argp_option){
+		"help", .doc = "show this text; after a command, show its options",
+		.group = LAST_GROUP};
+	entries[count + 1] =
+		(struct argp_option){"version", .doc = "show the version", .group = LAST_GROUP};
+	print_help(&(struct argp){entries, .args_doc = "COMMAND", .doc = summary},
+		   program_invocation_short_name, count > 0 ? commands[0]->examples : NULL);
+}
 
 int option_switch(const struct option_spec *spec, const char *text, void *field,
 		  struct error *error)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/error.h"
-#include "common/base/toggle.h"
+#include "common/base/util.h"
 
 enum exit_status {
 	EXIT_OK = 0,

@@ -1,6 +1,7 @@
 #include "common/cli/service.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -15,8 +16,83 @@
 
 #include "common/base/host.h"
 #include "common/base/log.h"
-#include "common/cli/control/directory.h"
+#include "common/base/thread.h"
+#include "common/cli/control.h"
 #include "common/cli/log_output.h"
+
+/* What a program does to its process at start, and the library must leave alone. */
+
+void program_init(void)
+{
+	struct rlimit limit;
+
+	log_set_default_sink(&log_output);
+	/* Or each helper thread's arena would keep the memory of the links that it has set up. */
+	mallopt(M_ARENA_MAX, 1);
+	if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0) {
+		limit.rlim_cur = limit.rlim_max;
+		setrlimit(RLIMIT_MEMLOCK, &limit);
+	}
+}
+
+/* --cpus, which both programs share. */
+
+/* Goes by the main thread, which is never confined. */
+static cpu_set_t usable_part(const cpu_set_t *cpus)
+{
+	cpu_set_t usable = {0};
+
+	sched_getaffinity(getpid(), sizeof(usable), &usable);
+	CPU_AND(&usable, &usable, cpus);
+	return usable;
+}
+
+int option_cpus(const struct option_spec *spec, const char *text, void *field, struct error *error)
+{
+	cpu_set_t cpus = {0};
+
+	if (strchr(text, ' ') != NULL)
+		return error_set(error, -EINVAL,
+				 "'%s' has a space in it; write a list such as 0-7,16", text);
+	if (strcmp(text, "all") != 0 && !cpus_add_list(&cpus, text))
+		return error_set(error, -EINVAL,
+				 "'%s' is not a list of CPUs; give one such as 0-7,16, or all",
+				 text);
+
+	cpu_set_t usable = usable_part(&cpus);
+
+	if (!CPU_EQUAL(&usable, &cpus))
+		return error_set(error, -EINVAL,
+				 "'%s' has a CPU that this process may not use; check 'lscpu', "
+				 "and any taskset, CPUAffinity= or cpuset",
+				 text);
+	*(const char **)field = text;
+	return 0;
+}
+
+static cpu_set_t default_cpus(void)
+{
+	cpu_set_t near = cpus_near_cards("*");
+	cpu_set_t cpus = usable_part(&near);
+	unsigned count = (unsigned)CPU_COUNT(&cpus);
+
+	if (count == 0 || count == host_cpu_count())
+		return (cpu_set_t){0};
+	log_info("I/O keeps to the CPUs near the RDMA card, %u of %u; --cpus chooses others", count,
+		 host_cpu_count());
+	return cpus;
+}
+
+void placement_apply(const char *list, bool uses_rdma)
+{
+	cpu_set_t cpus = {0};
+
+	if (list == NULL && uses_rdma)
+		cpus = default_cpus();
+	else if (list != NULL && strcmp(list, "all") != 0)
+		cpus_add_list(&cpus, list);
+	thread_confine_new(&cpus);
+}
 
 #define FIELD(name) .offset = offsetof(struct service_settings, name)
 

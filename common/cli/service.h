@@ -4,9 +4,28 @@
 #include <signal.h>
 #include <sys/types.h>
 
-#include "common/cli/control/control.h"
+#include "common/cli/control.h"
 #include "common/cli/options.h"
-#include "common/state/directory.h"
+#include "common/state/store.h"
+
+/* What a program does to its process at start, and the library must leave alone. */
+
+/* Logs to stderr, and raises the soft memlock limit to the hard one. */
+void program_init(void);
+
+/*
+ * --cpus, which both programs share. It places the workers and the blocking pool. They are the
+ * first to touch buffers and a card's queues, so the kernel puts those on the same NUMA node.
+ */
+
+#define CPUS_HELP "CPUs for I/O, such as 0-7,16 or all (default: near the RDMA card)"
+
+option_parse_fn option_cpus; /* const char * */
+
+/* Before any thread starts. `list` is from option_cpus(), or NULL for the default. */
+void placement_apply(const char *list, bool uses_rdma);
+
+/* What every long-running command has: a main loop, signals, a control socket and a pid file. */
 
 struct service_settings {
 	const char *run;

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "common/loop/embedded.h"
+#include "common/loop/loop.h"
 
 struct loop_driver {
 	uint64_t (*now)(struct loop *loop);

@@ -1,10 +1,158 @@
-#include "common/loop/driver.h"
+#include "common/loop/loop.h"
 
 #include <sched.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 
 #include "common/base/host.h"
-#include "common/loop/blocking_pool.h"
+#include "common/base/log.h"
+#include "common/base/thread.h"
+#include "common/loop/driver.h"
+
+struct blocking_pool;
+
+/* The threads that run one loop's blocking jobs. They start on demand, and end with the loop. */
+
+enum {
+	/* Enough for one more job when each of a server's exports has several stuck on a disk. */
+	THREADS_MAX = 4096
+};
+
+struct pool_thread {
+	struct list node;
+	pthread_t id;
+};
+
+struct blocking_pool {
+	void (*finished)(struct job *job);
+	const struct log_sink *sink;
+	pthread_mutex_t lock;
+	pthread_cond_t has_job, job_ended;
+	struct list jobs; /* those that wait for a thread */
+	unsigned unfinished_count, must_finish_count;
+	struct list threads;
+	unsigned thread_count;
+	bool is_closing;
+};
+
+static _Thread_local struct blocking_pool *own_pool;
+
+/* Returns NULL once the pool is closing. */
+static struct job *await_job(struct blocking_pool *pool)
+{
+	struct job *job;
+
+	pthread_mutex_lock(&pool->lock);
+	while ((job = list_pop(&pool->jobs, struct job, task.node)) == NULL && !pool->is_closing)
+		pthread_cond_wait(&pool->has_job, &pool->lock);
+	pthread_mutex_unlock(&pool->lock);
+	return job;
+}
+
+static void run_job(struct blocking_pool *pool, struct job *job)
+{
+	bool must_finish = job->must_finish, has_owner = job->loop != NULL;
+
+	job->work(job);
+	pthread_mutex_lock(&pool->lock);
+	pool->unfinished_count--;
+	pool->must_finish_count -= must_finish;
+	pthread_cond_broadcast(&pool->job_ended);
+	pthread_mutex_unlock(&pool->lock);
+	if (has_owner)
+		pool->finished(job);
+}
+
+static void *run_thread(void *argument)
+{
+	own_pool = argument;
+	log_set_thread_sink(own_pool->sink);
+	for (struct job *job; (job = await_job(own_pool)) != NULL;)
+		run_job(own_pool, job);
+	return NULL;
+}
+
+static void add_thread(struct blocking_pool *pool)
+{
+	struct pool_thread *thread = allocate(sizeof(*thread));
+	struct error error;
+
+	/* 'rdma resource' shows this name as the owner of what the thread has made. */
+	while (thread_start(&thread->id, "rdma-nbd-helper", run_thread, pool, &error) < 0) {
+		if (pool->thread_count > 0) {
+			log_limited(LOG_LEVEL_WARNING, "%s", error.text);
+			free(thread);
+			return;
+		}
+		log_fatal_or_pause("%s", error.text);
+	}
+	list_append(&pool->threads, &thread->node);
+	pool->thread_count++;
+}
+
+/* An urgent job gets a thread at once, however many others are stuck. */
+static void blocking_pool_add(struct blocking_pool *pool, struct job *job, bool is_urgent)
+{
+	pthread_mutex_lock(&pool->lock);
+	if (is_urgent)
+		list_insert_after(&pool->jobs, &job->task.node);
+	else
+		list_append(&pool->jobs, &job->task.node);
+	pool->must_finish_count += job->must_finish;
+	if (++pool->unfinished_count > pool->thread_count &&
+	    (pool->thread_count < THREADS_MAX || is_urgent))
+		add_thread(pool);
+	pthread_mutex_unlock(&pool->lock);
+	pthread_cond_signal(&pool->has_job);
+}
+
+/* Waits for the jobs that have `must_finish`. Returns whether no job at all is left. */
+static bool blocking_pool_settle(struct blocking_pool *pool)
+{
+	pthread_mutex_lock(&pool->lock);
+	while (pool->must_finish_count > 0)
+		pthread_cond_wait(&pool->job_ended, &pool->lock);
+
+	bool is_idle = pool->unfinished_count == 0;
+
+	pthread_mutex_unlock(&pool->lock);
+	return is_idle;
+}
+
+/* Its threads log to the sink of the calling thread. `finished` is called after each job's work. */
+static struct blocking_pool *blocking_pool_create(void (*finished)(struct job *job))
+{
+	struct blocking_pool *pool = allocate(sizeof(*pool));
+
+	pool->finished = finished;
+	pool->sink = log_thread_sink();
+	pthread_mutex_init(&pool->lock, NULL);
+	pthread_cond_init(&pool->has_job, NULL);
+	pthread_cond_init(&pool->job_ended, NULL);
+	list_init(&pool->jobs);
+	list_init(&pool->threads);
+	return pool;
+}
+
+/* Waits for every job, and for the threads to end. */
+static void blocking_pool_destroy(struct blocking_pool *pool)
+{
+	pthread_mutex_lock(&pool->lock);
+	while (pool->unfinished_count > 0)
+		pthread_cond_wait(&pool->job_ended, &pool->lock);
+	pool->is_closing = true;
+	pthread_cond_broadcast(&pool->has_job);
+	pthread_mutex_unlock(&pool->lock);
+	list_for_each(thread, &pool->threads, struct pool_thread, node) {
+		pthread_join(thread->id, NULL);
+		free(thread);
+	}
+	pthread_cond_destroy(&pool->job_ended);
+	pthread_cond_destroy(&pool->has_job);
+	pthread_mutex_destroy(&pool->lock);
+	free(pool);
+}
 
 enum {
 	LOAD_PERIOD_BITS = 30 /* of the clock: about a second */
@@ -387,4 +535,64 @@ void loop_stop(struct loop *loop)
 	atomic_store(&loop->should_stop, true);
 	loop->driver->wake(loop);
 	pthread_mutex_unlock(&loop->posted_lock);
+}
+
+/* Accepts connections on a listening socket, and backs off while descriptors or memory run out. */
+
+#define BACK_OFF_TIME (100 * MILLISECOND)
+
+enum {
+	ACCEPTS_PER_TURN = 16
+};
+
+/* Connections left in the backlog raise no further event, so the timer comes back for them. */
+static void accept_some(struct accept_watch *watch)
+{
+	struct loop *loop = watch->socket.loop;
+
+	for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
+		struct sockaddr_storage peer = {0};
+		socklen_t size = sizeof(peer);
+		int fd = accept4(watch->socket.fd, (struct sockaddr *)&peer, &size,
+				 SOCK_NONBLOCK | SOCK_CLOEXEC);
+		int err = fd < 0 ? -errno : 0;
+
+		if (err == -EAGAIN)
+			return;
+		if (err < 0 && err != -ECONNABORTED) {
+			log_limited(LOG_LEVEL_WARNING,
+				    "cannot accept %s: %s; check 'ulimit -n' and free memory",
+				    watch->what, strerror(-err));
+			timer_start(&watch->resume, loop, BACK_OFF_TIME);
+			return;
+		}
+		if (err == 0)
+			watch->accepted(watch, fd, &peer);
+		if (watch->socket.loop == NULL) /* the callback has stopped the watch */
+			return;
+	}
+	timer_start(&watch->resume, loop, 0);
+}
+
+static void on_socket_ready(struct watch *socket, unsigned events)
+{
+	accept_some(container_of(socket, struct accept_watch, socket));
+}
+
+static void on_resume(struct timer *timer)
+{
+	accept_some(container_of(timer, struct accept_watch, resume));
+}
+
+void accept_watch_start(struct accept_watch *watch, struct loop *loop, int listening_fd)
+{
+	watch->socket.ready = on_socket_ready;
+	watch->resume.expired = on_resume;
+	watch_start(&watch->socket, loop, listening_fd, POLLIN);
+}
+
+void accept_watch_stop(struct accept_watch *watch)
+{
+	timer_stop(&watch->resume);
+	watch_stop(&watch->socket);
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <poll.h>
+#include <sys/socket.h>
 
 #include "common/base/error.h"
 #include "common/base/list.h"
@@ -153,3 +154,38 @@ struct io_uring_sqe *loop_sqe(struct loop *loop);
  */
 int loop_register_buffer(struct loop *loop, void *base, size_t size);
 void loop_unregister_buffer(struct loop *loop, int index);
+
+/*
+ * A loop inside somebody else's program. It uses epoll, so that any thread may take a turn while
+ * no other does, and so that it has a descriptor for another event loop to watch.
+ */
+
+int loop_create_embedded(struct loop **loop, struct error *error);
+/* Readable when a watch is ready or a task is posted. It does not tell of other tasks or timers. */
+int loop_fd(struct loop *loop);
+/* Whether the next turn has tasks to run, whatever the descriptor says. */
+bool loop_has_tasks(struct loop *loop);
+
+/* One turn, which sleeps until `deadline` at most. 0 means not at all. */
+void loop_turn_until(struct loop *loop, uint64_t deadline);
+/* A turn that makes no system call to look at the watches. The caller's work goes in between. */
+void loop_begin_turn(struct loop *loop);
+void loop_end_turn(struct loop *loop);
+
+/* Turns until every job is done, and ends the blocking pool's threads. */
+void loop_drain(struct loop *loop);
+
+/* Accepts connections on a listening socket, and backs off while descriptors or memory run out. */
+
+/* The owner sets the first two fields, and zeroes the rest. */
+struct accept_watch {
+	/* Takes over `fd`, which is non-blocking. May stop the watch, but not free it. */
+	void (*accepted)(struct accept_watch *watch, int fd, const struct sockaddr_storage *peer);
+	const char *what; /* for the log, such as "an NBD client" */
+	struct watch socket;
+	struct timer resume;
+};
+
+/* While the watch is stopped, connections wait in the kernel's backlog. */
+void accept_watch_start(struct accept_watch *watch, struct loop *loop, int listening_fd);
+void accept_watch_stop(struct accept_watch *watch);

@@ -4,7 +4,7 @@
 #include <endian.h>
 
 #include "common/base/host.h"
-#include "common/block_limits.h"
+#include "common/disk/disk.h"
 #include "common/link/link.h"
 
 /* Little-endian integers, as structs so that none can be used unconverted. */

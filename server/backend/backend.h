@@ -5,8 +5,7 @@
 #include <string.h>
 
 #include "common/base/host.h"
-#include "common/block_limits.h"
-#include "common/disk.h"
+#include "common/disk/disk.h"
 #include "common/loop/loop.h"
 
 enum data_path {

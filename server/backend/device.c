@@ -1,6 +1,4 @@
 /* A block device as a source. */
-#include "server/backend/source.h"
-
 #include <fcntl.h>
 #include <glob.h>
 #include <linux/fs.h>
@@ -9,11 +7,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/base/mounts.h"
-#include "server/backend/identity.h"
-#include "server/backend/lock.h"
-#include "server/backend/path.h"
-#include "server/backend/sysfs.h"
+#include "common/base/host.h"
+#include "server/backend/source.h"
 
 /* Opening. */
 

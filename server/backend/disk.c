@@ -10,21 +10,201 @@
  * The second and third may block the loop, which serves no other export. Where the disk has FUA, a
  * write with O_DIRECT passes that on in place of the sync.
  */
-#include "server/backend/disk.h"
-
 #include <inttypes.h>
+#include <libaio.h>
 #include <liburing.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/base/log.h"
-#include "server/backend/batch.h"
-#include "server/backend/pinning.h"
-#include "server/backend/range_lock.h"
-#include "server/backend/size.h"
-#include "server/backend/space.h"
-#include "server/backend/sync.h"
-#include "server/backend/transfer.h"
+#include "server/backend/request.h"
+#include "server/backend/source.h"
+
+enum {
+	BATCH_OPS_MAX = 64
+};
+
+/*
+ * Many reads and writes of a tmpfs file in one io_submit(2), which does buffered I/O before it
+ * returns. io_uring would hand each of them to a kernel thread.
+ */
+
+/* A worker keeps its context for good, since destroying one blocks. */
+static _Thread_local struct {
+	io_context_t context;
+	int setup_result;
+} worker;
+
+static bool has_context(void)
+{
+	if (worker.context != NULL || worker.setup_result < 0)
+		return worker.context != NULL;
+	worker.setup_result = io_setup(BATCH_OPS_MAX, &worker.context);
+	if (worker.setup_result < 0)
+		log_info("cannot set up AIO: %s, so a worker reads and writes tmpfs one request "
+			 "at a time; check fs.aio-max-nr",
+			 strerror(-worker.setup_result));
+	return worker.context != NULL;
+}
+
+static void prepare(struct iocb *request, int fd, const struct disk_op *op)
+{
+	if (op->command == DISK_READ)
+		io_prep_pread(request, fd, op->data, op->length, (long long)op->offset);
+	else
+		io_prep_pwrite(request, fd, op->data, op->length, (long long)op->offset);
+}
+
+/* Tries reads and writes of a tmpfs file. Gives a bit for each that is done; do the rest singly. */
+static uint64_t batch_transfer(const struct source *source, struct disk_op *const *ops,
+			       unsigned count)
+{
+	struct iocb requests[BATCH_OPS_MAX], *pointers[BATCH_OPS_MAX];
+	struct io_event events[BATCH_OPS_MAX];
+	uint64_t done = 0;
+
+	if (count < 2 || !has_context())
+		return 0;
+	for (unsigned i = 0; i < count; i++) {
+		prepare(&requests[i], source->fd, ops[i]);
+		pointers[i] = &requests[i];
+	}
+	for (int left = io_submit(worker.context, count, pointers); left > 0;) {
+		int event_count = io_getevents(worker.context, left, left, events, NULL);
+
+		assert(event_count >= 0 || event_count == -EINTR);
+		for (int i = 0; i < event_count; i++, left--) {
+			size_t index = (size_t)(events[i].obj - requests);
+
+			if (events[i].res == ops[index]->length)
+				done |= (uint64_t)1 << index;
+		}
+	}
+	return done;
+}
+
+/* Flushes. */
+
+/* For a sync, or a write that stood for one. From now on all I/O fails. */
+static void sync_note_failure(struct source *source, int err)
+{
+	if (source_set_fatal_error(source, BACKEND_SYNC_FAILED))
+		log_error("cannot sync %s: %s, so acknowledged writes may be lost and all its I/O "
+			  "now fails; repair the disk, check the data, then export it again",
+			  source->name, strerror(-err));
+}
+
+static int sync_in_turn(struct source *source)
+{
+	if (source_has_failed(source))
+		return -EIO;
+
+	int err = source->backend.is_read_only ? 0 : errno_unless(fdatasync(source->fd) == 0);
+
+	if (err < 0)
+		sync_note_failure(source, err);
+	size_detect_shrink(source);
+	return err == 0 && source_has_failed(source) ? -EIO : err;
+}
+
+/* The kernel reports a write-back error once, so a sync beside the failing one would succeed. */
+int sync_now(struct syncer *syncer)
+{
+	pthread_mutex_lock(&syncer->turn);
+	int err = sync_in_turn(syncer->source);
+
+	pthread_mutex_unlock(&syncer->turn);
+	return err;
+}
+
+static void finish_follower(struct task *task)
+{
+	struct request *request = container_of(task, struct request, task);
+
+	request_finish(request, request->result);
+}
+
+static void finish_leader(struct job *job)
+{
+	struct request *request = container_of(job, struct request, job);
+
+	request_finish(request, request->result);
+}
+
+static void lead(struct task *task);
+
+static void choose_next_leader(struct syncer *syncer)
+{
+	pthread_mutex_lock(&syncer->lock);
+	struct disk_op *next = list_pop(&syncer->waiting, struct disk_op, node);
+
+	syncer->has_leader = next != NULL;
+	pthread_mutex_unlock(&syncer->lock);
+	if (next != NULL)
+		request_post(request_of(next), lead);
+}
+
+static void sync_for_all_waiting(struct job *job)
+{
+	struct request *leader = container_of(job, struct request, job);
+	struct syncer *syncer = leader->disk->syncer;
+	struct list followers;
+
+	list_init(&followers);
+	pthread_mutex_lock(&syncer->lock);
+	list_splice(&followers, &syncer->waiting);
+	pthread_mutex_unlock(&syncer->lock);
+
+	leader->result = sync_now(syncer);
+
+	choose_next_leader(syncer);
+	for (struct disk_op *op; (op = list_pop(&followers, struct disk_op, node)) != NULL;) {
+		request_of(op)->result = leader->result;
+		request_post(request_of(op), finish_follower);
+	}
+}
+
+static void lead(struct task *task)
+{
+	struct request *leader = container_of(task, struct request, task);
+
+	leader->job = (struct job){.work = sync_for_all_waiting, .done = finish_leader};
+	loop_offload(leader->disk->loop, &leader->job);
+}
+
+/* Finishes the request with the result of a sync that begins after this call. */
+static void sync_then_finish(struct request *request)
+{
+	struct syncer *syncer = request->disk->syncer;
+
+	pthread_mutex_lock(&syncer->lock);
+	bool is_leader = !syncer->has_leader;
+
+	syncer->has_leader = true;
+	if (!is_leader)
+		list_append(&syncer->waiting, &op_of(request)->node);
+	pthread_mutex_unlock(&syncer->lock);
+	/* At the end of the turn, so that the rest of this turn's flushes come along. */
+	if (is_leader) {
+		request->task.run = lead;
+		loop_defer(request->disk->loop, &request->task);
+	}
+}
+
+void syncer_init(struct syncer *syncer, struct source *source)
+{
+	syncer->source = source;
+	pthread_mutex_init(&syncer->turn, NULL);
+	pthread_mutex_init(&syncer->lock, NULL);
+	list_init(&syncer->waiting);
+}
+
+void syncer_destroy(struct syncer *syncer)
+{
+	pthread_mutex_destroy(&syncer->turn);
+	pthread_mutex_destroy(&syncer->lock);
+}
 
 enum {
 	/* For a larger copy, the cost of a system call of its own is negligible. */

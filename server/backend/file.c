@@ -1,12 +1,11 @@
 /* A regular file as a source, on any file system. */
-#include "server/backend/file.h"
-
 #include <fcntl.h>
 #include <libgen.h>
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <unistd.h>
@@ -14,11 +13,7 @@
 #include "common/base/file.h"
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "server/backend/identity.h"
-#include "server/backend/lock.h"
-#include "server/backend/path.h"
-#include "server/backend/place.h"
-#include "server/backend/sysfs.h"
+#include "server/backend/source.h"
 
 static int open_existing(struct source *source, int path_fd, struct error *error)
 {
@@ -175,7 +170,7 @@ static int create(struct source *source, const struct backend_settings *settings
 	return err;
 }
 
-int file_measure(const struct source *source, uint64_t *size)
+static int file_measure(const struct source *source, uint64_t *size)
 {
 	struct statx status;
 
@@ -280,4 +275,56 @@ const struct source_type file_source_type = {
 	.identify = file_identify,
 	.measure = file_measure,
 	.measure_space = file_measure_space,
+};
+
+/* memory:SIZE as a source. It is a tmpfs file with no name. */
+
+static int parse_size(const struct backend_settings *settings, uint64_t *size, struct error *error)
+{
+	int err = size_parse(source_memory_size(settings->source), size, error);
+
+	if (err == 0 && *size == 0)
+		return error_set(error, -EINVAL, "it would be empty; give a size such as 1G");
+	return err;
+}
+
+static int memory_check(const struct backend_settings *settings, struct error *error)
+{
+	uint64_t size;
+
+	return parse_size(settings, &size, error);
+}
+
+static int memory_open(struct source *source, const struct backend_settings *settings,
+		       struct error *error)
+{
+	uint64_t size;
+	int err = parse_size(settings, &size, error);
+
+	if (err < 0)
+		return err;
+	source->kind = SOURCE_MEMORY;
+	source->backend.size = size;
+	source->fd = memfd_create("rdma-nbd", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+	/* With the seal, its mapping can never raise SIGBUS. */
+	if (source->fd < 0 || fcntl(source->fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0)
+		return error_set(error, -errno, "%s; check 'ulimit -n' and the seccomp profile",
+				 strerror(errno));
+	return ram_allocate(source, size, error);
+}
+
+/* Its contents are new each time, so its identity is too, even with --id. */
+static int memory_identify(struct source *source, const char *chosen_id, struct error *error)
+{
+	source->backend.id = id_random();
+	source->backend.is_volatile = true;
+	return 0;
+}
+
+const struct source_type memory_source_type = {
+	.matches = source_is_memory,
+	.check = memory_check,
+	.open = memory_open,
+	.identify = memory_identify,
+	.measure = file_measure,
 };

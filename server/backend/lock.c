@@ -1,11 +1,9 @@
-#include "server/backend/lock.h"
-
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-#include "server/backend/path.h"
+#include "server/backend/source.h"
 
 enum lock_byte {
 	BYTE_READS = 100,

@@ -1,4 +1,4 @@
-#include "server/backend/range_lock.h"
+#include "server/backend/request.h"
 
 static_assert(POOL_SLOTS == 32, "busy_slots has a bit for each");
 

@@ -113,3 +113,173 @@ static inline int errno_unless(bool has_succeeded)
 {
 	return has_succeeded ? 0 : -errno;
 }
+
+/* Opening a source by its path, with a message for each way in which that can fail. */
+
+/* Returns a new descriptor for the same file, or a negative errno. */
+int fd_reopen(int fd, int flags);
+
+/*
+ * `path_fd` is O_PATH, since to really open a FIFO or a tape just to examine it could hang.
+ * Fails unless it is of `type`, which is S_IFREG or S_IFBLK.
+ */
+int path_check_type(int path_fd, mode_t type, struct error *error);
+/* For --check: the type and the permissions of a path that exists. */
+int path_check(const struct backend_settings *settings, struct error *error);
+
+/* These return `err`. The first is for a path that leads nowhere, the second for a failed open. */
+int path_explain_lookup(int err, struct error *error);
+int path_explain_refusal(const struct source *source, int path_fd, int err, struct error *error);
+
+/* A block device's attributes in sysfs. */
+
+struct sysfs_directory {
+	char path[64];
+};
+
+struct sysfs_directory sysfs_directory_of(dev_t device);
+/* Returns false if the attribute is missing or blank. */
+bool sysfs_read(const char *directory, const char *name, char *value, size_t size);
+/* An attribute of its request queue, which a partition shares with its disk. 0 if there is none. */
+uint32_t sysfs_queue_number(const char *directory, const char *name);
+/* Whether it is known to have no volatile write cache. */
+bool sysfs_is_write_through(const char *directory);
+
+static inline bool sysfs_is_rotational(const char *directory)
+{
+	return sysfs_queue_number(directory, "rotational") == 1;
+}
+
+/*
+ * Tells one source from another by facts that outlast a reboot, which device numbers do not. Their
+ * text is a format: if it changed, clients that wait through an upgrade would fail.
+ */
+
+struct identity_facts {
+	char text[1024];
+	bool is_stable;   /* the text tells this source from any other at the same path */
+	bool is_volatile; /* a reboot empties it */
+};
+
+/* Adds the facts of an inode. */
+void identity_describe_file(int fd, struct identity_facts *facts);
+/* Sets the backend's id, source_id and is_volatile. `chosen_id` is --id, or NULL. */
+int identity_from_facts(struct source *source, const struct identity_facts *facts,
+			const char *chosen_id, struct error *error);
+
+/* Checks that an open source's path still leads to it, and saves one that has been deleted. */
+
+/* These two never wait for a disk or a network. */
+bool place_has_name(const struct source *source);
+bool place_is_deleted(const struct source *source);
+
+/* See backend.h. */
+enum backend_place place_locate(struct backend *backend, struct error *problem);
+int place_rescue(struct backend *backend, struct error *error);
+
+/*
+ * Keeps other users off a source, by the convention that qemu and its tools follow: a lock on one
+ * byte announces a use, and a lock on another forbids that use to everybody else. An OFD lock lasts
+ * as long as any I/O on its descriptor, even after the process was killed.
+ */
+
+/* Fails with -EBUSY if another program uses the source in a way that conflicts with ours. */
+int lock_source(struct source *source, struct error *error);
+/* After -EBUSY. If a killed server holds it, rewrites the error and returns -EINPROGRESS. */
+int lock_explain_holder(int path_fd, struct error *error);
+/* Closes its descriptor, whether it was locked or not. */
+void lock_close_source(struct source *source);
+
+/* What memory:SIZE, which is a file with no name, shares with other files. */
+
+int file_publish(struct backend *backend, struct error *error);
+
+/* Allocating a source that lives in RAM, without running the host out of memory. */
+
+/*
+ * What can be taken without swapping, and within this process's control group. The kernel counts
+ * the page cache in, even what is pinned of it.
+ */
+uint64_t ram_available_bytes(void);
+/* Allocates every page of the first `size` bytes of a source in memory, extending it if need be. */
+int ram_allocate(const struct source *source, uint64_t size, struct error *error);
+uint64_t ram_missing_bytes(const struct source *source, uint64_t size);
+
+/* Shows a source in memory. One that has no write(), or no need of it, is kept mapped whole. */
+
+/* Maps a range over reserved address space at `start`, which is NULL if none could be had. */
+int mapping_show(const struct source *source, void *start, uint64_t offset, size_t length,
+		 bool is_writable, struct error *error);
+
+/* These are for the whole mapping, and succeed for a source that needs none. */
+int mapping_open(struct source *source, struct error *error);
+void mapping_close(struct source *source);
+
+/* Growth, and noticing a shrink. */
+
+/* Sets the fatal error if the source has shrunk. It never waits for a disk or a network. */
+void size_detect_shrink(struct source *source);
+/* These block. The first adopts the size of a source that has grown. */
+void size_check(struct backend *backend);
+int size_grow(struct source *source, uint64_t size, struct error *error);
+
+/* While the canary is set, a shrink shows even if the file has grown again since. */
+int size_set_canary(struct source *source, struct error *error);
+void size_clear_canary(struct source *source);
+void size_free_canary(struct source *source);
+
+/*
+ * Blocking reads and writes, at any alignment. Only memory:SIZE is copied through its mapping. A
+ * mapped file would raise SIGBUS when full or shrunk, allocate the holes that are read, and count
+ * as our resident memory.
+ */
+
+enum {
+	BOUNCE_BYTES = 64 * 1024
+};
+
+/* With O_DIRECT, `bounce` is a page-aligned buffer of that size. */
+int transfer_read(const struct source *source, uint8_t *data, uint64_t offset, size_t length,
+		  uint8_t *bounce);
+int transfer_write(const struct source *source, const uint8_t *data, uint64_t offset, size_t length,
+		   uint8_t *bounce);
+/* Where the partial last block of an O_DIRECT file begins; the size, if there is none. */
+uint64_t transfer_tail_offset(const struct source *source);
+
+/* Finds a file's holes, at a cost that depends on the range and not on the file. It blocks. */
+
+/* The commands that move no payload: trim, zero, cache and extents. All of them block. */
+
+/* `bounce` is as for transfer_write(). */
+int space_trim(const struct source *source, const struct disk_op *op);
+int space_zero(const struct source *source, const struct disk_op *op, uint8_t *bounce);
+int space_cache(const struct source *source, const struct disk_op *op);
+int space_extents(struct source *source, struct disk_op *op);
+
+/*
+ * Notices that another program opens a source. The kernel queues the event before that open()
+ * returns, and so before the program can drop a page.
+ */
+
+int watch_source(struct backend *backend, struct loop *loop, struct task *opened,
+		 struct error *error);
+void unwatch_source(struct backend *backend, bool is_last);
+bool source_may_have_been_opened(struct backend *backend);
+
+/* Decides how much of a source may be pinned, and maps its parts. See backend.h for each call. */
+
+/* Sets backend->pinning. Fails only for --data-path one-sided. */
+int pinning_choose(struct source *source, const struct backend_settings *settings,
+		   struct error *error);
+
+int pinning_map_part(struct backend *backend, uint64_t offset, uint32_t bytes,
+		     bool holes_are_cached, void **base, struct error *error);
+void pinning_unmap_part(struct backend *backend, void *base, uint32_t bytes);
+int pinning_begin(struct backend *backend, struct error *error);
+/* Before a write, which could fill the holes that pinning_end() looks for. It never blocks. */
+void pinning_note_holes(struct source *source);
+void pinning_end(struct backend *backend, bool has_unsure_writes);
+
+/* Whether a source's I/O goes through the page cache, or around it with O_DIRECT. */
+
+/* Knows other programs' image formats by their headers. We would serve those bytes as they are. */

@@ -1,10 +1,6 @@
 /* `doctor`: checks this host. */
+#include "common/cli/doctor/doctor.h"
 #include "server/cmd/commands.h"
-
-#include "common/cli/doctor/host_checks.h"
-#include "common/cli/doctor/loopback.h"
-#include "common/cli/doctor/output.h"
-#include "common/link/rdma/doctor.h"
 
 static const struct option_spec doctor_options[] = {
 	{"json", NULL, "print JSON", option_switch,

@@ -7,8 +7,8 @@
 
 #include "common/auth/keyring.h"
 #include "common/base/file.h"
-#include "common/cli/control/caller.h"
-#include "common/report.h"
+#include "common/cli/control_client.h"
+#include "common/json/report.h"
 #include "server/cmd/commands.h"
 
 struct key_flags {

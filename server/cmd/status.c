@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "common/base/quantity.h"
-#include "common/cli/status/status.h"
+#include "common/cli/status.h"
 #include "server/cmd/commands.h"
 #include "server/export/settings.h"
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/base/log.h"
-#include "common/report.h"
+#include "common/json/report.h"
 #include "server/daemon/record.h"
 
 /* After this, a source that is still being opened or closed holds up no start and no reload. */
@@ -48,7 +48,6 @@ void change_start(struct change *change, change_step *first);
 void change_hold_record(struct change *change, struct record *record);
 /* Something that did not go as asked: for the log and the answer. */
 void change_note(struct change *change, const char *format, ...) PRINTF_LIKE(2);
-void change_add_note(struct change *change, enum log_level level, const char *text);
 
 /* Steps. */
 
@@ -67,8 +66,78 @@ int change_end(struct change *change);
 /* The config files. These block, and need the lock. */
 
 int change_load_config(struct change *change, struct config **config);
-/* Makes the export's drop-in say what `export`, one of the config's or a new one, says. */
-int change_save_export(struct change *change, struct config *config,
-		       const struct config_export *export);
 /* For each export whose definition was edited. A failure is only logged. */
 void change_update_drop_ins(struct change *change, struct config *config);
+
+/* A command's edit of one record, which is saved in the config before it takes effect. */
+
+enum edit_kind {
+	EDIT_SET,
+	EDIT_ADD,
+	EDIT_REMOVE,
+};
+
+enum keeping {
+	KEEP_IF_POSSIBLE,
+	KEEP_OR_FAIL, /* --save */
+	KEEP_NOT,     /* --temporary */
+};
+
+struct edit {
+	struct change change;
+	enum edit_kind kind;
+	enum keeping keeping;
+	struct export_settings settings;
+	/* To set: those that change. To remove: those that the config must still agree on. */
+	unsigned options;
+
+	int (*check)(struct change *change);
+	change_step *commit;
+	bool is_saved, is_defined;
+	struct error why_unsaved;
+};
+
+static inline struct edit *edit_of(struct change *change)
+{
+	return container_of(change, struct edit, change);
+}
+
+/* A step. Runs `check` if it is not NULL, saves the edit of change->record, and runs `commit`. */
+int edit_save(struct edit *edit, int (*check)(struct change *change), change_step *commit);
+/* For `commit`, once it has edited the record: notes what a restart would now do. */
+void edit_note_outcome(struct edit *edit);
+
+/* The changes that can be made to a server. Each calls `done` once, at its end. */
+
+/*
+ * startup.c: opens the config's exports, and waits for them where that may help. It borrows the
+ * config until its end. Fails with -ECANCELED if the manager is stopped.
+ */
+void manager_start(struct manager *manager, struct config *config, change_done_fn *done,
+		   void *context);
+
+/* reload.c: reads the config files and the key file again. It waits for the server to be ready. */
+void manager_reload(struct manager *manager, change_done_fn *done, void *context);
+/* The same for the key file alone, of a server that has one. */
+void manager_reload_keys(struct manager *manager, change_done_fn *done, void *context);
+
+/* requests.c: add, remove, set, resize, move and evict. It borrows `request` until its end. */
+void manager_request(struct manager *manager, json_object *request, change_done_fn *done,
+		     void *context);
+
+/* move.c: for a record that is serving. At the end, its `move` is NULL and it has a `result`. */
+void record_move(struct record *record, const char *target, bool overwrites);
+
+/* How long a start keeps trying, since the failure may pass. */
+struct patience {
+	uint64_t began;
+	uint64_t busy_until; /* -EBUSY may be a late handover until then */
+	bool has_said_why;
+};
+
+#define START_RETRY_PAUSE (50 * MILLISECOND)
+
+/* Whether to try again. If so, the failure is the manager's obstacle. */
+bool patience_lasts(struct manager *manager, struct patience *patience, uint64_t limit, int code,
+		    const struct error *error);
+uint64_t patience_limit(const struct manager *manager, int code);

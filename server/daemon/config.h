@@ -9,7 +9,7 @@
 #pragma once
 
 #include "common/base/file.h"
-#include "common/cli/config/apply.h"
+#include "common/cli/config.h"
 #include "server/daemon/settings.h"
 
 enum {
@@ -85,3 +85,14 @@ static inline bool config_export_is_wanted(const struct config_export *export)
 {
 	return export != NULL && export->override != OVERRIDE_REMOVED;
 }
+
+/* The drop-in in which the server keeps what commands have done to one export. See config.h. */
+
+/*
+ * The text of the drop-in that gives the export its `settings` and `override`; NULL if it needs
+ * none. The config owns the text.
+ */
+int drop_in_compose(struct config *config, const struct config_export *export, const char **text,
+		    struct error *error);
+/* Blocks. Replaces the file atomically and durably, or with NULL removes it. */
+int drop_in_write(const char *path, const char *text, struct error *error);

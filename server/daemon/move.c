@@ -11,8 +11,7 @@
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "server/daemon/changes.h"
-#include "server/daemon/edit.h"
+#include "server/daemon/change.h"
 
 #define ROUND_TIME (200 * MILLISECOND)
 #define QUOTA_BYTES_MIN (256 * KIB)

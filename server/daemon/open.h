@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server/daemon/settings.h"
-#include "server/export/note.h"
+#include "server/export/history.h"
 
 /* The caller sets those above `export`, and keeps it until the export is started or discarded. */
 struct opening {

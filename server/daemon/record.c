@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "common/report.h"
+#include "common/json/report.h"
 
 #define RETRY_INTERVAL SECOND
 /* For a source that is there but broken, where a try may allocate memory or write warnings. */

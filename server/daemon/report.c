@@ -1,6 +1,5 @@
 /* The server's status report. Its fields are a public interface: see docs/status.md. */
-#include "common/report.h"
-
+#include "common/json/report.h"
 #include "common/base/log.h"
 #include "common/cli/log_output.h"
 #include "server/daemon/daemon.h"

@@ -2,8 +2,7 @@
 #include <string.h>
 
 #include "common/base/log.h"
-#include "server/daemon/changes.h"
-#include "server/daemon/edit.h"
+#include "server/daemon/change.h"
 
 /* How long a `move` request waits before it answers with the progress. */
 #define PROGRESS_INTERVAL (250 * MILLISECOND)

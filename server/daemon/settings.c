@@ -1,7 +1,7 @@
 #include "server/daemon/settings.h"
 
 #include "common/base/thread.h"
-#include "common/cli/placement.h"
+#include "common/cli/service.h"
 #include "common/loop/workers.h"
 
 enum {

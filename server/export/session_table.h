@@ -1,7 +1,7 @@
 /* An export's sessions: who may join, who may write, and who must wait for whom. */
 #pragma once
 
-#include "server/export/state_writer.h"
+#include "server/export/state.h"
 #include "server/session/session.h"
 
 enum {

@@ -3,9 +3,9 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "common/base/escape.h"
 #include "common/base/quantity.h"
-#include "common/report.h"
+#include "common/base/util.h"
+#include "common/json/report.h"
 #include "server/session/lease.h"
 
 enum {

@@ -5,7 +5,7 @@
 #include <limits.h>
 
 #include "common/cli/options.h"
-#include "common/state/state_json.h"
+#include "common/json/json.h"
 #include "common/wire/wire.h"
 #include "server/backend/backend.h"
 #include "server/export/access.h"

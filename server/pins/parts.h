@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "common/stats.h"
+#include "common/disk/stats.h"
 #include "common/wire/wire.h"
 #include "server/backend/backend.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/auth/keyring.h"
-#include "common/state/state_json.h"
+#include "common/json/json.h"
 #include "common/wire/wire.h"
 
 enum {

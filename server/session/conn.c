@@ -1,11 +1,82 @@
 #include "server/session/conn.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/base/log.h"
 #include "common/base/quantity.h"
-#include "server/session/hello.h"
-#include "server/session/violation.h"
+#include "common/wire/ctrl_msg.h"
+#include "server/session/env.h"
+
+/* A connection's states, and the rules of each. */
+
+#define ENDINGS (BIT(CONN_PARTING) | BIT(CONN_DRAINING))
+#define NEGOTIATION_MESSAGES                                                                       \
+	(BIT(WIRE_PING) | BIT(WIRE_ECHO) | BIT(WIRE_LIST) | BIT(WIRE_LOOKUP) | BIT(WIRE_TEST) |    \
+	 BIT(WIRE_TEST_WRITTEN) | BIT(WIRE_OPEN))
+#define SESSION_MESSAGES (BIT(WIRE_PING) | BIT(WIRE_FENCE) | BIT(WIRE_CLOSE) | BIT(WIRE_USAGE))
+
+static_assert(WIRE_TYPE_COUNT <= 32, "`messages` has a bit for each");
+
+const struct conn_state_rules conn_state_rules[CONN_STATE_COUNT] = {
+	[CONN_NEW] = {BIT(CONN_AUTHENTICATING) | BIT(CONN_NEGOTIATING) | ENDINGS, BIT(WIRE_HELLO),
+		      5 * SECOND},
+	[CONN_AUTHENTICATING] = {BIT(CONN_NEGOTIATING) | ENDINGS, BIT(WIRE_TLS), 5 * SECOND},
+	[CONN_NEGOTIATING] = {BIT(CONN_ADMITTED) | ENDINGS, NEGOTIATION_MESSAGES, 60 * SECOND},
+	[CONN_ADMITTED] = {BIT(CONN_REGISTERING) | ENDINGS, BIT(WIRE_PING), 0},
+	[CONN_REGISTERING] = {BIT(CONN_OPEN) | ENDINGS, BIT(WIRE_PING), 0},
+	/* This deadline ends once all its I/O queues have started. */
+	[CONN_OPEN] = {BIT(CONN_FINISHING) | ENDINGS, SESSION_MESSAGES, 30 * SECOND},
+	[CONN_FINISHING] = {ENDINGS, SESSION_MESSAGES, 0},
+	[CONN_PARTING] = {BIT(CONN_DRAINING), 0, SECOND},
+	[CONN_DRAINING] = {BIT(CONN_RELEASING), 0, 0},
+	[CONN_RELEASING] = {BIT(CONN_HANGING_UP), 0, 0},
+};
+
+/* The first exchange on a control link: the protocol version, and whether to authenticate. */
+
+static int check_hello(const struct wire_hello *hello, bool has_keys, struct error *error)
+{
+	uint32_t lowest = from_le32(hello->lowest_version);
+	uint32_t highest = from_le32(hello->highest_version);
+	bool offers_key = wire_has_flag(&hello->header, WIRE_HELLO_AUTHENTICATE);
+
+	if (lowest > WIRE_VERSION || highest < WIRE_VERSION)
+		return error_set_reason(error, REASON_VERSION_MISMATCH,
+					"the client speaks protocol version %" PRIu32
+					" and the server version %d; upgrade the older one",
+					lowest > WIRE_VERSION ? lowest : highest, WIRE_VERSION);
+	if (has_keys && !offers_key)
+		return error_set_reason(
+			error, REASON_AUTH_MISMATCH,
+			"the server requires a key and the client runs with --no-auth; " KEY_ADVICE
+			", and drop --no-auth");
+	if (!has_keys && offers_key)
+		return error_set_reason(
+			error, REASON_AUTH_MISMATCH,
+			"the server runs with --no-auth and the client requires a key; give "
+			"both a key, or both --no-auth");
+	return 0;
+}
+
+/* Checks the client's HELLO and answers it. With a keyring, it also sets up the handshake. */
+static int hello_answer(struct ctrl_msgs *msgs, const struct wire_hello *hello,
+			const struct keyring *keyring, struct error *error)
+{
+	uint32_t flags = WIRE_HELLO_SELF_TEST | (keyring != NULL ? WIRE_HELLO_AUTHENTICATE : 0);
+	struct wire_hello answer = {
+		.header = wire_header(WIRE_HELLO, flags),
+		.lowest_version = to_le32(WIRE_VERSION),
+		.highest_version = to_le32(WIRE_VERSION),
+	};
+	int err = check_hello(hello, keyring != NULL, error);
+
+	if (err == 0 && keyring != NULL)
+		err = handshake_create(keyring, HANDSHAKE_SERVER, &msgs->handshake, error);
+	if (err == 0)
+		ctrl_msg_send(msgs, &answer, sizeof(answer));
+	return err;
+}
 
 /* A client pings every second. */
 #define SILENCE_LIMIT (4 * SECOND)

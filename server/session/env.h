@@ -3,8 +3,11 @@
 
 #include "common/auth/keyring.h"
 #include "common/cli/options.h"
-#include "common/state/state_store.h"
+#include "common/state/store.h"
+#include "common/wire/wire.h"
+#include "server/filter/filter.h"
 #include "server/pins/parts.h"
+#include "server/pins/pins.h"
 #include "server/session/mem_quota.h"
 #include "server/session/worker_table.h"
 
@@ -52,4 +55,25 @@ static inline void server_env_hold(struct server_env *env)
 static inline void server_env_release(struct server_env *env)
 {
 	wait_group_done(&env->holds, env->world.main_loop);
+}
+
+/* What sessions and connections know of their export. Only the export changes it. */
+
+struct export_view {
+	const char *name;
+	struct id instance;           /* new each time that the export is opened */
+	struct id cache;              /* new when unflushed writes may have been lost */
+	struct checkpoint checkpoint; /* the latest that is durable */
+	struct disk_stack disks;
+	struct pins *pins;
+	bool demands_one_sided; /* --data-path one-sided: refuse a client that encrypts */
+};
+
+/* As wire_violation(). A client that broke the protocol is denied, since it would do so again. */
+static inline int client_violation(struct error *error, const char *what)
+{
+	int err = wire_violation(error, what);
+
+	error->verdict = VERDICT_DENIED;
+	return err;
 }

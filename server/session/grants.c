@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/quantity.h"
-#include "server/session/violation.h"
+#include "server/session/env.h"
 
 /* Longer than a heartbeat may take, so that a lost network is blamed on that. */
 #define RECALL_TIMEOUT (5 * SECOND)

@@ -1,9 +1,9 @@
 /* The server's end of an I/O queue. On a worker, it turns requests into disk I/O and replies. */
 #pragma once
 
-#include "common/stats.h"
+#include "common/disk/stats.h"
 #include "common/wire/wire.h"
-#include "server/filter/disk_stack.h"
+#include "server/filter/filter.h"
 #include "server/session/grants.h"
 
 struct io_queue;

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/cli/program.h"
+#include "common/cli/service.h"
 #include "common/link/link.h"
 
 enum {

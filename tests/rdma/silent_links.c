@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/cli/program.h"
+#include "common/cli/service.h"
 #include "common/wire/wire.h"
 
 static struct loop *main_loop;

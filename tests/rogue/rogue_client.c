@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 #include "client/daemon/settings.h"
-#include "common/cli/program.h"
+#include "common/cli/service.h"
 
 enum note_kind {       /* as an order; as an event */
 	NOTE_CONTROL,  /* send the payload on the control link; it brought this */

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "common/disk.h"
+#include "common/disk/disk.h"
 #include "tests/sim/world/medium.h"
 
 enum {

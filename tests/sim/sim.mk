@@ -28,15 +28,15 @@ MUTANT_takeover-fence := server/export/session_table.c 2
 EDIT_takeover-fence := s/are_gone = false;/;/
 MUTANT_fua := client/session/io_queue.c 1
 EDIT_fua := s/: op->flags & DISK_FUA)/: 0)/
-MUTANT_power-loss := server/export/export_state.c 4
+MUTANT_power-loss := server/export/state.c 4
 EDIT_power-loss := s/!state->is_clean && !id_equal(&state->boot, boot)/false/
-MUTANT_failed-sync := server/export/state_writer.c 4
+MUTANT_failed-sync := server/export/state.c 4
 EDIT_failed-sync := /^static void void_leases/,/^}/s/state->writers.count = 0;//
 MUTANT_lease := server/session/lease.c [35]
 EDIT_lease := s/i < table->count && !terms->is_takeover/false/
-MUTANT_other-branch := server/export/export_state.c 4
+MUTANT_other-branch := server/export/state.c 4
 EDIT_other-branch := s/return !id_is_set(&checkpoint->branch);/return true;/
-MUTANT_earlier-checkpoint := server/export/export_state.c 4
+MUTANT_earlier-checkpoint := server/export/state.c 4
 EDIT_earlier-checkpoint := s/checkpoint->serial <= state->branches\[i\].serial/true/
 MUTANT_refused-takeover := server/session/lease.c 3
 EDIT_refused-takeover := s/if (lease->is_confirmed)/if (false)/

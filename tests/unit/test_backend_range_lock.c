@@ -1,7 +1,7 @@
 /* Who waits for whom under O_DIRECT, and who does not. */
 #include <semaphore.h>
 
-#include "server/backend/range_lock.h"
+#include "server/backend/request.h"
 #include "tests/unit/backend_rig.h"
 
 enum {

@@ -7,7 +7,7 @@
 #include <cmocka.h>
 
 #include "client/daemon/settings.h"
-#include "common/base/cpus.h"
+#include "common/base/thread.h"
 
 static void queues_follow_the_cpus_as_far_as_memory_allows(void **state)
 {

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "common/cli/options.h"
-#include "common/cli/program.h"
+#include "common/cli/service.h"
 
 struct settings {
 	bool is_read_only;

@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-#include "common/link/rdma/libraries.h"
+#include "common/link/rdma/host.h"
 #include "common/link/rdma/pd.h"
 #include "common/link/rdma/strerror.h"
 #include "common/link/rdma/wire.h"

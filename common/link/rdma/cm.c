@@ -3,9 +3,11 @@
 #include <fcntl.h>
 #include <ifaddrs.h>
 #include <poll.h>
+#include <pthread.h>
 #include <string.h>
 
-#include "common/link/rdma/interfaces.h"
+#include "common/link/address.h"
+#include "common/link/rdma/host.h"
 #include "common/link/rdma/strerror.h"
 
 static struct rdma_event_channel *create_channel(void)
@@ -160,4 +162,60 @@ struct sockaddr_storage cm_find_any_address(void)
 		address = find_in_family(all, AF_INET6);
 	freeifaddrs(all);
 	return address;
+}
+
+/* iWARP connects that we have given up. */
+
+enum {
+	BACKOFF_DOUBLINGS_MAX = 5
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list connects = {&connects, &connects}; /* oldest first */
+
+void abandoned_add(struct abandoned *connect, const struct sockaddr_storage *peer, uint64_t now)
+{
+	connect->peer = peer;
+	connect->since = now;
+	pthread_mutex_lock(&lock);
+	list_append(&connects, &connect->node);
+	pthread_mutex_unlock(&lock);
+}
+
+void abandoned_remove(struct abandoned *connect)
+{
+	pthread_mutex_lock(&lock);
+	list_remove(&connect->node);
+	pthread_mutex_unlock(&lock);
+}
+
+bool abandoned_connects_exist(void)
+{
+	pthread_mutex_lock(&lock);
+
+	bool exist = !list_is_empty(&connects);
+
+	pthread_mutex_unlock(&lock);
+	return exist;
+}
+
+/* Those that are left keep retransmitting, and end when the host is back, which ends the wait. */
+uint64_t abandoned_backoff(const struct sockaddr_storage *peer, uint64_t now)
+{
+	uint64_t count = 0, latest = 0;
+
+	pthread_mutex_lock(&lock);
+	list_for_each(connect, &connects, struct abandoned, node) {
+		if (socket_same_host(connect->peer, peer)) {
+			count++;
+			latest = connect->since;
+		}
+	}
+	pthread_mutex_unlock(&lock);
+	if (count < 2)
+		return 0;
+
+	uint64_t due = latest + (SECOND << min_u64(count - 1, BACKOFF_DOUBLINGS_MAX));
+
+	return due - min_u64(due, now);
 }

@@ -6,8 +6,10 @@
 #pragma once
 
 #include <rdma/rdma_cma.h>
+#include <sys/socket.h>
 
 #include "common/base/error.h"
+#include "common/base/list.h"
 
 /* A copy of an event that has been acknowledged, so that its id may be destroyed. */
 struct cm_event {
@@ -44,3 +46,23 @@ bool cm_is_same_port(const struct device_port *a, const struct device_port *b);
 int cm_find_port(const struct sockaddr_storage *address, struct device_port *port);
 /* An address of this host that has an RDMA device, IPv4 for choice. AF_UNSPEC if there is none. */
 struct sockaddr_storage cm_find_any_address(void);
+
+/*
+ * iWARP connects that we have given up. The kernel cannot cancel one, so it keeps its thread and
+ * its pinned memory until TCP gives up, minutes later. The list is for the whole process.
+ */
+
+struct abandoned {
+	struct list node;
+	const struct sockaddr_storage *peer; /* NULL unless it has been added */
+	uint64_t since;
+};
+
+void abandoned_add(struct abandoned *connect, const struct sockaddr_storage *peer, uint64_t now);
+void abandoned_remove(struct abandoned *connect);
+
+/* On a card, exit() and execve() wait for these too. */
+bool abandoned_connects_exist(void);
+
+/* How long a new connect to that host must wait, so that only a few such ever pile up. */
+uint64_t abandoned_backoff(const struct sockaddr_storage *peer, uint64_t now);

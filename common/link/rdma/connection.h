@@ -4,11 +4,23 @@
  */
 #pragma once
 
-#include "common/link/rdma/abandoned.h"
 #include "common/link/rdma/cm.h"
-#include "common/link/rdma/nudge.h"
 #include "common/link/rdma/queues.h"
 #include "common/link/rdma/wire.h"
+#include "common/loop/loop.h"
+
+/*
+ * Soft-iWARP answers a connect before it starts to watch the socket. A first message that arrives
+ * in between lies unread until more data comes. So a connector that hears nothing sends an empty
+ * RDMA WRITE, which takes no receive and touches no memory.
+ */
+
+struct nudge {
+	struct timer timer;
+	uint64_t delay;
+};
+
+struct connection;
 
 enum connection_state {
 	CONNECTION_RESOLVING,  /* connector: waits for the peer's address, then for a route */
@@ -151,39 +163,21 @@ static inline void *connection_buffer(const struct connection *connection, size_
 int connection_connect(struct loop *main_loop, const struct link_route *route,
 		       const uint8_t private_data[LINK_PRIVATE_DATA_BYTES],
 		       const struct link_setup *setup, struct link **link, struct error *error);
-/* From any thread. */
-struct connection *connection_create(struct loop *main_loop, enum connection_state state);
 
 /* setup.c, for the blocking pool */
 
-int setup_resolve(struct connection *connection, struct error *error);
-/* Fetches one event into connection->event, and answers it as far as that is the card's work. */
-int setup_take_event(struct connection *connection, struct error *error);
-int setup_connect(struct connection *connection, struct error *error);
 /* Takes the event's id. Gives NULL if it has rejected the request. */
 struct connection *setup_take_request(struct loop *main_loop, const struct cm_event *event);
-int setup_accept(struct connection *connection, struct error *error);
-void setup_reject(struct rdma_cm_id *id, const char *reason);
-int setup_notify(struct connection *connection, struct error *error);
 
 /* teardown.c */
-
-/* A step that cannot fail. */
-int teardown_hang_up(struct connection *connection, struct error *error);
-/* On the main loop, with no step under way. Frees the connection in the end. */
-void teardown_start(struct connection *connection);
 
 /* receiving.c */
 
 /* Posts all receives. */
 int receiver_init(struct connection *connection, struct error *error);
-/* Posts the emptied receives again. Breaks the link if it cannot. */
-bool receiver_refill(struct connection *connection);
 void traffic_start(struct link *link, struct loop *loop, const struct link_user *user,
 		   void *context);
 void traffic_stop(struct link *link);
-/* Ends all traffic. The user hears of it later in this turn. */
-void traffic_break(struct connection *connection, int code, const struct error *error);
 
 /* sending.c */
 
@@ -195,13 +189,3 @@ void sender_write(struct link *link, const struct link_transfer *transfer);
 void sender_read(struct link *link, const struct link_transfer *transfer);
 void sender_flush(struct link *link);
 bool sender_drain(struct link *link);
-/* Posts an RDMA WRITE of no bytes, if there is room. */
-void sender_write_nothing(struct connection *connection);
-/* Sends a bare header, if the peer needs one. */
-void sender_return_credits(struct connection *connection);
-/* False if the peer returns more than it was given. */
-bool sender_take_credits(struct connection *connection, const struct rdma_header *header);
-/* Frees the slots that this one's completion proves to be done, and tells the user. */
-void sender_retire(struct connection *connection, uint64_t sequence);
-void sender_describe(const struct connection *connection, uint64_t sequence, char *text,
-		     size_t size);

@@ -9,7 +9,7 @@
 
 #include "common/base/log.h"
 #include "common/link/rdma/connection.h"
-#include "common/link/rdma/interfaces.h"
+#include "common/link/rdma/host.h"
 #include "common/link/rdma/strerror.h"
 
 #define CHECK_INTERVAL (2 * SECOND)

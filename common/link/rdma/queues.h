@@ -1,11 +1,48 @@
-/* A queue pair with its completion queue, as large as the card allows. All calls block. */
+/* A queue pair with its completion queue, as large as the card allows, and its events. */
 #pragma once
 
+#include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
-#include "common/link/rdma/async_events.h"
 #include "common/link/rdma/pd.h"
-#include "common/link/rdma/thread_domain.h"
+#include "common/loop/loop.h"
+
+/*
+ * A thread domain for one queue pair. On ConnectX that gives it a doorbell of its own, where most
+ * would share one with other workers, under a lock. In return, only one thread at a time may post
+ * to it. Both calls block.
+ */
+
+/* All NULL if there is none. */
+struct thread_domain {
+	struct ibv_td *td;
+	struct ibv_pd *pd; /* to create the queue pair in: the protection domain, with `td` */
+};
+
+/*
+ * Hands a device's asynchronous events to the links on it. Reading an event never blocks.
+ *
+ * librdmacm opens each device once for the whole process, so there is one stream of events for all
+ * its users. A program reads it on its main loop. The library leaves it to the application, whose
+ * own queue pairs' events are in it too, and learns of failures from completions and heartbeats.
+ */
+
+struct rdma_device;
+
+/* The context of every QP and CQ. It must outlive them. */
+struct device_user {
+	/* Hears of its own queues, and of every port and the device. Must not leave the device. */
+	void (*handle)(struct device_user *user, const struct ibv_async_event *event);
+	struct rdma_device *device; /* NULL unless joined */
+	struct list node;
+};
+
+/* The user needs an id on that device for as long as it stays. */
+void device_join(struct device_user *user, struct loop *main_loop, struct ibv_context *verbs);
+/* Harmless if it has not joined. */
+void device_leave(struct device_user *user);
+
+/* A queue pair with its completion queue, as large as the card allows. All calls block. */
 
 enum {
 	SEND_SPANS_MAX = 11

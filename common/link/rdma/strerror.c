@@ -9,8 +9,7 @@
 
 #include "common/base/host.h"
 #include "common/base/log.h"
-#include "common/link/rdma/interfaces.h"
-#include "common/link/rdma/port_mapper.h"
+#include "common/link/rdma/host.h"
 #include "common/link/rdma/wire.h"
 
 /* InfiniBand's reasons for a rejection. */

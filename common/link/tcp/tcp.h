@@ -4,10 +4,37 @@
  */
 #pragma once
 
+#include <pthread.h>
 #include <sys/uio.h>
 
+#include "common/link/link.h"
 #include "common/link/tcp/frame.h"
-#include "common/link/tcp/pd.h"
+
+/* The regions that the peers of some TCP links may reach. */
+
+enum {
+	TCP_MRS_MAX = 8192
+};
+
+struct tcp_mr {
+	struct link_mr mr;
+	unsigned uses;  /* 0 while the slot is free */
+	bool may_fault; /* perhaps a mapped file, so only system calls may touch it */
+};
+
+struct tcp_pd {
+	struct link_pd pd;
+	/*
+	 * A peer can name any region on any link of the domain. Links share this lock while they
+	 * touch memory for it, so that once a region is removed nothing reaches it, as with a card.
+	 */
+	pthread_rwlock_t lock;
+	struct tcp_mr mrs[TCP_MRS_MAX];
+};
+
+/* Never held across a user's callback. */
+void tcp_pd_hold(struct link_pd *pd);
+void tcp_pd_release(struct link_pd *pd);
 
 /* A write or read of ours. */
 struct tcp_transfer {
@@ -117,14 +144,7 @@ int tcp_link_equip(struct tcp_link *tcp, const struct link_setup *setup, struct 
 
 /* failure.c */
 
-/* Records the first failure, for the user to hear of later. Returns `code`. */
-int tcp_link_fail(struct tcp_link *tcp, int code, const char *format, ...) PRINTF_LIKE(3);
-int tcp_link_fail_with_errno(struct tcp_link *tcp, int code);
-
 /* patience.c */
-
-/* Until the link is destroyed, it outlasts a peer that answers but takes no bytes. */
-void tcp_patience_start(struct tcp_link *tcp, struct loop *main_loop);
 
 /* socket.c */
 
@@ -134,7 +154,6 @@ enum {
 
 /* Returns the descriptor. */
 int tcp_socket_open(sa_family_t family, struct error *error);
-void tcp_socket_tune(int fd);
 void tcp_socket_set(int fd, int level, int option, int value);
 /* The sentence for a failed call on a connection. */
 int tcp_socket_explain(int code, struct error *error);
@@ -147,35 +166,9 @@ int tcp_socket_answer(int fd, const char *reason);
 
 /* connect.c and listen.c: as in struct transport. */
 
-int tcp_connect(struct loop *main_loop, const struct link_route *route,
-		const uint8_t private_data[LINK_PRIVATE_DATA_BYTES], const struct link_setup *setup,
-		struct link **link, struct error *error);
-int tcp_listen(struct loop *main_loop, const struct sockaddr_storage *socket,
-	       link_request_fn *requested, void *context, struct link_listener **listener,
-	       struct error *error);
-
 /* send.c */
 
-void tcp_sender_init(struct tcp_link *tcp, const struct queue_params *queue_params);
-void tcp_sender_destroy(struct tcp_sender *sender);
-void *tcp_next_message(struct tcp_sender *sender);
-void tcp_queue_message(struct tcp_sender *sender, size_t size);
-void tcp_queue_transfer(struct tcp_link *tcp, enum tcp_frame_type type,
-			const struct link_transfer *transfer);
-void tcp_queue_response(struct tcp_sender *sender, const struct tcp_frame *read, void *data);
-/* Writes until nothing is queued or the socket is full. */
-void tcp_send(struct tcp_link *tcp);
-
-/* The read that the next response belongs to, or NULL. */
-const struct tcp_transfer *tcp_awaited_read(const struct tcp_transfers *transfers);
-void tcp_complete_read(struct tcp_transfers *transfers);
-
 /* receive.c */
-
-int tcp_receiver_init(struct tcp_receiver *receiver, size_t message_capacity, struct error *error);
-void tcp_receiver_destroy(struct tcp_receiver *receiver);
-/* Reads and delivers one turn's share. */
-void tcp_receive(struct tcp_link *tcp);
 
 /*
  * The parser, which knows no socket. With the domain held, ask where the next bytes go, put up to

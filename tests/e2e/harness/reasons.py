@@ -6,10 +6,10 @@ from .node import CHECKOUT
 
 # Each code, with its verdict: "RETRY", "DENIED", "LOST" or "STOPPED".
 VERDICTS = dict(re.findall(r'\{"([a-z-]+)", VERDICT_(\w+)\}',
-                           (CHECKOUT / "common/base/reason.c").read_text()))
+                           (CHECKOUT / "common/base/error.c").read_text()))
 
 
 def because(code):
     """The text that marks a message as having that reason, whatever its wording."""
-    assert code in VERDICTS, f"common/base/reason.c has no code '{code}'"
+    assert code in VERDICTS, f"common/base/error.c has no code '{code}'"
     return f"[{code}]"

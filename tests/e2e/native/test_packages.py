@@ -14,7 +14,7 @@ EXAMPLES = CHECKOUT / "tools/package/examples"
 
 
 def test_another_version_is_compiled_anew_and_the_same_is_not(tmp_path):
-    target = tmp_path / "obj/common/report.o"
+    target = tmp_path / "obj/common/json/report.o"
 
     def build(version):
         output(*MAKE, "-C", CHECKOUT, f"BUILD={tmp_path}", f"VERSION={version}", target)

@@ -16,5 +16,5 @@ def test_the_manual_gives_each_code_with_its_outcome():
 
 
 def test_every_reason_has_a_code():
-    names = re.findall(r"^\tREASON_\w+", (CHECKOUT / "common/base/reason.h").read_text(), re.M)
+    names = re.findall(r"^\tREASON_\w+", (CHECKOUT / "common/base/error.h").read_text(), re.M)
     assert len(names) == len(VERDICTS) > 0

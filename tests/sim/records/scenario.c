@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/daemon/changes.h"
+#include "server/daemon/change.h"
 #include "tests/sim/records/files.h"
 #include "tests/sim/tally.h"
 #include "tests/sim/world/state_store.h"

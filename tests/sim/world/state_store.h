@@ -1,7 +1,7 @@
 /* A host's state directory. What is saved survives a power loss. */
 #pragma once
 
-#include "common/state/state_store.h"
+#include "common/state/store.h"
 #include "tests/sim/world/process.h"
 
 struct sim_state_store {
