@@ -143,7 +143,7 @@ static void prepare_process(struct client *client)
 			strerror(-err));
 	/* A --run command starts where its user is. */
 	if (client->settings.service.run == NULL)
-		process_leave_directory(&client->settings, NULL);
+		process_leave_directory(&client->settings, NULL, NULL);
 	hold_mount_namespace();
 	/* Under memory pressure, getting a page back could wait for write-back through us. */
 	if (host_pinnable_bytes() != UINT64_MAX ||

@@ -1,4 +1,4 @@
-/* `serve`: the session on a local NBD socket. */
+/* `serve`: the session on a local socket, for NBD or vhost-user-blk. */
 #include <ctype.h>
 #include <grp.h>
 #include <stdlib.h>
@@ -8,10 +8,22 @@
 #include "client/cmd/commands.h"
 #include "client/daemon/config.h"
 #include "client/nbd/serve.h"
+#include "client/vhost/serve.h"
 #include "common/base/quantity.h"
 
 #define MODE_DEFAULT ((mode_t)-1)
 #define GROUP_DEFAULT ((gid_t)-1)
+
+struct serve {
+	struct client client;
+	struct served_socket socket;
+	const char *vhost_path;
+	bool is_background;
+	union {
+		struct nbd_front_end nbd;
+		struct vhost_front_end vhost;
+	};
+};
 
 /* For --run without --socket. */
 struct private_socket {
@@ -45,21 +57,23 @@ static int parse_group(const struct option_spec *spec, const char *text, void *f
 	return 0;
 }
 
-#define FIELD(name) .offset = offsetof(struct nbd_socket_settings, name)
-
-static const struct option_spec socket_options[] = {
-	{"socket", "PATH", "the NBD socket to create", option_text, FIELD(path), .is_path = true},
-	{"socket-mode", "MODE", "its permissions (default: 600, or 660 with a group)", parse_mode,
-	 FIELD(mode)},
-	{"socket-group", "GROUP", "its group", parse_group, FIELD(group)},
-	{0},
-};
+#define FIELD(name) .offset = offsetof(struct serve, name)
 
 static const struct option_spec serve_options[] = {
+	{"socket", "PATH", "the NBD socket to create", option_text, FIELD(socket.path),
+	 .is_path = true},
+	{"vhost-user", "PATH", "create a vhost-user-blk socket instead, for a virtual machine",
+	 option_text, FIELD(vhost_path), .is_path = true},
+	{"socket-mode", "MODE", "its permissions (default: 600, or 660 with a group)", parse_mode,
+	 FIELD(socket.mode)},
+	{"socket-group", "GROUP", "its group", parse_group, FIELD(socket.group)},
 	{"background", NULL, "return once the socket serves, and log to syslog", option_switch,
-	 .offset = offsetof(struct serve, is_background)},
+	 FIELD(is_background)},
 	{"fresh", NULL, "do not resume what a killed or failed client left on the socket",
-	 option_switch, .offset = offsetof(struct serve, is_fresh)},
+	 option_switch, FIELD(socket.is_fresh)},
+	{"incoming", "TIME",
+	 "for a live migration: take the export from its writer if the guest arrives within this",
+	 option_duration, FIELD(client.settings.incoming_time)},
 	{0},
 };
 
@@ -76,45 +90,65 @@ static int choose_private_socket(struct private_socket *socket, struct error *er
 
 static int take_activated_socket(struct serve *serve, struct error *error)
 {
-	int err = nbd_socket_take_activated(&serve->listening, error);
+	struct served_socket *socket = &serve->socket;
+	int err = served_socket_take_activated(socket, error);
 
-	if (serve->listening.fd >= 0 &&
-	    (serve->is_background || serve->socket.mode != MODE_DEFAULT ||
-	     serve->socket.group != GROUP_DEFAULT))
+	if (socket->listening.fd < 0)
+		return err;
+	if (serve->is_background || socket->mode != MODE_DEFAULT || socket->group != GROUP_DEFAULT)
 		return error_set(
 			error, -EINVAL,
 			"--background, --socket-mode and --socket-group do not apply to an "
 			"activated socket; drop them, and use SocketMode= and SocketGroup=");
-	return err;
+	if (serve->vhost_path != NULL && strcmp(serve->vhost_path, socket->path) != 0)
+		return error_set(error, -EINVAL,
+				 "the activated socket is %s; give --vhost-user that path",
+				 socket->path);
+	return 0;
 }
 
 /* Takes a socket that is open already: a predecessor's, or without --socket an activated one. */
-static int take_socket(struct serve *serve, struct error *error)
+static int choose_socket(struct serve *serve, struct error *error)
 {
-	static struct sockaddr_un address;
-	int err = 0;
+	struct served_socket *socket = &serve->socket;
+	struct client *client = &serve->client;
+	bool has_nbd_path = socket->path != NULL;
 
-	if (serve->client.is_successor)
-		err = serve_inherit(serve, error);
-	else if (serve->socket.path == NULL)
-		err = take_activated_socket(serve, error);
-	if (serve->listening.fd >= 0) {
-		address = nbd_socket_address(serve->listening.fd);
-		serve->socket.path = address.sun_path;
+	if (serve->vhost_path == NULL) {
+		socket->flag = "--socket";
+		serve->nbd.socket = socket;
+		client->front_end = &nbd_front_end;
+		client->front_end_state = &serve->nbd;
+	} else if (has_nbd_path) {
+		return error_set(error, -EINVAL,
+				 "a client serves one socket; drop --socket or --vhost-user");
+	} else {
+		socket->flag = "--vhost-user";
+		socket->path = serve->vhost_path;
+		serve->vhost.socket = socket;
+		client->front_end = &vhost_front_end;
+		client->front_end_state = &serve->vhost;
 	}
-	return err;
+	if (client->is_successor)
+		return served_socket_inherit(socket, &client->handover, error);
+	return has_nbd_path ? 0 : take_activated_socket(serve, error);
 }
 
 static int check_usage(const struct serve *serve, struct error *error)
 {
-	bool has_command = serve->client.settings.service.run != NULL;
+	const struct client_settings *settings = &serve->client.settings;
+	bool has_command = settings->service.run != NULL;
 
 	/* A file that is only checked may be meant for socket activation. */
-	if (serve->socket.path == NULL && !has_command && !serve->client.settings.only_checks)
+	if (serve->socket.path == NULL && !has_command && !settings->only_checks)
 		return error_set(error, -EINVAL, "there is no socket to serve; give --socket PATH");
 	if (serve->is_background && has_command)
 		return error_set(error, -EINVAL,
 				 "a client with --run waits for its command; drop --background");
+	if (settings->incoming_time > 0 && (settings->is_takeover || settings->is_read_only))
+		return error_set(error, -EINVAL,
+				 "--incoming takes the lease later; drop it, or --takeover and "
+				 "--read-only");
 	return 0;
 }
 
@@ -130,10 +164,10 @@ static int launch(struct serve *serve)
 	if (serve->socket.path == NULL) {
 		err = choose_private_socket(&private, &error);
 		serve->socket.path = private.path;
-		serve->is_private = true;
+		serve->socket.is_private = true;
 	} else if (serve->is_background) {
 		if (!client->is_successor)
-			process_leave_directory(&client->settings, &serve->socket.path);
+			process_leave_directory(&client->settings, serve->socket.flag + strlen("--"), &serve->socket.path);
 		err = process_fork(&client->process, client->is_successor, &error);
 	}
 	if (err < 0)
@@ -142,7 +176,7 @@ static int launch(struct serve *serve)
 
 	int status = client_run(client);
 
-	if (serve->is_private)
+	if (serve->socket.is_private)
 		rmdir(private.directory);
 	return status;
 }
@@ -150,14 +184,12 @@ static int launch(struct serve *serve)
 static int run_serve(const struct command *command, int argc, char **argv)
 {
 	static struct serve serve = {
-		.client.front_end = &serve_front_end,
 		.client.pool_bytes = CLIENT_POOL_BYTES_DEFAULT,
-		.listening.fd = -1,
-		.socket = {.mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
+		.socket = {.listening.fd = -1, .mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
 	};
 	struct client_settings *settings = &serve.client.settings;
 	const struct option_group groups[] = {
-		{client_config_options, settings}, {socket_options, &serve.socket},
+		{client_config_options, settings},
 		{serve_options, &serve},           {sector_size_options, settings},
 		CLIENT_OPTION_GROUPS(settings),    {0}};
 	int status = client_parse(&serve.client, command, argc, argv, groups);
@@ -165,7 +197,7 @@ static int run_serve(const struct command *command, int argc, char **argv)
 
 	if (status != EXIT_OK)
 		return status;
-	if (take_socket(&serve, &error) < 0 || check_usage(&serve, &error) < 0)
+	if (choose_socket(&serve, &error) < 0 || check_usage(&serve, &error) < 0)
 		return command_misused(command, &error);
 	return settings->only_checks ? client_check(settings) : launch(&serve);
 }
@@ -173,9 +205,9 @@ static int run_serve(const struct command *command, int argc, char **argv)
 const struct command serve_command = {
 	.name = "serve",
 	.operands = "TARGET... --socket PATH",
-	.summary = "Serve an export on a local NBD socket",
+	.summary = "Serve an export on a local socket: NBD, or vhost-user-blk",
 	.examples = "rdma-nbd-client serve storage1 --socket /run/disk.sock --background\n"
-		    "rdma-nbd-client serve 192.0.2.1/vm 198.51.100.1/vm --socket /run/vm.sock\n"
+		    "rdma-nbd-client serve 192.0.2.1/vm 198.51.100.1/vm --vhost-user /run/vm.sock\n"
 		    "rdma-nbd-client serve tcp://127.0.0.1 --run 'nbdinfo \"$uri\"'\n",
 	.run = run_serve,
 };

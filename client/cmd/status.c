@@ -64,6 +64,7 @@ static void display_running(const struct display *display)
 	display_field("device", report, "device");
 	display_field("name", report, "name");
 	display_field("socket", report, "socket");
+	display_field("VMM", report, "vmm");
 	report_for_each(item, report, "nbd_devices")
 		display_field("device", item.part, "device");
 	if (report_has(report, "export_id"))

@@ -310,6 +310,8 @@ static enum client_state after_change(struct client *client, int result, const s
 		log_warning("%s", error->text);
 	else if (client->state == CLIENT_GROWING)
 		client->size = client->offered_size;
+	if (client->state == CLIENT_TUNING)
+		client->tuned_epoch = client->snapshot.epoch;
 	return CLIENT_SERVING;
 }
 
@@ -505,6 +507,16 @@ static void review_serving(struct client *client)
 		enter(client, CLIENT_SUSPENDING);
 }
 
+/* The front end saves the new lease before the first write, so that a later client can resume it. */
+static void review_incoming(struct client *client)
+{
+	struct client_session_status status = client_session_status(client->session);
+	bool is_settled = client->tuned_epoch != 0 || client->state >= CLIENT_SUSPENDING;
+
+	if (status.state == CLIENT_SESSION_FAILED || (status.epoch != 0 && is_settled))
+		incoming_release_writes(&client->incoming);
+}
+
 static void review(struct task *task)
 {
 	struct client *client = container_of(task, struct client, review);
@@ -516,6 +528,8 @@ static void review(struct task *task)
 		review_connecting(client);
 	else if (client->state == CLIENT_SERVING)
 		review_serving(client);
+	if (incoming_holds_writes(&client->incoming))
+		review_incoming(client);
 }
 
 /* Events. */
@@ -544,7 +558,8 @@ static void on_session_changed(void *context)
 			    status.state == CLIENT_SESSION_FAILED ? "failed" : "reconnecting",
 			    status.last_error->text);
 	service_show_status(&client->service, text.text);
-	client->needs_tuning |= status.state == CLIENT_SESSION_FAILED;
+	client->needs_tuning |= status.state == CLIENT_SESSION_FAILED ||
+(incoming_holds_writes(&client->incoming) && status.epoch != 0);
 	if (client->front_end->changed != NULL)
 		client->front_end->changed(client);
 	review_soon(client);
@@ -559,12 +574,22 @@ static void on_session_started(void *context, int result, const struct error *ca
 		error_prefix(&error, result, "%s", client->start_context.text);
 	if (result == 0 && !client->is_resumed)
 		result = targets_check_answers(&client->settings, client->session, &error);
-	if (result < 0) {
+	client->has_failed_to_resume = result < 0 && client->is_resumed &&
+				       error.verdict == VERDICT_LOST &&
+				       client->front_end->reports_failed_resume;
+	if (client->has_failed_to_resume) {
+		service_fail(&client->service, &error);
+	} else if (result < 0) {
 		client_abort(client, &error);
 		return;
 	}
 	if (!client->is_resumed)
 		client->size = client->offered_size = client->volume->size;
+	/* A later client cannot tell how much of the time is left. */
+	if (result == 0 && client->settings.incoming_time > 0 && !client->volume->is_read_only &&
+	    client_session_status(client->session).epoch == 0)
+		incoming_start(&client->incoming, client->session, loop_of(client),
+			       client->is_resumed ? 0 : client->settings.incoming_time);
 	client->is_connected = true;
 	client_session_log_start(client->session);
 	on_session_changed(client);
@@ -610,6 +635,7 @@ static int plan(struct client *client, struct client_session_settings *settings,
 	client->size = client->offered_size = settings->resume_size;
 	settings->is_takeover &= !client->is_resumed;
 	settings->is_successor = client->is_successor;
+	settings->defers_lease = client->settings.incoming_time > 0 && settings->resume_epoch == 0;
 	if (client->record_path[0] != '\0')
 		err = client_session_settings_keep_record(settings, client->record_path, error);
 	client->has_record = settings->record != NULL;
@@ -650,9 +676,23 @@ static int start(struct client *client, struct error *error)
 	};
 
 	err = client_session_start(&settings, &world, &client->session, error);
-	if (err == 0)
-		client->volume = client_session_volume(client->session);
-	return err;
+	if (err < 0)
+		return err;
+	client->volume = client_session_volume(client->session);
+	if (client->earlier_failure.text[0] != '\0')
+		client_session_fail(client->session, -ESTALE, &client->earlier_failure);
+	return 0;
+}
+
+/* A migration ends the old host's session, but that is no failure unless a user has noticed. */
+static bool is_handed_over(const struct client *client)
+{
+	struct queue_totals totals;
+
+	client_session_sum_io(client->session, &totals);
+	return error_has_reason(client->snapshot.last_error, REASON_HANDED_OVER) &&
+	       !client->has_failed_to_resume && !client->snapshot.is_dirty &&
+	       counter_get(&totals.stats.error_count) == 0;
 }
 
 int client_run(struct client *client)
@@ -667,6 +707,7 @@ int client_run(struct client *client)
 	client_settings_place(&client->settings);
 
 	int err = start(client, &error);
+	bool has_failed = true;
 
 	if (err == 0) {
 		loop_run(loop_of(client));
@@ -674,11 +715,13 @@ int client_run(struct client *client)
 		timer_stop(&client->force_timer);
 		task_cancel(&client->review);
 		client->snapshot = client_session_status(client->session);
+		has_failed = client->snapshot.state == CLIENT_SESSION_FAILED && !is_handed_over(client);
 	}
-	finish(client,
-	       err == 0 && client->snapshot.state != CLIENT_SESSION_FAILED && !keeps_lease(client));
+	finish(client, !has_failed && !keeps_lease(client));
 	if (err == 0)
 		err = client_session_destroy(client->session, &error);
+	if (!has_failed)
+		err = 0;
 	if (err < 0 && client->service.exit_status == EXIT_OK)
 		service_fail(&client->service, &error);
 	answer_calls(&client->stop_calls, err < 0 ? &error : NULL);

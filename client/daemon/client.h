@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "client/daemon/incoming.h"
 #include "client/daemon/process.h"
 #include "client/daemon/settings.h"
 #include "client/daemon/successor.h"
@@ -71,6 +72,8 @@ struct front_end {
 	void (*finish)(struct client *client, bool has_ended);
 
 	const char *variable; /* that gives --run the address */
+	/* Its users would wait for ever, so it starts on a lost session too, to give them errors. */
+	bool reports_failed_resume;
 };
 
 enum client_state {        /* what it waits for */
@@ -96,9 +99,10 @@ struct waiting_calls {
 };
 
 struct client {
-	/* Set by the command, which embeds this in its front end's struct. */
+	/* Set by the command. */
 	struct client_settings settings;
 	const struct front_end *front_end;
+	void *front_end_state;
 	size_t pool_bytes; /* wished for each queue */
 	struct process process;
 	bool is_successor;
@@ -106,8 +110,8 @@ struct client {
 
 	/* Set by the front end. */
 	struct error start_context; /* may be empty; goes before the cause of a failed start */
-	char record_path[PATH_MAX]; /* may be empty; keeps the session's samples for a later client
-				     */
+	struct error earlier_failure; /* may be empty; the session to resume has failed so */
+	char record_path[PATH_MAX]; /* may be empty; keeps the samples for a later client */
 	char address[512];          /* the device's path, or the socket's URI */
 
 	/* For the front end to read. */
@@ -118,6 +122,8 @@ struct client {
 	uint64_t size;                         /* that the users see */
 	bool has_started;                      /* start() has been called */
 	bool is_published;
+	bool is_resumed, has_failed_to_resume;
+	struct incoming incoming;
 	bool is_stop_asked; /* by a user, and not by a failure */
 
 	/* The rest is private to client/daemon. */
@@ -126,10 +132,10 @@ struct client {
 	struct task review, state_done;
 	struct keyring *keyring;
 	struct workers workers;
-	bool is_resumed;
 	bool has_record;
 	bool is_connected;
 	bool needs_tuning;
+	uint64_t tuned_epoch;  /* as of the last tune() */
 	uint64_t offered_size; /* the last that grow() was given */
 
 	struct trial trial;

@@ -170,11 +170,11 @@ bool process_run_program(const char *const *arguments)
 
 static _Noreturn void await_child(pid_t child, int fd)
 {
-	char byte;
+	uint8_t status_so_far;
 	int status = 0;
 
-	if (read(fd, &byte, 1) == 1)
-		_exit(EXIT_OK);
+	if (read(fd, &status_so_far, 1) == 1)
+		_exit(status_so_far);
 	waitpid(child, &status, 0);
 	if (WIFSIGNALED(status))
 		log_error("the client was ended by signal %d before it was ready; see dmesg",
@@ -216,7 +216,7 @@ int process_fork(struct process *process, bool is_successor, struct error *error
 	return err;
 }
 
-static void enter_background(struct process *process)
+static void enter_background(struct process *process, uint8_t exit_status)
 {
 	int null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
 
@@ -226,7 +226,7 @@ static void enter_background(struct process *process)
 	for (int fd = STDIN_FILENO; null_fd >= 0 && fd <= STDERR_FILENO; fd++)
 		dup2(null_fd, fd);
 	fd_close(&null_fd);
-	if (write(process->parent_fd, "", 1) < 0)
+	if (write(process->parent_fd, &exit_status, 1) < 0)
 		log_warning("the command that started the client has ended early; stop the client "
 			    "if it is unwanted");
 	fd_close(&process->parent_fd);
@@ -254,7 +254,7 @@ static int make_absolute(const char **path, size_t size, struct config_files *te
 	return err;
 }
 
-static int make_options_absolute(struct client_settings *settings, const char **socket,
+static int make_options_absolute(struct client_settings *settings, const char *socket_option, const char **socket,
 				 struct error *error)
 {
 	const struct {
@@ -266,7 +266,7 @@ static int make_options_absolute(struct client_settings *settings, const char **
 		{"pidfile", &settings->service.pidfile, PATH_MAX},
 		{"state-dir", &settings->service.state_dir, PATH_MAX},
 		{"control", &settings->service.control, SOCKET_PATH_BYTES},
-		{"socket", socket, SOCKET_PATH_BYTES},
+		{socket_option, socket, SOCKET_PATH_BYTES},
 	};
 	int err = 0;
 
@@ -283,11 +283,11 @@ static int make_options_absolute(struct client_settings *settings, const char **
 	return err;
 }
 
-void process_leave_directory(struct client_settings *settings, const char **socket)
+void process_leave_directory(struct client_settings *settings, const char *socket_option, const char **socket)
 {
 	const char *runtime = getenv(RUNTIME_VARIABLE);
 	struct error error;
-	int err = make_options_absolute(settings, socket, &error);
+	int err = make_options_absolute(settings, socket_option, socket, &error);
 
 	if (err == 0)
 		err = make_absolute(&runtime, SOCKET_PATH_BYTES - SOCKET_NAME_BYTES,
@@ -330,6 +330,6 @@ int process_ready(struct process *process, struct service *service, const char *
 	if (starts_command)
 		process_protect_from_oom(process);
 	if (err == 0 && process->parent_fd > 0)
-		enter_background(process);
+		enter_background(process, (uint8_t)service->exit_status);
 	return err;
 }

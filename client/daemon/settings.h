@@ -27,6 +27,7 @@ struct client_settings {
 	bool is_read_only;
 	bool is_shared;
 	bool is_takeover;
+	uint64_t incoming_time; /* 0 if not given */
 	uint64_t reconnect_timeout;
 	unsigned queue_count; /* 0 for the default */
 	unsigned queue_depth;

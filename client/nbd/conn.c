@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "client/nbd/input.h"
-#include "client/nbd/socket.h"
 #include "common/base/log.h"
 
 /* How long a stop waits for a peer that takes none of its replies. */
@@ -304,4 +303,13 @@ void nbd_worker_destroy(struct nbd_worker *worker)
 	assert(!nbd_worker_has_conns(worker));
 	nbd_lenders_abandon(&worker->pool);
 	nbd_pool_destroy(&worker->pool);
+}
+
+void nbd_socket_enlarge(int fd)
+{
+	int size = 2 * MIB;
+
+	/* Without privilege, net.core.wmem_max caps it. */
+	if (setsockopt(fd, SOL_SOCKET, SO_SNDBUFFORCE, &size, sizeof(size)) < 0)
+		setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &size, sizeof(size));
 }

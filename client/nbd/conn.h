@@ -56,3 +56,6 @@ void nbd_worker_stop(struct nbd_worker *worker);
  * this up and makes no progress for `timeout`, which may be FOREVER, is dropped.
  */
 void nbd_worker_hand_over(struct nbd_worker *worker, uint64_t timeout);
+
+/* Enlarges a connection's send buffer, which is all that limits a Unix stream. */
+void nbd_socket_enlarge(int fd);

@@ -1,7 +1,6 @@
 #include "client/nbd/serve.h"
 
 #include <ctype.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,11 +8,7 @@
 #include "common/base/log.h"
 #include "common/json/report.h"
 
-/*
- * Programs of different releases must agree on the handover. Its subject is "EXPORT_ID EPOCH SIZE
- * OWNS_NAME", the first socket is the listening one, and the others are connections with these
- * flags.
- */
+/* For the handover's connections. Programs of different releases must agree on these. */
 enum {
 	HAS_STRUCTURED_REPLIES = BIT(0),
 	HAS_ALLOCATION_CONTEXT = BIT(1),
@@ -21,12 +16,12 @@ enum {
 
 static_assert(1 + NBD_CONNS_MAX <= HANDOVER_SOCKETS_MAX, "every connection must fit");
 
-static struct serve *serve_of(struct client *client)
+static struct nbd_front_end *serve_of(struct client *client)
 {
-	return container_of(client, struct serve, client);
+	return client->front_end_state;
 }
 
-static void find_devices(struct serve *serve, struct served_devices *found)
+static void find_devices(struct nbd_front_end *serve, struct served_devices *found)
 {
 	struct nbd_peer_list peers;
 
@@ -39,7 +34,7 @@ static void find_devices(struct serve *serve, struct served_devices *found)
 
 static void suspend(struct client *client, struct task *done)
 {
-	struct serve *serve = serve_of(client);
+	struct nbd_front_end *serve = serve_of(client);
 
 	serve->handed.count = 0;
 	nbd_listener_hand_over(serve->listener, &serve->handed, done);
@@ -48,12 +43,9 @@ static void suspend(struct client *client, struct task *done)
 
 static void save(struct client *client, struct handover *handover)
 {
-	struct serve *serve = serve_of(client);
+	struct nbd_front_end *serve = serve_of(client);
 
-	text_format(handover->subject, sizeof(handover->subject), "%s %" PRIu64 " %" PRIu64 " %d",
-		    id_text(&client->volume->id).text, client->snapshot.epoch, client->size,
-		    nbd_socket_owns_name(&serve->listening));
-	handover->socket_fds[handover->socket_count++] = serve->listening.fd;
+	served_socket_hand_over(serve->socket, client, handover);
 	for (unsigned i = 0; i < serve->handed.count; i++) {
 		const struct nbd_peer *peer = &serve->handed.peers[i];
 
@@ -64,31 +56,9 @@ static void save(struct client *client, struct handover *handover)
 	}
 }
 
-/* Fills in what to resume, and returns whether the socket's name is ours to remove. */
-static bool read_subject(const struct handover *handover, struct client_session_settings *settings)
+static void inherit_peers(struct nbd_front_end *serve, const struct handover *handover)
 {
-	struct id_text export;
-	char *rest;
-
-	text_copy(export.text, sizeof(export.text), handover->subject);
-	id_parse(export.text, &settings->resume);
-	settings->resume_epoch = strtoull(handover->subject + strlen(export.text), &rest, 10);
-	settings->resume_size = strtoull(rest, &rest, 10);
-	return strtoul(rest, NULL, 10) != 0;
-}
-
-int serve_inherit(struct serve *serve, struct error *error)
-{
-	const struct handover *handover = &serve->client.handover;
-	struct client_session_settings session = {0};
-	bool owns_name = read_subject(handover, &session);
-
-	if (handover->socket_count == 0 || handover->socket_count > 1 + NBD_CONNS_MAX ||
-	    !id_is_set(&session.resume))
-		return error_set(error, -EINVAL,
-				 "RDMA_NBD_RESTART was not set by a restart of 'serve'; unset it");
-	serve->listening = nbd_socket_inherit(handover->socket_fds[0], owns_name);
-	for (unsigned i = 1; i < handover->socket_count; i++) {
+	for (unsigned i = 1; i < handover->socket_count && i <= NBD_CONNS_MAX; i++) {
 		struct nbd_negotiated negotiated = {
 			.has_structured_replies =
 				handover->socket_flags[i] & HAS_STRUCTURED_REPLIES,
@@ -99,7 +69,6 @@ int serve_inherit(struct serve *serve, struct error *error)
 		serve->handed.peers[serve->handed.count++] =
 			nbd_peer_of(handover->socket_fds[i], &negotiated, true);
 	}
-	return 0;
 }
 
 /* Starting. */
@@ -107,24 +76,17 @@ int serve_inherit(struct serve *serve, struct error *error)
 static int prepare(struct client *client, struct client_session_settings *settings,
 		   struct error *error)
 {
-	struct serve *serve = serve_of(client);
-	const char *path = serve->socket.path;
+	struct nbd_front_end *serve = serve_of(client);
 
-	serve->is_new_socket = serve->listening.fd < 0;
-	if (client->is_successor)
-		read_subject(&client->handover, settings);
-
-	int err = serve->is_new_socket ? nbd_socket_check(&serve->socket, error) : 0;
-
-	if (err < 0 || serve->is_private || path[0] == '\0')
-		return err;
-	return socket_session_open(&serve->saved, client, path, serve->is_fresh, settings, error);
+	serve->client = client;
+	inherit_peers(serve, &client->handover);
+	return served_socket_prepare(serve->socket, client, settings, error);
 }
 
 /* Only a device of nbd-client's has sectors, so doubt about their size is no reason to refuse. */
-static void choose_sectors(struct serve *serve)
+static void choose_sectors(struct nbd_front_end *serve)
 {
-	struct client *client = &serve->client;
+	struct client *client = serve->client;
 	struct error ignored;
 
 	serve->sectors.bytes = SECTOR_SIZE_DEFAULT;
@@ -136,30 +98,26 @@ static void choose_sectors(struct serve *serve)
 
 static int open_socket(struct client *client, struct error *error)
 {
-	struct serve *serve = serve_of(client);
-	int err = serve->is_new_socket ? nbd_socket_open(&serve->listening, &serve->socket, error)
-				       : 0;
+	struct nbd_front_end *serve = serve_of(client);
 
-	if (err < 0)
-		return err;
 	choose_sectors(serve);
-	return socket_session_save(&serve->saved, client, error);
+	return served_socket_open(serve->socket, client, error);
 }
 
 static void on_new_peers(struct task *task)
 {
-	struct serve *serve = container_of(task, struct serve, new_peers);
+	struct nbd_front_end *serve = container_of(task, struct nbd_front_end, new_peers);
 
 	if (serve->listener != NULL && served_devices_welcome(serve->listener, &serve->sectors))
-		client_tune(&serve->client);
+		client_tune(serve->client);
 }
 
 static void start(struct client *client)
 {
-	struct serve *serve = serve_of(client);
+	struct nbd_front_end *serve = serve_of(client);
 
 	serve->listener =
-		nbd_listener_start(client->service.main_loop, client->volume, &serve->listening);
+		nbd_listener_start(client->service.main_loop, client->volume, &serve->socket->listening);
 	serve->new_peers.run = on_new_peers;
 	nbd_listener_report_new_peers(serve->listener, &serve->new_peers);
 	for (unsigned i = 0; i < serve->handed.count; i++)
@@ -168,17 +126,17 @@ static void start(struct client *client)
 }
 
 /* A socket's address is short, and a deep directory is then reached through our own. */
-static struct sockaddr_un reachable_address(const struct serve *serve)
+static struct sockaddr_un reachable_address(const struct nbd_front_end *serve)
 {
 	struct sockaddr_un address;
 	struct error ignored;
 	char detour[PATH_MAX];
 
-	text_format(detour, sizeof(detour), "/proc/%d/cwd/%s", getpid(), serve->socket.path);
+	text_format(detour, sizeof(detour), "/proc/%d/cwd/%s", getpid(), serve->socket->path);
 
-	const char *const paths[] = {serve->real_socket, detour, serve->socket.path};
+	const char *const paths[] = {serve->socket->real_path, detour, serve->socket->path};
 
-	for (size_t i = 0; i < ARRAY_LENGTH(paths) && serve->socket.path[0] != '\0'; i++)
+	for (size_t i = 0; i < ARRAY_LENGTH(paths) && serve->socket->path[0] != '\0'; i++)
 		if (access(paths[i], F_OK) == 0 &&
 		    unix_socket_address(paths[i], &address, &ignored) == 0)
 			return address;
@@ -186,9 +144,9 @@ static struct sockaddr_un reachable_address(const struct serve *serve)
 }
 
 /* With several connections the kernel has a time-out, which must never end a pause. */
-static void log_nbd_client_lines(const struct serve *serve, const char *path)
+static void log_nbd_client_lines(const struct nbd_front_end *serve, const char *path)
 {
-	unsigned queue_count = serve->client.volume->queue_count;
+	unsigned queue_count = serve->client->volume->queue_count;
 	char block_size[16] = "";
 
 	if (serve->sectors.bytes != SECTOR_SIZE_DEFAULT)
@@ -201,10 +159,7 @@ static void log_nbd_client_lines(const struct serve *serve, const char *path)
 
 static int publish(struct client *client, struct error *error)
 {
-	struct serve *serve = serve_of(client);
-
-	if (realpath(serve->socket.path, serve->real_socket) == NULL)
-		text_copy(serve->real_socket, sizeof(serve->real_socket), serve->socket.path);
+	struct nbd_front_end *serve = serve_of(client);
 
 	struct sockaddr_un address = reachable_address(serve);
 
@@ -214,7 +169,7 @@ static int publish(struct client *client, struct error *error)
 			    isalnum(*next) || strchr("/-._~", *next) ? "%c" : "%%%02X", *next);
 	log_info("serving %s",
 		 address.sun_path[0] != '\0' ? client->address : "the socket that was passed in");
-	if (serve->is_new_socket)
+	if (serve->socket->is_new)
 		log_nbd_client_lines(serve, address.sun_path);
 	return 0;
 }
@@ -227,30 +182,30 @@ static int grow(struct client *client, uint64_t size, struct error *error)
 
 	find_devices(serve_of(client), &found);
 	served_devices_grow(&found, client->size, size);
-	return socket_session_save(&serve_of(client)->saved, client, error);
+	return served_socket_save(serve_of(client)->socket, client, error);
 }
 
 static int tune(struct client *client, struct error *error)
 {
-	struct serve *serve = serve_of(client);
+	struct nbd_front_end *serve = serve_of(client);
 	struct served_devices found;
 
 	find_devices(serve, &found);
 	served_devices_tune(&found, &serve->tuned);
 	serve->tuned = found;
-	if (client->snapshot.state != CLIENT_SESSION_FAILED)
+	if (client->snapshot.state != CLIENT_SESSION_FAILED && !client->settings.incoming_time)
 		return 0;
-	return socket_session_save(&serve->saved, client, error);
+	return served_socket_save(serve->socket, client, error);
 }
 
 static void describe(struct client *client, json_object *report)
 {
-	struct serve *serve = serve_of(client);
+	struct nbd_front_end *serve = serve_of(client);
 	json_object *list = report_add_list(report, "nbd_devices");
 	struct served_devices found = {0};
 
 	report_put_text(report, "socket",
-			client->is_published ? serve->real_socket : serve->socket.path);
+			client->is_published ? serve->socket->real_path : serve->socket->path);
 	if (serve->listener != NULL || !client->has_started)
 		find_devices(serve, &found);
 	for (unsigned i = 0; i < found.count; i++)
@@ -262,7 +217,7 @@ static void describe(struct client *client, json_object *report)
 
 static int claim(struct client *client, enum stop_cause cause, struct error *error)
 {
-	struct serve *serve = serve_of(client);
+	struct nbd_front_end *serve = serve_of(client);
 
 	served_devices_release(&serve->claimed);
 	find_devices(serve, &serve->claimed);
@@ -272,7 +227,7 @@ static int claim(struct client *client, enum stop_cause cause, struct error *err
 
 static int close_devices(struct client *client, struct error *error)
 {
-	struct serve *serve = serve_of(client);
+	struct nbd_front_end *serve = serve_of(client);
 	struct served_devices found;
 	int err = client->has_started ? served_devices_write_back(&serve->claimed, error) : 0;
 
@@ -286,7 +241,7 @@ static int close_devices(struct client *client, struct error *error)
 
 static void stop(struct client *client, struct task *done)
 {
-	struct serve *serve = serve_of(client);
+	struct nbd_front_end *serve = serve_of(client);
 
 	if (serve->listener == NULL) {
 		loop_post(client->service.main_loop, done);
@@ -294,18 +249,15 @@ static void stop(struct client *client, struct task *done)
 	}
 	nbd_listener_stop(serve->listener, done);
 	serve->listener = NULL;
-	serve->listening.fd = -1;
+	serve->socket->listening.fd = -1;
 }
 
 static void finish(struct client *client, bool has_ended)
 {
-	struct serve *serve = serve_of(client);
-
-	unix_socket_close(&serve->listening);
-	socket_session_close(&serve->saved, client, has_ended);
+	served_socket_close(serve_of(client)->socket, client, has_ended);
 }
 
-const struct front_end serve_front_end = {
+const struct front_end nbd_front_end = {
 	.prepare = prepare,
 	.open = open_socket,
 	.publish = publish,

@@ -68,6 +68,7 @@ static uint32_t open_flags(const struct open_request *request)
 {
 	return (request->is_writer ? WIRE_OPEN_WRITE : 0) |
 	       (request->is_takeover ? WIRE_OPEN_TAKEOVER : 0) |
+	       (request->is_handover ? WIRE_OPEN_HANDOVER : 0) |
 	       (request->excludes_writers ? WIRE_OPEN_NO_WRITER : 0) |
 	       (request->needs_all_queues ? WIRE_OPEN_ALL_QUEUES : 0) |
 	       (request->encrypt == TOGGLE_ON ? WIRE_OPEN_ENCRYPT : 0) |

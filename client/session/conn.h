@@ -28,7 +28,7 @@ struct open_request {
 	unsigned path;
 	const char *holder;
 	bool is_writer;
-	bool is_takeover;
+	bool is_takeover, is_handover;
 	bool excludes_writers;
 	struct id lease_token;
 	uint64_t run, epoch;

@@ -384,6 +384,7 @@ void negotiation_start(struct negotiation *negotiation, const struct lease_file_
 	const struct client_session_settings *settings = negotiation->settings;
 
 	negotiation->session_id = id_random();
+	negotiation->defers_lease = settings->defers_lease;
 	resume_check_init(&negotiation->resume_check, &settings->resume, settings->record,
 			  settings->queue_count * settings->queue_depth, settings->is_shared);
 	negotiation->resume_check.size = settings->resume_size;
@@ -403,7 +404,7 @@ static void describe_volume(struct negotiation *negotiation, const struct found_
 	opening_describe_volume(found, volume);
 	volume->id = negotiation->resume_check.export;
 	/* Its users know it as a reader or as a writer, whatever the server allows by now. */
-	if (id_is_set(&settings->resume))
+	if (id_is_set(&settings->resume) && !settings->defers_lease)
 		volume->is_read_only = settings->resume_epoch == 0;
 	volume->is_read_only |= settings->is_read_only;
 	negotiation->resume_check.samples.is_reader = volume->is_read_only;
@@ -433,7 +434,7 @@ int negotiation_note_found(struct negotiation *negotiation, unsigned index,
 	return 0;
 }
 
-/* Until the first OPENED, the server may grant fewer queues, and a takeover applies. */
+/* Until the first OPENED, the server may grant fewer queues. */
 static bool is_first_open(const struct negotiation *negotiation)
 {
 	return !id_is_set(&negotiation->resume_check.instance);
@@ -449,7 +450,8 @@ static void open_export(struct negotiation *negotiation, unsigned path, struct c
 		.path = path,
 		.holder = settings->holder,
 		.is_writer = lease != NULL,
-		.is_takeover = settings->is_takeover && is_first_open(negotiation),
+		.is_takeover = settings->is_takeover && negotiation->resume_check.epoch == 0,
+		.is_handover = settings->defers_lease,
 		.excludes_writers = negotiation->resume_check.record->excludes_writers,
 		.writer_mark = negotiation->resume_check.record->writer_mark,
 		.lease_token = lease != NULL ? lease->token : (struct id){{0}},
@@ -467,13 +469,22 @@ static void open_export(struct negotiation *negotiation, unsigned path, struct c
 	client_conn_open(conn, &request);
 }
 
+/* To the server it is another session, since none may change its role. */
+void negotiation_become_writer(struct negotiation *negotiation)
+{
+	negotiation->defers_lease = false;
+	negotiation->session_id = id_random();
+	for (unsigned i = 0; i < negotiation->multipath->count; i++)
+		path_hang_up(&negotiation->multipath->paths[i]);
+}
+
 void negotiation_review(struct negotiation *negotiation, bool has_successor)
 {
 	unsigned asked_again = target_check_review(&negotiation->target_check);
 	bool may_open = !target_check_is_open(&negotiation->target_check) &&
 			id_is_set(&negotiation->volume->id);
 
-	if (may_open && !negotiation->volume->is_read_only) {
+	if (may_open && !negotiation->volume->is_read_only && !negotiation->defers_lease) {
 		lease_file_update(&negotiation->lease_file, has_successor);
 		may_open = lease_file_state(&negotiation->lease_file) != NULL;
 	}

@@ -100,6 +100,7 @@ struct negotiation {
 	struct target_check target_check;
 	struct resume_check resume_check;
 	struct lease_file lease_file;
+	bool defers_lease;
 };
 
 /* Defers `review` when the target check ends by itself. */
@@ -107,6 +108,9 @@ void negotiation_start(struct negotiation *negotiation, const struct lease_file_
 		       struct task *review);
 /* Opens the waiting connections, once the targets are compared and a writer has its lease file. */
 void negotiation_review(struct negotiation *negotiation, bool has_successor);
+
+/* For a session that has deferred its lease. */
+void negotiation_become_writer(struct negotiation *negotiation);
 
 /* For the events of connections. The first export that is accepted fills in the volume. */
 

@@ -605,7 +605,7 @@ static void start_negotiation(struct client_session *session)
 	struct lease_file_setup lease_setup = {
 		.main_loop = session->world.main_loop,
 		.state_store = session->world.state_store,
-		.is_resume = id_is_set(&session->settings.resume),
+		.is_resume = id_is_set(&session->settings.resume) && !session->settings.defers_lease,
 		.resume_epoch = session->settings.resume_epoch,
 		.done = on_lease_file_done,
 		.context = session,
@@ -808,6 +808,20 @@ int client_session_register(struct client_session *session, struct buffer buffer
 int client_session_unregister(struct client_session *session, const void *base, struct error *error)
 {
 	return begin_registering(session, buffer_table_remove(&session->buffers, base, error));
+}
+
+void client_session_take_lease(struct client_session *session, bool is_takeover)
+{
+	struct error cause = {.verdict = VERDICT_STOPPED};
+
+	if (!may_connect(session))
+		return;
+	text_format(cause.text, sizeof(cause.text), "the guest has arrived, and needs the lease%s",
+		    is_takeover ? "" : "; --incoming has expired, so stop any other writer");
+	note_failure(session, -ENOTCONN, &cause);
+	session->settings.is_takeover = is_takeover;
+	negotiation_become_writer(&session->negotiation);
+	review_soon(session);
 }
 
 void client_session_announce_restart(struct client_session *session, struct task *announced)

@@ -31,6 +31,7 @@ struct client_session_settings {
 	bool is_read_only;
 	bool is_shared; /* as a reader, it accepts that another client writes */
 	bool is_takeover;
+	bool defers_lease; /* it only reads until client_session_take_lease() */
 	/* If set: carry on the session that an earlier client had with this export, or fail. */
 	struct id resume;
 	uint64_t resume_epoch, resume_size; /* with that: its lease, and the size of its device */
@@ -148,6 +149,9 @@ int client_session_register(struct client_session *session, struct buffer buffer
 			    struct error *error);
 int client_session_unregister(struct client_session *session, const void *base,
 			      struct error *error);
+
+/* Connects anew, as a writer. Nothing may write before the status has an epoch. */
+void client_session_take_lease(struct client_session *session, bool is_takeover);
 
 /*
  * Tells the server that this process is about to exec a successor, so that it does not warn of a

@@ -36,6 +36,7 @@ static const struct {
 	[REASON_EXPORT_UNNAMED] = {"export-unnamed", VERDICT_DENIED},
 	[REASON_SERVER_TOO_OLD] = {"server-too-old", VERDICT_DENIED},
 	[REASON_LEASE_LOST] = {"lease-lost", VERDICT_LOST},
+	[REASON_HANDED_OVER] = {"handed-over", VERDICT_LOST},
 	[REASON_WRITER_ADMITTED] = {"writer-admitted", VERDICT_LOST},
 	[REASON_EVICTED] = {"evicted", VERDICT_LOST},
 	[REASON_WRITES_LOST] = {"writes-lost", VERDICT_LOST},
@@ -47,16 +48,6 @@ static const struct {
 	[REASON_CREDENTIALS_CHANGED] = {"credentials-changed", VERDICT_LOST},
 	[REASON_EXPORT_CLOSED] = {"export-closed", VERDICT_STOPPED},
 };
-
-static const char *reason_code(enum reason reason)
-{
-	return reasons[reason].code;
-}
-
-static enum verdict reason_verdict(enum reason reason)
-{
-	return reasons[reason].verdict;
-}
 
 int verdict_errno(enum verdict verdict)
 {
@@ -76,7 +67,7 @@ static int reason_errno(enum reason reason)
 	if (reason == REASON_NO_ANSWER || reason == REASON_NO_HEARTBEAT ||
 	    reason == REASON_RECONNECT_TIMEOUT)
 		return -ETIMEDOUT;
-	return verdict_errno(reason_verdict(reason));
+	return verdict_errno(reasons[reason].verdict);
 }
 
 /* Any call that opens something can fail so, and then which call it was does not matter. */
@@ -119,8 +110,8 @@ int error_prefix(struct error *error, int code, const char *format, ...)
 
 int error_set_reason(struct error *error, enum reason reason, const char *format, ...)
 {
-	struct error new = {.verdict = reason_verdict(reason)};
-	const char *code = reason_code(reason);
+	struct error new = {.verdict = reasons[reason].verdict};
+	const char *code = reasons[reason].code;
 	va_list arguments;
 
 	va_start(arguments, format);
@@ -129,4 +120,13 @@ int error_set_reason(struct error *error, enum reason reason, const char *format
 	text_append(new.text, sizeof(new.text), " [%s]", code);
 	*error = new;
 	return reason_errno(reason);
+}
+
+bool error_has_reason(const struct error *error, enum reason reason)
+{
+	const char *bracket = strrchr(error->text, '[');
+	char code[32];
+
+	text_format(code, sizeof(code), "[%s]", reasons[reason].code);
+	return bracket != NULL && strcmp(bracket, code) == 0;
 }

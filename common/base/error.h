@@ -47,6 +47,7 @@ enum reason {
 	REASON_EXPORT_UNNAMED,
 	REASON_SERVER_TOO_OLD,
 	REASON_LEASE_LOST,
+	REASON_HANDED_OVER,
 	REASON_WRITER_ADMITTED,
 	REASON_EVICTED,
 	REASON_WRITES_LOST,
@@ -74,3 +75,5 @@ int error_prefix(struct error *error, int code, const char *format, ...) PRINTF_
 /* Ends the sentence with the reason's code, sets its verdict, and returns its errno. */
 int error_set_reason(struct error *error, enum reason reason, const char *format, ...)
 	PRINTF_LIKE(3);
+/* Goes by the text, so it holds for a peer's refusal too. */
+bool error_has_reason(const struct error *error, enum reason reason);

@@ -233,6 +233,7 @@ enum {
 	WIRE_OPEN_PLAIN = BIT(3),      /* with neither, the server's setting holds */
 	WIRE_OPEN_ALL_QUEUES = BIT(4), /* fewer will not do */
 	WIRE_OPEN_NO_WRITER = BIT(5),  /* a reader that will not share the export with one */
+	WIRE_OPEN_HANDOVER = BIT(6), /* the takeover is a migration, which the old writer is told */
 };
 
 /* Opens the export of the last LOOKUP. */

@@ -23,6 +23,7 @@ void session_request_decode(struct session_request *request, struct conn *conn,
 		.claim.duration = wire_ms_duration(from_le64(open->lease_ms)),
 		.is_writer = wire_has_flag(&open->header, WIRE_OPEN_WRITE),
 		.is_takeover = wire_has_flag(&open->header, WIRE_OPEN_TAKEOVER),
+		.is_handover = wire_has_flag(&open->header, WIRE_OPEN_HANDOVER),
 		.path = from_le32(open->path),
 		.generation = from_le64(open->generation),
 	};
@@ -402,6 +403,7 @@ void session_add_conn(struct session *session, const struct session_request *req
 	session->host->leases->connected_count += request->is_writer && list_is_empty(&info->conns);
 	info->is_writer = request->is_writer;
 	info->excludes_writers = request->excludes_writers;
+	info->is_handover = request->is_handover;
 	info->claim = request->claim;
 	session->state_version = max_u64(session->state_version, request->state_version);
 	list_append(&info->conns, &request->conn->node);
@@ -481,8 +483,17 @@ bool session_yield_to(struct session *session, const struct session *newcomer)
 		log_info("%s: %s takes over from %s%s", session->host->export->name,
 			 newcomer->info.claim.holder, session->info.is_writer ? "" : "the reader ",
 			 session->info.claim.holder);
-	session_for_each_conn(conn, session)
-		conn_close(conn);
+	if (newcomer->info.is_handover && session->info.is_writer) {
+		struct error error;
+
+		error_set_reason(&error, REASON_HANDED_OVER,
+				 "the guest has migrated to %s; stop this client",
+				 newcomer->info.claim.holder);
+		session_dismiss(session, &error);
+	} else {
+		session_for_each_conn(conn, session)
+			conn_close(conn);
+	}
 	return !list_is_empty(&session->info.conns);
 }
 

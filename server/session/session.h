@@ -16,7 +16,7 @@ struct session_request {
 	struct conn *conn;
 	struct lease_claim claim; /* who it says that it is; a reader's lease fields mean nothing */
 	bool is_writer;
-	bool is_takeover;
+	bool is_takeover, is_handover;
 	bool excludes_writers; /* a reader that will not share; its epoch is its writer mark */
 	unsigned path;
 	uint64_t generation;
@@ -73,6 +73,7 @@ struct session_info {
 	uint64_t since;
 	bool is_writer;
 	bool excludes_writers;
+	bool is_handover; /* it has come by a live migration */
 	struct lease_claim claim; /* with its id and names, as of its latest OPEN */
 	struct list conns;        /* of struct conn, oldest first */
 };

@@ -15,7 +15,7 @@
 #include "client/device/nbd/netlink.h"
 #include "client/nbd/handshake.h"
 #include "client/nbd/listener.h"
-#include "client/nbd/socket.h"
+#include "client/nbd/conn.h"
 #include "common/base/log.h"
 
 /*
