@@ -55,6 +55,7 @@ $(BUILD)/obj/%.o: %.c Makefile $(BUILD)/version
 
 # For code that includes <rdma-nbd.h>, as the library's users do.
 PUBLIC_HEADER_FLAGS := -idirafter client/lib
+FOREIGN_HEADER_FLAGS = -idirafter $(FIO_SOURCE) -idirafter build/libblkio/usr/include
 $(BUILD)/obj/tests/library/%.o $(BUILD)/obj/tools/fio/%.o: ALL_CPPFLAGS += $(PUBLIC_HEADER_FLAGS)
 # To the compiler that makes it a system header, which it leaves out of the dependencies.
 $(call objects,$(wildcard tests/library/*.c tools/fio/*.c)): client/lib/rdma-nbd.h
@@ -94,7 +95,7 @@ build/tests/strict_card.so: $(wildcard tests/rdma/strict_card/*)
 
 # What the tests of the RDMA link run, beside the programs.
 rdma-test-tools: build/tests/strict_card.so build/tests/exercise_link build/tests/silent_links \
-		build/tests/rogue_client
+		build/tests/rogue_client build/tools/vhost-fio.so
 	$(MAKE) VARIANT=tsan build/tsan/tests/exercise_link
 
 # The programs of past releases, for the tests of upgrades. A commit never changes, so nor do they.
@@ -175,8 +176,17 @@ build/tools/counter.so: tools/benchkit/counter.c
 	@mkdir -p $(@D)
 	$(CC) $(ALL_CPPFLAGS) -std=gnu11 $(WARNINGS) $(CFLAGS) -fPIC -shared -o $@ $<
 
+build/libblkio/usr/include/blkio.h:
+	tools/benchkit/fetch-libblkio build/libblkio
+
+build/tools/vhost-fio.so: tools/benchkit/vhost_engine.c build/libblkio/usr/include/blkio.h \
+		$(FIO_SOURCE)/config-host.h
+	@mkdir -p $(@D) && cp build/libblkio/usr/lib/*/libblkio.so.1 $(@D)
+	$(CC) $(ALL_CPPFLAGS) $(FOREIGN_HEADER_FLAGS) -std=gnu11 $(WARNINGS) $(CFLAGS) -fPIC -shared \
+		-o $@ $< $(@D)/libblkio.so.1 -Wl,-rpath,'$$ORIGIN'
+
 .PHONY: bench bench-tools
-bench-tools: all build/tools/counter.so
+bench-tools: all build/tools/counter.so build/tools/vhost-fio.so
 
 # BENCH holds arguments for tools/bench.
 bench:
@@ -191,8 +201,8 @@ lint:
 
 .PHONY: run-linters
 run-linters: export COMPILE_FLAGS := $(subst ',,$(ALL_CPPFLAGS)) $(ALL_CFLAGS) \
-	$(PUBLIC_HEADER_FLAGS) -idirafter $(FIO_SOURCE)
-run-linters: $(FIO_SOURCE)/config-host.h
+	$(PUBLIC_HEADER_FLAGS) $(FOREIGN_HEADER_FLAGS)
+run-linters: $(FIO_SOURCE)/config-host.h build/libblkio/usr/include/blkio.h
 	@tools/lint $(FILES)
 
 include tests/fuzz/fuzz.mk

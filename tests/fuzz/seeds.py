@@ -135,7 +135,39 @@ def wire_client():
            + step(SEND, 0, wire.header(wire.TLS) + b"\x15\3\3\0\2\2\x28"))
 
 
-TARGETS = [tcp_framing, nbd_handshake, nbd_requests, encrypted_records, wire_server, wire_client]
+def vhost():
+    send, with_memory, with_event, store, complete, reconnect = range(6)
+
+    def act(kind, data=b""):
+        return pack("<BH", kind, len(data)) + data
+
+    def message(kind, payload=b"", how=send):
+        return act(how, pack("=III", kind, 9, len(payload)) + payload)
+
+    def chain(*buffers):
+        return b"".join(pack("<QIHH", address, size, flags | (i + 1 < len(buffers)), i + 1)
+                        for i, (address, size, flags) in enumerate(buffers))
+
+    region, inflight = pack("=4Q", 0, 1 << 16, 0, 0), pack("=QQHH4x", 4096, 1 << 16, 1, 8)
+    start = (message(1) + message(16, pack("=Q", 0x922b)) + message(21, how=with_event)
+             + message(2, pack("=Q", 1 << 29 | 1 << 26)) + message(24, pack("=III", 0, 60, 0))
+             + message(31, inflight) + message(32, inflight, with_memory)
+             + message(5, pack("=Q", 1) + region, with_memory)
+             + message(6, pack("=QQ", 64, 3 << 15), with_memory) + message(8, pack("=II", 0, 8))
+             + message(9, pack("=II4Q", 0, 1, 0, 512, 256, 512)) + message(10, bytes(8))
+             + message(12, bytes(8), with_event))
+    remap = message(38, bytes(8) + region) + message(37, bytes(8) + region, with_memory)
+    for kind, data in ((0, (8192, 1024, 2)), (1, (8192, 1024, 0)), (4, (0, 0, 0)),
+                       (8, (8192, 20, 2)), (11, (1040, 16, 0)), (13, (1040, 16, 0))):
+        buffers = chain((1024, 16, 0), data, (4096, 1, 2))
+        request = act(store, b"\4" + pack("<IIQQII", kind, 0, 8, 8, 8, 0)) + act(store, b"\3" + buffers)
+        for table, meanwhile in ((buffers, remap), (chain((768, 48, 4)), act(reconnect) + act(complete) + start)):
+            yield (start + request + act(store, b"\0" + table) + act(store, b"\1" + pack("<HH", 0, 1))
+                   + meanwhile + message(11, bytes(8)) + act(complete) + act(complete))
+
+
+TARGETS = [tcp_framing, nbd_handshake, nbd_requests, encrypted_records, wire_server, wire_client,
+           vhost]
 
 if __name__ == "__main__":
     for target in TARGETS:

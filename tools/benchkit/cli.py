@@ -26,7 +26,7 @@ from .hosts import Testbed
 from .jobs import Job, job_names
 from .results import Result, Results, load, save
 from .runner import Plan, Runner
-from .stacks import Build, Ours, Stack
+from .stacks import Build, Ours, Stack, StorageDaemon
 from .suites import SUITES
 from .tables import markdown
 
@@ -151,6 +151,9 @@ def plan_suite(name: str, options: argparse.Namespace) -> Plan:
         if isinstance(stack, Ours):
             stacks += [dataclasses.replace(stack, build=build, env={}, processes={})
                        for build in builds if build.directory or stack.front_end != "library"]
+        elif isinstance(stack, StorageDaemon) and isinstance(stack.below, Ours):
+            below = dataclasses.replace(stack.below, build=builds[0])
+            stacks.append(dataclasses.replace(stack, below=below))
         else:
             stacks.append(stack)
     return Plan(stacks, list(map(Job, options.jobs or suite.jobs)),

@@ -8,7 +8,7 @@ from .jobs import Job
 from .markdown import NOTHING, Row, measured, table, title_of
 from .results import Result, Results
 from .stacks import Ours, Stack
-from .suites import NVME_OF, SUITES, Suite
+from .suites import SUITES, Suite
 
 FUNCTIONS_SHOWN = 30
 
@@ -25,15 +25,12 @@ def thousands(count: float | None) -> str:
     return NOTHING if count is None else f"{count / 1e3:,.{int(count < 1e5)}f}"
 
 
-def ratio_row(result: Result, ours: tuple[Stack, str], baseline: tuple[Stack, str],
-              targets: dict[str, float]) -> Row:
+def ratio_row(result: Result, ours: tuple[Stack, str], baseline: tuple[Stack, str]) -> Row:
     def cell(job: str) -> str:
         own, other = figures_of(result, *ours, job), figures_of(result, *baseline, job)
         if not own or not other:
             return NOTHING
-        ratio, target = round(own["hosts"] / other["hosts"], 2), targets.get(job)
-        aim = f" ({target:g}{'' if ratio <= target else ', missed'})" if target else ""
-        return f"{ratio:.2f}{aim}"
+        return f"{own['hosts'] / other['hosts']:.2f}"
 
     return [f"{title_of(*ours)} / {title_of(*baseline)}", *map(cell, result.jobs)]
 
@@ -41,18 +38,17 @@ def ratio_row(result: Result, ours: tuple[Stack, str], baseline: tuple[Stack, st
 def cost_tables(suite: Suite, result: Result) -> list[str]:
     header = ["", *(Job(job).title for job in result.jobs)]
     stacks = measured(suite, result)
-    targets = {each.stack.name: each.targets for each in suite.comparisons}
-    ratios = [ratio_row(result, (stack, build), (NVME_OF, ""), targets.get(stack.name, {}))
-              for stack, build in stacks if isinstance(stack, Ours)]
-    ratios += [ratio_row(result, (stack, build), (stack, first), {}) for stack, build in stacks
+    peer = suite.stacks[-1]
+    ratios = [ratio_row(result, each, (peer, "")) for each in stacks if each[0] != peer]
+    ratios += [ratio_row(result, (stack, build), (stack, first)) for stack, build in stacks
                if build != (first := result.builds(stack.name)[0])]
 
     def rows(figure: str) -> list[Row]:
         return [[title_of(*each), *(thousands(figures_of(result, *each, job).get(figure))
                                     for job in result.jobs)] for each in stacks]
 
-    return [*table("Ratios of the hosts' instructions for a request, with any target in "
-                   "brackets; lower is better:", header, ratios),
+    return [*table("Ratios of the hosts' instructions for a request; lower is better:",
+                   header, ratios),
             *table("The hosts' instructions for a request, in thousands:", header, rows("hosts")),
             *table("Of those, the server's alone:", header, rows("server")),
             *table("Soft-RoCE's, which a card would take over:", header, rows("card")),

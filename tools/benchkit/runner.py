@@ -19,7 +19,7 @@ from .hosts import Testbed
 from .jobs import Job
 from .perftest import run_perftest
 from .results import Result, Sample, rival_figure
-from .stacks import FioOptions, Ours, Perftest, Stack
+from .stacks import FioOptions, Ours, Perftest, Stack, StorageDaemon
 
 IDLE_SECONDS = 3
 PEER_ROUNDS_MIN = 3  # in a cost suite, since some of NVMe-oF's runs cost up to double
@@ -117,6 +117,7 @@ class Runner:
         print(f"{time.monotonic() - self._started:4.0f} s  {line}", file=sys.stderr)
 
     def _warm_up(self, stack: Stack, target: FioOptions) -> list[Step]:
+        stack = stack.below if isinstance(stack, StorageDaemon) else stack
         may_grant = isinstance(stack, Ours) and stack.data_path != "staged"
         return warm_up(self.plan.jobs, target) if may_grant and self.plan.cache == "warm" else []
 

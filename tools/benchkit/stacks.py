@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from labkit import LabError, Process, wait_for
+from labkit.guest import CHECKOUT
 
 from .hosts import Host, Testbed
 
@@ -40,6 +41,10 @@ def attach_nbd_peer(bed: Testbed, cleanup: ExitStack, port: int, per_cpu: int) -
                       "-N", "disk", bed.address, port)
 
 
+def vhost_options(socket: str) -> FioOptions:
+    return {"ioengine": f"{CHECKOUT}/build/tools/vhost-fio.so", "filename": socket}
+
+
 @dataclass(frozen=True)
 class Build:
     """One build of our programs, with any flags that a run adds to their defaults."""
@@ -67,7 +72,7 @@ class Stack:
 class Ours(Stack):
     """Our server locks its file, so only one of these can be attached at a time."""
 
-    front_end: str  # "nbd" for nbd-client, "attach", "ublk"; or fio's "socket" or "library"
+    front_end: str  # "nbd" for nbd-client, "attach", "ublk"; or fio's "socket", "vhost", "library"
     data_path: str  # "auto" is the default, and so gets no flag
     link: str = "rdma"
     security: str = "key"  # or "none", or "plain" for a key without encryption
@@ -97,7 +102,10 @@ class Ours(Stack):
                                   driver, "--foreground")
             path = wait_for(lambda: process.stdout.strip(), "the device's path")
             return {"filename": path}
-        socket = host.new_path("nbd")
+        socket = host.new_path("sock")
+        if self.front_end == "vhost":
+            self._start(host, "client", cleanup, "serve", *arguments, "--vhost-user", socket)
+            return vhost_options(socket)
         self._start(host, "client", cleanup, "serve", *arguments, "--socket", socket)
         if self.front_end == "nbd":
             return attach_nbd(host, cleanup, "-u", socket)
@@ -198,6 +206,24 @@ class QemuNbd(Stack):
                                    "--aio=io_uring", "--export-name=disk", "--bind", bed.address,
                                    "--port", port, "--image-opts", image], "--pid-file")
         return attach_nbd_peer(bed, cleanup, port, per_cpu=1)
+
+
+@dataclass
+class StorageDaemon(Stack):
+    """qemu-storage-daemon's vhost-user-blk export of another stack's device or NBD socket."""
+
+    below: Stack
+
+    def attach(self, bed: Testbed, file: str, cleanup: ExitStack) -> FioOptions:
+        disk, socket = self.below.attach(bed, file, cleanup), bed.client.new_path("sock")
+        source = (f"driver=nbd,server.type=unix,server.path={disk['uri'].partition('=')[2]}"
+                  if "uri" in disk else
+                  f"driver=host_device,filename={disk['filename']},cache.direct=on,aio=native")
+        bed.client.start(cleanup, [
+            "qemu-storage-daemon", "--blockdev", f"node-name=disk,{source}", "--export",
+            "type=vhost-user-blk,id=disk,node-name=disk,writable=on,addr.type=unix,"
+            f"addr.path={socket}"], "--pidfile")
+        return vhost_options(socket)
 
 
 class Perftest(Stack):

@@ -1,10 +1,10 @@
-"""What each suite compares, and the ratios that we aim for."""
+"""What each suite compares."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from .stacks import Nbdkit, NvmeOf, Ours, Perftest, QemuNbd, Stack
+from .stacks import Nbdkit, NvmeOf, Ours, Perftest, QemuNbd, Stack, StorageDaemon
 
 DEEP = ("randread-4k-32", "randwrite-4k-32")
 SHALLOW = ("randread-4k-1", "randwrite-4k-1")
@@ -14,6 +14,7 @@ DURABLE = ("flush-4k-1", "flush-4k-32", "fua-4k-32")
 NBD = Ours("nbd", "rdma-nbd, nbd-client", "nbd", "auto")
 ATTACH = Ours("attach", "rdma-nbd, attach on NBD", "attach", "auto")
 UBLK = Ours("ublk", "rdma-nbd, ublk", "ublk", "auto")
+VHOST = Ours("vhost", "rdma-nbd, vhost-user", "vhost", "auto")
 LIBRARY = Ours("library", "rdma-nbd, library", "library", "auto")
 LIBRARY_DIRECT = Ours("library-direct", "rdma-nbd, library, --cache none", "library", "auto",
                       server_flags=("--cache", "none"))
@@ -33,6 +34,9 @@ TCP_STAGED = Ours("tcp-staged", "rdma-nbd, TCP, key, staged", "socket", "staged"
 TCP_ENCRYPTED = Ours("tcp-encrypted", "rdma-nbd, TCP, encrypted", "socket", "auto", "tcp")
 
 NVME_OF = NvmeOf("nvme-of", "Kernel NVMe-oF, RDMA")
+DAEMON_ON_NVME_OF = StorageDaemon("qsd-nvme-of", "qemu-storage-daemon, kernel NVMe-oF", NVME_OF)
+DAEMON_ON_SOCKET = StorageDaemon("qsd-nbd", "qemu-storage-daemon, rdma-nbd's NBD socket",
+                                 Ours("socket", "", "socket", "auto"))
 NBDKIT = Nbdkit("nbdkit", "nbdkit, TCP")
 NBDKITS = (NBDKIT, Nbdkit("nbdkit-serial", "nbdkit, TCP, one thread", is_serial=True))
 NBDKIT_SOCKETS = tuple(replace(each, has_device=False) for each in NBDKITS)
@@ -46,7 +50,7 @@ class Comparison:
 
     stack: Stack
     baseline: Stack
-    targets: dict[str, float] = field(default_factory=dict)  # by job
+    is_close: bool = False  # a peer then runs beside the stack, job by job
 
 
 @dataclass
@@ -65,30 +69,20 @@ class Suite:
     mebibytes: int = 256
 
     def rivals(self, chosen: list[Stack]) -> dict[str, list[Stack]]:
-        """By stack, the chosen peers against which it has a target."""
+        """By stack, the chosen peers that run beside it."""
         rivals: dict[str, list[Stack]] = {}
         for each in self.comparisons:
-            if each.targets and each.baseline in chosen and not isinstance(each.baseline, Ours):
+            if each.is_close and each.baseline in chosen and not isinstance(each.baseline, Ours):
                 rivals.setdefault(each.stack.name, []).append(each.baseline)
         return rivals
 
 
-def targets(deep: float | None = None, shallow: float | None = None,
-            large: float | None = None) -> dict[str, float]:
-    return {job: ratio for jobs, ratio in ((DEEP, deep), (SHALLOW, shallow), (LARGE, large))
-            for job in jobs if ratio}
-
-
 def cost_suite(title: str, medium: str, stacks: tuple[Stack, ...], jobs: tuple[str, ...],
-               note: str, limits: dict[str, tuple[float, ...]] | None = None, cache: str = "warm",
-               pinned_share: float = 0, mebibytes: int = 32) -> Suite:
-    """`limits` has the targets of a stack, by its name, for the first jobs."""
-    comparisons = tuple(Comparison(stack, NVME_OF, dict(zip(jobs, limits[stack.name])))
-                        for stack in stacks if limits and stack.name in limits)
-    # Through the page cache, it fails some reads of a file that is partly cached.
-    peer = replace(NVME_OF, is_direct=cache == "cold")
-    return Suite(f"Instructions: {title}", (*stacks, peer), jobs, comparisons, "cost", medium,
-                 cache, pinned_share, note, rounds=1, seconds=0.25, mebibytes=mebibytes)
+               note: str, cache: str = "warm", pinned_share: float = 0, mebibytes: int = 32,
+               peer: Stack = NVME_OF) -> Suite:
+    """The peer is the last of its stacks."""
+    return Suite(f"Instructions: {title}", (*stacks, peer), jobs, (), "cost", medium, cache,
+                 pinned_share, note, rounds=1, seconds=0.25, mebibytes=mebibytes)
 
 
 ALL_HITS = "Every read hits the server's page cache."
@@ -97,9 +91,10 @@ ALL_HITS = "Every read hits the server's page cache."
 SUITES = {
     "cost-disk": cost_suite(
         "a file on ext4", "disk", (LIBRARY, UBLK, ATTACH, NBD, LIBRARY_STAGED),
-        DEEP + SHALLOW + LARGE, ALL_HITS,
-        {"library": (0.3, 0.55, 0.45, 0.7, 0.1, 0.6), "ublk": (0.75, 1.05, 0.95, 1.2, 0.45, 0.9),
-         "nbd": (1.1, 1.6, 1.3, 1.6, 1.2, 2.1)}),
+        DEEP + SHALLOW + LARGE, ALL_HITS),
+    "cost-vhost": cost_suite(
+        "vhost-user-blk, on a file on ext4", "disk", (VHOST, DAEMON_ON_SOCKET),
+        DEEP + SHALLOW + LARGE, f"libblkio is the driver. {ALL_HITS}", peer=DAEMON_ON_NVME_OF),
     "cost-hot": cost_suite(
         "a partly hot file on ext4", "disk", (LIBRARY, UBLK, LIBRARY_STAGED),
         ("hot-4k-32", "hot-4k-1"), f"The file is four times the budget for pins. {ALL_HITS}",
@@ -108,7 +103,8 @@ SUITES = {
         "a cold file on ext4", "fast disk", (LIBRARY, UBLK, LIBRARY_DIRECT),
         (*DEEP, SHALLOW[0], LARGE[0]),
         "Each job starts with none of the file in the server's page cache. NVMe-oF uses O_DIRECT.",
-        cache="cold", mebibytes=256),
+        # Through the page cache, it fails some reads of a file that is partly cached.
+        cache="cold", mebibytes=256, peer=replace(NVME_OF, is_direct=True)),
     "cost-mixed": cost_suite(
         "mixed loads and flushes on ext4", "fast disk", (LIBRARY, UBLK, NBD),
         ("mixed-4k-32", "mixed-4k-1", *DURABLE), f"{ALL_HITS} A flush is counted with its writes."),
@@ -116,30 +112,30 @@ SUITES = {
     "cost-device": cost_suite(
         "a block device, with O_DIRECT", "device", (LIBRARY, UBLK, ATTACH),
         DEEP + SHALLOW + LARGE + DURABLE, "No read hits a cache. The device has no write cache.",
-        {"library": (0.5, 0.6), "ublk": (0.95, 1.05)}, cache="none"),
+        cache="none"),
     "cost-tmpfs": cost_suite("a file on tmpfs", "tmpfs", (LIBRARY_ONE_SIDED, UBLK_ONE_SIDED),
                              DEEP + SHALLOW + LARGE, ""),
     "disk": Suite(
         "A file on a disk", (UBLK, NBD, NVME_OF, *NBDKITS, QEMU_NBD), DEEP,
-        (Comparison(UBLK, NVME_OF, targets(1.0)), Comparison(NBD, NVME_OF, targets(1.0)),
-         *(Comparison(NBD, peer, targets(2.0)) for peer in NBDKITS), Comparison(NBD, QEMU_NBD)),
+        (Comparison(UBLK, NVME_OF, is_close=True), Comparison(NBD, NVME_OF, is_close=True),
+         *(Comparison(NBD, peer, is_close=True) for peer in NBDKITS), Comparison(NBD, QEMU_NBD)),
         medium="disk", note="Reads hit the server's page cache, as far as the file fits in it."),
     "tmpfs": Suite(
         "A file on tmpfs", (LIBRARY_ONE_SIDED, *DEVICES, NVME_OF, *NBDKITS, QEMU_NBD, PERFTEST),
         DEEP + SHALLOW + LARGE,
-        (Comparison(LIBRARY_ONE_SIDED, NVME_OF, targets(2.0)),
-         Comparison(UBLK_ONE_SIDED, NVME_OF, targets(1.5, 1.0, 1.0)),
-         Comparison(UBLK_STAGED, NVME_OF, targets(1.2, 0.6, 1.0)),
-         Comparison(NBD_ONE_SIDED, NVME_OF, targets(1.2, 0.5, 0.9)),
-         Comparison(NBD_STAGED, NVME_OF, targets(1.0, 0.45, 0.9)),
+        (Comparison(LIBRARY_ONE_SIDED, NVME_OF, is_close=True),
+         Comparison(UBLK_ONE_SIDED, NVME_OF, is_close=True),
+         Comparison(UBLK_STAGED, NVME_OF, is_close=True),
+         Comparison(NBD_ONE_SIDED, NVME_OF, is_close=True),
+         Comparison(NBD_STAGED, NVME_OF, is_close=True),
          *(Comparison(peer, NVME_OF) for peer in (*NBDKITS, QEMU_NBD, PERFTEST)))),
     "clients": Suite("Many clients on one server", (SOCKET_STAGED,), DEEP[:1], kind="clients"),
     "counts": Suite("Counts for each request", DEVICES, DEEP, kind="counts"),
     "native": Suite(
         "The TCP link, with fio's nbd engine",
         (TCP_NO_AUTH, TCP_KEY, TCP_STAGED, TCP_ENCRYPTED, *NBDKIT_SOCKETS), DEEP + LARGE,
-        (*(Comparison(TCP_NO_AUTH, peer, targets(1.5)) for peer in NBDKIT_SOCKETS),
-         Comparison(TCP_KEY, TCP_NO_AUTH, targets(deep=0.98, large=0.98)),
-         Comparison(TCP_ENCRYPTED, TCP_KEY, targets(deep=0.7, large=0.7)),
+        (*(Comparison(TCP_NO_AUTH, peer, is_close=True) for peer in NBDKIT_SOCKETS),
+         Comparison(TCP_KEY, TCP_NO_AUTH, is_close=True),
+         Comparison(TCP_ENCRYPTED, TCP_KEY, is_close=True),
          Comparison(TCP_ENCRYPTED, TCP_STAGED))),
 }

@@ -34,9 +34,7 @@ def ratio_row(result: Result, comparison: Comparison, build: str, baseline_build
         if not ratios:
             row.append(NOTHING)
             continue
-        ratio, target = statistics.median(ratios), comparison.targets.get(job)
-        aim = f" ({target:g}{'' if ratio >= target else ', missed'})" if target else ""
-        row.append(f"{ratio:.2f}{spread(ratios)}{aim}")
+        row.append(f"{statistics.median(ratios):.2f}{spread(ratios)}")
     return row
 
 
@@ -62,8 +60,7 @@ def speed_tables(suite: Suite, result: Result) -> list[str]:
     def median(values: list[float]) -> str:
         return number(statistics.median(values) if values else None)
 
-    return [*table("Ratios of IOPS, with the target in brackets:", header,
-                   list(ratio_rows(suite, result))),
+    return [*table("Ratios of IOPS:", header, list(ratio_rows(suite, result))),
             *table("IOPS:", header, rows("iops", with_spread)),
             *table("99th percentile of latency, in µs:", header, rows("p99_us", median)),
             *table("CPU time for each request, in µs:", header, rows("cpu_us", median))]
@@ -84,10 +81,10 @@ def count_tables(suite: Suite, result: Result) -> list[str]:
                        for name in ("syscalls", "card_syscalls", "doorbells")),
                      " / ".join(f"{figures[f'{role}_allocations']:,.0f}" for role in roles),
                      f"{figures['requests']:,.0f}"])
-    header = ["", "System calls (target: under 0.5)", "Less those that arm a queue",
-              "Doorbells (under 0.25)", "Allocations, in all", "Requests"]
+    header = ["", "System calls", "Less those that arm a queue",
+              "Doorbells", "Allocations, in all", "Requests"]
     return [*table("In the client / in the server:", header, busy),
-            *table("Share of one CPU while attached and idle (target: under 1%):",
+            *table("Share of one CPU while attached and idle:",
                    ["", "Client", "Server"], idle)]
 
 
@@ -101,7 +98,7 @@ def crowd_table(result: Result, stack: Stack, build: str, job: str) -> list[str]
     return table(
         f"{title_of(stack, build)}; {Job(job).title} on each client. The server holds "
         f"{memory / (1 << 20):.1f} MiB for each client.",
-        ["Busy clients", "Total IOPS", "Of the best (target: 80% at 64)", "Jain's index",
+        ["Busy clients", "Total IOPS", "Of the best", "Jain's index",
          "Slowest client, of the mean"],
         [[str(count), with_spread(result.values(stack.name, build, job, "iops", count)),
           f"{median('iops', count) / best:.0%}", f"{median('jain_index', count):.3f}",

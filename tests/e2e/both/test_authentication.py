@@ -43,7 +43,7 @@ def test_rules_admit_by_identity_and_network(node):
     assert [listed(name) for name in keys] == [[("vault", False)], [("vault", True)], []]
 
     node.start_client(server, key=keys["alice"]).connect().pwrite(b"hers", 0)
-    disk = node.start_client(server, key=keys["bob"]).connect(strict=False)
+    disk = node.start_client(server, key=keys["bob"], shared=True).connect(strict=False)
     with nbd_error("EPERM"):
         disk.pwrite(b"his!", 0)
     assert disk.pread(4, 0) == b"hers"

@@ -8,7 +8,7 @@ from labkit.cache import cached
 DOMAIN = """
 <domain type='qemu' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
   <name>vm</name>
-  <memory unit='MiB'>64</memory>
+  <memory unit='MiB'>64</memory>{memory}
   <os><type arch='x86_64'>hvm</type></os>
   <devices>{devices}</devices>
   <qemu:commandline><qemu:arg value='-monitor'/><qemu:arg value='{monitor}'/></qemu:commandline>
@@ -27,13 +27,13 @@ def fetch(directory):
         apt.unpack(sorted(packages), directory)
 
 
-def start_domain(node, devices, monitor):
+def start_domain(node, devices, monitor, memory=""):
     """Starts it paused. Killing the returned process ends qemu too, with its PID namespace."""
     root, home = cached("libvirt", fetch), node.path("libvirt")
     libraries = f"{root}/usr/lib/x86_64-linux-gnu"
     os.makedirs(f"{home}/etc")
     node.write(f"{home}/etc/qemu.conf", 'stdio_handler = "file"\n')
-    node.write(f"{home}/vm.xml", DOMAIN.format(devices=devices, monitor=monitor))
+    node.write(f"{home}/vm.xml", DOMAIN.format(devices=devices, monitor=monitor, memory=memory))
     # It looks for its CPU models in /usr/share, and as root it would want a user for qemu.
     script = (f"mount -t overlay -o lowerdir={root}/usr/share:/usr/share overlay /usr/share\n"
               f"unshare --map-user=1000 --map-group=1000 {libraries}/ld-linux-x86-64.so.2 "

@@ -67,7 +67,9 @@ class Trial:
             assert not SANITIZER_REPORT.search(process.stderr), f"sanitizer report: {process!r}"
 
     def transcript(self):
-        lines = "\n".join(repr(process)[:20000] for process in self.processes[-40:])
+        # Of a command that was polled, only the last run.
+        latest = {(*process.argv, process.status): process for process in self.processes}
+        lines = "\n".join(repr(process)[:20000] for process in list(latest.values())[-40:])
         return lines + "".join(node.kernel_messages() for node in self.nodes)
 
 

@@ -32,7 +32,7 @@ def test_figures_go_between_the_markers(native):
     assert page.startswith("before\n") and page.endswith("after\n") and "stale" not in page
     assert "| Kernel NVMe-oF, RDMA | 100 ±20% |" in page
     assert "staged / Kernel NVMe-oF, RDMA | 1.10 (1) |" in page
-    assert "one-sided / Kernel NVMe-oF, RDMA | 1.10 (1.2, missed) |" in page
+    assert "one-sided / Kernel NVMe-oF, RDMA | 1.10 |" in page
 
 
 def test_a_ratio_comes_from_the_runs_that_were_side_by_side(native):
@@ -60,7 +60,7 @@ def test_a_cost_is_our_median_run_over_the_peers_cheapest(native):
 
     _, page = publish(native, suite="cost-disk", nvme_of=runs(39_000, 20_000, 41_000),
                       ublk=runs(90_000, 10_000, 30_000), library=runs(6_000))
-    assert "ublk / Kernel NVMe-oF, RDMA | 1.50 (0.75, missed) |" in page
+    assert "ublk / Kernel NVMe-oF, RDMA | 1.50 |" in page
     assert "library / Kernel NVMe-oF, RDMA | 0.30 (0.3) |" in page
     assert "1.5×" in ElementTree.parse(native.path("page.svg")).getroot().itertext()
     assert "| `fio` | 15.0 |" in native.read_text(native.path("breakdown.md"))

@@ -53,7 +53,8 @@ def test_the_default_is_the_cpus_near_the_cards(native, cards, options, expected
 
 
 @pytest.mark.parametrize("cpus, words", [
-    *((text, "not a list of CPUs") for text in ("1-0", "0,", "-1", "0-", "0 1", "0-99999")),
+    *((text, "not a list of CPUs") for text in ("1-0", "0,", "-1", "0-", "0-99999")),
+    ("0 1", "has a space"),
     (f"{FIRST},1023", "may not use")])
 def test_a_wrong_list_is_refused(native, cpus, words):
     assert_explains(Server(native, "memory:1M", cpus=cpus).refused(status=2), "--cpus", words)

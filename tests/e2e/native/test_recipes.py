@@ -13,7 +13,7 @@ from harness import KiB, MiB, pattern
 from harness.libvirt import start_domain
 from harness.manual import blocks
 
-RECIPES = "docs/recipes.md"
+RECIPES, VMS = "docs/recipes.md", "docs/vms.md"
 
 
 class Site:
@@ -29,9 +29,9 @@ class Site:
             node.write(node.path(f"bin/{Path(binary).name}"),
                        f'#!/bin/sh\nexec {binary} "$@" {flags}\n', mode=0o755)
 
-    def blocks(self, heading):
+    def blocks(self, heading, page=RECIPES):
         return [block.replace("/run/", f"{self.node.tmpfs}/")
-                for block in blocks(RECIPES, heading, HOST1=self.address)]
+                for block in blocks(page, heading, HOST1=self.address)]
 
     def shell(self, commands):
         return (f"export PATH={self.node.path('bin')}:$PATH "
@@ -105,7 +105,7 @@ def assert_outlasts_its_client(site, start_qemu, drive):
     node = site.node
     image, monitor_path = node.image(MiB), f"{node.tmpfs}/monitor"
     server = site.export(f"rdma-nbd-server export {image}")
-    serve = site.blocks("A qemu guest's disk")[0]
+    serve = site.blocks("Through an NBD socket", VMS)[0]
     site.run(serve)
     qemu = start_qemu(f"unix:{monitor_path},server=on,wait=off")
     node.wait_for(lambda: node.exists(monitor_path) or not qemu.running, "qemu")
@@ -129,13 +129,31 @@ def assert_outlasts_its_client(site, start_qemu, drive):
 
 @pytest.mark.lab  # it needs the lab's qemu, though no guest
 def test_qemu_holds_a_write_until_a_killed_client_is_replaced(native, site):
-    command = site.blocks("A qemu guest's disk")[1].strip()
+    command = site.blocks("Through an NBD socket", VMS)[1].strip()
     assert_outlasts_its_client(site, lambda monitor: native.spawn(
         f"exec {command} -S -nodefaults -display none -monitor {monitor}"), "virtio0")
 
 
 @pytest.mark.soak
 def test_libvirt_holds_a_write_until_a_killed_client_is_replaced(native, site):
-    disk, = site.blocks("With libvirt")
+    disk = site.blocks("Through an NBD socket", VMS)[2]
     assert_outlasts_its_client(site, lambda monitor: start_domain(native, disk, monitor),
                                "-d virtio-disk0/virtio-backend")
+
+
+@pytest.mark.soak
+def test_libvirt_reconnects_to_a_vhost_user_socket(native, site):
+    def is_connected():
+        return '"vmm":"connected"' in native.run(site.shell(
+            f"{native.client_binary} status --json")).stdout
+    server = site.export(f"rdma-nbd-server export {native.image(MiB)}")
+    serve = site.blocks("With qemu", VMS)[0]
+    memory, disk = site.blocks("With libvirt", VMS)
+    site.run(serve)
+    qemu = start_domain(native, disk, "none", memory)
+    assert is_connected(), repr(qemu)
+    site.signal_clients(signal.SIGKILL)
+    site.run(serve)
+    assert is_connected()
+    qemu.kill()
+    site.stop(server)

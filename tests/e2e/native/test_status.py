@@ -243,4 +243,6 @@ def test_a_bare_command_finds_the_running_programs(native):
     second.kill()
     native.wait_for(lambda: run("status").status == 0, "the dead client's socket to be dropped")
     first.stop()
-    assert native.os("listdir", directory) == [f"server-{server.pid}.sock"]
+    # The killed client's samples stay, for one that resumes its session.
+    own, record = sorted(native.os("listdir", directory))
+    assert own == f"server-{server.pid}.sock" and record.endswith(".record")
