@@ -474,6 +474,7 @@ void negotiation_become_writer(struct negotiation *negotiation)
 {
 	negotiation->defers_lease = false;
 	negotiation->session_id = id_random();
+	multipath_announce_restart(negotiation->multipath);
 	for (unsigned i = 0; i < negotiation->multipath->count; i++)
 		path_hang_up(&negotiation->multipath->paths[i]);
 }

@@ -48,8 +48,11 @@ class Vm:
         if not image.exists():
             image.write_bytes(initramfs(kernel))
         self.log = Path(node.path(node.unique("console")))
+        # In a migration, the emulator loses some of its own CPUs' writes if the memory is a
+        # multiple of 256 KiB: that path of cpu_physical_memory_sync_dirty_bitmap() skips the TLBs.
+        command = command.replace("1G", f"{512 * 1024 + 8}K").replace("\\\n", "")
         self.qemu = Qemu([
-            *shlex.split(command.replace("\\\n", ""))[1:], *accelerator(False, False), "-smp", "2",
+            *shlex.split(command)[1:], *accelerator(False, False), "-smp", "2",
             "-kernel", str(kernel.image), "-initrd", str(image), "-append",
             "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests",
             *(["-incoming", incoming] if incoming else [])], [], self.log, False)

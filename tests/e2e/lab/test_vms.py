@@ -38,7 +38,7 @@ def test_a_linux_guest_works_through_kills_a_resize_and_a_migration(native):
         vm = start_vm(client)
         assert vm.run("cat /sys/block/vda/serial") == client.status()["export_id"][:20]
         assert vm.run("ls /sys/block/vda/mq").split() == ["0", "1"]
-        vm.run("mkfs.ext4 -q /dev/vda; mount -o discard /dev/vda /mnt")
+        vm.run("mkfs.ext4 -q /dev/vda; mount -t ext4 -o discard /dev/vda /mnt")
         vm.run(f"(set +e; until [ -e /stop ]; do {FIO} || touch /failed; done; touch /done) "
                ">/fio.log 2>&1 &")
         for program in server, client:

@@ -72,3 +72,12 @@ def test_the_man_page_has_every_signal_that_the_source_names(role):
 def test_every_release_is_in_the_manual():
     page = (CHECKOUT / "docs/changelog.md").read_text()
     assert re.findall(r"commit ([0-9a-f]{7,})", page) == RELEASES[::-1]
+
+
+def test_every_source_file_that_a_page_names_exists():
+    names = {path.name for tree in ("client", "server", "common", "tests", "tools")
+             for path in (CHECKOUT / tree).rglob("*.[ch]")}
+    for page in (CHECKOUT / "docs/dev").glob("*.md"):
+        for path in re.findall(r"`([a-z_/-]+\.[ch]|(?:client|server|common)/[a-z_/]+)`",
+                               page.read_text()):
+            assert (CHECKOUT / path).exists() or path in names, f"{page.name} names {path}"
