@@ -1,7 +1,7 @@
 # VARIANT picks a sanitizer build, each in its own directory: asan (with UBSan) or tsan.
 VARIANT ?=
 BUILD := build$(if $(VARIANT),/$(VARIANT))
-VERSION := 0.2.0
+VERSION := 0.3.0
 
 CFLAGS ?= -O2 -g
 PKG_CONFIG ?= pkg-config
@@ -110,7 +110,7 @@ unit: $(UNIT_TESTS)
 
 # These install packages first, so they build in a make of their own, which sees the new libraries.
 SUBMAKE_FLAGS = --no-print-directory --silent $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
-PYTEST := /usr/bin/python3 -m pytest tests/e2e -q
+PYTEST := /usr/bin/python3 -m pytest tests/e2e -q --durations=10
 # Native tests mostly wait for time-outs. Each lab job has guests of its own.
 NATIVE_JOBS ?= -n 4
 LAB_JOBS ?= -n 2 --dist loadgroup
@@ -141,35 +141,41 @@ else
 	@tools/qualify $(QUALIFY_OPTIONS)
 endif
 
-# TESTS holds further arguments for pytest.
-check:
-	@tools/setup check
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all unit fuzz-replay sim sim-mutants \
-		build/asan/tests/rogue_client library-test-tools releases
-	$(PYTEST) $(NATIVE_JOBS) -m 'not lab' $(TESTS)
-
 # The native tests in which threads hand the most to each other, under ThreadSanitizer.
 THREADED_TESTS := test_reconnect or test_multipath or test_leases or a_random_mix or test_status \
-	or (test_library and not leak_nothing and not forked and not test_library_package)
+	or test_vhost or (test_library and not leak_nothing and not forked and not test_library_package)
+
+# TESTS holds further arguments for pytest.
+check: native-test-programs
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan unit fuzz-replay sim sim-mutants
+	$(PYTEST) $(NATIVE_JOBS) -m 'not lab' $(TESTS)
+
 check-threads:
 	@tools/setup check
 	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=tsan all build/tsan/tests/rogue_client library-test-tools
 	RDMA_NBD_BIN=build/tsan/bin $(PYTEST) $(NATIVE_JOBS) -m 'not lab' -k '$(THREADED_TESTS)' $(TESTS)
 
-test:
+.PHONY: native-test-programs lab-test-programs
+native-test-programs:
+	@tools/setup check
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all build/asan/tests/rogue_client library-test-tools releases
+
+lab-test-programs: native-test-programs
 	@tools/setup test
-	@$(MAKE) --no-print-directory check TESTS=
-	@$(MAKE) --no-print-directory check-threads TESTS=
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools library-test-tools releases
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools library-test-tools
 	@$(MAKE) --no-print-directory deb
-	$(PYTEST) $(LAB_JOBS) -m lab $(TESTS)
+
+# The native tests run beside the lab's, since both spend much of their time waiting.
+test: lab-test-programs
+	@$(PYTEST) $(LAB_JOBS) -m lab $(TESTS) >build/lab-tests.log 2>&1 & lab=$$!; status=0; \
+		$(MAKE) --no-print-directory -j1 -k -o native-test-programs check check-threads TESTS= || \
+			status=1; \
+		wait $$lab || status=1; cat build/lab-tests.log; exit $$status
 
 # FAULTS and SEED set the run of injected faults; the other long tests are fixed.
-soak:
-	@tools/setup test soak bench
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan all sim SEEDS=$(SOAK_SEEDS)
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= all rdma-test-tools library-test-tools releases
-	@$(MAKE) --no-print-directory deb
+soak: lab-test-programs
+	@tools/setup soak bench
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan sim SEEDS=$(SOAK_SEEDS)
 	RDMA_NBD_SOAK_FAULTS=$(FAULTS) RDMA_NBD_SOAK_SEED=$(SEED) $(PYTEST) -m soak -vv -s $(TESTS)
 
 build/tools/counter.so: tools/benchkit/counter.c

@@ -21,7 +21,7 @@ struct running_client {
 };
 
 int running_client_parse(const struct command *command, int argc, char **argv,
-			 const struct option_group *groups, struct caller *caller,
+			 const struct option_group *groups, struct control_target *program,
 			 struct error *error);
-int running_client_find(const struct caller *caller, struct running_client *client,
+int running_client_find(const struct control_target *program, struct running_client *client,
 			struct error *error);

@@ -14,7 +14,7 @@ static const struct option_spec doctor_options[] = {
 	{0},
 };
 
-static void check_data_path(struct findings *findings, struct loop *loop,
+static void check_data_path(struct check_results *results, struct loop *loop,
 			    struct destination *destination)
 {
 	struct error error;
@@ -23,16 +23,16 @@ static void check_data_path(struct findings *findings, struct loop *loop,
 	for (unsigned layout = 0; layout < WIRE_LAYOUT_COUNT && err == 0; layout++)
 		err = discovery_self_test(loop, destination, layout, &error);
 	if (err == 0)
-		finding(findings, SEVERITY_OK, "data_path", "to the server: " SELF_TEST_PASSED,
-			size_text(self_test_bytes()).text);
+		add_result(results, SEVERITY_OK, "data_path", "to the server: " SELF_TEST_PASSED,
+			   size_text(self_test_bytes()).text);
 	else if (err == -EAGAIN || err == -ENOMEM)
-		finding(findings, SEVERITY_WARNING, "data_path", "not tested: %s", error.text);
+		add_result(results, SEVERITY_WARNING, "data_path", "not tested: %s", error.text);
 	else
-		finding(findings, SEVERITY_FAILURE, "data_path", "%s", error.text);
+		add_result(results, SEVERITY_FAILURE, "data_path", "%s", error.text);
 }
 
-static int try_server(struct findings *findings, struct loop *loop, struct destination *destination,
-		      struct error *error)
+static int try_server(struct check_results *results, struct loop *loop,
+		      struct destination *destination, struct error *error)
 {
 	struct address_text address = address_text(&destination->address);
 	struct echo_report report;
@@ -41,20 +41,20 @@ static int try_server(struct findings *findings, struct loop *loop, struct desti
 	if (err < 0)
 		return err;
 	if (report.info.kind == LINK_RDMA)
-		finding(findings, SEVERITY_OK, "server", "reached %s through %s, RDMA MTU %u",
-			address.text, report.info.device, report.info.mtu);
+		add_result(results, SEVERITY_OK, "server", "reached %s through %s, RDMA MTU %u",
+			   address.text, report.info.device, report.info.mtu);
 	else
-		finding(findings, SEVERITY_OK, "server", "reached %s", address.text);
-	finding(findings, SEVERITY_OK, "latency", "the median round trip is %.1f us",
-		(double)report.round_trip / MICROSECOND);
-	finding(findings, SEVERITY_OK, "transfer",
-		"%s went each way intact, one message at a time, in %.1f ms",
-		size_text(report.bytes).text, (double)report.transfer_time / MILLISECOND);
-	check_data_path(findings, loop, destination);
+		add_result(results, SEVERITY_OK, "server", "reached %s", address.text);
+	add_result(results, SEVERITY_OK, "latency", "the median round trip is %.1f us",
+		   (double)report.round_trip / MICROSECOND);
+	add_result(results, SEVERITY_OK, "transfer",
+		   "%s went each way intact, one message at a time, in %.1f ms",
+		   size_text(report.bytes).text, (double)report.transfer_time / MILLISECOND);
+	check_data_path(results, loop, destination);
 	return 0;
 }
 
-static void check_server(struct findings *findings, struct route_settings *route,
+static void check_server(struct check_results *results, struct route_settings *route,
 			 const struct address *address)
 {
 	struct destination destination;
@@ -68,20 +68,20 @@ static void check_server(struct findings *findings, struct route_settings *route
 	if (err == 0)
 		err = loop_create(&loop, &error);
 	if (err == 0)
-		err = try_server(findings, loop, &destination, &error);
+		err = try_server(results, loop, &destination, &error);
 	if (err < 0)
-		finding(findings, SEVERITY_FAILURE, "server", "%s", error.text);
+		add_result(results, SEVERITY_FAILURE, "server", "%s", error.text);
 	loop_destroy(loop);
 	keyring_destroy(keyring);
 }
 
-static void check_devices(struct findings *findings)
+static void check_devices(struct check_results *results)
 {
 	struct orphan *orphans;
 	size_t count = orphans_find(&orphans);
 
 	for (size_t i = 0; i < count; i++)
-		finding(findings, SEVERITY_FAILURE, "attached", "%s", orphans[i].advice.text);
+		add_result(results, SEVERITY_FAILURE, "attached", "%s", orphans[i].advice.text);
 	free(orphans);
 }
 
@@ -100,15 +100,15 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	    security_check(&route.security, &error) < 0)
 		return command_misused(command, &error);
 
-	check_io_uring(&output.findings);
-	check_block_drivers(&output.findings);
+	check_io_uring(&output.results);
+	check_block_drivers(&output.results);
 	if (address.kind == LINK_RDMA) {
-		check_memlock(&output.findings);
-		rdma_doctor(&output.findings, check_loopback);
+		check_memlock(&output.results);
+		rdma_doctor(&output.results, check_loopback);
 	}
-	if (operands.count > 0 && !output.findings.has_failure)
-		check_server(&output.findings, &route, &address);
-	check_devices(&output.findings);
+	if (operands.count > 0 && !output.results.has_failure)
+		check_server(&output.results, &route, &address);
+	check_devices(&output.results);
 	return doctor_output_finish(&output);
 }
 

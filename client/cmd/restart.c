@@ -14,7 +14,7 @@ enum {
 #define SUCCESSOR_SILENCE_MAX (60 * SECOND)
 
 /* This also reaches a client whose control socket is not in the runtime directory. */
-static int find_by_device(struct device device, struct caller *caller, struct error *error)
+static int find_by_device(struct device device, struct control_target *program, struct error *error)
 {
 	static struct device_text link;
 	struct device_text path = device_path(device);
@@ -29,14 +29,14 @@ static int find_by_device(struct device device, struct caller *caller, struct er
 				 "the client of %s has ended; see its log, and start another with "
 				 "'attach TARGET --device %s'",
 				 path.text, path.text);
-	if (!device_client_takes_requests(device, client, CALLER_STATUS_TIMEOUT))
+	if (!device_client_takes_requests(device, client, CONTROL_STATUS_TIMEOUT))
 		return error_set(error, -ENOTCONN,
 				 "the client of %s has no control socket that answers, or is "
 				 "release 0.1.0; restart it with 'kill -USR1 %d', and see its log",
 				 path.text, (int)client);
 	link = lockfile_control(device);
-	caller->control = link.text;
-	caller->selector = NULL;
+	program->control = link.text;
+	program->selector = NULL;
 	return 0;
 }
 
@@ -48,8 +48,8 @@ static int await_successor(const struct running_client *client, struct error *er
 	do {
 		json_object *status;
 
-		if (caller_ask_at(client->socket.text, request_create("status"),
-				  CALLER_STATUS_TIMEOUT, &status, error) == 0)
+		if (control_ask_at(client->socket.text, request_create("status"),
+				   CONTROL_STATUS_TIMEOUT, &status, error) == 0)
 			last_answer = clock_now();
 
 		bool is_ready = report_flag(status, "ready");
@@ -63,36 +63,36 @@ static int await_successor(const struct running_client *client, struct error *er
 			 "another");
 }
 
-static int restart_client(struct caller *caller, struct error *error)
+static int restart_client(struct control_target *program, struct error *error)
 {
 	struct running_client client;
 	struct device device;
 	struct error ignored;
 	int err = 0;
 
-	if (caller->control == NULL && device_find(caller->selector, &device, &ignored) == 0)
-		err = find_by_device(device, caller, error);
+	if (program->control == NULL && device_find(program->selector, &device, &ignored) == 0)
+		err = find_by_device(device, program, error);
 	if (err == 0)
-		err = running_client_find(caller, &client, error);
+		err = running_client_find(program, &client, error);
 	if (err != 0)
 		return err;
 	if (!client.serves)
 		return error_set(error, -EOPNOTSUPP,
 				 "this client is release 0.1.0, or serves nothing; stop it, "
 				 "and start another");
-	err = caller_ask_at(client.socket.text, request_create("restart"), FOREVER, NULL, error);
+	err = control_ask_at(client.socket.text, request_create("restart"), FOREVER, NULL, error);
 	return err < 0 ? err : await_successor(&client, error);
 }
 
 static int run_restart(const struct command *command, int argc, char **argv)
 {
-	struct caller caller = {.role = "client", .timeout = CALLER_STATUS_TIMEOUT};
-	const struct option_group groups[] = {{caller_options, &caller}, {0}};
+	struct control_target program = {.role = "client", .timeout = CONTROL_STATUS_TIMEOUT};
+	const struct option_group groups[] = {{control_target_options, &program}, {0}};
 	struct error error;
 
-	if (running_client_parse(command, argc, argv, groups, &caller, &error) < 0)
+	if (running_client_parse(command, argc, argv, groups, &program, &error) < 0)
 		return command_misused(command, &error);
-	return restart_client(&caller, &error) < 0 ? command_failed(&error) : EXIT_OK;
+	return restart_client(&program, &error) < 0 ? command_failed(&error) : EXIT_OK;
 }
 
 const struct command restart_command = {

@@ -167,7 +167,9 @@ static int launch(struct serve *serve)
 		serve->socket.is_private = true;
 	} else if (serve->is_background) {
 		if (!client->is_successor)
-			process_leave_directory(&client->settings, serve->socket.flag + strlen("--"), &serve->socket.path);
+			process_leave_directory(&client->settings,
+						serve->socket.flag + strlen("--"),
+						&serve->socket.path);
 		err = process_fork(&client->process, client->is_successor, &error);
 	}
 	if (err < 0)
@@ -188,10 +190,11 @@ static int run_serve(const struct command *command, int argc, char **argv)
 		.socket = {.listening.fd = -1, .mode = MODE_DEFAULT, .group = GROUP_DEFAULT},
 	};
 	struct client_settings *settings = &serve.client.settings;
-	const struct option_group groups[] = {
-		{client_config_options, settings},
-		{serve_options, &serve},           {sector_size_options, settings},
-		CLIENT_OPTION_GROUPS(settings),    {0}};
+	const struct option_group groups[] = {{client_config_options, settings},
+					      {serve_options, &serve},
+					      {sector_size_options, settings},
+					      CLIENT_OPTION_GROUPS(settings),
+					      {0}};
 	int status = client_parse(&serve.client, command, argc, argv, groups);
 	struct error error;
 

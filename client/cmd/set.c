@@ -49,7 +49,7 @@ static const struct option_spec set_options[] = {
 };
 
 /* Does nothing without a value. On success, `*answer` is replaced. */
-static int ask(const struct caller *caller, const char *name, const char *argument,
+static int ask(const struct control_target *program, const char *name, const char *argument,
 	       const char *value, json_object **answer, struct error *error)
 {
 	json_object *result;
@@ -61,7 +61,7 @@ static int ask(const struct caller *caller, const char *name, const char *argume
 
 	state_json_put_text(request, argument, value);
 
-	int err = caller_ask(caller, request, &result, error);
+	int err = control_ask(program, request, &result, error);
 
 	if (err == 0) {
 		json_object_put(*answer);
@@ -81,10 +81,10 @@ static void print_targets(json_object *answer)
 
 static int run_set(const struct command *command, int argc, char **argv)
 {
-	struct caller caller = {.role = "client", .timeout = CALLER_STATUS_TIMEOUT};
+	struct control_target program = {.role = "client", .timeout = CONTROL_STATUS_TIMEOUT};
 	struct changes changes = {0};
 	const struct option_group groups[] = {
-		{set_options, &changes}, {caller_options, &caller}, {0}};
+		{set_options, &changes}, {control_target_options, &program}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
 	json_object *answer = NULL;
 	struct error error;
@@ -95,14 +95,14 @@ static int run_set(const struct command *command, int argc, char **argv)
 			  "--remove-target");
 		return command_misused(command, &error);
 	}
-	caller.selector = operands.count > 0 ? operands.values[0] : NULL;
+	program.selector = operands.count > 0 ? operands.values[0] : NULL;
 
-	int err = ask(&caller, "set", "reconnect-timeout", changes.timeout, &answer, &error);
+	int err = ask(&program, "set", "reconnect-timeout", changes.timeout, &answer, &error);
 
 	if (err == 0)
-		err = ask(&caller, "add-target", "target", changes.added, &answer, &error);
+		err = ask(&program, "add-target", "target", changes.added, &answer, &error);
 	if (err == 0)
-		err = ask(&caller, "remove-target", "target", changes.removed, &answer, &error);
+		err = ask(&program, "remove-target", "target", changes.removed, &answer, &error);
 	print_targets(answer);
 	json_object_put(answer);
 	return err < 0 ? command_failed(&error) : EXIT_OK;

@@ -164,10 +164,10 @@ static int run_status(const struct command *command, int argc, char **argv)
 	static const struct status_style style = {display_client, measure_client};
 	struct status_settings settings = STATUS_SETTINGS_DEFAULT("client");
 	const struct option_group groups[] = {
-		{status_options, &settings}, {caller_options, &settings.caller}, {0}};
+		{status_options, &settings}, {control_target_options, &settings.program}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
 
-	settings.caller.selector = operands.count > 0 ? operands.values[0] : NULL;
+	settings.program.selector = operands.count > 0 ? operands.values[0] : NULL;
 	settings.find_dead = find_dead;
 	return status_run(command, &settings, &style);
 }

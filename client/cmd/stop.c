@@ -18,28 +18,28 @@ static const struct option_spec stop_options[] = {
 };
 
 int running_client_parse(const struct command *command, int argc, char **argv,
-			 const struct option_group *groups, struct caller *caller,
+			 const struct option_group *groups, struct control_target *program,
 			 struct error *error)
 {
 	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
 
-	caller->selector = operands.count > 0 ? operands.values[0] : NULL;
-	if (caller->selector != NULL || caller->control != NULL)
+	program->selector = operands.count > 0 ? operands.values[0] : NULL;
+	if (program->selector != NULL || program->control != NULL)
 		return 0;
 	return error_set(error, -EINVAL,
 			 "'%s' needs %s, or --control; see 'rdma-nbd-client status'", command->name,
 			 command->operands);
 }
 
-int running_client_find(const struct caller *caller, struct running_client *client,
+int running_client_find(const struct control_target *program, struct running_client *client,
 			struct error *error)
 {
 	json_object *status = NULL;
-	int err = caller_find(caller, &client->socket, error);
+	int err = control_find(program, &client->socket, error);
 
 	if (err == 0)
-		err = caller_ask_at(client->socket.text, request_create("status"), caller->timeout,
-				    &status, error);
+		err = control_ask_at(client->socket.text, request_create("status"),
+				     program->timeout, &status, error);
 	if (err < 0)
 		return err;
 	client->process_fd = (int)syscall(SYS_pidfd_open, (pid_t)report_number(status, "pid"), 0);
@@ -49,10 +49,10 @@ int running_client_find(const struct caller *caller, struct running_client *clie
 }
 
 /* The client answers once it has flushed, just before it removes its last files and exits. */
-static int stop_client(const struct caller *caller, bool is_forced, struct error *error)
+static int stop_client(const struct control_target *program, bool is_forced, struct error *error)
 {
 	struct running_client client;
-	int err = running_client_find(caller, &client, error);
+	int err = running_client_find(program, &client, error);
 
 	if (err < 0)
 		return err;
@@ -60,7 +60,7 @@ static int stop_client(const struct caller *caller, bool is_forced, struct error
 	json_object *request = request_create("stop");
 
 	report_put_flag(request, "force", is_forced);
-	err = caller_ask_at(client.socket.text, request, FOREVER, NULL, error);
+	err = control_ask_at(client.socket.text, request, FOREVER, NULL, error);
 	if (err == 0 && client.process_fd >= 0)
 		poll(&(struct pollfd){.fd = client.process_fd, .events = POLLIN}, 1,
 		     EXIT_TIMEOUT_MS);
@@ -69,15 +69,15 @@ static int stop_client(const struct caller *caller, bool is_forced, struct error
 
 static int run_stop(const struct command *command, int argc, char **argv)
 {
-	struct caller caller = {.role = "client", .timeout = CALLER_STATUS_TIMEOUT};
+	struct control_target program = {.role = "client", .timeout = CONTROL_STATUS_TIMEOUT};
 	bool is_forced = false;
 	const struct option_group groups[] = {
-		{stop_options, &is_forced}, {caller_options, &caller}, {0}};
+		{stop_options, &is_forced}, {control_target_options, &program}, {0}};
 	struct error error;
 
-	if (running_client_parse(command, argc, argv, groups, &caller, &error) < 0)
+	if (running_client_parse(command, argc, argv, groups, &program, &error) < 0)
 		return command_misused(command, &error);
-	return stop_client(&caller, is_forced, &error) < 0 ? command_failed(&error) : EXIT_OK;
+	return stop_client(&program, is_forced, &error) < 0 ? command_failed(&error) : EXIT_OK;
 }
 
 const struct command stop_command = {

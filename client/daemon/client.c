@@ -507,7 +507,8 @@ static void review_serving(struct client *client)
 		enter(client, CLIENT_SUSPENDING);
 }
 
-/* The front end saves the new lease before the first write, so that a later client can resume it. */
+/* The front end saves the new lease before the first write, so that a later client can resume it.
+ */
 static void review_incoming(struct client *client)
 {
 	struct client_session_status status = client_session_status(client->session);
@@ -559,7 +560,7 @@ static void on_session_changed(void *context)
 			    status.last_error->text);
 	service_show_status(&client->service, text.text);
 	client->needs_tuning |= status.state == CLIENT_SESSION_FAILED ||
-(incoming_holds_writes(&client->incoming) && status.epoch != 0);
+				(incoming_holds_writes(&client->incoming) && status.epoch != 0);
 	if (client->front_end->changed != NULL)
 		client->front_end->changed(client);
 	review_soon(client);
@@ -575,7 +576,7 @@ static void on_session_started(void *context, int result, const struct error *ca
 	if (result == 0 && !client->is_resumed)
 		result = targets_check_answers(&client->settings, client->session, &error);
 	client->has_failed_to_resume = result < 0 && client->is_resumed &&
-				       error.verdict == VERDICT_LOST &&
+				       error.class == ERROR_LOST &&
 				       client->front_end->reports_failed_resume;
 	if (client->has_failed_to_resume) {
 		service_fail(&client->service, &error);
@@ -715,7 +716,8 @@ int client_run(struct client *client)
 		timer_stop(&client->force_timer);
 		task_cancel(&client->review);
 		client->snapshot = client_session_status(client->session);
-		has_failed = client->snapshot.state == CLIENT_SESSION_FAILED && !is_handed_over(client);
+		has_failed =
+			client->snapshot.state == CLIENT_SESSION_FAILED && !is_handed_over(client);
 	}
 	finish(client, !has_failed && !keeps_lease(client));
 	if (err == 0)

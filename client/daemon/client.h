@@ -72,7 +72,8 @@ struct front_end {
 	void (*finish)(struct client *client, bool has_ended);
 
 	const char *variable; /* that gives --run the address */
-	/* Its users would wait for ever, so it starts on a lost session too, to give them errors. */
+	/* Its users would wait for ever, so it starts on a lost session too, to give them errors.
+	 */
 	bool reports_failed_resume;
 };
 
@@ -109,10 +110,10 @@ struct client {
 	struct handover handover; /* the predecessor's */
 
 	/* Set by the front end. */
-	struct error start_context; /* may be empty; goes before the cause of a failed start */
+	struct error start_context;   /* may be empty; goes before the cause of a failed start */
 	struct error earlier_failure; /* may be empty; the session to resume has failed so */
-	char record_path[PATH_MAX]; /* may be empty; keeps the samples for a later client */
-	char address[512];          /* the device's path, or the socket's URI */
+	char record_path[PATH_MAX];   /* may be empty; keeps the samples for a later client */
+	char address[512];            /* the device's path, or the socket's URI */
 
 	/* For the front end to read. */
 	struct service service;

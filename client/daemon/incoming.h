@@ -17,7 +17,8 @@ struct write_gate {
 	struct task open;
 };
 
-/* Starts zeroed, and then the calls after incoming_start() do nothing. They are for the main loop. */
+/* Starts zeroed, and then the calls after incoming_start() do nothing. They are for the main loop.
+ */
 struct incoming {
 	struct client_session *session;
 	struct loop *main_loop;

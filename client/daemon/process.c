@@ -254,8 +254,8 @@ static int make_absolute(const char **path, size_t size, struct config_files *te
 	return err;
 }
 
-static int make_options_absolute(struct client_settings *settings, const char *socket_option, const char **socket,
-				 struct error *error)
+static int make_options_absolute(struct client_settings *settings, const char *socket_option,
+				 const char **socket, struct error *error)
 {
 	const struct {
 		const char *name;
@@ -283,7 +283,8 @@ static int make_options_absolute(struct client_settings *settings, const char *s
 	return err;
 }
 
-void process_leave_directory(struct client_settings *settings, const char *socket_option, const char **socket)
+void process_leave_directory(struct client_settings *settings, const char *socket_option,
+			     const char **socket)
 {
 	const char *runtime = getenv(RUNTIME_VARIABLE);
 	struct error error;

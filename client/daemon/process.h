@@ -12,15 +12,16 @@ struct process {
 
 /*
  * Returns in a child, which systemd will not end along with the job that started it. The parent
- * exits with the child's status so far at process_ready(), or when the child ends. A successor is in
- * the background already.
+ * exits with the child's status so far at process_ready(), or when the child ends. A successor is
+ * in the background already.
  */
 int process_fork(struct process *process, bool is_successor, struct error *error);
 /*
  * Makes the settings' paths absolute, for a successor too, and moves to "/". `socket` points to the
  * value of the option `socket_option`, or is NULL.
  */
-void process_leave_directory(struct client_settings *settings, const char *socket_option, const char **socket);
+void process_leave_directory(struct client_settings *settings, const char *socket_option,
+			     const char **socket);
 /*
  * Reclaim may wait for write-back to our disk, so our allocations must not wait for reclaim's I/O,
  * and killing us would free nothing. Fails without CAP_SYS_RESOURCE.

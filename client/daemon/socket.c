@@ -17,8 +17,7 @@
 /* The socket. */
 
 /* `node` is the socket, or a stand-in for it. */
-static int grant_access(const char *node, const struct served_socket *socket,
-			struct error *error)
+static int grant_access(const char *node, const struct served_socket *socket, struct error *error)
 {
 	if (socket->group != (gid_t)-1 && lchown(node, (uid_t)-1, socket->group) < 0)
 		return error_set(error, -errno,
@@ -167,7 +166,8 @@ static int open_file(struct served_socket *socket, const struct client *client, 
 	int err = store->open(store, name, STATE_FILE_CREATE, &socket->file, error);
 
 	if (err == -EBUSY)
-		return error_set(error, err, "another client serves %s; stop it first", socket->path);
+		return error_set(error, err, "another client serves %s; stop it first",
+				 socket->path);
 	store = &socket->beside_socket.state_store;
 	if (err < 0 && state_directory_init(&socket->beside_socket, directory, &ignored) == 0 &&
 	    store->open(store, name, STATE_FILE_CREATE, &socket->file, &ignored) == 0)
@@ -207,7 +207,7 @@ static int plan_resume(const struct served_socket *socket, json_object *fields,
 		return state_json_damaged(socket->file, error);
 	if (state_json_get_text(fields, "failure", failure.text, sizeof(failure.text))) {
 		error_set(error, -ESTALE, "it had failed for good: %s", failure.text);
-		error->verdict = VERDICT_LOST;
+		error->class = ERROR_LOST;
 		return -ESTALE;
 	}
 	if (report_flag(fields, "read_only") != settings->is_read_only)
@@ -216,8 +216,8 @@ static int plan_resume(const struct served_socket *socket, json_object *fields,
 	return 0;
 }
 
-static int load_session(struct served_socket *socket, struct client *client, struct client_session_settings *settings,
-			struct error *error)
+static int load_session(struct served_socket *socket, struct client *client,
+			struct client_session_settings *settings, struct error *error)
 {
 	json_object *fields = NULL;
 	int err = host_boot_id(&socket->boot, error);
@@ -239,7 +239,7 @@ static int load_session(struct served_socket *socket, struct client *client, str
 		  "cannot resume the session that an earlier client left on this socket (for a new "
 		  "one, stop the socket's users, then give --fresh or remove %s)",
 		  socket->file->place);
-	if (err < 0 && error->verdict == VERDICT_LOST && client->front_end->reports_failed_resume)
+	if (err < 0 && error->class == ERROR_LOST && client->front_end->reports_failed_resume)
 		client->earlier_failure = *error;
 	else if (err < 0)
 		return error_prefix(error, err, "%s", client->start_context.text);
@@ -262,7 +262,7 @@ int served_socket_prepare(struct served_socket *socket, struct client *client,
 }
 
 int served_socket_save(struct served_socket *socket, const struct client *client,
-			struct error *error)
+		       struct error *error)
 {
 	const struct client_session_status *status = &client->snapshot;
 
@@ -278,7 +278,7 @@ int served_socket_save(struct served_socket *socket, const struct client *client
 	state_json_put_number(fields, "size", client->volume->size);
 	report_put_flag(fields, "read_only", client->settings.is_read_only);
 	/* After any other failure, such as a time-out, the server can tell whether to resume. */
-	if (status->state == CLIENT_SESSION_FAILED && status->last_error->verdict == VERDICT_LOST)
+	if (status->state == CLIENT_SESSION_FAILED && status->last_error->class == ERROR_LOST)
 		state_json_put_text(fields, "failure", status->last_error->text);
 
 	int err = state_json_save(socket->file, fields, error);

@@ -36,7 +36,7 @@ static int look_up_export(struct client_settings *settings, struct listed_export
 
 	for (unsigned i = 0; (err = target_look_up(settings, i, found, error)) < 0;) {
 		i = (i + 1) % settings->target_count;
-		if (i == 0 && (clock_now() >= deadline || error->verdict == VERDICT_DENIED))
+		if (i == 0 && (clock_now() >= deadline || error->class == ERROR_DENIED))
 			return err;
 		usleep(LOOK_UP_PAUSE_US);
 	}

@@ -130,8 +130,8 @@ bool device_client_takes_requests(struct device device, pid_t client, uint64_t t
 	json_object *status;
 	struct error ignored;
 
-	caller_ask_at(lockfile_control(device).text, request_create("status"), timeout, &status,
-		      &ignored);
+	control_ask_at(lockfile_control(device).text, request_create("status"), timeout, &status,
+		       &ignored);
 
 	bool is_capable =
 		report_has(status, "ready") && report_number(status, "pid") == (uint64_t)client;
@@ -143,8 +143,8 @@ bool device_client_takes_requests(struct device device, pid_t client, uint64_t t
 int device_client_ask(struct device device, const char *request, uint64_t timeout,
 		      struct error *error)
 {
-	return caller_ask_at(lockfile_control(device).text, request_create(request), timeout, NULL,
-			     error);
+	return control_ask_at(lockfile_control(device).text, request_create(request), timeout, NULL,
+			      error);
 }
 
 /* Attached devices whose client has died. Only root can find them. */

@@ -43,7 +43,7 @@ pid_t lockfile_holder(struct device device);
  */
 bool device_client_takes_requests(struct device device, pid_t client, uint64_t timeout);
 
-/* Fails as caller_ask_at() does. */
+/* Fails as control_ask_at() does. */
 int device_client_ask(struct device device, const char *request, uint64_t timeout,
 		      struct error *error);
 

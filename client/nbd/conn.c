@@ -23,7 +23,7 @@ struct nbd_conn {
 	struct nbd_worker *worker;
 	struct list node;
 	int fd;
-	struct task arrival, task;
+	struct task adopt, task;
 	struct watch watch;
 	struct timer stop_timer;
 	uint64_t stop_timeout, moved_at_stop_check;
@@ -194,9 +194,9 @@ static void note_kernel(struct nbd_conn *conn)
 	nbd_output_note_kernel(&conn->output);
 }
 
-static void on_arrival(struct task *task)
+static void on_adopted(struct task *task)
 {
-	struct nbd_conn *conn = container_of(task, struct nbd_conn, arrival);
+	struct nbd_conn *conn = container_of(task, struct nbd_conn, adopt);
 
 	enter(conn, CONN_OPEN);
 	list_append(&conn->worker->conns, &conn->node);
@@ -221,7 +221,7 @@ void nbd_conn_start(struct nbd_worker *worker, int fd, const struct nbd_negotiat
 	conn->worker = worker;
 	conn->fd = fd;
 	conn->is_kernel = negotiated->is_kernel;
-	conn->arrival.run = on_arrival;
+	conn->adopt.run = on_adopted;
 	conn->task.run = advance;
 	conn->watch.ready = on_socket_ready;
 	conn->stop_timer.expired = on_stop_timer;
@@ -230,7 +230,7 @@ void nbd_conn_start(struct nbd_worker *worker, int fd, const struct nbd_negotiat
 	nbd_input_init(&conn->input, &input_setup);
 	nbd_socket_enlarge(fd);
 	nbd_hangup_fence_add(worker->fence, fd);
-	loop_post(loop_of(conn), &conn->arrival);
+	loop_post(loop_of(conn), &conn->adopt);
 }
 
 void nbd_worker_note_kernel(struct nbd_worker *worker, int fd)

@@ -103,15 +103,15 @@ static bool misplaces_partitions(struct device device, const struct sector_choic
 
 	if (!sectors->has_partitions || bytes == sectors->bytes)
 		return false;
-	log_error(
-		"hanging up on %s, whose %u-byte sectors would misplace the partitions; run "
-		"'nbd-client -d %s' and connect with '-b %u', or give 'serve' --sector-size %u if "
-		"the table was made for that",
-		path.text, (unsigned)bytes, path.text, sectors->bytes, (unsigned)bytes);
+	log_error("hanging up on %s, whose %u-byte sectors would misplace the partitions; "
+		  "connect it with '-b %u', or give 'serve' --sector-size %u if "
+		  "the table was made for that",
+		  path.text, (unsigned)bytes, sectors->bytes, (unsigned)bytes);
 	return true;
 }
 
-bool served_devices_welcome(struct nbd_listener *listener, const struct sector_choice *sectors)
+bool served_devices_welcome(struct nbd_listener *listener, const struct sector_choice *sectors,
+			    struct served_devices *refused)
 {
 	struct nbd_peer_list one = {.count = 1};
 	struct nbd_peer *peer = &one.peers[0];
@@ -123,10 +123,13 @@ bool served_devices_welcome(struct nbd_listener *listener, const struct sector_c
 		if (found.count == 0)
 			continue;
 		has_new = true;
-		if (!peer->is_adopted && misplaces_partitions(found.devices[0].device, sectors))
+		if (!peer->is_adopted && misplaces_partitions(found.devices[0].device, sectors)) {
 			nbd_listener_hang_up(listener, peer->pid);
-		else if (has_ample_send_buffer())
+			if (refused->count < ARRAY_LENGTH(refused->devices))
+				refused->devices[refused->count++] = found.devices[0];
+		} else if (has_ample_send_buffer()) {
 			nbd_listener_note_kernel(listener, peer);
+		}
 	}
 	return has_new;
 }

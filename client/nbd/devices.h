@@ -29,9 +29,11 @@ struct served_devices {
 void served_devices_find(const struct nbd_peer_list *peers, struct served_devices *found);
 /*
  * For the peers that have just sent their first request. Tells the listener which are the kernel,
- * and hangs up on a device whose sectors would misplace the partitions. Returns whether any is new.
+ * and hangs up on a device whose sectors would misplace the partitions, adding it to `refused`.
+ * Returns whether any is new.
  */
-bool served_devices_welcome(struct nbd_listener *listener, const struct sector_choice *sectors);
+bool served_devices_welcome(struct nbd_listener *listener, const struct sector_choice *sectors,
+			    struct served_devices *refused);
 
 /* The rest blocks, and logs what it does. */
 

@@ -79,6 +79,7 @@ static int prepare(struct client *client, struct client_session_settings *settin
 	struct nbd_front_end *serve = serve_of(client);
 
 	serve->client = client;
+	pthread_mutex_init(&serve->refused_lock, NULL);
 	inherit_peers(serve, &client->handover);
 	return served_socket_prepare(serve->socket, client, settings, error);
 }
@@ -108,16 +109,19 @@ static void on_new_peers(struct task *task)
 {
 	struct nbd_front_end *serve = container_of(task, struct nbd_front_end, new_peers);
 
-	if (serve->listener != NULL && served_devices_welcome(serve->listener, &serve->sectors))
+	pthread_mutex_lock(&serve->refused_lock);
+	if (serve->listener != NULL &&
+	    served_devices_welcome(serve->listener, &serve->sectors, &serve->refused))
 		client_tune(serve->client);
+	pthread_mutex_unlock(&serve->refused_lock);
 }
 
 static void start(struct client *client)
 {
 	struct nbd_front_end *serve = serve_of(client);
 
-	serve->listener =
-		nbd_listener_start(client->service.main_loop, client->volume, &serve->socket->listening);
+	serve->listener = nbd_listener_start(client->service.main_loop, client->volume,
+					     &serve->socket->listening);
 	serve->new_peers.run = on_new_peers;
 	nbd_listener_report_new_peers(serve->listener, &serve->new_peers);
 	for (unsigned i = 0; i < serve->handed.count; i++)
@@ -190,6 +194,12 @@ static int tune(struct client *client, struct error *error)
 	struct nbd_front_end *serve = serve_of(client);
 	struct served_devices found;
 
+	pthread_mutex_lock(&serve->refused_lock);
+	found = serve->refused;
+	serve->refused.count = 0;
+	pthread_mutex_unlock(&serve->refused_lock);
+	/* With no time-out, the kernel would wait for ever for the requests that we hung up on. */
+	served_devices_disconnect(&found);
 	find_devices(serve, &found);
 	served_devices_tune(&found, &serve->tuned);
 	serve->tuned = found;

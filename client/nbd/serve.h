@@ -14,6 +14,8 @@ struct nbd_front_end {
 	struct task new_peers;
 	struct sector_choice sectors;
 	struct served_devices tuned, claimed;
+	struct served_devices refused; /* from the main loop, for tune() to disconnect */
+	pthread_mutex_t refused_lock;
 	bool is_stopped_by_command;
 };
 

@@ -400,7 +400,7 @@ static void on_io_queue_broken(void *context, int code, const struct error *erro
 {
 	struct client_conn *conn = context;
 
-	if (error->verdict == VERDICT_LOST)
+	if (error->class == ERROR_LOST)
 		conn->setup.events->writes_lost(conn->setup.context, code, error);
 	else
 		fail(conn, code, error);

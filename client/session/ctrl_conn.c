@@ -202,14 +202,14 @@ static int on_echo(struct ctrl_conn *ctrl, const void *message, size_t size, str
 static int on_refusal(const struct ctrl_conn *ctrl, const struct wire_refusal *refusal,
 		      struct error *error)
 {
-	enum verdict verdict = wire_reason_verdict(from_le32(refusal->reason));
+	enum error_class class = wire_reason_class(from_le32(refusal->reason));
 
 	/* Only a server that has proved itself can end a session or vouch for a sync. */
-	if (ctrl->state != CTRL_CONN_READY && verdict != VERDICT_DENIED)
-		verdict = VERDICT_RETRY;
-	error_set(error, verdict_errno(verdict), "%s", refusal->text);
-	error->verdict = verdict;
-	return verdict_errno(verdict);
+	if (ctrl->state != CTRL_CONN_READY && class != ERROR_DENIED)
+		class = ERROR_RETRY;
+	error_set(error, error_class_errno(class), "%s", refusal->text);
+	error->class = class;
+	return error_class_errno(class);
 }
 
 static int on_received(struct ctrl_msgs *msgs, enum wire_type type, const void *message,

@@ -22,7 +22,7 @@ struct ctrl_conn_events {
 	/* After ready(): every message but a refusal. An error fails the control connection. */
 	int (*received)(void *context, enum wire_type type, const void *message, size_t size,
 			struct error *error);
-	/* Once and last. A refusal sets error->verdict. It may call ctrl_conn_end(). */
+	/* Once and last. A refusal sets error->class. It may call ctrl_conn_end(). */
 	void (*failed)(void *context, int code, const struct error *error);
 };
 

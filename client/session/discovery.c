@@ -78,7 +78,7 @@ static void on_failed(void *context, int code, const struct error *error)
 {
 	struct discovery *discovery = context;
 
-	discovery->may_retry = error->verdict != VERDICT_DENIED &&
+	discovery->may_retry = error->class != ERROR_DENIED &&
 			       discovery->ctrl.state != CTRL_CONN_READY &&
 			       loop_now(discovery->main_loop) < discovery->give_up_at;
 	*discovery->error = *error;

@@ -230,7 +230,7 @@ enum {
 struct fence {
 	struct list node;
 	struct client_conn *closed;
-	uint64_t askers[WIRE_PATHS_MAX]; /* the generation on each path that has asked */
+	uint64_t asked_by[WIRE_PATHS_MAX]; /* the generation on each path that has asked */
 };
 
 void multipath_note_closed(struct multipath *multipath, unsigned index)
@@ -252,17 +252,18 @@ void multipath_note_closed(struct multipath *multipath, unsigned index)
 }
 
 /* For a connection that is up. Each asks once for each fence, and the first answer counts. */
-static void ask_for_fences(struct multipath *multipath, unsigned path, struct client_conn *asker)
+static void ask_for_fences(struct multipath *multipath, unsigned path,
+			   struct client_conn *requester)
 {
-	uint64_t generation = client_conn_generation(asker);
+	uint64_t generation = client_conn_generation(requester);
 	unsigned count = 0;
 
 	list_for_each(fence, &multipath->fences, struct fence, node) {
 		if (++count > FENCES_AT_ONCE)
 			break;
-		if (fence->askers[path] != generation)
-			client_conn_ask_for_fence(asker, client_conn_generation(fence->closed));
-		fence->askers[path] = generation;
+		if (fence->asked_by[path] != generation)
+			client_conn_ask_for_fence(requester, client_conn_generation(fence->closed));
+		fence->asked_by[path] = generation;
 	}
 }
 
@@ -396,7 +397,7 @@ bool multipath_is_hopeless(const struct multipath *multipath, unsigned passing)
 	for_each_path(path, multipath) {
 		const struct error *failure = path_last_failure(path);
 
-		if (!path->is_removed && (failure == NULL || (passing & BIT(failure->verdict))))
+		if (!path->is_removed && (failure == NULL || (passing & BIT(failure->class))))
 			return false;
 	}
 	return true;

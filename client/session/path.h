@@ -92,7 +92,7 @@ void multipath_status(const struct multipath *multipath, struct path_status *sta
 
 unsigned multipath_up_count(const struct multipath *multipath);
 bool multipath_is_stopped(const struct multipath *multipath);
-/* Whether every path has failed, other than with a verdict that has its bit in `passing`. */
+/* Whether every path has failed, other than with a class that has its bit in `passing`. */
 bool multipath_is_hopeless(const struct multipath *multipath, unsigned passing);
 /* A path whose connection has been opened and is not yet closed, or NULL. */
 const struct path *multipath_find_opened(const struct multipath *multipath);

@@ -131,8 +131,9 @@ static void watch(struct sampler *sampler, const struct sampled_request *request
 	uint32_t length = (uint32_t)min_u64(request->length, SAMPLE_BYTES_MAX);
 
 	if (may_meet_sample(sampler->samples, request->offset, length))
-		for_each_sample(sample,
-				table) if (overlaps(sample, request->offset, length)) return;
+		for_each_sample(sample, table)
+			if (overlaps(sample, request->offset, length))
+				return;
 	if (all[FIRST_READ_PLACE - 1].end == 0)
 		place = choose_place(all, all + FIRST_READ_PLACE);
 	else if (request->command != DISK_READ)
@@ -162,8 +163,7 @@ static void renew(struct sample_set *samples, struct content_sample *sample,
 static void apply_end(struct sample_set *samples, const struct sampled_request *request,
 		      bool may_renew, const uint8_t *data)
 {
-	for_each_sample(sample, samples->table)
-	{
+	for_each_sample(sample, samples->table) {
 		if (!overlaps(sample, request->offset, request->length))
 			continue;
 
@@ -220,8 +220,7 @@ static bool may_be_overwritten(const struct content_sample *sample,
 void samples_init(struct sample_set *samples, struct sample_table *table, uint32_t write_count)
 {
 	samples->table = table;
-	for_each_sample(sample, table)
-	{
+	for_each_sample(sample, table) {
 		/* A kill may have come between the two halves of a new range. */
 		if (sample->end <= sample->start || sample->end - sample->start > SAMPLE_BYTES_MAX)
 			sample->start = sample->end = 0;
@@ -245,10 +244,11 @@ void samples_forget(struct sample_set *samples)
 bool sample_check_init(struct sample_check *check, struct sample_set *samples, unsigned depth)
 {
 	*check = (struct sample_check){.clock = samples->table->clock, .depth = depth};
-	for_each_sample(sample, samples->table) if (is_known(sample) &&
-						    !may_be_overwritten(sample, samples->table))
-		check->reads[check->count++] = (struct expected_read){
-		sample->start, sample->checksum, (uint32_t)(sample->end - sample->start)};
+	for_each_sample(sample, samples->table)
+		if (is_known(sample) && !may_be_overwritten(sample, samples->table))
+			check->reads[check->count++] =
+				(struct expected_read){sample->start, sample->checksum,
+						       (uint32_t)(sample->end - sample->start)};
 	return check->count > 0;
 }
 

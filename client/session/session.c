@@ -282,14 +282,14 @@ void client_session_fail(struct client_session *session, int code, const struct 
 
 static enum log_level level_of(const struct error *error)
 {
-	return error->verdict == VERDICT_STOPPED ? LOG_LEVEL_INFO : LOG_LEVEL_WARNING;
+	return error->class == ERROR_STOPPED ? LOG_LEVEL_INFO : LOG_LEVEL_WARNING;
 }
 
 /* A successor's users are waiting, so like a reconnect it waits for a setting to be mended. */
 static bool is_start_hopeless(const struct client_session *session)
 {
-	unsigned passing = BIT(VERDICT_RETRY) | BIT(VERDICT_STOPPED) |
-			   (session->settings.is_successor ? BIT(VERDICT_DENIED) : 0);
+	unsigned passing = BIT(ERROR_RETRY) | BIT(ERROR_STOPPED) |
+			   (session->settings.is_successor ? BIT(ERROR_DENIED) : 0);
 
 	return multipath_is_hopeless(&session->multipath, is_overdue(session) ? 0 : passing);
 }
@@ -445,7 +445,7 @@ static int on_opened(void *context, const struct open_request *request,
 	int err = negotiation_note_opened(&session->negotiation, request, opened, error);
 
 	/* If the server has accepted our lease, this is no mistaken target. */
-	if (err < 0 && error->verdict == VERDICT_LOST && !is_up(session))
+	if (err < 0 && error->class == ERROR_LOST && !is_up(session))
 		client_session_fail(session, err, error);
 	if (err == 0)
 		on_size(session, opened->size);
@@ -472,7 +472,7 @@ static int on_checked(void *context, const struct sample_check *reads, struct er
 	struct client_session *session = context;
 	int err = resume_check_accept_contents(&session->negotiation.resume_check, reads, error);
 
-	if (err < 0 && error->verdict == VERDICT_LOST)
+	if (err < 0 && error->class == ERROR_LOST)
 		client_session_fail(session, err, error);
 	return err;
 }
@@ -495,7 +495,7 @@ static void log_path_failure(const struct client_session *session,
 
 	if (session->state == CLIENT_SESSION_STARTING) {
 		if (failure->is_news && !is_overdue(session) &&
-		    (error->verdict != VERDICT_DENIED || session->settings.is_successor))
+		    (error->class != ERROR_DENIED || session->settings.is_successor))
 			log_limited(LOG_LEVEL_INFO, "waiting for %s", error->text);
 	} else if (is_up(session)) {
 		if (failure->was_up || failure->is_news)
@@ -514,7 +514,7 @@ static void on_failed(void *context, unsigned index, int code, const struct erro
 	review_soon(session);
 	/* No other instance is adopted while a connection is open, so ours is the one that synced.
 	 */
-	if (cause->verdict == VERDICT_STOPPED && failure.was_up)
+	if (cause->class == ERROR_STOPPED && failure.was_up)
 		session->negotiation.resume_check.is_synced_by_stop = true;
 	if (!may_connect(session)) {
 		path_stop(path);
@@ -524,7 +524,7 @@ static void on_failed(void *context, unsigned index, int code, const struct erro
 	note_failure(session, code, &failure.error);
 	/* Not if this target has never worked, or another still does: then this one may be wrong.
 	 */
-	if (cause->verdict == VERDICT_LOST &&
+	if (cause->class == ERROR_LOST &&
 	    (failure.was_up || (failure.has_been_up && !is_up(session))))
 		client_session_fail(session, code, &failure.error);
 	else
@@ -605,7 +605,8 @@ static void start_negotiation(struct client_session *session)
 	struct lease_file_setup lease_setup = {
 		.main_loop = session->world.main_loop,
 		.state_store = session->world.state_store,
-		.is_resume = id_is_set(&session->settings.resume) && !session->settings.defers_lease,
+		.is_resume =
+			id_is_set(&session->settings.resume) && !session->settings.defers_lease,
 		.resume_epoch = session->settings.resume_epoch,
 		.done = on_lease_file_done,
 		.context = session,
@@ -812,7 +813,7 @@ int client_session_unregister(struct client_session *session, const void *base, 
 
 void client_session_take_lease(struct client_session *session, bool is_takeover)
 {
-	struct error cause = {.verdict = VERDICT_STOPPED};
+	struct error cause = {.class = ERROR_STOPPED};
 
 	if (!may_connect(session))
 		return;

@@ -333,7 +333,8 @@ static int set_inflight_area(const struct call *call)
 
 	for (unsigned i = 0; i < call->device->queue_count; i++)
 		if (call->device->queues[i].is_started)
-			return error_set(call->error, -EPROTO, "an in-flight area while queues run");
+			return error_set(call->error, -EPROTO,
+					 "an in-flight area while queues run");
 	if (payload->area.size < inflight_bytes(payload) || payload->area.offset % 8 != 0)
 		return error_set(call->error, -EPROTO, "a short or misaligned in-flight area");
 	call->backend->inflight_queue_count = payload->area.queue_count;
@@ -373,8 +374,9 @@ static int start_queue(const struct call *call)
 	unsigned index = (unsigned)(queue - call->device->queues);
 	bool is_tracked = backend->inflight.data != NULL;
 
-	if (queue->ring.size == 0 || (is_tracked && (index >= backend->inflight_queue_count ||
-						     queue->ring.size > backend->inflight_queue_size)))
+	if (queue->ring.size == 0 ||
+	    (is_tracked && (index >= backend->inflight_queue_count ||
+			    queue->ring.size > backend->inflight_queue_size)))
 		return error_set(call->error, -EPROTO,
 				 "a ring that has no size, or does not fit the in-flight area");
 	if (is_tracked)
@@ -618,7 +620,8 @@ static void report_stopped_queue(struct vhost_backend *backend)
 	conclude(backend, reply(backend, sizeof(*state), -1, &error), &error);
 }
 
-/* A guest that migrates sends its next flush to another client, which knows of no unflushed write. */
+/* A guest that migrates sends its next flush to another client, which knows of no unflushed write.
+ */
 static void on_step_done(struct task *task)
 {
 	struct vhost_backend *backend = container_of(task, struct vhost_backend, step_done);

@@ -38,12 +38,13 @@ struct vhost_message {
 	unsigned fd_count;
 };
 
-enum vhost_state {    /* what it waits for */
+enum vhost_state {        /* what it waits for */
 	VHOST_IDLE,       /* a VMM to connect */
 	VHOST_SERVING,    /* a message */
 	VHOST_STOPPING,   /* the requests of a queue that the VMM is stopping */
 	VHOST_FLUSHING,   /* the flush after that, in a migration */
-	VHOST_ABANDONING, /* the requests of a VMM that has gone, so that none lands after its replay */
+	VHOST_ABANDONING, /* the requests of a VMM that has gone, so that none lands after its
+			     replay */
 	VHOST_CLOSED,
 };
 

@@ -39,7 +39,8 @@ struct block_chunk {
 };
 
 #define for_each_queue(item, owner)                                                                \
-	for (struct block_queue *item = (owner)->device->queues + ((owner) - (owner)->device->workers); \
+	for (struct block_queue *item =                                                            \
+		     (owner)->device->queues + ((owner) - (owner)->device->workers);               \
 	     item < (owner)->device->queues + (owner)->device->queue_count;                        \
 	     item += (owner)->device->volume->queue_count)
 
@@ -63,7 +64,8 @@ struct virtio_blk_config block_config(const struct block_device *device)
 {
 	const struct volume *volume = device->volume;
 	uint32_t sector = device->sector_bytes;
-	uint32_t physical = max_u64(volume->limits.physical_block_size ?: volume->block_bytes, sector);
+	uint32_t physical =
+		max_u64(volume->limits.physical_block_size ?: volume->block_bytes, sector);
 	uint32_t least = max_u64(volume->limits.minimum_io_size, physical);
 	uint32_t granule = max_u64(volume->limits.discard_granularity, physical);
 
@@ -156,7 +158,8 @@ static void plan_range(struct block_request *request, enum disk_command command,
 	if (modifies && !has_feature(worker->device, VIRTIO_BLK_F_FLUSH))
 		request->flags |= DISK_FUA;
 	if (sector > UINT64_MAX / SECTOR_BYTES || length % SECTOR_BYTES != 0 ||
-	    !range_fits(request->offset, length, volume->size) || (modifies && volume->is_read_only))
+	    !range_fits(request->offset, length, volume->size) ||
+	    (modifies && volume->is_read_only))
 		request->status = VIRTIO_BLK_S_IOERR;
 	else if (length > 0 || command == DISK_FLUSH)
 		list_append(&worker->waiting, &request->node);

@@ -17,8 +17,8 @@ int shared_area_map(struct shared_area *area, int fd, uint64_t offset, uint64_t 
 
 	/* Huge pages can only be mapped whole, and the block size is theirs. */
 	size_t mapped_bytes = round_up(offset + size, (uint64_t)status.st_blksize);
-	uint8_t *mapping = mmap(NULL, mapped_bytes, PROT_READ | PROT_WRITE,
-				MAP_SHARED | MAP_NORESERVE, fd, 0);
+	uint8_t *mapping =
+		mmap(NULL, mapped_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
 
 	if (mapping == MAP_FAILED)
 		return error_set(error, -errno, "memory that cannot be mapped (%s)",

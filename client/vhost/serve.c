@@ -44,7 +44,8 @@ static int open_socket(struct client *client, struct error *error)
 
 static void on_guest_started(struct vhost_backend *backend)
 {
-	incoming_note_arrival(&container_of(backend, struct vhost_front_end, backend)->client->incoming);
+	incoming_note_arrival(
+		&container_of(backend, struct vhost_front_end, backend)->client->incoming);
 }
 
 static void start(struct client *client)
@@ -66,7 +67,8 @@ static int publish(struct client *client, struct error *error)
 		client->is_resumed && strstr(client->handover.subject, UNUSED_MARK) == NULL;
 
 	text_copy(client->address, sizeof(client->address), vhost->socket->real_path);
-	while (expects_vmm && !vhost_backend_is_connected(&vhost->backend) && clock_now() < deadline)
+	while (expects_vmm && !vhost_backend_is_connected(&vhost->backend) &&
+	       clock_now() < deadline)
 		usleep(RECONNECT_CHECK_INTERVAL / MICROSECOND);
 	if (client->has_failed_to_resume && !vhost_backend_is_connected(&vhost->backend))
 		return error_set(error, -ESTALE,

@@ -64,7 +64,7 @@ static int offer_key(SSL *tls, const EVP_MD *digest, const unsigned char **ident
 	return *session != NULL;
 }
 
-/* An unknown identity gets a random key, so that a stranger cannot tell which identities exist. */
+/* An unknown identity gets a random key, so that a peer cannot tell which identities exist. */
 static int find_key(SSL *tls, const unsigned char *identity, size_t size, SSL_SESSION **session)
 {
 	struct handshake *handshake = SSL_get_app_data(tls);
@@ -295,7 +295,7 @@ static enum handshake_state handshake_advance(struct handshake *handshake, const
 
 /*
  * A client names only its identity, so its first message is tried with each key of that. All
- * identities get as many tries, so that the time taken tells a stranger nothing.
+ * identities get as many tries, so that the time taken tells a peer nothing.
  */
 static bool start_with_next_key(struct handshake *handshake)
 {

@@ -9,56 +9,56 @@
 
 static const struct {
 	const char *code;
-	enum verdict verdict;
+	enum error_class class;
 } reasons[] = {
-	[REASON_SERVER_STOPPING] = {"server-stopping", VERDICT_RETRY},
-	[REASON_SERVER_BUSY] = {"server-busy", VERDICT_RETRY},
-	[REASON_NO_SERVER_MEMORY] = {"no-server-memory", VERDICT_RETRY},
-	[REASON_TOO_MANY_CLIENTS] = {"too-many-clients", VERDICT_RETRY},
-	[REASON_NO_SUCH_EXPORT] = {"no-such-export", VERDICT_RETRY},
-	[REASON_SOURCE_MISSING] = {"source-missing", VERDICT_RETRY},
-	[REASON_EXPORT_CLOSING] = {"export-closing", VERDICT_RETRY},
-	[REASON_LEASE_HELD] = {"lease-held", VERDICT_RETRY},
-	[REASON_WRITER_PRESENT] = {"writer-present", VERDICT_RETRY},
-	[REASON_TAKEOVER_PENDING] = {"takeover-pending", VERDICT_RETRY},
-	[REASON_REPLACED] = {"replaced", VERDICT_RETRY},
-	[REASON_KEYS_RELOADED] = {"keys-reloaded", VERDICT_RETRY},
-	[REASON_DATA_PATH_CHANGED] = {"data-path-changed", VERDICT_RETRY},
-	[REASON_OTHER_SERVER] = {"other-server", VERDICT_RETRY},
-	[REASON_NO_ANSWER] = {"no-answer", VERDICT_RETRY},
-	[REASON_NO_HEARTBEAT] = {"no-heartbeat", VERDICT_RETRY},
-	[REASON_RECONNECT_TIMEOUT] = {"reconnect-timeout", VERDICT_RETRY},
-	[REASON_VERSION_MISMATCH] = {"version-mismatch", VERDICT_DENIED},
-	[REASON_AUTH_MISMATCH] = {"auth-mismatch", VERDICT_DENIED},
-	[REASON_KEY_REJECTED] = {"key-rejected", VERDICT_DENIED},
-	[REASON_ENCRYPT_MISMATCH] = {"encrypt-mismatch", VERDICT_DENIED},
-	[REASON_NOT_ALLOWED] = {"not-allowed", VERDICT_DENIED},
-	[REASON_EXPORT_UNNAMED] = {"export-unnamed", VERDICT_DENIED},
-	[REASON_SERVER_TOO_OLD] = {"server-too-old", VERDICT_DENIED},
-	[REASON_LEASE_LOST] = {"lease-lost", VERDICT_LOST},
-	[REASON_HANDED_OVER] = {"handed-over", VERDICT_LOST},
-	[REASON_WRITER_ADMITTED] = {"writer-admitted", VERDICT_LOST},
-	[REASON_EVICTED] = {"evicted", VERDICT_LOST},
-	[REASON_WRITES_LOST] = {"writes-lost", VERDICT_LOST},
-	[REASON_EXPORT_SHRUNK] = {"export-shrunk", VERDICT_LOST},
-	[REASON_DIFFERENT_EXPORT] = {"different-export", VERDICT_LOST},
-	[REASON_CONTENTS_CHANGED] = {"contents-changed", VERDICT_LOST},
-	[REASON_STALE_HISTORY] = {"stale-history", VERDICT_LOST},
-	[REASON_TARGETS_DIFFER] = {"targets-differ", VERDICT_LOST},
-	[REASON_CREDENTIALS_CHANGED] = {"credentials-changed", VERDICT_LOST},
-	[REASON_EXPORT_CLOSED] = {"export-closed", VERDICT_STOPPED},
+	[REASON_SERVER_STOPPING] = {"server-stopping", ERROR_RETRY},
+	[REASON_SERVER_BUSY] = {"server-busy", ERROR_RETRY},
+	[REASON_NO_SERVER_MEMORY] = {"no-server-memory", ERROR_RETRY},
+	[REASON_TOO_MANY_CLIENTS] = {"too-many-clients", ERROR_RETRY},
+	[REASON_NO_SUCH_EXPORT] = {"no-such-export", ERROR_RETRY},
+	[REASON_SOURCE_MISSING] = {"source-missing", ERROR_RETRY},
+	[REASON_EXPORT_CLOSING] = {"export-closing", ERROR_RETRY},
+	[REASON_LEASE_HELD] = {"lease-held", ERROR_RETRY},
+	[REASON_WRITER_PRESENT] = {"writer-present", ERROR_RETRY},
+	[REASON_TAKEOVER_PENDING] = {"takeover-pending", ERROR_RETRY},
+	[REASON_REPLACED] = {"replaced", ERROR_RETRY},
+	[REASON_KEYS_RELOADED] = {"keys-reloaded", ERROR_RETRY},
+	[REASON_DATA_PATH_CHANGED] = {"data-path-changed", ERROR_RETRY},
+	[REASON_OTHER_SERVER] = {"other-server", ERROR_RETRY},
+	[REASON_NO_ANSWER] = {"no-answer", ERROR_RETRY},
+	[REASON_NO_HEARTBEAT] = {"no-heartbeat", ERROR_RETRY},
+	[REASON_RECONNECT_TIMEOUT] = {"reconnect-timeout", ERROR_RETRY},
+	[REASON_VERSION_MISMATCH] = {"version-mismatch", ERROR_DENIED},
+	[REASON_AUTH_MISMATCH] = {"auth-mismatch", ERROR_DENIED},
+	[REASON_KEY_REJECTED] = {"key-rejected", ERROR_DENIED},
+	[REASON_ENCRYPT_MISMATCH] = {"encrypt-mismatch", ERROR_DENIED},
+	[REASON_NOT_ALLOWED] = {"not-allowed", ERROR_DENIED},
+	[REASON_EXPORT_UNNAMED] = {"export-unnamed", ERROR_DENIED},
+	[REASON_SERVER_TOO_OLD] = {"server-too-old", ERROR_DENIED},
+	[REASON_LEASE_LOST] = {"lease-lost", ERROR_LOST},
+	[REASON_HANDED_OVER] = {"handed-over", ERROR_LOST},
+	[REASON_WRITER_ADMITTED] = {"writer-admitted", ERROR_LOST},
+	[REASON_EVICTED] = {"evicted", ERROR_LOST},
+	[REASON_WRITES_LOST] = {"writes-lost", ERROR_LOST},
+	[REASON_EXPORT_SHRUNK] = {"export-shrunk", ERROR_LOST},
+	[REASON_DIFFERENT_EXPORT] = {"different-export", ERROR_LOST},
+	[REASON_CONTENTS_CHANGED] = {"contents-changed", ERROR_LOST},
+	[REASON_STALE_HISTORY] = {"stale-history", ERROR_LOST},
+	[REASON_TARGETS_DIFFER] = {"targets-differ", ERROR_LOST},
+	[REASON_CREDENTIALS_CHANGED] = {"credentials-changed", ERROR_LOST},
+	[REASON_EXPORT_CLOSED] = {"export-closed", ERROR_STOPPED},
 };
 
-int verdict_errno(enum verdict verdict)
+int error_class_errno(enum error_class class)
 {
 	static const int codes[] = {
-		[VERDICT_RETRY] = -EAGAIN,
-		[VERDICT_DENIED] = -EACCES,
-		[VERDICT_LOST] = -ESTALE,
-		[VERDICT_STOPPED] = -ESHUTDOWN,
+		[ERROR_RETRY] = -EAGAIN,
+		[ERROR_DENIED] = -EACCES,
+		[ERROR_LOST] = -ESTALE,
+		[ERROR_STOPPED] = -ESHUTDOWN,
 	};
 
-	return codes[verdict];
+	return codes[class];
 }
 
 /* The negative errno that goes with it. */
@@ -67,7 +67,7 @@ static int reason_errno(enum reason reason)
 	if (reason == REASON_NO_ANSWER || reason == REASON_NO_HEARTBEAT ||
 	    reason == REASON_RECONNECT_TIMEOUT)
 		return -ETIMEDOUT;
-	return verdict_errno(reasons[reason].verdict);
+	return error_class_errno(reasons[reason].class);
 }
 
 /* Any call that opens something can fail so, and then which call it was does not matter. */
@@ -80,7 +80,7 @@ static const char *descriptor_limit_text(int code)
 
 int error_set(struct error *error, int code, const char *format, ...)
 {
-	struct error new = {.verdict = VERDICT_RETRY};
+	struct error new = {.class = ERROR_RETRY};
 	const char *limit_text = descriptor_limit_text(code);
 	va_list arguments;
 
@@ -97,7 +97,7 @@ int error_set(struct error *error, int code, const char *format, ...)
 
 int error_prefix(struct error *error, int code, const char *format, ...)
 {
-	struct error new = {.verdict = error->verdict};
+	struct error new = {.class = error->class};
 	va_list arguments;
 
 	va_start(arguments, format);
@@ -110,7 +110,7 @@ int error_prefix(struct error *error, int code, const char *format, ...)
 
 int error_set_reason(struct error *error, enum reason reason, const char *format, ...)
 {
-	struct error new = {.verdict = reasons[reason].verdict};
+	struct error new = {.class = reasons[reason].class};
 	const char *code = reasons[reason].code;
 	va_list arguments;
 

@@ -14,11 +14,11 @@
  */
 
 /* What a failure means for a session. An errno cannot say that: any system call may return it. */
-enum verdict {
-	VERDICT_RETRY,   /* it may pass by itself */
-	VERDICT_DENIED,  /* somebody must change a setting */
-	VERDICT_LOST,    /* this session can never go on */
-	VERDICT_STOPPED, /* the export is closing, and every answered write is synced */
+enum error_class {
+	ERROR_RETRY,   /* it may pass by itself */
+	ERROR_DENIED,  /* somebody must change a setting */
+	ERROR_LOST,    /* this session can never go on */
+	ERROR_STOPPED, /* the export is closing, and every answered write is synced */
 };
 
 enum reason {
@@ -60,19 +60,19 @@ enum reason {
 	REASON_EXPORT_CLOSED,
 };
 
-int verdict_errno(enum verdict verdict);
+int error_class_errno(enum error_class class);
 
 struct error {
 	char text[768];
-	enum verdict verdict;
+	enum error_class class;
 };
 
 /* Both return `code`. The arguments may include error->text itself. */
 int error_set(struct error *error, int code, const char *format, ...) PRINTF_LIKE(3);
-/* Puts "CONTEXT: " in front of the sentence, and keeps the verdict. */
+/* Puts "CONTEXT: " in front of the sentence, and keeps the class. */
 int error_prefix(struct error *error, int code, const char *format, ...) PRINTF_LIKE(3);
 
-/* Ends the sentence with the reason's code, sets its verdict, and returns its errno. */
+/* Ends the sentence with the reason's code, sets its class, and returns its errno. */
 int error_set_reason(struct error *error, enum reason reason, const char *format, ...)
 	PRINTF_LIKE(3);
 /* Goes by the text, so it holds for a peer's refusal too. */

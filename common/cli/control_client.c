@@ -9,9 +9,9 @@
 #include "common/json/report.h"
 
 #define REPLY_BYTES_MAX (64 * MIB)
-#define FIELD(name) .offset = offsetof(struct caller, name)
+#define FIELD(name) .offset = offsetof(struct control_target, name)
 
-const struct option_spec caller_options[] = {
+const struct option_spec control_target_options[] = {
 	{"control", "SOCKET", "the control socket of the program to talk to", option_text,
 	 FIELD(control)},
 	{"timeout", "TIME", "how long to wait for its answer", option_duration, FIELD(timeout),
@@ -118,8 +118,8 @@ static int explain(int err, const char *path, uint64_t timeout, struct error *er
 	}
 }
 
-int caller_ask_at(const char *path, json_object *request, uint64_t timeout, json_object **result,
-		  struct error *error)
+int control_ask_at(const char *path, json_object *request, uint64_t timeout, json_object **result,
+		   struct error *error)
 {
 	struct sockaddr_un address;
 	json_object *reply = NULL;
@@ -143,13 +143,13 @@ int caller_ask_at(const char *path, json_object *request, uint64_t timeout, json
 static const char *const naming_fields[] = {"device", "name", "socket", "export", "pid"};
 
 /* NULL if it does not answer. */
-static json_object *ask_status(const struct caller *caller, const char *path)
+static json_object *ask_status(const struct control_target *program, const char *path)
 {
 	json_object *status;
 	struct error error;
 
-	caller_ask_at(path, request_create("status"),
-		      min_u64(caller->timeout, CALLER_STATUS_TIMEOUT), &status, &error);
+	control_ask_at(path, request_create("status"),
+		       min_u64(program->timeout, CONTROL_STATUS_TIMEOUT), &status, &error);
 	return status;
 }
 
@@ -167,53 +167,55 @@ static bool is_named(json_object *report, const char *selector, const char *reso
 	return false;
 }
 
-static bool is_selected(const struct caller *caller, const char *path)
+static bool is_selected(const struct control_target *program, const char *path)
 {
-	json_object *status = ask_status(caller, path);
-	char *resolved = realpath(caller->selector, NULL);
-	bool is_match = is_named(status, caller->selector, resolved);
+	json_object *status = ask_status(program, path);
+	char *resolved = realpath(program->selector, NULL);
+	bool is_match = is_named(status, program->selector, resolved);
 
 	report_for_each(item, status, "nbd_devices")
-		is_match |= is_named(item.part, caller->selector, resolved);
+		is_match |= is_named(item.part, program->selector, resolved);
 	free(resolved);
 	json_object_put(status);
 	return is_match;
 }
 
-static int explain_none(const struct caller *caller, struct error *error)
+static int explain_none(const struct control_target *program, struct error *error)
 {
-	if (caller->selector != NULL)
+	if (program->selector != NULL)
 		return error_set(
 			error, -ENOENT,
 			"no running %s answers to '%s'; see '%s status' for those that run",
-			caller->role, caller->selector, program_invocation_short_name);
+			program->role, program->selector, program_invocation_short_name);
 	return error_set(error, -ENOENT,
 			 "no %s is running as this user; start one, run this as its user, or give "
 			 "--control",
-			 caller->role);
+			 program->role);
 }
 
-int caller_find_all(const struct caller *caller, struct socket_paths *list, struct error *error)
+int control_find_all(const struct control_target *program, struct socket_paths *list,
+		     struct error *error)
 {
 	unsigned kept_count = 0;
 	int err = 0;
 
-	if (caller->control != NULL) {
+	if (program->control != NULL) {
 		*list = (struct socket_paths){allocate(sizeof(*list->paths)), 1};
-		text_copy(list->paths->text, sizeof(list->paths->text), caller->control);
+		text_copy(list->paths->text, sizeof(list->paths->text), program->control);
 	} else {
-		err = control_directory_list(caller->role, list, error);
+		err = control_directory_list(program->role, list, error);
 	}
 	for (unsigned i = 0; i < list->count; i++)
-		if (caller->selector == NULL || is_selected(caller, list->paths[i].text))
+		if (program->selector == NULL || is_selected(program, list->paths[i].text))
 			list->paths[kept_count++] = list->paths[i];
 	list->count = kept_count;
-	return err == 0 && kept_count == 0 ? explain_none(caller, error) : err;
+	return err == 0 && kept_count == 0 ? explain_none(program, error) : err;
 }
 
-static void append_choice(const struct caller *caller, const char *path, struct error *error)
+static void append_choice(const struct control_target *program, const char *path,
+			  struct error *error)
 {
-	json_object *status = ask_status(caller, path);
+	json_object *status = ask_status(program, path);
 	json_object *first_export = report_item(status, "exports", 0);
 	struct report_text name = report_text(first_export, "name");
 
@@ -224,31 +226,32 @@ static void append_choice(const struct caller *caller, const char *path, struct 
 	json_object_put(status);
 }
 
-int caller_find(const struct caller *caller, struct socket_path *path, struct error *error)
+int control_find(const struct control_target *program, struct socket_path *path,
+		 struct error *error)
 {
 	struct socket_paths list;
-	int err = caller_find_all(caller, &list, error);
+	int err = control_find_all(program, &list, error);
 
 	if (err == 0 && list.count == 1) {
 		*path = list.paths[0];
 	} else if (err == 0) {
 		err = error_set(error, -EINVAL, "%u %ss are running; choose one:", list.count,
-				caller->role);
+				program->role);
 		for (unsigned i = 0; i < list.count; i++)
-			append_choice(caller, list.paths[i].text, error);
+			append_choice(program, list.paths[i].text, error);
 	}
 	free(list.paths);
 	return err;
 }
 
-int caller_ask(const struct caller *caller, json_object *request, json_object **result,
-	       struct error *error)
+int control_ask(const struct control_target *program, json_object *request, json_object **result,
+		struct error *error)
 {
 	struct socket_path path;
-	int err = caller_find(caller, &path, error);
+	int err = control_find(program, &path, error);
 
 	if (err == 0)
-		return caller_ask_at(path.text, request, caller->timeout, result, error);
+		return control_ask_at(path.text, request, program->timeout, result, error);
 	json_object_put(request);
 	return err;
 }

@@ -5,9 +5,9 @@
 #include "common/cli/options.h"
 #include "common/json/json.h"
 
-#define CALLER_STATUS_TIMEOUT (10 * SECOND)
+#define CONTROL_STATUS_TIMEOUT (10 * SECOND)
 
-struct caller {
+struct control_target {
 	const char *role;     /* "server" or "client" */
 	const char *control;  /* --control, or NULL to look in the runtime directory */
 	const char *selector; /* a pid, or a status field such as the device; or NULL for any */
@@ -15,7 +15,7 @@ struct caller {
 };
 
 /* --control and --timeout. */
-extern const struct option_spec caller_options[];
+extern const struct option_spec control_target_options[];
 
 json_object *request_create(const char *name);
 
@@ -23,14 +23,16 @@ json_object *request_create(const char *name);
  * Sends the request and frees it. The caller frees *result; `result` may be NULL. Fails with
  * -EREMOTE if the program refuses, -ENOENT if none listens, and -ECONNRESET if it exits first.
  */
-int caller_ask_at(const char *path, json_object *request, uint64_t timeout, json_object **result,
-		  struct error *error);
+int control_ask_at(const char *path, json_object *request, uint64_t timeout, json_object **result,
+		   struct error *error);
 
-/* Lists the programs that match `caller`. Free list->paths. Fails with -ENOENT if none does. */
-int caller_find_all(const struct caller *caller, struct socket_paths *list, struct error *error);
+/* Lists the programs that match `program`. Free list->paths. Fails with -ENOENT if none does. */
+int control_find_all(const struct control_target *program, struct socket_paths *list,
+		     struct error *error);
 /* Finds the one program that matches. If several do, the error lists them. */
-int caller_find(const struct caller *caller, struct socket_path *path, struct error *error);
+int control_find(const struct control_target *program, struct socket_path *path,
+		 struct error *error);
 
-/* caller_find(), then caller_ask_at(). */
-int caller_ask(const struct caller *caller, json_object *request, json_object **result,
-	       struct error *error);
+/* control_find(), then control_ask_at(). */
+int control_ask(const struct control_target *program, json_object *request, json_object **result,
+		struct error *error);

@@ -378,16 +378,16 @@ static void show(struct round *round, const char *path, json_object *report)
 
 static void look_at(struct round *round, const char *path)
 {
-	const struct caller *caller = &round->settings->caller;
+	const struct control_target *program = &round->settings->program;
 	const char *export = round->settings->export;
 	json_object *report;
 	struct error error;
-	int err = caller_ask_at(path, request_create("status"), caller->timeout, &report, &error);
+	int err = control_ask_at(path, request_create("status"), program->timeout, &report, &error);
 
-	if (err == 0 && strcmp(report_text(report, "role").text, caller->role) != 0) {
+	if (err == 0 && strcmp(report_text(report, "role").text, program->role) != 0) {
 		err = error_set(&error, -EINVAL,
 				"%s is not a %s's socket; use 'rdma-nbd-%s status'", path,
-				caller->role, report_text(report, "role").text);
+				program->role, report_text(report, "role").text);
 		json_object_put(report);
 		report = NULL;
 	}
@@ -423,12 +423,12 @@ static void show_dead(struct round *round, json_object *report)
 /* Shows the dead programs and returns their count. With --control there are none to show. */
 static size_t look_for_dead(struct round *round)
 {
-	const struct caller *caller = &round->settings->caller;
+	const struct control_target *program = &round->settings->program;
 
-	if (round->settings->find_dead == NULL || caller->control != NULL)
+	if (round->settings->find_dead == NULL || program->control != NULL)
 		return 0;
 
-	json_object *reports = round->settings->find_dead(caller->selector);
+	json_object *reports = round->settings->find_dead(program->selector);
 	size_t count = json_object_array_length(reports);
 
 	for (size_t i = 0; i < count; i++)
@@ -445,9 +445,9 @@ static void look_at_all(struct round *round)
 	json_object_put(round->earlier_reports);
 	round->earlier_reports = round->reports;
 	round->reports = json_object_new_object();
-	metrics_init(&round->metrics, round->settings->caller.role);
+	metrics_init(&round->metrics, round->settings->program.role);
 
-	int err = caller_find_all(&round->settings->caller, &list, &error);
+	int err = control_find_all(&round->settings->program, &list, &error);
 
 	round->is_healthy = err == 0;
 	round->answer_count = 0;

@@ -56,7 +56,7 @@ void metrics_add_io(struct metrics *metrics, const struct labels *labels, json_o
 /* The `status` command, apart from what only a server or only a client has to show. */
 
 struct status_settings {
-	struct caller caller;
+	struct control_target program;
 	bool is_json, is_prometheus, is_watching;
 	uint64_t interval;
 	const char *export; /* show only this one; or NULL */
@@ -73,7 +73,7 @@ extern const struct option_spec status_options[];
 
 #define STATUS_SETTINGS_DEFAULT(role_name)                                                         \
 	((struct status_settings){                                                                 \
-		.caller = {.role = (role_name), .timeout = CALLER_STATUS_TIMEOUT},                 \
+		.program = {.role = (role_name), .timeout = CONTROL_STATUS_TIMEOUT},                \
 		.interval = SECOND})
 
 struct status_style {

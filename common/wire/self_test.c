@@ -19,15 +19,15 @@ enum {
 /* Each has a pattern of its own. */
 enum pass {
 	PASS_NONE,
-	PASS_ASKER_READS,
-	PASS_ASKER_WRITES,
-	PASS_ANSWERER_WRITES,
+	PASS_INITIATOR_READS,
+	PASS_INITIATOR_WRITES,
+	PASS_RESPONDER_WRITES,
 };
 
 enum test_state { /* what it waits for */
 	TEST_REGISTERING,
-	TEST_ASKED,     /* asker: TEST_READY */
-	TEST_READING,   /* asker: its READs */
+	TEST_ASKED,     /* initiator: TEST_READY */
+	TEST_READING,   /* initiator: its READs */
 	TEST_WRITING,   /* both: room for its WRITEs */
 	TEST_LISTENING, /* both: the peer's TEST_WRITTEN */
 	TEST_FINISHED,
@@ -36,13 +36,13 @@ enum test_state { /* what it waits for */
 struct self_test {
 	struct self_test_setup setup;
 	enum test_state state;
-	bool is_asker;
+	bool is_initiator;
 	enum wire_layout layout;
 	uint32_t bytes;
 	uint32_t peer_key;
 	uint64_t peer_address;
 	uint32_t queued_bytes;   /* of this pass */
-	uint64_t first_bad_byte; /* that the answerer has found, or UINT64_MAX */
+	uint64_t first_bad_byte; /* that the responder has found, or UINT64_MAX */
 	struct task pump;
 	struct wait_group *ending;
 
@@ -144,14 +144,14 @@ static void register_work(struct job *job)
 	struct self_test *test = container_of(job, struct self_test, job);
 	struct link_pd *pd = test->setup.msgs->link->pd;
 	unsigned uses = LINK_USE_SOURCE | LINK_USE_PEER_WRITES |
-			(test->is_asker ? LINK_USE_DESTINATION : LINK_USE_PEER_READS);
+			(test->is_initiator ? LINK_USE_DESTINATION : LINK_USE_PEER_READS);
 
 	test->job_result = map(test) ? pd->reg_mr(pd, test->mapping + mr_offset(test), test->bytes,
 						  uses, &test->mr, &test->job_error)
 				     : error_set(&test->job_error, -ENOMEM,
 						 "there is no memory for a self-test; free some");
 	if (test->job_result == 0)
-		fill(test, test->is_asker ? PASS_NONE : PASS_ASKER_READS);
+		fill(test, test->is_initiator ? PASS_NONE : PASS_INITIATOR_READS);
 }
 
 static void release_work(struct job *job)
@@ -191,7 +191,7 @@ static void begin_pass(struct self_test *test, enum test_state state)
 	test->state = state;
 	test->queued_bytes = 0;
 	if (state == TEST_WRITING)
-		fill(test, test->is_asker ? PASS_ASKER_WRITES : PASS_ANSWERER_WRITES);
+		fill(test, test->is_initiator ? PASS_INITIATOR_WRITES : PASS_RESPONDER_WRITES);
 	loop_defer(test->setup.msgs->main_loop, &test->pump);
 }
 
@@ -237,9 +237,10 @@ static void pump(struct task *task)
 		return;
 	if (test->state == TEST_WRITING) {
 		ctrl_msg_send_number(msgs, WIRE_TEST_WRITTEN, test->first_bad_byte);
-		test->state = test->is_asker ? TEST_LISTENING : TEST_FINISHED;
+		test->state = test->is_initiator ? TEST_LISTENING : TEST_FINISHED;
 	} else if (msgs->transferred_count > 0) {
-		int err = judge(test, "RDMA READs", first_bad_byte(test, PASS_ASKER_READS), &error);
+		int err = judge(test, "RDMA READs", first_bad_byte(test, PASS_INITIATOR_READS),
+				&error);
 
 		if (err < 0)
 			finish(test, err, &error);
@@ -254,7 +255,7 @@ static void take_peer_mr(struct self_test *test, const struct wire_test *theirs)
 	test->peer_address = from_le64(theirs->address);
 }
 
-/* The answerer's word covers our WRITEs, and comes behind its own. */
+/* The responder's word covers our WRITEs, and comes behind its own. */
 static void conclude(struct self_test *test, const struct wire_number *written)
 {
 	struct error error = {.text = ""};
@@ -262,7 +263,7 @@ static void conclude(struct self_test *test, const struct wire_number *written)
 
 	if (err == 0)
 		err = judge(test, "RDMA WRITEs from the peer",
-			    first_bad_byte(test, PASS_ANSWERER_WRITES), &error);
+			    first_bad_byte(test, PASS_RESPONDER_WRITES), &error);
 	finish(test, err, &error);
 }
 
@@ -274,10 +275,10 @@ int self_test_receive(struct self_test *test, enum wire_type type, const void *m
 		begin_pass(test, TEST_READING);
 	} else if (type != WIRE_TEST_WRITTEN || test->state != TEST_LISTENING) {
 		return wire_violation(error, "a message out of turn");
-	} else if (test->is_asker) {
+	} else if (test->is_initiator) {
 		conclude(test, message);
 	} else {
-		test->first_bad_byte = first_bad_byte(test, PASS_ASKER_WRITES);
+		test->first_bad_byte = first_bad_byte(test, PASS_INITIATOR_WRITES);
 		begin_pass(test, TEST_WRITING);
 	}
 	return 0;
@@ -286,7 +287,7 @@ int self_test_receive(struct self_test *test, enum wire_type type, const void *m
 static void offer_mr(struct self_test *test)
 {
 	struct wire_test ours = {
-		.header = wire_header(test->is_asker ? WIRE_TEST : WIRE_TEST_READY, 0),
+		.header = wire_header(test->is_initiator ? WIRE_TEST : WIRE_TEST_READY, 0),
 		.address = to_le64(test->mr->address),
 		.key = to_le32(test->mr->key),
 		.bytes = to_le32(test->bytes),
@@ -294,7 +295,7 @@ static void offer_mr(struct self_test *test)
 	};
 
 	ctrl_msg_send(test->setup.msgs, &ours, sizeof(ours));
-	test->state = test->is_asker ? TEST_ASKED : TEST_LISTENING;
+	test->state = test->is_initiator ? TEST_ASKED : TEST_LISTENING;
 }
 
 static void register_done(struct job *job)
@@ -309,14 +310,14 @@ static void register_done(struct job *job)
 		offer_mr(test);
 }
 
-static struct self_test *start(const struct self_test_setup *setup, bool is_asker,
+static struct self_test *start(const struct self_test_setup *setup, bool is_initiator,
 			       enum wire_layout layout, uint32_t bytes)
 {
 	struct self_test *test = allocate(sizeof(*test));
 
 	*test = (struct self_test){
 		.setup = *setup,
-		.is_asker = is_asker,
+		.is_initiator = is_initiator,
 		.layout = layout,
 		.bytes = bytes,
 		.first_bad_byte = UINT64_MAX,

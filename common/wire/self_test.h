@@ -13,7 +13,7 @@ struct self_test;
 struct self_test_setup {
 	struct ctrl_msgs *msgs;
 	/*
-	 * At most once; the answerer hears only of a failure of its own. -EILSEQ means wrong data.
+	 * At most once; the responder hears only of a failure of its own. -EILSEQ means wrong data.
 	 * It must not end the test.
 	 */
 	void (*finished)(void *context, int result, const struct error *error);

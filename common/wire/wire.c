@@ -84,29 +84,29 @@ int wire_explain_risen_mark(struct error *error)
 				"start again once it has left, or give --shared");
 }
 
-enum wire_reason wire_reason_of(enum verdict verdict)
+enum wire_reason wire_reason_of(enum error_class class)
 {
 	static const enum wire_reason reasons[] = {
-		[VERDICT_RETRY] = WIRE_REASON_UNAVAILABLE,
-		[VERDICT_DENIED] = WIRE_REASON_DENIED,
-		[VERDICT_LOST] = WIRE_REASON_LOST,
-		[VERDICT_STOPPED] = WIRE_REASON_STOPPED,
+		[ERROR_RETRY] = WIRE_REASON_UNAVAILABLE,
+		[ERROR_DENIED] = WIRE_REASON_DENIED,
+		[ERROR_LOST] = WIRE_REASON_LOST,
+		[ERROR_STOPPED] = WIRE_REASON_STOPPED,
 	};
 
-	return reasons[verdict];
+	return reasons[class];
 }
 
-enum verdict wire_reason_verdict(uint32_t reason)
+enum error_class wire_reason_class(uint32_t reason)
 {
 	switch (reason) {
 	case WIRE_REASON_DENIED:
-		return VERDICT_DENIED;
+		return ERROR_DENIED;
 	case WIRE_REASON_LOST:
-		return VERDICT_LOST;
+		return ERROR_LOST;
 	case WIRE_REASON_STOPPED:
-		return VERDICT_STOPPED;
+		return ERROR_STOPPED;
 	default:
-		return VERDICT_RETRY;
+		return ERROR_RETRY;
 	}
 }
 

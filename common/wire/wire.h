@@ -438,9 +438,9 @@ static inline bool wire_mark_has_risen(uint64_t earlier, uint64_t mark)
 
 int wire_explain_risen_mark(struct error *error);
 
-enum wire_reason wire_reason_of(enum verdict verdict);
+enum wire_reason wire_reason_of(enum error_class class);
 /* Unavailable is -EAGAIN, denied -EACCES, lost -ESTALE and stopped -ESHUTDOWN. */
-enum verdict wire_reason_verdict(uint32_t reason);
+enum error_class wire_reason_class(uint32_t reason);
 
 enum wire_status wire_status_of(int code);
 int wire_status_code(uint32_t status);

@@ -14,9 +14,9 @@ static int run_doctor(const struct command *command, int argc, char **argv)
 	const struct option_group groups[] = {{doctor_options, &output}, {0}};
 
 	command_parse(command, argc, argv, groups, 0, 0);
-	check_memlock(&output.findings);
-	check_io_uring(&output.findings);
-	rdma_doctor(&output.findings, check_loopback);
+	check_memlock(&output.results);
+	check_io_uring(&output.results);
+	rdma_doctor(&output.results, check_loopback);
 	return doctor_output_finish(&output);
 }
 

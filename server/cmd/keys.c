@@ -90,7 +90,7 @@ static int run_keygen(const struct command *command, int argc, char **argv)
 
 struct server_keys {
 	struct key_flags flags;
-	struct caller caller;
+	struct control_target program;
 	struct keyring *keyring;
 	struct socket_paths servers;
 	json_object *report; /* of the last of them; or NULL */
@@ -102,11 +102,11 @@ static const struct option_spec key_file_options[] = {
 	{0},
 };
 
-#define SERVER_KEYS ((struct server_keys){.caller = {.role = "server", .timeout = FOREVER}})
+#define SERVER_KEYS ((struct server_keys){.program = {.role = "server", .timeout = FOREVER}})
 #define SERVER_KEYS_GROUPS(keys)                                                                   \
 	{key_file_options, &(keys).flags}, JSON_OPTION_GROUP,                                      \
 	{                                                                                          \
-		caller_options, &(keys).caller                                                     \
+		control_target_options, &(keys).program                                             \
 	}
 
 static bool is_same_file(const char *a, const char *b)
@@ -120,8 +120,8 @@ static bool is_same_file(const char *a, const char *b)
 static int ask_for_key_file(const struct server_keys *keys, const char *server,
 			    struct file_path *path, json_object **report, struct error *error)
 {
-	int err =
-		caller_ask_at(server, request_create("keys"), keys->caller.timeout, report, error);
+	int err = control_ask_at(server, request_create("keys"), keys->program.timeout, report,
+				 error);
 
 	path->text[0] = '\0';
 	if (err == 0)
@@ -135,7 +135,7 @@ static int choose_key_file(const struct server_keys *keys, struct file_path *pat
 {
 	struct socket_path server;
 	json_object *report = NULL;
-	int err = caller_find(&keys->caller, &server, error);
+	int err = control_find(&keys->program, &server, error);
 
 	if (err < 0)
 		return err == -ENOENT ? 0 : err;
@@ -151,7 +151,7 @@ static int choose_key_file(const struct server_keys *keys, struct file_path *pat
 static int find_servers(struct server_keys *keys, struct error *error)
 {
 	struct socket_paths *servers = &keys->servers;
-	int err = caller_find_all(&keys->caller, servers, error);
+	int err = control_find_all(&keys->program, servers, error);
 	unsigned count = servers->count;
 
 	servers->count = 0;
@@ -189,8 +189,8 @@ static int tell_servers(const struct server_keys *keys, struct error *error)
 		json_object *request = request_create("keys");
 
 		report_put_flag(request, "reload", true);
-		if (caller_ask_at(keys->servers.paths[i].text, request, keys->caller.timeout, NULL,
-				  error) < 0)
+		if (control_ask_at(keys->servers.paths[i].text, request, keys->program.timeout,
+				   NULL, error) < 0)
 			return error_prefix(
 				error, -EIO,
 				"%s is changed, but repeat this command, since a server "

@@ -12,7 +12,7 @@
 #include "server/export/settings.h"
 #include "server/session/client_names.h"
 
-#define SERVER_CALLER ((struct caller){.role = "server", .timeout = FOREVER})
+#define SERVER_TARGET ((struct control_target){.role = "server", .timeout = FOREVER})
 
 enum {
 	EXPORT_OPTIONS_MAX = 32,
@@ -60,12 +60,13 @@ static int print_result(const struct wording *wording, json_object *result)
 }
 
 /* Takes the request, and returns the exit status. */
-static int ask(const struct caller *caller, json_object *request, const struct wording *wording)
+static int ask(const struct control_target *program, json_object *request,
+	       const struct wording *wording)
 {
 	json_object *result;
 	struct error error;
 
-	if (caller_ask(caller, request, &result, &error) < 0)
+	if (control_ask(program, request, &result, &error) < 0)
 		return command_failed(&error);
 	return print_result(wording, result);
 }
@@ -90,7 +91,7 @@ static const struct option_spec allow_all_options[] = {
 };
 
 /* As ask(). `error` is why the command is misused already; it is empty if it is not. */
-static int ask_for_edit(const struct command *command, const struct caller *caller,
+static int ask_for_edit(const struct command *command, const struct control_target *program,
 			json_object *request, const struct edit_flags *flags,
 			const struct wording *wording, struct error *error)
 {
@@ -106,7 +107,7 @@ static int ask_for_edit(const struct command *command, const struct caller *call
 	report_put_flag(request, "allow_all", flags->allows_all);
 	report_put_flag(request, "force", flags->is_forced);
 	if (error->text[0] == '\0')
-		return ask(caller, request, wording);
+		return ask(program, request, wording);
 	json_object_put(request);
 	return command_misused(command, error);
 }
@@ -174,12 +175,13 @@ static int run_add(const struct command *command, int argc, char **argv)
 {
 	static const struct wording wording = {.done = "Added",
 					       .unchanged = "has these settings already"};
-	struct caller caller = SERVER_CALLER;
+	struct control_target program = SERVER_TARGET;
 	struct edit_flags flags = {0};
 	struct option_recorder recorder;
 	const struct option_group groups[] = {
-		{recorder.specs, &recorder}, {allow_all_options, &flags}, {keeping_options, &flags},
-		JSON_OPTION_GROUP,           {caller_options, &caller},   {0}};
+		{recorder.specs, &recorder},        {allow_all_options, &flags},
+		{keeping_options, &flags},          JSON_OPTION_GROUP,
+		{control_target_options, &program}, {0}};
 	struct error error = {0};
 
 	recorder_init(&recorder, false);
@@ -191,7 +193,7 @@ static int run_add(const struct command *command, int argc, char **argv)
 	json_object_object_add(request, "options", recorder.options);
 	if (err == 0)
 		put_source(request, recorder.settings.source, &error);
-	return ask_for_edit(command, &caller, request, &flags, &wording, &error);
+	return ask_for_edit(command, &program, request, &flags, &wording, &error);
 }
 
 static int run_remove(const struct command *command, int argc, char **argv)
@@ -203,25 +205,25 @@ static int run_remove(const struct command *command, int argc, char **argv)
 		 FLAG(is_forced)},
 		{0},
 	};
-	struct caller caller = SERVER_CALLER;
+	struct control_target program = SERVER_TARGET;
 	struct edit_flags flags = {0};
 	const struct option_group groups[] = {{options, &flags},
 					      {keeping_options, &flags},
 					      JSON_OPTION_GROUP,
-					      {caller_options, &caller},
+					      {control_target_options, &program},
 					      {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 1, 1);
 
-	return ask_for_edit(command, &caller, request_about(command, operands.values[0]), &flags,
+	return ask_for_edit(command, &program, request_about(command, operands.values[0]), &flags,
 			    &wording, &(struct error){0});
 }
 
 /* Adds nothing for an unknown export, which the server then reports. */
-static int add_present_size(const struct caller *caller, const char *export_name, uint64_t *size,
-			    struct error *error)
+static int add_present_size(const struct control_target *program, const char *export_name,
+			    uint64_t *size, struct error *error)
 {
 	json_object *status;
-	int err = caller_ask(caller, request_create("status"), &status, error);
+	int err = control_ask(program, request_create("status"), &status, error);
 
 	if (err < 0)
 		return err;
@@ -241,8 +243,9 @@ static int run_resize(const struct command *command, int argc, char **argv)
 	static const struct wording wording = {
 		.done = "Resized", .unchanged = "has not grown", .tells_size = true};
 	static const struct option_spec size_spec = {.lowest = 1};
-	struct caller caller = SERVER_CALLER;
-	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
+	struct control_target program = SERVER_TARGET;
+	const struct option_group groups[] = {
+		JSON_OPTION_GROUP, {control_target_options, &program}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 1, 2);
 	const char *text = operands.count == 2 ? operands.values[1] : NULL;
 	bool is_relative = text != NULL && text[0] == '+';
@@ -251,25 +254,26 @@ static int run_resize(const struct command *command, int argc, char **argv)
 
 	if (text != NULL && option_size(&size_spec, text + is_relative, &size, &error) < 0)
 		return command_misused(command, &error);
-	if (is_relative && add_present_size(&caller, operands.values[0], &size, &error) < 0)
+	if (is_relative && add_present_size(&program, operands.values[0], &size, &error) < 0)
 		return command_failed(&error);
 
 	json_object *request = request_about(command, operands.values[0]);
 
 	state_json_put_number(request, "size", size);
-	return ask(&caller, request, &wording);
+	return ask(&program, request, &wording);
 }
 
 static int run_set(const struct command *command, int argc, char **argv)
 {
 	static const struct wording wording = {.done = "Changed",
 					       .unchanged = "has these settings already"};
-	struct caller caller = SERVER_CALLER;
+	struct control_target program = SERVER_TARGET;
 	struct edit_flags flags = {0};
 	struct option_recorder recorder;
 	const struct option_group groups[] = {
-		{recorder.specs, &recorder}, {allow_all_options, &flags}, {keeping_options, &flags},
-		JSON_OPTION_GROUP,           {caller_options, &caller},   {0}};
+		{recorder.specs, &recorder},        {allow_all_options, &flags},
+		{keeping_options, &flags},          JSON_OPTION_GROUP,
+		{control_target_options, &program}, {0}};
 	struct error error = {0};
 
 	recorder_init(&recorder, true);
@@ -281,7 +285,7 @@ static int run_set(const struct command *command, int argc, char **argv)
 	if (!flags.allows_all && json_object_array_length(recorder.options) == 0)
 		error_set(&error, -EINVAL,
 			  "there is nothing to set; give --writers N, --allow or a limit");
-	return ask_for_edit(command, &caller, request, &flags, &wording, &error);
+	return ask_for_edit(command, &program, request, &flags, &wording, &error);
 }
 
 /* A terminal gets one line that is redrawn. A log gets a line for each tenth. */
@@ -303,17 +307,17 @@ static void show_progress(json_object *move, int *shown_percent)
 }
 
 /* Takes the request. The server answers several times a second until the move has ended. */
-static int follow_move(const struct caller *caller, json_object *request, json_object **result,
-		       struct error *error)
+static int follow_move(const struct control_target *program, json_object *request,
+		       json_object **result, struct error *error)
 {
-	uint64_t deadline = time_add(clock_now(), caller->timeout);
+	uint64_t deadline = time_add(clock_now(), program->timeout);
 	struct socket_path path;
 	int shown_percent = -1;
-	int err = caller_find(caller, &path, error);
+	int err = control_find(program, &path, error);
 
 	while (err == 0) {
-		err = caller_ask_at(path.text, json_object_get(request), caller->timeout, result,
-				    error);
+		err = control_ask_at(path.text, json_object_get(request), program->timeout, result,
+				     error);
 		if (err < 0 || !report_has(*result, "move"))
 			break;
 		show_progress(report_part(*result, "move"), &shown_percent);
@@ -326,7 +330,7 @@ static int follow_move(const struct caller *caller, json_object *request, json_o
 			err = error_set(error, -ETIMEDOUT,
 					"the move has not ended within %s, and goes on; repeat the "
 					"command to wait for it",
-					duration_text(caller->timeout).text);
+					duration_text(program->timeout).text);
 	}
 	if (shown_percent >= 0 && isatty(STDERR_FILENO))
 		(void)fputs("\r\033[K", stderr);
@@ -341,10 +345,10 @@ static int run_move(const struct command *command, int argc, char **argv)
 		{"force", NULL, "overwrite a new source that holds data", FLAG(is_forced)},
 		{0},
 	};
-	struct caller caller = SERVER_CALLER;
+	struct control_target program = SERVER_TARGET;
 	struct edit_flags flags = {0};
 	const struct option_group groups[] = {
-		{options, &flags}, JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
+		{options, &flags}, JSON_OPTION_GROUP, {control_target_options, &program}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 2, 2);
 	json_object *request = request_about(command, operands.values[0]), *result = NULL;
 	struct error error;
@@ -354,7 +358,7 @@ static int run_move(const struct command *command, int argc, char **argv)
 		json_object_put(request);
 		return command_misused(command, &error);
 	}
-	if (follow_move(&caller, request, &result, &error) < 0)
+	if (follow_move(&program, request, &result, &error) < 0)
 		return command_failed(&error);
 	return print_result(&wording, result);
 }
@@ -403,14 +407,15 @@ static int run_evict(const struct command *command, int argc, char **argv)
 {
 	static const struct wording wording = {.done = "Evicted the client of",
 					       .unchanged = "has lost that client already"};
-	struct caller caller = SERVER_CALLER;
-	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
+	struct control_target program = SERVER_TARGET;
+	const struct option_group groups[] = {
+		JSON_OPTION_GROUP, {control_target_options, &program}, {0}};
 	struct operands operands = command_parse(command, argc, argv, groups, 2, 2);
 	json_object *status = NULL, *result;
 	struct report_text id = {""};
 	struct error error, mismatch;
 
-	if (caller_ask(&caller, request_create("status"), &status, &error) < 0)
+	if (control_ask(&program, request_create("status"), &status, &error) < 0)
 		return command_failed(&error);
 
 	int err = choose_session(status, operands.values[0], operands.values[1], &id, &mismatch);
@@ -424,18 +429,19 @@ static int run_evict(const struct command *command, int argc, char **argv)
 
 	state_json_put_text(request, "session", id.text);
 	state_json_put_text(request, "client", operands.values[1]);
-	if (caller_ask(&caller, request, &result, &error) < 0)
+	if (control_ask(&program, request, &result, &error) < 0)
 		return command_failed(err < 0 ? &mismatch : &error);
 	return print_result(&wording, result);
 }
 
 static int run_reload(const struct command *command, int argc, char **argv)
 {
-	struct caller caller = SERVER_CALLER;
-	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
+	struct control_target program = SERVER_TARGET;
+	const struct option_group groups[] = {
+		JSON_OPTION_GROUP, {control_target_options, &program}, {0}};
 
 	command_parse(command, argc, argv, groups, 0, 0);
-	return ask(&caller, request_create("reload"), &(struct wording){.done = "Reloaded"});
+	return ask(&program, request_create("reload"), &(struct wording){.done = "Reloaded"});
 }
 
 const struct command add_command = {

@@ -206,7 +206,7 @@ static int check_outlasts_restart(json_object *export, struct error *error)
 static int check_nothing_to_lose(const char *path, uint64_t timeout, struct error *error)
 {
 	json_object *report;
-	int err = caller_ask_at(path, request_create("status"), timeout, &report, error);
+	int err = control_ask_at(path, request_create("status"), timeout, &report, error);
 
 	report_for_each(change, report, "unsaved_changes")
 		if (err == 0)
@@ -219,14 +219,14 @@ static int check_nothing_to_lose(const char *path, uint64_t timeout, struct erro
 }
 
 /* A server that is not running has nothing to lose. One that does not answer may have. */
-static int check_restart(const struct caller *caller)
+static int check_restart(const struct control_target *program)
 {
 	struct socket_paths list;
 	struct error error;
-	int err = caller_find_all(caller, &list, &error);
+	int err = control_find_all(program, &list, &error);
 
 	for (unsigned i = 0; i < list.count && (err == 0 || err == -ENOENT); i++)
-		err = check_nothing_to_lose(list.paths[i].text, caller->timeout, &error);
+		err = check_nothing_to_lose(list.paths[i].text, program->timeout, &error);
 	free(list.paths);
 	if (err < 0 && err != -ENOENT)
 		return command_failed(&error);
@@ -279,14 +279,14 @@ static int run_status(const struct command *command, int argc, char **argv)
 	bool asks_about_restart = false;
 	const struct option_group groups[] = {{status_options, &settings},
 					      {restart_options, &asks_about_restart},
-					      {caller_options, &settings.caller},
+					      {control_target_options, &settings.program},
 					      {0}};
 
 	struct operands operands = command_parse(command, argc, argv, groups, 0, 1);
 
 	settings.narrow = narrow_to_export;
 	settings.export = operands.count == 1 ? operands.values[0] : NULL;
-	return asks_about_restart ? check_restart(&settings.caller)
+	return asks_about_restart ? check_restart(&settings.program)
 				  : status_run(command, &settings, &style);
 }
 
@@ -320,13 +320,14 @@ static void print_list(json_object *report)
 
 static int run_list(const struct command *command, int argc, char **argv)
 {
-	struct caller caller = {.role = "server", .timeout = CALLER_STATUS_TIMEOUT};
-	const struct option_group groups[] = {JSON_OPTION_GROUP, {caller_options, &caller}, {0}};
+	struct control_target program = {.role = "server", .timeout = CONTROL_STATUS_TIMEOUT};
+	const struct option_group groups[] = {
+		JSON_OPTION_GROUP, {control_target_options, &program}, {0}};
 	json_object *report;
 	struct error error;
 
 	command_parse(command, argc, argv, groups, 0, 0);
-	if (caller_ask(&caller, request_create("status"), &report, &error) < 0)
+	if (control_ask(&program, request_create("status"), &report, &error) < 0)
 		return command_failed(&error);
 	if (command_prints_json()) {
 		json_object *list = json_object_new_object();

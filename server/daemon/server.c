@@ -279,20 +279,19 @@ static int check_pending_limit(const struct negotiator *negotiator, const struct
 		is_host_full ? count_of_host : count, is_host_full ? " from one host" : "");
 }
 
-/* A stranger has not authenticated. Those that pin memory and those that do not count apart. */
-static bool is_stranger(const struct pending_conn *pending, bool pins_memory)
+/* Peers that have not authenticated. Those that pin memory and those that do not count apart. */
+static bool is_unauthenticated(const struct pending_conn *pending, bool pins_memory)
 {
 	return !pending->conn->is_authenticated && pending->pins_memory == pins_memory;
 }
 
-static bool is_open_stranger(const struct pending_conn *pending, bool pins_memory)
+static bool is_open_unauthenticated(const struct pending_conn *pending, bool pins_memory)
 {
-	return is_stranger(pending, pins_memory) && pending->conn->state < CONN_DRAINING;
+	return is_unauthenticated(pending, pins_memory) && pending->conn->state < CONN_DRAINING;
 }
 
 /* With this choice, a host that floods the server displaces only its own connections. */
-static struct conn *oldest_stranger_of_busiest_host(const struct negotiator *negotiator,
-						    bool pins_memory)
+static struct conn *oldest_of_busiest_host(const struct negotiator *negotiator, bool pins_memory)
 {
 	struct conn *oldest = NULL;
 	unsigned most = 0;
@@ -300,10 +299,10 @@ static struct conn *oldest_stranger_of_busiest_host(const struct negotiator *neg
 	negotiator_for_each(pending, negotiator) {
 		unsigned count = 0;
 
-		if (!is_open_stranger(pending, pins_memory))
+		if (!is_open_unauthenticated(pending, pins_memory))
 			continue;
 		negotiator_for_each(other, negotiator)
-			count += is_open_stranger(other, pins_memory) &&
+			count += is_open_unauthenticated(other, pins_memory) &&
 				 is_same_host(other, &pending->conn->info);
 		if (count > most) {
 			most = count;
@@ -314,19 +313,18 @@ static struct conn *oldest_stranger_of_busiest_host(const struct negotiator *neg
 }
 
 /*
- * Strangers get a limited share of the memory. At the limit an old one is dropped, since refusing
- * the new one would let strangers lock clients out. The dropped ones take a while to close, and
- * only when they fill a second such share is the new one refused.
+ * Unauthenticated peers get a limited share of the memory. At the limit an old one is dropped,
+ * since refusing the new one would let them lock clients out. The dropped ones take a while to
+ * close, and only when they fill a second such share is the new one refused.
  */
-static int make_room_for_stranger(struct negotiator *negotiator, bool pins_memory,
-				  struct error *error)
+static int make_room(struct negotiator *negotiator, bool pins_memory, struct error *error)
 {
-	unsigned limit = mem_quota_stranger_limit(&negotiator->env->mem_quota, pins_memory);
+	unsigned limit = mem_quota_unauthenticated_limit(&negotiator->env->mem_quota, pins_memory);
 	unsigned count = 0, open_count = 0;
 
 	negotiator_for_each(pending, negotiator) {
-		count += is_stranger(pending, pins_memory);
-		open_count += is_open_stranger(pending, pins_memory);
+		count += is_unauthenticated(pending, pins_memory);
+		open_count += is_open_unauthenticated(pending, pins_memory);
 	}
 	if (open_count < limit && count < 2 * limit)
 		return 0;
@@ -339,7 +337,7 @@ static int make_room_for_stranger(struct negotiator *negotiator, bool pins_memor
 
 	if (count >= 2 * limit)
 		return code;
-	conn_lose(oldest_stranger_of_busiest_host(negotiator, pins_memory), error);
+	conn_lose(oldest_of_busiest_host(negotiator, pins_memory), error);
 	return 0;
 }
 
@@ -352,7 +350,7 @@ static int negotiator_accept(struct negotiator *negotiator, struct link *link, b
 	int err = check_pending_limit(negotiator, link, error);
 
 	if (err == 0)
-		err = make_room_for_stranger(negotiator, pins_memory, error);
+		err = make_room(negotiator, pins_memory, error);
 	if (err < 0)
 		return err;
 

@@ -200,22 +200,21 @@ struct rule_match {
 	const struct access_rule *match;
 };
 
-static void verdict_consider(struct rule_match *verdict, const struct access_rule *rule,
-			     bool matches)
+static void match_consider(struct rule_match *match, const struct access_rule *rule, bool matches)
 {
-	const struct access_rule *best = verdict->match;
+	const struct access_rule *best = match->match;
 
-	verdict->has_rules = true;
+	match->has_rules = true;
 	if (matches && (best == NULL || rule->prefix_bits > best->prefix_bits ||
 			(rule->prefix_bits == best->prefix_bits && rule->grade < best->grade)))
-		verdict->match = rule;
+		match->match = rule;
 }
 
-static enum access_grade verdict_grade(const struct rule_match *verdict)
+static enum access_grade match_grade(const struct rule_match *match)
 {
-	if (!verdict->has_rules)
+	if (!match->has_rules)
 		return ACCESS_WRITE;
-	return verdict->match != NULL ? verdict->match->grade : ACCESS_NONE;
+	return match->match != NULL ? match->match->grade : ACCESS_NONE;
 }
 
 enum access_grade access_grade(const struct access_rules *rules, const char *identity,
@@ -227,11 +226,11 @@ enum access_grade access_grade(const struct access_rules *rules, const char *ide
 		const struct access_rule *rule = &rules->rules[i];
 
 		if (is_for_identity(rule))
-			verdict_consider(&by_identity, rule, strcmp(rule->identity, identity) == 0);
+			match_consider(&by_identity, rule, strcmp(rule->identity, identity) == 0);
 		else
-			verdict_consider(&by_network, rule, network_holds(rule, peer));
+			match_consider(&by_network, rule, network_holds(rule, peer));
 	}
-	return lower_grade(verdict_grade(&by_identity), verdict_grade(&by_network));
+	return lower_grade(match_grade(&by_identity), match_grade(&by_network));
 }
 
 void access_print_rule(const struct access_rule *rule, char *text, size_t size)

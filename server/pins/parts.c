@@ -6,7 +6,7 @@
 #define COOLING (15.0F / 16)
 /* Clients report once a second, so a new part's heat says nothing yet. */
 #define SETTLING_TIME (3 * SECOND)
-#define SURVEY_INTERVAL (5 * SECOND)
+#define SCAN_INTERVAL (5 * SECOND)
 
 enum {
 	PART_BYTES_MAX = 1 << WIRE_PART_SHIFT_MAX,
@@ -23,10 +23,10 @@ enum {
 	CANDIDATES_MAX = 64,
 	DISPLACEMENTS_MAX = 8,
 
-	/* A small export is surveyed after its first so many reads, or if so many parts turn hot.
+	/* A small export is scanned after its first so many reads, or if so many parts turn hot.
 	 */
-	SURVEY_READ_COUNT = 16,
-	SURVEY_HOT_COUNT = 4,
+	SCAN_READ_COUNT = 16,
+	SCAN_HOT_COUNT = 4,
 };
 
 #define for_each_slot(part, parts)                                                                 \
@@ -138,7 +138,7 @@ static void take_sample(struct parts *parts, unsigned slot)
 	unsigned count = sample & SAMPLE_COUNT_MAX;
 	struct part *part = &parts->slots[slot];
 
-	parts->read_count = (unsigned)min_u64(parts->read_count + count, SURVEY_READ_COUNT);
+	parts->read_count = (unsigned)min_u64(parts->read_count + count, SCAN_READ_COUNT);
 	parts->last_read = loop_now(parts->loop);
 	if (part->offset != offset && part->state == PART_UNMAPPED && part->heat <= (float)count)
 		*part = (struct part){.offset = offset};
@@ -160,8 +160,8 @@ void parts_tick(struct parts *parts)
 		return;
 	if (parts_are_idle(parts)) {
 		parts->read_count = 0;
-		parts->survey_time = 0;
-		parts->wants_survey = false;
+		parts->scan_time = 0;
+		parts->wants_scan = false;
 	}
 	for_each_slot(part, parts)
 	{
@@ -175,7 +175,7 @@ void parts_tick(struct parts *parts)
 		    now >= max_u64(part->last_read, part->offered_time) + PIN_IDLE_TIME)
 			enter(parts, part, PART_WITHDRAWN);
 	}
-	parts->wants_survey |= parts->survey_time == 0 && parts->read_count == SURVEY_READ_COUNT;
+	parts->wants_scan |= parts->scan_time == 0 && parts->read_count == SCAN_READ_COUNT;
 }
 
 bool parts_are_idle(const struct parts *parts)
@@ -253,11 +253,11 @@ void parts_choose(struct parts *parts, struct list *job)
 		return;
 	}
 	choose_hot(parts, job);
-	if (parts->wants_survey && parts->size <= parts->budget->limit_bytes) {
-		parts->survey_time = loop_now(parts->loop);
+	if (parts->wants_scan && parts->size <= parts->budget->limit_bytes) {
+		parts->scan_time = loop_now(parts->loop);
 		choose_all(parts, job);
 	}
-	parts->wants_survey = false;
+	parts->wants_scan = false;
 }
 
 void parts_collect(struct parts *parts, struct list *job)
@@ -288,8 +288,8 @@ void parts_finish_job(struct parts *parts, struct list *job, bool has_failed,
 		part->offered_time = now;
 		enter(parts, part, may_offer(parts, part) ? PART_OFFERED : PART_WITHDRAWN);
 	}
-	parts->wants_survey |= has_failed || (hot_count >= SURVEY_HOT_COUNT &&
-					      now >= parts->survey_time + SURVEY_INTERVAL);
+	parts->wants_scan |= has_failed || (hot_count >= SCAN_HOT_COUNT &&
+					    now >= parts->scan_time + SCAN_INTERVAL);
 }
 
 bool parts_withdraw(struct parts *parts, uint64_t start, uint64_t end)

@@ -60,9 +60,9 @@ struct parts {
 	counter *samples; /* for each slot: a part's number, and its staged reads in this tick */
 	unsigned offered_count;
 	uint64_t last_read;
-	unsigned read_count;  /* since the export was last idle */
-	bool wants_survey;    /* of all parts, and not just the hot ones */
-	uint64_t survey_time; /* of the latest; 0 if there has been none in this spell of load */
+	unsigned read_count; /* since the export was last idle */
+	bool wants_scan;     /* of all parts, and not just the hot ones */
+	uint64_t scan_time;  /* of the latest; 0 if there has been none in this spell of load */
 };
 
 void pin_budget_init(struct pin_budget *budget, uint64_t limit_bytes);

@@ -320,7 +320,7 @@ static void review(struct task *task)
 
 	if (pins->state == PINS_ON && must_recall(pins)) {
 		enter(pins, PINS_RECALLING);
-		pins->parts.wants_survey |=
+		pins->parts.wants_scan |=
 			atomic_load(&backend_of(pins)->was_opened) && !parts_are_idle(&pins->parts);
 	}
 	if (pins->state == PINS_RECALLING && parts_withdraw(&pins->parts, 0, UINT64_MAX) &&

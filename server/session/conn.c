@@ -209,7 +209,7 @@ static void send_refusal(struct conn *conn, const struct error *error)
 {
 	struct wire_refusal refusal = {
 		.header = wire_header(WIRE_REFUSAL, 0),
-		.reason = to_le32(wire_reason_of(error->verdict)),
+		.reason = to_le32(wire_reason_of(error->class)),
 	};
 
 	text_copy(refusal.text, sizeof(refusal.text), error->text);
@@ -233,10 +233,10 @@ void conn_dismiss(struct conn *conn, const struct error *error)
 {
 	if (!conn_is_live(conn))
 		return;
-	if (error->verdict != VERDICT_STOPPED)
+	if (error->class != ERROR_STOPPED)
 		log_refusal(conn, error);
 	send_refusal(conn, error);
-	if (error->verdict == VERDICT_DENIED || error->verdict == VERDICT_LOST)
+	if (error->class == ERROR_DENIED || error->class == ERROR_LOST)
 		cut_after_refusal(conn);
 }
 
@@ -507,7 +507,7 @@ static int on_tls(struct conn *conn, const void *message, size_t size, struct er
 
 	/* The cause names our key file, so it goes only to the log. */
 	if (err < 0 && !handshake_is_done(handshake)) {
-		struct error denial = {"authentication failed; " KEY_ADVICE, VERDICT_DENIED};
+		struct error denial = {"authentication failed; " KEY_ADVICE, ERROR_DENIED};
 
 		log_refusal(conn, error);
 		send_refusal(conn, &denial);

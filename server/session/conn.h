@@ -140,7 +140,7 @@ void conn_finish(struct conn *conn);
 /* As conn_finish(), and closes when the client hangs up, or after a second. */
 void conn_part(struct conn *conn);
 /*
- * Sends a refusal with the error's verdict and text, and parts. If the verdict is that the client
+ * Sends a refusal with the error's class and text, and parts. If the class is that the client
  * is denied or its session lost, its I/O queues stop at once.
  */
 void conn_dismiss(struct conn *conn, const struct error *error);

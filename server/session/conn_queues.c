@@ -88,7 +88,7 @@ int conn_resources_reserve(struct conn_resources *resources, struct error *error
 	if (resources->export->demands_one_sided && params->is_encrypted) {
 		error_set(error, -EACCES, "the export has --data-path one-sided: %s",
 			  conn_params_why_staged(params));
-		error->verdict = VERDICT_DENIED;
+		error->class = ERROR_DENIED;
 		return -EACCES;
 	}
 

@@ -74,6 +74,6 @@ static inline int client_violation(struct error *error, const char *what)
 {
 	int err = wire_violation(error, what);
 
-	error->verdict = VERDICT_DENIED;
+	error->class = ERROR_DENIED;
 	return err;
 }

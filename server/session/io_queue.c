@@ -13,7 +13,7 @@ enum request_state {       /* who may touch the request's part of the staging ar
 	REQUEST_ANSWERED,  /* the I/O queue, which waits for room to reply */
 };
 
-struct request {
+struct served_request {
 	struct disk_op op;
 	struct io_queue *io_queue;
 	struct list node;
@@ -59,7 +59,7 @@ struct io_queue {
 	bool is_told_to_stop;                 /* the main loop's */
 	struct error error;
 
-	struct request requests[]; /* by tag */
+	struct served_request requests[]; /* by tag */
 };
 
 static void break_io_queue(void *context, int code, const struct error *error)
@@ -82,7 +82,7 @@ static void schedule_pump(void *context)
 
 /* Replies. */
 
-static void answer(struct request *request, enum wire_status status)
+static void answer(struct served_request *request, enum wire_status status)
 {
 	request->state = REQUEST_ANSWERED;
 	request->status = status;
@@ -109,7 +109,7 @@ static bool may_drop_pages(const struct disk_op *op)
 
 static void on_disk_done(struct disk_op *op, int result)
 {
-	struct request *request = container_of(op, struct request, op);
+	struct served_request *request = container_of(op, struct served_request, op);
 	struct io_queue *io_queue = request->io_queue;
 
 	assert(request->state == REQUEST_ON_DISK || request->state == REQUEST_FILTERED);
@@ -129,7 +129,7 @@ static void on_disk_done(struct disk_op *op, int result)
 	answer(request, status_of(io_queue, result));
 }
 
-static uint32_t reply_inline_bytes(const struct request *request)
+static uint32_t reply_inline_bytes(const struct served_request *request)
 {
 	if (request->status != WIRE_OK)
 		return 0;
@@ -146,7 +146,7 @@ static void encode_extents(struct wire_extent *to, const struct disk_op *op)
 		to[i] = (struct wire_extent){to_le32(from[i].length), to_le32(from[i].flags)};
 }
 
-static bool send_reply(struct io_queue *io_queue, const struct request *request)
+static bool send_reply(struct io_queue *io_queue, const struct served_request *request)
 {
 	const struct disk_op *op = &request->op;
 	uint32_t inline_bytes = reply_inline_bytes(request);
@@ -205,7 +205,7 @@ static void on_recalled(struct task *task)
 
 static void send_replies(struct io_queue *io_queue)
 {
-	list_for_each(request, &io_queue->answered, struct request, node) {
+	list_for_each(request, &io_queue->answered, struct served_request, node) {
 		/* The end of a recall may have shown that writes were lost. */
 		if (io_queue->backend->fatal_error == BACKEND_PAGES_DROPPED)
 			request->status = status_of(io_queue, -EIO);
@@ -220,7 +220,8 @@ static void send_replies(struct io_queue *io_queue)
 static void pump(struct task *task)
 {
 	struct io_queue *io_queue = container_of(task, struct io_queue, pump);
-	const struct request *oldest = list_first(&io_queue->on_disk, struct request, node);
+	const struct served_request *oldest =
+		list_first(&io_queue->on_disk, struct served_request, node);
 
 	counter_set(&io_queue->oldest_request, oldest != NULL ? oldest->arrived : FOREVER);
 	if (io_queue->state < IO_QUEUE_BROKEN && may_reply(io_queue))
@@ -262,7 +263,7 @@ static enum wire_status check_command(const struct io_queue *io_queue, const str
 }
 
 /* Points the operation at the part of the staging area that the client has set aside for it. */
-static enum wire_status place_data(struct request *request, uint32_t staging_offset)
+static enum wire_status place_data(struct served_request *request, uint32_t staging_offset)
 {
 	const struct io_queue_setup *setup = &request->io_queue->setup;
 	struct disk_op *op = &request->op;
@@ -283,7 +284,7 @@ static enum wire_status place_data(struct request *request, uint32_t staging_off
 	return WIRE_OK;
 }
 
-static void decode_request(struct request *request, const struct wire_request *record)
+static void decode_request(struct served_request *request, const struct wire_request *record)
 {
 	request->op.command = record->command;
 	request->op.flags = record->flags & ~WIRE_REQUEST_INLINE;
@@ -297,7 +298,7 @@ static void decode_request(struct request *request, const struct wire_request *r
 	request->limit_time = request->disk_time = 0;
 }
 
-static void submit_to_backend(struct io_queue *io_queue, struct request *request)
+static void submit_to_backend(struct io_queue *io_queue, struct served_request *request)
 {
 	request->state = REQUEST_ON_DISK;
 	request->arrived = loop_now(io_queue->setup.worker);
@@ -310,14 +311,14 @@ static void submit_to_backend(struct io_queue *io_queue, struct request *request
 
 static void on_unpinned(struct task *task)
 {
-	struct request *request = container_of(task, struct request, drop.resume);
+	struct served_request *request = container_of(task, struct served_request, drop.resume);
 
 	list_remove(&request->node);
 	submit_to_backend(request->io_queue, request);
 	schedule_pump(request->io_queue);
 }
 
-static void submit_below_filters(struct io_queue *io_queue, struct request *request)
+static void submit_below_filters(struct io_queue *io_queue, struct served_request *request)
 {
 	if (!may_drop_pages(&request->op) ||
 	    pins_begin_drop(io_queue->setup.pins, &request->op, &request->drop)) {
@@ -331,7 +332,7 @@ static void submit_below_filters(struct io_queue *io_queue, struct request *requ
 /* The time that a request has spent in the filters does not count as the disk's. */
 static void on_filters_passed(struct disk *disk, struct disk_op *op)
 {
-	struct request *request = container_of(op, struct request, op);
+	struct served_request *request = container_of(op, struct served_request, op);
 
 	request->limit_time = loop_now(request->io_queue->setup.worker) - request->arrived;
 	if (request->limit_time > 0)
@@ -341,7 +342,7 @@ static void on_filters_passed(struct disk *disk, struct disk_op *op)
 	schedule_pump(request->io_queue);
 }
 
-static void submit(struct io_queue *io_queue, struct request *request)
+static void submit(struct io_queue *io_queue, struct served_request *request)
 {
 	if (!atomic_load_explicit(&io_queue->setup.disks->is_filtering, memory_order_relaxed)) {
 		submit_below_filters(io_queue, request);
@@ -353,7 +354,7 @@ static void submit(struct io_queue *io_queue, struct request *request)
 	disk_submit(io_queue->top_filter, &request->op);
 }
 
-static void start_request(struct request *request, const struct wire_request *record,
+static void start_request(struct served_request *request, const struct wire_request *record,
 			  const void *payload)
 {
 	struct io_queue *io_queue = request->io_queue;
@@ -415,7 +416,7 @@ static bool is_busy_below_filters(void *context)
 {
 	struct io_queue *io_queue = context;
 
-	list_for_each(request, &io_queue->held, struct request, node)
+	list_for_each(request, &io_queue->held, struct served_request, node)
 		if (request->state == REQUEST_RECALLING)
 			return true;
 	return !list_is_empty(&io_queue->on_disk);
@@ -508,7 +509,7 @@ static void report_stopped(struct task *task)
 struct io_queue *io_queue_start(const struct io_queue_setup *setup)
 {
 	struct io_queue *io_queue =
-		allocate(sizeof(*io_queue) + setup->depth * sizeof(struct request));
+		allocate(sizeof(*io_queue) + setup->depth * sizeof(struct served_request));
 
 	io_queue->setup = *setup;
 	io_queue->packer.link = setup->link;
@@ -526,7 +527,7 @@ struct io_queue *io_queue_start(const struct io_queue_setup *setup)
 	list_init(&io_queue->on_disk);
 	list_init(&io_queue->answered);
 	for (unsigned tag = 0; tag < setup->depth; tag++)
-		io_queue->requests[tag] = (struct request){
+		io_queue->requests[tag] = (struct served_request){
 			.op.done = on_disk_done,
 			.io_queue = io_queue,
 			.drop = {.loop = setup->worker, .resume.run = on_unpinned},

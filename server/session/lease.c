@@ -57,7 +57,7 @@ bool lease_may_take_over(const struct lease_table *table, const struct id *sessi
 
 uint64_t lease_time_left(const struct lease *lease, uint64_t now)
 {
-	uint64_t end = time_add(lease->absent_since, lease->is_used ? lease->claim.duration : 0);
+	uint64_t end = time_add(lease->away_since, lease->is_used ? lease->claim.duration : 0);
 
 	return end == FOREVER ? FOREVER : end - min_u64(end, now);
 }
@@ -74,7 +74,7 @@ static int refuse_as_held(const struct lease *lease, uint64_t now, struct error 
 {
 	uint64_t left = lease_time_left(lease, now);
 
-	if (lease->absent_since == FOREVER)
+	if (lease->away_since == FOREVER)
 		return error_set_reason(
 			error, REASON_LEASE_HELD,
 			"%s holds the writer's lease; stop that client, or use --wait, --takeover, "
@@ -149,7 +149,7 @@ static int resume(struct lease_table *table, struct lease *own, const struct lea
 	if (own->displaced_by != 0)
 		return refuse_as_changing(error);
 	own->claim = *claim;
-	own->absent_since = FOREVER;
+	own->away_since = FOREVER;
 	return 0;
 }
 
@@ -162,7 +162,7 @@ static bool may_replace_own(const struct lease *own, const struct lease_claim *c
 {
 	if (claim->run > own->claim.run || lease_time_left(own, terms->now) == 0)
 		return true;
-	return terms->is_takeover && (claim->run == own->claim.run || own->absent_since != FOREVER);
+	return terms->is_takeover && (claim->run == own->claim.run || own->away_since != FOREVER);
 }
 
 /*
@@ -249,6 +249,6 @@ int lease_grant(struct lease_table *table, struct lease_claim *claim,
 	if (err < 0)
 		return err;
 	claim->epoch = ++table->epoch;
-	table->leases[table->count++] = (struct lease){.claim = *claim, .absent_since = FOREVER};
+	table->leases[table->count++] = (struct lease){.claim = *claim, .away_since = FOREVER};
 	return 0;
 }

@@ -29,7 +29,7 @@ struct lease_claim {
  */
 struct lease {
 	struct lease_claim claim; /* with the epoch that it was given */
-	uint64_t absent_since;    /* FOREVER while the holder is connected */
+	uint64_t away_since;      /* FOREVER while the holder is connected */
 	bool is_used; /* if it never carried I/O, it expires as soon as its holder is away */
 	bool is_confirmed;
 	uint64_t displaced_by; /* the epoch of a provisional lease, or 0 */

@@ -85,7 +85,7 @@ int mem_quota_take_control_link(struct mem_account *account, struct error *error
 		    queue_params_driver_bytes(&wire_control_params), error);
 }
 
-unsigned mem_quota_stranger_limit(const struct mem_quota *mem_quota, bool pins_memory)
+unsigned mem_quota_unauthenticated_limit(const struct mem_quota *mem_quota, bool pins_memory)
 {
 	uint64_t count =
 		mem_quota->limits.buffer_bytes / queue_params_buffer_bytes(&wire_control_params);
@@ -197,9 +197,9 @@ static void set_waiting(struct mem_account *account, bool is_waiting)
 bool mem_quota_wait_for_grants(struct mem_account *account, struct io_queue_plan plan)
 {
 	choose_staging(account, &plan);
-	set_waiting(account,
-		    account->mem_quota->total.grant_bytes > 0 &&
-			    plan_bytes(&plan) + plan_queue_bytes(&plan) > pinnable_left(account) / 2);
+	set_waiting(account, account->mem_quota->total.grant_bytes > 0 &&
+				     plan_bytes(&plan) + plan_queue_bytes(&plan) >
+					     pinnable_left(account) / 2);
 	return account->is_waiting;
 }
 

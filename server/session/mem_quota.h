@@ -34,7 +34,7 @@ struct io_queue_plan {
 };
 
 /* How many control links may be open before they have authenticated: a quarter of the quota. */
-unsigned mem_quota_stranger_limit(const struct mem_quota *mem_quota, bool pins_memory);
+unsigned mem_quota_unauthenticated_limit(const struct mem_quota *mem_quota, bool pins_memory);
 
 /* These fail with -EAGAIN, naming the need, the limit and the fix. */
 int mem_quota_take_control_link(struct mem_account *account, struct error *error);

@@ -65,7 +65,7 @@ enum {
 
 /* A client's request to be told when the connection of that generation can write no more. */
 struct fence {
-	struct conn *asker;
+	struct conn *requester;
 	uint64_t generation;
 };
 
@@ -159,7 +159,7 @@ static void on_last_conn_closed(struct session *session)
 	struct lease *lease = session_lease(session);
 
 	if (lease != NULL && lease->is_confirmed)
-		lease->absent_since = now(session);
+		lease->away_since = now(session);
 	else
 		release_lease(session);
 	session->host->leases->connected_count -= session->info.is_writer;
@@ -213,24 +213,24 @@ static void update_mark(struct session *session)
 
 /* Fences. */
 
-static int add_fence(struct session *session, struct conn *asker, uint64_t generation,
+static int add_fence(struct session *session, struct conn *requester, uint64_t generation,
 		     struct error *error)
 {
 	unsigned count = 0;
 
 	for (unsigned i = 0; i < session->fence_count; i++)
-		count += session->fences[i].asker == asker;
+		count += session->fences[i].requester == requester;
 	if (count == CONN_FENCES_MAX || session->fence_count == SESSION_FENCES_MAX)
 		return client_violation(error, "too many fences at once");
-	session->fences[session->fence_count++] = (struct fence){asker, generation};
+	session->fences[session->fence_count++] = (struct fence){requester, generation};
 	session->host->events->changed(session->host);
 	return 0;
 }
 
-static void drop_fences_of(struct session *session, const struct conn *asker)
+static void drop_fences_of(struct session *session, const struct conn *requester)
 {
 	for (unsigned i = session->fence_count; i-- > 0;)
-		if (session->fences[i].asker == asker)
+		if (session->fences[i].requester == requester)
 			session->fences[i] = session->fences[--session->fence_count];
 }
 
@@ -251,8 +251,9 @@ static void answer_fences(struct session *session)
 	for (unsigned i = session->fence_count; i-- > 0;) {
 		struct fence *fence = &session->fences[i];
 
-		if (conn_is_live(fence->asker) && close_generation(session, fence->generation)) {
-			conn_send_number(fence->asker, WIRE_FENCED, fence->generation);
+		if (conn_is_live(fence->requester) &&
+		    close_generation(session, fence->generation)) {
+			conn_send_number(fence->requester, WIRE_FENCED, fence->generation);
 			*fence = session->fences[--session->fence_count];
 		}
 	}
@@ -270,13 +271,14 @@ static void on_ping(struct session *session, struct conn *conn, const struct wir
 	conn_send_number(conn, WIRE_PONG, atomic_load(&session->host->export->disks.backend->size));
 }
 
-static void on_close(struct session *session, struct conn *asker)
+static void on_close(struct session *session, struct conn *requester)
 {
 	struct wire_header closed = wire_header(WIRE_CLOSED, 0);
 
 	release_lease(session);
-	log_limited(LOG_LEVEL_INFO, "%s: %s has left", session->host->export->name, asker->name);
-	conn_send(asker, &closed, sizeof(closed));
+	log_limited(LOG_LEVEL_INFO, "%s: %s has left", session->host->export->name,
+		    requester->name);
+	conn_send(requester, &closed, sizeof(closed));
 	session_for_each_conn(conn, session)
 		conn_part(conn);
 }
@@ -587,7 +589,7 @@ void session_restore(struct session_host *host, struct list *list, struct lease 
 
 	session->info.is_writer = true;
 	session->info.claim = lease->claim;
-	lease->absent_since = now(session);
+	lease->away_since = now(session);
 	session_update_state(session);
 }
 

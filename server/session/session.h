@@ -73,7 +73,7 @@ struct session_info {
 	uint64_t since;
 	bool is_writer;
 	bool excludes_writers;
-	bool is_handover; /* it has come by a live migration */
+	bool is_handover;         /* it has come by a live migration */
 	struct lease_claim claim; /* with its id and names, as of its latest OPEN */
 	struct list conns;        /* of struct conn, oldest first */
 };

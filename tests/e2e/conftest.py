@@ -1,6 +1,7 @@
 """The fixtures of the end-to-end tests. See docs/dev/testing.md."""
 
 import os
+import zlib
 
 import pytest
 
@@ -24,6 +25,18 @@ def group_of(item):
     return next((group for name, group in GROUPS.items() if name in item.fixturenames), None)
 
 
+def leave_the_matrix_to_soak(items):
+    """Of a lab test's cases, `make test` runs one. Its name picks which, so tests differ in it."""
+    cases = {}
+    for item in items:
+        if item.get_closest_marker("lab") and not item.get_closest_marker("soak"):
+            cases.setdefault((item.path, item.originalname), []).append(item)
+    for (_, name), group in cases.items():
+        del group[zlib.crc32(name.encode()) % len(group)]
+        for item in group:
+            item.add_marker("soak")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
@@ -31,6 +44,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("lab")
         if group_of(item):
             item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    leave_the_matrix_to_soak(items)
     order = [*GROUPS.values(), None]
     items.sort(key=lambda item: order.index(group_of(item)))
     if "soak" not in config.option.markexpr:

@@ -65,8 +65,9 @@ static void send_bytes(int fd, struct input bytes, int passed_fd)
 				 .msg_control = control,
 				 .msg_controllen = passed_fd >= 0 ? sizeof(control) : 0};
 
-	*(struct cmsghdr *)control = (struct cmsghdr){
-		.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+	*(struct cmsghdr *)control = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(int)),
+						      .cmsg_level = SOL_SOCKET,
+						      .cmsg_type = SCM_RIGHTS};
 	memcpy(control + CMSG_LEN(0), &passed_fd, sizeof(int));
 	sendmsg(fd, &message, MSG_NOSIGNAL);
 }

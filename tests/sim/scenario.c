@@ -398,7 +398,7 @@ static bool new_targets_have_answered(void)
 {
 	FOR_EACH_CLIENT(client)
 		if (waits_on_new_targets(client) &&
-		    client_session_status(client->session).last_error->verdict != VERDICT_LOST)
+		    client_session_status(client->session).last_error->class != ERROR_LOST)
 			return false;
 	return true;
 }

@@ -123,7 +123,7 @@ static void other_kinds_of_client_are_turned_away(void **state)
 	await_hang_up(web);
 	await_hang_up(newer);
 	assert_int_equal(recv(newer, &answer, sizeof(answer), 0), sizeof(answer));
-	assert_int_equal(be32toh(answer.verdict), TCP_REJECTED);
+	assert_int_equal(be32toh(answer.class), TCP_REJECTED);
 	await_hang_up(silent);
 	assert_null(rig.server.link);
 	close(web);

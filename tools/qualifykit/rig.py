@@ -70,7 +70,9 @@ class Rig(ExitStack):
         return self.watch.output(self.spawn(host, *command))
 
     def spawn_ours(self, host: Host, role: str, *arguments: object) -> Process:
-        return self.spawn(host, self.site.build.program(role), *arguments, env=self.site.env)
+        """A client that is killed leaves a file in its runtime directory, so that is ours."""
+        env = {"RDMA_NBD_RUNTIME_DIR": f"{host.directory}/run", **self.site.env}
+        return self.spawn(host, self.site.build.program(role), *arguments, env=env)
 
     def new_image(self, mebibytes: int) -> str:
         """In memory and allocated, as one-sided writes need."""

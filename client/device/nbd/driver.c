@@ -13,9 +13,9 @@
 #include "client/device/device.h"
 #include "client/device/driver.h"
 #include "client/device/nbd/netlink.h"
+#include "client/nbd/conn.h"
 #include "client/nbd/handshake.h"
 #include "client/nbd/listener.h"
-#include "client/nbd/conn.h"
 #include "common/base/log.h"
 
 /*

@@ -23,7 +23,7 @@ struct end {
 struct loopback {
 	struct loop *loop;
 	enum wire_layout layout;
-	struct end asker, answerer;
+	struct end initiator, responder;
 	struct wait_group closing;
 	struct timer deadline;
 	bool has_connected, has_finished;
@@ -49,7 +49,7 @@ static void on_deadline(struct timer *timer)
 	struct loopback *loopback = container_of(timer, struct loopback, deadline);
 	struct error error;
 
-	finish(&loopback->asker,
+	finish(&loopback->initiator,
 	       error_set(&error, -ETIMEDOUT, "nothing came back within %s; see 'dmesg'",
 			 duration_text(TIMEOUT).text),
 	       &error);
@@ -84,7 +84,7 @@ static void on_connected(void *context)
 	if (loopback->has_finished)
 		return;
 	ctrl_msg_start(&end->msgs);
-	if (end != &loopback->asker)
+	if (end != &loopback->initiator)
 		return;
 	loopback->has_connected = true;
 	loopback->info = end->msgs.link->info;
@@ -105,7 +105,7 @@ static void on_request(void *context, struct link *link,
 		       const uint8_t private_data[LINK_PRIVATE_DATA_BYTES])
 {
 	struct loopback *loopback = context;
-	struct end *end = &loopback->answerer;
+	struct end *end = &loopback->responder;
 	struct link_setup setup = setup_of(end);
 	struct error error;
 
@@ -127,7 +127,7 @@ static void on_request(void *context, struct link *link,
 static void run_round(struct loopback *loopback, const struct sockaddr_storage *address)
 {
 	static const uint8_t private_data[LINK_PRIVATE_DATA_BYTES];
-	struct link_setup setup = setup_of(&loopback->asker);
+	struct link_setup setup = setup_of(&loopback->initiator);
 	struct link_route route = {.source = *address, .tos = -1};
 	struct link_listener *listener;
 
@@ -137,7 +137,7 @@ static void run_round(struct loopback *loopback, const struct sockaddr_storage *
 		return;
 	route.peer = listener->bound;
 	loopback->result = rdma_transport.connect(loopback->loop, &route, private_data, &setup,
-						  &loopback->asker.msgs.link, &loopback->error);
+						  &loopback->initiator.msgs.link, &loopback->error);
 	if (loopback->result == 0) {
 		timer_start(&loopback->deadline, loopback->loop, TIMEOUT);
 		loop_run(loopback->loop);
@@ -145,13 +145,13 @@ static void run_round(struct loopback *loopback, const struct sockaddr_storage *
 	}
 	loopback->has_finished = true;
 	listener->destroy(listener, &loopback->closing);
-	self_test_end(loopback->asker.test, &loopback->closing);
-	self_test_end(loopback->answerer.test, &loopback->closing);
-	loopback->asker.test = loopback->answerer.test = NULL;
-	ctrl_msg_stop(&loopback->answerer.msgs);
+	self_test_end(loopback->initiator.test, &loopback->closing);
+	self_test_end(loopback->responder.test, &loopback->closing);
+	loopback->initiator.test = loopback->responder.test = NULL;
+	ctrl_msg_stop(&loopback->responder.msgs);
 	wait_group_await(&loopback->closing, loopback->loop);
-	ctrl_msg_close(&loopback->asker.msgs, &loopback->closing);
-	ctrl_msg_close(&loopback->answerer.msgs, &loopback->closing);
+	ctrl_msg_close(&loopback->initiator.msgs, &loopback->closing);
+	ctrl_msg_close(&loopback->responder.msgs, &loopback->closing);
 	wait_group_await(&loopback->closing, loopback->loop);
 }
 
@@ -163,16 +163,16 @@ static void test_layout(struct loopback *loopback, struct loop *loop, enum wire_
 	*loopback = (struct loopback){
 		.loop = loop,
 		.layout = layout,
-		.asker.loopback = loopback,
-		.answerer.loopback = loopback,
+		.initiator.loopback = loopback,
+		.responder.loopback = loopback,
 		.deadline.expired = on_deadline,
 	};
-	ctrl_msg_init(&loopback->asker.msgs, loop, &events);
-	ctrl_msg_init(&loopback->answerer.msgs, loop, &events);
+	ctrl_msg_init(&loopback->initiator.msgs, loop, &events);
+	ctrl_msg_init(&loopback->responder.msgs, loop, &events);
 	run_round(loopback, address);
 }
 
-void check_loopback(struct findings *findings, const struct sockaddr_storage *address)
+void check_loopback(struct check_results *results, const struct sockaddr_storage *address)
 {
 	struct address host = address_of_socket(LINK_RDMA, address);
 	struct loopback loopback = {0};
@@ -183,18 +183,18 @@ void check_loopback(struct findings *findings, const struct sockaddr_storage *ad
 		test_layout(&loopback, loop, layout, address);
 	loop_destroy(loop);
 	if (loopback.result == 0)
-		finding(findings, SEVERITY_OK, "data_path",
-			"%s, connected to itself at %s: " SELF_TEST_PASSED, loopback.info.device,
-			host.host, size_text(self_test_bytes()).text);
+		add_result(results, SEVERITY_OK, "data_path",
+			   "%s, connected to itself at %s: " SELF_TEST_PASSED, loopback.info.device,
+			   host.host, size_text(self_test_bytes()).text);
 	else if (loopback.has_connected && loopback.result != -ENOMEM)
-		finding(findings, SEVERITY_FAILURE, "data_path",
-			"%s, connected to itself at %s: %s", loopback.info.device, host.host,
-			loopback.error.text);
+		add_result(results, SEVERITY_FAILURE, "data_path",
+			   "%s, connected to itself at %s: %s", loopback.info.device, host.host,
+			   loopback.error.text);
 	else /* Not every card can connect to itself. */
-		finding(findings, SEVERITY_WARNING, "data_path",
-			"not tested at %s, so try 'rdma-nbd-client doctor' with a server's "
-			"address. The test says: %s",
-			host.host, loopback.error.text);
+		add_result(results, SEVERITY_WARNING, "data_path",
+			   "not tested at %s, so try 'rdma-nbd-client doctor' with a server's "
+			   "address. The test says: %s",
+			   host.host, loopback.error.text);
 }
 
 /* The RDMA part of `doctor`, short of moving data. */
@@ -208,7 +208,7 @@ enum {
 static const struct queue_params trial_params = {TRIAL_BYTES, 8, 256};
 
 struct doctor {
-	struct findings *findings;
+	struct check_results *results;
 	unsigned address_count;
 	/* Those that work, each with its first address. */
 	struct device_port ports[PORTS_MAX];
@@ -217,15 +217,15 @@ struct doctor {
 	char bare_interface[IF_NAMESIZE]; /* one that has an address and no RDMA device */
 };
 
-static void check_libraries(struct findings *findings)
+static void check_libraries(struct check_results *results)
 {
 	struct verbs_libraries libraries = verbs_libraries();
 
 	if (libraries.is_mixed)
-		finding(findings, SEVERITY_WARNING, "libraries", "%s; " MIXED_LIBRARIES_ADVICE,
-			libraries.text);
+		add_result(results, SEVERITY_WARNING, "libraries", "%s; " MIXED_LIBRARIES_ADVICE,
+			   libraries.text);
 	else
-		finding(findings, SEVERITY_OK, "libraries", "%s", libraries.text);
+		add_result(results, SEVERITY_OK, "libraries", "%s", libraries.text);
 }
 
 /* Tries before it looks, since trying makes the kernel load what it can. */
@@ -255,26 +255,27 @@ static const char *fabric_of(struct ibv_context *verbs, uint8_t number,
 	return "RoCE v1, which no router passes";
 }
 
-static void check_port(struct findings *findings, struct ibv_context *verbs, uint8_t number)
+static void check_port(struct check_results *results, struct ibv_context *verbs, uint8_t number)
 {
 	struct ibv_port_attr port;
 	struct error error;
 
 	if (port_query(verbs, number, &port, &error) < 0) {
-		finding(findings, SEVERITY_WARNING, "port", "%s", error.text);
+		add_result(results, SEVERITY_WARNING, "port", "%s", error.text);
 		return;
 	}
 
 	bool could_be_larger =
 		port.link_layer == IBV_LINK_LAYER_ETHERNET && port.active_mtu < port.max_mtu;
 
-	finding(findings, SEVERITY_OK, "port", "port %u of %s is active: %s, RDMA MTU %u%s", number,
-		verbs->device->name, fabric_of(verbs, number, &port), mtu_bytes(port.active_mtu),
-		could_be_larger ? "; an Ethernet MTU of 4200 or more on the whole path is faster"
-				: "");
+	add_result(results, SEVERITY_OK, "port", "port %u of %s is active: %s, RDMA MTU %u%s",
+		   number, verbs->device->name, fabric_of(verbs, number, &port),
+		   mtu_bytes(port.active_mtu),
+		   could_be_larger ? "; an Ethernet MTU of 4200 or more on the whole path is faster"
+				   : "");
 }
 
-static void check_device(struct findings *findings, struct ibv_device *device)
+static void check_device(struct check_results *results, struct ibv_device *device)
 {
 	struct ibv_context *verbs = ibv_open_device(device);
 	struct ibv_device_attr limits;
@@ -282,30 +283,30 @@ static void check_device(struct findings *findings, struct ibv_device *device)
 
 	if (verbs == NULL || ibv_query_device(verbs, &limits) != 0) {
 		strerror_call(verbs_errno(), "open it", &error);
-		finding(findings, SEVERITY_WARNING, "device", "%s: %s", device->name, error.text);
+		add_result(results, SEVERITY_WARNING, "device", "%s: %s", device->name, error.text);
 	} else {
-		finding(findings, SEVERITY_OK, "device", "%s: vendor 0x%x, part %u, firmware %s",
-			device->name, limits.vendor_id, limits.vendor_part_id, limits.fw_ver);
+		add_result(results, SEVERITY_OK, "device", "%s: vendor 0x%x, part %u, firmware %s",
+			   device->name, limits.vendor_id, limits.vendor_part_id, limits.fw_ver);
 		for (unsigned number = 1; number <= limits.phys_port_cnt; number++)
-			check_port(findings, verbs, (uint8_t)number);
+			check_port(results, verbs, (uint8_t)number);
 		if (device->transport_type == IBV_TRANSPORT_IWARP && port_mapper_runs())
-			finding(findings, SEVERITY_NOTE, "device",
-				"%s: iwpmd runs here, and may move a listener to any TCP "
-				"port; " PORT_MAPPER_ADVICE,
-				device->name);
+			add_result(results, SEVERITY_NOTE, "device",
+				   "%s: iwpmd runs here, and may move a listener to any TCP "
+				   "port; " PORT_MAPPER_ADVICE,
+				   device->name);
 	}
 	if (verbs != NULL)
 		ibv_close_device(verbs);
 }
 
-static void check_devices(struct findings *findings)
+static void check_devices(struct check_results *results)
 {
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 
 	if (devices == NULL)
 		return;
 	for (size_t i = 0; devices[i] != NULL; i++)
-		check_device(findings, devices[i]);
+		check_device(results, devices[i]);
 	ibv_free_device_list(devices);
 }
 
@@ -365,12 +366,13 @@ static void check_endpoint(struct doctor *doctor, struct rdma_cm_id *id, const c
 	if (id->verbs == NULL)
 		strerror_zero_guid(&error);
 	if (id->verbs == NULL || try_endpoint(id, &granted, &error) < 0) {
-		finding(doctor->findings, SEVERITY_WARNING, "address", "%s on %s: %s", host,
-			interface, error.text);
+		add_result(doctor->results, SEVERITY_WARNING, "address", "%s on %s: %s", host,
+			   interface, error.text);
 		return;
 	}
 	note_working_port(doctor, id);
-	finding(doctor->findings, SEVERITY_OK, "address",
+	add_result(
+		doctor->results, SEVERITY_OK, "address",
 		"%s on %s belongs to port %u of %s; a trial registration and queue pair work (%u "
 		"sends, %u inline bytes)",
 		host, interface, id->port_num, id->verbs->device->name,
@@ -394,8 +396,8 @@ static int check_address(struct doctor *doctor, const struct ifaddrs *entry, str
 	if (rdma_bind_addr(id, (struct sockaddr *)&socket) == 0) {
 		check_endpoint(doctor, id, address.host, entry->ifa_name);
 	} else {
-		finding(doctor->findings, SEVERITY_NOTE, "address", "%s on %s has no RDMA device",
-			address.host, entry->ifa_name);
+		add_result(doctor->results, SEVERITY_NOTE, "address", "%s on %s has no RDMA device",
+			   address.host, entry->ifa_name);
 		text_copy(doctor->bare_interface, IF_NAMESIZE, entry->ifa_name);
 	}
 	cm_destroy(&id);
@@ -423,25 +425,25 @@ static int check_addresses(struct doctor *doctor, struct error *error)
 			 doctor->bare_interface);
 }
 
-void rdma_doctor(struct findings *findings,
-		 void (*each_port)(struct findings *findings,
+void rdma_doctor(struct check_results *results,
+		 void (*each_port)(struct check_results *results,
 				   const struct sockaddr_storage *address))
 {
-	struct doctor doctor = {.findings = findings, .bare_interface = "INTERFACE"};
+	struct doctor doctor = {.results = results, .bare_interface = "INTERFACE"};
 	struct error error;
 
-	check_libraries(findings);
+	check_libraries(results);
 
 	int err = check_support(&error);
 
 	if (err == 0) {
-		finding(findings, SEVERITY_OK, "rdma",
-			"modules, device nodes, permissions and providers are in place");
-		check_devices(findings);
+		add_result(results, SEVERITY_OK, "rdma",
+			   "modules, device nodes, permissions and providers are in place");
+		check_devices(results);
 		err = check_addresses(&doctor, &error);
 	}
 	if (err < 0)
-		finding(findings, SEVERITY_FAILURE, "rdma", "%s", error.text);
+		add_result(results, SEVERITY_FAILURE, "rdma", "%s", error.text);
 	for (unsigned i = 0; i < doctor.port_count; i++)
-		each_port(findings, &doctor.addresses[i]);
+		each_port(results, &doctor.addresses[i]);
 }

@@ -17,8 +17,8 @@
 
 /* How the checks of `doctor` tell what they have found. */
 
-void finding(struct findings *findings, enum severity severity, const char *topic,
-	     const char *format, ...)
+void add_result(struct check_results *results, enum severity severity, const char *topic,
+		const char *format, ...)
 {
 	char raw[1024], text[2048];
 	va_list arguments;
@@ -28,8 +28,8 @@ void finding(struct findings *findings, enum severity severity, const char *topi
 	va_end(arguments);
 	text_escape(text, sizeof(text), raw); /* it may quote a server */
 
-	findings->has_failure |= severity == SEVERITY_FAILURE;
-	findings->add(findings, severity, topic, text);
+	results->has_failure |= severity == SEVERITY_FAILURE;
+	results->add(results, severity, topic, text);
 }
 
 /* Prints what `doctor` finds: as it goes, or as one JSON document at the end. */
@@ -46,7 +46,7 @@ static void keep(struct doctor_output *output, const char *severity, const char 
 {
 	struct json_object *entry = json_object_new_object();
 
-	json_object_object_add(entry, "verdict", json_object_new_string(severity));
+	json_object_object_add(entry, "class", json_object_new_string(severity));
 	json_object_object_add(entry, "topic", json_object_new_string(topic));
 	json_object_object_add(entry, "text", json_object_new_string(text));
 	if (output->list == NULL)
@@ -54,10 +54,10 @@ static void keep(struct doctor_output *output, const char *severity, const char 
 	json_object_array_add(output->list, entry);
 }
 
-static void add(struct findings *findings, enum severity severity, const char *topic,
+static void add(struct check_results *results, enum severity severity, const char *topic,
 		const char *text)
 {
-	struct doctor_output *output = container_of(findings, struct doctor_output, findings);
+	struct doctor_output *output = container_of(results, struct doctor_output, results);
 
 	if (output->as_json) {
 		keep(output, severity_names[severity], topic, text);
@@ -69,7 +69,7 @@ static void add(struct findings *findings, enum severity severity, const char *t
 
 struct doctor_output doctor_output_empty(void)
 {
-	return (struct doctor_output){.findings.add = add};
+	return (struct doctor_output){.results.add = add};
 }
 
 int doctor_output_finish(struct doctor_output *output)
@@ -78,14 +78,14 @@ int doctor_output_finish(struct doctor_output *output)
 		struct json_object *report = json_object_new_object();
 
 		json_object_object_add(report, "ok",
-				       json_object_new_boolean(!output->findings.has_failure));
-		json_object_object_add(report, "findings", output->list);
+				       json_object_new_boolean(!output->results.has_failure));
+		json_object_object_add(report, "results", output->list);
 		puts(json_object_to_json_string_ext(
 			report, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE));
 		json_object_put(report);
 		output->list = NULL;
 	}
-	return output->findings.has_failure ? EXIT_FAILED : EXIT_OK;
+	return output->results.has_failure ? EXIT_FAILED : EXIT_OK;
 }
 
 /* The checks of `doctor` that need no RDMA library. */
@@ -93,36 +93,37 @@ int doctor_output_finish(struct doctor_output *output)
 /* Below this limit, buffers must shrink, or only a few clients fit. */
 #define MEMLOCK_AMPLE (256 * MIB)
 
-void check_memlock(struct findings *findings)
+void check_memlock(struct check_results *results)
 {
 	uint64_t limit = host_memlock_limit();
 
 	if (limit == UINT64_MAX)
-		finding(findings, SEVERITY_OK, "memlock", "no limit");
+		add_result(results, SEVERITY_OK, "memlock", "no limit");
 	else if (limit >= MEMLOCK_AMPLE)
-		finding(findings, SEVERITY_OK, "memlock",
-			"%s, which buffers and one-sided exports share", size_text(limit).text);
+		add_result(results, SEVERITY_OK, "memlock",
+			   "%s, which buffers and one-sided exports share", size_text(limit).text);
 	else
-		finding(findings, SEVERITY_WARNING, "memlock",
-			"the limit of %s leaves room only for small buffers and few "
-			"connections; " MEMLOCK_ADVICE,
-			size_text(limit).text);
+		add_result(results, SEVERITY_WARNING, "memlock",
+			   "the limit of %s leaves room only for small buffers and few "
+			   "connections; " MEMLOCK_ADVICE,
+			   size_text(limit).text);
 }
 
-void check_io_uring(struct findings *findings)
+void check_io_uring(struct check_results *results)
 {
 	struct loop *loop;
 	int err = uring_loop_create(&loop);
 
 	if (err < 0) {
-		finding(findings, SEVERITY_WARNING, "io_uring",
+		add_result(
+			results, SEVERITY_WARNING, "io_uring",
 			"not available (%s), so the slower epoll and threads are used; check for "
 			"Linux 5.18 or later, kernel.io_uring_disabled and the seccomp profile",
 			strerror(-err));
 		return;
 	}
 	loop_destroy(loop);
-	finding(findings, SEVERITY_OK, "io_uring", "available");
+	add_result(results, SEVERITY_OK, "io_uring", "available");
 }
 
 static bool module_is_installed(const char *module)
@@ -148,23 +149,24 @@ static bool module_is_installed(const char *module)
 	return is_listed;
 }
 
-static void check_driver(struct findings *findings, const char *topic, const char *module,
+static void check_driver(struct check_results *results, const char *topic, const char *module,
 			 const char *sysfs_path)
 {
 	if (access(sysfs_path, F_OK) == 0)
-		finding(findings, SEVERITY_OK, topic, "the driver is loaded");
+		add_result(results, SEVERITY_OK, topic, "the driver is loaded");
 	else if (module_is_installed(module))
-		finding(findings, SEVERITY_NOTE, topic,
-			"the driver is not loaded; for a block device, run 'modprobe %s'", module);
+		add_result(results, SEVERITY_NOTE, topic,
+			   "the driver is not loaded; for a block device, run 'modprobe %s'",
+			   module);
 	else
-		finding(findings, SEVERITY_NOTE, topic,
-			"no module %s is installed for this kernel, so it cannot make a block "
-			"device this way; 'serve' works without it",
-			module);
+		add_result(results, SEVERITY_NOTE, topic,
+			   "no module %s is installed for this kernel, so it cannot make a block "
+			   "device this way; 'serve' works without it",
+			   module);
 }
 
-void check_block_drivers(struct findings *findings)
+void check_block_drivers(struct check_results *results)
 {
-	check_driver(findings, "nbd", "nbd", "/sys/module/nbd");
-	check_driver(findings, "ublk", "ublk_drv", "/sys/class/misc/ublk-control");
+	check_driver(results, "nbd", "nbd", "/sys/module/nbd");
+	check_driver(results, "ublk", "ublk_drv", "/sys/class/misc/ublk-control");
 }

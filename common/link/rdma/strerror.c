@@ -108,7 +108,7 @@ static int check_device_node(const char *module, const char *in_sysfs, const cha
 		  "this user may not open %s; install rdma-core's udev rules, or join the group "
 		  "that owns it",
 		  node);
-	error->verdict = VERDICT_DENIED;
+	error->class = ERROR_DENIED;
 	return -EACCES;
 }
 

@@ -64,7 +64,7 @@ static int send_request(struct tcp_link *tcp)
 	return count == sizeof(tcp->request) ? 0 : -ENOBUFS;
 }
 
-static int explain_stranger(const struct tcp_link *tcp, struct error *error)
+static int explain_other_protocol(const struct tcp_link *tcp, struct error *error)
 {
 	if (memcmp(tcp->answer.magic, "NBDMAGIC", sizeof(tcp->answer.magic)) == 0)
 		return error_set(error, -EPROTO,
@@ -81,7 +81,7 @@ static int judge_answer(const struct tcp_answer *answer, struct error *error)
 				 "the server uses TCP framing version %u and this client %d; "
 				 "upgrade the older one",
 				 be32toh(answer->version), TCP_FRAMING_VERSION);
-	if (be32toh(answer->verdict) != TCP_ACCEPTED)
+	if (be32toh(answer->class) != TCP_ACCEPTED)
 		return error_set(error, -ECONNABORTED, "%.*s", (int)sizeof(answer->reason),
 				 answer->reason);
 	return 0;
@@ -98,7 +98,7 @@ static int advance(struct tcp_link *tcp, unsigned events, struct error *error)
 		err = tcp_socket_fill(tcp->fd, &tcp->answer, sizeof(tcp->answer),
 				      &tcp->answer_bytes);
 	if (!tcp_magic_matches(tcp->answer.magic, tcp->answer_bytes))
-		return explain_stranger(tcp, error);
+		return explain_other_protocol(tcp, error);
 	if (err == -ECONNRESET)
 		return error_set(error, err,
 				 "the peer hung up without an answer; check that it is "
@@ -205,12 +205,12 @@ struct tcp_listener {
 	void *context;
 	int fd;
 	struct accept_watch watch;
-	struct list callers; /* oldest first */
-	unsigned caller_count;
+	struct list pending_conns; /* oldest first */
+	unsigned pending_count;
 };
 
 /* A connection that has not yet sent its whole request. */
-struct caller {
+struct pending_conn {
 	struct tcp_listener *listener;
 	struct list node;
 	int fd;
@@ -221,58 +221,58 @@ struct caller {
 	size_t request_bytes;
 };
 
-static void caller_destroy(struct caller *caller)
+static void pending_destroy(struct pending_conn *pending)
 {
-	watch_stop(&caller->watch);
-	timer_stop(&caller->timer);
-	fd_close(&caller->fd);
-	list_remove(&caller->node);
-	caller->listener->caller_count--;
-	free(caller);
+	watch_stop(&pending->watch);
+	timer_stop(&pending->timer);
+	fd_close(&pending->fd);
+	list_remove(&pending->node);
+	pending->listener->pending_count--;
+	free(pending);
 }
 
-static void caller_dismiss(struct caller *caller, const char *why)
+static void pending_dismiss(struct pending_conn *pending, const char *why)
 {
 	log_limited(LOG_LEVEL_WARNING, "closed a TCP connection from %s: %s",
-		    address_of_socket(LINK_TCP, &caller->peer).host, why);
-	caller_destroy(caller);
+		    address_of_socket(LINK_TCP, &pending->peer).host, why);
+	pending_destroy(pending);
 }
 
-static void caller_hand_over(struct caller *caller)
+static void pending_hand_over(struct pending_conn *pending)
 {
-	struct tcp_listener *listener = caller->listener;
-	struct tcp_link *tcp = tcp_link_create(caller->fd, &caller->peer);
-	struct tcp_request request = caller->request;
+	struct tcp_listener *listener = pending->listener;
+	struct tcp_link *tcp = tcp_link_create(pending->fd, &pending->peer);
+	struct tcp_request request = pending->request;
 
-	caller->fd = -1;
-	caller_destroy(caller);
+	pending->fd = -1;
+	pending_destroy(pending);
 	listener->requested(listener->context, &tcp->link, request.private_data);
 }
 
-static void on_caller_ready(struct watch *watch, unsigned events)
+static void on_pending_ready(struct watch *watch, unsigned events)
 {
-	struct caller *caller = container_of(watch, struct caller, watch);
-	struct tcp_request *request = &caller->request;
-	int err = tcp_socket_fill(caller->fd, request, sizeof(*request), &caller->request_bytes);
-	bool has_version = caller->request_bytes >= offsetof(struct tcp_request, private_data);
+	struct pending_conn *pending = container_of(watch, struct pending_conn, watch);
+	struct tcp_request *request = &pending->request;
+	int err = tcp_socket_fill(pending->fd, request, sizeof(*request), &pending->request_bytes);
+	bool has_version = pending->request_bytes >= offsetof(struct tcp_request, private_data);
 
-	if (!tcp_magic_matches(request->magic, caller->request_bytes)) {
-		caller_dismiss(caller, "it is not rdma-nbd-client; check what uses this port");
+	if (!tcp_magic_matches(request->magic, pending->request_bytes)) {
+		pending_dismiss(pending, "it is not rdma-nbd-client; check what uses this port");
 	} else if (has_version && be32toh(request->version) != TCP_FRAMING_VERSION) {
-		tcp_socket_answer(caller->fd, "the TCP framing differs; upgrade the older side");
-		caller_dismiss(caller, "its TCP framing differs; upgrade the older side");
+		tcp_socket_answer(pending->fd, "the TCP framing differs; upgrade the older side");
+		pending_dismiss(pending, "its TCP framing differs; upgrade the older side");
 	} else if (err == 0) {
-		caller_hand_over(caller);
+		pending_hand_over(pending);
 	} else if (err != -EAGAIN) {
-		caller_destroy(caller); /* a health check, or a client that gave up */
+		pending_destroy(pending); /* a health check, or a client that gave up */
 	}
 }
 
-static void on_caller_late(struct timer *timer)
+static void on_pending_late(struct timer *timer)
 {
-	caller_dismiss(container_of(timer, struct caller, timer),
-		       "it sent no request in time; if it is an NBD client, connect it to the "
-		       "socket of rdma-nbd-client instead");
+	pending_dismiss(container_of(timer, struct pending_conn, timer),
+			"it sent no request in time; if it is an NBD client, connect it to the "
+			"socket of rdma-nbd-client instead");
 }
 
 static void on_accepted(struct accept_watch *watch, int fd, const struct sockaddr_storage *peer)
@@ -280,31 +280,31 @@ static void on_accepted(struct accept_watch *watch, int fd, const struct sockadd
 	struct tcp_listener *listener = container_of(watch, struct tcp_listener, watch);
 
 	/* Dropping the newest would let idle connections lock everybody out. */
-	if (listener->caller_count == CALLERS_MAX)
-		caller_dismiss(list_first(&listener->callers, struct caller, node),
-			       "too many have sent no request; check what uses this port");
+	if (listener->pending_count == CALLERS_MAX)
+		pending_dismiss(list_first(&listener->pending_conns, struct pending_conn, node),
+				"too many have sent no request; check what uses this port");
 
-	struct caller *caller = allocate(sizeof(*caller));
+	struct pending_conn *pending = allocate(sizeof(*pending));
 
-	*caller = (struct caller){
+	*pending = (struct pending_conn){
 		.listener = listener,
 		.fd = fd,
 		.peer = *peer,
-		.watch.ready = on_caller_ready,
-		.timer.expired = on_caller_late,
+		.watch.ready = on_pending_ready,
+		.timer.expired = on_pending_late,
 	};
-	list_append(&listener->callers, &caller->node);
-	listener->caller_count++;
-	watch_start(&caller->watch, listener->main_loop, fd, POLLIN);
-	timer_start(&caller->timer, listener->main_loop, PRIVATE_DATA_TIME_LIMIT);
+	list_append(&listener->pending_conns, &pending->node);
+	listener->pending_count++;
+	watch_start(&pending->watch, listener->main_loop, fd, POLLIN);
+	timer_start(&pending->timer, listener->main_loop, PRIVATE_DATA_TIME_LIMIT);
 }
 
 static void listener_destroy(struct link_listener *base, struct wait_group *group)
 {
 	struct tcp_listener *listener = container_of(base, struct tcp_listener, listener);
 
-	list_for_each(caller, &listener->callers, struct caller, node)
-		caller_destroy(caller);
+	list_for_each(pending, &listener->pending_conns, struct pending_conn, node)
+		pending_destroy(pending);
 	accept_watch_stop(&listener->watch);
 	/* Frees the port now: io_uring holds on to the socket until the loop's next turn. */
 	shutdown(listener->fd, SHUT_RDWR);
@@ -367,7 +367,7 @@ static int tcp_listen(struct loop *main_loop, const struct sockaddr_storage *soc
 		.fd = fd,
 		.watch = {.accepted = on_accepted, .what = "a TCP connection"},
 	};
-	list_init(&tcp->callers);
+	list_init(&tcp->pending_conns);
 	accept_watch_start(&tcp->watch, main_loop, fd);
 	*listener = &tcp->listener;
 	return 0;

@@ -20,7 +20,7 @@ struct tcp_request {
 	uint8_t private_data[LINK_PRIVATE_DATA_BYTES];
 };
 
-enum tcp_verdict {
+enum tcp_outcome {
 	TCP_ACCEPTED = 1,
 	TCP_REJECTED = 2,
 };
@@ -28,7 +28,7 @@ enum tcp_verdict {
 struct tcp_answer {
 	char magic[TCP_MAGIC_BYTES];
 	__be32 version;
-	__be32 verdict;
+	__be32 class;
 	char reason[LINK_REJECTION_BYTES]; /* padded with zeroes */
 };
 

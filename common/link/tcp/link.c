@@ -89,7 +89,7 @@ int tcp_socket_answer(int fd, const char *reason)
 {
 	struct tcp_answer answer = {
 		.version = htobe32(TCP_FRAMING_VERSION),
-		.verdict = htobe32(reason == NULL ? TCP_ACCEPTED : TCP_REJECTED),
+		.class = htobe32(reason == NULL ? TCP_ACCEPTED : TCP_REJECTED),
 	};
 
 	memcpy(answer.magic, TCP_MAGIC, sizeof(answer.magic));

@@ -225,6 +225,7 @@ def test_verified_fio_survives_a_lost_path_over_tcp(native, mode):
     survive_a_path_loss(load, relay.freeze, relay.mend)
 
 
+@pytest.mark.soak
 @one_sided_in_soak
 def test_verified_fio_survives_a_pulled_cable(pair, data_path):
     server = start_server(pair.server, data_path=data_path)

@@ -4,12 +4,12 @@ import re
 
 from .node import CHECKOUT
 
-# Each code, with its verdict: "RETRY", "DENIED", "LOST" or "STOPPED".
-VERDICTS = dict(re.findall(r'\{"([a-z-]+)", VERDICT_(\w+)\}',
+# Each code, with its error class: "RETRY", "DENIED", "LOST" or "STOPPED".
+CLASSES = dict(re.findall(r'\{"([a-z-]+)", ERROR_(\w+)\}',
                            (CHECKOUT / "common/base/error.c").read_text()))
 
 
 def because(code):
     """The text that marks a message as having that reason, whatever its wording."""
-    assert code in VERDICTS, f"common/base/error.c has no code '{code}'"
+    assert code in CLASSES, f"common/base/error.c has no code '{code}'"
     return f"[{code}]"

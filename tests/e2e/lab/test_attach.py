@@ -374,6 +374,7 @@ def test_a_ublk_device_has_the_queue_depth_within_bounded_memory_and_keeps_it(gu
     assert shape() == [512, 128]
 
 
+@pytest.mark.soak
 def test_linux_6_1_has_nbd_and_says_that_it_lacks_ublk(old_guest):
     _, server = start_server(old_guest)
     assert "no ublk driver" in Client(old_guest, server, command="attach",

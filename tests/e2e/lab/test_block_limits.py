@@ -83,8 +83,7 @@ def test_serve_prints_the_sector_size_and_hangs_up_on_a_device_with_another(gues
     device = guest.attach(client)
     guest.run(["dd", f"if={device}", "count=1", "of=/dev/null"], check=False)
     client.wait_for_log("'-b 4096'")
-    assert guest.run(["dd", "if=/dev/zero", f"of={device}", "count=1", "oflag=direct"],
-                     check=False).status == 1
+    client.wait_for_log(f"disconnected {device}")
     guest.detach(device)
     device = guest.attach(client, "-b", 4096)
     guest.read(device, 0, 4096)

@@ -6,6 +6,8 @@ import time
 
 import nbd
 
+import pytest
+
 from harness import (Client, KiB, MiB, UBLK, assert_explains, because, finish, nbd_error, pattern,
                      start_write, wait_for)
 from harness.outage import (DATA_PATHS, assert_fails_for_good, one_sided_in_soak, short_and_long,
@@ -50,6 +52,7 @@ def test_either_side_frees_its_pinned_memory_when_the_other_is_stopped(guest):
         assert client.connect().pread(4 * KiB, 0) == bytes(4 * KiB)
 
 
+@pytest.mark.soak
 @short_and_long("kills", 10, 200)
 @one_sided_in_soak
 def test_clients_killed_as_they_start_leave_nothing_behind(guest, data_path, kills):
@@ -151,6 +154,7 @@ def test_a_failed_sync_is_never_forgotten(guest, front_end, data_path):
         disk.flush()
     guest.dm_reload(device, healthy)
     assert_fails_for_good(present, disk, because("writes-lost"), "sync")
+    present.options["fresh"] = front_end != UBLK
     assert_explains(present.refused(), because("writes-lost"), "sync", "restart the server")
     server.stop(status=1)
     server.start()
@@ -171,7 +175,8 @@ def test_a_failed_sync_is_remembered_even_if_the_state_file_cannot_be_saved(gues
     guest.run(f"chattr +i {state}")
     disk.pwrite(DATA, 0)
     client.pause()
-    server.wait_for_log("no new writer can connect")
+    server.wait_for(lambda: any(name.startswith("lost-") and name.endswith(".json")
+                                for name in guest.os("listdir", guest.tmpfs)), "the note of the loss")
     server.kill()
     guest.dm_reload(device, healthy)
     guest.run(f"chattr -i {state}")

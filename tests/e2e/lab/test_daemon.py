@@ -55,6 +55,7 @@ def test_no_descriptor_signal_mask_or_directory_matters(guest):
     assert not is_attached(guest, "/dev/nbd9")
 
 
+@pytest.mark.soak
 def test_a_client_outlasts_the_job_that_started_it_unless_that_is_its_own_unit(systemd_guest):
     guest = systemd_guest
     image, socket = guest.image(8 * MiB), guest.path("socket")

@@ -24,6 +24,7 @@ def test_the_same_through_ublk(guest, data_path):
     assert run_device_mix(guest, client.device, contents, seed=3, batches=30) == guest.read(image)
 
 
+@pytest.mark.soak
 def test_programs_that_always_or_never_spin_move_the_same_data(guest):
     server = guest.start_server(guest.pinnable_image(4 * MiB), data_path="staged", poll=True,
                                 workers=1)
@@ -147,6 +148,7 @@ def test_memory_stays_within_32_mib_beyond_what_is_registered(guest, data_path):
         assert memory["VmHWM"] < 32 * MiB + memory["VmPin"], program.name
 
 
+@pytest.mark.soak
 def test_an_idle_disk_takes_few_instructions(counting_guest):
     """A server takes about 125,000 a second, and a client 35,000."""
     guest, programs = counting_guest, []

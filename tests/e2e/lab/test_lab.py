@@ -33,6 +33,7 @@ def test_a_power_off_loses_only_what_was_not_synced(pair):
     wait_for(lambda: reaches(pair.client, node.address), "the cable")
 
 
+@pytest.mark.soak
 @pytest.mark.lab
 @pytest.mark.parametrize("kernel", ["6.12", pytest.param("backports", marks=pytest.mark.soak)])
 def test_the_lab_command_gives_soft_iwarp_in_place_of_soft_roce(native, kernel):
@@ -41,6 +42,7 @@ def test_the_lab_command_gives_soft_iwarp_in_place_of_soft_roce(native, kernel):
     assert "siw0/1 state ACTIVE" in links and "netdev lab0" in links and "rxe" not in links
 
 
+@pytest.mark.soak
 @pytest.mark.lab
 def test_the_lab_command_passes_on_streams_and_status_and_writes_only_to_shares(native):
     script = (f"cat >{native.tmpfs}/shared; echo x >{native.directory}/forgotten; "

@@ -1,5 +1,7 @@
 """`move` with RDMA, pins and block devices."""
 
+import pytest
+
 from harness import KiB, MiB, assert_explains, pattern
 from harness.churn import Churn
 
@@ -8,6 +10,7 @@ def export_of(server):
     return server.status()["exports"][0]
 
 
+@pytest.mark.soak
 def test_a_move_recalls_grants_and_gives_out_those_of_the_new_file(guest):
     directory, contents = guest.filesystem(), pattern(4 * MiB)
     client = guest.serve(guest.image(data=contents, directory=directory))

@@ -47,6 +47,7 @@ def test_the_same_through_ublk(guest, data_path, kind):
     run_main_job(guest, make_image(guest, data_path), data_path, kind, 1, UBLK)
 
 
+@pytest.mark.soak
 @one_sided_in_soak
 def test_the_same_on_linux_6_1(old_guest, data_path):
     assert old_guest.read_text("/proc/sys/kernel/osrelease").startswith("6.1.")

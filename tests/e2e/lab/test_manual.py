@@ -57,7 +57,8 @@ def prefix(tmp_path_factory):
 
 def test_the_readme_works_with_programs_installed_from_a_fresh_clone(prefix, site):
     guest = site
-    export, use, over_tcp = blocks("README.md", "Use", HOST=guest.address)
+    export, attach, detach = blocks("README.md", "A block device", HOST=guest.address)
+    use, undo, over_tcp = blocks("README.md", "Through nbd-client", HOST=guest.address)
 
     def start(commands, ready):
         process = guest.spawn(shell(guest, "exec " + commands, prefix / "sbin"))
@@ -73,9 +74,10 @@ def test_the_readme_works_with_programs_installed_from_a_fresh_clone(prefix, sit
     server = start(export, "listening on")
     guest.run(shell(guest, use, prefix / "sbin"))
     guest.load("/mnt/file", size=4 * MiB)
-    guest.run(shell(guest, *blocks("README.md", "Undo"), prefix / "sbin"))
+    guest.run(shell(guest, undo, prefix / "sbin"))
     assert not guest.exists("/run/disk.pid") and not guest.exists("/sys/block/nbd0/pid")
 
+    guest.run(shell(guest, f"{attach}touch /mnt/file\n{detach}", prefix / "sbin"))
     attach = re.search(r"rdma-nbd-client attach .*", server.log)[0]
     device = guest.run(shell(guest, attach, prefix / "sbin")).stdout.strip()
     guest.run([guest.client_binary, "detach", device])
@@ -94,6 +96,7 @@ def detach(site, *names):
         site.run([site.client_binary, "detach", f"/dev/disk/by-id/rdma-nbd-{name}"])
 
 
+@pytest.mark.soak
 def test_a_mirror_survives_the_loss_of_a_server_and_is_mended(site, servers):
     (_, second), addresses = servers
     create, mend = blocks(RECIPES, "A mirror over two servers", **addresses)
@@ -117,6 +120,7 @@ def test_a_mirror_survives_the_loss_of_a_server_and_is_mended(site, servers):
     assert halves[0] == halves[1] != bytes(4 * MiB)
 
 
+@pytest.mark.soak
 def test_lvm_stripes_over_two_servers(site, servers):
     both, addresses = servers
     site.run(shell(site, blocks(RECIPES, "Striping with LVM", **addresses)[0]))
@@ -150,6 +154,7 @@ def test_a_qemu_disk_is_handed_over_between_two_clients(site, servers):
     assert because("lease-held") in late.stderr
 
 
+@pytest.mark.soak
 def test_many_clients_read_one_image(site):
     site.image(name="golden.img", data=pattern(MiB))
     server = site.spawn(shell(site, "exec " + blocks(RECIPES, "Many readers of one image")[0]))
@@ -232,6 +237,20 @@ def test_a_disk_in_use_is_snapshotted_backed_up_and_rolled_back(site, heading, p
     directory = site.mount(device)
     assert sorted(site.os("listdir", directory)) == ["first", "load", "lost+found", "second"]
     assert site.read(f"{directory}/first") == pattern(8 * MiB)
+
+
+def test_each_node_keeps_its_changes_to_a_golden_image_in_overlayfs(site):
+    image = site.image(16 * MiB, "golden.img")
+    site.run(["mkfs.ext4", "-q", "-d", CHECKOUT / "docs/man", image])
+    site.write("/etc/rdma-nbd/key.psk", site.trial.key_line, mode=0o600)
+    server = site.start_server(image, read_only=True)
+    recipe, = blocks(RECIPES, "Under overlayfs", HOST1=server.address)
+    site.run(shell(site, recipe.replace("/var/lib/node", site.path("node"))))
+    site.run("echo mine >/mnt/node/rdma-nbd.conf.5")
+    assert site.read_text("/mnt/golden/rdma-nbd.conf.5") != "mine\n"
+    assert site.read_text(site.path("node/upper/rdma-nbd.conf.5")) == "mine\n"
+    site.run("umount /mnt/node /mnt/golden; rmdir /mnt/node /mnt/golden")
+    detach(site, "golden")
 
 
 @pytest.mark.soak

@@ -35,6 +35,7 @@ def test_load_survives_a_pulled_cable(pair, front_end, data_path):
     load.stop()
 
 
+@pytest.mark.soak
 def test_the_address_alone_picks_the_device_afresh_at_each_connect(pair):
     nodes = pair.server, pair.client
     pair.cables[0].pull()

@@ -83,6 +83,7 @@ def test_the_power_loss_test_fails_without_the_servers_sync(pair, front_end, tmp
         assert_durable_writes_are_there(disks)
 
 
+@pytest.mark.soak
 def test_a_writer_without_power_keeps_its_lease_for_its_timeout(pair):
     server = pair.server.start_server("brief=memory:4M", "lasting=memory:4M")
     brief = pair.client.start_client(server, export="brief", reconnect_timeout="3s")

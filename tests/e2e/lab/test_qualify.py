@@ -84,6 +84,7 @@ def start_and_pause_its_server(guest, front_end):
     return process, server
 
 
+@pytest.mark.soak
 def test_it_passes_beside_a_disk_in_use_and_leaves_that_alone(guest):
     image = guest.pinnable_image(data=pattern(MiB))
     client = guest.serve(image)
@@ -97,6 +98,7 @@ def test_it_passes_beside_a_disk_in_use_and_leaves_that_alone(guest):
     assert guest.read(device) == guest.read(image) == pattern(MiB)
 
 
+@pytest.mark.soak
 def test_it_fails_on_mlx4_once_true_addresses_are_taken_out(guest, tmp_path):
     step = "nbd-client, staged"
     env = StrictCard(guest, "mlx4").env
@@ -167,6 +169,7 @@ def test_a_front_end_that_the_kernel_lacks_is_not_run_and_proves_nothing(old_gue
     assert failed == ["the run"] and "no data was moved" in report
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("step", [pytest.param("nbd-client", marks=pytest.mark.soak),
                                   pytest.param("attach nbd", marks=pytest.mark.soak),
                                   "attach ublk"])

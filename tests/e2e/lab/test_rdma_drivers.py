@@ -33,6 +33,7 @@ def test_data_arrives(guest, profile, data_path):
     assert_data_arrives(guest, on_card(guest, profile), on_card(guest, profile), data_path)
 
 
+@pytest.mark.soak
 def test_doctor_finds_mlx4s_shift_once_true_addresses_are_taken_out(guest, tmp_path):
     mutant = build_without_true_addresses(tmp_path)
     key = f"--key={guest.key}"
@@ -113,6 +114,7 @@ signal.pause()
 """
 
 
+@pytest.mark.soak
 def test_a_connect_outlasts_the_wait_for_a_silent_iwpmd(guest):
     mapper = guest.spawn(["/usr/bin/python3", "-ISc", HOLD_IWPMDS_PORT])
     guest.wait_for(lambda: "held" in mapper.stdout, "the port to be held")

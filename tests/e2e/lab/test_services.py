@@ -65,6 +65,7 @@ def kill_and_await_successor(node, unit):
              "a new client")
 
 
+@pytest.mark.soak
 def test_the_guide_leads_to_a_mounted_disk_that_outlasts_upgrades(systemd_guest, package_directory):
     guest = systemd_guest
     follow(guest, package_directory, blocks(GUIDE, "Install")[0])
@@ -178,6 +179,7 @@ def test_units_wait_for_an_address_a_server_and_the_last_user(systemd_guest, pac
     wait_for(lambda: guest.run(["test", "-e", DISK], check=False).status == 1, "the disk to go")
 
 
+@pytest.mark.soak
 def test_a_unit_takes_a_disks_name_plain_or_escaped(systemd_guest, package_directory):
     guest, disk = systemd_guest, "/dev/disk/by-id/rdma-nbd-my-vm"
     install(guest, package_directory)
@@ -230,7 +232,7 @@ def test_a_socket_unit_starts_serve(systemd_guest, package_directory):
     install(guest, package_directory)
     guest.write("/etc/rdma-nbd/key.psk", guest.trial.key_line, mode=0o600)
     server = guest.start_server("data=memory:4M")
-    block, = blocks("docs/nbd.md", "As a service", HOST=server.address)
+    block, = blocks("docs/client.md", "As a service", HOST=server.address)
     assert "4194304" in follow(guest, package_directory, block).stdout
 
     guest.run(["systemctl", "reload", unit])
@@ -242,6 +244,7 @@ def test_a_socket_unit_starts_serve(systemd_guest, package_directory):
     assert main_pid(guest, unit) == 0 and server.status()["exports"][0]["sessions"] == []
 
 
+@pytest.mark.soak
 def test_a_failed_start_is_tried_again_and_a_stack_comes_and_goes_with_its_disks(
         systemd_guest, package_directory):
     guest, disks = systemd_guest, "rdma-nbd-disk@left rdma-nbd-disk@right"
@@ -281,7 +284,7 @@ def test_a_reboot_unmounts_what_the_readmes_lines_have_mounted(systemd_pair):
                  "RemainAfterExit=yes\nExecStop=/bin/ip link set lab0 down\n")
     client.run("systemctl start cable; modprobe nbd; mkdir -p /etc/rdma-nbd")
     client.write("/etc/rdma-nbd/key.psk", client.trial.key_line, mode=0o600)
-    lines = blocks("README.md", "Use", HOST=server.address)[1]
+    lines = blocks("README.md", "Through nbd-client", HOST=server.address)[0]
     client.run(["systemd-run", "--wait", "-p", "Type=oneshot", "sh", "-ec",
                 f"PATH={client.binaries}:$$PATH; {lines}"], timeout=200)
     client.write("/mnt/dirty", pattern(MiB))
@@ -322,6 +325,7 @@ def reboot(node):
     assert "reboot: Restarting system" in node.kernel_messages()
 
 
+@pytest.mark.soak
 def test_a_reboot_unmounts_and_detaches_before_the_network_goes(systemd_pair, package_directory):
     server = mount_through_units(systemd_pair, package_directory)
     reboot(systemd_pair.client)

@@ -1,5 +1,7 @@
 """A second RDMA stack, which shares no code with Soft-RoCE. Its main job is in test_main_job.py."""
 
+import pytest
+
 from harness import Client, MiB, Server, assert_explains, because, pattern
 from harness.churn import Churn
 from harness.hosts import doctor
@@ -40,6 +42,7 @@ def pending_connects(guest):
     return guest.run(["ss", "-Htn", "state", "syn-sent", "dst", SILENT]).stdout.count("\n")
 
 
+@pytest.mark.soak
 def test_a_connect_to_a_silent_address_holds_up_nothing(siw_guest):
     guest = siw_guest
     add_silent_neighbour(guest)
