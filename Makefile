@@ -5,7 +5,7 @@ VERSION := 0.3.0
 
 CFLAGS ?= -O2 -g
 PKG_CONFIG ?= pkg-config
-LIBRARIES := libibverbs librdmacm liburing libssl libcrypto json-c inih libnl-genl-3.0 libsystemd
+LIBRARIES := libibverbs librdmacm liburing libssl libcrypto json-c libnl-genl-3.0 libsystemd
 
 WARNINGS := -Wall -Wextra -Wno-unused-parameter -Wshadow -Wformat=2 -Wundef -Wvla \
 	-Wstrict-prototypes -Wmissing-prototypes -Wwrite-strings -Wimplicit-fallthrough

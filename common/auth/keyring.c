@@ -380,36 +380,22 @@ static void contents_put_key(struct contents *text, const char *identity, const 
 	explicit_bzero(line, sizeof(line));
 }
 
-static int write_draft(int fd, const struct contents *text, const struct stat *old)
-{
-	ssize_t written = write(fd, text->bytes, text->size);
-
-	if (written != (ssize_t)text->size)
-		return written < 0 ? -errno : -ENOSPC;
-	/* The server may run as another user than this command. */
-	if (old != NULL && old->st_uid != geteuid() && fchown(fd, old->st_uid, old->st_gid) < 0)
-		return -errno;
-	return fchmod(fd, S_IRUSR | S_IWUSR) < 0 || fsync(fd) < 0 ? -errno : 0;
-}
-
-/* Replaces the `old` file. With none it uses link(), so that of two racing servers one wins. */
+/* Replaces the `old` file. With none it replaces nothing, so that of two racing servers one wins.
+ */
 static int publish(const char *path, const struct contents *text, const struct stat *old)
 {
-	struct file_path draft;
+	struct file_draft draft = {
+		.path = path, .mode = 0600, .has_rivals = true, .must_be_new = old == NULL};
+	int code = file_draft_write(&draft, text->bytes, text->size);
 
-	text_format(draft.text, sizeof(draft.text), "%s.XXXXXX", path);
-
-	int fd = mkostemp(draft.text, O_CLOEXEC);
-
-	if (fd < 0)
-		return -errno;
-
-	int code = write_draft(fd, text, old);
-
-	if (code == 0 && (old != NULL ? rename(draft.text, path) : link(draft.text, path)) < 0)
+	/* The server may run as another user than this command. */
+	if (code == 0 && old != NULL && old->st_uid != geteuid() &&
+	    fchown(draft.fd, old->st_uid, old->st_gid) < 0)
 		code = -errno;
-	unlink(draft.text);
-	fd_close(&fd);
+	if (code == 0 && fchmod(draft.fd, draft.mode) < 0)
+		code = -errno;
+	code = file_draft_commit(&draft, code);
+	fd_close(&draft.fd);
 	return code < 0 ? code : file_sync_directory(path);
 }
 

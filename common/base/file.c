@@ -2,9 +2,12 @@
 
 #include <fcntl.h>
 #include <libgen.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
+
+#include "common/base/host.h"
 
 int file_absolute_path(const char *path, struct file_path *absolute, struct error *error)
 {
@@ -51,4 +54,38 @@ int file_check_room(const char *directory)
 
 	/* A file system with no limit reports no blocks at all. */
 	return has_free_blocks || space.f_blocks == 0 ? 0 : -ENOSPC;
+}
+
+/* With no rivals the name is fixed, so that the next draft replaces one that a kill has left. */
+int file_draft_write(struct file_draft *draft, const void *bytes, size_t size)
+{
+	struct id unique = id_random();
+
+	text_format(draft->draft_path, sizeof(draft->draft_path), "%s.%.8s", draft->path,
+		    draft->has_rivals ? id_text(&unique).text : "new");
+	draft->fd = open(draft->draft_path,
+			 O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC |
+				 (draft->has_rivals ? O_EXCL : O_TRUNC),
+			 draft->mode);
+
+	ssize_t written = draft->fd >= 0 ? write(draft->fd, bytes, size) : -1;
+
+	return written < 0 ? -errno : (size_t)written < size ? -ENOSPC : 0;
+}
+
+int file_draft_commit(struct file_draft *draft, int err)
+{
+	if (err == 0 && !draft->is_volatile && fsync(draft->fd) < 0)
+		err = -errno;
+	if (err == 0 && (draft->must_be_new ? link : rename)(draft->draft_path, draft->path) < 0)
+		err = -errno;
+	if (err < 0 || draft->must_be_new)
+		file_draft_discard(draft);
+	return err;
+}
+
+void file_draft_discard(const struct file_draft *draft)
+{
+	if (draft->fd >= 0)
+		unlink(draft->draft_path);
 }

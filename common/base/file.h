@@ -1,7 +1,8 @@
-/* Paths and directories. */
+/* Paths, directories, and files that appear whole. */
 #pragma once
 
 #include <limits.h>
+#include <sys/types.h>
 
 #include "common/base/error.h"
 
@@ -17,3 +18,22 @@ int file_sync_directory(const char *file);
 
 /* Whether this process may create a file in the directory, and there is space for one. */
 int file_check_room(const char *directory);
+
+/* A file that is written under another name, so that nobody ever finds half of it. */
+struct file_draft {
+	/* Set by the caller. */
+	const char *path;
+	mode_t mode;
+	bool has_rivals;  /* another process may write the same path at the same time */
+	bool is_volatile; /* it need not outlast a power loss */
+	bool must_be_new; /* fail with -EEXIST rather than replace a file */
+
+	int fd; /* open until the caller closes it */
+	char draft_path[PATH_MAX + 40];
+};
+
+/* Follow it with file_draft_commit() or file_draft_discard(), even if it fails. */
+int file_draft_write(struct file_draft *draft, const void *bytes, size_t size);
+/* Gives it its name, or discards it if `err` is not 0. The caller syncs the directory. */
+int file_draft_commit(struct file_draft *draft, int err);
+void file_draft_discard(const struct file_draft *draft);

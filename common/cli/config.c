@@ -4,7 +4,6 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <fnmatch.h>
-#include <ini.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -135,24 +134,14 @@ int config_files_read_drop_ins(struct config_files *files, const char *path, str
 	return err;
 }
 
-/*
- * The syntax of a config file. inih parses it, but cuts long lines and headings, and
- * knows no quotes. So values and headings are taken from the whole line that inih is looking at.
- */
+/* The syntax. No library takes quotes, long lines and pasted spaces as these files need. */
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
-
-enum {
-	INI_LINE_BYTES = 128 /* newer versions of inih refuse a line that fills their buffer */
-};
 
 struct reader {
 	struct config_files *files;
 	struct config_place place;
 	struct config_section *section;
-	char *line, *next_line;
-	int result;
-	struct error *error;
 };
 
 static bool starts_with(const char *text, const char *start)
@@ -272,67 +261,53 @@ static int take_heading(struct reader *reader, char *line, struct error *error)
 	return err;
 }
 
-/* Gives inih the next line without its indentation, which would continue the line before. */
-static char *read_line(char *buffer, int size, void *context)
+static int take_setting(struct reader *reader, char *line, struct error *error)
 {
-	struct reader *reader = context;
+	char *separator = strpbrk(line, "=:");
 
-	if (reader->result < 0 || *reader->next_line == '\0')
-		return NULL;
-	reader->line = skip_spaces(reader->next_line);
-	reader->place.line++;
+	if (separator == NULL)
+		return error_set(
+			error, -EINVAL,
+			"this line is not a setting; write NAME = VALUE, or # before a comment");
+	*separator = '\0';
 
-	char *end = reader->line + strcspn(reader->line, "\r\n");
-	bool is_heading = *reader->line == '[';
-
-	reader->next_line = end + (starts_with(end, "\r\n") ? 2 : *end != '\0');
-	*end = '\0';
-	if (is_heading)
-		reader->result = take_heading(reader, reader->line, reader->error);
-	text_copy(buffer, min_u64((size_t)size, INI_LINE_BYTES), is_heading ? "" : reader->line);
-	return buffer;
-}
-
-static int on_setting(void *context, const char *section, const char *name, const char *cut_value)
-{
-	struct reader *reader = context;
 	struct config_entry *entry = config_files_allocate(reader->files, sizeof(*entry));
 
 	entry->place = reader->place;
-	entry->name = fold_name(trim(config_files_format(reader->files, "%s", name)));
-	if (take_value(strpbrk(reader->line, "=:") + 1, &entry->value, reader->error) < 0)
-		reader->result = error_prefix(reader->error, -EINVAL, "%s", entry->name);
+	entry->name = fold_name(trim(line));
+	if (take_value(separator + 1, &entry->value, error) < 0)
+		return error_prefix(error, -EINVAL, "%s", entry->name);
 	if (reader->section == NULL)
 		start_section(reader, "", "");
 	list_append(&reader->section->entries, &entry->node);
-	return true;
+	return 0;
 }
 
 int config_files_parse(struct config_files *files, const char *path, const void *bytes, size_t size,
 		       struct error *error)
 {
-	struct reader reader = {
-		.files = files,
-		.place.file = config_files_format(files, "%s", path),
-		.next_line = memcpy(config_files_allocate(files, size + 1), bytes, size),
-		.error = error,
-	};
+	struct reader reader = {.files = files,
+				.place.file = config_files_format(files, "%s", path)};
+	char *rest = memcpy(config_files_allocate(files, size + 1), bytes, size);
+	int err = 0;
 
 	/* Whatever follows a zero byte would be skipped, which could leave an export open. */
-	if (strlen(reader.next_line) < size) {
+	if (strlen(rest) < size) {
 		error_set(error, -EINVAL, "the file holds a zero byte; save it as UTF-8 text");
 		return config_blame(&(struct config_place){path, 1}, error);
 	}
+	while (err == 0 && *rest != '\0') {
+		char *line = skip_spaces(rest), *end = line + strcspn(line, "\r\n");
 
-	int bad_line = ini_parse_stream(read_line, &reader, on_setting, &reader);
-
-	if (bad_line != 0) {
-		reader.place.line = (unsigned)bad_line;
-		reader.result = error_set(
-			error, -EINVAL,
-			"this line is not a setting; write NAME = VALUE, or # before a comment");
+		rest = end + (starts_with(end, "\r\n") ? 2 : *end != '\0');
+		*end = '\0';
+		reader.place.line++;
+		if (*line == '[')
+			err = take_heading(&reader, line, error);
+		else if (!is_line_end(line))
+			err = take_setting(&reader, line, error);
 	}
-	return reader.result < 0 ? config_blame(&reader.place, error) : 0;
+	return err < 0 ? config_blame(&reader.place, error) : 0;
 }
 
 /* Gives a config file's settings to the tables that serve the command line. */

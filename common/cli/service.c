@@ -14,6 +14,7 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "common/base/file.h"
 #include "common/base/host.h"
 #include "common/base/log.h"
 #include "common/base/thread.h"
@@ -330,54 +331,36 @@ static bool may_replace_with_pidfile(const char *path)
 	       status.st_size <= (off_t)strspn(text, "0123456789") + 1;
 }
 
-/* Writes our pid to a new file beside `path`, and puts that file's name in `draft`. */
-static int write_pidfile_draft(const char *path, char draft[PATH_MAX], struct error *error)
+static int write_pidfile(const char *path, bool is_trial, struct error *error)
 {
+	struct file_draft draft = {
+		.path = path, .mode = 0644, .has_rivals = true, .is_volatile = true};
+	char text[16];
+
 	if (!may_replace_with_pidfile(path))
 		return error_set(error, -EEXIST,
 				 "%s exists and is not a pid file; choose another --pidfile", path);
-	text_format(draft, PATH_MAX, "%s.XXXXXX", path);
+	text_format(text, sizeof(text), "%d\n", getpid());
 
-	int fd = mkostemp(draft, O_CLOEXEC);
-	int err = 0;
+	int err = file_draft_write(&draft, text, strlen(text));
 
-	if (fd < 0 || fchmod(fd, 0644) != 0 || dprintf(fd, "%d\n", getpid()) < 0)
-		err = error_set(
-			error, -errno,
-			"cannot write %s: %s; fix its directory, or choose another --pidfile", path,
-			strerror(errno));
-	if (err < 0 && fd >= 0)
-		unlink(draft);
-	fd_close(&fd);
-	return err;
+	if (err == 0 && fchmod(draft.fd, draft.mode) < 0)
+		err = -errno;
+	if (is_trial)
+		file_draft_discard(&draft);
+	else
+		err = file_draft_commit(&draft, err);
+	fd_close(&draft.fd);
+	if (err == 0)
+		return 0;
+	return error_set(error, err,
+			 "cannot write %s: %s; fix its directory, or choose another --pidfile",
+			 path, strerror(-err));
 }
 
 int service_check_pidfile(const struct service_settings *settings, struct error *error)
 {
-	char draft[PATH_MAX];
-
-	if (settings->pidfile == NULL)
-		return 0;
-
-	int err = write_pidfile_draft(settings->pidfile, draft, error);
-
-	if (err == 0)
-		unlink(draft);
-	return err;
-}
-
-/* Renames a finished file into place, so that a reader never finds it empty. */
-static int write_pidfile(const char *path, struct error *error)
-{
-	char draft[PATH_MAX];
-	int err = write_pidfile_draft(path, draft, error);
-
-	if (err == 0 && rename(draft, path) != 0) {
-		err = error_set(error, -errno, "cannot write %s: %s; choose another --pidfile",
-				path, strerror(errno));
-		unlink(draft);
-	}
-	return err;
+	return settings->pidfile != NULL ? write_pidfile(settings->pidfile, true, error) : 0;
 }
 
 /* The variable goes in through env(1), since setenv() is not safe beside threads. */
@@ -415,7 +398,7 @@ int service_ready(struct service *service, const char *variable, const char *val
 
 	log_flush();
 	if (service->settings.pidfile != NULL) {
-		int err = write_pidfile(service->settings.pidfile, error);
+		int err = write_pidfile(service->settings.pidfile, false, error);
 
 		if (err < 0)
 			return err;

@@ -33,40 +33,22 @@ static int explain(const struct disk_state_file *file, int code, const char *ver
 			 file->path, strerror(-code), file->directory->setting_name);
 }
 
-static int write_locked(int fd, const char *text)
-{
-	struct iovec parts[] = {{(void *)text, strlen(text)}, {(void *)"\n", 1}};
-
-	if (flock(fd, LOCK_EX | LOCK_NB) != 0)
-		return -errno;
-
-	ssize_t written = writev(fd, parts, ARRAY_LENGTH(parts));
-
-	if (written != (ssize_t)strlen(text) + 1)
-		return written < 0 ? -errno : -ENOSPC;
-	return fsync(fd) == 0 ? 0 : -errno;
-}
-
 /* The new file is locked before it takes the name, so the name is never unlocked. */
 static int save_file(struct state_file *base, const char *text, struct error *error)
 {
 	struct disk_state_file *file = container_of(base, struct disk_state_file, base);
-	char draft[PATH_MAX + 8];
+	struct file_draft draft = {.path = file->path, .mode = 0600};
+	int err = file_draft_write(&draft, text, strlen(text));
 
-	text_format(draft, sizeof(draft), "%s.new", file->path);
-
-	int fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
-	int err = fd >= 0 ? write_locked(fd, text) : -errno;
-
-	if (err == 0 && rename(draft, file->path) != 0)
+	if (err == 0 && (write(draft.fd, "\n", 1) < 0 || flock(draft.fd, LOCK_EX | LOCK_NB) < 0))
 		err = -errno;
+	err = file_draft_commit(&draft, err);
 	if (err < 0) {
-		unlink(draft);
-		fd_close(&fd);
+		fd_close(&draft.fd);
 		return explain(file, err, "write", error);
 	}
 	close(file->fd);
-	file->fd = fd;
+	file->fd = draft.fd;
 	err = file_sync_directory(file->path);
 	return err < 0 ? explain(file, err, "sync", error) : 0;
 }

@@ -434,31 +434,16 @@ static int make_directory_of(const char *path)
 	return errno == EEXIST ? 0 : -errno;
 }
 
-static int write_durably(const char *path, const char *text)
-{
-	FILE *file = fopen(path, "we");
-
-	if (file == NULL)
-		return -errno;
-
-	bool is_written = fputs(text, file) >= 0 && fflush(file) == 0 && fsync(fileno(file)) == 0;
-	int err = is_written ? 0 : -errno;
-
-	return fclose(file) != 0 && err == 0 ? -errno : err;
-}
-
+/* The draft's name does not end in .conf, so no start reads it. */
 static int replace(const char *path, const char *text)
 {
-	char draft[PATH_MAX + 8]; /* it does not end in .conf, so no start reads it */
+	struct file_draft draft = {.path = path, .mode = 0666};
 	int err = make_directory_of(path);
 
-	text_format(draft, sizeof(draft), "%s.new", path);
-	if (err == 0)
-		err = write_durably(draft, text);
-	if (err == 0 && rename(draft, path) != 0)
-		err = -errno;
 	if (err < 0)
-		unlink(draft);
+		return err;
+	err = file_draft_commit(&draft, file_draft_write(&draft, text, strlen(text)));
+	fd_close(&draft.fd);
 	return err;
 }
 

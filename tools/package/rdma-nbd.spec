@@ -14,7 +14,6 @@ License:        NOASSERTION
 Source0:        rdma-nbd-%{version}.tar.gz
 
 BuildRequires:  gcc >= 11
-BuildRequires:  inih-devel
 BuildRequires:  json-c-devel >= 0.14
 BuildRequires:  libaio-devel
 BuildRequires:  libnl3-devel
