@@ -44,8 +44,6 @@ struct shared_loop {
  * a while. */
 void shared_loop_step_in(struct shared_loop *shared);
 
-/* A queue as the caller sees it: submit, poll and a descriptor, over one queue of the session. */
-
 struct caller_slot;
 
 /* The operation of the call that waits. If that call gives up, this outlives it. */

@@ -25,8 +25,6 @@ option_parse_fn option_cpus; /* const char * */
 /* Before any thread starts. `list` is from option_cpus(), or NULL for the default. */
 void placement_apply(const char *list, bool uses_rdma);
 
-/* What every long-running command has: a main loop, signals, a control socket and a pid file. */
-
 struct service_settings {
 	const char *run;
 	const char *pidfile;

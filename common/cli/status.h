@@ -53,8 +53,6 @@ void metrics_add_counters(struct metrics *metrics, const char *prefix, const str
 /* Counters, latencies and the oldest request. */
 void metrics_add_io(struct metrics *metrics, const struct labels *labels, json_object *part);
 
-/* The `status` command, apart from what only a server or only a client has to show. */
-
 struct status_settings {
 	struct control_target program;
 	bool is_json, is_prometheus, is_watching;
@@ -73,7 +71,7 @@ extern const struct option_spec status_options[];
 
 #define STATUS_SETTINGS_DEFAULT(role_name)                                                         \
 	((struct status_settings){                                                                 \
-		.program = {.role = (role_name), .timeout = CONTROL_STATUS_TIMEOUT},                \
+		.program = {.role = (role_name), .timeout = CONTROL_STATUS_TIMEOUT},               \
 		.interval = SECOND})
 
 struct status_style {

@@ -32,7 +32,7 @@ uint64_t loop_now(const struct loop *loop);
 /* Brings that time up to the present, after a call that may have blocked. Returns it. */
 uint64_t loop_update_now(struct loop *loop);
 
-/* Whether it runs in the library: see embedded.h. */
+/* Whether it runs in the library: see loop_create_embedded(). */
 bool loop_is_embedded(const struct loop *loop);
 
 /* The default is SPIN_NEVER. */

@@ -5,8 +5,6 @@
 
 #include "common/base/error.h"
 
-/* Keeps small named state files across restarts and power loss. Every call blocks. */
-
 enum {
 	STATE_FILE_BYTES_MAX = 131072
 };

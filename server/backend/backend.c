@@ -159,8 +159,6 @@ static const char *format_find(const struct source *source, uint8_t *bounce)
 	return NULL;
 }
 
-/* Chooses a source's type, opens it step by step, and makes a backend of the parts. */
-
 #define BOUNCE_POOL_BYTES ((size_t)POOL_SLOTS * BOUNCE_BYTES)
 
 /* A source, with what its disks share. */

@@ -70,13 +70,13 @@ struct source {
 	size_t page_bytes;         /* the huge page, on hugetlbfs */
 	int fd;                    /* holds the locks */
 	atomic_bool had_name;      /* not so a memfd, or a draft */
-	atomic_bool is_hidden; /* place.c's: deleted, on a file system that renames it for that */
-	int tail_fd;           /* buffered, for the partial last block of an O_DIRECT file */
+	atomic_bool is_hidden;     /* deleted, on a file system that renames it for that */
+	int tail_fd;               /* buffered, for the partial last block of an O_DIRECT file */
 	/* Of the disk below O_DIRECT. They may go out of date, so only speed depends on them. */
 	bool has_cheap_fua, has_no_cache;
 	uint32_t part_bytes;         /* the most that it takes in one request, or 0 */
-	struct mapping mapping;      /* mapping.c's */
-	struct source_watch watch;   /* watch.c's */
+	struct mapping mapping;      /* size.c's */
+	struct source_watch watch;   /* pinning.c's */
 	struct list lock_node;       /* lock.c's */
 	bool fills_holes;            /* pinning.c's: for memory that is to be pinned */
 	atomic_bool had_holes;       /* pinning.c's: since pins began */
@@ -246,8 +246,6 @@ int transfer_write(const struct source *source, const uint8_t *data, uint64_t of
 /* Where the partial last block of an O_DIRECT file begins; the size, if there is none. */
 uint64_t transfer_tail_offset(const struct source *source);
 
-/* Finds a file's holes, at a cost that depends on the range and not on the file. It blocks. */
-
 /* The commands that move no payload: trim, zero, cache and extents. All of them block. */
 
 /* `bounce` is as for transfer_write(). */
@@ -279,7 +277,3 @@ int pinning_begin(struct backend *backend, struct error *error);
 /* Before a write, which could fill the holes that pinning_end() looks for. It never blocks. */
 void pinning_note_holes(struct source *source);
 void pinning_end(struct backend *backend, bool has_unsure_writes);
-
-/* Whether a source's I/O goes through the page cache, or around it with O_DIRECT. */
-
-/* Knows other programs' image formats by their headers. We would serve those bytes as they are. */

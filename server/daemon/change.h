@@ -110,7 +110,7 @@ void edit_note_outcome(struct edit *edit);
 /* The changes that can be made to a server. Each calls `done` once, at its end. */
 
 /*
- * startup.c: opens the config's exports, and waits for them where that may help. It borrows the
+ * reload.c: opens the config's exports, and waits for them where that may help. It borrows the
  * config until its end. Fails with -ECANCELED if the manager is stopped.
  */
 void manager_start(struct manager *manager, struct config *config, change_done_fn *done,

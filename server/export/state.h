@@ -5,8 +5,6 @@
 #include "server/export/settings.h"
 #include "server/session/lease.h"
 
-/* What a server remembers of a writable export, so that no restart hides a loss from a client. */
-
 enum {
 	EXPORT_STATE_BRANCHES_MAX = 64
 };

@@ -2,7 +2,7 @@
  * A connection: a control link and, once it has opened an export, its memory and its I/O queues.
  * They share one protection domain, and fail together. It runs on the main loop.
  *
- * Until its OPEN is accepted it is a pending connection, and negotiate.c owns it. Then a session
+ * Until its OPEN is accepted it is a pending connection, and the server owns it. Then a session
  * does.
  */
 #pragma once

@@ -531,8 +531,6 @@ static void nbd_sockets_hand_over(struct nbd_sockets *sockets, struct task *done
 	nbd_sockets_stop(sockets, done);
 }
 
-/* /dev/nbdN: the kernel's NBD driver, served through socket pairs. */
-
 #define BACKEND_PREFIX "rdma-nbd:"
 
 enum {

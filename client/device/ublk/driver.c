@@ -197,8 +197,6 @@ static void ublk_queue_close(struct ublk_queue *queue)
 	free(queue->tags);
 }
 
-/* /dev/ublkbN: creates or recovers the device, and runs a ublk queue on each of the volume's. */
-
 enum {
 	POOLS_BYTES = 128 << 20, /* which the queues share */
 	POOL_SHARE_MIN = 8 << 20,

@@ -1,7 +1,4 @@
-/*
- * One RDMA link. connection.c is its owner's side, with the blocking steps in setup.c and
- * teardown.c. sending.c and receiving.c are its user's.
- */
+/* One RDMA link. connection.c is its owner's side, and transfer.c its user's. */
 #pragma once
 
 #include "common/link/rdma/cm.h"
@@ -164,22 +161,16 @@ int connection_connect(struct loop *main_loop, const struct link_route *route,
 		       const uint8_t private_data[LINK_PRIVATE_DATA_BYTES],
 		       const struct link_setup *setup, struct link **link, struct error *error);
 
-/* setup.c, for the blocking pool */
-
-/* Takes the event's id. Gives NULL if it has rejected the request. */
+/* Blocks. Takes the event's id. Gives NULL if it has rejected the request. */
 struct connection *setup_take_request(struct loop *main_loop, const struct cm_event *event);
 
-/* teardown.c */
-
-/* receiving.c */
+/* transfer.c */
 
 /* Posts all receives. */
 int receiver_init(struct connection *connection, struct error *error);
 void traffic_start(struct link *link, struct loop *loop, const struct link_user *user,
 		   void *context);
 void traffic_stop(struct link *link);
-
-/* sending.c */
 
 void sender_init(struct connection *connection);
 unsigned sender_room(struct link *link);

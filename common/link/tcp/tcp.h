@@ -1,6 +1,6 @@
 /*
- * The inside of a TCP link. connect.c and listen.c exchange the request and the answer on the main
- * loop. From then on only the user's loop watches the socket: link.c runs send.c and receive.c.
+ * The inside of a TCP link. connect.c exchanges the request and the answer on the main loop. From
+ * then on only the user's loop watches the socket, in link.c.
  */
 #pragma once
 
@@ -142,11 +142,7 @@ struct tcp_link *tcp_link_create(int fd, const struct sockaddr_storage *peer);
 /* Gives it buffers and a domain. */
 int tcp_link_equip(struct tcp_link *tcp, const struct link_setup *setup, struct error *error);
 
-/* failure.c */
-
-/* patience.c */
-
-/* socket.c */
+/* Sockets. */
 
 enum {
 	TCP_SILENCE_LIMIT_MS = 10000
@@ -163,12 +159,6 @@ int tcp_socket_fill(int fd, void *bytes, size_t size, size_t *filled);
 bool tcp_magic_matches(const char *bytes, size_t size);
 /* Without a reason, it accepts. */
 int tcp_socket_answer(int fd, const char *reason);
-
-/* connect.c and listen.c: as in struct transport. */
-
-/* send.c */
-
-/* receive.c */
 
 /*
  * The parser, which knows no socket. With the domain held, ask where the next bytes go, put up to
