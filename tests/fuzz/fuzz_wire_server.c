@@ -64,6 +64,7 @@ static struct backend *add_export(struct served *served, const char *name, const
 
 	export_settings_init(settings, name);
 	text_copy(settings->source, sizeof(settings->source), "memory:64K");
+	settings->data_path = DATA_PATH_ONE_SIDED;
 
 	struct backend_settings backend_settings = export_backend_settings(settings);
 

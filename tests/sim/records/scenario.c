@@ -434,7 +434,7 @@ static void on_started(void *context, json_object *answer, int result, const str
 static void start_server(struct task *task)
 {
 	static const struct manager_ops ops = {files_read_config, files_write_drop_in,
-					       security_load, NULL};
+					       security_load_for_server, NULL};
 	const struct server_world world = {
 		.main_loop = host.process->main_loop,
 		.state_store = &host.state_store.state_store,
