@@ -210,7 +210,7 @@ static void on_drained(struct task *task)
 
 /* The front end. */
 
-/* The first queues take what does not divide. */
+/* The first queues take the remainder of the depth. */
 static int prepare_load(struct bench *bench, unsigned index, struct error *error)
 {
 	const struct bench_plan *plan = &bench->plan;
@@ -225,7 +225,7 @@ static int prepare_load(struct bench *bench, unsigned index, struct error *error
 				 "this load needs %s on a queue, and each has %s; lower --depth or "
 				 "--block-size, or raise --queues",
 				 size_text(depth * stride).text, size_text(queue->pool_bytes).text);
-	/* Some backends would make light work of zeroes. */
+	/* Not zeroes, which some backends need not store. */
 	if (plan->command == DISK_WRITE)
 		random_fill(queue->pool, depth * stride);
 	*load = (struct load){

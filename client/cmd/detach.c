@@ -137,7 +137,8 @@ static void end_client(struct device device, pid_t client)
 	ask_client_to_detach(device, client);
 	if (await_end(device, client, EXIT_TIMEOUT))
 		return;
-	/* While the name exists, the disk's unit answers the kill with a new client. */
+	/* Remove the name first: while it exists, the disk's unit restarts a client that is killed.
+	 */
 	device_name_remove(device);
 	kill(client, SIGKILL);
 	await_end(device, client, EXIT_TIMEOUT);
@@ -181,7 +182,7 @@ struct outcome {
 	struct error error;
 };
 
-/* Whoever started us may wait for our output to end, so the child keeps none of it open. */
+/* The child closes stdout and stderr, since whoever started us may read them to their end. */
 static _Noreturn void run_child(const char *path, int fd)
 {
 	int outcome_fd = STDERR_FILENO + 1, null_fd = open("/dev/null", O_RDWR);

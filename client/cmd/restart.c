@@ -10,7 +10,7 @@ enum {
 	PAUSE_MS = 20
 };
 
-/* The successor's control socket is away until the kernel has let go of the old program. */
+/* No control socket exists until the kernel has cleaned up after the old program. */
 #define SUCCESSOR_SILENCE_MAX (60 * SECOND)
 
 /* This also reaches a client whose control socket is not in the runtime directory. */

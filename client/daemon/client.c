@@ -26,7 +26,7 @@ static enum client_session_state session_state(const struct client *client)
 	return client_session_status(client->session).state;
 }
 
-/* Events only note what has happened. review() then decides. */
+/* Event handlers only record what has happened. review() then picks the next state. */
 static void review_soon(struct client *client)
 {
 	loop_defer(loop_of(client), &client->review);
@@ -586,7 +586,8 @@ static void on_session_started(void *context, int result, const struct error *ca
 	}
 	if (!client->is_resumed)
 		client->size = client->offered_size = client->volume->size;
-	/* A later client cannot tell how much of the time is left. */
+	/* A later client gets no right to take over, since it cannot tell when that right expires.
+	 */
 	if (result == 0 && client->settings.incoming_time > 0 && !client->volume->is_read_only &&
 	    client_session_status(client->session).epoch == 0)
 		incoming_start(&client->incoming, client->session, loop_of(client),
@@ -656,7 +657,7 @@ static int start(struct client *client, struct error *error)
 	client->service.other_signal = on_other_signal;
 	service_catch_signal(&client->service, SIGNAL_RESTART);
 	service_catch_signal(&client->service, SIGNAL_FORCE_STOP);
-	/* By the time that it is written, --takeover has ended another client's lease. */
+	/* Check the pid file now: by the time it is written, --takeover has ended another lease. */
 	err = service_check_pidfile(&client->settings.service, error);
 	if (err == 0)
 		err = service_listen(&client->service, "client", client_handlers, client, error);

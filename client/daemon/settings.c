@@ -16,7 +16,7 @@ enum {
 	FEW_QUEUES = 4,
 	QUEUES_DEFAULT_MAX = 32,
 	QUEUE_BYTES = 10 << 20, /* about what one of many queues pins on each path */
-	RAM_PARTS = 128,        /* one of which a client may spend on more than a few */
+	RAM_PARTS = 128,        /* further queues may take this fraction of RAM */
 };
 
 #define ROUTE_FIELD(name) .offset = offsetof(struct route_settings, name)

@@ -16,7 +16,7 @@
 
 /* The socket. */
 
-/* `node` is the socket, or a stand-in for it. */
+/* `node` is the socket, or the temporary one that check_socket() makes. */
 static int grant_access(const char *node, const struct served_socket *socket, struct error *error)
 {
 	if (socket->group != (gid_t)-1 && lchown(node, (uid_t)-1, socket->group) < 0)
@@ -198,7 +198,7 @@ static int plan_resume(const struct served_socket *socket, json_object *fields,
 
 	if (!state_json_get_id(fields, "boot", &boot))
 		return state_json_damaged(socket->file, error);
-	/* No user outlives a reboot. */
+	/* After a reboot, no program still has the old session's data cached. */
 	if (!id_equal(&boot, &socket->boot))
 		return 0;
 	if (!state_json_get_id(fields, "export", &settings->resume) ||

@@ -75,7 +75,7 @@ static int spawn_child(struct trial *trial, int log_fd, pid_t *child)
 	return err;
 }
 
-/* The child's own words, if it has logged an error. */
+/* Quotes the child's last error, if it has logged one. */
 static int explain_failure(const struct trial *trial, int err, int log_fd, struct error *error)
 {
 	char log[4096] = "";

@@ -16,7 +16,7 @@ int address_parse_with_hints(const char *command, const char *text, struct addre
  */
 int targets_check_answers(const struct client_settings *settings, struct client_session *session,
 			  struct error *error);
-/* A takeover cannot wait for that check. */
+/* A takeover cannot be undone, so it refuses such a target outright, before connecting. */
 int targets_check_takeover(const struct client_settings *settings, struct error *error);
 
 struct listed_export {

@@ -519,7 +519,7 @@ static int remove_device(struct attachment *attachment, struct error *error)
 	struct device device = attachment->kdev.device;
 
 	device_name_remove(device);
-	/* Once detached, the index may have gone to another program. */
+	/* After a detach, another program may have taken this device number. */
 	if (device.driver->inspect(device.index).mark != device_mark(&attachment->lockfile.export))
 		return 0;
 	return device.driver->remove(device.index, error);
@@ -574,7 +574,7 @@ static void stop(struct client *client, struct task *done)
 	} else if (!must_stay(attachment_of(client))) {
 		kdev->device.driver->release(kdev, done);
 	} else {
-		/* Only our exit frees the device without removing it. */
+		/* Exit now: any orderly clean-up would remove the device. */
 		workers_stop(&client->workers);
 		log_flush();
 		_exit(EXIT_FAILED);

@@ -101,7 +101,7 @@ const struct block_driver *block_driver_choose(void)
 
 	if (reason == NULL)
 		return &ublk_driver;
-	/* Any other user is about to be refused. */
+	/* Without root, attach fails soon anyway, so give no reason here. */
 	if (geteuid() == 0)
 		log_info("using NBD, since %s", reason);
 	return &nbd_driver;

@@ -231,7 +231,7 @@ static void on_background_turn(struct shared_loop *shared)
 	ring(queue, !list_is_empty(&queue->ended));
 }
 
-/* A link asks for a wake-up only once it has run dry, which takes a further turn or two. */
+/* A link arms its wake-up only after a poll that finds nothing, so take a turn or two more. */
 static void arm_links(struct rdma_nbd_queue *queue)
 {
 	struct loop *loop = queue->shared.loop;

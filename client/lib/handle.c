@@ -478,7 +478,9 @@ static int shut_down(struct main_call *call)
 	return -EINPROGRESS;
 }
 
-/* A close cannot be made again, so it aborts. A stray signal must not do that to a working flush.
+/*
+ * A close cannot be retried, so an interruption aborts it. While the server is reachable, a signal
+ * is ignored.
  */
 static int interrupt_shutdown(struct main_call *call)
 {

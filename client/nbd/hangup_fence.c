@@ -9,7 +9,7 @@ void nbd_hangup_fence_init(struct nbd_hangup_fence *fence)
 		fence->fds[i] = -1;
 }
 
-/* A socket never moves to another place, so a check that runs meanwhile cannot miss it. */
+/* A socket keeps its index in the array, so a check that runs meanwhile cannot miss it. */
 static void replace(struct nbd_hangup_fence *fence, int old_fd, int new_fd)
 {
 	for (unsigned i = 0;; i++) {

@@ -273,7 +273,7 @@ static void on_failed(struct ctrl_msgs *msgs, int code, const struct error *caus
 	timer_stop(&ctrl->timer);
 	if (ctrl->state == CTRL_CONN_PROBING && !was_answered)
 		blame_mtu(ctrl, code, &error);
-	/* A rejection is the server's own answer. */
+	/* The server itself has rejected us, so its other addresses would do the same. */
 	if (ctrl->state == CTRL_CONN_CONNECTING && ctrl->resolved.count > 1 &&
 	    code != -ECONNABORTED) {
 		note_failed_address(ctrl, cause);

@@ -89,7 +89,7 @@ static void on_failed(void *context, int code, const struct error *error)
 	close_ctrl_conn(&discovery->close);
 }
 
-/* A control connection has one way out, so success takes it too. */
+/* A control connection closes only through its failure path, so success goes that way too. */
 static int conclude(struct discovery *discovery, struct error *error)
 {
 	discovery->is_answered = true;

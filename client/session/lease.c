@@ -191,7 +191,7 @@ static void save_done(struct blocking_call *call, int result, const struct error
 	struct lease_file *file = container_of(call, struct lease_file, call);
 
 	file->last_save_failed = result < 0;
-	/* A file that is out of date refuses a resume, so it is safe to go on. */
+	/* Go on after a failed save: a stale file can only make a later resume fail. */
 	if (result < 0)
 		log_warning("%s", error->text);
 	file->setup.done(file->setup.context, 0, error);

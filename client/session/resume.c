@@ -94,7 +94,7 @@ void resume_check_note_run(struct resume_check *check, uint64_t run)
 	check->record->run = run;
 }
 
-/* A lower mark is an earlier state of the server's, and then the samples are what tells. */
+/* A lower mark means that the server's state was rolled back. Then the samples decide. */
 void resume_check_note_writer_mark(struct resume_check *check, uint64_t mark)
 {
 	struct resume_record *record = check->record;
@@ -403,7 +403,7 @@ static void describe_volume(struct negotiation *negotiation, const struct found_
 
 	opening_describe_volume(found, volume);
 	volume->id = negotiation->resume_check.export;
-	/* Its users know it as a reader or as a writer, whatever the server allows by now. */
+	/* A resumed session keeps its role, reader or writer, whatever the server allows by now. */
 	if (id_is_set(&settings->resume) && !settings->defers_lease)
 		volume->is_read_only = settings->resume_epoch == 0;
 	volume->is_read_only |= settings->is_read_only;

@@ -102,7 +102,7 @@ static void set_range(struct sample_set *samples, struct content_sample *sample,
 	sample->end = end;
 }
 
-/* The oldest, unless that would leave under half of these places known. */
+/* Reuses the oldest sample, unless fewer than half would then have a valid checksum. */
 static struct content_sample *choose_place(struct content_sample *first,
 					   const struct content_sample *end)
 {
@@ -123,7 +123,7 @@ static struct content_sample *choose_place(struct content_sample *first,
 	return unknown_count >= (end - first) / 2 ? oldest_unknown : oldest;
 }
 
-/* Makes an unknown sample at the request's start, for its end to fill in. */
+/* Reserves a sample when the request is sent. Its checksum is filled in when the request ends. */
 static void watch(struct sampler *sampler, const struct sampled_request *request)
 {
 	struct sample_table *table = sampler->samples->table;
@@ -171,7 +171,10 @@ static void apply_end(struct sample_set *samples, const struct sampled_request *
 
 		if (request->command != DISK_READ)
 			changed = mark_changed(samples->table, sample, &now);
-		/* Else another write has ended since it was sent, or might have unnoticed. */
+		/*
+		 * The checksum is valid only if no other write to the range can have ended since it
+		 * was sent.
+		 */
 		if (may_renew && changed <= request->sent) {
 			renew(samples, sample, request, data);
 			sample->known = now;

@@ -106,7 +106,7 @@ static inline void sampler_note_send(struct sampler *sampler, struct sampled_req
 {
 	bool is_read = command == DISK_READ;
 
-	/* The write after a flush is often a commit. */
+	/* Sample the write after a flush, which is often a journal's commit. */
 	if (command == DISK_FLUSH)
 		sampler->next_write = min_u64(sampler->next_write, now);
 	request->is_watched = is_read ? now >= sampler->next_read : disk_command_modifies(command);

@@ -444,7 +444,7 @@ static int on_opened(void *context, const struct open_request *request,
 	struct client_session *session = context;
 	int err = negotiation_note_opened(&session->negotiation, request, opened, error);
 
-	/* If the server has accepted our lease, this is no mistaken target. */
+	/* The server has accepted our lease, so the target itself is the right one. */
 	if (err < 0 && error->class == ERROR_LOST && !is_up(session))
 		client_session_fail(session, err, error);
 	if (err == 0)

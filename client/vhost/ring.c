@@ -209,7 +209,7 @@ static int read_descriptor(const struct ring *ring, struct chain *chain, struct 
 		err = guest_memory_access(ring->memory, GUEST_READ,
 					  chain->table_address + chain->next * sizeof(copy), &copy,
 					  sizeof(copy), error);
-	/* Else the compiler might read the guest's bytes again in place of the copy. */
+	/* Keep the compiler from reading the guest's bytes again in place of the copy. */
 	atomic_signal_fence(memory_order_seq_cst);
 	chain->address = le64toh(copy.addr);
 	chain->length = le32toh(copy.len);

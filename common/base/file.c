@@ -56,7 +56,7 @@ int file_check_room(const char *directory)
 	return has_free_blocks || space.f_blocks == 0 ? 0 : -ENOSPC;
 }
 
-/* With no rivals the name is fixed, so that the next draft replaces one that a kill has left. */
+/* With one writer the name is fixed, so the next draft replaces one that a kill has left. */
 int file_draft_write(struct file_draft *draft, const void *bytes, size_t size)
 {
 	struct id unique = id_random();

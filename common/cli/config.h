@@ -5,8 +5,6 @@
 #include "common/base/list.h"
 #include "common/cli/options.h"
 
-/* INI files as people save them, read into sections of settings that know where they came from. */
-
 enum {
 	CONFIG_FILE_BYTES_MAX = 1 << 20
 };

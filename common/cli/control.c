@@ -64,7 +64,7 @@ static void call_end(struct control_call *call)
 	call_free(call);
 }
 
-/* Or commands that have timed out on a stalled disk would lock out all others. */
+/* Free its slot, or commands that have timed out on a stalled disk would lock out all others. */
 static void call_abandon(struct control_call *call)
 {
 	accept_again_if_full(call->control);

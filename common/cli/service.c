@@ -28,7 +28,7 @@ void program_init(void)
 	struct rlimit limit;
 
 	log_set_default_sink(&log_output);
-	/* Or each helper thread's arena would keep the memory of the links that it has set up. */
+	/* With an arena for each thread, helpers would keep the memory of old links. */
 	mallopt(M_ARENA_MAX, 1);
 	if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0) {
 		limit.rlim_cur = limit.rlim_max;

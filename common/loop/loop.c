@@ -431,7 +431,10 @@ static void offer_cpu(struct loop *loop)
 	spinner_note_yield(&loop->spinner, loop->now, loop->driver->now(loop));
 }
 
-/* With a choice of CPUs the threads move apart, and a spin pays although it is often preempted. */
+/*
+ * With several CPUs the scheduler separates the threads, so preemptions are no reason to stop
+ * spinning.
+ */
 static void note_preemptions(struct loop *loop)
 {
 	struct rusage usage = {0};

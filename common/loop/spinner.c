@@ -2,7 +2,7 @@
 
 /* A thread that keeps the CPU this long has work of its own, and only a sleeper can preempt it. */
 #define RIVAL_TIME MILLISECOND
-/* A ban lasts this many times as long as it took to find that the CPU is shared. */
+/* Spinning stays off for this many times as long as it took to find that the CPU is shared. */
 #define BAN_FACTOR 50
 #define BAN_MAX SECOND
 

@@ -111,7 +111,7 @@ static int judge(const struct self_test *test, const char *transfers, uint64_t b
 
 /* The region, in the blocking pool. */
 
-/* The unaligned one has a huge page's end in its middle, however small it is. */
+/* The unaligned region straddles a huge page boundary, however small the region is. */
 static size_t mr_offset(const struct self_test *test)
 {
 	if (test->layout != WIRE_LAYOUT_UNALIGNED)
@@ -255,7 +255,7 @@ static void take_peer_mr(struct self_test *test, const struct wire_test *theirs)
 	test->peer_address = from_le64(theirs->address);
 }
 
-/* The responder's word covers our WRITEs, and comes behind its own. */
+/* The peer's TEST_WRITTEN reports on our WRITEs, and arrives after its own WRITEs. */
 static void conclude(struct self_test *test, const struct wire_number *written)
 {
 	struct error error = {.text = ""};

@@ -368,7 +368,7 @@ int backend_open(const struct backend_settings *settings, struct backend **backe
 
 	/* A write past 'ulimit -f' then fails with EFBIG, and does not end the program. */
 	(void)signal(SIGXFSZ, SIG_IGN);
-	/* Nor does an open by another program, in the moment for which we hold a lease. */
+	/* SIGIO comes if another program opens the file while we briefly hold a lease on it. */
 	(void)signal(SIGIO, SIG_IGN);
 
 	int err = set_up(whole, settings, error);

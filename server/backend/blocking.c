@@ -428,7 +428,7 @@ int space_extents(struct source *source, struct disk_op *op)
 		done += extents[count].length;
 	}
 	op->extent_count = count;
-	/* What a shrink took away looks like a hole. */
+	/* Check for a shrink, since a truncated range would look like a hole. */
 	size_detect_shrink(source);
 	return 0;
 }

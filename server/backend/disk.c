@@ -276,7 +276,7 @@ static void sync_and_finish(struct request *request)
 	request_finish(request, result);
 }
 
-/* The command itself is over, however it was carried out. */
+/* The command has ended, by whichever path. A sync follows if it asked for FUA. */
 static void conclude(struct request *request, int result)
 {
 	struct source *source = request->disk->source;
@@ -401,7 +401,7 @@ static void on_part_done(struct completion *completion, int result)
 		request->result = result;
 	if (--request->part_count > 0)
 		return;
-	/* Which bytes are missing is not known, so a further try is of the whole. */
+	/* It is not known which bytes are missing, so a retry repeats the whole request. */
 	if (request->done_bytes < op_of(request)->length)
 		request->done_bytes = 0;
 	completion->done = on_ring_done;
@@ -547,7 +547,7 @@ static void write_here(struct source_disk *disk, struct list *writes)
 		bytes += op->length;
 		list_append(&written, &op->node);
 	}
-	/* First, so that the callers count the time as the disk's. */
+	/* Update the clock first, so that the callers count the time as disk latency. */
 	note_blocking(disk, began);
 	while ((op = list_pop(&written, struct disk_op, node)) != NULL)
 		conclude(request_of(op), request_of(op)->result);

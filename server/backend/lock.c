@@ -12,7 +12,9 @@ enum lock_byte {
 	BYTE_FORBIDS_READS = 200,
 	BYTE_FORBIDS_WRITES = 201,
 	BYTE_FORBIDS_RESIZES = 203,
-	/* Our own, to tell a server that runs from a killed one whose writes are still in flight.
+	/*
+	 * Lock bytes of our own. They tell a running server from a killed one with writes still in
+	 * flight.
 	 */
 	BYTE_SERVER_WRITES = 300,
 	BYTE_SERVER_RUNS = 301,

@@ -274,7 +274,10 @@ int pinning_choose(struct source *source, const struct backend_settings *setting
 		/* Never for a disk, since fsync would miss writes that arrive through a pin. */
 		.is_writable = is_in_memory && !source->backend.is_read_only,
 		.keeps_pages = is_in_memory,
-		/* Memory is never recalled in part. No card's limit for a region is lower. */
+		/*
+		 * An export in memory is recalled whole, so its parts are as large as every card
+		 * can register.
+		 */
 		.least_part_bytes = is_in_memory ? GIB : HUGE_PAGE_BYTES,
 		.folio_bytes = largest_folio_bytes(source),
 	};
@@ -331,7 +334,7 @@ int pinning_map_part(struct backend *backend, uint64_t offset, uint32_t bytes,
 		pages_unmap(start, length);
 		return err;
 	}
-	/* Or a fault in a hole would read ahead, into data that is cold. */
+	/* Turn read-ahead off, or a page fault in a hole would read cold data from the disk. */
 	if (backend->pinning.mode == PIN_HOT_PARTS)
 		madvise(start, length, MADV_RANDOM);
 	*base = start;

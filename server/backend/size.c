@@ -264,7 +264,7 @@ static bool has_lost_canary(struct source *source)
 {
 	uint32_t value = atomic_load(&source->canary.value);
 
-	/* With nobody to wake this only compares, for a fraction of process_vm_readv's cost. */
+	/* With no waiters this only compares the word, for less than process_vm_readv(). */
 	if (value == 0 ||
 	    syscall(SYS_futex, source->canary.page, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0L,
 		    source->canary.page, value) == 0 ||

@@ -321,7 +321,8 @@ static int follow_move(const struct control_target *program, json_object *reques
 		if (err < 0 || !report_has(*result, "move"))
 			break;
 		show_progress(report_part(*result, "move"), &shown_percent);
-		/* Otherwise this request has cancelled another's move. */
+		/* A different source means that this request has cancelled another command's move.
+		 */
 		if (strcmp(report_text(report_part(*result, "move"), "target").text,
 			   report_text(request, "source").text) == 0)
 			report_put_flag(request, "follows", true);

@@ -382,7 +382,7 @@ void edit_note_outcome(struct edit *edit)
 		return;
 	error_set(&error, -EIO, "%s: a restart will undo this change, since %s",
 		  edit->settings.name, edit->why_unsaved.text);
-	/* To have no config file is no fault of the server's. */
+	/* A server without a config file cannot save, which is worth a note but no warning. */
 	change_add_note(change, origin->path != NULL ? LOG_LEVEL_WARNING : LOG_LEVEL_INFO,
 			error.text);
 }

@@ -247,7 +247,7 @@ static void take_edits(struct config_export *export, unsigned edited)
 {
 	const struct export_settings *definition = export->definition;
 
-	/* The id that a move has given it is not for a third source. */
+	/* Drop the id from a move: the edited definition names yet another source. */
 	if ((edited & export_option_named("source")) &&
 	    strcmp(definition->source, export->settings.source) != 0)
 		edited |= export_option_named("id");
@@ -273,7 +273,8 @@ static int merge(const struct config *config, struct config_export *export, stru
 	} else if (export->overridden != NULL) {
 		take_edits(export, export_settings_differ(export->overridden, export->definition));
 	} else if (export->saved != NULL && export->definition != NULL) {
-		/* It was added, and has been written into the config since. */
+		/* The export came from `add`, and the operator has since defined it in the config
+		 * too. */
 		if (strcmp(export->saved->source, export->definition->source) != 0)
 			return error_set(error, -EEXIST,
 					 "export '%s' is in %s too, with another source; rename or "

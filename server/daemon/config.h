@@ -13,7 +13,7 @@
 #include "server/daemon/settings.h"
 
 enum {
-	/* Each that a server may have, and as many that have been removed. */
+	/* Room for the most exports that a server may have, and for as many removed ones. */
 	CONFIG_EXPORTS_MAX = 2 * DAEMON_EXPORTS_MAX
 };
 

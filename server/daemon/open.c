@@ -86,7 +86,10 @@ static int take_literal_id(const struct state_store *store, const char *text,
 				 "a source in memory cannot take over the id %s, so that export's "
 				 "clients would fail; put the copy on a disk, or leave out --id",
 				 text);
-	/* Such a device is what a text id is for: its path may change, and it has not moved. */
+	/*
+	 * A device known only by its path may get another path at boot. With a text id, that is no
+	 * move.
+	 */
 	if (backend->is_volatile ||
 	    (!is_literal && backend->is_device && backend->is_known_by_path))
 		backend->source_id = (struct id){0};

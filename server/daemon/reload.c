@@ -77,7 +77,7 @@ static int write_drop_ins(struct change *change)
 	return 0;
 }
 
-/* The unavailable export that is worth the longest wait. NULL if any export is being served. */
+/* The unavailable export whose failure is the likeliest to pass. NULL if any export is served. */
 static const struct record *most_hopeful(const struct manager *manager)
 {
 	const struct record *best = NULL;

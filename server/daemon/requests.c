@@ -172,7 +172,7 @@ static int commit_add(struct change *change)
 {
 	struct record *record = change->record;
 
-	/* A stop would close it at once, and the answer still needs it. */
+	/* During a stop, only set the goal: a review would close the export before the answer. */
 	record->goal = GOAL_SERVED;
 	if (!change->manager->is_stopping)
 		record_want(record, GOAL_SERVED, NULL);

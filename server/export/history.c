@@ -407,7 +407,7 @@ void history_note_source(struct source_history *history, const struct backend *b
 
 struct backend *history_open_source(const struct server_world *world, const char *path)
 {
-	/* The id is of no use, but spares a warning about a source with none of its own. */
+	/* A dummy id avoids the warning about a source that has no identity of its own. */
 	const struct backend_settings settings = {
 		.source = path,
 		.id = path,

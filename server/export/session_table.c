@@ -139,7 +139,7 @@ static int take_lease(struct session_table *table, struct session_request *reque
 	struct lease_terms terms = {writers_max, is_takeover, now(table)};
 	const struct lease *held = lease_find(leases, &request->claim);
 	bool is_saved = held != NULL && held->claim.duration == request->claim.duration;
-	/* Only then can a reader have been given the present mark. */
+	/* Only with no writer present can a reader have been given the present mark. */
 	bool is_admission =
 		state_writer->branch_version == 0 || lease_find_held(leases, now(table)) == NULL;
 	int err = lease_grant(leases, &request->claim, &terms, error);

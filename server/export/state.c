@@ -430,7 +430,7 @@ static int load_for(struct export_state *state, const struct state_file *file,
 	bool is_new = history_is_new_source(history, backend);
 
 	if (is_new && check_new_source(state, world, backend, settings->source, error) < 0) {
-		/* Or it would refuse whoever follows this advice. */
+		/* Remove the note, or it would refuse the operator who follows this advice. */
 		note_remove(world->state_store, "closed", id_text(&backend->id).text);
 		return error_set(error, -ESTALE,
 				 "%s, or, to use it all the same and fail all waiting clients, "
@@ -509,7 +509,7 @@ static bool recall_loss(struct state_writer *writer, struct backend *backend)
 		note_read(writer->spare_store, "lost", id_text(&writer->id).text, &note, &ignored);
 	if (note.exists)
 		void_leases(&writer->state);
-	/* What the page cache still has of them would pass a check, and vanish later. */
+	/* Lost writes that are still in the page cache would pass a check, and then vanish. */
 	if ((note.exists || (writers->epoch > 0 && writers->damaged_epoch == writers->epoch)) &&
 	    backend->ops->drop_cache != NULL)
 		backend->ops->drop_cache(backend);

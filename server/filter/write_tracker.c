@@ -99,7 +99,10 @@ static void list_change(struct change_list *changes, uint64_t offset, uint64_t e
 	changes->ranges[changes->count++] = (struct byte_range){offset, end - offset};
 }
 
-/* Workers may mix their halves of a slot. That is still a place to compare, and costs no lock. */
+/*
+ * No lock: racing workers may pair one's offset with another's length, which is still a valid
+ * sample.
+ */
 static void note_recent(struct tracked_disk *disk, const struct disk_op *op)
 {
 	struct byte_range *slot = &disk->tracker->recent[disk->write_count++ % RECENT_WRITES];

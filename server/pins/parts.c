@@ -14,7 +14,7 @@ enum {
 	SAMPLE_COUNT_MAX = (1 << SAMPLE_COUNT_BITS) - 1,
 
 	HOT = 4,
-	/* What a part that was not cached must earn back, before it is looked at again. */
+	/* Heat that a part loses if it was not cached, so that it is not tried again at once. */
 	MISS_PENALTY = 64,
 	/* A candidate must have twice the heat of the part that it displaces, and this much more.
 	 */
@@ -146,7 +146,7 @@ static void take_sample(struct parts *parts, unsigned slot)
 		parts_add_heat(parts, slot, count);
 		return;
 	}
-	/* A rival wears the slot's part down. */
+	/* Reads of another part cool this one, so the more used of the two ends up in the slot. */
 	part->heat -= (float)count;
 	if (part->state == PART_OFFERED && part->heat < -MISS_PENALTY)
 		enter(parts, part, PART_WITHDRAWN);
@@ -226,7 +226,8 @@ static void choose_hot(struct parts *parts, struct list *job)
 	for (unsigned i = 0; i < count && i < CANDIDATES_MAX; i++) {
 		float beaten_heat = (candidates[i]->earlier_heat - DISPLACING_MARGIN) / 2;
 
-		/* The room that a displaced part leaves is there by a later tick. */
+		/* A displaced part frees its room only once it is unpinned, so a later tick takes
+		 * that. */
 		if (has_room(parts))
 			add_to_job(parts, candidates[i], true, job);
 		else if (displaced_count++ == DISPLACEMENTS_MAX ||

@@ -81,7 +81,7 @@ struct pins {
 };
 
 void pins_init(struct pins *pins, const struct pins_setup *setup);
-/* With no holder left, it gets there by itself. */
+/* It becomes idle by itself once no holder is left. */
 bool pins_are_idle(const struct pins *pins);
 /* Only when it is idle. */
 void pins_destroy(struct pins *pins);

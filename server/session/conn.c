@@ -217,7 +217,7 @@ static void send_refusal(struct conn *conn, const struct error *error)
 	conn_part(conn);
 }
 
-/* The flush lets the client read why, before it sees its I/O queues break. */
+/* Send the refusal now, so that the client reads the reason before its I/O queues break. */
 static void cut_after_refusal(struct conn *conn)
 {
 	ctrl_msg_flush(&conn->msgs);
@@ -256,7 +256,7 @@ static void on_deadline(struct timer *timer)
 	struct error error;
 
 	if (conn->state == CONN_ADMITTED) {
-		conn->events->changed(conn); /* which leads to conn_register() again */
+		conn->events->changed(conn); /* the owner then calls conn_register() again */
 		return;
 	}
 	error_set(&error, -ETIMEDOUT,

@@ -265,7 +265,7 @@ static void on_ping(struct session *session, struct conn *conn, const struct wir
 {
 	if (wire_has_flag(&ping->header, WIRE_PING_RESTARTING))
 		session->restart_expected_until = now(session) + RESTART_GRACE;
-	/* A client that doubts the contents takes the PONG as proof that its mark is current. */
+	/* Send the mark before the PONG: a client whose samples differ relies on that order. */
 	update_mark(session);
 	set_lease_duration(session, wire_ms_duration(from_le64(ping->value)));
 	conn_send_number(conn, WIRE_PONG, atomic_load(&session->host->export->disks.backend->size));

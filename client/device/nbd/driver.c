@@ -162,10 +162,6 @@ static void nbd_tuning_shorten_discards(struct device device)
 
 struct nbd_sockets;
 
-/* These block. They fill kdev->socket_fds, and close them again if they fail. */
-
-/* The rest is for the main loop. */
-
 /*
  * The socket pairs between an NBD device and our listener.
  *

@@ -461,7 +461,7 @@ static void teardown_done(struct job *job)
 static void teardown_start(struct connection *connection)
 {
 	connection->report_stopped.run = report_stopped;
-	/* The libraries must not be wound up under a thread that is still in them. */
+	/* exit() must wait, or it would run the RDMA libraries' destructors under this thread. */
 	connection->job = (struct job){.work = teardown_work,
 				       .done = teardown_done,
 				       .must_finish = !is_abandoned(connection)};
@@ -527,7 +527,8 @@ static void step_done(struct job *job)
 
 	if (connect_has_ended(connection))
 		connection->awaits_answer = false;
-	/* The step is still ours, so an owner that destroys the link only leaves word of that. */
+	/* The step counts as running, so if the owner destroys the link now, that is only recorded.
+	 */
 	if (connection->outcome.code < 0)
 		end_with(connection, connection->outcome.code, &connection->outcome.error);
 	else if (connection->state != CONNECTION_ENDED && step->then != NULL)
@@ -618,7 +619,7 @@ static void on_async_event(struct device_user *user, const struct ibv_async_even
 	enum ibv_event_type type = event->event_type;
 	struct error error;
 
-	/* Data has overtaken the end of the handshake. */
+	/* Data has arrived before the connection manager's last message. */
 	if (type == IBV_EVENT_COMM_EST && connection->next_step == NULL)
 		connection->next_step = &notify_step;
 	else if (type != IBV_EVENT_COMM_EST &&

@@ -321,7 +321,7 @@ int queues_create(struct queues *queues, struct device_user *user, struct rdma_c
 
 	if (err < 0)
 		return err;
-	/* A link with no transfers carries too little to be worth a doorbell. */
+	/* A link with no transfers carries too little to be worth a doorbell of its own. */
 	if (queue_params->transfer_count > 0)
 		thread_domain_try_create(&queues->thread_domain, pd);
 

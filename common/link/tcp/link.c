@@ -162,7 +162,7 @@ static struct link_pd *tcp_pd_create(void)
 	struct tcp_pd *tcp = allocate(sizeof(*tcp));
 	pthread_rwlockattr_t attributes;
 
-	/* Or busy links would keep a region from ever being added. */
+	/* Prefer writers, or busy links would keep a region from ever being added. */
 	pthread_rwlockattr_init(&attributes);
 	pthread_rwlockattr_setkind_np(&attributes, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
 	pthread_rwlock_init(&tcp->lock, &attributes);
@@ -823,7 +823,7 @@ static void on_ready(struct watch *watch, unsigned events)
 	run(tcp);
 }
 
-/* Within this turn only once, or a user that always has more to send would keep the loop. */
+/* Runs at most once a turn, or a user that always has more to send would starve the loop. */
 static void run_soon(struct tcp_link *tcp)
 {
 	if (tcp->last_deferral_time == loop_now(tcp->loop))
