@@ -61,10 +61,7 @@ static void display_running(const struct display *display)
 	printf("%s: %s\n",
 	       report_has(report, "export") ? report_text(report, "export").text : "client",
 	       display_state(display, report).text);
-	display_field("device", report, "device");
-	display_field("name", report, "name");
-	display_field("socket", report, "socket");
-	display_field("VMM", report, "vmm");
+	display_fields(report, STATUS_CLIENT);
 	report_for_each(item, report, "nbd_devices")
 		display_field("device", item.part, "device");
 	if (report_has(report, "export_id"))
@@ -75,7 +72,6 @@ static void display_running(const struct display *display)
 			     is_up(path.part) ? display_link(path.part).text : "");
 	display_timeout(report);
 	display_io(display, report, display->earlier);
-	display_field("session", report, "session");
 	display_process(display);
 }
 
@@ -95,14 +91,7 @@ static void measure_client(struct metrics *metrics, const struct labels *of_prog
 
 	if (report_has(report, "device"))
 		labels = labels_with(&labels, "device", report_text(report, "device").text);
-	metrics_add(metrics, "size_bytes", "Size of the export.", &labels,
-		    report_real(report, "size_bytes"));
-	if (report_has(report, "device_size_bytes"))
-		metrics_add(metrics, "device_size_bytes", "Size of the attached device.", &labels,
-			    report_real(report, "device_size_bytes"));
-	if (report_has(report, "reconnect_left_seconds"))
-		metrics_add(metrics, "reconnect_left_seconds", "Time until I/O fails.", &labels,
-			    report_real(report, "reconnect_left_seconds"));
+	metrics_add_fields(metrics, &labels, report, STATUS_CLIENT);
 	report_for_each(path, report, "paths") {
 		char index[24];
 

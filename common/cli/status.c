@@ -11,6 +11,56 @@
 #include "common/base/log.h"
 #include "common/base/quantity.h"
 
+/*
+ * A report's fields that text or metrics show as they are. The JSON has these and all others. A
+ * field that is null is left out.
+ */
+static const struct status_field {
+	enum status_part part;
+	const char *name;
+	const char *label;         /* of its line of text; or NULL */
+	const char *metric, *help; /* or NULL */
+} status_fields[] = {
+	{STATUS_PROCESS, "control", .label = "control"},
+	{STATUS_PROCESS, "last_error", .label = "last error"},
+	{STATUS_PROCESS, "pinned_bytes", .metric = "pinned_bytes", "Memory pinned."},
+	{STATUS_PROCESS, "dropped_log_lines", .metric = "dropped_log_lines_total",
+	 "Log lines dropped while the log was full."},
+
+	{STATUS_SERVER, "config", .label = "config"},
+	{STATUS_SERVER, "buffer_bytes", .metric = "buffer_bytes", "Memory in clients' buffers."},
+
+	{STATUS_EXPORT, "source", .label = "source"},
+	{STATUS_EXPORT, "id", .label = "id"},
+	{STATUS_EXPORT, "staged_reason", .label = "staged since"},
+	{STATUS_EXPORT, "healthy", .metric = "export_healthy", "1 if all is well with the export."},
+	{STATUS_EXPORT, "size_bytes", .metric = "size_bytes", "Size of the export."},
+	{STATUS_EXPORT, "pinned_bytes", .metric = "export_pinned_bytes",
+	 "How much of the export is pinned."},
+	{STATUS_EXPORT, "allocated_bytes", .metric = "allocated_bytes",
+	 "Space that the export's file takes."},
+	{STATUS_EXPORT, "free_bytes", .metric = "free_bytes",
+	 "Free space on the export's file system."},
+
+	{STATUS_SESSION, "identity", .label = "  identity"},
+
+	{STATUS_CLIENT, "device", .label = "device"},
+	{STATUS_CLIENT, "name", .label = "name"},
+	{STATUS_CLIENT, "socket", .label = "socket"},
+	{STATUS_CLIENT, "vmm", .label = "VMM"},
+	{STATUS_CLIENT, "session", .label = "session"},
+	{STATUS_CLIENT, "size_bytes", .metric = "size_bytes", "Size of the export."},
+	{STATUS_CLIENT, "device_size_bytes", .metric = "device_size_bytes",
+	 "Size of the attached device."},
+	{STATUS_CLIENT, "reconnect_left_seconds", .metric = "reconnect_left_seconds",
+	 "Time until I/O fails."},
+};
+
+static bool has_field(json_object *object, enum status_part part, const struct status_field *field)
+{
+	return field->part == part && report_has(object, field->name);
+}
+
 /* Prints the parts of a status report for people. */
 
 void display_line(const char *label, const char *format, ...)
@@ -28,6 +78,13 @@ void display_field(const char *label, json_object *part, const char *name)
 {
 	if (report_has(part, name))
 		display_line(label, "%s", report_text(part, name).text);
+}
+
+void display_fields(json_object *object, enum status_part part)
+{
+	for (size_t i = 0; i < ARRAY_LENGTH(status_fields); i++)
+		if (has_field(object, part, &status_fields[i]) && status_fields[i].label != NULL)
+			display_field(status_fields[i].label, object, status_fields[i].name);
 }
 
 struct report_text display_state(const struct display *display, json_object *part)
@@ -148,8 +205,7 @@ void display_process(const struct display *display)
 	display_line("process", "pid %s, version %s, %s pinned", report_text(report, "pid").text,
 		     report_text(report, "version").text,
 		     size_text(report_number(report, "pinned_bytes")).text);
-	display_field("control", report, "control");
-	display_field("last error", report, "last_error");
+	display_fields(report, STATUS_PROCESS);
 }
 
 /* Prometheus's text format, which wants all samples of one metric together. */
@@ -217,6 +273,18 @@ void metrics_add(struct metrics *metrics, const char *name, const char *help,
 
 	add_sample(metrics, find_family(metrics, name, help, is_counter ? "counter" : "gauge"),
 		   name, labels, value);
+}
+
+void metrics_add_fields(struct metrics *metrics, const struct labels *labels, json_object *object,
+			enum status_part part)
+{
+	for (size_t i = 0; i < ARRAY_LENGTH(status_fields); i++) {
+		const struct status_field *field = &status_fields[i];
+
+		if (has_field(object, part, field) && field->metric != NULL)
+			metrics_add(metrics, field->metric, field->help, labels,
+				    report_real(object, field->name));
+	}
 }
 
 void metrics_add_counters(struct metrics *metrics, const char *prefix, const struct labels *labels,
@@ -345,10 +413,7 @@ static void measure(struct round *round, const char *path, json_object *report)
 		    1);
 	metrics_add(metrics, "state_since_seconds", "Unix time at which this state began.", &state,
 		    report_real(report, "since"));
-	metrics_add(metrics, "pinned_bytes", "Memory pinned.", &labels,
-		    report_real(report, "pinned_bytes"));
-	metrics_add(metrics, "dropped_log_lines_total", "Log lines dropped while the log was full.",
-		    &labels, report_real(report, "dropped_log_lines"));
+	metrics_add_fields(metrics, &labels, report, STATUS_PROCESS);
 	round->style->measure(metrics, &labels, report);
 }
 

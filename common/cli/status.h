@@ -4,6 +4,15 @@
 #include "common/cli/control_client.h"
 #include "common/json/report.h"
 
+/* The kinds of object in a report. status.c has the table of their fields. */
+enum status_part {
+	STATUS_PROCESS,
+	STATUS_SERVER,
+	STATUS_EXPORT,
+	STATUS_SESSION,
+	STATUS_CLIENT,
+};
+
 /* Prints the parts of a status report for people. */
 
 /* A report, and with --watch the one before it. */
@@ -16,6 +25,7 @@ struct display {
 void display_line(const char *label, const char *format, ...) PRINTF_LIKE(2);
 /* Nothing if the field is null. */
 void display_field(const char *label, json_object *part, const char *name);
+void display_fields(json_object *object, enum status_part part);
 
 /* "live for 3 s", and the reason if there is one. */
 struct report_text display_state(const struct display *display, json_object *part);
@@ -47,6 +57,8 @@ struct labels labels_with(const struct labels *labels, const char *name, const c
 void metrics_add(struct metrics *metrics, const char *name, const char *help,
 		 const struct labels *labels, double value);
 
+void metrics_add_fields(struct metrics *metrics, const struct labels *labels, json_object *object,
+			enum status_part part);
 /* Each of the part's counters, as PREFIXNAME_total. */
 void metrics_add_counters(struct metrics *metrics, const char *prefix, const struct labels *labels,
 			  json_object *part);

@@ -30,7 +30,7 @@ static void display_session(const struct display *display, json_object *session)
 	display_line(report_flag(session, "writer") ? "writer" : "reader", "%s, %s, session %.8s",
 		     report_text(session, "client").text, display_state(display, session).text,
 		     report_text(session, "id").text);
-	display_field("  identity", session, "identity");
+	display_fields(session, STATUS_SESSION);
 	if (!is_connected(session))
 		display_line("  lease left", "%s",
 			     duration_text(report_duration(session, "lease_left_seconds")).text);
@@ -90,7 +90,7 @@ static void display_export(const struct display *display, json_object *export)
 
 	printf("export %s: %s\n", report_text(export, "name").text,
 	       display_state(display, export).text);
-	display_field("source", export, "source");
+	display_fields(export, STATUS_EXPORT);
 	if (move != NULL)
 		display_line("moving to", "%s, %s of %s", report_text(move, "target").text,
 			     size_text(report_number(move, "copied_bytes")).text,
@@ -98,12 +98,10 @@ static void display_export(const struct display *display, json_object *export)
 	display_settings(export);
 	if (!report_has(export, "id"))
 		return;
-	display_field("id", export, "id");
 	display_line("disk", "%s, %s, %s, cache %s",
 		     size_text(report_number(export, "size_bytes")).text,
 		     report_flag(export, "read_only") ? "read-only" : "read-write",
 		     report_text(export, "data_path").text, report_text(export, "cache").text);
-	display_field("staged since", export, "staged_reason");
 	if (report_number(export, "pinned_bytes") > 0)
 		display_line("pinned", "%s", size_text(report_number(export, "pinned_bytes")).text);
 	if (report_has(export, "allocated_bytes"))
@@ -123,7 +121,7 @@ static void display_server(const struct display *display)
 	printf("server: %s\n", display_state(display, display->report).text);
 	report_for_each(listener, display->report, "listeners")
 		display_field("listens on", listener.part, "address");
-	display_field("config", display->report, "config");
+	display_fields(display->report, STATUS_SERVER);
 	display_process(display);
 	report_for_each(change, display->report, "unsaved_changes")
 		display_field("not saved", change.part, "text");
@@ -141,16 +139,6 @@ static void measure_session(struct metrics *metrics, const struct labels *of_exp
 	metrics_add_counters(metrics, "session_", &labels, session);
 }
 
-static void measure_space(struct metrics *metrics, const struct labels *labels, json_object *export)
-{
-	if (!report_has(export, "allocated_bytes"))
-		return;
-	metrics_add(metrics, "allocated_bytes", "Space that the export's file takes.", labels,
-		    report_real(export, "allocated_bytes"));
-	metrics_add(metrics, "free_bytes", "Free space on the export's file system.", labels,
-		    report_real(export, "free_bytes"));
-}
-
 static void measure_export(struct metrics *metrics, const struct labels *of_program,
 			   json_object *export)
 {
@@ -162,24 +150,17 @@ static void measure_export(struct metrics *metrics, const struct labels *of_prog
 		away_count += !is_connected(session.part);
 		measure_session(metrics, &labels, session.part);
 	}
-	metrics_add(metrics, "export_healthy", "1 if all is well with the export.", &labels,
-		    report_flag(export, "healthy"));
-	metrics_add(metrics, "size_bytes", "Size of the export.", &labels,
-		    report_real(export, "size_bytes"));
-	metrics_add(metrics, "export_pinned_bytes", "How much of the export is pinned.", &labels,
-		    report_real(export, "pinned_bytes"));
+	metrics_add_fields(metrics, &labels, export, STATUS_EXPORT);
 	metrics_add(metrics, "connected_sessions", "Clients connected.", &labels, connected_count);
 	metrics_add(metrics, "away_sessions", "Writers cut off, with a lease.", &labels,
 		    away_count);
-	measure_space(metrics, &labels, export);
 	metrics_add_io(metrics, &labels, export);
 }
 
 static void measure_server(struct metrics *metrics, const struct labels *labels,
 			   json_object *report)
 {
-	metrics_add(metrics, "buffer_bytes", "Memory in clients' buffers.", labels,
-		    report_real(report, "buffer_bytes"));
+	metrics_add_fields(metrics, labels, report, STATUS_SERVER);
 	report_for_each(export, report, "exports")
 		measure_export(metrics, labels, export.part);
 }
