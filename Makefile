@@ -147,7 +147,8 @@ THREADED_TESTS := test_reconnect or test_multipath or test_leases or a_random_mi
 
 # TESTS holds further arguments for pytest.
 check: native-test-programs
-	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan unit fuzz-replay sim sim-mutants
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT=asan unit fuzz-replay sim
+	$(MAKE) $(SUBMAKE_FLAGS) VARIANT= sim-mutants
 	$(PYTEST) $(NATIVE_JOBS) -m 'not lab' $(TESTS)
 
 check-threads:

@@ -46,7 +46,7 @@ static void keep(struct doctor_output *output, const char *severity, const char 
 {
 	struct json_object *entry = json_object_new_object();
 
-	json_object_object_add(entry, "class", json_object_new_string(severity));
+	json_object_object_add(entry, "verdict", json_object_new_string(severity));
 	json_object_object_add(entry, "topic", json_object_new_string(topic));
 	json_object_object_add(entry, "text", json_object_new_string(text));
 	if (output->list == NULL)
@@ -79,7 +79,7 @@ int doctor_output_finish(struct doctor_output *output)
 
 		json_object_object_add(report, "ok",
 				       json_object_new_boolean(!output->results.has_failure));
-		json_object_object_add(report, "results", output->list);
+		json_object_object_add(report, "findings", output->list);
 		puts(json_object_to_json_string_ext(
 			report, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE));
 		json_object_put(report);

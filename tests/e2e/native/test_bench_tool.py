@@ -31,7 +31,7 @@ def test_figures_go_between_the_markers(native):
     assert status == 0
     assert page.startswith("before\n") and page.endswith("after\n") and "stale" not in page
     assert "| Kernel NVMe-oF, RDMA | 100 ±20% |" in page
-    assert "staged / Kernel NVMe-oF, RDMA | 1.10 (1) |" in page
+    assert "staged / Kernel NVMe-oF, RDMA | 1.10 |" in page
     assert "one-sided / Kernel NVMe-oF, RDMA | 1.10 |" in page
 
 
@@ -39,7 +39,7 @@ def test_a_ratio_comes_from_the_runs_that_were_side_by_side(native):
     pairs = [{"iops": ours, "iops_of_nvme-of": theirs}
              for ours, theirs in ((100, 50), (90, 60), (200, 80))]
     _, page = publish(native, nvme_of=[1000], ublk_staged=pairs)
-    assert "staged / Kernel NVMe-oF, RDMA | 2.00 ±25% (1.2) |" in page
+    assert "staged / Kernel NVMe-oF, RDMA | 2.00 ±25% |" in page
 
 
 def test_a_run_with_a_failure_is_not_published(native):
@@ -61,7 +61,7 @@ def test_a_cost_is_our_median_run_over_the_peers_cheapest(native):
     _, page = publish(native, suite="cost-disk", nvme_of=runs(39_000, 20_000, 41_000),
                       ublk=runs(90_000, 10_000, 30_000), library=runs(6_000))
     assert "ublk / Kernel NVMe-oF, RDMA | 1.50 |" in page
-    assert "library / Kernel NVMe-oF, RDMA | 0.30 (0.3) |" in page
+    assert "library / Kernel NVMe-oF, RDMA | 0.30 |" in page
     assert "1.5×" in ElementTree.parse(native.path("page.svg")).getroot().itertext()
     assert "| `fio` | 15.0 |" in native.read_text(native.path("breakdown.md"))
 
