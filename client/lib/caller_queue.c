@@ -395,6 +395,7 @@ static int enter_queue(struct call *call, struct rdma_nbd_queue *queue)
 	static struct callbacks forked;
 	int err = call_begin(call, queue == NULL ? NULL : queue->callbacks ?: &forked);
 
+	assert(queue != NULL || err < 0);
 	if (err == 0)
 		err = shared_loop_enter(&queue->shared, &call->error);
 	return err < 0 ? call_end(call, err) : 0;

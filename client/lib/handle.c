@@ -616,7 +616,7 @@ static int open_handle(const char *target, const struct rdma_nbd_options *option
 
 	int err = handle_create(target, options, &handle, &call->error);
 
-	if (err < 0)
+	if (handle == NULL)
 		return err;
 	if (!(options->flags & RDMA_NBD_OPEN_ASYNC))
 		err = handle_await_start(handle, call);

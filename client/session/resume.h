@@ -23,7 +23,7 @@ struct resume_record {
 };
 
 /* Blocks. Maps the file for the rest of the process's life. It is blank after a reboot. */
-int resume_record_map(const char *path, unsigned request_count, struct resume_record **record,
+int resume_record_map(const char *path, unsigned request_count, struct resume_record **mapped,
 		      struct error *error);
 
 struct resume_check {

@@ -126,6 +126,7 @@ static struct quantity_text format_with_unit(uint64_t value, const struct unit *
 
 	while (value < units->factor && units->factor > 1)
 		units++;
+	assert(units->factor > 0); /* each list has a unit of 1 */
 	text_format(result.text, sizeof(result.text), "%.*f %s", value % units->factor != 0,
 		    (double)value / (double)units->factor, units->suffix);
 	return result;

@@ -101,6 +101,7 @@ int config_files_read(struct config_files *files, const char *path, struct error
 	int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
 	int err = read_whole(fd, path, &bytes, &size, error);
 
+	assert(bytes != NULL || err < 0);
 	if (err == 0)
 		err = config_files_parse(files, path, bytes, size, error);
 	fd_close(&fd);

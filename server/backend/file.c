@@ -137,7 +137,7 @@ static int open_by_name(struct source *source, struct error *error)
 static int create(struct source *source, const struct backend_settings *settings,
 		  struct error *error)
 {
-	char temporary[PATH_MAX];
+	char temporary[PATH_MAX] = "";
 	struct stat status;
 
 	if (lstat(source->name, &status) == 0)

@@ -106,7 +106,7 @@ static const struct option_spec key_file_options[] = {
 #define SERVER_KEYS_GROUPS(keys)                                                                   \
 	{key_file_options, &(keys).flags}, JSON_OPTION_GROUP,                                      \
 	{                                                                                          \
-		control_target_options, &(keys).program                                             \
+		control_target_options, &(keys).program                                            \
 	}
 
 static bool is_same_file(const char *a, const char *b)

@@ -122,7 +122,7 @@ void manager_reload(struct manager *manager, change_done_fn *done, void *context
 void manager_reload_keys(struct manager *manager, change_done_fn *done, void *context);
 
 /* requests.c: add, remove, set, resize, move and evict. It borrows `request` until its end. */
-void manager_request(struct manager *manager, json_object *request, change_done_fn *done,
+void manager_request(struct manager *manager, json_object *message, change_done_fn *done,
 		     void *context);
 
 /* move.c: for a record that is serving. At the end, its `move` is NULL and it has a `result`. */

@@ -268,12 +268,11 @@ static void review(struct task *task)
 	{
 		bool is_out = grant->state == GRANT_GIVEN || grant->state == GRANT_RECALLED;
 
-		if (is_out && grants->state == GRANTS_CLOSED)
-			enter(grants, grant, GRANT_RETURNED);
-		else if (is_out)
+		if (is_out && grants->state != GRANTS_CLOSED)
 			needs_answer |=
 				grant->state == GRANT_RECALLED || !is_wanted(grants, grant, wants);
-		else if (grant->state == GRANT_REGISTERED && !is_wanted(grants, grant, wants))
+		else if (is_out ||
+			 (grant->state == GRANT_REGISTERED && !is_wanted(grants, grant, wants)))
 			enter(grants, grant, GRANT_RETURNED);
 	}
 	if (!needs_answer)

@@ -160,9 +160,12 @@ def vhost():
     for kind, data in ((0, (8192, 1024, 2)), (1, (8192, 1024, 0)), (4, (0, 0, 0)),
                        (8, (8192, 20, 2)), (11, (1040, 16, 0)), (13, (1040, 16, 0))):
         buffers = chain((1024, 16, 0), data, (4096, 1, 2))
-        request = act(store, b"\4" + pack("<IIQQII", kind, 0, 8, 8, 8, 0)) + act(store, b"\3" + buffers)
-        for table, meanwhile in ((buffers, remap), (chain((768, 48, 4)), act(reconnect) + act(complete) + start)):
-            yield (start + request + act(store, b"\0" + table) + act(store, b"\1" + pack("<HH", 0, 1))
+        request = (act(store, b"\4" + pack("<IIQQII", kind, 0, 8, 8, 8, 0))
+                   + act(store, b"\3" + buffers))
+        indirect, restart = chain((768, 48, 4)), act(reconnect) + act(complete) + start
+        for table, meanwhile in ((buffers, remap), (indirect, restart)):
+            yield (start + request + act(store, b"\0" + table)
+                   + act(store, b"\1" + pack("<HH", 0, 1))
                    + meanwhile + message(11, bytes(8)) + act(complete) + act(complete))
 
 

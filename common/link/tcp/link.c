@@ -198,6 +198,7 @@ static const struct tcp_mr *tcp_pd_find(struct link_pd *pd, uint32_t key)
 /* A link's first failure, which its user hears of once the input has ended. */
 
 /* Records the first failure, for the user to hear of later. Returns `code`. */
+PRINTF_LIKE(3)
 static int tcp_link_fail(struct tcp_link *tcp, int code, const char *format, ...)
 {
 	va_list arguments;

@@ -147,7 +147,10 @@ TUNING = {"rotational": "1", "scheduler": "kyber", "nr_requests": "7", "max_sect
 def test_an_nbd_device_carries_nothing_over(guest, end):
     guest.run("modprobe kyber-iosched")
     # The kernel keeps this use's discard granularity, and checks later limits against it.
-    guest.serve(guest.image(MiB, "earlier"), {"command": "attach", "sector_size": 4096}).stop()
+    earlier = guest.serve(guest.image(MiB, "earlier"), {"command": "attach", "sector_size": 4096})
+    scheduler = f"/sys/block/{earlier.device[5:]}/queue/scheduler"
+    earlier.stop()
+    guest.write(scheduler, "mq-deadline")  # as at boot, whatever has used the device since
     client = guest.serve(partitioned_image(guest), {"command": "attach"})
     device = client.options["device"] = client.device
 

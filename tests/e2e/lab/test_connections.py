@@ -70,11 +70,12 @@ def test_a_stalled_disk_is_a_pause_with_a_warning(guest):
 def test_requests_that_always_outlast_the_time_out_end_all_the_same(guest):
     image = guest.image(MiB)
     client = attach(guest, image)
-    client.server.control("set", "disk", max_bandwidth="64K", burst="100ms")
+    client.server.control("set", "disk", max_bandwidth="32K", burst="100ms")
+    # A request waits for 4 s. The kernel may round the time-out of 1 s up to 2.
     guest.write(guest.path("data"), pattern(MiB // 4))
     guest.run(["dd", f"if={guest.path('data')}", f"of={client.device}", "bs=128k", "oflag=direct"],
               timeout=60)
-    assert "has timed out" in client.log and guest.read(image, 0, MiB // 8) == pattern(MiB // 4)
+    assert "has timed out" in client.log and guest.read(image, 0, MiB // 4) == pattern(MiB // 4)
     assert attribute(guest, client.device, "queue/io_timeout") != "1000"
 
 

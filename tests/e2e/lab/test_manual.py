@@ -12,7 +12,7 @@ from harness.node import CHECKOUT
 from harness.strict_card import StrictCard
 from labkit import wait_for
 
-RECIPES = "docs/recipes.md"
+RECIPES, VMS = "docs/recipes.md", "docs/vms.md"
 
 
 def shell(guest, commands, binaries=None):
@@ -36,11 +36,6 @@ def servers(site):
     site.write("/etc/rdma-nbd/key.psk", site.trial.key_line, mode=0o600)
     both = [site.start_server("disk=" + site.image(32 * MiB, name)) for name in ("one", "two")]
     return both, {"HOST1": both[0].address, "HOST2": both[1].address}
-
-
-def stop(guest, pidfile):
-    guest.os("kill", int(guest.read_text(pidfile)), 15)
-    wait_for(lambda: not guest.exists(pidfile), "the client to end")
 
 
 @pytest.fixture(scope="session")
@@ -133,25 +128,22 @@ def test_lvm_stripes_over_two_servers(site, servers):
 
 def test_a_qemu_disk_is_handed_over_between_two_clients(site, servers):
     (server, _), addresses = servers
-    two_writers, one_writer = (
-        f"{block.strip()} --control {server.options['control']}"
-        for block in blocks(RECIPES, "Live migration"))
+    arrive, leave = blocks(VMS, "Live migration", **addresses)
 
     def qemu(socket, command):
         site.run(["qemu-io", "-f", "raw", f"nbd+unix:///?socket={socket}", "-c", command])
 
-    site.run(shell(site, blocks(RECIPES, "A qemu guest's disk", **addresses)[0]))
+    site.run(shell(site, blocks(VMS, "Through an NBD socket", **addresses)[0]))
     qemu("/run/vm.sock", "write -P 1 0 64k")
-    site.run(shell(site, two_writers))
-    new = site.start_client(server)
+    site.run(shell(site, arrive.replace("--vhost-user /run/vm.sock", "--socket /run/new.sock")))
     qemu("/run/vm.sock", "write -P 2 0 32k")
-    stop(site, "/run/vm.pid")
-    site.run(shell(site, one_writer))
-    qemu(new.socket, "write -P 3 0 4k")
+    qemu("/run/new.sock", "write -P 3 0 4k")
+    site.run(shell(site, leave))
 
     assert site.read(site.path("one"), 0, 65536) == b"\3" * 4096 + b"\2" * 28672 + b"\1" * 32768
     late = site.run([site.client_binary, "serve", server.address, "--run", "true"], check=False)
     assert because("lease-held") in late.stderr
+    site.run([site.client_binary, "stop", "/run/new.sock"])
 
 
 @pytest.mark.soak

@@ -261,7 +261,8 @@ static void unwatch(struct backend *backend, bool is_last)
 
 	task_cancel(&sim->hear_of_open);
 	sim->watching_loop = NULL;
-	sim->has_queued_open = backend->was_opened = false;
+	sim->has_queued_open = false;
+	backend->was_opened = false;
 }
 
 static bool may_have_been_opened(struct backend *backend)
