@@ -312,8 +312,9 @@ static int nbd_sockets_reconnect(struct kernel_device *kdev,
 /* Replacing a socket. */
 
 /*
- * Requests that always need longer, as under a rate limit, would be sent again for ever. The
- * time-out starts short, since it is also how long I/O stalls after the client is killed.
+ * Under a rate limit, every backlog would time out and be sent again. The time-out starts short,
+ * since it is also how long I/O stalls after the client is killed. A request keeps the time-out
+ * that it began with, so only later ones gain.
  */
 static void lengthen_timeout(struct nbd_sockets *sockets)
 {

@@ -67,15 +67,16 @@ def test_a_stalled_disk_is_a_pause_with_a_warning(guest):
     assert writer.wait() == 0 and guest.read(image, 0, 4096) == pattern(4096)
 
 
-def test_requests_that_always_outlast_the_time_out_end_all_the_same(guest):
+def test_a_backlog_that_outlasts_the_time_out_ends_all_the_same(guest):
     image = guest.image(MiB)
     client = attach(guest, image)
-    client.server.control("set", "disk", max_bandwidth="32K", burst="100ms")
-    # A request waits for 4 s. The kernel may round the time-out of 1 s up to 2.
-    guest.write(guest.path("data"), pattern(MiB // 4))
-    guest.run(["dd", f"if={guest.path('data')}", f"of={client.device}", "bs=128k", "oflag=direct"],
+    client.server.control("set", "disk", max_bandwidth="64K", burst="100ms")
+    # The last of 16 requests waits for nearly 4 s. The kernel may round the time-out up to 2 s.
+    guest.write(f"/sys/block/{client.device[5:]}/queue/max_sectors_kb", "16")
+    guest.write(guest.path("data"), pattern(MiB // 2))
+    guest.run(["dd", f"if={guest.path('data')}", f"of={client.device}", "bs=256k", "oflag=direct"],
               timeout=60)
-    assert "has timed out" in client.log and guest.read(image, 0, MiB // 4) == pattern(MiB // 4)
+    assert "has timed out" in client.log and guest.read(image, 0, MiB // 2) == pattern(MiB // 2)
     assert attribute(guest, client.device, "queue/io_timeout") != "1000"
 
 
