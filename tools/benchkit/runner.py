@@ -162,7 +162,8 @@ class Runner:
         plan = self.plan
         with ExitStack() as cleanup:
             target = stack.attach(self.bed, self.file, cleanup)
-            processes = stack.processes if isinstance(stack, Ours) else {}
+            storage = stack.below if isinstance(stack, StorageDaemon) else stack
+            processes = storage.processes if isinstance(storage, Ours) else {}
             steps = [Step(job, [target | self._cool_down()]) for job in plan.jobs]
             figures = profiler.measure(self._warm_up(stack, target), steps,
                                        {each.pid: role for role, each in processes.items()},
