@@ -9,7 +9,8 @@
 
 #define PLAIN_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
 
-const char *const override_headings[OVERRIDE_COUNT] = {"export", "changed", "replaced", "removed"};
+static const char *const override_headings[OVERRIDE_COUNT] = {"export", "changed", "replaced",
+							      "removed"};
 
 struct config *config_create(const struct config_origin *origin)
 {

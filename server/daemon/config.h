@@ -33,8 +33,6 @@ enum override {
 	OVERRIDE_COUNT
 };
 
-extern const char *const override_headings[OVERRIDE_COUNT];
-
 struct config_export {
 	struct list node;
 	struct export_settings settings; /* the outcome */

@@ -18,7 +18,11 @@
 
 static_assert(WIRE_TYPE_COUNT <= 32, "`messages` has a bit for each");
 
-const struct conn_state_rules conn_state_rules[CONN_STATE_COUNT] = {
+static const struct {
+	unsigned next_states; /* a bit for each state that may follow */
+	unsigned messages;    /* a bit for each wire_type that the client may send */
+	uint64_t deadline;    /* the longest that it may last; 0 for no limit */
+} conn_state_rules[CONN_STATE_COUNT] = {
 	[CONN_NEW] = {BIT(CONN_AUTHENTICATING) | BIT(CONN_NEGOTIATING) | ENDINGS, BIT(WIRE_HELLO),
 		      5 * SECOND},
 	[CONN_AUTHENTICATING] = {BIT(CONN_NEGOTIATING) | ENDINGS, BIT(WIRE_TLS), 5 * SECOND},

@@ -30,14 +30,6 @@ enum conn_state {
 	CONN_STATE_COUNT
 };
 
-struct conn_state_rules {
-	unsigned next_states; /* a bit for each state that may follow */
-	unsigned messages;    /* a bit for each wire_type that the client may send */
-	uint64_t deadline;    /* the longest that it may last; 0 for no limit */
-};
-
-extern const struct conn_state_rules conn_state_rules[CONN_STATE_COUNT];
-
 struct conn;
 
 struct conn_events {
