@@ -25,8 +25,7 @@ install-programs: $(PROGRAMS) $(PROGRAM_NAMES:%=$(BUILD)/man/%.8)
 	install -Dm644 -t '$(DESTDIR)$(DATADIR)/man/man5' docs/man/rdma-nbd.conf.5
 	set -e; for page in README.md docs/*.md; do sed -Ezf tools/package/unlink-dev.sed $$page | \
 		install -Dm644 /dev/stdin '$(DESTDIR)$(DATADIR)/doc/rdma-nbd'/$$page; done
-	install -D -t '$(DESTDIR)$(DATADIR)/rdma-nbd' \
-		$(addprefix tools/package/,write-metrics after-upgrade unescaped)
+	install -D -t '$(DESTDIR)$(DATADIR)/rdma-nbd' tools/package/write-metrics tools/package/after-upgrade
 	install -Dm644 -t '$(DESTDIR)$(DATADIR)/rdma-nbd' tools/package/alerts.yml \
 		tools/package/own-user.conf
 	install -Dm644 -t '$(DESTDIR)$(DATADIR)/doc/rdma-nbd/examples' tools/package/examples/*.conf
