@@ -32,7 +32,7 @@ static const struct status_field {
 
 	{STATUS_EXPORT, "source", .label = "source"},
 	{STATUS_EXPORT, "id", .label = "id"},
-	{STATUS_EXPORT, "staged_reason", .label = "staged since"},
+	{STATUS_EXPORT, "staged_reason", .label = "why staged"},
 	{STATUS_EXPORT, "healthy", .metric = "export_healthy", "1 if all is well with the export."},
 	{STATUS_EXPORT, "size_bytes", .metric = "size_bytes", "Size of the export."},
 	{STATUS_EXPORT, "pinned_bytes", .metric = "export_pinned_bytes",
@@ -115,7 +115,7 @@ struct report_text display_link(json_object *path)
 	text_append(link.text, sizeof(link.text), ", %" PRIu64 " queue%s", queue_count,
 		    queue_count == 1 ? "" : "s");
 	if (report_has(path, "staged_reason"))
-		text_append(link.text, sizeof(link.text), "; staged since %s",
+		text_append(link.text, sizeof(link.text), "; staged because %s",
 			    report_text(path, "staged_reason").text);
 	return link;
 }

@@ -135,7 +135,7 @@ struct backend_ops {
 	/* From any thread, and never blocks. True too while the loop has yet to hear of an open. */
 	bool (*may_have_been_opened)(struct backend *backend);
 
-	/* These block. Errors are clauses, which follow "staged since". */
+	/* These block. Errors are clauses, which follow "staged because". */
 
 	/* While watched. Fails unless no other program can drop a page without a new open. */
 	int (*begin_pins)(struct backend *backend, struct error *error);

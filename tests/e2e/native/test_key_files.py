@@ -103,16 +103,18 @@ def test_a_key_is_added_rotated_and_revoked_as_the_manual_says(native):
     old = native.read_text(native.path("alice.psk"))
     assert re.fullmatch("alice:[0-9a-f]{64}\n", old)
     shutil.copy(native.path("alice.psk"), key)
-    alice = native.start_client(server, export="vm1", key=key)
+    alice = native.start_client(server, export="vm1", key=key,
+                                control=f"{native.tmpfs}/client-alice.sock")
     disk = alice.connect()
     assert_explains(operator.run("rdma-nbd-server add-key alice twin.psk", check=False).stderr,
                     "has a key already", "--rotate")
 
-    rotate, _, drop_old = blocks(PAGE, "Rotating a key", FINGERPRINT=fingerprint(old))
+    rotate, restart, drop_old = blocks(PAGE, "Rotating a key", FINGERPRINT=fingerprint(old))
     operator.run(rotate)
     assert operator.keys() == [("tester", 1), ("alice", 1), ("alice", 0)]
     shutil.copy(native.path("alice-new.psk"), key)
-    alice.control("restart")
+    operator.run(restart.replace("rdma-nbd-client", native.client_binary),
+                 env={"RDMA_NBD_RUNTIME_DIR": native.tmpfs})
     server.wait_for(lambda: operator.keys()[1:] == [("alice", 0), ("alice", 1)], "the new key")
     operator.run(drop_old)
     disk = alice.connect()
