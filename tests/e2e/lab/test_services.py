@@ -114,10 +114,10 @@ def test_the_server_moves_to_its_own_user_and_back_under_a_mounted_disk(systemd_
     guest, unit = systemd_guest, "rdma-nbd-server"
     install(guest, package_directory)
     follow(guest, package_directory, "cp /usr/share/doc/rdma-nbd/examples/server.conf /etc/rdma-nbd"
-           f"; systemctl start {unit}; cp -p /etc/rdma-nbd/key.psk /etc/rdma-nbd/client.psk")
+           f"; systemctl start {unit}; cp -p /etc/rdma-nbd/key.psk /etc/rdma-nbd/client1.psk")
     describe, mount = blocks(GUIDE, "On the client", HOST=guest.address)
     follow(guest, package_directory,
-           describe.replace("/data'", "/data\nkey = /etc/rdma-nbd/client.psk'") + mount)
+           describe.replace("/data'", "/data\nkey = /etc/rdma-nbd/client1.psk'") + mount)
     load = guest.start_load("/mnt/data/file", size=4 * MiB, rate="800k")
 
     def credentials():
