@@ -296,8 +296,10 @@ class Recalls:
 @pytest.mark.parametrize("kind", ["ext4", "xfs"])
 def test_reads_stay_right_through_recall_after_recall(guest, kind):
     image, client, disk = serve_warm(guest, kind)
-    reader = guest.start_client(client.server, read_only=True, shared=True)
-    background = guest.spawn(["fio", "--name=read", "--ioengine=nbd", f"--uri={reader.uri}",
+    # The load has a client of its own, since its reads would spoil warm()'s count.
+    reader, loaded = (guest.start_client(client.server, read_only=True, shared=True)
+                      for _ in range(2))
+    background = guest.spawn(["fio", "--name=read", "--ioengine=nbd", f"--uri={loaded.uri}",
                               "--rw=randread", "--bs=64k", "--iodepth=4", "--rate_iops=100",
                               "--time_based", "--runtime=1h"])
     reader_disk, chance = reader.connect(), random.Random(f"{SEED} {kind}")
