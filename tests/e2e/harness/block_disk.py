@@ -16,8 +16,7 @@ class BlockDisk:
     def __init__(self, node, device):
         self.node, self.device = node, device
 
-    def aio_pwrite(self, buffer, offset, flags=0):
-        data = buffer.to_bytearray()
+    def aio_pwrite(self, data, offset, flags=0):
         source = self.node.image(name=self.node.unique("data"), directory=self.node.tmpfs,
                                  data=data)
         return self.node.spawn(["dd", f"if={source}", f"of={self.device}", f"bs={len(data)}",
@@ -38,7 +37,7 @@ class BlockDisk:
         return True
 
     def pwrite(self, data, offset, flags=0):
-        self._finish(self.aio_pwrite(nbd.Buffer.from_bytearray(bytearray(data)), offset, flags))
+        self._finish(self.aio_pwrite(data, offset, flags))
 
     def flush(self):
         self._finish(self.aio_flush())

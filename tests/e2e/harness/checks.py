@@ -35,7 +35,8 @@ def nbd_error(name):
 
 def start_write(disk, data, offset, flags=0):
     """Returns the request's cookie, for `finish`."""
-    return disk.aio_pwrite(nbd.Buffer.from_bytearray(bytearray(data)), offset, flags=flags)
+    # Not an nbd.Buffer, which libnbd 1.14 never frees once it has been in a request.
+    return disk.aio_pwrite(bytes(data), offset, flags=flags)
 
 
 def finish(*requests):

@@ -3,8 +3,6 @@
 import random
 import threading
 
-import nbd
-
 from labkit import wait_for
 
 from .checks import finish, start_write
@@ -58,8 +56,8 @@ class Churn(threading.Thread):
             length, start = self._random.choice(SIZES), self._random.randrange(3 * SLOT)
             data = self._contents[offset:offset + length] = self._noise[start:start + length]
             writes.append((disk, start_write(disk, data, offset)))
-            reads.append((offset, data, nbd.Buffer(length)))
+            reads.append((offset, data, bytearray(length)))
         finish(*writes)
         finish(*[(disk, disk.aio_pread(buffer, offset)) for offset, _, buffer in reads])
-        wrong = [offset for offset, data, buffer in reads if buffer.to_bytearray() != data]
+        wrong = [offset for offset, data, buffer in reads if buffer != data]
         assert not wrong, f"reads at {wrong} did not give the last write"

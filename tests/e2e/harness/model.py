@@ -60,8 +60,8 @@ class Mix:
             raise AssertionError(f"{len(data)} bytes at {start} differ from byte {start + first}")
 
     def _read(self, disk, start, end):
-        buffer = nbd.Buffer(end - start)
-        return disk.aio_pread(buffer, start), lambda: self._expect(buffer.to_bytearray(), start)
+        buffer = bytearray(end - start)
+        return disk.aio_pread(buffer, start), lambda: self._expect(buffer, start)
 
     def _write(self, disk, start, end):
         self.model[start:end] = data = self.random.randbytes(end - start)

@@ -77,7 +77,9 @@ def restart_without_a_server(guest, frontend):
 def test_a_stop_during_a_restart_waits_for_a_user_until_the_time_out(guest, frontend):
     client = restart_without_a_server(guest, frontend)
     reader = guest.spawn(["dd", f"if={client.device}", "of=/dev/null", "iflag=direct"])
-    guest.wait_for(lambda: guest.read_text(f"/proc/{reader.pid}/stat").split()[2] == "D", "a hang")
+    # It is in state D while it is loaded, too.
+    guest.wait_for(lambda: guest.os("readlink", f"/proc/{reader.pid}/fd/0") == client.device and
+                   guest.read_text(f"/proc/{reader.pid}/stat").split()[2] == "D", "a hang")
     client.signal(signal.SIGTERM)
     client.wait_for_log("so the stop waits")
     client.control("set", reconnect_timeout="0")

@@ -208,7 +208,7 @@ def test_a_successor_that_hangs_is_given_up(native):
     client = start(native, native.start_server(native.image(MiB)))
     command, hung = start_hanging_trial(native, client)
     assert command.wait(timeout=60) == 1
-    assert_explains(command.stderr, "carries on", "within 20s")
+    assert_explains(command.stderr, "carries on", "within 20 s")
     native.wait_for(lambda: has_ended(hung), "the trial's end")
     install(native, native.client_binary)
     restart(client)
