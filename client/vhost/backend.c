@@ -1,6 +1,7 @@
 #include "client/vhost/backend.h"
 
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -367,6 +368,19 @@ static int set_ring_addresses(const struct call *call)
 	return 0;
 }
 
+/* The loop cannot refuse a watch, and a file or memfd takes none. */
+static int check_kick_fd(int fd, struct error *error)
+{
+	int epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+	int err = 0;
+
+	if (epoll_fd < 0 || epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &(struct epoll_event){0}) < 0)
+		err = error_set(error, -EPROTO, "a kick descriptor that cannot be watched (%s)",
+				strerror(errno));
+	fd_close(&epoll_fd);
+	return err;
+}
+
 static int start_queue(const struct call *call)
 {
 	struct vhost_backend *backend = call->backend;
@@ -379,6 +393,8 @@ static int start_queue(const struct call *call)
 			    queue->ring.size > backend->inflight_queue_size)))
 		return error_set(call->error, -EPROTO,
 				 "a ring that has no size, or does not fit the in-flight area");
+	if (check_kick_fd(backend->message.fds[0], call->error) < 0)
+		return -EPROTO;
 	if (is_tracked)
 		queue->ring.inflight =
 			(void *)(backend->inflight.data +

@@ -288,6 +288,8 @@ class Recalls:
         self.reader.resume()
 
     def kill_server(self):
+        # A client does not resume if another program has changed what it wrote.
+        self.disk.pwrite(self.contents, 0)
         self.server.kill()
         self.server.start()
 

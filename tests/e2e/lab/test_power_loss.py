@@ -76,7 +76,8 @@ def test_the_power_loss_test_fails_without_the_servers_sync(pair, front_end, tmp
     mutant = build_mutant(
         tmp_path, ("server/backend/disk.c", "fdatasync(source->fd) == 0", "true"),
         ("client/session/resume.c", "reads->different_count > 0", "false"))
-    clients = serve_files(pair, "flushed", "fua", front_end=front_end, binaries=mutant)
+    clients = serve_files(pair, "flushed", "fua", front_end=front_end | {"binaries": mutant},
+                          binaries=mutant)
     disks = {key: client.connect() for key, client in clients.items()}
     write_and_cut_the_power(pair, disks)
     pair.server.boot()

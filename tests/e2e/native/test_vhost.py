@@ -130,6 +130,13 @@ def test_a_bad_message_costs_only_the_connection(client, sent, cause):
     assert guest.start().read(0, 512) == bytes(512)
 
 
+def test_a_kick_descriptor_that_is_a_file_costs_only_the_connection(client):
+    guest = Vmm(client).start()
+    guest.send(vmm.SET_VRING_KICK, bytes(8), [guest.memory_fd])
+    wait_for_explanation(client, "dropped the VMM", "cannot be watched")
+    assert guest.start().read(0, 512) == bytes(512)
+
+
 def test_memory_that_is_mapped_anew_under_a_request_is_not_missed(native, server, client):
     guest = Vmm(client).start()
     guest.write(0, b"x" * 512)
