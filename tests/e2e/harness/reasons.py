@@ -6,7 +6,7 @@ from .node import CHECKOUT
 
 # Each code, with its error class: "RETRY", "DENIED", "LOST" or "STOPPED".
 CLASSES = dict(re.findall(r'\{"([a-z-]+)", ERROR_(\w+)\}',
-                           (CHECKOUT / "common/base/error.c").read_text()))
+                          (CHECKOUT / "common/base/error.c").read_text()))
 
 
 def because(code):

@@ -172,7 +172,8 @@ class Vmm:
         """Returns a function that waits, and then gives the status and what was read."""
         request = self.place(pack("<IIQ", kind, 0, offset // 512) + data)
         answer = self.place(b"\xee" * (room + 1))
-        buffers = [(address + size * i // pieces, size * (i + 1) // pieces - size * i // pieces, flag)
+        buffers = [(address + size * i // pieces,
+                    size * (i + 1) // pieces - size * i // pieces, flag)
                    for address, size, flag in ((request, 16 + len(data), 0),
                                                (answer, room + 1, WRITABLE)) for i in range(pieces)]
         table = b"".join(descriptor(address, size, flag | NEXT * (i + 1 < len(buffers)), i + 1)

@@ -176,7 +176,8 @@ def test_a_failed_sync_is_remembered_even_if_the_state_file_cannot_be_saved(gues
     disk.pwrite(DATA, 0)
     client.pause()
     server.wait_for(lambda: any(name.startswith("lost-") and name.endswith(".json")
-                                for name in guest.os("listdir", guest.tmpfs)), "the note of the loss")
+                                for name in guest.os("listdir", guest.tmpfs)),
+                    "the note of the loss")
     server.kill()
     guest.dm_reload(device, healthy)
     guest.run(f"chattr -i {state}")

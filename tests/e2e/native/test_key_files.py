@@ -147,7 +147,8 @@ def test_a_server_starts_and_admits_nobody_once_its_last_key_is_revoked(native):
 
 
 def test_key_commands_keep_the_rest_of_a_file_and_need_no_server(native):
-    lines = [f"\ufeffa:{'1' * 32}\r\n", "# b is next\r\n", f" b : {'2' * 32} # old\r\n", f"c:{'3' * 32}"]
+    lines = [f"\ufeffa:{'1' * 32}\r\n", "# b is next\r\n", f" b : {'2' * 32} # old\r\n",
+             f"c:{'3' * 32}"]
     native.write(native.path("real"), "".join(lines).encode(), mode=0o600)
     os.symlink("real", native.path("link"))
     command = f"cd {native.directory}; RDMA_NBD_RUNTIME_DIR={native.tmpfs} {native.server_binary}"

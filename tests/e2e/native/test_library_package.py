@@ -29,7 +29,8 @@ def symbols(which, *files):
 
 def test_it_exports_the_header_with_versions_and_nothing_else(root):
     exported = symbols("--dynamic --defined-only", root / "opt/x/lib/librdma-nbd.so.0")
-    versions = {name: "RDMA_NBD_0.3" if name in NEW_IN_0_3 else "RDMA_NBD_0.1" for name in FUNCTIONS}
+    versions = {name: "RDMA_NBD_0.3" if name in NEW_IN_0_3 else "RDMA_NBD_0.1"
+                for name in FUNCTIONS}
     assert exported == {*versions.values(), *map("@@".join, versions.items())}
     page = (root / "opt/x/share/man/man3/librdma-nbd.3").read_text()
     assert [name for name in FUNCTIONS if f"{name}(" not in page] == []

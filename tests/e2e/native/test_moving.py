@@ -221,7 +221,8 @@ def test_a_copy_that_is_stale_or_short_is_refused_and_bars_nothing(native, given
         assert_explains(server.refusal("add", f"disk={path}", id=given_id or export_id), word)
     assert_explains(server.refusal("add", native.path("typo"), id=export_id, size="8M"), "stale")
     server.control("add", f"disk={whole}", id=given_id or export_id)
-    assert disk.pread(len(NEW), 3 * MiB + 40 * KiB) == NEW and not native.exists(native.path("typo"))
+    assert disk.pread(len(NEW), 3 * MiB + 40 * KiB) == NEW
+    assert not native.exists(native.path("typo"))
 
 
 def test_a_stale_copy_is_refused_after_a_kill_too(native):

@@ -50,7 +50,8 @@ def test_the_server_names_its_port_and_both_commands(native):
 def test_nbdcopy_runs_a_client_of_its_own(native):
     server = native.start_server("data=" + native.image(data=pattern(MiB)))
     private = f"--key {native.key} --state-dir state --control {native.tmpfs}/control ]"
-    line = blocks("docs/client.md", "Socket activation", HOST=server.address)[0].replace("]", private)
+    line = blocks("docs/client.md", "Socket activation", HOST=server.address)[0]
+    line = line.replace("]", private)
     native.run(f"cd {native.directory}; PATH={native.binaries}:$PATH; {line}")
     assert native.read(native.path("data.img")) == pattern(MiB)
 
