@@ -19,7 +19,7 @@ from .hosts import Testbed
 from .jobs import Job
 from .perftest import run_perftest
 from .results import Result, Sample, rival_figure
-from .stacks import FioOptions, Ours, Perftest, Stack, StorageDaemon
+from .stacks import FioOptions, Ours, Perftest, Stack
 
 IDLE_SECONDS = 3
 PEER_ROUNDS_MIN = 3  # in a cost suite, since some of NVMe-oF's runs cost up to double
@@ -117,8 +117,8 @@ class Runner:
         print(f"{time.monotonic() - self._started:4.0f} s  {line}", file=sys.stderr)
 
     def _warm_up(self, stack: Stack, target: FioOptions) -> list[Step]:
-        stack = stack.below if isinstance(stack, StorageDaemon) else stack
-        may_grant = isinstance(stack, Ours) and stack.data_path != "staged"
+        storage = stack.storage
+        may_grant = isinstance(storage, Ours) and storage.data_path != "staged"
         return warm_up(self.plan.jobs, target) if may_grant and self.plan.cache == "warm" else []
 
     def _cool_down(self) -> FioOptions:
@@ -162,8 +162,7 @@ class Runner:
         plan = self.plan
         with ExitStack() as cleanup:
             target = stack.attach(self.bed, self.file, cleanup)
-            storage = stack.below if isinstance(stack, StorageDaemon) else stack
-            processes = storage.processes if isinstance(storage, Ours) else {}
+            processes = stack.storage.processes if isinstance(stack.storage, Ours) else {}
             steps = [Step(job, [target | self._cool_down()]) for job in plan.jobs]
             figures = profiler.measure(self._warm_up(stack, target), steps,
                                        {each.pid: role for role, each in processes.items()},

@@ -67,6 +67,11 @@ class Stack:
         """Returns the options that point fio at it."""
         raise NotImplementedError
 
+    @property
+    def storage(self) -> "Stack":
+        """The stack that serves the file."""
+        return self
+
 
 @dataclass
 class Ours(Stack):
@@ -213,6 +218,10 @@ class StorageDaemon(Stack):
     """qemu-storage-daemon's vhost-user-blk export of another stack's device or NBD socket."""
 
     below: Stack
+
+    @property
+    def storage(self) -> Stack:
+        return self.below
 
     def attach(self, bed: Testbed, file: str, cleanup: ExitStack) -> FioOptions:
         disk, socket = self.below.attach(bed, file, cleanup), bed.client.new_path("sock")
